@@ -1,0 +1,3 @@
+//! The `aenv` binary.
+
+fn main() {}

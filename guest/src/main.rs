@@ -1,0 +1,3 @@
+//! The `aenv-guest` binary.
+
+fn main() {}
