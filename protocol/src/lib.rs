@@ -1,1 +1,3 @@
-//! The `aenv-protocol` crate.
+//! Wire types: E2B's REST API, E2B's envd protocol, and the node's private protocol with its agent.
+
+pub mod agent;

@@ -1,0 +1,69 @@
+//! The private protocol between a node and the agent in one of its guests.
+//!
+//! It is HTTP/1.1 on [`CONTROL_PORT`], which accepts connections from [`HOST_ADDRESS`] only.
+//!
+//! | Request | When | Answer |
+//! |---|---|---|
+//! | `POST /init`, an [`Init`] as JSON | After every boot and restore, before any traffic | 204 |
+//! | `POST /warm` | Once, before a template is captured | 204 |
+//!
+//! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`.
+//!
+//! Old agents live on in snapshots, so an agent tolerates fields it does not know. A change that
+//! an old agent must not ignore raises [`VERSION`], and that agent refuses the request.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+/// The version of this protocol.
+pub const VERSION: u32 = 1;
+/// The envd version reported to E2B's clients, which choose features by it.
+pub const ENVD_VERSION: &str = "0.6.13";
+/// The guest port that serves E2B's envd protocol.
+pub const ENVD_PORT: u16 = 49983;
+/// The guest port that serves this protocol. It must never be reachable through the proxy.
+pub const CONTROL_PORT: u16 = 49982;
+/// Every guest's address. Each has its own network namespace, so clones need no reconfiguration.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
+/// The address of the host's end of the link, and the guest's default gateway.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
+/// The prefix length of the link between guest and host.
+pub const PREFIX_LEN: u8 = 30;
+/// Every guest's hardware address.
+pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x15];
+/// The hardware address of the host's end. The guest never asks for it by ARP.
+pub const HOST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x16];
+
+/// Everything that must differ between guests restored from one snapshot.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Init {
+    /// The sender's [`VERSION`].
+    pub version: u32,
+    /// Given to commands as `E2B_SANDBOX_ID`.
+    pub sandbox_id: String,
+    /// Given to commands as `E2B_TEMPLATE_ID`.
+    pub template_id: String,
+    /// What envd demands as `X-Access-Token`. Without one, envd is open.
+    pub access_token: Option<String>,
+    /// The environment of commands started from now on.
+    pub env: BTreeMap<String, String>,
+    /// The host's clock, in nanoseconds since the Unix epoch.
+    pub unix_nanos: u64,
+    /// Fresh randomness, with which the guest kernel reseeds.
+    pub entropy: [u8; 32],
+}
+
+/// Leaves out the token, the environment and the entropy, which are secrets.
+impl fmt::Debug for Init {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Init")
+            .field("version", &self.version)
+            .field("sandbox_id", &self.sandbox_id)
+            .field("template_id", &self.template_id)
+            .field("unix_nanos", &self.unix_nanos)
+            .finish_non_exhaustive()
+    }
+}
