@@ -1,3 +1,5 @@
 //! Wire types: E2B's REST API, E2B's envd protocol, and the node's private protocol with its agent.
 
 pub mod agent;
+pub mod connect;
+pub mod envd;
