@@ -1,1 +1,33 @@
-//! The `aenv-overlaybd` crate.
+//! The overlaybd layered block format.
+//!
+//! A [`Layer`] is an immutable file that maps some sectors of a virtual disk to data or to
+//! zeros. A [`Stack`] merges layers into one read-only image, and a [`Disk`] puts a writable
+//! upper layer on top of a stack. Layers are made by a [`LayerWriter`], or by sealing a disk.
+//!
+//! ```text
+//! Source -> [tar] -> [ZFile] -> Layer -> Stack -> Disk --seal--> Layer
+//! ```
+//!
+//! Everything is synchronous and may be shared between threads. I/O is `pread` and `pwrite`:
+//! it is nearly always served by the page cache, where a ring only adds a hand-over.
+
+mod blob;
+mod disk;
+mod error;
+mod extent;
+mod layer;
+mod lsmt;
+mod raw;
+mod stack;
+mod tar;
+mod write_back;
+mod writer;
+mod zfile;
+
+pub use blob::Source;
+pub use disk::Disk;
+pub use error::Error;
+pub use layer::Layer;
+pub use raw::import_raw;
+pub use stack::Stack;
+pub use writer::LayerWriter;

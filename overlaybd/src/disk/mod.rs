@@ -1,0 +1,374 @@
+//! A writable upper layer over a stack.
+//!
+//! A request claims its blocks (`claims`), looks up or reserves its place under a short lock
+//! (`layout`), and does its I/O with no lock held. Data is written before the record that names
+//! it, and space is reused only after the record that frees it, so the files (`files`) are whole
+//! wherever the process dies. The index in memory takes exactly the records that reached the log.
+
+mod claims;
+mod files;
+mod layout;
+
+use std::fmt;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use self::claims::{Access, Claims};
+use self::files::{Files, Paths};
+use self::layout::Layout;
+use crate::blob::Blob;
+use crate::extent::{Extent, SECTOR, in_memory};
+use crate::lsmt::{self, LABEL_LEN, RECORD_LEN};
+use crate::{Error, Layer, Stack, raw, write_back};
+
+/// The log is compacted when it has grown by this many bytes and by the size of the live index.
+const LOG_SLACK: u64 = 256 << 10;
+/// Less dirty data than this is not worth a trip to the disk.
+const WRITE_BACK_THRESHOLD: u64 = 512 << 10;
+
+/// A writable block device: a stack, and an upper layer that takes the changes.
+///
+/// A change that has returned survives the death of the process. Nothing is promised about an
+/// unsealed upper layer after a power cut. A change that fails leaves its own range partly old
+/// and partly new, and all else as it was.
+pub struct Disk {
+    paths: Paths,
+    size: u64,
+    claims: Claims,
+    state: Mutex<State>,
+    /// Bytes written since write-back last started.
+    dirty: AtomicU64,
+}
+
+/// `files` and `lowers` are replaced only under a claim on the whole disk.
+struct State {
+    files: Arc<Files>,
+    lowers: Arc<Stack>,
+    layout: Layout,
+    log_end: u64,
+    /// The log's length after the last compaction, or the last attempt at one.
+    log_base: u64,
+}
+
+impl State {
+    fn new(files: Files, lowers: Arc<Stack>, layout: Layout, log_end: u64) -> Self {
+        Self {
+            files: Arc::new(files),
+            lowers,
+            layout,
+            log_end,
+            log_base: LABEL_LEN,
+        }
+    }
+
+    fn log_is_bloated(&self) -> bool {
+        let live = (self.layout.extents.len() * RECORD_LEN) as u64;
+        self.log_end > self.log_base + LOG_SLACK + 2 * live
+    }
+}
+
+impl Disk {
+    /// Starts an empty upper layer for a disk of `size` bytes, a multiple of 512. It replaces any
+    /// file at `upper`, and also uses that name followed by `.index`, `.next` and `.next.index`.
+    pub fn create(lowers: Arc<Stack>, upper: &Path, size: u64) -> Result<Self, Error> {
+        lsmt::check_size(upper, size)?;
+        let paths = Paths::new(upper);
+        let files = paths.create(size)?;
+        Ok(Self::new(
+            paths,
+            State::new(files, lowers, Layout::new(), LABEL_LEN),
+        ))
+    }
+
+    /// Continues with the upper layer of a process that ended, however it did. If a seal was
+    /// under way, `lowers` must include the new layer exactly if that file exists.
+    pub fn reopen(lowers: Arc<Stack>, upper: &Path) -> Result<Self, Error> {
+        let paths = Paths::new(upper);
+        let (files, layout, log_end) = paths.reopen()?;
+        Ok(Self::new(paths, State::new(files, lowers, layout, log_end)))
+    }
+
+    /// Removes whichever files of the upper layer at `upper` exist.
+    pub fn remove(upper: &Path) -> Result<(), Error> {
+        Paths::new(upper).remove()
+    }
+
+    fn new(paths: Paths, state: State) -> Self {
+        let size = state.files.header.virtual_size;
+        Self {
+            paths,
+            size,
+            claims: Claims::default(),
+            state: state.into(),
+            dirty: 0.into(),
+        }
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Fills `buf` from any offset within the disk.
+    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let Some(range) = self.check(offset, buf.len() as u64)? else {
+            return Ok(());
+        };
+        let _claim = self.claims.claim(&range, Access::Shared);
+        self.read_claimed(buf, offset)
+    }
+
+    /// Writes at any offset within the disk. Parts of sectors cost a read as well.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<(), Error> {
+        self.change(offset, data.len() as u64, |range| {
+            if (range.start | range.end).is_multiple_of(SECTOR) {
+                return self.write_sectors(data, offset);
+            }
+            let start = offset - offset % SECTOR;
+            let mut sectors = vec![0; in_memory(range.end.next_multiple_of(SECTOR) - start)];
+            self.read_claimed(&mut sectors, start)?;
+            sectors[in_memory(offset - start)..][..data.len()].copy_from_slice(data);
+            self.write_sectors(&sectors, start)
+        })
+    }
+
+    /// Like [`write_at`](Self::write_at), but 4 KiB blocks of zeros are recorded, not stored.
+    pub fn write_sparse(&self, data: &[u8], offset: u64) -> Result<(), Error> {
+        self.check(offset, data.len() as u64)?;
+        raw::runs(data, offset).try_for_each(|run| match run.zeros {
+            true => self.discard(run.offset, run.bytes.len() as u64),
+            false => self.write_at(run.bytes, run.offset),
+        })
+    }
+
+    /// Makes any range within the disk read as zeros, and gives its space back.
+    pub fn discard(&self, offset: u64, len: u64) -> Result<(), Error> {
+        let Some(range) = self.check(offset, len)? else {
+            return Ok(());
+        };
+        let start = offset.next_multiple_of(SECTOR).min(range.end);
+        let end = (range.end - range.end % SECTOR).max(start);
+        for edge in [offset..start, end..range.end] {
+            self.write_at(&[0; 512][..in_memory(edge.end - edge.start)], edge.start)?;
+        }
+        self.change(start, end - start, |sectors| self.discard_sectors(sectors))
+    }
+
+    /// Waits until what was written is on the host's disk, and reports it if that failed.
+    pub fn flush(&self) -> Result<(), Error> {
+        let files = self.state.lock().files.clone();
+        for (file, path) in [
+            (&*files.data, &self.paths.data),
+            (&files.log, &self.paths.log),
+        ] {
+            file.sync_data().map_err(|cause| Error::Flush {
+                path: path.clone(),
+                cause,
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Starts writing recent data to the host's disk, so that a later fsync is short.
+    /// Call it now and then from a thread that may block; it costs nothing on an idle disk.
+    pub fn write_back(&self) {
+        if self.dirty.load(Ordering::Relaxed) >= WRITE_BACK_THRESHOLD {
+            self.dirty.store(0, Ordering::Relaxed);
+            let files = self.state.lock().files.clone();
+            write_back::start(&files.data);
+        }
+    }
+
+    /// Turns the upper layer into the finished file `layer`, and continues with an empty one.
+    /// Returns the stack now beneath the disk, which has that layer on top.
+    ///
+    /// It waits for requests in flight and copies no data. `layer` must be on the upper layer's
+    /// file system and must not exist; it appears exactly when the seal takes effect. Making it
+    /// durable is up to the caller.
+    pub fn seal(&self, layer: &Path) -> Result<Arc<Stack>, Error> {
+        let _claim = self.claims.claim_all();
+        let state = self.state.lock();
+        let (files, lowers) = (state.files.clone(), state.lowers.clone());
+        let (extents, data_end) = (state.layout.extents.to_vec(), state.layout.end());
+        drop(state);
+
+        let (fresh, len) = self.paths.seal(&files, &extents, data_end, layer)?;
+        let blob = Blob::sized(layer, files.data.clone(), len);
+        let lowers = lowers.with_layers(&[Arc::new(Layer {
+            blob,
+            size: self.size,
+            extents,
+        })]);
+        let lowers = Arc::new(lowers);
+        *self.state.lock() = State::new(fresh, lowers.clone(), Layout::new(), LABEL_LEN);
+        Ok(lowers)
+    }
+
+    fn check(&self, offset: u64, len: u64) -> Result<Option<Range<u64>>, Error> {
+        if offset.saturating_add(len) > self.size {
+            let problem = "the range ends past the end of the disk";
+            return Err(Error::Range {
+                path: self.paths.data.clone(),
+                offset,
+                len,
+                problem,
+            });
+        }
+        Ok((len > 0).then_some(offset..offset + len))
+    }
+
+    fn change(
+        &self,
+        offset: u64,
+        len: u64,
+        apply: impl FnOnce(Range<u64>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Some(range) = self.check(offset, len)? else {
+            return Ok(());
+        };
+        let claim = self.claims.claim(&range, Access::Exclusive);
+        apply(range)?;
+        drop(claim);
+        if self.state.lock().log_is_bloated() {
+            self.compact_log();
+        }
+        Ok(())
+    }
+
+    fn read_claimed(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let state = self.state.lock();
+        let (files, lowers) = (state.files.clone(), state.lowers.clone());
+        let range = offset..offset + buf.len() as u64;
+        let extents: Vec<Extent> = state.layout.extents.overlapping(range).collect();
+        drop(state);
+
+        let mut filled = 0;
+        for extent in extents {
+            let place = extent.within(offset);
+            if filled < place.start {
+                lowers.read_layers(&mut buf[filled..place.start], offset + filled as u64)?;
+            }
+            filled = place.end;
+            if extent.is_zeroed() {
+                buf[place].fill(0);
+            } else {
+                let read = files.data.read_exact_at(&mut buf[place], extent.position);
+                read.map_err(Error::read(&self.paths.data, extent.position))?;
+            }
+        }
+        if filled < buf.len() {
+            lowers.read_layers(&mut buf[filled..], offset + filled as u64)?;
+        }
+        Ok(())
+    }
+
+    fn write_sectors(&self, data: &[u8], offset: u64) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        let files = state.files.clone();
+        let placement = state.layout.place(&(offset..offset + data.len() as u64));
+        drop(state);
+
+        let mut outcome = placement.pieces.iter().try_for_each(|piece| {
+            let written = files
+                .data
+                .write_all_at(&data[piece.within(offset)], piece.position);
+            written.map_err(Error::write(&self.paths.data, piece.position))
+        });
+        if outcome.is_ok() && !placement.in_place {
+            outcome = self.record(&files, &placement.pieces);
+        }
+        if outcome.is_err() {
+            self.reclaim(&files, &placement.fresh);
+        }
+        self.dirty.fetch_add(data.len() as u64, Ordering::Relaxed);
+        outcome
+    }
+
+    fn discard_sectors(&self, range: Range<u64>) -> Result<(), Error> {
+        let zeroed = Extent::zeroed(range.clone());
+        let state = self.state.lock();
+        if state.layout.extents.overlapping(range.clone()).next() == Some(zeroed) {
+            return Ok(());
+        }
+        let (files, homes) = (state.files.clone(), state.layout.homes(&range));
+        drop(state);
+
+        let outcome = self.record(&files, &[zeroed]);
+        self.reclaim(&files, &homes);
+        outcome
+    }
+
+    /// Appends `extents` to the log, and then to the index as many as got there.
+    fn record(&self, files: &Files, extents: &[Extent]) -> Result<(), Error> {
+        let records = lsmt::encode_records(extents);
+        let mut state = self.state.lock();
+        let slot = state.log_end;
+        state.log_end += records.len() as u64;
+        drop(state);
+
+        let mut written = 0;
+        let mut outcome = Ok(());
+        while written < records.len() && outcome.is_ok() {
+            match files
+                .log
+                .write_at(&records[written..], slot + written as u64)
+            {
+                Ok(0) => outcome = Err(io::ErrorKind::WriteZero.into()),
+                Ok(count) => written += count,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => outcome = Err(cause),
+            }
+        }
+        let mut state = self.state.lock();
+        for record in records[..written].as_chunks().0 {
+            let extent = lsmt::decode_record(record, self.size, u64::MAX);
+            state
+                .layout
+                .extents
+                .insert(extent.expect("the record was just encoded"));
+        }
+        outcome.map_err(Error::write(&self.paths.log, slot))
+    }
+
+    /// Frees those of `homes` that hold no data.
+    fn reclaim(&self, files: &Files, homes: &[Extent]) {
+        let vacant = self.state.lock().layout.vacant(homes);
+        for space in vacant {
+            // Where the host cannot punch holes, the space is still used again.
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&files.data, punch, space.start, space.end - space.start);
+            self.state.lock().layout.release(space);
+        }
+    }
+
+    /// A failure costs only space: the old log stays, and is tried again when it has grown more.
+    fn compact_log(&self) {
+        let _claim = self.claims.claim_all();
+        let state = self.state.lock();
+        if !state.log_is_bloated() {
+            return;
+        }
+        let (files, extents) = (state.files.clone(), state.layout.extents.to_vec());
+        drop(state);
+
+        let compacted = self.paths.compact(&files, &extents);
+        let mut state = self.state.lock();
+        if let Ok((files, log_end)) = compacted {
+            (state.files, state.log_end) = (Arc::new(files), log_end);
+        }
+        state.log_base = state.log_end;
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Disk").field(&self.paths.data).finish()
+    }
+}

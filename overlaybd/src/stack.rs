@@ -1,0 +1,103 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::extent::{self, Extent, in_memory};
+use crate::{Error, Layer, raw};
+
+/// Layers merged into one read-only image. A lookup is one binary search, however many there are.
+#[derive(Default)]
+pub struct Stack {
+    pub(crate) layers: Vec<Arc<Layer>>,
+    /// The data that shows through. Whatever it does not cover is zeros.
+    pub(crate) extents: Vec<Extent>,
+    size: u64,
+}
+
+impl Stack {
+    /// Opens the layers at `paths`, lowest first. There may be none, or any number.
+    pub fn open(paths: &[PathBuf]) -> Result<Self, Error> {
+        let layers = paths.iter().map(|path| Layer::open(path).map(Arc::new));
+        Ok(Self::default().with_layers(&layers.collect::<Result<Vec<_>, _>>()?))
+    }
+
+    /// This stack with more layers on top, lowest first. It reads nothing from any of them.
+    #[must_use]
+    pub fn with_layers(&self, layers: &[Arc<Layer>]) -> Self {
+        let mut extents = extent::overlay(&self.extents, &merge(layers, self.layers.len()));
+        extents.retain(|extent| !extent.is_zeroed());
+        extents.shrink_to_fit();
+        let size = layers
+            .iter()
+            .map(|layer| layer.size)
+            .rfind(|&size| size != 0);
+        Self {
+            layers: [&self.layers, layers].concat(),
+            extents,
+            size: size.unwrap_or(self.size),
+        }
+    }
+
+    /// The layers, lowest first.
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
+    /// The size of the image in bytes: that of the highest layer which states one.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Fills `buf` from any offset. What no layer covers, or lies past the end, is zeros.
+    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let inside = self.size.saturating_sub(offset).min(buf.len() as u64);
+        let (inside, outside) = buf.split_at_mut(in_memory(inside));
+        outside.fill(0);
+        self.read_layers(inside, offset)
+    }
+
+    /// Writes the image to `output` as a sparse raw file. On error, `output` is as it was.
+    pub fn flatten(&self, output: &Path) -> Result<(), Error> {
+        raw::export(self, output)
+    }
+
+    /// Reads without regard to the stack's size, for a disk that has a size of its own.
+    pub(crate) fn read_layers(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        let mut filled = 0;
+        for extent in extent::overlapping(&self.extents, offset..offset + buf.len() as u64) {
+            let place = extent.within(offset);
+            buf[filled..place.start].fill(0);
+            filled = place.end;
+            self.layers[extent.layer]
+                .blob
+                .read_at(&mut buf[place], extent.position)?;
+        }
+        buf[filled..].fill(0);
+        Ok(())
+    }
+}
+
+/// Merges by halves, so that each extent is copied log(layers) times. Numbering starts at `first`.
+fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
+    match layers {
+        [] => Vec::new(),
+        [only] => only
+            .extents
+            .iter()
+            .map(|&extent| Extent {
+                layer: first,
+                ..extent
+            })
+            .collect(),
+        _ => {
+            let (lower, upper) = layers.split_at(layers.len() / 2);
+            extent::overlay(&merge(lower, first), &merge(upper, first + lower.len()))
+        }
+    }
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stack").field(&self.layers).finish()
+    }
+}
