@@ -3,3 +3,4 @@
 pub mod agent;
 pub mod connect;
 pub mod envd;
+pub mod rest;

@@ -1,0 +1,112 @@
+//! What the reducer can be asked, and how it says no.
+
+use crate::{
+    EndReason, Failure, Idempotency, Image, LayerId, OpId, PauseCause, SandboxId, Seconds, SnapshotId,
+    SnapshotName, Spec, VmId, VmmStamp,
+};
+
+/// What a new sandbox starts from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Source {
+    /// A snapshot or template.
+    Snapshot(SnapshotId),
+    /// Layers that are already in place.
+    Image(Image),
+}
+
+/// A client's request, the passing of time, or an executor's report. New IDs must be random.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named for their types")]
+pub enum Command {
+    /// Start a new sandbox, which lives for `ttl` once it runs.
+    Create {
+        sandbox: SandboxId,
+        op: OpId,
+        source: Source,
+        spec: Spec,
+        ttl: Seconds,
+        key: Option<Idempotency>,
+    },
+    /// Save a running sandbox and end its VM.
+    Pause { sandbox: SandboxId, op: OpId, cause: PauseCause },
+    /// Have the sandbox run for at least `ttl`, resuming it if it is paused.
+    Connect { sandbox: SandboxId, op: OpId, ttl: Seconds },
+    /// Resume a paused sandbox, and refuse a running one.
+    Resume { sandbox: SandboxId, op: OpId, ttl: Seconds },
+    /// Replace a running sandbox's deadline.
+    SetTimeout { sandbox: SandboxId, ttl: Seconds },
+    /// Save a running sandbox as a snapshot.
+    Snapshot { sandbox: SandboxId, op: OpId, name: Option<SnapshotName>, key: Option<Idempotency> },
+    /// Start copies of a sandbox. A paused one is forked, unwoken, only if `allow_paused`.
+    Fork {
+        sandbox: SandboxId,
+        op: OpId,
+        children: Vec<SandboxId>,
+        ttl: Seconds,
+        allow_paused: bool,
+        key: Option<Idempotency>,
+    },
+    /// Take a sandbox back to one of its own snapshots.
+    Rewind { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
+    /// End a sandbox.
+    Kill { sandbox: SandboxId, op: OpId },
+    /// Delete snapshots, all or none.
+    DeleteSnapshots { snapshots: Vec<SnapshotId> },
+    /// Time has passed: expire whoever is due. Their operations' IDs derive from `seed`.
+    Tick { seed: OpId },
+    /// The VM runs, and its agent has its identity.
+    Launched { sandbox: SandboxId, vm: VmId },
+    /// The VM did not start, and nothing of it remains.
+    LaunchFailed { sandbox: SandboxId, vm: VmId, failure: Failure },
+    /// All of the operation's layers are durable.
+    Captured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// The capture failed and the guest runs on. The disk layers in `sealed` were made all the same.
+    CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
+    /// Nothing of the VM remains.
+    Released { sandbox: SandboxId, vm: VmId },
+    /// The VM, or something it cannot run without, is gone.
+    VmLost { sandbox: SandboxId, vm: VmId, op: OpId, reason: EndReason, detail: Option<String> },
+    /// These files are deleted.
+    Unlinked { layers: Vec<LayerId> },
+}
+
+/// Why a command changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// No such sandbox, or it has ended.
+    #[error("sandbox {0} was not found")]
+    NoSandbox(SandboxId),
+    /// No such snapshot.
+    #[error("snapshot {0} was not found")]
+    NoSnapshot(SnapshotId),
+    /// Another operation holds the sandbox. Ask again after its next event.
+    #[error("sandbox {0} is busy with another operation")]
+    Busy(SandboxId),
+    /// The command needs a running sandbox.
+    #[error("sandbox {0} is paused")]
+    Paused(SandboxId),
+    /// The command needs a paused sandbox.
+    #[error("sandbox {0} is already running")]
+    Running(SandboxId),
+    /// The sandbox is on its way out.
+    #[error("sandbox {0} is being killed")]
+    Killing(SandboxId),
+    /// A rewind named a snapshot of another sandbox.
+    #[error("snapshot {0} was not taken from this sandbox")]
+    ForeignSnapshot(SnapshotId),
+    /// The name or snapshot belongs to a template that the node builds.
+    #[error("{0} is a built-in template, and cannot be replaced or deleted")]
+    BuiltIn(String),
+    /// The idempotency key was first used for a different request.
+    #[error("the idempotency key was already used for a different request")]
+    KeyMismatch,
+    /// An ID that should be new is in use, or a fork has no children.
+    #[error("the command's new IDs are missing or already in use")]
+    BadIds,
+    /// An executor reported on a step that is no longer owed.
+    #[error("the reported step is no longer owed")]
+    Stale,
+}

@@ -1,0 +1,197 @@
+//! What the journal records. These types are a stored format: see `codec` before changing one.
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{
+    Failure, Idempotency, Image, LayerId, OpId, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, Template,
+    Timestamp, VmmStamp,
+};
+
+/// One entry of the journal.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// When it was decided.
+    pub at: Timestamp,
+    /// Who asked.
+    pub actor: Actor,
+    /// What happened.
+    pub event: Event,
+}
+
+/// Who caused an event.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Actor {
+    /// The node itself: its timer, its executors, its shutdown.
+    Node,
+    /// A client of the API.
+    Client {
+        /// The name, never the value, of its API key.
+        key: String,
+        /// Its address.
+        peer: String,
+    },
+}
+
+/// Why a sandbox was paused.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PauseCause {
+    /// A client asked.
+    Requested,
+    /// Its time ran out.
+    Expired,
+    /// The node was told to stop.
+    Shutdown,
+}
+
+/// Why a sandbox ended.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EndReason {
+    /// A client asked.
+    Requested,
+    /// Its time ran out.
+    Expired,
+    /// The guest powered off, rebooted or panicked.
+    GuestStopped,
+    /// Its first VM did not start.
+    StartFailed,
+    /// Its VMM died.
+    VmCrashed,
+    /// The host's kernel killed its VMM for memory.
+    HostOutOfMemory,
+    /// The host restarted while it ran.
+    HostRestarted,
+    /// The block daemon died, and its devices could not be recovered.
+    BlockDaemonLost,
+}
+
+impl EndReason {
+    /// Whether the platform is to blame, and not the client or the code in the guest.
+    pub fn is_platform_fault(self) -> bool {
+        !matches!(self, Self::Requested | Self::Expired | Self::GuestStopped)
+    }
+}
+
+/// A transition. Each `...Requested` is durable before a VM is touched, and each result is
+/// durable, with the files it names, before a client hears of it.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named for their types")]
+pub enum Event {
+    /// A sandbox begins, from `template`'s image or, without a template, from `image`.
+    CreateRequested {
+        sandbox: SandboxId,
+        op: OpId,
+        template: Option<Template>,
+        image: Option<Box<Image>>,
+        spec: Box<Spec>,
+        ttl: Seconds,
+        key: Option<Idempotency>,
+    },
+    /// A created or forked sandbox runs.
+    Started { sandbox: SandboxId, op: OpId, deadline: Timestamp },
+    /// Its first VM did not start, and the sandbox has ended.
+    StartFailed { sandbox: SandboxId, op: OpId, reason: EndReason, failure: Failure },
+    /// A pause begins.
+    PauseRequested { sandbox: SandboxId, op: OpId, cause: PauseCause },
+    /// The guest is saved. From here the pause cannot fail.
+    PauseCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// The VM is gone.
+    Paused { sandbox: SandboxId, op: OpId },
+    /// A resume begins.
+    ResumeRequested { sandbox: SandboxId, op: OpId, ttl: Seconds },
+    /// A resumed or rewound sandbox runs.
+    Resumed { sandbox: SandboxId, op: OpId, deadline: Timestamp },
+    /// The sandbox stays paused.
+    ResumeFailed { sandbox: SandboxId, op: OpId, failure: Failure },
+    /// A snapshot begins.
+    SnapshotRequested { sandbox: SandboxId, op: OpId, name: Option<SnapshotName>, key: Option<Idempotency> },
+    /// The snapshot exists, in place of any other of its name.
+    SnapshotTaken {
+        sandbox: SandboxId,
+        op: OpId,
+        snapshot: SnapshotId,
+        name: Option<SnapshotName>,
+        vmm: VmmStamp,
+    },
+    /// A fork begins.
+    ForkRequested {
+        sandbox: SandboxId,
+        op: OpId,
+        children: Vec<SandboxId>,
+        ttl: Seconds,
+        key: Option<Idempotency>,
+    },
+    /// The children exist and are starting. `vmm` is absent when the parent was paused.
+    Forked { sandbox: SandboxId, op: OpId, children: Vec<SandboxId>, vmm: Option<VmmStamp> },
+    /// A pause, snapshot or fork failed, and the guest runs on.
+    CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
+    /// A rewind begins.
+    RewindRequested { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
+    /// The sandbox's later state is dropped. If it ran, it now resumes.
+    Rewound { sandbox: SandboxId, op: OpId },
+    /// The deadline moved.
+    TimeoutSet { sandbox: SandboxId, deadline: Timestamp },
+    /// An ending begins.
+    KillRequested { sandbox: SandboxId, op: OpId, reason: EndReason, detail: Option<String> },
+    /// The sandbox has ended. After a platform fault, `kept` is a snapshot of its last checkpoint.
+    Killed {
+        sandbox: SandboxId,
+        op: OpId,
+        reason: EndReason,
+        detail: Option<String>,
+        kept: Option<SnapshotId>,
+    },
+    /// A snapshot is deleted. Sandboxes started from it keep its layers.
+    SnapshotDeleted { snapshot: SnapshotId },
+    /// Files that nothing needed are deleted.
+    LayersUnlinked { layers: Vec<LayerId> },
+}
+
+impl Event {
+    /// The event's name, as in its JSON form.
+    pub fn kind(&self) -> &'static str {
+        self.header().0
+    }
+
+    /// The sandbox that the event is about, and the children of a fork once they exist.
+    pub fn sandboxes(&self) -> Vec<SandboxId> {
+        let children = match self {
+            Self::Forked { children, .. } => children.as_slice(),
+            _ => &[],
+        };
+        self.header().1.into_iter().chain(children).copied().collect()
+    }
+
+    fn header(&self) -> (&'static str, Option<&SandboxId>) {
+        match self {
+            Self::CreateRequested { sandbox, .. } => ("create_requested", Some(sandbox)),
+            Self::Started { sandbox, .. } => ("started", Some(sandbox)),
+            Self::StartFailed { sandbox, .. } => ("start_failed", Some(sandbox)),
+            Self::PauseRequested { sandbox, .. } => ("pause_requested", Some(sandbox)),
+            Self::PauseCaptured { sandbox, .. } => ("pause_captured", Some(sandbox)),
+            Self::Paused { sandbox, .. } => ("paused", Some(sandbox)),
+            Self::ResumeRequested { sandbox, .. } => ("resume_requested", Some(sandbox)),
+            Self::Resumed { sandbox, .. } => ("resumed", Some(sandbox)),
+            Self::ResumeFailed { sandbox, .. } => ("resume_failed", Some(sandbox)),
+            Self::SnapshotRequested { sandbox, .. } => ("snapshot_requested", Some(sandbox)),
+            Self::SnapshotTaken { sandbox, .. } => ("snapshot_taken", Some(sandbox)),
+            Self::ForkRequested { sandbox, .. } => ("fork_requested", Some(sandbox)),
+            Self::Forked { sandbox, .. } => ("forked", Some(sandbox)),
+            Self::CaptureFailed { sandbox, .. } => ("capture_failed", Some(sandbox)),
+            Self::RewindRequested { sandbox, .. } => ("rewind_requested", Some(sandbox)),
+            Self::Rewound { sandbox, .. } => ("rewound", Some(sandbox)),
+            Self::TimeoutSet { sandbox, .. } => ("timeout_set", Some(sandbox)),
+            Self::KillRequested { sandbox, .. } => ("kill_requested", Some(sandbox)),
+            Self::Killed { sandbox, .. } => ("killed", Some(sandbox)),
+            Self::SnapshotDeleted { .. } => ("snapshot_deleted", None),
+            Self::LayersUnlinked { .. } => ("layers_unlinked", None),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Identifiers and time. Both enter the reducer as fields of commands.
+
+use std::{fmt, str::FromStr};
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// Text that is not an identifier.
+#[derive(Debug, thiserror::Error)]
+#[error("an ID is 32 lower-case hexadecimal digits")]
+pub struct BadId;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+        pub struct $name([u8; 16]);
+
+        impl From<u128> for $name {
+            fn from(value: u128) -> Self {
+                Self(value.to_be_bytes())
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:032x}", u128::from_be_bytes(self.0))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = BadId;
+
+            fn from_str(text: &str) -> Result<Self, BadId> {
+                let mut bytes = [0; 16];
+                if text.bytes().any(|byte| byte.is_ascii_uppercase()) {
+                    return Err(BadId);
+                }
+                hex::decode_to_slice(text, &mut bytes).map_err(|_| BadId)?;
+                Ok(Self(bytes))
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+    };
+}
+
+id! {
+    /// A sandbox, for its whole life.
+    SandboxId
+}
+id! {
+    /// One operation. Everything that the operation creates is named after it.
+    OpId
+}
+id! {
+    /// A snapshot, or a template.
+    SnapshotId
+}
+id! {
+    /// One run of a sandbox in a VMM process. Each resume has a new one.
+    VmId
+}
+
+impl OpId {
+    /// The `n`th of a run of IDs, for a command that starts many operations from one random seed.
+    pub(crate) fn nth(self, n: usize) -> Self {
+        Self::from(u128::from_be_bytes(self.0).wrapping_add(n as u128))
+    }
+
+    pub(crate) fn vm(self) -> VmId {
+        VmId(self.0)
+    }
+
+    pub(crate) fn snapshot(self) -> SnapshotId {
+        SnapshotId(self.0)
+    }
+}
+
+impl SandboxId {
+    pub(crate) fn first_vm(self) -> VmId {
+        VmId(self.0)
+    }
+
+    /// The ID under which the last checkpoint is kept when the platform fails this sandbox.
+    pub(crate) fn salvage(self) -> SnapshotId {
+        SnapshotId(self.0)
+    }
+}
+
+/// Milliseconds since the Unix epoch.
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+)]
+pub struct Timestamp(pub u64);
+
+/// A duration in whole seconds.
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord,
+)]
+pub struct Seconds(pub u32);
+
+impl std::ops::Add<Seconds> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Seconds) -> Self {
+        Self(self.0.saturating_add(u64::from(duration.0) * 1000))
+    }
+}

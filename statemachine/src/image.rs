@@ -1,0 +1,141 @@
+//! What a VM starts from: chains of layers for its disks and its memory.
+
+use std::{fmt, str::FromStr};
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{BadId, OpId};
+
+/// Which of an operation's files a layer is.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub enum Part {
+    /// Changes to the disk with this index.
+    Disk(u8),
+    /// Changed memory pages.
+    Memory,
+    /// The VMM's own state: registers and devices.
+    VmState,
+}
+
+/// An immutable file, named after the operation that made it. Displays as its file name.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub struct LayerId {
+    /// The operation that made it.
+    pub op: OpId,
+    /// Its role there.
+    pub part: Part,
+}
+
+impl OpId {
+    /// The layer that this operation makes for `part`.
+    pub fn layer(self, part: Part) -> LayerId {
+        LayerId { op: self, part }
+    }
+}
+
+impl fmt::Display for LayerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.part {
+            Part::Disk(index) => write!(f, "{}.disk{index}", self.op),
+            Part::Memory => write!(f, "{}.memory", self.op),
+            Part::VmState => write!(f, "{}.vmstate", self.op),
+        }
+    }
+}
+
+impl FromStr for LayerId {
+    type Err = BadId;
+
+    fn from_str(text: &str) -> Result<Self, BadId> {
+        let (op, part) = text.split_once('.').ok_or(BadId)?;
+        let part = match part {
+            "memory" => Part::Memory,
+            "vmstate" => Part::VmState,
+            disk => Part::Disk(disk.strip_prefix("disk").and_then(|n| n.parse().ok()).ok_or(BadId)?),
+        };
+        Ok(op.parse::<OpId>()?.layer(part))
+    }
+}
+
+impl serde::Serialize for LayerId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// The size of a VM.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Machine {
+    /// Virtual processors.
+    pub vcpus: u32,
+    /// Memory, in MiB.
+    pub memory_mib: u32,
+}
+
+/// One disk.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    /// Its size as the guest sees it.
+    pub bytes: u64,
+    /// Its layers, lowest first.
+    pub layers: Vec<LayerId>,
+}
+
+/// What captured a guest's memory, and so where it can be restored.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct VmmStamp {
+    /// The VMM and its accelerator, such as `qemu-kvm`.
+    pub kind: String,
+    /// The VMM's version.
+    pub version: String,
+    /// The processor that the guest saw.
+    pub cpu: String,
+}
+
+/// A guest stopped in mid-run.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// Its pages, lowest layer first.
+    pub layers: Vec<LayerId>,
+    /// Its registers and devices.
+    pub vm_state: LayerId,
+    /// What wrote them.
+    pub vmm: VmmStamp,
+}
+
+/// Everything needed to start a VM.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    /// Its size.
+    pub machine: Machine,
+    /// Its disks, the root first.
+    pub disks: Vec<Disk>,
+    /// Its memory. Without it, the VM boots.
+    pub memory: Option<Memory>,
+}
+
+impl Image {
+    /// Every file that it needs.
+    pub fn layers(&self) -> impl Iterator<Item = LayerId> {
+        let disks = self.disks.iter().flat_map(|disk| &disk.layers);
+        let memory = self.memory.iter().flat_map(|memory| memory.layers.iter().chain([&memory.vm_state]));
+        disks.chain(memory).copied()
+    }
+
+    /// The files that operation `op` writes when it captures a VM started from this image.
+    pub fn capture_layers(&self, op: OpId) -> impl Iterator<Item = LayerId> {
+        let disks = (0..=u8::MAX).take(self.disks.len()).map(Part::Disk);
+        disks.chain([Part::Memory, Part::VmState]).map(move |part| op.layer(part))
+    }
+
+    /// Puts a sealed disk layer on top of its disk. Other parts are not disk layers, and are skipped.
+    pub(crate) fn push_disk_layer(&mut self, layer: LayerId) {
+        if let Part::Disk(index) = layer.part
+            && let Some(disk) = self.disks.get_mut(usize::from(index))
+        {
+            disk.layers.push(layer);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! What holds after every decision, for property tests, the simulation and the fuzzer.
+
+use std::collections::BTreeSet;
+
+use crate::{Child, Phase, State};
+
+impl State {
+    /// Names the first invariant that does not hold.
+    pub fn check_invariants(&self) -> Result<(), String> {
+        let require = |holds: bool, what: &str| if holds { Ok(()) } else { Err(what.to_owned()) };
+        require(*self == Self::from(self.stored.clone()), "the indexes follow from the stored state")?;
+        require(!self.stored.garbage.iter().any(|layer| self.needs(*layer)), "no needed layer is garbage")?;
+
+        let mut vms = BTreeSet::new();
+        for sandbox in self.sandboxes() {
+            let paused = sandbox.phase == Phase::Paused;
+            let settled = paused || sandbox.phase == Phase::Running;
+            require(sandbox.vm.is_none() == paused, "exactly the paused sandboxes have no VM")?;
+            require(sandbox.vm.is_none_or(|vm| vms.insert(vm)), "no two sandboxes share a VM")?;
+            require(
+                self.owed(sandbox.id).is_none() == settled,
+                "exactly the unsettled sandboxes owe a step",
+            )?;
+            require(!paused || sandbox.checkpoint.memory.is_some(), "a paused sandbox has its memory")?;
+            require(!paused || sandbox.loose.is_empty(), "a paused sandbox has all of its disk")?;
+        }
+
+        for (op, children) in &self.stored.forks {
+            let mut starting = children.iter().filter_map(Child::starting).peekable();
+            require(starting.peek().is_some(), "an open fork has a child that is starting")?;
+            let creating = |id| self.sandbox(id).is_some_and(|child| child.phase.op() == Some(*op));
+            require(starting.all(creating), "a starting child is being created by its fork")?;
+        }
+        Ok(())
+    }
+}

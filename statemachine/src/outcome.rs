@@ -1,0 +1,101 @@
+//! How an operation turned out, in enough detail to give the same answer twice.
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{Event, Machine, OpId, SandboxId, SnapshotId, SnapshotName, Template};
+
+/// An accepted command.
+#[derive(Debug)]
+pub struct Decision {
+    /// What to journal, atomically and in order.
+    pub events: Vec<Event>,
+    /// What to tell the caller.
+    pub answer: Answer,
+}
+
+/// When a caller gets its outcome.
+#[derive(Debug)]
+pub enum Answer {
+    /// As soon as the decision is durable.
+    Now(Outcome),
+    /// When [`apply`](crate::apply) reports this operation finished, and that is durable.
+    When(OpId),
+}
+
+impl Decision {
+    /// Events that complete the command.
+    pub(crate) fn done(events: impl Into<Vec<Event>>) -> Self {
+        Self { events: events.into(), answer: Answer::Now(Outcome::Done) }
+    }
+
+    /// Events that begin operation `op`.
+    pub(crate) fn begin(op: OpId, events: impl Into<Vec<Event>>) -> Self {
+        Self { events: events.into(), answer: Answer::When(op) }
+    }
+}
+
+/// The result of a command.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It succeeded, and there is no more to say.
+    Done,
+    /// A VM was started for the sandbox.
+    Started(Summary),
+    /// The sandbox was running already.
+    Running(Summary),
+    /// A snapshot was taken.
+    Snapshot(SnapshotId, Option<SnapshotName>),
+    /// Each child of a fork has started or failed.
+    Forked(Vec<Child>),
+    /// It failed.
+    Failed(Failure),
+}
+
+/// What a client needs in order to use a sandbox.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// Its ID.
+    pub id: SandboxId,
+    /// What it was created from.
+    pub template: Option<Template>,
+    /// Its size.
+    pub machine: Machine,
+    /// Whether its agent demands a token.
+    pub secure: bool,
+}
+
+/// One child of a fork.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Child {
+    /// Not known yet. Never part of an [`Outcome`].
+    Starting(SandboxId),
+    /// It runs.
+    Started(Summary),
+    /// It has ended.
+    Failed(Failure),
+}
+
+/// Why an executor's step failed.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// Its class.
+    pub kind: FailureKind,
+    /// What failed, for a person.
+    pub message: String,
+}
+
+/// The classes of failure that a client may treat differently.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The host's disk is full.
+    DiskFull,
+    /// The saved guest cannot run on this VMM or processor.
+    Incompatible,
+    /// Anything else.
+    Internal,
+}

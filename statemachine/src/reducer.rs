@@ -1,0 +1,155 @@
+//! Dispatch from commands and events to the file that holds each transition's rule.
+
+use crate::{
+    Command, Decision, Event, OpId, Outcome, Phase, Record, Refusal, SandboxId, State, Timestamp, VmId,
+    sandbox::{capture, create, expire, fork, kill, pause, resume, rewind, snapshot},
+};
+
+/// An operation that an event finished.
+pub(crate) type Finished = Option<(OpId, Outcome)>;
+
+/// Decides what a command means at time `now`. Changes nothing.
+pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decision, Refusal> {
+    if let Command::Create { key: Some(key), .. }
+    | Command::Snapshot { key: Some(key), .. }
+    | Command::Fork { key: Some(key), .. } = &command
+        && let Some(repeat) = state.repeat(key)
+    {
+        return repeat;
+    }
+    match command {
+        Command::Create { sandbox, op, source, spec, ttl, key } => {
+            create::decide(state, sandbox, op, source, spec, ttl, key)
+        }
+        Command::Pause { sandbox, op, cause } => pause::decide(state, sandbox, op, cause),
+        Command::Connect { sandbox, op, ttl } => resume::decide_connect(state, now, sandbox, op, ttl),
+        Command::Resume { sandbox, op, ttl } => resume::decide(state, sandbox, op, ttl),
+        Command::SetTimeout { sandbox, ttl } => expire::decide_timeout(state, sandbox, now + ttl),
+        Command::Snapshot { sandbox, op, name, key } => snapshot::decide(state, sandbox, op, name, key),
+        Command::Fork { sandbox, op, children, ttl, allow_paused, key } => {
+            fork::decide(state, sandbox, op, children, ttl, allow_paused, key)
+        }
+        Command::Rewind { sandbox, op, snapshot } => rewind::decide(state, sandbox, op, snapshot),
+        Command::Kill { sandbox, op } => kill::decide(state, sandbox, op),
+        Command::DeleteSnapshots { snapshots } => crate::snapshot::decide_delete(state, snapshots),
+        Command::Tick { seed } => Ok(expire::decide_tick(state, now, seed)),
+        Command::Launched { sandbox, vm } => report(launched(state, now, sandbox, vm)),
+        Command::LaunchFailed { sandbox, vm, failure } => {
+            report(match state.running_in(sandbox, vm)?.phase {
+                Phase::Creating { op, .. } => Some(create::failed(sandbox, op, failure)),
+                Phase::Resuming { op, .. } => Some(Event::ResumeFailed { sandbox, op, failure }),
+                _ => None,
+            })
+        }
+        Command::Captured { sandbox, op, vmm } => report(capture::succeeded(state, sandbox, op, vmm)),
+        Command::CaptureFailed { sandbox, op, failure, sealed } => {
+            report(capture::failed(state, sandbox, op, failure, &sealed))
+        }
+        Command::Released { sandbox, vm } => report(released(state, sandbox, vm)),
+        Command::VmLost { sandbox, vm, op, reason, detail } => {
+            kill::decide_lost(state, sandbox, vm, op, reason, detail)
+        }
+        Command::Unlinked { mut layers } => {
+            layers.retain(|layer| state.stored.garbage.contains(layer));
+            report((!layers.is_empty()).then_some(Event::LayersUnlinked { layers }))
+        }
+    }
+}
+
+fn report(event: Option<Event>) -> Result<Decision, Refusal> {
+    event.map(|event| Decision::done([event])).ok_or(Refusal::Stale)
+}
+
+fn launched(state: &State, now: Timestamp, sandbox: SandboxId, vm: VmId) -> Option<Event> {
+    let current = state.running_in(sandbox, vm).ok()?;
+    match current.phase {
+        Phase::Creating { op, ttl } => Some(Event::Started { sandbox, op, deadline: now + ttl }),
+        Phase::Resuming { op, ttl } => {
+            Some(Event::Resumed { sandbox, op, deadline: ttl.map_or(current.deadline, |ttl| now + ttl) })
+        }
+        _ => None,
+    }
+}
+
+fn released(state: &State, sandbox: SandboxId, vm: VmId) -> Option<Event> {
+    let current = state.running_in(sandbox, vm).ok()?;
+    match &current.phase {
+        &Phase::Pausing { op, captured: true } => Some(Event::Paused { sandbox, op }),
+        &Phase::Rewinding { op, .. } => Some(Event::Rewound { sandbox, op }),
+        Phase::Killing { op, reason, detail } => Some(kill::ending(current, *op, *reason, detail.clone())),
+        _ => None,
+    }
+}
+
+/// Folds a record into the state, and returns the operation that it finished, if any.
+///
+/// It cannot fail: an event about something that does not exist changes nothing.
+pub fn apply(state: &mut State, record: &Record) -> Option<(OpId, Outcome)> {
+    let at = record.at;
+    state.expire_receipts(at);
+    if let Event::CreateRequested { op, key, .. }
+    | Event::SnapshotRequested { op, key, .. }
+    | Event::ForkRequested { op, key, .. } = &record.event
+    {
+        state.open_receipt(*op, key.as_ref(), at);
+    }
+    let finished = transition(state, at, &record.event);
+    if let Some((op, outcome)) = &finished {
+        state.close_receipt(*op, outcome);
+    }
+    finished
+}
+
+fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
+    match *event {
+        Event::CreateRequested { sandbox, op, ref template, ref image, ref spec, ttl, .. } => {
+            let origin = create::Origin { template: template.clone(), image: image.as_deref().cloned() };
+            create::requested(state, at, sandbox, op, origin, spec, ttl)
+        }
+        Event::Started { sandbox, op, deadline } => create::started(state, sandbox, op, deadline),
+        Event::StartFailed { sandbox, op, ref failure, .. } => {
+            create::start_failed(state, sandbox, op, failure)
+        }
+        Event::PauseRequested { sandbox, op, .. } => {
+            state.enter(sandbox, Phase::Pausing { op, captured: false })
+        }
+        Event::PauseCaptured { sandbox, op, ref vmm } => pause::captured(state, sandbox, op, vmm),
+        Event::Paused { sandbox, op } => pause::paused(state, sandbox, op),
+        Event::ResumeRequested { sandbox, op, ttl } => resume::requested(state, sandbox, op, ttl),
+        Event::Resumed { sandbox, op, deadline } => resume::resumed(state, sandbox, op, deadline),
+        Event::ResumeFailed { sandbox, op, ref failure } => resume::failed(state, sandbox, op, failure),
+        Event::SnapshotRequested { sandbox, op, ref name, .. } => {
+            state.enter(sandbox, Phase::Snapshotting { op, name: name.clone() })
+        }
+        Event::SnapshotTaken { sandbox, op, snapshot, ref name, ref vmm } => {
+            snapshot::taken(state, at, sandbox, op, snapshot, name.clone(), vmm)
+        }
+        Event::ForkRequested { sandbox, op, ref children, ttl, .. } => {
+            state.enter(sandbox, Phase::Forking { op, children: children.clone(), ttl })
+        }
+        Event::Forked { sandbox, op, ref vmm, .. } => fork::forked(state, at, sandbox, op, vmm.as_ref()),
+        Event::CaptureFailed { sandbox, op, ref failure, ref sealed } => {
+            capture::undo(state, at, sandbox, op, failure, sealed)
+        }
+        Event::RewindRequested { sandbox, op, snapshot } => rewind::requested(state, sandbox, op, snapshot),
+        Event::Rewound { sandbox, op } => rewind::rewound(state, sandbox, op),
+        Event::TimeoutSet { sandbox, deadline } => {
+            state.update(sandbox, |sandbox| sandbox.set_deadline(deadline));
+            None
+        }
+        Event::KillRequested { sandbox, op, reason, ref detail } => {
+            state.enter(sandbox, Phase::Killing { op, reason, detail: detail.clone() })
+        }
+        Event::Killed { sandbox, op, kept, .. } => kill::killed(state, at, sandbox, op, kept),
+        Event::SnapshotDeleted { snapshot } => {
+            state.remove_snapshot(snapshot);
+            None
+        }
+        Event::LayersUnlinked { ref layers } => {
+            for layer in layers {
+                state.stored.garbage.remove(layer);
+            }
+            None
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Saving a guest: the step that pause, snapshot and fork share.
+
+use crate::{
+    Event, Failure, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxId, State, Timestamp,
+    VmmStamp, reducer::Finished,
+};
+
+fn capturing(state: &State, id: SandboxId, op: OpId) -> Option<&Sandbox> {
+    state.sandbox(id).filter(|sandbox| sandbox.phase.capture() == Some(op))
+}
+
+pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmStamp) -> Option<Event> {
+    Some(match &capturing(state, sandbox, op)?.phase {
+        Phase::Snapshotting { name, .. } => {
+            Event::SnapshotTaken { sandbox, op, snapshot: op.snapshot(), name: name.clone(), vmm }
+        }
+        Phase::Forking { children, .. } => {
+            Event::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
+        }
+        _ => Event::PauseCaptured { sandbox, op, vmm },
+    })
+}
+
+pub(crate) fn failed(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    failure: Failure,
+    sealed: &[LayerId],
+) -> Option<Event> {
+    let layers = capturing(state, sandbox, op)?.checkpoint.capture_layers(op);
+    let sealed =
+        layers.filter(|layer| matches!(layer.part, Part::Disk(_)) && sealed.contains(layer)).collect();
+    Some(Event::CaptureFailed { sandbox, op, failure, sealed })
+}
+
+/// The guest runs on. What was sealed is part of its disk from now on, while the pages that were
+/// captured are dropped, so the next capture cannot rely on the VMM's record of changes.
+pub(crate) fn undo(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    failure: &Failure,
+    sealed: &[LayerId],
+) -> Finished {
+    state.update(id, |sandbox| {
+        sandbox.phase = Phase::Running;
+        sandbox.loose.extend(sealed);
+        sandbox.capture_full = true;
+        sandbox.back_off(at);
+    })?;
+    Some((op, Outcome::Failed(failure.clone())))
+}
+
+impl Sandbox {
+    /// Makes what operation `op` captured the new checkpoint.
+    pub(crate) fn advance_checkpoint(&mut self, op: OpId, vmm: &VmmStamp) {
+        let mut sealed = std::mem::take(&mut self.loose);
+        sealed.extend(self.checkpoint.capture_layers(op));
+        for layer in sealed {
+            self.checkpoint.push_disk_layer(layer);
+        }
+        let mut layers = self.checkpoint.memory.take().map(|memory| memory.layers).unwrap_or_default();
+        layers.push(op.layer(Part::Memory));
+        self.checkpoint.memory = Some(Memory { layers, vm_state: op.layer(Part::VmState), vmm: vmm.clone() });
+        self.saved = true;
+        self.capture_full = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn capture_after_a_failed_one_is_full_and_keeps_the_sealed_disk_layer() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let failed = world.begin_pause(sandbox);
+        world.fail(sandbox);
+        assert_eq!(world.sandbox(sandbox).phase, Phase::Running);
+
+        let second = world.begin_pause(sandbox);
+        assert!(matches!(world.state.owed(sandbox), Some(Effect::Capture(Capture { full: true, .. }))));
+        world.settle();
+        let disk = &world.sandbox(sandbox).checkpoint.disks[0].layers;
+        assert!(disk.ends_with(&[failed.layer(Part::Disk(0)), second.layer(Part::Disk(0))]));
+        assert!(!world.state.needs(failed.layer(Part::Memory)));
+    }
+
+    #[test]
+    fn report_on_an_earlier_capture_is_stale() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let op = world.begin_pause(sandbox);
+        world.fail(sandbox);
+        world.begin_pause(sandbox);
+        assert_eq!(
+            world.submit(Command::Captured { sandbox, op, vmm: stamp() }).unwrap_err(),
+            Refusal::Stale
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! Create: `Creating`, then `Running` or ended.
+
+use crate::{
+    Child, Decision, EndReason, Event, Failure, Idempotency, Image, OpId, Outcome, Phase, Refusal, Sandbox,
+    SandboxId, Seconds, Source, Spec, State, Template, Timestamp, reducer::Finished, sandbox::fork,
+};
+
+pub(crate) fn decide(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    source: Source,
+    spec: Spec,
+    ttl: Seconds,
+    key: Option<Idempotency>,
+) -> Result<Decision, Refusal> {
+    if state.sandbox(sandbox).is_some() {
+        return Err(Refusal::BadIds);
+    }
+    let (template, image) = match source {
+        Source::Snapshot(id) => {
+            let snapshot = state.snapshot(id).ok_or(Refusal::NoSnapshot(id))?;
+            (Some(Template { id, name: snapshot.name.clone() }), None)
+        }
+        Source::Image(image) if image.layers().any(|layer| state.stored.garbage.contains(&layer)) => {
+            return Err(Refusal::BadIds);
+        }
+        Source::Image(image) => (None, Some(Box::new(image))),
+    };
+    let spec = Box::new(spec);
+    Ok(Decision::begin(op, [Event::CreateRequested { sandbox, op, template, image, spec, ttl, key }]))
+}
+
+pub(crate) fn failed(sandbox: SandboxId, op: OpId, failure: Failure) -> Event {
+    Event::StartFailed { sandbox, op, reason: EndReason::StartFailed, failure }
+}
+
+/// Where a new sandbox comes from. Without an image, it is the template's.
+pub(crate) struct Origin {
+    pub(crate) template: Option<Template>,
+    pub(crate) image: Option<Image>,
+}
+
+pub(crate) fn requested(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    origin: Origin,
+    spec: &Spec,
+    ttl: Seconds,
+) -> Finished {
+    let Origin { template, image } = origin;
+    // A fork's child has a template, but starts from an image that the template does not hold.
+    let saved = template.is_some() && image.is_some();
+    let checkpoint = image.or_else(|| Some(state.snapshot(template.as_ref()?.id)?.image.clone()))?;
+    state.insert_sandbox(Sandbox {
+        id,
+        phase: Phase::Creating { op, ttl },
+        template,
+        spec: spec.clone(),
+        created_at: at,
+        deadline: at + ttl,
+        vm: Some(id.first_vm()),
+        checkpoint,
+        saved,
+        loose: Vec::new(),
+        capture_full: false,
+        backoff: None,
+    });
+    None
+}
+
+pub(crate) fn started(state: &mut State, id: SandboxId, op: OpId, deadline: Timestamp) -> Finished {
+    let summary = state.update(id, |sandbox| sandbox.run_until(deadline))?;
+    if state.stored.forks.contains_key(&op) {
+        return fork::child_settled(state, op, id, Child::Started(summary));
+    }
+    Some((op, Outcome::Started(summary)))
+}
+
+pub(crate) fn start_failed(state: &mut State, id: SandboxId, op: OpId, failure: &Failure) -> Finished {
+    state.remove_sandbox(id)?;
+    if state.stored.forks.contains_key(&op) {
+        return fork::child_settled(state, op, id, Child::Failed(failure.clone()));
+    }
+    Some((op, Outcome::Failed(failure.clone())))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn lifetime_counts_from_the_start_and_not_from_the_request() {
+        let mut world = World::new();
+        let (sandbox, create) = world.create_command(None);
+        world.submit(create).unwrap();
+        world.now = world.now + Seconds(7);
+        world.settle();
+        assert_eq!(world.sandbox(sandbox).deadline, world.now + TTL);
+    }
+
+    #[test]
+    fn failed_start_ends_the_sandbox_and_leaves_the_template() {
+        let mut world = World::new();
+        let before = world.state.clone();
+        let (sandbox, create) = world.create_command(None);
+        world.submit(create).unwrap();
+        world.fail(sandbox);
+        assert_eq!(world.state, before);
+        assert_eq!(world.outcomes.pop(), Some(Outcome::Failed(failure())));
+    }
+}

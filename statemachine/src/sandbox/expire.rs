@@ -1,0 +1,104 @@
+//! Deadlines. The timer only says what time it is; who expires is decided here.
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{
+    Decision, EndReason, Event, OnTimeout, OpId, PauseCause, Phase, Refusal, Sandbox, SandboxId, Seconds,
+    State, Timestamp,
+};
+
+const LONGEST_BACKOFF: Seconds = Seconds(64);
+
+/// The wait before an overdue sandbox whose capture failed is paused again.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Backoff {
+    wait: Seconds,
+    until: Timestamp,
+}
+
+pub(crate) fn decide_timeout(
+    state: &State,
+    sandbox: SandboxId,
+    deadline: Timestamp,
+) -> Result<Decision, Refusal> {
+    if !state.sandbox(sandbox).is_some_and(Sandbox::stays_running) {
+        state.running(sandbox)?;
+    }
+    Ok(Decision::done([Event::TimeoutSet { sandbox, deadline }]))
+}
+
+pub(crate) fn decide_tick(state: &State, now: Timestamp, seed: OpId) -> Decision {
+    let due =
+        state.index.due.iter().take_while(|(at, _)| *at <= now).filter_map(|(_, id)| state.sandbox(*id));
+    let events = due.enumerate().map(|(n, due)| {
+        let (sandbox, op) = (due.id, seed.nth(n));
+        match due.spec.on_timeout {
+            OnTimeout::Pause => Event::PauseRequested { sandbox, op, cause: PauseCause::Expired },
+            OnTimeout::Kill => Event::KillRequested { sandbox, op, reason: EndReason::Expired, detail: None },
+        }
+    });
+    Decision::done(events.collect::<Vec<_>>())
+}
+
+impl Sandbox {
+    /// Its entry in the index of expiries. An operation under way finishes first.
+    pub(crate) fn due(&self) -> Option<(Timestamp, SandboxId)> {
+        let at = self.backoff.map_or(self.deadline, |backoff| backoff.until);
+        (self.phase == Phase::Running).then_some((at, self.id))
+    }
+
+    pub(crate) fn set_deadline(&mut self, deadline: Timestamp) {
+        self.deadline = deadline;
+        self.backoff = None;
+    }
+
+    pub(crate) fn back_off(&mut self, now: Timestamp) {
+        if self.deadline <= now && self.spec.on_timeout == OnTimeout::Pause {
+            let doubled = self.backoff.map_or(1, |backoff| backoff.wait.0.saturating_mul(2));
+            let wait = Seconds(doubled).min(LONGEST_BACKOFF);
+            self.backoff = Some(Backoff { wait, until: now + wait });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn expiry_pauses_or_kills_at_the_deadline_and_not_before() {
+        let mut world = World::new();
+        let pausing = world.create();
+        world.spec.on_timeout = OnTimeout::Kill;
+        let killing = world.create();
+        let deadline = world.now + TTL;
+        world.tick(Timestamp(deadline.0 - 1));
+        assert_eq!(world.state.next_due(), Some(deadline));
+        world.tick(deadline);
+        world.settle();
+        assert_eq!(world.sandbox(pausing).phase, Phase::Paused);
+        assert!(world.state.sandbox(killing).is_none());
+        assert_eq!(world.state.next_due(), None);
+    }
+
+    #[test]
+    fn failing_expiry_is_retried_ever_more_slowly() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        for wait in [1, 2, 4, 8, 16, 32, 64, 64] {
+            world.tick(world.state.next_due().unwrap());
+            world.fail(sandbox);
+            assert_eq!(world.state.next_due(), Some(world.now + Seconds(wait)));
+        }
+    }
+
+    #[test]
+    fn timeout_can_be_shortened_but_not_set_while_paused() {
+        let mut world = World::new();
+        let (running, paused) = (world.create(), world.create_paused());
+        world.finish(Command::SetTimeout { sandbox: running, ttl: Seconds(0) });
+        assert_eq!(world.state.next_due(), Some(world.now));
+        let refusal = world.submit(Command::SetTimeout { sandbox: paused, ttl: TTL }).unwrap_err();
+        assert_eq!(refusal, Refusal::Paused(paused));
+    }
+}

@@ -1,0 +1,113 @@
+//! Fork: one checkpoint, then children that start from it independently.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    Child, Decision, Event, Idempotency, OpId, Outcome, Phase, Refusal, SandboxId, Seconds, State, Timestamp,
+    VmmStamp, reducer::Finished, sandbox::create,
+};
+
+pub(crate) fn decide(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    children: Vec<SandboxId>,
+    ttl: Seconds,
+    allow_paused: bool,
+    key: Option<Idempotency>,
+) -> Result<Decision, Refusal> {
+    let parent = if allow_paused { state.settled(sandbox)? } else { state.running(sandbox)? };
+    let mut seen = BTreeSet::new();
+    if children.is_empty()
+        || !children.iter().all(|&child| seen.insert(child) && state.sandbox(child).is_none())
+    {
+        return Err(Refusal::BadIds);
+    }
+    let mut events = vec![Event::ForkRequested { sandbox, op, children: children.clone(), ttl, key }];
+    if parent.phase == Phase::Paused {
+        events.push(Event::Forked { sandbox, op, children, vmm: None });
+    }
+    Ok(Decision::begin(op, events))
+}
+
+pub(crate) fn forked(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    vmm: Option<&VmmStamp>,
+) -> Finished {
+    let Phase::Forking { children, ttl, .. } = state.sandbox(id)?.phase.clone() else { return None };
+    let parent = state.update(id, |parent| {
+        parent.phase = match vmm {
+            Some(vmm) => {
+                parent.advance_checkpoint(op, vmm);
+                Phase::Running
+            }
+            None => Phase::Paused,
+        };
+        parent.clone()
+    })?;
+    for &child in &children {
+        let origin =
+            create::Origin { template: parent.template.clone(), image: Some(parent.checkpoint.clone()) };
+        create::requested(state, at, child, op, origin, &parent.spec, ttl);
+    }
+    state.stored.forks.insert(op, children.into_iter().map(Child::Starting).collect());
+    None
+}
+
+/// Notes one child's result. The last one finishes the fork.
+pub(crate) fn child_settled(state: &mut State, op: OpId, id: SandboxId, result: Child) -> Finished {
+    let children = state.stored.forks.get_mut(&op)?;
+    *children.iter_mut().find(|child| child.starting() == Some(id))? = result;
+    if children.iter().any(|child| child.starting().is_some()) {
+        return None;
+    }
+    Some((op, Outcome::Forked(state.stored.forks.remove(&op)?)))
+}
+
+impl Child {
+    pub(crate) fn starting(&self) -> Option<SandboxId> {
+        if let Self::Starting(id) = self { Some(*id) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn one_failed_child_spares_its_sibling_and_its_parent() {
+        let mut world = World::new();
+        let parent = world.create();
+        let deadline = world.sandbox(parent).deadline;
+        let (children, fork) = world.fork_command(parent, false);
+        world.submit(fork).unwrap();
+        world.succeed(parent);
+        world.fail(children[0]);
+        world.settle();
+        let survivor = world.sandbox(children[1]).summary();
+        let expected = Outcome::Forked(vec![Child::Failed(failure()), Child::Started(survivor)]);
+        assert_eq!(world.outcomes.pop(), Some(expected));
+        assert_eq!(
+            (&world.sandbox(parent).phase, world.sandbox(parent).deadline),
+            (&Phase::Running, deadline)
+        );
+    }
+
+    #[test]
+    fn paused_parent_is_forked_only_on_request_and_stays_paused() {
+        let mut world = World::new();
+        let parent = world.create_paused();
+        let before = world.sandbox(parent).clone();
+        let (_, strict) = world.fork_command(parent, false);
+        assert_eq!(world.submit(strict).unwrap_err(), Refusal::Paused(parent));
+        let (children, fork) = world.fork_command(parent, true);
+        world.finish(fork);
+        assert_eq!(*world.sandbox(parent), before);
+        world.kill(parent);
+        assert_eq!(world.sandbox(children[0]).checkpoint, before.checkpoint);
+        assert!(before.checkpoint.layers().all(|layer| world.state.needs(layer)));
+    }
+}

@@ -1,0 +1,94 @@
+//! Endings, asked for or not.
+
+use crate::{
+    Decision, EndReason, Event, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, SnapshotId, State,
+    Timestamp, VmId, reducer::Finished,
+};
+
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId) -> Result<Decision, Refusal> {
+    let current = state.settled(sandbox).map_err(|refusal| match refusal {
+        Refusal::Killing(id) => Refusal::Busy(id),
+        other => other,
+    })?;
+    let reason = EndReason::Requested;
+    let mut events = vec![Event::KillRequested { sandbox, op, reason, detail: None }];
+    events.extend(current.vm.is_none().then(|| ending(current, op, reason, None)));
+    Ok(Decision::begin(op, events))
+}
+
+/// A step under way reports first: a pause that had saved the guest loses nothing with its VM.
+pub(crate) fn decide_lost(
+    state: &State,
+    sandbox: SandboxId,
+    vm: VmId,
+    op: OpId,
+    reason: EndReason,
+    detail: Option<String>,
+) -> Result<Decision, Refusal> {
+    if state.running_in(sandbox, vm)?.phase != Phase::Running {
+        return Err(Refusal::Busy(sandbox));
+    }
+    Ok(Decision::done([Event::KillRequested { sandbox, op, reason, detail }]))
+}
+
+pub(crate) fn ending(sandbox: &Sandbox, op: OpId, reason: EndReason, detail: Option<String>) -> Event {
+    let keep = reason.is_platform_fault() && sandbox.saved && sandbox.spec.recipe.is_none();
+    Event::Killed { sandbox: sandbox.id, op, reason, detail, kept: keep.then(|| sandbox.id.salvage()) }
+}
+
+pub(crate) fn killed(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    kept: Option<SnapshotId>,
+) -> Finished {
+    if let Some(kept) = kept {
+        let snapshot = state.sandbox(id)?.checkpoint_as(kept, None, at);
+        state.insert_snapshot(snapshot);
+    }
+    state.remove_sandbox(id)?;
+    Some((op, Outcome::Done))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn killing_a_paused_sandbox_frees_everything_it_held() {
+        let mut world = World::new();
+        let before = world.state.clone();
+        let sandbox = world.create_paused();
+        world.kill(sandbox);
+        assert_eq!(world.state, before);
+    }
+
+    #[test]
+    fn only_a_platform_fault_keeps_the_last_checkpoint() {
+        for (reason, kept) in [(EndReason::HostRestarted, true), (EndReason::GuestStopped, false)] {
+            let mut world = World::new();
+            let sandbox = world.create_paused();
+            let checkpoint = world.sandbox(sandbox).checkpoint.clone();
+            let op = world.id();
+            world.finish(Command::Resume { sandbox, op, ttl: TTL });
+            let lost = world.lost_command(sandbox, reason);
+            world.finish(lost);
+            assert!(world.state.sandbox(sandbox).is_none());
+            let image = world.state.snapshot(sandbox.salvage()).map(|snapshot| &snapshot.image);
+            assert_eq!(image, kept.then_some(&checkpoint));
+        }
+    }
+
+    #[test]
+    fn vm_lost_after_the_pause_saved_it_loses_nothing() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let lost = world.lost_command(sandbox, EndReason::VmCrashed);
+        world.begin_pause(sandbox);
+        assert_eq!(world.submit(lost.clone()).unwrap_err(), Refusal::Busy(sandbox));
+        world.settle();
+        assert_eq!(world.submit(lost).unwrap_err(), Refusal::Stale);
+        assert_eq!(world.sandbox(sandbox).phase, Phase::Paused);
+    }
+}

@@ -1,0 +1,213 @@
+//! A sandbox. Each transition's rule is in a file of its own.
+
+pub(crate) mod capture;
+pub(crate) mod create;
+pub(crate) mod expire;
+pub(crate) mod fork;
+pub(crate) mod kill;
+pub(crate) mod pause;
+pub(crate) mod resume;
+pub(crate) mod rewind;
+pub(crate) mod snapshot;
+
+use std::{collections::BTreeMap, fmt};
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{
+    EndReason, Image, LayerId, OpId, Refusal, SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary,
+    Timestamp, VmId, reducer::Finished,
+};
+
+/// A secret, encrypted with a key that is kept outside the journal. It is never printed.
+#[derive(Archive, Serialize, Deserialize, Clone, PartialEq, Eq)]
+pub struct Sealed(pub Vec<u8>);
+
+impl fmt::Debug for Sealed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[sealed]")
+    }
+}
+
+impl serde::Serialize for Sealed {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str("[sealed]")
+    }
+}
+
+/// What happens when a sandbox's time runs out.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    /// It is paused, and kept.
+    #[default]
+    Pause,
+    /// It ends.
+    Kill,
+}
+
+/// What its creator chose for a sandbox. Forks inherit it.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Spec {
+    /// The client's labels.
+    pub metadata: BTreeMap<String, String>,
+    /// Its commands' environment.
+    pub env: Option<Sealed>,
+    /// What expiry does.
+    pub on_timeout: OnTimeout,
+    /// Whether its agent demands a token.
+    pub secure: bool,
+    /// Set when the node runs it to build a template: a fingerprint of what goes in.
+    pub recipe: Option<String>,
+}
+
+/// The snapshot that a sandbox was created from, which may since have been deleted.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Template {
+    /// Its ID.
+    pub id: SnapshotId,
+    /// Its name at the time.
+    pub name: Option<SnapshotName>,
+}
+
+/// Where a sandbox is in its life. Every phase but `Running` and `Paused` owes a step.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[serde(tag = "state", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named for their types")]
+pub enum Phase {
+    /// Its first VM is starting.
+    Creating { op: OpId, ttl: Seconds },
+    /// Its VM runs.
+    Running,
+    /// Its guest is being saved, and once `captured`, its VM removed.
+    Pausing { op: OpId, captured: bool },
+    /// It has no VM.
+    Paused,
+    /// A VM is starting from its checkpoint. Without a `ttl` the deadline stays.
+    Resuming { op: OpId, ttl: Option<Seconds> },
+    /// Its guest is being saved as a snapshot.
+    Snapshotting { op: OpId, name: Option<SnapshotName> },
+    /// Its guest is being saved for children to start from.
+    Forking { op: OpId, children: Vec<SandboxId>, ttl: Seconds },
+    /// Its VM is being removed, so that another can start from `target`.
+    Rewinding { op: OpId, target: Box<Image> },
+    /// Its VM is being removed for good.
+    Killing { op: OpId, reason: EndReason, detail: Option<String> },
+}
+
+impl Phase {
+    /// The operation under way.
+    pub fn op(&self) -> Option<OpId> {
+        match *self {
+            Self::Running | Self::Paused => None,
+            Self::Creating { op, .. }
+            | Self::Pausing { op, .. }
+            | Self::Resuming { op, .. }
+            | Self::Snapshotting { op, .. }
+            | Self::Forking { op, .. }
+            | Self::Rewinding { op, .. }
+            | Self::Killing { op, .. } => Some(op),
+        }
+    }
+
+    /// Whether the sandbox's present lives in its VM, so that losing the VM loses something.
+    pub fn is_live(&self) -> bool {
+        *self == Self::Running || self.capture().is_some()
+    }
+
+    /// The operation that is saving the guest.
+    pub(crate) fn capture(&self) -> Option<OpId> {
+        match *self {
+            Self::Pausing { op, captured: false }
+            | Self::Snapshotting { op, .. }
+            | Self::Forking { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+}
+
+/// A sandbox that has not ended.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// Its ID.
+    pub id: SandboxId,
+    /// Where it is in its life.
+    #[serde(flatten)]
+    pub phase: Phase,
+    /// What it, or its ancestor, was created from.
+    pub template: Option<Template>,
+    /// What its creator chose.
+    pub spec: Spec,
+    /// When it was asked for.
+    pub created_at: Timestamp,
+    /// When it expires. A paused sandbox does not.
+    pub deadline: Timestamp,
+    /// Its VM, from the request for one until nothing of it remains.
+    pub vm: Option<VmId>,
+    /// The last image that it started from or was saved to. A capture only adds layers on top,
+    /// so this also holds every layer that the VM's open devices read.
+    pub checkpoint: Image,
+    /// Whether the checkpoint is its own, and not just its template.
+    pub(crate) saved: bool,
+    /// Disk layers that failed captures sealed on top of the checkpoint.
+    pub(crate) loose: Vec<LayerId>,
+    /// Whether a failed capture may have reset the VMM's record of changed pages.
+    pub(crate) capture_full: bool,
+    /// How often pausing it has failed since its deadline, and when to try again.
+    pub(crate) backoff: Option<expire::Backoff>,
+}
+
+impl Sandbox {
+    /// What a client needs in order to use it.
+    pub fn summary(&self) -> Summary {
+        Summary {
+            id: self.id,
+            template: self.template.clone(),
+            machine: self.checkpoint.machine,
+            secure: self.spec.secure,
+        }
+    }
+
+    /// Every file that it holds, those that an unfinished capture may write included.
+    pub(crate) fn layers(&self) -> Vec<LayerId> {
+        let mut layers: Vec<_> = self.checkpoint.layers().chain(self.loose.iter().copied()).collect();
+        if let Some(op) = self.phase.capture() {
+            layers.extend(self.checkpoint.capture_layers(op));
+        }
+        if let Phase::Rewinding { target, .. } = &self.phase {
+            layers.extend(target.layers());
+        }
+        layers
+    }
+}
+
+impl State {
+    /// A sandbox that is running or paused, with no operation under way.
+    pub(crate) fn settled(&self, id: SandboxId) -> Result<&Sandbox, Refusal> {
+        let sandbox = self.sandbox(id).ok_or(Refusal::NoSandbox(id))?;
+        match sandbox.phase {
+            Phase::Running | Phase::Paused => Ok(sandbox),
+            Phase::Killing { .. } => Err(Refusal::Killing(id)),
+            _ => Err(Refusal::Busy(id)),
+        }
+    }
+
+    /// A sandbox that is running, with no operation under way.
+    pub(crate) fn running(&self, id: SandboxId) -> Result<&Sandbox, Refusal> {
+        let sandbox = self.settled(id)?;
+        if sandbox.phase == Phase::Paused { Err(Refusal::Paused(id)) } else { Ok(sandbox) }
+    }
+
+    /// The sandbox that an executor's report is about, if that VM is still its own.
+    pub(crate) fn running_in(&self, id: SandboxId, vm: VmId) -> Result<&Sandbox, Refusal> {
+        self.sandbox(id).filter(|sandbox| sandbox.vm == Some(vm)).ok_or(Refusal::Stale)
+    }
+
+    pub(crate) fn enter(&mut self, id: SandboxId, phase: Phase) -> Finished {
+        self.update(id, |sandbox| sandbox.phase = phase);
+        None
+    }
+}

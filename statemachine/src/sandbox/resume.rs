@@ -1,0 +1,90 @@
+//! Resume and connect. A resume that fails leaves the sandbox paused, as it was.
+
+use crate::{
+    Answer, Decision, Event, Failure, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, Seconds, State,
+    Summary, Timestamp, reducer::Finished,
+};
+
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, ttl: Seconds) -> Result<Decision, Refusal> {
+    if state.settled(sandbox)?.phase == Phase::Running {
+        return Err(Refusal::Running(sandbox));
+    }
+    Ok(Decision::begin(op, [Event::ResumeRequested { sandbox, op, ttl }]))
+}
+
+/// Connecting to a running sandbox only ever extends its life.
+pub(crate) fn decide_connect(
+    state: &State,
+    now: Timestamp,
+    sandbox: SandboxId,
+    op: OpId,
+    ttl: Seconds,
+) -> Result<Decision, Refusal> {
+    let Some(current) = state.sandbox(sandbox).filter(|sandbox| sandbox.stays_running()) else {
+        return decide(state, sandbox, op, ttl);
+    };
+    let deadline = now + ttl;
+    let events =
+        Vec::from_iter((deadline > current.deadline).then_some(Event::TimeoutSet { sandbox, deadline }));
+    Ok(Decision { events, answer: Answer::Now(Outcome::Running(current.summary())) })
+}
+
+pub(crate) fn requested(state: &mut State, id: SandboxId, op: OpId, ttl: Seconds) -> Finished {
+    state.update(id, |sandbox| sandbox.begin_resume(op, Some(ttl)));
+    None
+}
+
+pub(crate) fn resumed(state: &mut State, id: SandboxId, op: OpId, deadline: Timestamp) -> Finished {
+    let summary = state.update(id, |sandbox| sandbox.run_until(deadline))?;
+    Some((op, Outcome::Started(summary)))
+}
+
+pub(crate) fn failed(state: &mut State, id: SandboxId, op: OpId, failure: &Failure) -> Finished {
+    super::pause::paused(state, id, op)?;
+    Some((op, Outcome::Failed(failure.clone())))
+}
+
+impl Sandbox {
+    /// Whether it runs, and no operation under way will change that.
+    pub fn stays_running(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Snapshotting { .. } | Phase::Forking { .. })
+    }
+
+    pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {
+        self.phase = Phase::Resuming { op, ttl };
+        self.vm = Some(op.vm());
+    }
+
+    pub(crate) fn run_until(&mut self, deadline: Timestamp) -> Summary {
+        self.phase = Phase::Running;
+        self.set_deadline(deadline);
+        self.summary()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn connect_extends_a_deadline_and_never_shortens_it() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        for (ttl, expected) in [(Seconds(1), TTL), (Seconds(900), Seconds(900))] {
+            let op = world.id();
+            assert!(matches!(world.finish(Command::Connect { sandbox, op, ttl }), Outcome::Running(_)));
+            assert_eq!(world.sandbox(sandbox).deadline, world.now + expected);
+        }
+    }
+
+    #[test]
+    fn failed_resume_leaves_the_sandbox_paused() {
+        let mut world = World::new();
+        let sandbox = world.create_paused();
+        let before = world.state.clone();
+        let op = world.id();
+        world.submit(Command::Connect { sandbox, op, ttl: TTL }).unwrap();
+        world.fail(sandbox);
+        assert_eq!(world.state, before);
+    }
+}

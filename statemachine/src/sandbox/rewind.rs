@@ -1,0 +1,73 @@
+//! Rewind: go back to one of the sandbox's own snapshots, keeping its ID, token and deadline.
+
+use crate::{
+    Decision, Event, OpId, Outcome, Phase, Refusal, SandboxId, SnapshotId, State, reducer::Finished,
+};
+
+pub(crate) fn decide(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    snapshot: SnapshotId,
+) -> Result<Decision, Refusal> {
+    let paused = state.settled(sandbox)?.phase == Phase::Paused;
+    if state.snapshot(snapshot).ok_or(Refusal::NoSnapshot(snapshot))?.source != sandbox {
+        return Err(Refusal::ForeignSnapshot(snapshot));
+    }
+    let mut events = vec![Event::RewindRequested { sandbox, op, snapshot }];
+    events.extend(paused.then_some(Event::Rewound { sandbox, op }));
+    Ok(Decision::begin(op, events))
+}
+
+pub(crate) fn requested(state: &mut State, id: SandboxId, op: OpId, snapshot: SnapshotId) -> Finished {
+    let target = Box::new(state.snapshot(snapshot)?.image.clone());
+    state.enter(id, Phase::Rewinding { op, target })
+}
+
+pub(crate) fn rewound(state: &mut State, id: SandboxId, op: OpId) -> Finished {
+    state.update(id, |sandbox| {
+        let Phase::Rewinding { target, .. } = &sandbox.phase else { return None };
+        sandbox.checkpoint = (**target).clone();
+        sandbox.loose.clear();
+        sandbox.capture_full = false;
+        if sandbox.vm.is_some() {
+            sandbox.begin_resume(op, None);
+            return None;
+        }
+        sandbox.phase = Phase::Paused;
+        Some((op, Outcome::Done))
+    })?
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn rewind_survives_the_deletion_of_its_snapshot_and_keeps_the_deadline() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let snapshot = world.snapshot(sandbox, None);
+        let then = world.sandbox(sandbox).clone();
+        world.snapshot(sandbox, None);
+        world.now = world.now + Seconds(5);
+        let op = world.id();
+        world.submit(Command::Rewind { sandbox, op, snapshot }).unwrap();
+        world.submit(Command::DeleteSnapshots { snapshots: vec![snapshot] }).unwrap();
+        world.settle();
+        let now = world.sandbox(sandbox);
+        assert_eq!(
+            (&now.phase, now.deadline, &now.checkpoint),
+            (&Phase::Running, then.deadline, &then.checkpoint)
+        );
+        assert_ne!(now.vm, then.vm);
+    }
+
+    #[test]
+    fn snapshot_of_another_sandbox_is_refused() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let rewind = Command::Rewind { sandbox, op: world.id(), snapshot: world.base };
+        assert_eq!(world.submit(rewind).unwrap_err(), Refusal::ForeignSnapshot(world.base));
+    }
+}

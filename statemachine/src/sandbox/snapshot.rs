@@ -1,0 +1,98 @@
+//! Snapshot: save the guest under an ID of its own, while it runs on.
+
+use crate::{
+    Decision, Event, Idempotency, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, Snapshot, SnapshotId,
+    SnapshotName, State, Timestamp, VmmStamp, reducer::Finished,
+};
+
+pub(crate) fn decide(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    name: Option<SnapshotName>,
+    key: Option<Idempotency>,
+) -> Result<Decision, Refusal> {
+    let is_build = state.running(sandbox)?.spec.recipe.is_some();
+    if let Some(name) = &name
+        && !is_build
+        && state.snapshot_named(name).is_some_and(|holder| holder.recipe.is_some())
+    {
+        return Err(Refusal::BuiltIn(name.name.clone()));
+    }
+    Ok(Decision::begin(op, [Event::SnapshotRequested { sandbox, op, name, key }]))
+}
+
+pub(crate) fn taken(
+    state: &mut State,
+    at: Timestamp,
+    source: SandboxId,
+    op: OpId,
+    id: SnapshotId,
+    name: Option<SnapshotName>,
+    vmm: &VmmStamp,
+) -> Finished {
+    let snapshot = state.update(source, |sandbox| {
+        sandbox.advance_checkpoint(op, vmm);
+        sandbox.phase = Phase::Running;
+        sandbox.checkpoint_as(id, name.clone(), at)
+    })?;
+    state.insert_snapshot(snapshot);
+    Some((op, Outcome::Snapshot(id, name)))
+}
+
+impl Sandbox {
+    pub(crate) fn checkpoint_as(
+        &self,
+        id: SnapshotId,
+        name: Option<SnapshotName>,
+        at: Timestamp,
+    ) -> Snapshot {
+        Snapshot {
+            id,
+            name,
+            source: self.id,
+            created_at: at,
+            image: self.checkpoint.clone(),
+            env: self.spec.env.clone(),
+            recipe: self.spec.recipe.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{testing::*, *};
+
+    #[test]
+    fn snapshot_outlives_its_source_and_frees_its_layers_when_deleted() {
+        let mut world = World::new();
+        let before = world.state.clone();
+        let sandbox = world.create();
+        let snapshot = world.snapshot(sandbox, None);
+        world.kill(sandbox);
+        let image = &world.state.snapshot(snapshot).unwrap().image;
+        assert!(image.layers().all(|layer| world.state.needs(layer)));
+        world.finish(Command::DeleteSnapshots { snapshots: vec![snapshot] });
+        assert_eq!(world.state, before);
+    }
+
+    #[test]
+    fn reused_name_moves_to_the_new_snapshot() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let first = world.snapshot(sandbox, Some(name("step")));
+        let second = world.snapshot(sandbox, Some(name("step")));
+        assert_eq!(world.state.snapshot_named(&name("step")).unwrap().id, second);
+        assert!(world.state.snapshot(first).is_none());
+    }
+
+    #[test]
+    fn built_in_template_is_neither_replaced_nor_deleted() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let replace = Command::Snapshot { sandbox, op: world.id(), name: Some(name("base")), key: None };
+        for command in [replace, Command::DeleteSnapshots { snapshots: vec![world.base] }] {
+            assert_eq!(world.submit(command).unwrap_err(), Refusal::BuiltIn("base".into()));
+        }
+    }
+}

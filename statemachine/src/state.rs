@@ -1,0 +1,185 @@
+//! The state, and the indexes derived from it.
+//!
+//! Every change to a sandbox or snapshot goes through this file, which counts the references to
+//! each layer. A layer whose last reference goes becomes garbage, and is owed an unlink.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    ops::RangeBounds,
+};
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{
+    Child, LayerId, OpId, Sandbox, SandboxId, Snapshot, SnapshotId, SnapshotName, Timestamp, receipt::Receipt,
+};
+
+/// Everything a node knows: the fold of its journal.
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    #[serde(flatten)]
+    pub(crate) stored: Stored,
+    #[serde(skip)]
+    pub(crate) index: Index,
+}
+
+/// What a checkpoint holds.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Stored {
+    pub(crate) sandboxes: BTreeMap<SandboxId, Sandbox>,
+    pub(crate) snapshots: BTreeMap<SnapshotId, Snapshot>,
+    /// Forks whose children are still starting.
+    pub(crate) forks: BTreeMap<OpId, Vec<Child>>,
+    pub(crate) receipts: BTreeMap<OpId, Receipt>,
+    pub(crate) garbage: BTreeSet<LayerId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Index {
+    pub(crate) references: BTreeMap<LayerId, usize>,
+    pub(crate) due: BTreeSet<(Timestamp, SandboxId)>,
+    ages: BTreeSet<(Timestamp, SandboxId)>,
+    names: BTreeMap<SnapshotName, SnapshotId>,
+    pub(crate) keys: BTreeMap<String, OpId>,
+    pub(crate) receipt_ages: BTreeSet<(Timestamp, OpId)>,
+}
+
+impl Index {
+    pub(crate) fn add_receipt(&mut self, op: OpId, receipt: &Receipt) {
+        self.keys.insert(receipt.request.key.clone(), op);
+        self.receipt_ages.insert((receipt.at, op));
+    }
+
+    fn add_sandbox(&mut self, sandbox: &Sandbox) {
+        self.retain(sandbox.layers());
+        self.ages.insert((sandbox.created_at, sandbox.id));
+        self.due.extend(sandbox.due());
+    }
+
+    fn add_snapshot(&mut self, snapshot: &Snapshot) {
+        self.retain(snapshot.image.layers());
+        self.names.extend(snapshot.name.clone().map(|name| (name, snapshot.id)));
+    }
+
+    fn retain(&mut self, layers: impl IntoIterator<Item = LayerId>) {
+        for layer in layers {
+            *self.references.entry(layer).or_default() += 1;
+        }
+    }
+}
+
+impl From<Stored> for State {
+    fn from(stored: Stored) -> Self {
+        let mut index = Index::default();
+        stored.sandboxes.values().for_each(|sandbox| index.add_sandbox(sandbox));
+        stored.snapshots.values().for_each(|snapshot| index.add_snapshot(snapshot));
+        stored.receipts.iter().for_each(|(op, receipt)| index.add_receipt(*op, receipt));
+        Self { stored, index }
+    }
+}
+
+impl State {
+    /// A sandbox that has not ended.
+    pub fn sandbox(&self, id: SandboxId) -> Option<&Sandbox> {
+        self.stored.sandboxes.get(&id)
+    }
+
+    /// Every sandbox that has not ended, by ID.
+    pub fn sandboxes(&self) -> impl Iterator<Item = &Sandbox> {
+        self.stored.sandboxes.values()
+    }
+
+    /// The sandboxes whose creation time and ID lie in `range`, oldest first.
+    pub fn sandboxes_by_age(
+        &self,
+        range: impl RangeBounds<(Timestamp, SandboxId)>,
+    ) -> impl DoubleEndedIterator<Item = &Sandbox> {
+        self.index.ages.range(range).filter_map(|(_, id)| self.sandbox(*id))
+    }
+
+    /// A snapshot.
+    pub fn snapshot(&self, id: SnapshotId) -> Option<&Snapshot> {
+        self.stored.snapshots.get(&id)
+    }
+
+    /// The snapshot that a name points at.
+    pub fn snapshot_named(&self, name: &SnapshotName) -> Option<&Snapshot> {
+        self.snapshot(*self.index.names.get(name)?)
+    }
+
+    /// Every snapshot, by ID.
+    pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
+        self.stored.snapshots.values()
+    }
+
+    /// Whether a snapshot, a sandbox or an unfinished operation needs this file.
+    pub fn needs(&self, layer: LayerId) -> bool {
+        self.index.references.contains_key(&layer)
+    }
+
+    /// When the next sandbox expires.
+    pub fn next_due(&self) -> Option<Timestamp> {
+        self.index.due.first().map(|(at, _)| *at)
+    }
+
+    pub(crate) fn insert_sandbox(&mut self, sandbox: Sandbox) {
+        if let Entry::Vacant(slot) = self.stored.sandboxes.entry(sandbox.id) {
+            self.index.add_sandbox(slot.insert(sandbox));
+        }
+    }
+
+    pub(crate) fn update<T>(&mut self, id: SandboxId, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
+        let sandbox = self.stored.sandboxes.get_mut(&id)?;
+        let before = sandbox.layers();
+        if let Some(due) = sandbox.due() {
+            self.index.due.remove(&due);
+        }
+        let result = change(sandbox);
+        self.index.due.extend(sandbox.due());
+        let after = sandbox.layers();
+        if after != before {
+            self.index.retain(after);
+            self.release(before);
+        }
+        Some(result)
+    }
+
+    pub(crate) fn remove_sandbox(&mut self, id: SandboxId) -> Option<Sandbox> {
+        let sandbox = self.stored.sandboxes.remove(&id)?;
+        self.index.ages.remove(&(sandbox.created_at, id));
+        if let Some(due) = sandbox.due() {
+            self.index.due.remove(&due);
+        }
+        self.release(sandbox.layers());
+        Some(sandbox)
+    }
+
+    /// Adds a snapshot whose layers something else still holds, in place of any other of its name.
+    pub(crate) fn insert_snapshot(&mut self, snapshot: Snapshot) {
+        let namesake = snapshot.name.as_ref().and_then(|name| self.index.names.get(name).copied());
+        for replaced in namesake.into_iter().chain([snapshot.id]) {
+            self.remove_snapshot(replaced);
+        }
+        self.index.add_snapshot(&snapshot);
+        self.stored.snapshots.insert(snapshot.id, snapshot);
+    }
+
+    pub(crate) fn remove_snapshot(&mut self, id: SnapshotId) {
+        let Some(snapshot) = self.stored.snapshots.remove(&id) else { return };
+        if let Some(name) = &snapshot.name {
+            self.index.names.remove(name);
+        }
+        self.release(snapshot.image.layers());
+    }
+
+    fn release(&mut self, layers: impl IntoIterator<Item = LayerId>) {
+        for layer in layers {
+            let Entry::Occupied(mut count) = self.index.references.entry(layer) else { continue };
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+                self.stored.garbage.insert(layer);
+            }
+        }
+    }
+}

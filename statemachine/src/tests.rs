@@ -1,0 +1,119 @@
+//! Properties of whole histories, and the stored format.
+
+use std::collections::BTreeSet;
+
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+
+use crate::{testing::*, *};
+
+/// Does one of the things that can happen to a node, to the `pick`th sandbox or snapshot.
+fn act(world: &mut World, action: u8, pick: usize) {
+    let sandboxes: Vec<_> = world.state.sandboxes().map(|sandbox| sandbox.id).collect();
+    let snapshots: Vec<_> = world.state.snapshots().map(|snapshot| snapshot.id).collect();
+    let sandbox = sandboxes.get(pick % sandboxes.len().max(1)).copied().unwrap_or(0.into());
+    let snapshot = snapshots[pick % snapshots.len()];
+    let op = world.id();
+    let key = pick
+        .is_multiple_of(3)
+        .then(|| Idempotency { key: format!("{}", pick % 7), fingerprint: [action; 32] });
+    let command = match action % 20 {
+        0 | 1 => {
+            world.spec.on_timeout = [OnTimeout::Pause, OnTimeout::Kill][pick % 2];
+            world.spec.metadata.insert("run".into(), pick.to_string());
+            world.spec.env = Some(Sealed(vec![action; 3]));
+            world.create_command(key).1
+        }
+        2 => Command::Pause { sandbox, op, cause: PauseCause::Requested },
+        3 | 4 => Command::Connect { sandbox, op, ttl: Seconds(400) },
+        5 => Command::SetTimeout { sandbox, ttl: Seconds(10) },
+        6 => Command::Snapshot { sandbox, op, name: (pick % 2 == 1).then(|| name("named")), key },
+        7 => world.fork_command(sandbox, true).1,
+        8 => Command::Rewind { sandbox: world.state.snapshot(snapshot).unwrap().source, op, snapshot },
+        9 => Command::Kill { sandbox, op },
+        10 => Command::DeleteSnapshots { snapshots: vec![snapshot] },
+        11 => world.lost_command(sandbox, EndReason::VmCrashed),
+        12 => return world.tick(world.now + Seconds(60)),
+        13 | 14 => return world.fail(sandbox),
+        15 => return world.settle(),
+        _ => return world.succeed(sandbox),
+    };
+    // A refusal is as good as a decision: `submit` checks the invariants either way.
+    let _ = world.submit(command);
+}
+
+fn history(steps: &[(u8, usize)]) -> World {
+    let mut world = World::new();
+    for &(action, pick) in steps {
+        act(&mut world, action, pick);
+    }
+    world
+}
+
+fn replay(mut state: State, records: &[Record]) -> State {
+    for record in records {
+        apply(&mut state, &Record::decode(&record.encode()).unwrap());
+    }
+    state
+}
+
+fn steps() -> impl Strategy<Value = Vec<(u8, usize)>> {
+    prop::collection::vec((0..20u8, 0..64usize), 0..120)
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_checkpoint_and_the_records_after_it_give_the_same_state(steps in steps(), cut in any::<prop::sample::Index>()) {
+        let world = history(&steps);
+        let (before, after) = world.journal.split_at(cut.index(world.journal.len()));
+        let checkpoint = State::decode(&replay(State::default(), before).encode()).unwrap();
+        prop_assert_eq!(replay(checkpoint, after), world.state);
+    }
+
+    #[test]
+    fn deleting_everything_frees_every_layer_but_the_templates(steps in steps()) {
+        let mut world = history(&steps);
+        world.settle();
+        for sandbox in world.state.sandboxes().map(|sandbox| sandbox.id).collect::<Vec<_>>() {
+            world.kill(sandbox);
+        }
+        let snapshots = world.state.snapshots().map(|snapshot| snapshot.id).filter(|id| *id != world.base).collect();
+        world.finish(Command::DeleteSnapshots { snapshots });
+        prop_assert_eq!(&world.state.index.references, &World::new().state.index.references);
+        prop_assert!(world.state.stored.forks.is_empty());
+        prop_assert!(world.state.stored.receipts.values().all(|receipt| receipt.outcome.is_some()));
+    }
+
+    #[test]
+    fn records_in_any_order_apply_without_a_panic(steps in steps(), stride in 1..50usize) {
+        let journal = history(&steps).journal;
+        let shuffled: Vec<_> = (0..journal.len()).map(|n| journal[n * stride % journal.len()].clone()).collect();
+        let state = replay(State::default(), &shuffled);
+        prop_assert_eq!(State::decode(&state.encode()).unwrap().stored, state.stored);
+    }
+}
+
+/// Version 1: one record per line in hexadecimal, then the state that they lead to.
+const FIXTURE_V1: &str = include_str!("../fixtures/v1.hex");
+
+#[test]
+fn version_1_records_replay_to_the_version_1_checkpoint() {
+    let lines: Vec<_> = FIXTURE_V1.lines().map(|line| hex::decode(line).unwrap()).collect();
+    let (checkpoint, records) = lines.split_last().unwrap();
+    let records: Vec<_> = records.iter().map(|bytes| Record::decode(bytes).unwrap()).collect();
+    let kinds: BTreeSet<_> = records.iter().map(|record| record.event.kind()).collect();
+    assert_eq!(kinds.len(), 21, "the fixture has every kind of event");
+    assert_eq!(replay(State::default(), &records), State::decode(checkpoint).unwrap());
+}
+
+#[test]
+fn newer_and_damaged_records_are_refused() {
+    let mut bytes = World::new().journal[0].encode();
+    assert!(matches!(Record::decode(&bytes[..bytes.len() / 4]), Err(DecodeError::Malformed(_))));
+    bytes[..2].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
+    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(2))));
+}
