@@ -1,1 +1,29 @@
-//! The `aenv-image` crate.
+//! What a guest boots from: Debian's kernel, an initramfs, and the root filesystem of `base`.
+//!
+//! [`setup`] fetches and builds them once, and is the only step of aenv that needs the network.
+//! [`Deps`] reads the result.
+//!
+//! ```text
+//! kernel/vmlinux                 the kernel as an ELF file, which is what the VMMs load
+//! kernel/vmlinuz                 the kernel as Debian ships it
+//! kernel/modules/<release>/      all of its modules, as Debian ships them
+//! kernel/initramfs/NN-name.ko    those a guest needs at boot, uncompressed, in load order
+//! base/rootfs.lsmt               an ext4 filesystem as one overlaybd layer
+//! {kernel,base}/format           the version of this layout
+//! ```
+//!
+//! `kernel/` and `base/` are each built in `staging/` and renamed into place, so each is whole
+//! or absent.
+
+mod apt;
+mod cpio;
+mod deps;
+mod error;
+mod kernel;
+mod rootfs;
+mod setup;
+mod tool;
+
+pub use deps::Deps;
+pub use error::{DepsError, SetupError};
+pub use setup::setup;
