@@ -1,0 +1,33 @@
+"""What the end-to-end tests and the lab's tests share: isolation, and logs on failure."""
+
+import os
+
+import pytest
+
+import harness
+
+
+def pytest_configure():
+    try:
+        harness.aenv_binary()
+        harness.deps_path()
+        harness.isolate()
+    except OSError as error:
+        raise pytest.UsageError(error) from None
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("AENV_FULL") != "1":
+        slow = [item for item in items if item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for name, value in (getattr(item, "funcargs", None) or {}).items():
+            if name != "shared_node" and isinstance(value, harness.Node | harness.LabNode):
+                report.sections.append((f"end of the log of {name}", value.log()[-4000:]))
+    return report

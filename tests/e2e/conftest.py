@@ -1,0 +1,43 @@
+"""Nodes for the end-to-end tests."""
+
+from contextlib import ExitStack
+
+import pytest
+from e2b import Sandbox
+
+from harness import Node
+
+
+@pytest.fixture(scope="session")
+def shared_node(tmp_path_factory):
+    """A fresh home costs a cold boot, so tests that leave the node running share one."""
+    with Node(tmp_path_factory.mktemp("shared")) as node:
+        yield node
+
+
+@pytest.fixture
+def node(shared_node):
+    """The shared node, empty, with the SDK pointed at it. Each test is also a test for leaks."""
+    shared_node.use()
+    yield shared_node
+    shared_node.delete_everything()
+    shared_node.assert_no_leaks()
+
+
+@pytest.fixture
+def sandbox(node):
+    return Sandbox.create(timeout=900)
+
+
+@pytest.fixture
+def new_node(tmp_path_factory):
+    """Starts a node for this test alone, with `Node`'s options, and points the SDK at it."""
+    with ExitStack() as nodes:
+
+        def start(**options):
+            node = Node(tmp_path_factory.mktemp("node"), **options)
+            nodes.callback(lambda: print(node.log()[-4000:]))
+            nodes.enter_context(node).use()
+            return node
+
+        yield start

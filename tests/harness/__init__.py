@@ -1,0 +1,25 @@
+"""Runs real nodes for tests and benchmarks.
+
+Call `isolate()` first. Then `Node` runs a node on this host, and `Lab` with `LabNode` runs one on
+KVM and ublk inside an emulated host. Both kinds of node are an `Api`.
+"""
+
+from .api import Api, Reply
+from .isolation import isolate
+from .lab import Lab, LabNode
+from .node import Node
+from .paths import aenv_binary, deps_path, repository
+from .waiting import wait_until
+
+__all__ = [
+    "Api",
+    "Lab",
+    "LabNode",
+    "Node",
+    "Reply",
+    "aenv_binary",
+    "deps_path",
+    "isolate",
+    "repository",
+    "wait_until",
+]

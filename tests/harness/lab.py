@@ -1,0 +1,259 @@
+"""The lab: an emulated host with KVM and ublk, which this host need not have.
+
+QEMU emulates a processor with AMD's virtualisation, and boots the guest kernel on it. The lab's
+root is a directory shared by virtiofs, holding this host's `/usr` read-only. `/data` is an ext4
+disk that survives a power cut. Only the node runs inside; clients reach it by a forwarded port.
+"""
+
+import base64
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+from collections.abc import Mapping
+from io import BufferedRWPair
+from pathlib import Path
+from typing import Self
+
+from .api import Api
+from .isolation import free_port
+from .paths import aenv_binary, deps_path
+from .waiting import wait_until
+
+NODE_PORT = 8000
+VIRTIOFSD_PATH = "/usr/libexec:/usr/lib/qemu"
+#: A limit on hangs. Everything is slow under two layers of emulation.
+PATIENCE = 600
+
+
+class Lab:
+    """One emulated host. As a context manager, it is booted on entry and switched off on exit."""
+
+    def __init__(self, directory: Path, memory_mib: int = 3072) -> None:
+        self.directory = directory.resolve()
+        #: The lab's `/`. What the lab writes here can be read from outside at once.
+        self.root = self.directory / "root"
+        self.memory_mib = memory_mib
+        #: The port on loopback that reaches the lab's `NODE_PORT`.
+        self.port = free_port()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._serial: BufferedRWPair | None = None
+        self._make_root()
+        self._disk = self.directory / "disk.ext4"
+        subprocess.run(["mke2fs", "-qt", "ext4", self._disk, "8G"], check=True, capture_output=True)
+
+    def __enter__(self) -> Self:
+        try:
+            self.boot()
+        except BaseException:
+            self.cut_power()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cut_power()
+        self._disk.unlink()
+
+    def boot(self) -> None:
+        assert not self._processes, "the lab is already on"
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._share_root()
+            self._spawn(self._qemu(theirs.fileno()), theirs.fileno())
+            ours.settimeout(PATIENCE)
+            self._serial = ours.makefile("rwb")
+        while not self._read_line().endswith("ready"):
+            pass
+
+    def cut_power(self) -> None:
+        """Whatever the lab's kernel has not written to its disk is lost."""
+        while self._processes:
+            process = self._processes.pop()
+            process.kill()
+            process.wait()
+        if self._serial is not None:
+            self._serial.close()
+            self._serial = None
+
+    def run(self, script: str, *, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs `script` with `bash -e` as root in the lab. `stdout` has both output streams."""
+        assert self._serial is not None, "the lab is off"
+        self._serial.write(base64.b64encode(script.encode()) + b"\n")
+        self._serial.flush()
+        status, _, encoded = self._read_line().partition(" ")
+        output = base64.b64decode(encoded).decode(errors="replace")
+        assert not check or status == "0", f"`{script}` ended with status {status}:\n{output}"
+        return subprocess.CompletedProcess(script, int(status), output)
+
+    def console(self) -> str:
+        """What the lab's kernel, its init and QEMU have printed."""
+        return (self.directory / "console.log").read_text(errors="replace")
+
+    def _read_line(self) -> str:
+        assert self._serial is not None
+        if not (line := self._serial.readline()):
+            raise RuntimeError(f"the lab went down:\n{self.console()[-4000:]}")
+        return line.decode(errors="replace").strip()
+
+    def _make_root(self) -> None:
+        for name in ("data", "deps", "dev", "etc", "lab", "proc", "run", "sys", "tmp", "usr"):
+            (self.root / name).mkdir(parents=True)
+        for name in ("bin", "lib", "lib64", "sbin"):
+            (self.root / name).symlink_to(f"usr/{name}")
+        lab = self.root / "lab"
+        shutil.copy(Path(__file__).with_name("lab_init.sh"), lab / "init")
+        shutil.copy(aenv_binary(), lab / "aenv")
+        if firecracker := os.environ.get("AENV_FIRECRACKER"):
+            shutil.copy(firecracker, lab / "firecracker")
+        (modules,) = (deps_path() / "kernel/modules").iterdir()
+        shutil.copytree(modules, lab / "lib/modules" / modules.name)
+        subprocess.run(["depmod", "--basedir", lab, modules.name], check=True)
+
+    def _share_root(self) -> None:
+        virtiofsd = shutil.which("virtiofsd", path=VIRTIOFSD_PATH)
+        if virtiofsd is None:
+            raise FileNotFoundError(f"no virtiofsd in {VIRTIOFSD_PATH}: install virtiofsd")
+        listener = self.directory / "virtiofs.sock"
+        listener.unlink(missing_ok=True)
+        # The mounts exist for virtiofsd alone, so deleting the lab's directory cannot reach them.
+        script = """
+            mount --bind -o ro /usr root/usr
+            mount --bind -o ro "$1" root/deps
+            exec "$0" --socket-path=virtiofs.sock -o "source=$PWD/root,cache=always"
+        """
+        self._spawn(["unshare", "--mount", "sh", "-ec", script, virtiofsd, str(deps_path())])
+        wait_until(listener.exists, f"virtiofsd listens (see {self.directory}/console.log)", 30)
+
+    def _qemu(self, serial_fd: int) -> list[str]:
+        kernel_options = (
+            "root=root rootfstype=virtiofs rw init=/lab/init console=ttyS0 quiet panic=-1 "
+            "mitigations=off init_on_alloc=0"
+        )
+        options = f"""
+            -M q35,memory-backend=ram -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m {self.memory_mib}
+            -object memory-backend-memfd,id=ram,size={self.memory_mib}M,share=on
+            -nodefaults -display none -no-reboot -serial stdio
+            -chardev socket,id=commands,fd={serial_fd} -serial chardev:commands
+            -chardev socket,id=root,path=virtiofs.sock
+            -device vhost-user-fs-pci,chardev=root,tag=root
+            -drive file={self._disk.name},format=raw,if=virtio,cache=unsafe
+            -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.port}-:{NODE_PORT}
+            -device virtio-net-pci,netdev=net,romfile=
+        """
+        kernel = str(deps_path() / "kernel/vmlinuz")
+        return [
+            "qemu-system-x86_64",
+            *options.split(),
+            "-kernel",
+            kernel,
+            "-append",
+            kernel_options,
+        ]
+
+    def _spawn(self, command: list[str], *fds: int) -> None:
+        with (self.directory / "console.log").open("ab") as log:
+            self._processes.append(
+                subprocess.Popen(
+                    command,
+                    cwd=self.directory,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=fds,
+                )
+            )
+
+
+class LabNode(Api):
+    """Runs `aenv serve` in the lab, on KVM and ublk, any number of times on one home.
+
+    `vmm` is `qemu` or `firecracker`. A lab has room for one running node.
+    """
+
+    def __init__(self, lab: Lab, vmm: str, *, name: str = "node", config: str = "") -> None:
+        super().__init__(lab.port)
+        self.lab = lab
+        #: A path in the lab.
+        self.home = f"/data/{name}"
+        #: TOML. A change applies from the next start.
+        self.config = f'[vmm]\nkind = "{vmm}"\n[machine]\nmem_size_mib = 256\n{config}'
+        self.pid: int | None = None
+        #: What `layers/` held when the node was first healthy.
+        self.base_layers: set[str] | None = None
+        self._log = f"lab/{name}.log"
+
+    def start(self, *args: str, env: Mapping[str, str] | None = None, wait: bool = True) -> None:
+        """Starts the node, with `env` for this start only, and by default waits for health."""
+        serve = self._aenv("serve", "--listen", f"0.0.0.0:{NODE_PORT}", *args, env=env)
+        script = f"""
+            echo {shlex.quote(self.config)} >/run/config.toml
+            {serve} >>/{self._log} 2>&1 &
+            echo $!
+        """
+        self.pid = int(self.lab.run(script).stdout)
+        if wait:
+            self.wait_healthy()
+
+    def wait_healthy(self) -> None:
+        def healthy() -> bool:
+            # Polling takes the lab's only processor from the guest that is booting.
+            if self.lab.run(f"sleep 1; kill -0 {self.pid}", check=False).returncode != 0:
+                raise RuntimeError(f"the node exited:\n{self.log()[-4000:]}")
+            return self.healthy()
+
+        wait_until(healthy, "the node is healthy", PATIENCE)
+        if self.base_layers is None:
+            self.base_layers = self.layers()
+
+    def stop(self) -> None:
+        """Sends SIGTERM, which pauses every sandbox, and waits for the node to end."""
+        self._end("TERM")
+
+    def kill(self) -> None:
+        """`kill -9` of the node alone. Its VMs and block daemon run on."""
+        self._end("KILL")
+
+    def cli(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs `aenv` in the lab, with this node's key and home."""
+        return self.lab.run(self._aenv(*args), check=check)
+
+    def log(self) -> str:
+        """What all starts have printed."""
+        return (self.lab.root / self._log).read_text(errors="replace")
+
+    def layers(self) -> set[str]:
+        return set(self.lab.run(f"ls {self.home}/layers").stdout.split())
+
+    def leaks(self) -> list[str]:
+        """What a running node with no sandboxes and no snapshots has, and should not."""
+        assert self.base_layers is not None
+        script = f"""
+            shopt -s nullglob
+            printf '%s\\n' {self.home}/vms/* {self.home}/block/mnt/* /dev/ublk[bc]*
+            ps -eo comm= | grep -E '^(qemu|firecracker)' || true
+        """
+        return [*self.lab.run(script).stdout.split(), *(self.layers() - self.base_layers)]
+
+    def assert_no_leaks(self) -> None:
+        """Waits for `leaks` to be empty, since files are unlinked just after a kill is answered."""
+        try:
+            wait_until(lambda: not self.leaks(), "nothing is left")
+        except TimeoutError:
+            raise AssertionError(f"left behind: {self.leaks()}") from None
+
+    def _end(self, signal: str) -> None:
+        self.lab.run(f"kill -{signal} {self.pid}; while [ -e /proc/{self.pid} ]; do sleep .1; done")
+
+    def _aenv(self, *args: str, env: Mapping[str, str] | None = None) -> str:
+        variables = {
+            "AENV_API_KEY": self.api_key,
+            "AENV_API_URL": f"http://127.0.0.1:{NODE_PORT}",
+            "AENV_CONFIG_PATH": "/run/config.toml",
+            "AENV_DEPS_PATH": "/deps",
+            "AENV_HOME_PATH": self.home,
+        }
+        if (self.lab.root / "lab/firecracker").exists():
+            variables["AENV_FIRECRACKER"] = "/lab/firecracker"
+        variables.update(env or {})
+        return shlex.join(["env", *(f"{k}={v}" for k, v in variables.items()), "/lab/aenv", *args])

@@ -1,0 +1,230 @@
+"""A node on this host."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from . import procfs
+from .api import Api
+from .isolation import free_port
+from .paths import aenv_binary, deps_path
+from .waiting import wait_until
+
+
+class Node(Api):
+    """Runs `aenv serve`, any number of times, on one home and port.
+
+    `directory` holds `home/`, `config.toml` and `node.log`. As a context manager, the node is
+    started on entry, and everything it started is ended on exit.
+    """
+
+    def __init__(
+        self, directory: Path, *, config: str = "", env: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(free_port())
+        self.directory = directory.resolve()
+        self.home = self.directory / "home"
+        self.home.mkdir(parents=True, exist_ok=True)
+        #: TOML. A change applies from the next start.
+        self.config = config
+        #: Added to the environment of every start. An empty value unsets the variable.
+        self.env = dict(env or {})
+        self.process: subprocess.Popen[bytes] | None = None
+        #: What `layers/` held when the node was first healthy.
+        self.base_layers: set[str] | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def spawn(self, *args: str, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+        """Runs one more `aenv serve` with `args`, which is the caller's to wait for."""
+        (self.directory / "config.toml").write_text(self.config)
+        with (self.directory / "node.log").open("ab") as log:
+            return subprocess.Popen(
+                [aenv_binary(), "serve", "--listen", f"127.0.0.1:{self.port}", *args],
+                env=self._environment(env),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def start(self, *args: str, env: Mapping[str, str] | None = None, wait: bool = True) -> None:
+        """Starts the node, with `env` for this start only, and by default waits for health."""
+        assert not self.running(), "the node is already running"
+        self.process = self.spawn(*args, env=env)
+        if wait:
+            self.wait_healthy()
+
+    def wait_healthy(self) -> None:
+        def healthy() -> bool:
+            if not self.running():
+                raise RuntimeError(f"the node exited:\n{self.log()[-4000:]}")
+            return self.healthy()
+
+        wait_until(healthy, "the node is healthy", timeout=300)
+        if self.base_layers is None:
+            self.base_layers = self.layers()
+
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def stop(self) -> int:
+        """Sends SIGTERM, which pauses every sandbox, and returns the exit status."""
+        assert self.process is not None
+        self.process.terminate()
+        return self.process.wait(timeout=300)
+
+    def kill(self) -> None:
+        """`kill -9` of the node alone. Its VMs and block daemon run on."""
+        assert self.process is not None
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self) -> None:
+        """A clean stop, then a start."""
+        status = self.stop()
+        assert status == 0, f"the node stopped with status {status}"
+        self.start()
+
+    def close(self) -> None:
+        """Ends everything the node started, however broken it is, and deletes its VMs' files."""
+        if self.process is not None:
+            self.kill()
+
+        def all_ended() -> bool:
+            remaining = self.processes()
+            for pid in remaining:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return not remaining
+
+        wait_until(all_ended, "the node's processes have ended")
+        for mount in reversed(self.mounts()):
+            subprocess.run(["umount", "--lazy", "--no-canonicalize", mount], check=True)
+        shutil.rmtree(self.home / "layers", ignore_errors=True)
+
+    def cli(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs `aenv` with this node's address, key and home."""
+        result = subprocess.run(
+            [aenv_binary(), *args],
+            env=self._environment(None),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or result.returncode == 0, result
+        return result
+
+    def log(self) -> str:
+        """What all starts have printed."""
+        return (self.directory / "node.log").read_text(errors="replace")
+
+    def layers(self) -> set[str]:
+        return set(self._list("layers"))
+
+    def vms(self) -> dict[int, str | None]:
+        """The sandbox of each recorded VMM, by process ID."""
+        vms = {}
+        for name in self._list("vms"):
+            with suppress(OSError, ValueError):
+                record = json.loads((self.home / "vms" / name / "vm.json").read_text())
+                vms[record["pid"]] = record["sandbox"]
+        return vms
+
+    def vm_pid(self, sandbox_id: str) -> int:
+        (pid,) = (pid for pid, sandbox in self.vms().items() if sandbox == sandbox_id)
+        return pid
+
+    def block_pid(self, role: str) -> int | None:
+        """The block daemon's `supervisor` or `server`."""
+        try:
+            return int((self.home / "block" / f"{role}.pid").read_text())
+        except (OSError, ValueError):
+            return None
+
+    def processes(self) -> set[int]:
+        """The live processes that run on this home, whether or not the node has a record of them.
+
+        The mount namespace of a VMM may hide the home's path, but not the mounts made from it.
+        """
+        ours = os.readlink("/proc/self/ns/mnt")
+
+        def belongs(pid: int) -> bool:
+            with suppress(OSError):
+                return (
+                    f"{self.home}/" in procfs.read(pid, "cmdline")
+                    or f"AENV_HOME_PATH={self.home}\0" in procfs.read(pid, "environ")
+                    or os.readlink(f"/proc/{pid}/cwd").startswith(f"{self.home}/")
+                    or (
+                        os.readlink(f"/proc/{pid}/ns/mnt") != ours
+                        and f"{self.home}/vms/" in procfs.read(pid, "mountinfo")
+                    )
+                )
+            return False
+
+        return {pid for pid in procfs.pids() if pid != os.getpid() and belongs(pid)}
+
+    def mounts(self) -> list[str]:
+        points = (line.split()[1] for line in procfs.read(os.getpid(), "mounts").splitlines())
+        return [point for point in points if point.startswith(f"{self.home}/")]
+
+    def leaks(self) -> list[str]:
+        """What a running node with no sandboxes and no snapshots has, and should not."""
+        assert self.process is not None and self.base_layers is not None
+        node = self.process.pid
+        daemons = {node} | {pid for r in ("supervisor", "server") if (pid := self.block_pid(r))}
+        strays = (self.processes() | procfs.children(node)) - daemons
+        return [
+            *(f"process {pid} {procfs.read(pid, 'comm').strip()}" for pid in strays),
+            *(f"VM directory {name}" for name in self._list("vms")),
+            *(f"device {name}" for name in self._list("block/mnt")),
+            *(f"layer {name}" for name in self.layers() - self.base_layers),
+            *(f"mount {m}" for m in self.mounts() if m != str(self.home / "block/mnt")),
+            *(f"network namespace, by {hold}" for hold in procfs.foreign_network_holds(node)),
+            *(
+                f"open file {link}"
+                for pid in daemons
+                for link in procfs.open_files(pid)
+                if link.startswith((f"{self.home}/layers/", f"{self.home}/vms/"))
+                and link.endswith(" (deleted)")
+            ),
+        ]
+
+    def assert_no_leaks(self) -> None:
+        """Waits for `leaks` to be empty, since files are unlinked just after a kill is answered."""
+        try:
+            wait_until(lambda: not self.leaks(), "nothing is left", timeout=30)
+        except TimeoutError:
+            raise AssertionError(f"left behind: {self.leaks()}") from None
+
+    def _list(self, directory: str) -> list[str]:
+        try:
+            return os.listdir(self.home / directory)
+        except FileNotFoundError:
+            return []
+
+    def _environment(self, extra: Mapping[str, str] | None) -> dict[str, str]:
+        env = {
+            **os.environ,
+            **self.client_env(),
+            "AENV_HOME_PATH": str(self.home),
+            "AENV_DEPS_PATH": str(deps_path()),
+            "AENV_CONFIG_PATH": str(self.directory / "config.toml"),
+            **self.env,
+            **(extra or {}),
+        }
+        return {name: value for name, value in env.items() if value}
