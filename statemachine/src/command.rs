@@ -1,8 +1,8 @@
 //! What the reducer can be asked, and how it says no.
 
 use crate::{
-    EndReason, Failure, Idempotency, Image, LayerId, OpId, PauseCause, SandboxId, Seconds, SnapshotId,
-    SnapshotName, Spec, VmId, VmmStamp,
+    EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId, PauseCause, SandboxId, Seconds,
+    SnapshotId, SnapshotName, Spec, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.
@@ -54,8 +54,8 @@ pub enum Command {
     Kill { sandbox: SandboxId, op: OpId },
     /// Delete snapshots, all or none.
     DeleteSnapshots { snapshots: Vec<SnapshotId> },
-    /// Time has passed: expire whoever is due. Their operations' IDs derive from `seed`.
-    Tick { seed: OpId },
+    /// Time has passed: expire whoever is due for `action`. Their operations' IDs derive from `seed`.
+    Tick { seed: OpId, action: OnTimeout },
     /// The VM runs, and its agent has its identity.
     Launched { sandbox: SandboxId, vm: VmId },
     /// The VM did not start, and nothing of it remains.

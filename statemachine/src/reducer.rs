@@ -32,7 +32,7 @@ pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decisio
         Command::Rewind { sandbox, op, snapshot } => rewind::decide(state, sandbox, op, snapshot),
         Command::Kill { sandbox, op } => kill::decide(state, sandbox, op),
         Command::DeleteSnapshots { snapshots } => crate::snapshot::decide_delete(state, snapshots),
-        Command::Tick { seed } => Ok(expire::decide_tick(state, now, seed)),
+        Command::Tick { seed, action } => Ok(expire::decide_tick(state, now, seed, action)),
         Command::Launched { sandbox, vm } => report(launched(state, now, sandbox, vm)),
         Command::LaunchFailed { sandbox, vm, failure } => {
             report(match state.running_in(sandbox, vm)?.phase {

@@ -126,8 +126,10 @@ impl World {
 
     pub(crate) fn tick(&mut self, now: Timestamp) {
         self.now = now;
-        let seed = self.id();
-        self.submit(Command::Tick { seed }).unwrap();
+        for action in [OnTimeout::Kill, OnTimeout::Pause] {
+            let seed = self.id();
+            self.submit(Command::Tick { seed, action }).unwrap();
+        }
     }
 
     pub(crate) fn create_command(&mut self, key: Option<Idempotency>) -> (SandboxId, Command) {

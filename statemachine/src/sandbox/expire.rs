@@ -27,12 +27,12 @@ pub(crate) fn decide_timeout(
     Ok(Decision::done([Event::TimeoutSet { sandbox, deadline }]))
 }
 
-pub(crate) fn decide_tick(state: &State, now: Timestamp, seed: OpId) -> Decision {
+pub(crate) fn decide_tick(state: &State, now: Timestamp, seed: OpId, action: OnTimeout) -> Decision {
     let due =
         state.index.due.iter().take_while(|(at, _)| *at <= now).filter_map(|(_, id)| state.sandbox(*id));
-    let events = due.enumerate().map(|(n, due)| {
+    let events = due.filter(|due| due.spec.on_timeout == action).enumerate().map(|(n, due)| {
         let (sandbox, op) = (due.id, seed.nth(n));
-        match due.spec.on_timeout {
+        match action {
             OnTimeout::Pause => Event::PauseRequested { sandbox, op, cause: PauseCause::Expired },
             OnTimeout::Kill => Event::KillRequested { sandbox, op, reason: EndReason::Expired, detail: None },
         }

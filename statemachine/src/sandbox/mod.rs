@@ -58,6 +58,8 @@ pub struct Spec {
     pub on_timeout: OnTimeout,
     /// Whether its agent demands a token.
     pub secure: bool,
+    /// Whether its creator forbade it the internet.
+    pub offline: bool,
     /// Set when the node runs it to build a template: a fingerprint of what goes in.
     pub recipe: Option<String>,
 }
