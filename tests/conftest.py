@@ -28,6 +28,6 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
         for name, value in (getattr(item, "funcargs", None) or {}).items():
-            if name != "shared_node" and isinstance(value, harness.Node | harness.LabNode):
+            if name != "shared_node" and isinstance(value, harness.Api):
                 report.sections.append((f"end of the log of {name}", value.log()[-4000:]))
     return report

@@ -1,13 +1,17 @@
-"""A node as its clients see it."""
+"""What every kind of node offers a test."""
 
 import http.client
 import json
 import os
+import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
+
+from .waiting import wait_until
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,32 @@ class Reply:
         return json.loads(self.body)
 
 
-class Api:
+class Api(ABC):
     """The address and key of a node, and raw HTTP to it, with no retries."""
 
     def __init__(self, port: int) -> None:
         self.port = port
         self.url = f"http://127.0.0.1:{self.port}"
         self.api_key = f"e2b_{secrets.token_hex(20)}"
+
+    @abstractmethod
+    def log(self) -> str:
+        """What all starts of the node have printed."""
+
+    @abstractmethod
+    def leaks(self) -> list[str]:
+        """What a running node with no sandboxes and no snapshots has, and should not."""
+
+    def assert_no_leaks(self) -> None:
+        """Waits for `leaks` to be empty, since files are unlinked just after a kill is answered."""
+        try:
+            wait_until(lambda: not self.leaks(), "nothing is left", timeout=60)
+        except TimeoutError:
+            raise AssertionError(f"left behind: {self.leaks()}") from None
+
+    def backends(self) -> str:
+        """The line in which the latest start named its VMM and block frontends."""
+        return str(re.findall(r"backends: .*", self.log())[-1])
 
     def client_env(self) -> dict[str, str]:
         """The variables that point E2B's SDKs and the `aenv` CLI at this node."""

@@ -219,14 +219,12 @@ class LabNode(Api):
         return self.lab.run(self._aenv(*args), check=check)
 
     def log(self) -> str:
-        """What all starts have printed."""
         return (self.lab.root / self._log).read_text(errors="replace")
 
     def layers(self) -> set[str]:
         return set(self.lab.run(f"ls {self.home}/layers").stdout.split())
 
     def leaks(self) -> list[str]:
-        """What a running node with no sandboxes and no snapshots has, and should not."""
         assert self.base_layers is not None
         script = f"""
             shopt -s nullglob
@@ -234,13 +232,6 @@ class LabNode(Api):
             ps -eo comm= | grep -E '^(qemu|firecracker)' || true
         """
         return [*self.lab.run(script).stdout.split(), *(self.layers() - self.base_layers)]
-
-    def assert_no_leaks(self) -> None:
-        """Waits for `leaks` to be empty, since files are unlinked just after a kill is answered."""
-        try:
-            wait_until(lambda: not self.leaks(), "nothing is left")
-        except TimeoutError:
-            raise AssertionError(f"left behind: {self.leaks()}") from None
 
     def _end(self, signal: str) -> None:
         self.lab.run(f"kill -{signal} {self.pid}; while [ -e /proc/{self.pid} ]; do sleep .1; done")

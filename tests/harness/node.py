@@ -130,7 +130,6 @@ class Node(Api):
         return result
 
     def log(self) -> str:
-        """What all starts have printed."""
         return (self.directory / "node.log").read_text(errors="replace")
 
     def layers(self) -> set[str]:
@@ -183,7 +182,6 @@ class Node(Api):
         return [point for point in points if point.startswith(f"{self.home}/")]
 
     def leaks(self) -> list[str]:
-        """What a running node with no sandboxes and no snapshots has, and should not."""
         assert self.process is not None and self.base_layers is not None
         node = self.process.pid
         daemons = {node} | {pid for r in ("supervisor", "server") if (pid := self.block_pid(r))}
@@ -203,13 +201,6 @@ class Node(Api):
                 and link.endswith(" (deleted)")
             ),
         ]
-
-    def assert_no_leaks(self) -> None:
-        """Waits for `leaks` to be empty, since files are unlinked just after a kill is answered."""
-        try:
-            wait_until(lambda: not self.leaks(), "nothing is left", timeout=30)
-        except TimeoutError:
-            raise AssertionError(f"left behind: {self.leaks()}") from None
 
     def _list(self, directory: str) -> list[str]:
         try:

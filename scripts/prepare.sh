@@ -1,0 +1,122 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: checks the host, and installs and builds what they need.
+# Every step does nothing when its result is there. All but Debian's packages go in the repository.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
+export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+BUILD_PACKAGES=(build-essential libclang-dev)
+RUN_PACKAGES=(debian-archive-keyring e2fsprogs iproute2 mmdebstrap python3-venv qemu-system-x86 xz-utils)
+LAB_PACKAGES=(kmod procps)
+
+announce() {
+    printf '\n==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
+}
+
+fail() {
+    printf 'error: %s\n' "$@" >&2
+    exit 1
+}
+
+# Names everything that is wrong with this host at once, before any long step.
+check_host() {
+    local problems=()
+    [[ $(uname -sm) == "Linux x86_64" ]] || problems+=("aenv runs on Linux on x86-64, not $(uname -sm)")
+    if ((EUID != 0)); then
+        problems+=("a node creates namespaces and mounts, so this needs root: sudo -E env \"PATH=\$PATH\" $0")
+    elif ! unshare --net --mount true 2>/dev/null; then
+        problems+=("cannot create namespaces: in a container, grant CAP_SYS_ADMIN and CAP_NET_ADMIN")
+    fi
+    [[ -c /dev/fuse ]] || problems+=("no /dev/fuse: run \`modprobe fuse\`, or pass the device into this container")
+    [[ -c /dev/net/tun ]] || problems+=("no /dev/net/tun: run \`modprobe tun\`, or pass the device into this container")
+    command -v apt-get >/dev/null || problems+=("no apt-get: these scripts, and \`aenv setup\`, need Debian")
+    command -v cargo >/dev/null || problems+=("no cargo in PATH: install Rust 1.95 or later with rustup")
+    ((${#problems[@]} == 0)) || fail "${problems[@]}"
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || fail "\`$*\` failed:"$'\n'"$output"
+}
+
+install_packages() {
+    local missing=() package
+    for package in "$@"; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+    ((EUID == 0)) || fail "missing packages: run \`sudo apt-get install ${missing[*]}\`"
+    announce "Installing ${missing[*]}"
+    # A broken third-party source fails the update but not the installation, which decides.
+    apt-get update -qq || true
+    quietly env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+install_python() {
+    local requirements=$1
+    if [[ ! -x $target/venv/bin/pip ]]; then
+        announce "Making a Python environment in $target/venv"
+        quietly /usr/bin/python3 -m venv --clear "$target/venv"
+    fi
+    quietly "$target/venv/bin/pip" install --requirement "$requirements"
+}
+
+# Node 22 is one of the packages, since Debian's is too old for the current JavaScript SDK.
+install_javascript() {
+    [[ node_modules/.package-lock.json -nt package-lock.json ]] && return 0
+    command -v npm >/dev/null || install_packages npm
+    announce "Installing Node 22, E2B's JavaScript SDK and ESLint"
+    quietly npm ci --ignore-scripts
+}
+
+# Runs a command while the script goes on, until `finish_background`.
+in_background() {
+    "$@" &
+    background+=($!)
+}
+
+finish_background() {
+    local pid
+    for pid in "${background[@]}"; do
+        wait "$pid"
+    done
+    background=()
+}
+
+background=()
+# A failed script does not leave apt or `aenv setup` running behind the prompt.
+trap wait EXIT
+
+# prepare INSTALLER [CARGO_OPTION...]: builds aenv while INSTALLER downloads, then runs its setup.
+# With AENV_BIN set, that binary is used and nothing is built.
+prepare() {
+    local installer=$1
+    shift
+    check_host
+    install_packages "${BUILD_PACKAGES[@]}"
+    in_background "$installer"
+    if [[ -z ${AENV_BIN:-} ]]; then
+        announce "Building aenv, which takes some minutes the first time"
+        cargo build --release --locked "$@"
+        export AENV_BIN=$target/release/aenv
+    fi
+    finish_background
+    announce "Fetching the guest kernel and building \`base\`"
+    "$AENV_BIN" setup
+}
+
+install_for_examples() {
+    install_packages "${RUN_PACKAGES[@]}"
+    install_python examples/requirements.txt
+}
+
+install_for_tests() {
+    install_packages "${RUN_PACKAGES[@]}" "${LAB_PACKAGES[@]}"
+    install_python tests/requirements.txt
+    install_javascript
+}

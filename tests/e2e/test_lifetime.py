@@ -1,0 +1,79 @@
+"""Deadlines, and lists."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from e2b import Sandbox, SandboxQuery, SandboxState
+
+from harness import wait_until
+
+
+def state_after_expiry(node, sandbox):
+    wait_until(lambda: node.state(sandbox.sandbox_id) != "running", "the sandbox has expired")
+    return node.state(sandbox.sandbox_id)
+
+
+@pytest.mark.parametrize(
+    ("lifecycle", "state"),
+    [(None, "paused"), ({"on_timeout": "pause"}, "paused"), ({"on_timeout": "kill"}, None)],
+)
+def test_expiry_pauses_unless_the_sandbox_asked_to_be_killed(node, lifecycle, state):
+    asked_at = datetime.now(UTC)
+    sandbox = Sandbox.create(timeout=2, lifecycle=lifecycle)
+    assert state_after_expiry(node, sandbox) == state
+    assert datetime.now(UTC) - asked_at >= timedelta(seconds=2)
+
+
+def test_a_config_key_makes_killing_the_default(new_node):
+    node = new_node(config="[orchestrator]\ndefault_auto_pause = false\n")
+    by_default = Sandbox.create(timeout=1)
+    by_request = Sandbox.create(timeout=1, lifecycle={"on_timeout": "pause"})
+    assert state_after_expiry(node, by_default) is None
+    assert state_after_expiry(node, by_request) == "paused"
+
+
+def test_a_sandbox_paused_by_expiry_resumes_with_its_files(node, sandbox):
+    sandbox.files.write("work", "unsaved")
+    sandbox.set_timeout(0)
+    assert state_after_expiry(node, sandbox) == "paused"
+    assert sandbox.connect().files.read("work") == "unsaved"
+
+
+def test_set_timeout_overwrites_and_connect_only_extends(sandbox):
+    original = sandbox.get_info().end_at
+    sandbox.connect(timeout=100)
+    assert sandbox.get_info().end_at == original
+    sandbox.set_timeout(200)
+    assert sandbox.get_info().end_at < original
+    sandbox.connect(timeout=2000)
+    assert sandbox.get_info().end_at > original
+
+
+def test_lists_filter_by_state_and_metadata_and_come_in_pages(node):
+    awkward = {"k y": "a&b=c%20 é"}
+    ids = [Sandbox.create(metadata=metadata).sandbox_id for metadata in (awkward, {"k y": "x"}, {})]
+    Sandbox.pause(ids[1])
+
+    def listed(**query):
+        return [info.sandbox_id for info in Sandbox.list(SandboxQuery(**query)).next_items()]
+
+    assert listed(metadata=awkward) == [ids[0]]
+    assert listed(state=[SandboxState.PAUSED]) == [ids[1]]
+    assert listed(state=[SandboxState.RUNNING]) == [ids[2], ids[0]]
+    assert Sandbox.get_info(ids[0]).metadata == awkward
+
+    pages = Sandbox.list(limit=2)
+    seen = [[info.sandbox_id for info in pages.next_items()] for _ in range(2)]
+    assert (seen, pages.has_next) == ([[ids[2], ids[1]], [ids[0]]], False)
+
+
+def test_the_unversioned_routes_of_e2bs_cli_work_too(node):
+    body = {"templateID": "base", "timeout": 300, "secure": True}
+    created = node.request("POST", "/sandboxes", body)
+    assert created.status == 201
+    route = f"/sandboxes/{created.json()['sandboxID']}"
+    assert node.request("POST", f"{route}/connect", {"timeout": 300}).status == 200
+    assert node.request("POST", f"{route}/pause").status == 204
+    resumed = node.request("POST", f"{route}/connect", {"timeout": 300})
+    assert (resumed.status, resumed.json()) == (201, created.json())
+    assert node.request("DELETE", route).status == 204

@@ -1,0 +1,108 @@
+"""Pause and resume lose nothing."""
+
+import time
+
+import pytest
+from e2b import Sandbox, SandboxNotRunningException
+
+from harness import wait_until
+
+# Both ends of one TCP connection. Each line of input is sent, and answered with the line before
+# it, so there is always a line waiting in the socket when the sandbox is paused.
+TCP_PAIR = """
+import socket, sys
+server = socket.create_server(("127.0.0.1", 0))
+near = socket.create_connection(server.getsockname())
+far = server.accept()[0].makefile()
+near.sendall(b"start\\n")
+print("connected", flush=True)
+for line in sys.stdin:
+    near.sendall(line.encode())
+    print(far.readline(), end="", flush=True)
+"""
+
+
+def next_line(output):
+    line = ""
+    while not line.endswith("\n"):
+        stdout, stderr, _ = next(output)
+        assert not stderr
+        line += stdout
+    return line.strip()
+
+
+def test_twenty_pauses_lose_no_unsynced_write_and_no_tcp_connection(sandbox):
+    sandbox.files.write("pair.py", TCP_PAIR)
+    pair = sandbox.commands.run("exec python pair.py", background=True, stdin=True, timeout=0)
+    assert next_line(iter(pair)) == "connected"
+    pair.disconnect()
+
+    in_flight = "start"
+    for round in range(20):
+        write = f"echo {round} >>log; head -c 100k /dev/urandom | tee {round} | md5sum >>sums"
+        sandbox.commands.run(write)
+        assert sandbox.pause()
+        sandbox.connect(timeout=900)
+
+        attached = sandbox.commands.connect(pair.pid)
+        attached.send_stdin(f"{round}\n")
+        assert next_line(iter(attached)) == in_flight
+        attached.disconnect()
+        in_flight = str(round)
+
+    sandbox.commands.run("sync; echo 3 >/proc/sys/vm/drop_caches", user="root")
+    assert sandbox.files.read("log").split() == [str(round) for round in range(20)]
+    sums = sandbox.commands.run("for file in {0..19}; do md5sum <$file; done").stdout
+    assert sums == sandbox.files.read("sums")
+
+
+def test_a_guest_paused_in_the_middle_of_writing_keeps_every_block(sandbox):
+    sandbox.commands.run("head -c 4M /dev/urandom >/dev/shm/source")
+    copy_until_told = """
+        for ((i = 0; ; i++)); do
+            dd if=/dev/shm/source of=copy$((i % 4)) bs=64k oflag=direct status=none || exit
+            cmp /dev/shm/source copy$((i % 4)) || exit
+            test -e stop && break
+        done
+        echo intact >verdict
+    """
+    writer = sandbox.commands.run(copy_until_told, background=True, timeout=0)
+    writer.disconnect()
+    wait_until(lambda: sandbox.files.exists("copy0"), "the writer has begun")
+    for _ in range(5):
+        sandbox.pause()
+        sandbox.connect(timeout=900)
+    sandbox.files.write("stop", "")
+    wait_until(lambda: not sandbox.commands.list(), "the writer has ended")
+    assert sandbox.files.read("verdict") == "intact\n"
+
+
+def test_a_paused_sandbox_has_no_vm_and_takes_no_commands(node, sandbox):
+    vmm = node.vm_pid(sandbox.sandbox_id)
+    assert vmm in node.processes()
+    assert sandbox.pause()
+    wait_until(lambda: vmm not in node.processes(), "the VMM has ended")
+    assert not sandbox.is_running()
+    assert not sandbox.pause()
+    with pytest.raises(SandboxNotRunningException):
+        sandbox.commands.run("true")
+
+
+def test_a_resumed_sandbox_keeps_its_token_environment_and_boot(node):
+    sandbox = Sandbox.create(envs={"SECRET": "kept"})
+    identity = "echo $SECRET $E2B_SANDBOX_ID; cat /proc/sys/kernel/random/boot_id"
+    before = sandbox.commands.run(identity).stdout
+    assert before.startswith(f"kept {sandbox.sandbox_id}\n")
+    sandbox.pause()
+    Sandbox.connect(sandbox.sandbox_id)
+    assert sandbox.commands.run(identity).stdout == before
+
+
+def test_the_clock_catches_up_after_a_pause(sandbox):
+    sandbox.pause()
+    paused_at = time.time()
+    wait_until(lambda: time.time() > paused_at + 3, "the guest's clock is well behind")
+    sandbox.connect()
+    before = time.time()
+    guest = float(sandbox.commands.run("echo $EPOCHREALTIME").stdout)
+    assert before - 1 < guest < time.time() + 1

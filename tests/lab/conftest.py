@@ -1,0 +1,38 @@
+"""The lab, and nodes in it on each VMM."""
+
+import os
+
+import pytest
+
+from harness import Lab, LabNode
+
+firecracker = pytest.param(
+    "firecracker",
+    marks=pytest.mark.skipif(
+        not os.environ.get("AENV_FIRECRACKER"),
+        reason="FIRECRACKER WAS NOT TESTED: AENV_FIRECRACKER does not name its binary",
+    ),
+)
+
+
+@pytest.fixture(scope="session", params=["qemu", firecracker])
+def vmm(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_node(vmm, tmp_path_factory):
+    """Booting the lab and then `base` is slow, so tests share both. `.lab` is the lab."""
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        node = LabNode(lab, vmm)
+        node.start()
+        yield node
+
+
+@pytest.fixture
+def node(shared_node):
+    """The shared node, empty, with the SDK pointed at it. A test leaves it running."""
+    shared_node.use()
+    yield shared_node
+    shared_node.delete_everything()
+    shared_node.assert_no_leaks()
