@@ -1,0 +1,269 @@
+//! The node's side of the control socket.
+//!
+//! Each call has a connection to itself. The socket keeps listening while a server is replaced,
+//! so a broken connection means "ask again", and a refused one means that the daemon is gone.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::detach::detach;
+use crate::dir::Dir;
+use crate::protocol::{self, Answer, Call, Reply, Request};
+use crate::{DeviceSpec, Error};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_millis(2);
+const LONGEST_LOG: u64 = 1 << 20;
+
+/// Why a call to the block daemon failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// A daemon was needed and none could be started.
+    #[error("cannot start the block daemon: {0}")]
+    Start(String),
+    /// The daemon's mount is not in this process's mount namespace.
+    #[error("cannot see the block daemon's mount at {0}: run in the mount namespace that started it")]
+    MountHidden(PathBuf),
+    /// The call failed, for the reason given.
+    #[error("{0}")]
+    Refused(String),
+    /// The daemon is gone for good, with its devices. Attach again.
+    #[error("the block daemon is gone, and its devices with it")]
+    Lost,
+    /// The call may or may not have taken effect, and can be repeated.
+    #[error("the block daemon gave no answer within {} s: see {}", DEADLINE.as_secs(), .0.display())]
+    TimedOut(PathBuf),
+    /// A message could not be encoded or understood.
+    #[error("cannot talk to the block daemon: {0}")]
+    Protocol(String),
+}
+
+/// A handle on one daemon. Calls may run concurrently, and carry on across a restart of its server.
+#[derive(Clone, Debug)]
+pub struct Client {
+    dir: Arc<Dir>,
+    /// `None` only while attaching.
+    generation: Option<Arc<str>>,
+}
+
+fn start_failed(cause: impl ToString) -> ClientError {
+    ClientError::Start(cause.to_string())
+}
+
+fn protocol_error(cause: impl ToString) -> ClientError {
+    ClientError::Protocol(cause.to_string())
+}
+
+fn unexpected(answer: &Answer) -> ClientError {
+    protocol_error(format_args!("it answered {answer:?}"))
+}
+
+fn absolute(path: &Path) -> Result<PathBuf, ClientError> {
+    path::absolute(path).map_err(|cause| ClientError::Refused(format!("bad path {path:?}: {cause}")))
+}
+
+impl Client {
+    /// Connects to the daemon in `dir`. If there is none, runs `spawn`, which must call
+    /// [`run`](crate::run) for `dir`, detached from this process.
+    pub async fn attach(dir: &Path, spawn: Command) -> Result<Self, ClientError> {
+        let dir = Arc::new(Dir::create(dir).map_err(start_failed)?);
+        let mut client = Self { dir, generation: None };
+        let answer = match client.call(Call::Hello).await {
+            Err(ClientError::Lost) => client.within_deadline(client.start(spawn)).await?,
+            other => other?,
+        };
+        let Answer::Generation(generation) = answer else {
+            return Err(unexpected(&answer));
+        };
+        client.generation = Some(generation.into());
+        client.check_mount().await?;
+        Ok(client)
+    }
+
+    /// Identifies the daemon. It stays the same for as long as its devices can survive.
+    pub fn generation(&self) -> &str {
+        self.generation.as_deref().unwrap_or_default()
+    }
+
+    /// Returns the path of the device, ready to be opened. If the name is open already, that is
+    /// the existing device, provided that size, upper layer, frontend and role agree.
+    pub async fn open(&self, spec: &DeviceSpec) -> Result<PathBuf, ClientError> {
+        let spec = DeviceSpec {
+            lowers: spec.lowers.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?,
+            upper: spec.upper.as_deref().map(absolute).transpose()?,
+            ..spec.clone()
+        };
+        match self.call(Call::Open(spec)).await? {
+            Answer::Path(path) => Ok(path),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Turns the device's upper layer into the new file `layer`, and continues on top of it.
+    ///
+    /// `layer` is on the upper layer's file system, exists exactly if the seal took effect, and
+    /// must keep its path while the device is open. Repeating the call does nothing. It is up to
+    /// the caller to fsync a ublk device before, and the layer after.
+    pub async fn seal(&self, name: &str, layer: &Path) -> Result<(), ClientError> {
+        self.command(Call::Seal { name: name.into(), layer: absolute(layer)? }).await
+    }
+
+    /// Removes the device and its upper layer, if the name is open. Its users get errors.
+    pub async fn close(&self, name: &str) -> Result<(), ClientError> {
+        self.command(Call::Close { name: name.into() }).await?;
+        // A failed lookup makes the kernel drop the file and its cached pages. The daemon cannot
+        // do that itself, since it must never wait on its own mount.
+        let file = self.dir.mount().join(name);
+        drop(spawn_blocking(move || file.symlink_metadata()));
+        Ok(())
+    }
+
+    /// The names of the open devices, sorted.
+    pub async fn list(&self) -> Result<Vec<String>, ClientError> {
+        match self.call(Call::List).await? {
+            Answer::Names(names) => Ok(names),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Closes every device, unmounts, and returns once the daemon is gone.
+    pub async fn shutdown(&self) -> Result<(), ClientError> {
+        self.within_deadline(self.call_until_gone(Call::Shutdown)).await
+    }
+
+    /// Resolves when the daemon is gone for good. By then its devices fail every request, and
+    /// their upper layers are removed.
+    pub async fn lost(&self) {
+        while self.call_until_gone(Call::Watch).await.is_err() {
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn call_until_gone(&self, call: Call) -> Result<(), ClientError> {
+        loop {
+            match self.exchange(call.clone()).await {
+                // Its successor has cleared up after it.
+                Ok(Answer::OtherGeneration) => return Ok(()),
+                Ok(other) => return Err(unexpected(&other)),
+                Err(ClientError::Lost) => {}
+                Err(other) => return Err(other),
+            }
+            let dir = self.dir.clone();
+            // What cannot be cleared now is reported by the next daemon to start.
+            let cleared = spawn_blocking(move || match dir.try_lock() {
+                Ok(lock) => lock.map(|lock| drop(dir.clear(&lock))).is_some(),
+                Err(_) => true,
+            });
+            if cleared.await.unwrap_or(true) {
+                return Ok(());
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn start(&self, mut command: Command) -> Result<Answer, ClientError> {
+        let path = self.dir.log();
+        if fs::metadata(&path).is_ok_and(|log| log.len() > LONGEST_LOG) {
+            let _ = fs::rename(&path, path.with_extension("log.old"));
+        }
+        let open = || File::options().read(true).append(true).create(true).open(&path);
+        let open = || open().map_err(Error::file("open", &path)).map_err(start_failed);
+        let mut log = open()?;
+        log.seek(io::SeekFrom::End(0)).map_err(start_failed)?;
+
+        detach(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open()?));
+        let mut child = command.spawn().map_err(|cause| {
+            start_failed(format_args!("cannot run {}: {cause}", command.get_program().display()))
+        })?;
+        let reaper = thread::Builder::new().spawn(move || child.wait()).map_err(start_failed)?;
+        loop {
+            // A child that lost a race against another daemon ends after that one is listening.
+            let ended = reaper.is_finished();
+            match self.exchange(Call::Hello).await {
+                Err(ClientError::Lost) if !ended => sleep(RETRY_AFTER).await,
+                Err(ClientError::Lost) => break,
+                other => return other,
+            }
+        }
+        let mut output = String::new();
+        let _ = log.read_to_string(&mut output);
+        let last_words = output.lines().rfind(|line| !line.is_empty());
+        Err(start_failed(last_words.unwrap_or("it ended without a message")))
+    }
+
+    async fn check_mount(&self) -> Result<(), ClientError> {
+        let dir = self.dir.clone();
+        let device = |path: &Path| fs::metadata(path).ok().map(|folder| folder.dev());
+        match spawn_blocking(move || device(&dir.mount()) == device(&dir.path)).await {
+            Ok(true) => Err(ClientError::MountHidden(self.dir.mount())),
+            _ => Ok(()),
+        }
+    }
+
+    async fn command(&self, call: Call) -> Result<(), ClientError> {
+        match self.call(call).await? {
+            Answer::Done => Ok(()),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    async fn call(&self, call: Call) -> Result<Answer, ClientError> {
+        match self.within_deadline(self.exchange(call)).await? {
+            Answer::OtherGeneration => Err(ClientError::Lost),
+            answer => Ok(answer),
+        }
+    }
+
+    async fn within_deadline<T>(
+        &self,
+        work: impl Future<Output = Result<T, ClientError>>,
+    ) -> Result<T, ClientError> {
+        timeout(DEADLINE, work).await.map_err(|_| ClientError::TimedOut(self.dir.log()))?
+    }
+
+    /// Asks until a server answers or nothing listens any more.
+    async fn exchange(&self, call: Call) -> Result<Answer, ClientError> {
+        let generation = self.generation.as_deref().map(String::from);
+        let request = Request { version: protocol::VERSION, generation, call };
+        let request = protocol::encode(&request).map_err(protocol_error)?;
+        if request.len() as u64 > protocol::LONGEST_MESSAGE {
+            return Err(protocol_error("the request is longer than 16 MiB"));
+        }
+        let line = loop {
+            match self.ask_once(&request).await {
+                Ok(line) if line.ends_with(b"\n") => break line,
+                Err(cause) if nobody_listens(&cause) => return Err(ClientError::Lost),
+                _ => sleep(RETRY_AFTER).await,
+            }
+        };
+        match serde_json::from_slice(&line).map_err(protocol_error)? {
+            Reply { answer: Answer::Refused(reason), .. } => Err(ClientError::Refused(reason)),
+            Reply { version: protocol::VERSION, answer } => Ok(answer),
+            Reply { version, .. } => Err(protocol_error(format_args!("it speaks version {version}"))),
+        }
+    }
+
+    async fn ask_once(&self, request: &[u8]) -> io::Result<Vec<u8>> {
+        let mut stream = UnixStream::connect(self.dir.socket()).await?;
+        stream.write_all(request).await?;
+        let mut line = Vec::new();
+        BufReader::new(stream.take(protocol::LONGEST_MESSAGE)).read_until(b'\n', &mut line).await?;
+        Ok(line)
+    }
+}
+
+fn nobody_listens(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+}

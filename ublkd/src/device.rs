@@ -1,0 +1,85 @@
+//! What a device does with a request, whichever frontend it came through.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use aenv_overlaybd::{Disk, Stack};
+use rustix::io::Errno;
+
+use crate::log::log;
+use crate::{DeviceSpec, Role};
+
+pub(crate) enum Content {
+    ReadOnly(Arc<Stack>),
+    Writable(Box<Disk>),
+    /// Its files could not be opened again after a restart. Every request fails.
+    Broken,
+}
+
+pub(crate) struct Device {
+    pub(crate) spec: DeviceSpec,
+    pub(crate) inode: u64,
+    pub(crate) content: Content,
+    failures: AtomicU64,
+}
+
+impl Device {
+    pub(crate) fn new(spec: DeviceSpec, inode: u64, content: Content) -> Self {
+        Self { spec, inode, content, failures: 0.into() }
+    }
+
+    pub(crate) fn read(&self, buf: &mut [u8], offset: u64) -> Result<(), Errno> {
+        self.report(match &self.content {
+            Content::ReadOnly(stack) => stack.read_at(buf, offset),
+            Content::Writable(disk) => disk.read_at(buf, offset),
+            Content::Broken => return Err(Errno::IO),
+        })
+    }
+
+    pub(crate) fn write(&self, data: &[u8], offset: u64) -> Result<(), Errno> {
+        let disk = self.disk(offset, data.len() as u64)?;
+        self.report(match self.spec.role {
+            Role::Capture => disk.write_sparse(data, offset),
+            Role::Disk | Role::Memory => disk.write_at(data, offset),
+        })
+    }
+
+    pub(crate) fn discard(&self, offset: u64, len: u64) -> Result<(), Errno> {
+        self.report(self.disk(offset, len)?.discard(offset, len))
+    }
+
+    /// A capture becomes durable as a layer, so flushing it earlier would only hold the guest up.
+    pub(crate) fn flush(&self) -> Result<(), Errno> {
+        match &self.content {
+            Content::Writable(disk) if self.spec.role == Role::Disk => self.report(disk.flush()),
+            Content::Broken => Err(Errno::IO),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn write_back(&self) {
+        if let Content::Writable(disk) = &self.content {
+            disk.write_back();
+        }
+    }
+
+    fn disk(&self, offset: u64, len: u64) -> Result<&Disk, Errno> {
+        match &self.content {
+            Content::ReadOnly(_) => Err(Errno::ROFS),
+            Content::Broken => Err(Errno::IO),
+            Content::Writable(_) if offset.saturating_add(len) > self.spec.size => Err(Errno::NOSPC),
+            Content::Writable(disk) => Ok(disk),
+        }
+    }
+
+    /// Logs failures 1, 2, 4, 8 and so on, so that a guest cannot flood the log.
+    fn report(&self, outcome: Result<(), aenv_overlaybd::Error>) -> Result<(), Errno> {
+        outcome.map_err(|error| {
+            let count = self.failures.fetch_add(1, Ordering::Relaxed) + 1;
+            if count.is_power_of_two() {
+                log(format_args!("device {}, failure {count}: {error}", self.spec.name));
+            }
+            Errno::from_raw_os_error(error.errno())
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! The process that serves the devices. It may be killed at any instant.
+//!
+//! It never touches its own mount or block devices: a thread that waited for its own process
+//! could not be killed, and no successor would start.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, panic, process, thread};
+
+use parking_lot::Mutex;
+
+use crate::devices::Devices;
+use crate::link::{Farewell, Link, Part, Shared};
+use crate::log::log;
+use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
+use crate::supervisor::BACK_OFF;
+use crate::{Error, fuse};
+
+const WRITE_BACK_INTERVAL: Duration = Duration::from_millis(100);
+
+struct Server {
+    shared: Arc<Shared>,
+    devices: Arc<Devices>,
+    /// Locked while a supervisor is being started, and for good once the daemon is stopping.
+    supervisor: Mutex<Farewell>,
+}
+
+pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
+    // A thread that panicked would leave its request unanswered. A new server gets it again.
+    panic::set_hook(Box::new(|info| {
+        log(info);
+        process::abort();
+    }));
+    let _ = rustix::thread::set_name(c"ublkd-server");
+    shared.dir.write_pid(Part::Server);
+
+    let shared = Arc::new(shared);
+    let server = Arc::new(Server {
+        devices: Arc::new(Devices::recover(shared.clone())?),
+        supervisor: supervisor.farewell().map_err(Error::Spawn)?.into(),
+        shared,
+    });
+    server.spawn(move |server| server.keep_supervised(supervisor))?;
+    server.spawn(|server| {
+        log(fuse::serve(&server.shared.fuse, &server.devices));
+        server.stop();
+    })?;
+    server.spawn(|server| {
+        loop {
+            thread::sleep(WRITE_BACK_INTERVAL);
+            server.devices.all().iter().for_each(|device| device.write_back());
+        }
+    })?;
+    server.devices.recover_ublk();
+
+    loop {
+        let accepted = server.shared.listener.accept().map_err(Error::Spawn);
+        // A failure on the connection is the client's to notice, and it asks again.
+        let converse = |stream| server.spawn(move |server| drop(server.converse(&stream)));
+        if let Err(error) = accepted.and_then(|(stream, _)| converse(stream)) {
+            log(error);
+            thread::sleep(BACK_OFF);
+        }
+    }
+}
+
+impl Server {
+    fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> Result<(), Error> {
+        let server = self.clone();
+        thread::Builder::new().spawn(move || work(&server)).map(drop).map_err(Error::Spawn)
+    }
+
+    fn keep_supervised(&self, mut link: Link) {
+        loop {
+            link.wait();
+            link = loop {
+                let mut farewell = self.supervisor.lock();
+                log("the supervisor died");
+                match Link::spawn(Part::Supervisor, &self.shared) {
+                    Ok(link) => {
+                        // Without this handle the daemon could never be shut down.
+                        *farewell = link.farewell().expect("the old link's descriptor is free");
+                        break link;
+                    }
+                    Err(cause) => log(Error::Spawn(cause)),
+                }
+                drop(farewell);
+                thread::sleep(BACK_OFF);
+            };
+            thread::sleep(BACK_OFF);
+        }
+    }
+
+    fn converse(&self, mut stream: &UnixStream) -> io::Result<()> {
+        let mut line = Vec::new();
+        BufReader::new(stream.take(protocol::LONGEST_MESSAGE)).read_until(b'\n', &mut line)?;
+        let mut closed = None;
+        let outcome = match parse(&line) {
+            Err(problem) => Ok(Answer::Refused(problem)),
+            Ok(Request { generation: Some(meant), .. }) if meant != self.shared.generation => {
+                Ok(Answer::OtherGeneration)
+            }
+            Ok(Request { call, .. }) => match call {
+                Call::Hello => Ok(Answer::Generation(self.shared.generation.clone())),
+                Call::Watch => return stream.read_exact(&mut [0]),
+                Call::Open(spec) => self.devices.open(spec).map(Answer::Path),
+                Call::Seal { name, layer } => self.devices.seal(&name, &layer).map(|()| Answer::Done),
+                Call::Close { name } => self.devices.close(&name).map(|device| {
+                    closed = device;
+                    Answer::Done
+                }),
+                Call::List => Ok(Answer::Names(self.devices.names())),
+                Call::Shutdown => self.stop(),
+            },
+        };
+        let answer = outcome.unwrap_or_else(|error| Answer::Refused(error.to_string()));
+        let sent = stream.write_all(&protocol::encode(&Reply { version: protocol::VERSION, answer })?);
+        // Freeing a large upper layer takes a while, so it comes after the reply.
+        drop(closed);
+        sent
+    }
+
+    fn stop(&self) -> ! {
+        let supervisor = self.supervisor.lock();
+        log("the daemon stops");
+        self.devices.close_all();
+        // From here on, a client completes the clearing if this process dies.
+        supervisor.send();
+        if let Err(error) = self.shared.dir.clear(&self.shared.lock) {
+            log(error);
+        }
+        process::exit(0)
+    }
+}
+
+fn parse(line: &[u8]) -> Result<Request, String> {
+    let malformed = |cause| format!("the request is malformed: {cause}");
+    let Versioned { version } = serde_json::from_slice(line).map_err(malformed)?;
+    if version != protocol::VERSION {
+        return Err(format!(
+            "the running block daemon speaks protocol {}, not {version}: stop the node so that \
+             it is replaced",
+            protocol::VERSION
+        ));
+    }
+    serde_json::from_slice(line).map_err(malformed)
+}

@@ -1,0 +1,192 @@
+//! The ublk frontend: one queue and one thread for each device.
+//!
+//! The thread answers each request in place, which is quickest for data in the page cache.
+//! Control commands run on the caller's thread. The devices outlive the process: the kernel holds
+//! their requests until a new server takes over or someone removes them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::{fs, io, thread};
+
+use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
+use libublk::helpers::IoBuf;
+use libublk::io::{BufDesc, BufDescList, UblkDev, UblkQueue};
+use libublk::{UblkError, UblkFlags, UblkIORes, sys};
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use crate::Error;
+use crate::device::Device;
+use crate::log::log;
+
+const CONTROL: &str = "/dev/ublk-control";
+const QUEUE_DEPTH: u16 = 16;
+const LONGEST_TRANSFER: u32 = 256 << 10;
+const LONGEST_DISCARD_SECTORS: u32 = 1 << 21;
+
+/// Whether this process can make ublk devices: the driver is loaded, and io_uring is allowed.
+pub fn ublk_available() -> bool {
+    // On a thread of its own, since libublk leaves a ring behind on the thread that calls it.
+    let probe = || thread::Builder::new().spawn(UblkCtrl::get_features).ok()?.join().ok()?;
+    Path::new(CONTROL).exists() && probe().is_some()
+}
+
+pub(crate) fn path(id: u32) -> PathBuf {
+    format!("/dev/ublkb{id}").into()
+}
+
+fn failed(step: &'static str) -> impl FnOnce(UblkError) -> Error {
+    move |error| {
+        let cause = match error {
+            UblkError::UringIOError(code) | UblkError::OtherError(code) => {
+                io::Error::from_raw_os_error(-code).to_string()
+            }
+            UblkError::IOError(cause) => cause.to_string(),
+            other => other.to_string(),
+        };
+        Error::Ublk { step, cause }
+    }
+}
+
+/// libublk reports EBUSY as a success with a negative value.
+fn checked(outcome: Result<i32, UblkError>) -> Result<(), UblkError> {
+    outcome.and_then(|code| if code < 0 { Err(UblkError::OtherError(code)) } else { Ok(()) })
+}
+
+fn builder() -> UblkCtrlBuilder<'static> {
+    // Without REISSUE, the requests in flight when a server dies would fail.
+    let recovery = sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE;
+    UblkCtrlBuilder::default()
+        .name("aenv")
+        .nr_queues(1)
+        .depth(QUEUE_DEPTH)
+        .io_buf_bytes(LONGEST_TRANSFER)
+        .ctrl_flags(recovery.into())
+}
+
+/// Makes a block device, marked with `owner`, and returns its ID.
+pub(crate) fn add(owner: u64, device: Arc<Device>) -> Result<u32, Error> {
+    if !Path::new(CONTROL).exists() {
+        return Err(Error::NoUblk);
+    }
+    let added = builder().ctrl_target_flags(owner).dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV).build();
+    let control = added.map_err(failed("add"))?;
+    control.disown();
+    let id = control.dev_info().dev_id;
+    start(&control, device).map_err(failed("start")).inspect_err(|_| remove(id).unwrap_or_else(log))?;
+    Ok(id)
+}
+
+/// Takes over the device of a dead server.
+pub(crate) fn recover(id: u32, device: Arc<Device>) -> Result<(), Error> {
+    let flags = UblkFlags::UBLK_DEV_F_RECOVER_DEV;
+    let control = builder().id(id.cast_signed()).dev_flags(flags).build().map_err(failed("find"))?;
+    checked(control.start_user_recover()).and_then(|()| start(&control, device)).map_err(failed("recover"))
+}
+
+/// Removes a device, served or not. Its queue's thread ends, and its users get errors.
+pub(crate) fn remove(id: u32) -> Result<(), Error> {
+    let control = UblkCtrl::new_simple(id.cast_signed()).map_err(failed("find"))?;
+    // Once the ID is free, libublk's file for it may be the next device's.
+    let _ = fs::remove_file(control.run_path());
+    checked(control.kill_dev()).map_err(failed("stop"))?;
+    // The plain deletion waits until the device's last user closes it. Old kernels have no other.
+    checked(control.del_dev_async().or_else(|_| control.del_dev())).map_err(failed("delete"))
+}
+
+/// The devices that were added with this `owner`.
+pub(crate) fn owned_by(owner: u64) -> BTreeSet<u32> {
+    let nodes = fs::read_dir("/dev").into_iter().flatten().flatten();
+    nodes
+        .filter_map(|node| node.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok())
+        .filter(|id: &u32| {
+            let control = UblkCtrl::new_simple(id.cast_signed());
+            control.is_ok_and(|control| control.dev_info().ublksrv_flags == owner)
+        })
+        .collect()
+}
+
+fn start(control: &UblkCtrl, device: Arc<Device>) -> Result<(), UblkError> {
+    let describe = |target: &mut UblkDev| {
+        target.set_default_params(device.spec.size);
+        set_abilities(&mut target.tgt.params, device.spec.upper.is_some());
+        Ok(())
+    };
+    let target = Arc::new(UblkDev::new(control.get_name(), describe, control)?);
+    let (ready, readiness) = mpsc::channel();
+    let served = target.clone();
+    thread::Builder::new().name("ublk".into()).spawn(move || {
+        let thread_id = UblkCtrl::init_queue_thread();
+        forgo_partition_scan();
+        let mut buffers = served.alloc_queue_io_bufs();
+        let queue = UblkQueue::new(0, &served)
+            .and_then(|queue| queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers))));
+        match queue {
+            Ok(queue) => {
+                let _ = ready.send(Ok(thread_id));
+                serve(&queue, &mut buffers, &device);
+            }
+            Err(error) => drop(ready.send(Err(error))),
+        }
+    })?;
+    let thread_id = readiness.recv().expect("the thread reports before it ends")?;
+    control.configure_queue(&target, 0, thread_id)?;
+    checked(control.start_dev(&target))
+}
+
+fn set_abilities(params: &mut sys::ublk_params, writable: bool) {
+    if !writable {
+        params.basic.attrs = sys::UBLK_ATTR_READ_ONLY;
+        return;
+    }
+    params.types |= sys::UBLK_PARAM_TYPE_DISCARD;
+    params.discard = sys::ublk_param_discard {
+        discard_granularity: 4096,
+        max_discard_sectors: LONGEST_DISCARD_SECTORS,
+        max_write_zeroes_sectors: LONGEST_DISCARD_SECTORS,
+        max_discard_segments: 1,
+        ..Default::default()
+    };
+}
+
+/// The host must not parse what a guest wrote. The kernel reads no partition table from a device
+/// whose queue is served by a thread without CAP_SYS_ADMIN.
+fn forgo_partition_scan() {
+    let dropped = capabilities(None).and_then(|mut sets| {
+        sets.effective.remove(CapabilitySet::SYS_ADMIN);
+        set_capabilities(None, sets)
+    });
+    if let Err(errno) = dropped {
+        log(format_args!("cannot drop CAP_SYS_ADMIN on a ublk queue: {errno}"));
+    }
+}
+
+/// Returns when the device is stopped.
+fn serve(queue: &UblkQueue, buffers: &mut [IoBuf<u8>], device: &Device) {
+    queue.wait_and_handle_io(|queue, tag, _| {
+        let buffer = buffers[usize::from(tag)].as_mut_slice();
+        let result = match perform(device, queue.get_iod(tag), buffer) {
+            Ok(len) => i32::try_from(len).expect("a transfer fits its buffer"),
+            Err(errno) => -errno.raw_os_error(),
+        };
+        queue
+            .complete_io_cmd_unified(tag, BufDesc::Slice(buffer), Ok(UblkIORes::Result(result)))
+            .expect("the device copies through plain buffers");
+    });
+}
+
+/// Returns the number of bytes transferred.
+fn perform(device: &Device, request: &sys::ublksrv_io_desc, buffer: &mut [u8]) -> Result<usize, Errno> {
+    let (offset, len) = (request.start_sector << 9, (request.nr_sectors as usize) << 9);
+    let data = buffer.get_mut(..len).ok_or(Errno::INVAL);
+    match request.op_flags & 0xff {
+        sys::UBLK_IO_OP_READ => device.read(data?, offset).map(|()| len),
+        sys::UBLK_IO_OP_WRITE => device.write(data?, offset).map(|()| len),
+        sys::UBLK_IO_OP_FLUSH => device.flush().map(|()| 0),
+        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => {
+            device.discard(offset, len as u64).map(|()| 0)
+        }
+        _ => Err(Errno::OPNOTSUPP),
+    }
+}
