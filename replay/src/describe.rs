@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use aenv_journal::Lsn;
-use aenv_statemachine::{Actor, Event, Record, Timestamp};
+use aenv_statemachine::{Actor, Event, Phase, Record, Timestamp};
 use serde_json::Value;
 
 /// The flat JSON form of one event: `lsn`, `time` (RFC 3339), `kind`, `actor`, `outcome`
@@ -59,6 +59,11 @@ fn spell_times(value: &mut Value) {
 pub(crate) fn rfc3339(at: Timestamp) -> String {
     let time = i64::try_from(at.0).ok().and_then(|millis| jiff::Timestamp::from_millisecond(millis).ok());
     format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
+}
+
+/// A phase's name, as in the state's JSON.
+pub(crate) fn phase_name(phase: &Phase) -> String {
+    to_json(phase)["state"].as_str().unwrap_or_default().to_owned()
 }
 
 /// Users' text, with whatever a terminal would act on or reorder spelled out.
