@@ -1,3 +1,75 @@
-//! The `aenv` binary.
+//! The `aenv` binary: a node, the tools for its files, and a client for its API.
 
-fn main() {}
+mod client;
+mod layer;
+mod setup;
+
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use aenv_node::Config;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// What a shell reports for a program that SIGPIPE ended.
+const BROKEN_PIPE: u8 = 141;
+
+/// MicroVM sandboxes that pause, resume and fork, behind E2B's API.
+#[derive(Parser)]
+#[command(name = "aenv", version)]
+struct Cli {
+    /// The node's configuration, a TOML file
+    #[arg(long, global = true, env = "AENV_CONFIG_PATH", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fetch the guest kernel and build the root filesystem of `base`
+    Setup,
+    #[command(flatten)]
+    Client(client::Command),
+    /// Work on overlaybd layer files
+    #[command(subcommand)]
+    Layer(layer::Command),
+    /// Serve a node's disks and memory images. The node starts this itself
+    #[command(hide = true)]
+    BlockDaemon { dir: PathBuf },
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(|error| {
+        if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) {
+            return ExitCode::from(BROKEN_PIPE);
+        }
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Each command makes its own runtime, since the block daemon must start with a single thread.
+fn run(cli: Cli) -> Result<ExitCode> {
+    let config = || Config::load(cli.config.as_deref());
+    match cli.command {
+        Command::Setup => setup::run(config()?.deps_path())?,
+        Command::Client(command) => return client::run(command),
+        Command::Layer(command) => layer::run(command)?,
+        Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_flags_or_aliases_collide() {
+        Cli::command().debug_assert();
+    }
+}

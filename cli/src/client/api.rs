@@ -1,0 +1,145 @@
+//! HTTP to one node: its REST API, and the transport for calls into its sandboxes.
+
+use std::time::Duration;
+
+use aenv_protocol::rest::ErrorBody;
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, request};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::credentials::Credentials;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Makes `text` one path segment or query value, whatever it holds.
+pub(super) fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+pub(super) struct Api {
+    http: Client<HttpConnector, Full<Bytes>>,
+    url: String,
+    key: HeaderValue,
+}
+
+impl Api {
+    /// Checks the credentials' form. Nothing is sent yet.
+    pub(super) fn new(credentials: &Credentials) -> Result<Self> {
+        let url = credentials.url.trim_end_matches('/').to_owned();
+        let uri: Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
+        ensure!(
+            uri.scheme_str() != Some("https"),
+            "{url}: this client does not speak TLS: use the node's http:// address, through a \
+             tunnel if it is remote"
+        );
+        ensure!(
+            uri.scheme_str() == Some("http") && uri.query().is_none(),
+            "{url:?} is not a node's URL, which looks like http://localhost:8000"
+        );
+        let key = HeaderValue::from_str(&credentials.api_key)
+            .context("the API key has characters that HTTP cannot carry")?;
+
+        let mut connector = HttpConnector::new();
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_nodelay(true);
+        let http = Client::builder(TokioExecutor::new()).build(connector);
+        Ok(Self { http, url, key })
+    }
+
+    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        parse(&self.call(Method::GET, path, None).await?)
+    }
+
+    /// Reads every page of a list. `filters` are `name=value` pairs, already escaped.
+    pub(super) async fn list<T: DeserializeOwned>(&self, path: &str, filters: &[String]) -> Result<Vec<T>> {
+        let (mut rows, mut query) = (Vec::new(), filters.to_vec());
+        loop {
+            let path = format!("{path}?{}", query.join("&"));
+            let page = self.call(Method::GET, &path, None).await?;
+            rows.extend(parse::<Vec<T>>(&page)?);
+            let Some(token) = page.headers().get("x-next-token") else {
+                return Ok(rows);
+            };
+            query.truncate(filters.len());
+            query.push(format!("nextToken={}", escape(token.to_str()?)));
+        }
+    }
+
+    /// A POST that is answered with a `T`, or with nothing if `T` is `()`.
+    pub(super) async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        let body = serde_json::to_vec(body)?;
+        parse(&self.call(Method::POST, path, Some(body)).await?)
+    }
+
+    pub(super) async fn delete(&self, path: &str) -> Result<()> {
+        parse(&self.call(Method::DELETE, path, None).await?)
+    }
+
+    /// Starts a request to the node, without the API key.
+    pub(super) fn request(&self, method: Method, path: &str) -> request::Builder {
+        Request::builder().method(method).uri(format!("{}{path}", self.url))
+    }
+
+    /// Sends a request, and returns the reply with its body unread if it is a success.
+    pub(super) async fn send(&self, request: request::Builder, body: Bytes) -> Result<Response<Incoming>> {
+        let reply = self.http.request(request.body(Full::new(body))?).await;
+        let reply = reply.map_err(|error| {
+            let cause = anyhow!(error).root_cause().to_string();
+            anyhow!("no answer from the node at {}: {cause}", self.url)
+        })?;
+        if reply.status().is_success() {
+            Ok(reply)
+        } else {
+            let reply = read(reply).await?;
+            Err(anyhow!(describe_failure(reply.status(), reply.body())))
+        }
+    }
+
+    async fn call(&self, method: Method, path: &str, json: Option<Vec<u8>>) -> Result<Response<Bytes>> {
+        let mut request = self.request(method, path).header("x-api-key", &self.key);
+        if json.is_some() {
+            request = request.header(CONTENT_TYPE, "application/json");
+        }
+        let body = json.unwrap_or_default().into();
+        let exchange = async { read(self.send(request, body).await?).await };
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
+        answer.map_err(|_| {
+            let (url, seconds) = (&self.url, ANSWER_TIMEOUT.as_secs());
+            anyhow!("no answer from {url} in {seconds} s: the operation may still finish")
+        })?
+    }
+}
+
+async fn read(reply: Response<Incoming>) -> Result<Response<Bytes>> {
+    let (head, body) = reply.into_parts();
+    let body = body.collect().await.context("the answer was cut off")?;
+    Ok(Response::from_parts(head, body.to_bytes()))
+}
+
+fn parse<T: DeserializeOwned>(reply: &Response<Bytes>) -> Result<T> {
+    let body: &[u8] = reply.body();
+    serde_json::from_slice(if body.is_empty() { b"null" } else { body })
+        .context("the answer is not what E2B's API gives: is the URL a node's?")
+}
+
+fn describe_failure(status: StatusCode, body: &[u8]) -> String {
+    let message = match serde_json::from_slice::<ErrorBody>(body) {
+        Ok(error) => error.message,
+        Err(_) if body.is_empty() => status.canonical_reason().unwrap_or_default().to_owned(),
+        Err(_) => String::from_utf8_lossy(body).trim().to_owned(),
+    };
+    let hint = match status {
+        StatusCode::UNAUTHORIZED => " (run `aenv auth`, or check AENV_API_KEY)",
+        _ => "",
+    };
+    format!("HTTP {}: {message}{hint}", status.as_u16())
+}

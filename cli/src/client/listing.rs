@@ -1,0 +1,68 @@
+//! Prints a list as a table for people, or as JSON for programs.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+
+#[derive(Args)]
+pub(crate) struct Listing {
+    /// [default: table on a terminal, otherwise json]
+    #[arg(long, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+impl Listing {
+    pub(super) fn print<T: Serialize, const N: usize>(
+        &self,
+        items: &[T],
+        headings: [&str; N],
+        cells: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
+        let default = if io::stdout().is_terminal() { Format::Table } else { Format::Json };
+        let text = match self.output.unwrap_or(default) {
+            Format::Table => table(headings, items.iter().map(cells)),
+            Format::Json => serde_json::to_string_pretty(items)?,
+        };
+        Ok(say!("{text}")?)
+    }
+}
+
+fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let printable = |cell: String| match cell.as_str() {
+        "" => "-".to_owned(),
+        text => text.escape_debug().to_string(),
+    };
+    let mut all = vec![headings.map(str::to_owned)];
+    all.extend(rows.map(|row| row.map(printable)));
+    let mut widths = [0; N];
+    for row in &all {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+    let line = |row: &[String; N]| {
+        let padded = row.iter().zip(widths);
+        let line: String = padded.map(|(cell, w)| format!("{cell:w$}  ")).collect();
+        line.trim_end().to_owned()
+    };
+    all.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_cells_cannot_drive_the_terminal() {
+        let rows = [["long name", ""], ["\x1b[2J", "x"]].map(|row| row.map(str::to_owned));
+        assert_eq!(table(["A", "B"], rows.into_iter()), "A          B\nlong name  -\n\\u{1b}[2J  x");
+    }
+}

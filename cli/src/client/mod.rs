@@ -1,0 +1,48 @@
+//! The commands that talk to a node over HTTP, as any E2B client does.
+
+/// `println!` that fails, and does not panic, when the reader has gone.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stdout(), $($text)*)
+    }};
+}
+
+mod api;
+mod credentials;
+mod envd;
+mod exec;
+mod listing;
+mod sandbox;
+mod shell;
+mod snapshot;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use self::api::Api;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Save a node's URL and API key for the other commands
+    Auth,
+    #[command(flatten)]
+    Sandbox(sandbox::Command),
+    /// Create, list and delete snapshots
+    #[command(subcommand, visible_alias = "snap")]
+    Snapshot(snapshot::Command),
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    let api = || Api::new(&credentials::load()?);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match command {
+        Command::Auth => credentials::ask_and_save()?,
+        Command::Sandbox(command) => return runtime.block_on(sandbox::run(&api()?, command)),
+        Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,51 @@
+//! The local terminal, if standard input is one.
+
+use std::io::{self, IsTerminal};
+
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+
+/// A change to the terminal's settings, undone on drop.
+pub(super) struct Mode {
+    original: Termios,
+}
+
+impl Mode {
+    /// Every key goes to the reader as it is typed, Ctrl-C included.
+    pub(super) fn raw() -> io::Result<Option<Self>> {
+        Self::enter(Termios::make_raw)
+    }
+
+    /// Typing shows nothing but the newline.
+    pub(super) fn hidden_input() -> io::Result<Option<Self>> {
+        Self::enter(|settings| {
+            settings.local_modes.remove(LocalModes::ECHO);
+            settings.local_modes.insert(LocalModes::ECHONL);
+        })
+    }
+
+    fn enter(change: impl FnOnce(&mut Termios)) -> io::Result<Option<Self>> {
+        if !io::stdin().is_terminal() {
+            return Ok(None);
+        }
+        let original = termios::tcgetattr(io::stdin())?;
+        let mut settings = original.clone();
+        change(&mut settings);
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
+        Ok(Some(Self { original }))
+    }
+}
+
+impl Drop for Mode {
+    fn drop(&mut self) {
+        // This fails only if the terminal is gone.
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.original);
+    }
+}
+
+/// Columns and rows, or the customary 80 by 24 where they are unknown.
+pub(super) fn size() -> (u32, u32) {
+    match termios::tcgetwinsize(io::stdin()) {
+        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => (size.ws_col.into(), size.ws_row.into()),
+        _ => (80, 24),
+    }
+}
