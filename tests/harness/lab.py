@@ -86,6 +86,11 @@ class Lab:
         assert not check or status == "0", f"`{script}` ended with status {status}:\n{output}"
         return subprocess.CompletedProcess(script, int(status), output)
 
+    def install(self, program: Path) -> None:
+        """Copies a program of this host to the same path in the lab."""
+        shutil.copy(program, self.root / "lab" / program.name)
+        self.run(shlex.join(["install", "-D", f"/lab/{program.name}", str(program)]))
+
     def console(self) -> str:
         """What the lab's kernel, its init and QEMU have printed."""
         return (self.directory / "console.log").read_text(errors="replace")
