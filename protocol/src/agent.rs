@@ -34,7 +34,7 @@ pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 pub const PREFIX_LEN: u8 = 30;
 /// Every guest's hardware address.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x15];
-/// The hardware address of the host's end. The guest never asks for it by ARP.
+/// The hardware address of the host's end. It is fixed, so that restored ARP caches stay right.
 pub const HOST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x16];
 
 /// Everything that must differ between guests restored from one snapshot.

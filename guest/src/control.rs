@@ -1,0 +1,67 @@
+//! The agent's side of [`aenv_protocol::agent`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_protocol::agent::{Init, VERSION};
+use http::StatusCode;
+use rustix::time::{ClockId, Timespec};
+use serde::Deserialize;
+
+use crate::process;
+use crate::server::{Agent, blocking};
+use crate::web::{self, HttpError, Request, Response};
+
+/// Above the 2 MiB or so of environment with which Linux will execute a program.
+const MAX_INIT_LEN: usize = 8 << 20;
+
+pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
+    let outcome = match (request.method().as_str(), request.uri().path()) {
+        ("POST", "/init") => init(&agent, request).await,
+        ("POST", "/warm") => warm(agent).await,
+        _ => Err(HttpError::no_route(&request)),
+    };
+    outcome.map_or_else(HttpError::into_response, |()| web::no_content())
+}
+
+/// Every resume waits for this, so it stays on one thread and touches no disk.
+async fn init(agent: &Agent, request: Request) -> Result<(), HttpError> {
+    let init = parse(&request.into_body().collect(MAX_INIT_LEN).await?)?;
+    if let Some(generator) = &agent.generator {
+        let now = Timespec::try_from(Duration::from_nanos(init.unix_nanos))
+            .map_err(|error| failed("read the time", error))?;
+        rustix::time::clock_settime(ClockId::Realtime, now)
+            .map_err(|error| failed("set the clock", error))?;
+        generator.reseed(init.entropy).map_err(|error| failed("reseed the kernel", error))?;
+    }
+    agent.identity.replace(init.into()).map_err(|error| failed("store the identity", error))
+}
+
+fn parse(body: &[u8]) -> Result<Init, HttpError> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    // The version comes first, since a newer request may have any shape.
+    let malformed = |error| HttpError::bad_request(format!("malformed init: {error}"));
+    let Versioned { version } = serde_json::from_slice(body).map_err(malformed)?;
+    if version > VERSION {
+        return Err(HttpError::bad_request(format!(
+            "init has version {version}, and this agent knows up to {VERSION}: rebuild the template"
+        )));
+    }
+    serde_json::from_slice(body).map_err(malformed)
+}
+
+async fn warm(agent: Arc<Agent>) -> Result<(), HttpError> {
+    // An image without bash is a valid template, with nothing to warm.
+    if let Err(error) = process::rehearse(agent).await {
+        eprintln!("aenv-guest: not warmed: {error}");
+    }
+    blocking(rustix::fs::sync).await;
+    Ok(())
+}
+
+fn failed(step: &str, error: impl std::fmt::Display) -> HttpError {
+    HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot {step}: {error}"))
+}

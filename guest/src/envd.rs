@@ -1,0 +1,90 @@
+//! The routes of envd, E2B's in-guest API, and who may call them.
+
+use std::sync::Arc;
+
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
+};
+use http::{HeaderMap, HeaderValue, StatusCode};
+
+use crate::identity::Identity;
+use crate::rpc::{client_stream, server_stream, unary};
+use crate::server::Agent;
+use crate::web::{self, HttpError, Request, Response};
+use crate::{files, filesystem, process};
+
+pub(crate) const TOKEN_HEADER: &str = "x-access-token";
+
+pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
+    let mut response = dispatch(agent, request).await.unwrap_or_else(HttpError::into_response);
+    let any = HeaderValue::from_static("*");
+    response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, any.clone());
+    response.headers_mut().insert(ACCESS_CONTROL_EXPOSE_HEADERS, any);
+    response
+}
+
+async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+    let route = (request.method().as_str(), request.uri().path());
+    if let ("GET" | "HEAD", "/health") = route {
+        return Ok(web::no_content());
+    }
+    let identity = agent.identity.get().ok_or_else(|| {
+        HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "the sandbox is not initialised yet")
+    })?;
+    match route {
+        ("OPTIONS", _) => return Ok(preflight(request.headers())),
+        // These accept a signature in place of the token.
+        ("GET" | "HEAD", "/files") => return files::get(agent, &identity, request).await,
+        ("POST", "/files") => return files::post(agent, &identity, request).await,
+        _ => check_token(&identity, request.headers())?,
+    }
+    match route {
+        ("GET", "/envs") => Ok(web::json(StatusCode::OK, &identity.env)),
+        ("POST", _) => call(agent, request).await,
+        _ => Err(HttpError::no_route(&request)),
+    }
+}
+
+async fn call(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+    Ok(match request.uri().path() {
+        "/process.Process/Start" => server_stream(agent, request, process::start).await,
+        "/process.Process/Connect" => server_stream(agent, request, process::connect).await,
+        "/process.Process/List" => unary(agent, request, process::list).await,
+        "/process.Process/SendInput" => unary(agent, request, process::send_input).await,
+        "/process.Process/StreamInput" => client_stream(agent, request, process::stream_input).await,
+        "/process.Process/CloseStdin" => unary(agent, request, process::close_stdin).await,
+        "/process.Process/SendSignal" => unary(agent, request, process::send_signal).await,
+        "/process.Process/Update" => unary(agent, request, process::update).await,
+        "/filesystem.Filesystem/Stat" => unary(agent, request, filesystem::stat).await,
+        "/filesystem.Filesystem/ListDir" => unary(agent, request, filesystem::list_dir).await,
+        "/filesystem.Filesystem/MakeDir" => unary(agent, request, filesystem::make_dir).await,
+        "/filesystem.Filesystem/Move" => unary(agent, request, filesystem::rename).await,
+        "/filesystem.Filesystem/Remove" => unary(agent, request, filesystem::remove).await,
+        "/filesystem.Filesystem/WatchDir" => server_stream(agent, request, filesystem::watch_dir).await,
+        "/filesystem.Filesystem/CreateWatcher" => unary(agent, request, filesystem::create_watcher).await,
+        "/filesystem.Filesystem/GetWatcherEvents" => unary(agent, request, filesystem::watcher_events).await,
+        "/filesystem.Filesystem/RemoveWatcher" => unary(agent, request, filesystem::remove_watcher).await,
+        _ => return Err(HttpError::no_route(&request)),
+    })
+}
+
+pub(crate) fn check_token(identity: &Identity, headers: &HeaderMap) -> Result<(), HttpError> {
+    if identity.admits(web::header(headers, TOKEN_HEADER)) {
+        return Ok(());
+    }
+    let message = "missing or wrong X-Access-Token: send the sandbox's envdAccessToken";
+    Err(HttpError::new(StatusCode::UNAUTHORIZED, message))
+}
+
+fn preflight(request: &HeaderMap) -> Response {
+    let mut response = web::no_content();
+    let headers = response.headers_mut();
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, HEAD, POST"));
+    headers.insert(ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("7200"));
+    // Echoed, because `*` does not cover `Authorization`.
+    if let Some(wanted) = request.get(ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
+    }
+    response
+}

@@ -1,0 +1,46 @@
+//! `/files`: file contents in and out, of any size, in bounded memory.
+
+mod download;
+mod multipart;
+mod query;
+mod upload;
+
+use std::sync::Arc;
+
+use http::StatusCode;
+
+use self::query::Query;
+use crate::identity::Identity;
+use crate::server::{Agent, blocking};
+use crate::web::{self, HttpError, Request, Response};
+
+/// How much of a file is in memory at a time.
+const CHUNK_LEN: usize = 256 << 10;
+
+pub(crate) async fn get(
+    agent: Arc<Agent>,
+    identity: &Identity,
+    request: Request,
+) -> Result<Response, HttpError> {
+    let query = Query::authorize(&request, identity, "read")?;
+    blocking(move || {
+        let user = agent.accounts.read()?.user(query.username.as_deref())?;
+        let path = query.path.ok_or_else(|| HttpError::bad_request("name the file with ?path="))?;
+        download::respond(&user.resolve(&path)?, request.headers())
+    })
+    .await
+}
+
+pub(crate) async fn post(
+    agent: Arc<Agent>,
+    identity: &Identity,
+    request: Request,
+) -> Result<Response, HttpError> {
+    let query = Query::authorize(&request, identity, "write")?;
+    blocking(move || {
+        let user = agent.accounts.read()?.user(query.username.as_deref())?;
+        let written = upload::receive(request, query.path.as_deref(), &user)?;
+        Ok(web::json(StatusCode::OK, &written))
+    })
+    .await
+}

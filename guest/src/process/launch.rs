@@ -1,0 +1,195 @@
+//! Turns a `Start` request into a running process. Everything here may block.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_protocol::connect::{Code, Error};
+use aenv_protocol::envd::process::process_event::data_event::Output;
+use aenv_protocol::envd::process::{ProcessConfig, ProcessInfo, Pty, StartRequest};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+use tokio::io::unix::AsyncFd;
+
+use super::child::{Channel, Process};
+use super::supervisor::Source;
+use crate::accounts::User;
+use crate::rpc::{Call, invalid};
+use crate::sys::poll;
+use crate::sys::spawn::{Launch, spawn};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec<Source>), Error> {
+    let config = request
+        .process
+        .filter(|config| !config.cmd.is_empty())
+        .ok_or_else(|| invalid("process.cmd must name the program to run"))?;
+    let (user, accounts) = call.user()?;
+    let cwd = working_directory(&user, &config)?;
+
+    let identity = call.agent.identity.get();
+    let home = user.home.to_string_lossy();
+    let mut env = BTreeMap::from([
+        ("PATH", DEFAULT_PATH),
+        ("HOME", &home),
+        ("USER", &user.name),
+        ("LOGNAME", &user.name),
+    ]);
+    let sandbox = identity.iter().flat_map(|identity| &identity.env);
+    env.extend(sandbox.chain(&config.envs).map(|(name, value)| (name.as_str(), value.as_str())));
+    let program = locate(&config.cmd, env["PATH"], &cwd)?;
+    let env = env.into_iter().map(variable).collect::<Result<Vec<_>, _>>()?;
+    let args =
+        [&config.cmd].into_iter().chain(&config.args).map(|arg| c_string(arg.as_bytes(), "an argument"));
+    let args = args.collect::<Result<Vec<_>, _>>()?;
+
+    let failed = |error| start_failure(&config.cmd, &error);
+    let terminal = request.pty.map(window).transpose()?;
+    let stdio = match terminal {
+        Some(size) => Stdio::terminal(size, &user),
+        None => Stdio::pipes(request.stdin.unwrap_or(true), &user),
+    }
+    .map_err(failed)?;
+
+    let groups: Vec<Gid> = accounts.groups_of(&user).into_iter().map(Gid::from_raw).collect();
+    let uid = Uid::from_raw(user.uid);
+    let own = rustix::process::geteuid();
+    let pid = spawn(&Launch {
+        program: &c_string(program.as_os_str().as_bytes(), "the command")?,
+        args: &args,
+        env: &env,
+        cwd: &c_string(cwd.as_os_str().as_bytes(), "cwd")?,
+        stdio: stdio.child.each_ref().map(AsFd::as_fd),
+        terminal: terminal.is_some(),
+        // An unprivileged local server can run commands as itself only.
+        credentials: (own.is_root() || own != uid).then_some((uid, Gid::from_raw(user.gid), &groups)),
+    })
+    .map_err(failed)?;
+    let pidfd = watch_exit(pid).map_err(failed)?;
+
+    let info = ProcessInfo { config: Some(config), pid: pid.as_raw_pid().cast_unsigned(), tag: request.tag };
+    Ok((Process::new(info, pidfd, stdio.input, terminal.is_some()), stdio.sources))
+}
+
+fn working_directory(user: &User, config: &ProcessConfig) -> Result<PathBuf, Error> {
+    let requested = config.cwd.as_deref().unwrap_or_default();
+    let cwd = user.resolve(requested)?;
+    if cwd.is_dir() {
+        Ok(cwd)
+    } else if requested.is_empty() {
+        // System accounts often name a home that was never made.
+        Ok("/".into())
+    } else {
+        Err(invalid(format!("cwd '{}' does not exist, or is not a directory", cwd.display())))
+    }
+}
+
+fn locate(command: &str, search: &str, cwd: &Path) -> Result<PathBuf, Error> {
+    if command.contains('/') {
+        return Ok(command.into());
+    }
+    let runs = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    search
+        .split(':')
+        .map(|directory| cwd.join(directory).join(command))
+        .find(runs)
+        .ok_or_else(|| invalid(format!("cannot start '{command}': no such program in PATH ({search})")))
+}
+
+fn variable((name, value): (&str, &str)) -> Result<CString, Error> {
+    if name.is_empty() || name.contains('=') {
+        return Err(invalid(format!("{name:?} cannot name an environment variable")));
+    }
+    c_string([name, "=", value].concat(), "an environment variable")
+}
+
+fn c_string(bytes: impl Into<Vec<u8>>, what: &str) -> Result<CString, Error> {
+    CString::new(bytes).map_err(|_| invalid(format!("{what} contains a NUL byte")))
+}
+
+fn start_failure(command: &str, error: &io::Error) -> Error {
+    let code = match error.kind() {
+        ErrorKind::NotFound
+        | ErrorKind::NotADirectory
+        | ErrorKind::PermissionDenied
+        | ErrorKind::ArgumentListTooLong => Code::InvalidArgument,
+        _ => Code::Internal,
+    };
+    Error::new(code, format!("cannot start '{command}': {error}"))
+}
+
+/// A process that cannot be watched is killed, since nobody would ever reap it.
+fn watch_exit(pid: Pid) -> io::Result<AsyncFd<OwnedFd>> {
+    let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from);
+    pidfd.and_then(poll::register).inspect_err(|_| {
+        let _ = rustix::process::kill_process(pid, Signal::KILL);
+        let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
+    })
+}
+
+pub(super) fn window(pty: Pty) -> Result<Winsize, Error> {
+    let size = pty.size.ok_or_else(|| invalid("pty.size is required"))?;
+    match (size.cols.try_into(), size.rows.try_into()) {
+        (Ok(ws_col), Ok(ws_row)) => Ok(Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 }),
+        _ => Err(invalid("a terminal has at most 65535 columns and rows")),
+    }
+}
+
+/// Both ends of a process's input and output. The user owns the child's ends, or it could not
+/// open them again as `/dev/stdout`.
+struct Stdio {
+    child: [OwnedFd; 3],
+    input: Option<Channel>,
+    sources: Vec<Source>,
+}
+
+impl Stdio {
+    fn pipes(with_stdin: bool, user: &User) -> io::Result<Self> {
+        let pipe = || -> io::Result<_> {
+            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+            fchown(&reader, Some(user.uid), None)?;
+            Ok((reader, writer))
+        };
+        let (stdin, input) = if with_stdin {
+            let (reader, writer) = pipe()?;
+            (reader, Some(channel(writer)?))
+        } else {
+            (File::open("/dev/null")?.into(), None)
+        };
+        let ((out, stdout), (err, stderr)) = (pipe()?, pipe()?);
+        let sources =
+            vec![Source::new(channel(out)?, Output::Stdout), Source::new(channel(err)?, Output::Stderr)];
+        Ok(Self { child: [stdin, stdout, stderr], input, sources })
+    }
+
+    fn terminal(size: Winsize, user: &User) -> io::Result<Self> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = rustix::pty::openpt(flags)?;
+        rustix::pty::unlockpt(&master)?;
+        rustix::termios::tcsetwinsize(&master, size)?;
+        let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+        fchown(&slave, Some(user.uid), None)?;
+        let master = channel(master)?;
+        Ok(Self {
+            child: [slave.try_clone()?, slave.try_clone()?, slave],
+            input: Some(master.clone()),
+            sources: vec![Source::new(master, Output::Pty)],
+        })
+    }
+}
+
+fn channel(fd: OwnedFd) -> io::Result<Channel> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    poll::register(fd).map(Arc::new)
+}

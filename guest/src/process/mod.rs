@@ -1,0 +1,189 @@
+//! The process service.
+//!
+//! A process belongs to the table here and to the task that supervises it, never to a connection:
+//! streams only listen to its [`output`].
+
+mod child;
+mod launch;
+mod oom;
+mod output;
+mod supervisor;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_protocol::connect::{Code, Error};
+use aenv_protocol::envd::process::process_event::{Event, KeepAlive, StartEvent};
+use aenv_protocol::envd::process::process_selector::Selector;
+use aenv_protocol::envd::process::{
+    CloseStdinRequest, CloseStdinResponse, ConnectRequest, ConnectResponse, ListRequest, ListResponse,
+    ProcessConfig, ProcessEvent, ProcessSelector, SendInputRequest, SendInputResponse, SendSignalRequest,
+    SendSignalResponse, Signal, StartRequest, StartResponse, StreamInputRequest, StreamInputResponse,
+    UpdateRequest, UpdateResponse, stream_input_request,
+};
+use futures_util::stream::{self, StreamExt};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use self::child::Process;
+use self::oom::OomLog;
+use self::output::Listener;
+use crate::rpc::{Call, Inbound, Outbound, invalid};
+use crate::server::{Agent, blocking};
+use crate::settings::Settings;
+
+/// How long after its end a process can still be connected to.
+const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+/// Ends a rehearsal that a login script holds up.
+const REHEARSAL_LIMIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Processes {
+    /// Oldest first.
+    table: Mutex<Vec<Arc<Process>>>,
+    oom: OomLog,
+    stall: Duration,
+}
+
+impl Processes {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            table: Mutex::default(),
+            oom: OomLog::open(settings.kernel_log.as_deref()),
+            stall: settings.stall,
+        }
+    }
+
+    fn insert(&self, process: Arc<Process>) {
+        let mut table = self.table.lock();
+        table.retain(|process| is_remembered(process));
+        table.push(process);
+    }
+
+    /// The newest process that matches. A live one wins over one that has ended.
+    fn find(&self, selector: Option<ProcessSelector>, or_ended: bool) -> Result<Arc<Process>, Error> {
+        let selector = selector
+            .and_then(|selector| selector.selector)
+            .ok_or_else(|| invalid("name a process by its pid or its tag"))?;
+        let table = self.table.lock();
+        let mut matches = table.iter().rev().filter(|process| match &selector {
+            Selector::Pid(pid) => process.info.pid == *pid,
+            Selector::Tag(tag) => process.info.tag.as_ref() == Some(tag),
+        });
+        let live = matches.clone().find(|process| process.output.ended_at().is_none());
+        let found = live.or_else(|| matches.find(|process| or_ended && is_remembered(process)));
+        found.cloned().ok_or_else(|| {
+            let message = match &selector {
+                Selector::Pid(pid) => format!("process with pid {pid} not found"),
+                Selector::Tag(tag) => format!("process with tag {tag} not found"),
+            };
+            Error::new(Code::NotFound, message)
+        })
+    }
+
+    fn live(&self, selector: Option<ProcessSelector>) -> Result<Arc<Process>, Error> {
+        self.find(selector, false)
+    }
+}
+
+fn is_remembered(process: &Process) -> bool {
+    process.output.ended_at().is_none_or(|ended| ended.elapsed() < REMEMBERED_FOR)
+}
+
+pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<StartResponse>, Error> {
+    // All in one closure, so that a client who hangs up cannot leave a process unsupervised.
+    blocking(move || {
+        let processes = &call.agent.processes;
+        let oom_mark = processes.oom.mark();
+        let (process, sources) = launch::launch(&call, request)?;
+        let process = Arc::new(process);
+        let listener = process.output.listen();
+        let pid = process.info.pid;
+        processes.insert(process.clone());
+        tokio::spawn(supervisor::supervise(call.agent, process, sources, call.deadline, oom_mark));
+        Ok(events(pid, listener, |event| StartResponse { event }))
+    })
+    .await
+}
+
+pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbound<ConnectResponse>, Error> {
+    let process = call.agent.processes.find(request.process, true)?;
+    Ok(events(process.info.pid, process.output.listen(), |event| ConnectResponse { event }))
+}
+
+fn events<M: 'static>(pid: u32, listener: Listener, reply: fn(Option<ProcessEvent>) -> M) -> Outbound<M> {
+    let wrap = move |event| reply(Some(ProcessEvent { event: Some(event) }));
+    let start = stream::iter([Ok(Event::Start(StartEvent { pid }))]);
+    let rest = stream::unfold(listener, async |mut listener| Some((listener.next().await?, listener)));
+    Outbound {
+        messages: start.chain(rest).map(move |event| event.map(wrap)).boxed(),
+        keepalive: wrap(Event::Keepalive(KeepAlive {})),
+    }
+}
+
+pub(crate) async fn list(call: Call, _: ListRequest) -> Result<ListResponse, Error> {
+    let table = call.agent.processes.table.lock();
+    let live = table.iter().filter(|process| process.output.ended_at().is_none());
+    Ok(ListResponse { processes: live.map(|process| process.info.clone()).collect() })
+}
+
+pub(crate) async fn send_input(call: Call, request: SendInputRequest) -> Result<SendInputResponse, Error> {
+    call.agent.processes.live(request.process)?.write(request.input).await?;
+    Ok(SendInputResponse {})
+}
+
+pub(crate) async fn stream_input(call: Call, mut inbound: Inbound) -> Result<StreamInputResponse, Error> {
+    use stream_input_request::Event;
+    let mut process = None;
+    while let Some(StreamInputRequest { event }) = inbound.next().await? {
+        match (event, &process) {
+            (Some(Event::Start(start)), _) => process = Some(call.agent.processes.live(start.process)?),
+            (Some(Event::Data(data)), Some(process)) => process.write(data.input).await?,
+            (Some(Event::Data(_)), None) => return Err(invalid("send start before data")),
+            (Some(Event::Keepalive(_)), _) => {}
+            (None, _) => return Err(invalid("a message must hold start, data or keepalive")),
+        }
+    }
+    Ok(StreamInputResponse {})
+}
+
+pub(crate) async fn close_stdin(call: Call, request: CloseStdinRequest) -> Result<CloseStdinResponse, Error> {
+    call.agent.processes.live(request.process)?.close_stdin().await?;
+    Ok(CloseStdinResponse {})
+}
+
+pub(crate) async fn send_signal(call: Call, request: SendSignalRequest) -> Result<SendSignalResponse, Error> {
+    let signal = match request.signal() {
+        Signal::Sigkill => rustix::process::Signal::KILL,
+        Signal::Sigterm => rustix::process::Signal::TERM,
+        Signal::Unspecified => return Err(invalid("signal must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
+    };
+    call.agent.processes.live(request.process)?.signal(signal)?;
+    Ok(SendSignalResponse {})
+}
+
+pub(crate) async fn update(call: Call, request: UpdateRequest) -> Result<UpdateResponse, Error> {
+    let process = call.agent.processes.live(request.process)?;
+    if let Some(pty) = request.pty {
+        process.resize(launch::window(pty)?)?;
+    }
+    Ok(UpdateResponse {})
+}
+
+/// Runs an empty command the way the SDKs run theirs, so that all it touches is in memory.
+pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
+    let call = Call { agent, username: None, deadline: Some(Instant::now() + REHEARSAL_LIMIT) };
+    let request = StartRequest {
+        process: Some(ProcessConfig {
+            cmd: "/bin/bash".into(),
+            args: ["-l", "-c", "true"].map(String::from).into(),
+            ..ProcessConfig::default()
+        }),
+        stdin: Some(false),
+        ..StartRequest::default()
+    };
+    let mut events = start(call, request).await?.messages;
+    while let Some(event) = events.next().await {
+        event?;
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! Hands one process's output to any number of listeners, in bounded memory.
+//!
+//! The process runs at the pace of its fastest listener.
+//!
+//! | A listener that | Holds up the process | Loses output |
+//! |---|---|---|
+//! | is slow, and the fastest | yes, once [`WINDOW`] behind | never |
+//! | takes nothing | for the stall limit | once [`MAX_BACKLOG`] behind |
+//! | is slower than another | never | once [`MAX_BACKLOG`] behind |
+//!
+//! A listener never sees a gap: if it loses output, its stream ends with an error.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_protocol::connect::{Code, Error};
+use aenv_protocol::envd::process::process_event::data_event::Output;
+use aenv_protocol::envd::process::process_event::{DataEvent, EndEvent, Event};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+const WINDOW: usize = 256 << 10;
+const MAX_BACKLOG: usize = 8 << 20;
+/// What a queued chunk costs besides its bytes.
+const CHUNK_OVERHEAD: usize = 96;
+
+#[derive(Default)]
+pub(super) struct Broadcast(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    /// There is output, or the end.
+    published: Notify,
+    /// A listener took output, came or left.
+    consumed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    queues: Vec<Queue>,
+    next_id: u64,
+    end: Option<(EndEvent, Instant)>,
+}
+
+struct Queue {
+    id: u64,
+    chunks: VecDeque<Output>,
+    backlog: usize,
+    /// When the listener last took a chunk, or had none to take.
+    progressed: Instant,
+}
+
+fn cost(chunk: &Output) -> usize {
+    chunk.encoded_len() + CHUNK_OVERHEAD
+}
+
+impl Broadcast {
+    /// Listens from now on.
+    pub(super) fn listen(&self) -> Listener {
+        let mut state = self.0.state.lock();
+        let id = state.next_id;
+        state.next_id += 1;
+        state.queues.push(Queue { id, chunks: VecDeque::new(), backlog: 0, progressed: Instant::now() });
+        self.0.consumed.notify_one();
+        Listener { shared: self.0.clone(), id, finished: false }
+    }
+
+    /// Waits until a listener has room for more output, or none is worth waiting for.
+    pub(super) async fn wanted(&self, stall: Duration) {
+        while let Some(until) = self.held_until(stall) {
+            let _ = timeout_at(until, self.0.consumed.notified()).await;
+        }
+    }
+
+    fn held_until(&self, stall: Duration) -> Option<Instant> {
+        let state = self.0.state.lock();
+        if state.queues.iter().any(|queue| queue.backlog < WINDOW) {
+            return None;
+        }
+        let until = state.queues.iter().map(|queue| queue.progressed + stall).max()?;
+        (until > Instant::now()).then_some(until)
+    }
+
+    pub(super) fn publish(&self, chunk: &Output) {
+        self.0.state.lock().queues.retain_mut(|queue| {
+            if queue.chunks.is_empty() {
+                queue.progressed = Instant::now();
+            }
+            queue.chunks.push_back(chunk.clone());
+            queue.backlog += cost(chunk);
+            queue.backlog <= MAX_BACKLOG
+        });
+        self.0.published.notify_waiters();
+    }
+
+    pub(super) fn finish(&self, end: EndEvent) {
+        self.0.state.lock().end = Some((end, Instant::now()));
+        self.0.published.notify_waiters();
+    }
+
+    pub(super) fn ended_at(&self) -> Option<Instant> {
+        self.0.state.lock().end.as_ref().map(|(_, at)| *at)
+    }
+
+    pub(super) async fn ended(&self) {
+        loop {
+            let published = self.0.published.notified();
+            if self.ended_at().is_some() {
+                return;
+            }
+            published.await;
+        }
+    }
+}
+
+pub(super) struct Listener {
+    shared: Arc<Shared>,
+    id: u64,
+    finished: bool,
+}
+
+impl Listener {
+    /// Data, then the end or an error, then `None`.
+    pub(super) async fn next(&mut self) -> Option<Result<Event, Error>> {
+        while !self.finished {
+            let published = self.shared.published.notified();
+            if let Some(event) = self.take() {
+                self.finished = !matches!(event, Ok(Event::Data(_)));
+                return Some(event);
+            }
+            published.await;
+        }
+        None
+    }
+
+    fn take(&self) -> Option<Result<Event, Error>> {
+        let mut state = self.shared.state.lock();
+        let Some(queue) = state.queues.iter_mut().find(|queue| queue.id == self.id) else {
+            let message = format!(
+                "this reader fell more than {} MiB behind the process, which went on without it",
+                MAX_BACKLOG >> 20
+            );
+            return Some(Err(Error::new(Code::DataLoss, message)));
+        };
+        let Some(chunk) = queue.chunks.pop_front() else {
+            return state.end.as_ref().map(|(end, _)| Ok(Event::End(end.clone())));
+        };
+        queue.backlog -= cost(&chunk);
+        queue.progressed = Instant::now();
+        self.shared.consumed.notify_one();
+        Some(Ok(Event::Data(DataEvent { output: Some(chunk) })))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.shared.state.lock().queues.retain(|queue| queue.id != self.id);
+        self.shared.consumed.notify_one();
+    }
+}

@@ -1,0 +1,139 @@
+//! The server's state, its two listeners and their connections.
+//!
+//! One thread serves every connection; whatever may block on a filesystem goes to a pool.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::accounts::AccountFiles;
+use crate::filesystem::Watchers;
+use crate::identity::IdentityCell;
+use crate::process::Processes;
+use crate::settings::Settings;
+use crate::sys::random::Generator;
+use crate::web::{Request, RequestBody, Response};
+use crate::{control, envd};
+
+/// Bounds a request's head, and what a connection buffers in each direction.
+const CONNECTION_BUFFER: usize = 256 << 10;
+
+pub(crate) struct Agent {
+    pub(crate) identity: IdentityCell,
+    pub(crate) accounts: AccountFiles,
+    pub(crate) processes: Processes,
+    pub(crate) watchers: Watchers,
+    /// Present in a guest. Elsewhere, the clock and the generator are not ours to set.
+    pub(crate) generator: Option<Generator>,
+}
+
+pub(crate) fn run(settings: &Settings) -> Result<()> {
+    if settings.in_guest {
+        // Else `ps` would call it `exe`.
+        rustix::thread::set_name(c"aenv-agent").context("cannot name the process")?;
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .enable_time()
+        // The thread that `/warm` creates is still there for a clone's first command.
+        .thread_keep_alive(Duration::from_secs(24 * 3600))
+        .build()
+        .context("cannot start the runtime")?;
+    runtime.block_on(async {
+        let generator = settings.in_guest.then(Generator::open).transpose();
+        let agent = Arc::new(Agent {
+            identity: IdentityCell::recover(settings.identity.clone()),
+            accounts: AccountFiles::new(settings.accounts.clone()),
+            processes: Processes::new(settings),
+            watchers: Watchers::default(),
+            generator: generator.context("cannot open /dev/urandom")?,
+        });
+        let bind = |address| listen(address).with_context(|| format!("cannot listen on {address}"));
+        let (envd, control) = (bind(settings.envd)?, bind(settings.control)?);
+        if !settings.in_guest {
+            println!("envd {} control {}", envd.local_addr()?, control.local_addr()?);
+        }
+        tokio::spawn(accept_envd(envd, agent.clone()));
+        loop {
+            let (mut stream, peer) = accept(&control).await;
+            if peer.ip() == settings.node {
+                let agent = agent.clone();
+                tokio::spawn(async move { serve(&mut stream, &agent, control::route).await });
+            }
+        }
+    })
+}
+
+/// Accepted sockets inherit these options, which saves system calls on each connection.
+fn listen(address: SocketAddrV4) -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    let options = SockRef::from(&socket);
+    options.set_tcp_nodelay(true)?;
+    // Finds the connections whose peer vanished without a restore.
+    options.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
+    // Behind megabytes of send buffer, a slow reader would look like a stalled one.
+    options.set_tcp_notsent_lowat(128 << 10)?;
+    socket.bind(address.into())?;
+    socket.listen(1024)
+}
+
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(connection) => return connection,
+            // Out of descriptors or memory, which passes.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+async fn accept_envd(listener: TcpListener, agent: Arc<Agent>) {
+    loop {
+        let (mut stream, _) = accept(&listener).await;
+        let replaced = agent.identity.replaced();
+        let agent = agent.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                // The peer was left behind by a restore. A reset frees its port at once.
+                () = replaced => drop(SockRef::from(&stream).set_linger(Some(Duration::ZERO))),
+                () = serve(&mut stream, &agent, envd::route) => {}
+            }
+        });
+    }
+}
+
+async fn serve<F: Future<Output = Response>>(
+    stream: &mut TcpStream,
+    agent: &Arc<Agent>,
+    route: impl Fn(Arc<Agent>, Request) -> F,
+) {
+    let service = service_fn(|request: http::Request<_>| {
+        let response = route(agent.clone(), request.map(RequestBody::new));
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    // A connection that breaks concerns only its peer, who knows.
+    let _ = http1::Builder::new()
+        .auto_date_header(false)
+        .max_buf_size(CONNECTION_BUFFER)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
+}
+
+/// Runs work that may block on a filesystem. It finishes even if its caller is dropped.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(value) => value,
+        Err(error) => std::panic::resume_unwind(error.into_panic()),
+    }
+}
