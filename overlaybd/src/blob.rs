@@ -35,9 +35,7 @@ impl Source for Vec<u8> {
     }
 
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        let bytes = usize::try_from(offset)
-            .ok()
-            .and_then(|at| self.get(at..)?.get(..buf.len()));
+        let bytes = usize::try_from(offset).ok().and_then(|at| self.get(at..)?.get(..buf.len()));
         buf.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
     }
@@ -46,10 +44,7 @@ impl Source for Vec<u8> {
 /// Opens a file or block device for reading. A FIFO is refused instead of waited on.
 pub(crate) fn open_file(path: &Path) -> Result<File, Error> {
     let open = || {
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?;
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         let kind = file.metadata()?.file_type();
         if kind.is_file() || kind.is_block_device() {
             Ok(file)
@@ -72,12 +67,7 @@ pub(crate) struct Blob {
 impl Blob {
     pub(crate) fn new(path: &Path, source: Arc<dyn Source>) -> Result<Self, Error> {
         let len = source.size().map_err(Error::open(path))?;
-        Ok(Self {
-            path: path.into(),
-            len,
-            source,
-            base: 0,
-        })
+        Ok(Self { path: path.into(), len, source, base: 0 })
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
@@ -86,32 +76,21 @@ impl Blob {
 
     /// The whole of a source whose length is known.
     pub(crate) fn sized(path: &Path, source: Arc<dyn Source>, len: u64) -> Self {
-        Self {
-            path: path.into(),
-            len,
-            source,
-            base: 0,
-        }
+        Self { path: path.into(), len, source, base: 0 }
     }
 
     pub(crate) fn narrow(self, offset: u64, len: u64) -> Result<Self, Error> {
         self.check(offset, len)?;
-        Ok(Self {
-            base: self.base + offset,
-            len,
-            ..self
-        })
+        Ok(Self { base: self.base + offset, len, ..self })
     }
 
     pub(crate) fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
         self.check(offset, buf.len() as u64)?;
         let at = self.base + offset;
         // A source that decodes another one reports that one's errors in full.
-        self.source.read_into(buf, at).map_err(|cause| {
-            cause
-                .downcast::<Error>()
-                .unwrap_or_else(Error::read(&self.path, at))
-        })
+        self.source
+            .read_into(buf, at)
+            .map_err(|cause| cause.downcast::<Error>().unwrap_or_else(Error::read(&self.path, at)))
     }
 
     pub(crate) fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N], Error> {
@@ -153,25 +132,14 @@ impl Blob {
             return Ok(());
         }
         let end = self.base + self.len;
-        Err(self.damaged(
-            offset,
-            format!("{len} bytes are needed but the data ends at {end}"),
-        ))
+        Err(self.damaged(offset, format!("{len} bytes are needed but the data ends at {end}")))
     }
 }
 
 pub(crate) fn u32_at(bytes: &[u8], at: usize) -> u32 {
-    u32::from_le_bytes(
-        *bytes[at..]
-            .first_chunk()
-            .expect("the field is inside the structure"),
-    )
+    u32::from_le_bytes(*bytes[at..].first_chunk().expect("the field is inside the structure"))
 }
 
 pub(crate) fn u64_at(bytes: &[u8], at: usize) -> u64 {
-    u64::from_le_bytes(
-        *bytes[at..]
-            .first_chunk()
-            .expect("the field is inside the structure"),
-    )
+    u64::from_le_bytes(*bytes[at..].first_chunk().expect("the field is inside the structure"))
 }

@@ -26,12 +26,7 @@ pub(crate) struct Extent {
 
 impl Extent {
     pub(crate) fn data(range: Range<u64>, position: u64) -> Self {
-        Self {
-            start: range.start,
-            end: range.end,
-            position,
-            layer: 0,
-        }
+        Self { start: range.start, end: range.end, position, layer: 0 }
     }
 
     pub(crate) fn zeroed(range: Range<u64>) -> Self {
@@ -49,17 +44,8 @@ impl Extent {
     /// The part inside `range`, which must overlap the extent.
     pub(crate) fn clip(&self, range: &Range<u64>) -> Self {
         let start = self.start.max(range.start);
-        let position = if self.is_zeroed() {
-            0
-        } else {
-            self.position + (start - self.start)
-        };
-        Self {
-            start,
-            end: self.end.min(range.end),
-            position,
-            layer: self.layer,
-        }
+        let position = if self.is_zeroed() { 0 } else { self.position + (start - self.start) };
+        Self { start, end: self.end.min(range.end), position, layer: self.layer }
     }
 
     /// Where the extent lies in a buffer that starts at `origin` on the disk.
@@ -68,11 +54,7 @@ impl Extent {
     }
 
     fn continues_into(&self, next: &Self) -> bool {
-        let position = if self.is_zeroed() {
-            0
-        } else {
-            self.position + self.len()
-        };
+        let position = if self.is_zeroed() { 0 } else { self.position + self.len() };
         self.end == next.start && next.position == position && self.layer == next.layer
     }
 }
@@ -89,10 +71,7 @@ pub(crate) fn push_joined(list: &mut Vec<Extent>, extent: Extent) {
 pub(crate) fn overlapping(list: &[Extent], range: Range<u64>) -> impl Iterator<Item = Extent> {
     let first = list.partition_point(|extent| extent.end <= range.start);
     let end = if range.is_empty() { 0 } else { range.end };
-    list[first..]
-        .iter()
-        .take_while(move |extent| extent.start < end)
-        .map(move |extent| extent.clip(&range))
+    list[first..].iter().take_while(move |extent| extent.start < end).map(move |extent| extent.clip(&range))
 }
 
 /// Lays one sorted list over another, in one pass.
@@ -148,10 +127,7 @@ impl ExtentMap {
             if old.start < new.start {
                 let head = old.clip(&(old.start..new.start));
                 if head.continues_into(&new) {
-                    new = Extent {
-                        end: new.end,
-                        ..head
-                    };
+                    new = Extent { end: new.end, ..head };
                 } else if head != old {
                     self.0.insert(head.start, head);
                 }

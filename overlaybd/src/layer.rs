@@ -20,10 +20,7 @@ impl Layer {
     }
 
     /// Like [`Layer::open`], for bytes kept elsewhere, such as a `Vec<u8>`. Errors use `name`.
-    pub fn from_source(
-        name: impl AsRef<Path>,
-        source: impl Source + 'static,
-    ) -> Result<Self, Error> {
+    pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self, Error> {
         Self::parse(Blob::new(name.as_ref(), Arc::new(source))?)
     }
 
@@ -31,11 +28,7 @@ impl Layer {
     pub fn open_unsealed(data: impl AsRef<Path>, index: impl AsRef<Path>) -> Result<Self, Error> {
         let blob = Blob::open(data.as_ref())?;
         let (header, extents) = lsmt::replay_log(&blob, &Blob::open(index.as_ref())?)?;
-        Ok(Self {
-            blob,
-            size: header.virtual_size,
-            extents: extents.to_vec(),
-        })
+        Ok(Self { blob, size: header.virtual_size, extents: extents.to_vec() })
     }
 
     /// The size of the virtual disk in bytes, or 0 if the layer leaves that to those beneath.
@@ -46,11 +39,7 @@ impl Layer {
     fn parse(blob: Blob) -> Result<Self, Error> {
         let blob = zfile::unwrap(tar::unwrap(blob)?)?;
         let (size, extents) = lsmt::read_index(&blob)?;
-        Ok(Self {
-            blob,
-            size,
-            extents,
-        })
+        Ok(Self { blob, size, extents })
     }
 }
 

@@ -36,10 +36,7 @@ pub(crate) fn check_size(path: &Path, size: u64) -> Result<(), Error> {
     if size.is_multiple_of(SECTOR) && size <= LARGEST_DISK {
         Ok(())
     } else {
-        Err(Error::Size {
-            path: path.into(),
-            size,
-        })
+        Err(Error::Size { path: path.into(), size })
     }
 }
 
@@ -59,13 +56,7 @@ impl Label {
     pub(crate) fn header(flags: u32, virtual_size: u64) -> Self {
         let mut uuid = [0; 36];
         Uuid::new_v4().hyphenated().encode_lower(&mut uuid);
-        Self {
-            flags: flags | HEADER,
-            index_position: 0,
-            records: 0,
-            virtual_size,
-            uuid,
-        }
+        Self { flags: flags | HEADER, index_position: 0, records: 0, virtual_size, uuid }
     }
 
     pub(crate) fn read(blob: &Blob, offset: u64) -> Result<Self, Error> {
@@ -79,10 +70,7 @@ impl Label {
         }
         if bytes[132] > VERSION {
             let feature = format!("LSMT version {}", bytes[132]);
-            return Err(Error::Unsupported {
-                path: blob.path.clone(),
-                feature,
-            });
+            return Err(Error::Unsupported { path: blob.path.clone(), feature });
         }
         let virtual_size = u64_at(&bytes, 48);
         if virtual_size > LARGEST_DISK {
@@ -182,22 +170,13 @@ pub(crate) fn read_index(blob: &Blob) -> Result<(u64, Vec<Extent>), Error> {
         return Err(blob.damaged(blob.len, "the file ends before its trailer"));
     }
     let at = blob.len - LABEL_LEN;
-    let Label {
-        flags,
-        index_position,
-        records,
-        virtual_size,
-        ..
-    } = Label::read(blob, at)?;
+    let Label { flags, index_position, records, virtual_size, .. } = Label::read(blob, at)?;
     if flags & KIND != DATA_FILE | SEALED {
         return Err(blob.damaged(at + 28, "the trailer is not that of a sealed layer"));
     }
     let index_end = index_position.saturating_add(records.saturating_mul(RECORD_LEN as u64));
     if index_position < LABEL_LEN || index_end > at {
-        return Err(blob.damaged(
-            at + 32,
-            "the index is not between the header and the trailer",
-        ));
+        return Err(blob.damaged(at + 32, "the index is not between the header and the trailer"));
     }
     let mut extents: Vec<Extent> = Vec::new();
     blob.read_table(index_position, records, |record, offset| {
@@ -224,10 +203,7 @@ pub(crate) fn replay_log(data: &Blob, log: &Blob) -> Result<(Label, ExtentMap), 
         return Err(data.damaged(28, "the header is not that of an upper layer"));
     }
     if log_header.flags & KIND != HEADER || log_header.uuid != header.uuid {
-        return Err(log.damaged(
-            0,
-            format!("this is not the index of {}", data.path.display()),
-        ));
+        return Err(log.damaged(0, format!("this is not the index of {}", data.path.display())));
     }
     let mut extents = ExtentMap::default();
     let records = log.len.saturating_sub(LABEL_LEN) / RECORD_LEN as u64;

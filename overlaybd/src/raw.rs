@@ -31,8 +31,7 @@ pub fn import_raw(raw: &Path, layer: &Path) -> Result<(), Error> {
             let len = CHUNK.min(next - offset);
             let chunk = &mut buffer[..in_memory(len.next_multiple_of(SECTOR))];
             let (content, padding) = chunk.split_at_mut(in_memory(len));
-            file.read_exact_at(content, offset)
-                .map_err(Error::read(raw, offset))?;
+            file.read_exact_at(content, offset).map_err(Error::read(raw, offset))?;
             padding.fill(0);
             for run in runs(chunk, offset).filter(|run| !run.zeros) {
                 writer.write(run.offset, run.bytes)?;
@@ -58,20 +57,14 @@ fn next_data(file: &File, from: u64, size: u64) -> io::Result<Option<Range<u64>>
 }
 
 pub(crate) fn export(stack: &Stack, output: &Path) -> Result<(), Error> {
-    refuse_input_as_output(
-        output,
-        stack.layers.iter().map(|layer| layer.blob.path.as_path()),
-    )?;
+    refuse_input_as_output(output, stack.layers.iter().map(|layer| layer.blob.path.as_path()))?;
     let draft = Draft::create(output)?;
     let mut buffer = vec![0; in_memory(CHUNK)];
     let mut next = 0;
     while let Some(first) = extent::overlapping(&stack.extents, next..stack.size()).next() {
         // One chunk takes in all the small extents near this one.
         let window = first.start..stack.size().min(first.start + CHUNK);
-        next = extent::overlapping(&stack.extents, window)
-            .last()
-            .unwrap_or(first)
-            .end;
+        next = extent::overlapping(&stack.extents, window).last().unwrap_or(first).end;
         let chunk = &mut buffer[..in_memory(next - first.start)];
         stack.read_at(chunk, first.start)?;
         for run in runs(chunk, first.start).filter(|run| !run.zeros) {
@@ -88,9 +81,7 @@ fn refuse_input_as_output<'a>(
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let target = identity(output);
     if target.is_some() && inputs.into_iter().any(|input| identity(input) == target) {
-        return Err(Error::create(output)(io::Error::other(
-            "it is also an input",
-        )));
+        return Err(Error::create(output)(io::Error::other("it is also an input")));
     }
     Ok(())
 }
@@ -112,15 +103,9 @@ pub(crate) fn runs(mut bytes: &[u8], mut offset: u64) -> impl Iterator<Item = Ru
         }
         let (first, others) = bytes.split_at(bytes.len().min(in_memory(BLOCK - offset % BLOCK)));
         let zeros = is_zeros(first);
-        let alike = others
-            .chunks(ZEROS.len())
-            .take_while(|block| is_zeros(block) == zeros);
+        let alike = others.chunks(ZEROS.len()).take_while(|block| is_zeros(block) == zeros);
         let (run, rest) = bytes.split_at(first.len() + alike.map(<[u8]>::len).sum::<usize>());
-        let run = Run {
-            offset,
-            bytes: run,
-            zeros,
-        };
+        let run = Run { offset, bytes: run, zeros };
         offset += run.bytes.len() as u64;
         bytes = rest;
         Some(run)

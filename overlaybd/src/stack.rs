@@ -27,15 +27,8 @@ impl Stack {
         let mut extents = extent::overlay(&self.extents, &merge(layers, self.layers.len()));
         extents.retain(|extent| !extent.is_zeroed());
         extents.shrink_to_fit();
-        let size = layers
-            .iter()
-            .map(|layer| layer.size)
-            .rfind(|&size| size != 0);
-        Self {
-            layers: [&self.layers, layers].concat(),
-            extents,
-            size: size.unwrap_or(self.size),
-        }
+        let size = layers.iter().map(|layer| layer.size).rfind(|&size| size != 0);
+        Self { layers: [&self.layers, layers].concat(), extents, size: size.unwrap_or(self.size) }
     }
 
     /// The layers, lowest first.
@@ -68,9 +61,7 @@ impl Stack {
             let place = extent.within(offset);
             buf[filled..place.start].fill(0);
             filled = place.end;
-            self.layers[extent.layer]
-                .blob
-                .read_at(&mut buf[place], extent.position)?;
+            self.layers[extent.layer].blob.read_at(&mut buf[place], extent.position)?;
         }
         buf[filled..].fill(0);
         Ok(())
@@ -81,14 +72,7 @@ impl Stack {
 fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
     match layers {
         [] => Vec::new(),
-        [only] => only
-            .extents
-            .iter()
-            .map(|&extent| Extent {
-                layer: first,
-                ..extent
-            })
-            .collect(),
+        [only] => only.extents.iter().map(|&extent| Extent { layer: first, ..extent }).collect(),
         _ => {
             let (lower, upper) = layers.split_at(layers.len() / 2);
             extent::overlay(&merge(lower, first), &merge(upper, first + lower.len()))

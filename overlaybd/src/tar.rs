@@ -27,13 +27,10 @@ pub(crate) fn unwrap(blob: Blob) -> Result<Blob, Error> {
     let second: Header = blob.read_array(2 * TAR_BLOCK)?;
     let plain_size = member_size(&blob, &second, 2 * TAR_BLOCK)?;
     let text = String::from_utf8_lossy(&pax[..in_memory(size)]);
-    let size = match text
-        .lines()
-        .find_map(|line| line.split_once(' ')?.1.strip_prefix("size="))
-    {
-        Some(digits) => digits
-            .parse()
-            .map_err(|_| blob.damaged(TAR_BLOCK, "the pax size is not a number"))?,
+    let size = match text.lines().find_map(|line| line.split_once(' ')?.1.strip_prefix("size=")) {
+        Some(digits) => {
+            digits.parse().map_err(|_| blob.damaged(TAR_BLOCK, "the pax size is not a number"))?
+        }
         None => plain_size,
     };
     blob.narrow(3 * TAR_BLOCK, size)

@@ -34,28 +34,17 @@ impl Draft {
                 .permissions(Permissions::from_mode(0o644))
                 .tempfile_in(path.parent().ok_or(io::ErrorKind::InvalidFilename)?)
         };
-        Ok(Self {
-            path: path.into(),
-            file: create().map_err(Error::create(path))?,
-        })
+        Ok(Self { path: path.into(), file: create().map_err(Error::create(path))? })
     }
 
     pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        self.file
-            .as_file()
-            .write_all_at(bytes, offset)
-            .map_err(Error::write(&self.path, offset))
+        self.file.as_file().write_all_at(bytes, offset).map_err(Error::write(&self.path, offset))
     }
 
     pub(crate) fn publish(self, len: u64) -> Result<(), Error> {
-        self.file
-            .as_file()
-            .set_len(len)
-            .map_err(Error::write(&self.path, len))?;
+        self.file.as_file().set_len(len).map_err(Error::write(&self.path, len))?;
         let renamed = self.file.persist(&self.path);
-        renamed
-            .map(drop)
-            .map_err(|failure| Error::publish(&self.path)(failure.error))
+        renamed.map(drop).map_err(|failure| Error::publish(&self.path)(failure.error))
     }
 }
 
@@ -138,12 +127,7 @@ impl LayerWriter {
         } else {
             return Ok((len > 0).then_some(offset..offset + len));
         };
-        Err(Error::Range {
-            path: self.draft.path.clone(),
-            offset,
-            len,
-            problem,
-        })
+        Err(Error::Range { path: self.draft.path.clone(), offset, len, problem })
     }
 
     fn end(&self) -> u64 {

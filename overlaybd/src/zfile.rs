@@ -74,10 +74,7 @@ fn final_label(blob: &Blob, header: &Label) -> Result<(Label, u64), Error> {
 impl ZFile {
     fn open(blob: Blob, header: &Label) -> Result<Self, Error> {
         let (label, at) = final_label(&blob, header)?;
-        let unsupported = |feature| Error::Unsupported {
-            path: blob.path.clone(),
-            feature,
-        };
+        let unsupported = |feature| Error::Unsupported { path: blob.path.clone(), feature };
         let codec = match label[76] {
             1 => Codec::Lz4,
             2 => Codec::Zstd,
@@ -114,14 +111,7 @@ impl ZFile {
         if u64_at(&label, 32) & HAS_CRCS != 0 && table_crc != u32_at(&label, 64) {
             return Err(blob.damaged(table, "the jump table fails its checksum"));
         }
-        Ok(Self {
-            blob,
-            codec,
-            block_size,
-            blocks_have_crc,
-            size,
-            starts,
-        })
+        Ok(Self { blob, codec, block_size, blocks_have_crc, size, starts })
     }
 
     fn read(&self, mut buf: &mut [u8], mut offset: u64) -> Result<(), Error> {
@@ -136,8 +126,7 @@ impl ZFile {
             self.blob.read_at(&mut stored, origin)?;
             for block in blocks {
                 let at = start_of(block);
-                let bytes =
-                    &stored[in_memory(at - origin)..in_memory(start_of(block + 1) - origin)];
+                let bytes = &stored[in_memory(at - origin)..in_memory(start_of(block + 1) - origin)];
                 let first = block * self.block_size;
                 let len = in_memory(self.block_size.min(self.size - first));
                 let skip = in_memory(offset - first);
@@ -163,9 +152,7 @@ impl ZFile {
         if self.blocks_have_crc {
             let (compressed, expected) = stored.split_at(stored.len() - 4);
             if crc(BLOCK_CRC_SEED, compressed) != u32_at(expected, 0) {
-                return Err(self
-                    .blob
-                    .damaged(at, "a compressed block fails its checksum"));
+                return Err(self.blob.damaged(at, "a compressed block fails its checksum"));
             }
             stored = compressed;
         }
@@ -174,9 +161,7 @@ impl ZFile {
             Codec::Zstd => ZSTD.with_borrow_mut(|it| it.decompress_to_buffer(stored, block).ok()),
         };
         if len != Some(block.len()) {
-            return Err(self
-                .blob
-                .damaged(at, "a block does not decompress to its size"));
+            return Err(self.blob.damaged(at, "a block does not decompress to its size"));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! It never touches its own mount or block devices: a thread that waited for its own process
 //! could not be killed, and no successor would start.
 
+use std::fmt::Display;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -44,8 +45,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
     });
     server.spawn(move |server| server.keep_supervised(supervisor))?;
     server.spawn(|server| {
-        log(fuse::serve(&server.shared.fuse, &server.devices));
-        server.stop();
+        server.stop(fuse::serve(&server.shared.fuse, &server.devices));
     })?;
     server.spawn(|server| {
         loop {
@@ -112,7 +112,7 @@ impl Server {
                     Answer::Done
                 }),
                 Call::List => Ok(Answer::Names(self.devices.names())),
-                Call::Shutdown => self.stop(),
+                Call::Shutdown => self.stop("a client asked for it"),
             },
         };
         let answer = outcome.unwrap_or_else(|error| Answer::Refused(error.to_string()));
@@ -122,9 +122,9 @@ impl Server {
         sent
     }
 
-    fn stop(&self) -> ! {
+    fn stop(&self, reason: impl Display) -> ! {
         let supervisor = self.supervisor.lock();
-        log("the daemon stops");
+        log(format_args!("the daemon stops: {reason}"));
         self.devices.close_all();
         // From here on, a client completes the clearing if this process dies.
         supervisor.send();

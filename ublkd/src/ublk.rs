@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 use std::{fs, io, thread};
 
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
@@ -125,7 +126,11 @@ fn start(control: &UblkCtrl, device: Arc<Device>) -> Result<(), UblkError> {
         match queue {
             Ok(queue) => {
                 let _ = ready.send(Ok(thread_id));
-                serve(&queue, &mut buffers, &device);
+                // libublk also gives up when its wait is interrupted, as by SIGSTOP.
+                while !queue.is_stopping() {
+                    serve(&queue, &mut buffers, &device);
+                    thread::sleep(Duration::from_millis(1));
+                }
             }
             Err(error) => drop(ready.send(Err(error))),
         }
@@ -162,7 +167,6 @@ fn forgo_partition_scan() {
     }
 }
 
-/// Returns when the device is stopped.
 fn serve(queue: &UblkQueue, buffers: &mut [IoBuf<u8>], device: &Device) {
     queue.wait_and_handle_io(|queue, tag, _| {
         let buffer = buffers[usize::from(tag)].as_mut_slice();

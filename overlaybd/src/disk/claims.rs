@@ -45,26 +45,15 @@ impl Claims {
         let mut queue = self.queue.lock();
         let ticket = queue.next_ticket;
         queue.next_ticket += 1;
-        queue.requests.push(Request {
-            ticket,
-            blocks: blocks.clone(),
-            access,
-        });
+        queue.requests.push(Request { ticket, blocks: blocks.clone(), access });
         self.released.wait_while(&mut queue, |queue| {
-            queue
-                .requests
-                .iter()
-                .take_while(|other| other.ticket != ticket)
-                .any(|other| {
-                    (access == Access::Exclusive || other.access == Access::Exclusive)
-                        && other.blocks.start < blocks.end
-                        && blocks.start < other.blocks.end
-                })
+            queue.requests.iter().take_while(|other| other.ticket != ticket).any(|other| {
+                (access == Access::Exclusive || other.access == Access::Exclusive)
+                    && other.blocks.start < blocks.end
+                    && blocks.start < other.blocks.end
+            })
         });
-        Claim {
-            claims: self,
-            ticket,
-        }
+        Claim { claims: self, ticket }
     }
 
     pub(super) fn claim_all(&self) -> Claim<'_> {
@@ -74,11 +63,7 @@ impl Claims {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        self.claims
-            .queue
-            .lock()
-            .requests
-            .retain(|request| request.ticket != self.ticket);
+        self.claims.queue.lock().requests.retain(|request| request.ticket != self.ticket);
         self.claims.released.notify_all();
     }
 }

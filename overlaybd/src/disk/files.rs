@@ -43,46 +43,31 @@ fn suffixed(path: &Path, suffix: &str) -> PathBuf {
 
 fn remove(path: &Path) -> Result<(), Error> {
     match fs::remove_file(path) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::Remove {
-            path: path.into(),
-            cause,
-        }),
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::Remove { path: path.into(), cause })
+        }
         _ => Ok(()),
     }
 }
 
 fn create(path: &Path, content: &[u8]) -> Result<File, Error> {
     remove(path)?;
-    let file = File::options()
-        .read(true)
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path);
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
     let file = file.map_err(Error::create(path))?;
-    file.write_all_at(content, 0)
-        .map_err(Error::write(path, 0))?;
+    file.write_all_at(content, 0).map_err(Error::write(path, 0))?;
     Ok(file)
 }
 
 fn encode_log(header: &Label, extents: &[Extent]) -> Vec<u8> {
     let flags = header.flags & !lsmt::DATA_FILE;
-    let mut log = Label {
-        flags,
-        index_position: LABEL_LEN,
-        ..*header
-    }
-    .encode();
+    let mut log = Label { flags, index_position: LABEL_LEN, ..*header }.encode();
     log.extend_from_slice(&lsmt::encode_records(extents));
     log
 }
 
 impl Paths {
     pub(super) fn new(data: &Path) -> Self {
-        Self {
-            data: data.into(),
-            log: suffixed(data, ".index"),
-        }
+        Self { data: data.into(), log: suffixed(data, ".index") }
     }
 
     fn successor(&self) -> Self {
@@ -91,13 +76,8 @@ impl Paths {
 
     pub(super) fn create(&self, size: u64) -> Result<Files, Error> {
         let header = Label::header(lsmt::DATA_FILE | lsmt::HYBRID, size);
-        let files = create(&self.log, &encode_log(&header, &[])).and_then(|log| {
-            Ok(Files {
-                data: Arc::new(create(&self.data, &header.encode())?),
-                log,
-                header,
-            })
-        });
+        let files = create(&self.log, &encode_log(&header, &[]))
+            .and_then(|log| Ok(Files { data: Arc::new(create(&self.data, &header.encode())?), log, header }));
         files.inspect_err(|_| drop(self.remove_pair()))
     }
 
@@ -111,18 +91,13 @@ impl Paths {
         let (header, extents) = lsmt::replay_log(&data_blob, &log_blob)?;
         if header.flags & lsmt::HYBRID == 0 {
             let feature = "an append-only upper layer for writing".into();
-            return Err(Error::Unsupported {
-                path: self.data.clone(),
-                feature,
-            });
+            return Err(Error::Unsupported { path: self.data.clone(), feature });
         }
-        let layout = Layout::rebuild(extents).ok_or_else(|| {
-            log_blob.damaged(LABEL_LEN, "the records disagree on a block's place")
-        })?;
+        let layout = Layout::rebuild(extents)
+            .ok_or_else(|| log_blob.damaged(LABEL_LEN, "the records disagree on a block's place"))?;
         // A torn record is cut off: a later record past it would make it look whole.
         let log_end = log_blob.len - log_blob.len % RECORD_LEN as u64;
-        log.set_len(log_end)
-            .map_err(Error::write(&self.log, log_end))?;
+        log.set_len(log_end).map_err(Error::write(&self.log, log_end))?;
         Ok((Files { data, log, header }, layout, log_end))
     }
 
@@ -142,12 +117,10 @@ impl Paths {
         let len = data_end + ending.len() as u64;
         let finished = files.data.write_all_at(&ending, data_end);
         let finished = finished.and_then(|()| files.data.set_len(len));
-        let sealed = finished
-            .map_err(Error::write(&self.data, data_end))
-            .and_then(|()| {
-                renameat_with(CWD, &self.data, CWD, layer, RenameFlags::NOREPLACE)
-                    .map_err(|errno| Error::publish(layer)(errno.into()))
-            });
+        let sealed = finished.map_err(Error::write(&self.data, data_end)).and_then(|()| {
+            renameat_with(CWD, &self.data, CWD, layer, RenameFlags::NOREPLACE)
+                .map_err(|errno| Error::publish(layer)(errno.into()))
+        });
         if let Err(error) = sealed {
             // These only give space back: neither leftover affects the disk.
             let _ = files.data.set_len(data_end);
@@ -167,16 +140,9 @@ impl Paths {
         let content = encode_log(&files.header, extents);
         let replaced = create(&draft, &content).and_then(|log| {
             fs::rename(&draft, &self.log).map_err(Error::publish(&self.log))?;
-            Ok(Files {
-                data: files.data.clone(),
-                log,
-                header: files.header,
-            })
+            Ok(Files { data: files.data.clone(), log, header: files.header })
         });
-        Ok((
-            replaced.inspect_err(|_| drop(remove(&draft)))?,
-            content.len() as u64,
-        ))
+        Ok((replaced.inspect_err(|_| drop(remove(&draft)))?, content.len() as u64))
     }
 
     pub(super) fn remove(&self) -> Result<(), Error> {

@@ -35,26 +35,15 @@ fn whole_blocks(range: &Range<u64>) -> Range<u64> {
 
 impl Layout {
     pub(super) fn new() -> Self {
-        Self {
-            extents: ExtentMap::default(),
-            free: BTreeMap::new(),
-            end: LABEL_LEN,
-        }
+        Self { extents: ExtentMap::default(), free: BTreeMap::new(), end: LABEL_LEN }
     }
 
     /// Finds the free space around replayed extents. `None` if they break the rule of homes.
     pub(super) fn rebuild(extents: ExtentMap) -> Option<Self> {
-        let mut layout = Self {
-            extents,
-            ..Self::new()
-        };
+        let mut layout = Self { extents, ..Self::new() };
         let everything = 0..u64::MAX - BLOCK;
         let mut previous: Option<Extent> = None;
-        for data in layout
-            .extents
-            .overlapping(everything.clone())
-            .filter(|it| !it.is_zeroed())
-        {
+        for data in layout.extents.overlapping(everything.clone()).filter(|it| !it.is_zeroed()) {
             let shift = |extent: Extent| extent.position.wrapping_sub(extent.start);
             let neighbour = previous.filter(|it| (it.end - 1) / BLOCK == data.start / BLOCK);
             if shift(data) % BLOCK != 0 || neighbour.is_some_and(|it| shift(it) != shift(data)) {
@@ -83,11 +72,7 @@ impl Layout {
     /// The homes of the blocks that `range` touches, in order.
     pub(super) fn homes(&self, range: &Range<u64>) -> Vec<Extent> {
         let mut homes: Vec<Extent> = Vec::new();
-        for data in self
-            .extents
-            .overlapping(whole_blocks(range))
-            .filter(|it| !it.is_zeroed())
-        {
+        for data in self.extents.overlapping(whole_blocks(range)).filter(|it| !it.is_zeroed()) {
             let blocks = whole_blocks(&(data.start..data.end));
             let home = Extent::data(blocks, data.position - data.start % BLOCK);
             match homes.last_mut() {
@@ -100,17 +85,10 @@ impl Layout {
 
     /// Gives every block of `range` a home. The index is unchanged until the write is recorded.
     pub(super) fn place(&mut self, range: &Range<u64>) -> Placement {
-        let present = self
-            .extents
-            .overlapping(range.clone())
-            .filter(|it| !it.is_zeroed());
+        let present = self.extents.overlapping(range.clone()).filter(|it| !it.is_zeroed());
         let present: Vec<Extent> = present.collect();
         if present.iter().map(Extent::len).sum::<u64>() == range.end - range.start {
-            return Placement {
-                pieces: present,
-                fresh: Vec::new(),
-                in_place: true,
-            };
+            return Placement { pieces: present, fresh: Vec::new(), in_place: true };
         }
         let mut placement = Placement::default();
         let blocks = whole_blocks(range);

@@ -59,13 +59,7 @@ struct State {
 
 impl State {
     fn new(files: Files, lowers: Arc<Stack>, layout: Layout, log_end: u64) -> Self {
-        Self {
-            files: Arc::new(files),
-            lowers,
-            layout,
-            log_end,
-            log_base: LABEL_LEN,
-        }
+        Self { files: Arc::new(files), lowers, layout, log_end, log_base: LABEL_LEN }
     }
 
     fn log_is_bloated(&self) -> bool {
@@ -81,10 +75,7 @@ impl Disk {
         lsmt::check_size(upper, size)?;
         let paths = Paths::new(upper);
         let files = paths.create(size)?;
-        Ok(Self::new(
-            paths,
-            State::new(files, lowers, Layout::new(), LABEL_LEN),
-        ))
+        Ok(Self::new(paths, State::new(files, lowers, Layout::new(), LABEL_LEN)))
     }
 
     /// Continues with the upper layer of a process that ended, however it did. If a seal was
@@ -102,13 +93,7 @@ impl Disk {
 
     fn new(paths: Paths, state: State) -> Self {
         let size = state.files.header.virtual_size;
-        Self {
-            paths,
-            size,
-            claims: Claims::default(),
-            state: state.into(),
-            dirty: 0.into(),
-        }
+        Self { paths, size, claims: Claims::default(), state: state.into(), dirty: 0.into() }
     }
 
     /// The size in bytes.
@@ -164,14 +149,8 @@ impl Disk {
     /// Waits until what was written is on the host's disk, and reports it if that failed.
     pub fn flush(&self) -> Result<(), Error> {
         let files = self.state.lock().files.clone();
-        for (file, path) in [
-            (&*files.data, &self.paths.data),
-            (&files.log, &self.paths.log),
-        ] {
-            file.sync_data().map_err(|cause| Error::Flush {
-                path: path.clone(),
-                cause,
-            })?;
+        for (file, path) in [(&*files.data, &self.paths.data), (&files.log, &self.paths.log)] {
+            file.sync_data().map_err(|cause| Error::Flush { path: path.clone(), cause })?;
         }
         Ok(())
     }
@@ -201,11 +180,7 @@ impl Disk {
 
         let (fresh, len) = self.paths.seal(&files, &extents, data_end, layer)?;
         let blob = Blob::sized(layer, files.data.clone(), len);
-        let lowers = lowers.with_layers(&[Arc::new(Layer {
-            blob,
-            size: self.size,
-            extents,
-        })]);
+        let lowers = lowers.with_layers(&[Arc::new(Layer { blob, size: self.size, extents })]);
         let lowers = Arc::new(lowers);
         *self.state.lock() = State::new(fresh, lowers.clone(), Layout::new(), LABEL_LEN);
         Ok(lowers)
@@ -214,12 +189,7 @@ impl Disk {
     fn check(&self, offset: u64, len: u64) -> Result<Option<Range<u64>>, Error> {
         if offset.saturating_add(len) > self.size {
             let problem = "the range ends past the end of the disk";
-            return Err(Error::Range {
-                path: self.paths.data.clone(),
-                offset,
-                len,
-                problem,
-            });
+            return Err(Error::Range { path: self.paths.data.clone(), offset, len, problem });
         }
         Ok((len > 0).then_some(offset..offset + len))
     }
@@ -276,9 +246,7 @@ impl Disk {
         drop(state);
 
         let mut outcome = placement.pieces.iter().try_for_each(|piece| {
-            let written = files
-                .data
-                .write_all_at(&data[piece.within(offset)], piece.position);
+            let written = files.data.write_all_at(&data[piece.within(offset)], piece.position);
             written.map_err(Error::write(&self.paths.data, piece.position))
         });
         if outcome.is_ok() && !placement.in_place {
@@ -316,10 +284,7 @@ impl Disk {
         let mut written = 0;
         let mut outcome = Ok(());
         while written < records.len() && outcome.is_ok() {
-            match files
-                .log
-                .write_at(&records[written..], slot + written as u64)
-            {
+            match files.log.write_at(&records[written..], slot + written as u64) {
                 Ok(0) => outcome = Err(io::ErrorKind::WriteZero.into()),
                 Ok(count) => written += count,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
@@ -329,10 +294,7 @@ impl Disk {
         let mut state = self.state.lock();
         for record in records[..written].as_chunks().0 {
             let extent = lsmt::decode_record(record, self.size, u64::MAX);
-            state
-                .layout
-                .extents
-                .insert(extent.expect("the record was just encoded"));
+            state.layout.extents.insert(extent.expect("the record was just encoded"));
         }
         outcome.map_err(Error::write(&self.paths.log, slot))
     }

@@ -29,8 +29,9 @@ use crate::log::log;
 const LONGEST_TRANSFER: u32 = 512 << 10;
 const MOST_PAGES: u16 = 256;
 const BUFFER_LEN: usize = LONGEST_TRANSFER as usize + 4096;
-/// How much a fault on a memory file brings in.
-const READ_AHEAD: u32 = 128 << 10;
+/// How much a fault on a memory file brings in: as much as the kernel maps around one fault.
+/// With scattered faults, a larger window costs more in copying than it saves in round trips.
+const READ_AHEAD: u32 = 64 << 10;
 /// Faults count as background requests, which the kernel would limit to 12 for all VMs together.
 const MOST_BACKGROUND_REQUESTS: u16 = 4096;
 
