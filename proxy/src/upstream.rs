@@ -1,0 +1,167 @@
+//! Carrying requests to one VM. Bodies stream both ways, and upgrades become tunnels.
+
+use std::{io, sync::Arc, time::Duration};
+
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, Version, header};
+use hyper::{body::Incoming, upgrade::OnUpgrade};
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Refusal,
+    connection::Connector,
+    route::{PORT_HEADERS, SANDBOX_HEADERS},
+};
+
+const IDLE_CONNECTIONS: usize = 8;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const HOP_BY_HOP: [&str; 6] =
+    ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
+
+/// The way to one VM. Its connections are its own, so a request never reaches another.
+pub struct Upstream {
+    client: Client<Connector, Incoming>,
+    gone: CancellationToken,
+}
+
+impl Upstream {
+    /// `dial` connects to a port of the VM. Once `gone` is cancelled, every request and stream fails.
+    pub fn new<F>(dial: impl Fn(u16) -> F + Send + Sync + 'static, gone: CancellationToken) -> Self
+    where
+        F: Future<Output = io::Result<TcpStream>> + Send + 'static,
+    {
+        let connector = Connector { dial: Arc::new(move |port| Box::pin(dial(port))), gone: gone.clone() };
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            .build(connector);
+        Self { client, gone }
+    }
+
+    /// Sends a request to `port`, and returns as soon as the answer's head arrives.
+    pub async fn forward(
+        &self,
+        port: u16,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let uri =
+            Uri::builder().scheme("http").authority(format!("localhost:{port}")).path_and_query(path).build();
+        *request.uri_mut() = uri.map_err(|_| Refusal::BadRoute("the request's path is malformed"))?;
+        *request.version_mut() = Version::HTTP_11;
+        let upgrade =
+            request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
+        strip_hop_by_hop(request.headers_mut(), upgrade.is_some());
+        for name in SANDBOX_HEADERS.into_iter().chain(PORT_HEADERS) {
+            request.headers_mut().remove(name);
+        }
+
+        let mut response = self.client.request(request).await.map_err(|error| {
+            if self.gone.is_cancelled() {
+                Refusal::NotFound
+            } else if error.is_connect() {
+                Refusal::PortClosed
+            } else {
+                Refusal::NoAnswer
+            }
+        })?;
+        let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        strip_hop_by_hop(response.headers_mut(), upgrade.is_some());
+        if let Some(client) = upgrade {
+            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response)));
+        }
+        Ok(response)
+    }
+}
+
+fn strip_hop_by_hop(headers: &mut HeaderMap, upgrading: bool) {
+    let protocol = headers.get(header::UPGRADE).filter(|_| upgrading).cloned();
+    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed: Vec<_> =
+        listed.flat_map(|value| value.split(',')).map(|name| name.trim().to_owned()).collect();
+    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+    if let Some(protocol) = protocol {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(header::UPGRADE, protocol);
+    }
+}
+
+async fn tunnel(client: OnUpgrade, guest: OnUpgrade) {
+    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+        // Either side's error closes both, which is all that the other side can be told.
+        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// Sends `request` through a proxy. Returns the client's end, the guest's end and the VM's token.
+    async fn through_proxy(request: &str) -> (TcpStream, TcpStream, CancellationToken) {
+        let guest = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let front = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = guest.local_addr().unwrap().port();
+        let gone = CancellationToken::new();
+        let upstream = Arc::new(Upstream::new(|port| TcpStream::connect(("127.0.0.1", port)), gone.clone()));
+        let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
+        let service = hyper::service::service_fn(move |request| {
+            let upstream = upstream.clone();
+            async move { upstream.forward(port, request).await }
+        });
+        let io = TokioIo::new(front.accept().await.unwrap().0);
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new().serve_connection(io, service).with_upgrades(),
+        );
+        client.write_all(request.as_bytes()).await.unwrap();
+        (client, guest.accept().await.unwrap().0, gone)
+    }
+
+    async fn read_until(stream: &mut TcpStream, end: &str) -> String {
+        let mut text = String::new();
+        while !text.ends_with(end) {
+            text.push(stream.read_u8().await.unwrap().into());
+        }
+        text
+    }
+
+    #[tokio::test]
+    async fn stream_is_aborted_and_not_ended_when_the_vm_is_gone() {
+        let request = "GET /a//b?c=%2F HTTP/1.1\r\nhost: h\r\ne2b-sandbox-id: x\r\n\r\n";
+        let (mut client, mut guest, gone) = through_proxy(request).await;
+        assert_eq!(read_until(&mut guest, "\r\n\r\n").await, "GET /a//b?c=%2F HTTP/1.1\r\nhost: h\r\n\r\n");
+        guest
+            .write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nfirst\r\n")
+            .await
+            .unwrap();
+        read_until(&mut client, "first\r\n").await;
+        gone.cancel();
+        let mut rest = Vec::new();
+        client.read_to_end(&mut rest).await.unwrap();
+        assert_eq!(rest, b"", "a closing chunk would tell the client that all went well");
+    }
+
+    #[tokio::test]
+    async fn upgrade_becomes_a_tunnel() {
+        let headers = "connection: Upgrade\r\nupgrade: websocket\r\n\r\n";
+        let (mut client, mut guest, _gone) =
+            through_proxy(&format!("GET / HTTP/1.1\r\nhost: h\r\n{headers}")).await;
+        assert!(read_until(&mut guest, "\r\n\r\n").await.contains("upgrade: websocket"));
+        guest.write_all(format!("HTTP/1.1 101 Switching Protocols\r\n{headers}").as_bytes()).await.unwrap();
+        assert!(read_until(&mut client, "\r\n\r\n").await.starts_with("HTTP/1.1 101"));
+        client.write_all(b"ping").await.unwrap();
+        assert_eq!(read_until(&mut guest, "ping").await, "ping");
+    }
+}
