@@ -2,6 +2,7 @@
 
 mod client;
 mod layer;
+mod serve;
 mod setup;
 
 use std::io::{self, ErrorKind};
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Fetch the guest kernel and build the root filesystem of `base`
     Setup,
+    /// Run a node
+    Serve(serve::ServeArgs),
     #[command(flatten)]
     Client(client::Command),
     /// Work on overlaybd layer files
@@ -55,6 +58,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     let config = || Config::load(cli.config.as_deref());
     match cli.command {
         Command::Setup => setup::run(config()?.deps_path())?,
+        Command::Serve(args) => serve::run(&args, config()?)?,
         Command::Client(command) => return client::run(command),
         Command::Layer(command) => layer::run(command)?,
         Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,

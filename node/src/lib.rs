@@ -1,1 +1,24 @@
-//! The `aenv-node` crate.
+//! One host. Data flows one way:
+//!
+//! ```text
+//! api ----commands----> engine ----owed steps----> executor ----> VMMs, block daemon, agents
+//!  ^                    |  ^                           |
+//!  +--durable state-----+  +---------reports-----------+
+//! ```
+//!
+//! The `api` parses and renders, the `engine` owns the state and the journal, and the `executor`
+//! touches the world. The rules are in none of them, but in `aenv_statemachine`.
+
+mod api;
+mod base;
+mod config;
+mod engine;
+mod executor;
+mod history;
+mod home;
+mod secrets;
+mod serve;
+mod takeover;
+
+pub use config::{Config, ConfigError};
+pub use serve::{Node, ServeError};

@@ -1,0 +1,53 @@
+//! `aenv serve`: runs a node.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    net::SocketAddr,
+    path::Path,
+    process::Command,
+};
+
+use aenv_node::{Config, Node};
+use anyhow::Result;
+
+/// The agent that guests boot into, as a static binary.
+static AGENT: &[u8] = include_bytes!(env!("AENV_GUEST_AGENT"));
+
+#[derive(clap::Args)]
+pub(crate) struct ServeArgs {
+    /// The address of the API and the proxy
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000")]
+    listen: SocketAddr,
+    /// Replace the node that runs in this home, keeping its sandboxes and its socket
+    #[arg(long)]
+    takeover: bool,
+}
+
+pub(crate) fn run(args: &ServeArgs, config: Config) -> Result<()> {
+    // A log that cannot be written, as on a full disk, is no reason to stop.
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
+    log.with_ansi(io::stderr().is_terminal()).with_target(false).init();
+    // Half a node would leave operations hanging. A crash loses nothing: the next node replays.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result =
+        runtime.block_on(Node::new(config, AGENT, block_daemon).takeover(args.takeover).serve(args.listen));
+    // A step that was cut short may be blocked on a VMM.
+    runtime.shutdown_background();
+    Ok(result?)
+}
+
+fn block_daemon(dir: &Path) -> Command {
+    // After an upgrade has replaced the file, only the kernel's link leads to this release.
+    let program =
+        env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+    let mut command = Command::new(program);
+    command.arg("block-daemon").arg(dir).env_remove("AENV_API_KEY").env_remove("AENV_CONFIG_PATH");
+    command
+}

@@ -1,0 +1,101 @@
+//! Errors as E2B's clients expect them.
+//!
+//! The SDKs repeat a request, even a POST, after 429 and 502 to 504. So those statuses are given
+//! only when nothing was done, and every other failure of ours says not to retry.
+
+use aenv_journal::AppendError;
+use aenv_protocol::rest::ErrorBody;
+use aenv_statemachine::{Failure, FailureKind, Refusal};
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use http::{HeaderValue, StatusCode, header};
+
+use crate::engine::EngineError;
+
+/// Messages quote what the client sent, which can be as long as a body.
+const LONGEST_MESSAGE: usize = 1000;
+
+#[derive(Debug)]
+pub(super) struct ApiError {
+    status: StatusCode,
+    message: String,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub(super) fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string().chars().take(LONGEST_MESSAGE).collect(), code: None }
+    }
+
+    pub(super) fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(super) fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub(super) fn not_ready(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub(super) fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message).coded("internal_server_error")
+    }
+
+    fn coded(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub(super) fn body(self) -> ErrorBody {
+        ErrorBody {
+            code: self.status.as_u16(),
+            message: self.message,
+            error_code: self.code.map(String::from),
+        }
+    }
+}
+
+impl From<EngineError> for ApiError {
+    fn from(error: EngineError) -> Self {
+        match &error {
+            EngineError::Refused(Refusal::NoSandbox(_) | Refusal::NoSnapshot(_)) => Self::not_found(error),
+            EngineError::Refused(Refusal::ForeignSnapshot(_) | Refusal::BuiltIn(_)) => Self::invalid(error),
+            EngineError::Refused(Refusal::KeyMismatch) => {
+                Self::new(StatusCode::CONFLICT, error).coded("idempotency_request_mismatch")
+            }
+            EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
+            EngineError::Journal(cause) if matches!(**cause, AppendError::Full) => {
+                Self::new(StatusCode::INSUFFICIENT_STORAGE, error)
+            }
+            EngineError::Journal(_) | EngineError::Stopped => Self::internal(error),
+        }
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(Failure { kind, message }: Failure) -> Self {
+        match kind {
+            FailureKind::DiskFull => Self::new(StatusCode::INSUFFICIENT_STORAGE, message),
+            FailureKind::Incompatible => {
+                Self::new(StatusCode::CONFLICT, message).coded("sandbox_no_compatible_node")
+            }
+            _ => Self::internal(message),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let status = self.status;
+        let mut response = (status, Json(self.body())).into_response();
+        if status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        } else if status.is_server_error() {
+            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        }
+        response
+    }
+}

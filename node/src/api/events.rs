@@ -1,0 +1,85 @@
+//! History over HTTP: one sandbox's events, and the node's as a stream.
+
+use std::sync::Arc;
+
+use aenv_journal::{Entries, Lsn, ReadError};
+use aenv_statemachine::Record;
+use axum::{
+    Json,
+    extract::State,
+    response::{
+        IntoResponse, Sse,
+        sse::{Event, KeepAlive},
+    },
+};
+use futures_util::{StreamExt, stream};
+use http::{HeaderMap, StatusCode};
+use serde_json::Value;
+
+use super::{
+    Api, ApiError, Shared,
+    input::{Id, Query, no_sandbox},
+};
+use crate::{executor::blocking, history::HistoryError};
+
+const BATCH: u64 = 256;
+
+pub(super) async fn of_sandbox(
+    State(api): Shared,
+    Id(id): Id,
+    query: Query,
+) -> Result<Json<Vec<Value>>, ApiError> {
+    query.finish()?;
+    let durable = *api.engine.committed().borrow();
+    let events = blocking(move || api.history.of(id, durable)).await.map_err(ApiError::internal)?;
+    if events.is_empty() {
+        return Err(no_sandbox(id));
+    }
+    Ok(Json(events.iter().map(|(lsn, record)| aenv_replay::describe(*lsn, record)).collect()))
+}
+
+/// Every durable event after `Last-Event-ID`, or from now on. An event's ID is its position.
+pub(super) async fn stream(
+    State(api): Shared,
+    headers: HeaderMap,
+    query: Query,
+) -> Result<impl IntoResponse, ApiError> {
+    query.finish()?;
+    let durable = *api.engine.committed().borrow();
+    let seen =
+        headers.get("last-event-id").map_or(Some(durable), |id| id.to_str().ok()?.parse().ok().map(Lsn));
+    let seen = seen
+        .filter(|seen| *seen <= durable)
+        .ok_or_else(|| ApiError::invalid(format!("Last-Event-ID must be a position from 0 to {durable}")))?;
+    let opener = api.clone();
+    let entries =
+        blocking(move || opener.history.follow(seen.next())).await.map_err(|error| match error {
+            ReadError::Missing(_) => ApiError::new(StatusCode::GONE, error),
+            _ => ApiError::internal(error),
+        })?;
+    let closing = api.closing.clone().cancelled_owned();
+    let batches = stream::unfold((api, entries, seen), next_batch);
+    Ok(Sse::new(batches.flat_map(stream::iter).take_until(closing)).keep_alive(KeepAlive::default()))
+}
+
+type Follower = (Arc<Api>, Entries, Lsn);
+
+async fn next_batch(
+    (api, mut entries, seen): Follower,
+) -> Option<(Vec<Result<Event, HistoryError>>, Follower)> {
+    let durable = *api.engine.committed().wait_for(|durable| *durable > seen).await.ok()?;
+    let last = durable.min(Lsn(seen.0 + BATCH));
+    let read = move || {
+        let events: Vec<_> =
+            (seen.0..last.0).map_while(|_| entries.next()).map(|entry| event(&entry?)).collect();
+        (events, entries)
+    };
+    let (events, entries) = blocking(read).await;
+    // After an error nothing more is read, and the client resumes from the last ID that it has.
+    (!events.is_empty()).then_some((events, (api, entries, last)))
+}
+
+fn event(entry: &aenv_journal::Entry) -> Result<Event, HistoryError> {
+    let data = aenv_replay::describe(entry.lsn, &Record::decode(&entry.payload)?);
+    Ok(Event::default().id(entry.lsn.to_string()).data(data.to_string()))
+}

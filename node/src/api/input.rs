@@ -1,0 +1,193 @@
+//! Reading a request: who sent it, and its path, query and body, each within its limits.
+
+use std::{collections::BTreeMap, net::SocketAddr, ops::RangeInclusive, sync::Arc, time::Duration};
+
+use aenv_protocol::rest::Other;
+use aenv_statemachine::{Actor, Command, Idempotency, Outcome, SandboxId, Seconds};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use http::{StatusCode, request::Parts};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Api, ApiError};
+
+const LARGEST_BODY: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const LARGEST_PAGE: usize = 100;
+/// The name under which the node's one API key appears in the journal.
+const KEY_NAME: &str = "default";
+
+/// The client's address, which the server adds to every request.
+#[derive(Clone, Copy)]
+pub(super) struct Peer(pub(super) SocketAddr);
+
+/// A client that has shown the API key.
+pub(super) struct Caller {
+    pub(super) api: Arc<Api>,
+    pub(super) actor: Actor,
+    path: String,
+    idempotency_key: Option<Vec<u8>>,
+}
+
+impl FromRequestParts<Arc<Api>> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
+        let refuse = |message| Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
+        match parts.headers.get("x-api-key") {
+            None => return refuse("the request has no X-API-Key header"),
+            Some(key) if !api.secrets.is_api_key(key.as_bytes()) => return refuse("the API key is wrong"),
+            Some(_) => {}
+        }
+        let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
+        Ok(Self {
+            api: api.clone(),
+            actor: Actor::Client { key: KEY_NAME.into(), peer },
+            path: parts.uri.path().into(),
+            idempotency_key: parts.headers.get("idempotency-key").map(|key| key.as_bytes().into()),
+        })
+    }
+}
+
+impl Caller {
+    /// Submits a command and waits for its outcome, of which a failure is an error.
+    pub(super) async fn submit(&self, command: Command) -> Result<Outcome, ApiError> {
+        match self.api.engine.submit(self.actor.clone(), command).await? {
+            Outcome::Failed(failure) => Err(failure.into()),
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// The request's `Idempotency-Key`, bound to its path and to the meaning of its body.
+    pub(super) fn idempotency(&self, body: &impl Serialize) -> Result<Option<Idempotency>, ApiError> {
+        let Some(key) = &self.idempotency_key else { return Ok(None) };
+        if !(1..=255).contains(&key.len()) || !key.iter().all(u8::is_ascii_graphic) {
+            return Err(ApiError::invalid("Idempotency-Key must be 1 to 255 printable ASCII characters"));
+        }
+        let request = serde_json::to_vec(&(&self.path, body)).map_err(ApiError::internal)?;
+        let fingerprint = self.api.secrets.fingerprint(&request);
+        Ok(Some(Idempotency { key: String::from_utf8_lossy(key).into(), fingerprint }))
+    }
+
+    /// A lifetime from `least` seconds up to the node's maximum.
+    pub(super) fn timeout(&self, given: Option<i64>, default: u32, least: u32) -> Result<Seconds, ApiError> {
+        let most = self.api.limits.max_sandbox_timeout_secs;
+        within("timeout", given.unwrap_or(default.min(most).into()), least..=most).map(Seconds)
+    }
+}
+
+pub(super) fn within(name: &str, value: i64, range: RangeInclusive<u32>) -> Result<u32, ApiError> {
+    let refusal = || ApiError::invalid(format!("{name} must be from {} to {}", range.start(), range.end()));
+    u32::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(refusal)
+}
+
+/// The one variable segment of the path, decoded.
+pub(super) struct Segment(pub(super) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Segment {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        Path::from_request_parts(parts, state).await.map(|Path(text)| Self(text)).map_err(ApiError::invalid)
+    }
+}
+
+/// The sandbox in the path. Text that is no ID names a sandbox that does not exist.
+pub(super) struct Id(pub(super) SandboxId);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let Segment(text) = Segment::from_request_parts(parts, state).await?;
+        text.parse().map(Self).map_err(|_| no_sandbox(text))
+    }
+}
+
+pub(super) fn no_sandbox(id: impl std::fmt::Display) -> ApiError {
+    ApiError::not_found(format!("sandbox {id} was not found"))
+}
+
+/// A JSON object. An empty body is an empty object.
+pub(super) struct Body<T>(pub(super) T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let reading =
+            tokio::time::timeout(BODY_TIMEOUT, Limited::new(request.into_body(), LARGEST_BODY).collect());
+        let bytes = match reading.await {
+            Ok(Ok(body)) => body.to_bytes(),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => {
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 1 MiB"));
+            }
+            Ok(Err(error)) => return Err(ApiError::invalid(format!("cannot read the body: {error}"))),
+            Err(_) => {
+                return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive within 30 s"));
+            }
+        };
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        let json: Value = serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+            .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))?;
+        let fields = serde_path_to_error::deserialize(json);
+        fields.map(Self).map_err(|error| ApiError::invalid(format!("the body is invalid: {error}")))
+    }
+}
+
+/// Refuses every option in `other`, unless it is null or `harmless` says that it asks for what happens anyway.
+pub(super) fn refuse_others(other: &Other, harmless: impl Fn(&str, &Value) -> bool) -> Result<(), ApiError> {
+    match other.iter().find(|(name, value)| !value.is_null() && !harmless(name, value)) {
+        Some((name, _)) => {
+            Err(ApiError::invalid(format!("aenv does not support the option {name:?}, or this value of it")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A query's parameters. Those that are repeated are joined with commas.
+pub(super) struct Query(BTreeMap<String, String>);
+
+impl<S: Send + Sync> FromRequestParts<S> for Query {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let mut parameters = BTreeMap::<String, String>::new();
+        for (name, value) in form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()) {
+            parameters
+                .entry(name.into())
+                .and_modify(|list| *list += &format!(",{value}"))
+                .or_insert(value.into());
+        }
+        Ok(Self(parameters))
+    }
+}
+
+impl Query {
+    /// Takes a parameter. An empty one counts as absent.
+    pub(super) fn take<T>(
+        &mut self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, ApiError> {
+        let Some(text) = self.0.remove(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+        parse(&text)
+            .map(Some)
+            .ok_or_else(|| ApiError::invalid(format!("the parameter {name} cannot be {text:?}")))
+    }
+
+    pub(super) fn take_limit(&mut self) -> Result<usize, ApiError> {
+        let limit =
+            self.take("limit", |text| text.parse().ok().filter(|limit| (1..=LARGEST_PAGE).contains(limit)));
+        Ok(limit.map_err(|_| ApiError::invalid("limit must be from 1 to 100"))?.unwrap_or(LARGEST_PAGE))
+    }
+
+    /// Refuses whatever has not been taken.
+    pub(super) fn finish(self) -> Result<(), ApiError> {
+        let unknown = self.0.into_keys().next();
+        unknown.map_or(Ok(()), |name| {
+            Err(ApiError::invalid(format!("aenv does not support the parameter {name:?}")))
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! Reading sandboxes: one, or a filtered page.
+
+use std::ops::Bound::{Excluded, Unbounded};
+
+use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
+use aenv_statemachine::{OnTimeout, Sandbox};
+use axum::{Json, extract::State, response::Response};
+use percent_encoding::percent_decode_str;
+
+use super::{
+    ApiError, Shared,
+    input::{Id, Query, no_sandbox},
+    reference::Reference,
+    render,
+};
+
+pub(super) async fn detail(State(api): Shared, Id(id): Id) -> Result<Json<SandboxDetail>, ApiError> {
+    let state = api.engine.state();
+    let detail = state.sandbox(id).and_then(|sandbox| {
+        let on_timeout = if sandbox.spec.on_timeout == OnTimeout::Pause { "pause" } else { "kill" };
+        let lifecycle = Lifecycle { on_timeout: on_timeout.into(), auto_resume: false };
+        Some(SandboxDetail { listed: render::listed(sandbox, Some(&api.secrets))?, lifecycle })
+    });
+    detail.map(Json).ok_or_else(|| no_sandbox(id))
+}
+
+/// The unversioned list: every running sandbox, in one answer.
+pub(super) async fn running(
+    State(api): Shared,
+    mut query: Query,
+) -> Result<Json<Vec<ListedSandbox>>, ApiError> {
+    let metadata = query.take("metadata", parse_metadata)?.unwrap_or_default();
+    query.finish()?;
+    let filter =
+        Filter { metadata, states: Some(vec![SandboxState::Running]), template: None, started_after: None };
+    Ok(Json(
+        api.engine.state().sandboxes_by_age(..).rev().filter_map(|sandbox| filter.row(sandbox)).collect(),
+    ))
+}
+
+pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
+    let filter = Filter {
+        metadata: query.take("metadata", parse_metadata)?.unwrap_or_default(),
+        states: query.take("state", |list| {
+            list.split(',').map(|it| serde_json::from_value(it.into()).ok()).collect()
+        })?,
+        template: query.take("template", |text| text.parse().ok())?,
+        started_after: query.take("startedAfter", |text| text.parse().ok())?,
+    };
+    let oldest_first =
+        query.take("order", |order| ["asc", "desc"].contains(&order).then_some(order == "asc"))?;
+    let cursor = query.take("nextToken", render::parse_cursor)?.map_or(Unbounded, Excluded);
+    let limit = query.take_limit()?;
+    query.finish()?;
+
+    let state = api.engine.state();
+    let row = |sandbox: &Sandbox| Some(((sandbox.created_at, sandbox.id), filter.row(sandbox)?));
+    Ok(if oldest_first == Some(true) {
+        render::page(state.sandboxes_by_age((cursor, Unbounded)).filter_map(row), limit)
+    } else {
+        render::page(state.sandboxes_by_age((Unbounded, cursor)).rev().filter_map(row), limit)
+    })
+}
+
+struct Filter {
+    metadata: Vec<(String, String)>,
+    states: Option<Vec<SandboxState>>,
+    template: Option<Reference>,
+    started_after: Option<jiff::Timestamp>,
+}
+
+impl Filter {
+    fn row(&self, sandbox: &Sandbox) -> Option<ListedSandbox> {
+        let state = render::visible_state(sandbox)?;
+        let is_from = |wanted: &Reference| {
+            sandbox.template.as_ref().is_some_and(|it| wanted.covers(it.id, it.name.as_ref()))
+        };
+        let matches = self.states.as_ref().is_none_or(|states| states.contains(&state))
+            && self.metadata.iter().all(|(key, value)| sandbox.spec.metadata.get(key) == Some(value))
+            && self.template.as_ref().is_none_or(is_from)
+            && self.started_after.is_none_or(|after| render::time(sandbox.created_at) >= after);
+        matches.then(|| render::listed(sandbox, None))?
+    }
+}
+
+/// The SDKs percent-encode each key and value, and then make a form of them.
+fn parse_metadata(form: &str) -> Option<Vec<(String, String)>> {
+    if !form.split('&').all(|pair| pair.contains('=')) {
+        return None;
+    }
+    let decode = |text: &str| percent_decode_str(text).decode_utf8().ok().map(String::from);
+    form_urlencoded::parse(form.as_bytes()).map(|(key, value)| decode(&key).zip(decode(&value))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn metadata_filter_is_decoded_twice_after_the_query() {
+        let expected = vec![("k y".into(), "a&b=100%".into()), ("n".into(), String::new())];
+        assert_eq!(super::parse_metadata("k%2520y=a%2526b%253D100%2525&n="), Some(expected));
+        assert_eq!(super::parse_metadata("key"), None);
+    }
+}

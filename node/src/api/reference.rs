@@ -1,0 +1,100 @@
+//! How clients name snapshots and templates: `[aenv/]name[:tag]`, or an ID.
+
+use std::str::FromStr;
+
+use aenv_statemachine::{Snapshot, SnapshotId, SnapshotName, State};
+
+use super::ApiError;
+use crate::base::DEFAULT_TAG;
+
+/// E2B puts a team's name here. A node has one tenant.
+const NAMESPACE: &str = "aenv";
+const LONGEST_PART: usize = 128;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Reference {
+    Id(SnapshotId),
+    Name { name: String, tag: Option<String> },
+}
+
+impl FromStr for Reference {
+    type Err = ApiError;
+
+    fn from_str(text: &str) -> Result<Self, ApiError> {
+        let lowered = text.to_ascii_lowercase();
+        let local =
+            lowered.strip_prefix(NAMESPACE).and_then(|rest| rest.strip_prefix('/')).unwrap_or(&lowered);
+        let (name, tag) = local.split_once(':').map_or((local, None), |(name, tag)| (name, Some(tag)));
+        let is_word = |part: &str, punctuation: &str| {
+            (1..=LONGEST_PART).contains(&part.len())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+        };
+        if !is_word(name, "_-") || !tag.is_none_or(|tag| is_word(tag, "_-.")) {
+            let rule =
+                "up to 128 letters, digits, - and _, then optionally : and a tag, which may also have dots";
+            return Err(ApiError::invalid(format!("a name is {rule}; {text:?} is not")));
+        }
+        Ok(match name.parse() {
+            Ok(id) if tag.is_none_or(|tag| tag == DEFAULT_TAG) => Self::Id(id),
+            _ => Self::Name { name: name.into(), tag: tag.map(String::from) },
+        })
+    }
+}
+
+impl Reference {
+    /// The name and tag that it stands for, unless it is an ID.
+    pub(super) fn name(&self) -> Option<SnapshotName> {
+        let Self::Name { name, tag } = self else { return None };
+        Some(SnapshotName { name: name.clone(), tag: tag.as_deref().unwrap_or(DEFAULT_TAG).into() })
+    }
+
+    /// Whether it covers a snapshot. A name without a tag covers all of its tags.
+    pub(super) fn covers(&self, id: SnapshotId, called: Option<&SnapshotName>) -> bool {
+        match self {
+            Self::Id(wanted) => *wanted == id,
+            Self::Name { name, tag } => called.is_some_and(|called| {
+                called.name == *name && tag.as_ref().is_none_or(|tag| called.tag == *tag)
+            }),
+        }
+    }
+}
+
+/// The one snapshot that `text` points at.
+pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot, ApiError> {
+    let found = match text.parse() {
+        Ok(Reference::Id(id)) => state.snapshot(id),
+        Ok(named) => named.name().and_then(|name| state.snapshot_named(&name)),
+        Err(_) => None,
+    };
+    found.ok_or_else(|| no_template(text))
+}
+
+pub(super) fn no_template(text: &str) -> ApiError {
+    ApiError::not_found(format!("template or snapshot {text:?} was not found"))
+}
+
+/// What clients are told to call a snapshot.
+pub(super) fn spell(id: SnapshotId, name: Option<&SnapshotName>) -> String {
+    name.map_or(format!("{id}:{DEFAULT_TAG}"), |name| format!("{NAMESPACE}/{name}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_clients_are_told_points_back_at_the_snapshot() {
+        let (id, name) = (SnapshotId::from(7), SnapshotName { name: "step-1".into(), tag: "v1.2".into() });
+        assert_eq!(spell(id, None).parse::<Reference>().unwrap(), Reference::Id(id));
+        assert_eq!(spell(id, Some(&name)).parse::<Reference>().unwrap().name(), Some(name.clone()));
+        assert!("Step-1".parse::<Reference>().unwrap().covers(id, Some(&name)));
+        assert!(!"step-1:default".parse::<Reference>().unwrap().covers(id, Some(&name)));
+    }
+
+    #[test]
+    fn name_that_could_be_taken_for_a_path_is_refused() {
+        for text in ["", "a b", "../a", "team/a", "a:", ":t", "a:b:c", "a.b", &"a".repeat(129)] {
+            assert!(text.parse::<Reference>().is_err(), "{text}");
+        }
+    }
+}

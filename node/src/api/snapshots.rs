@@ -1,0 +1,82 @@
+//! Taking, listing, deleting and going back to snapshots.
+
+use aenv_protocol::rest::{self, NewSnapshot, Rewind};
+use aenv_statemachine::{Command, Outcome, Snapshot, SnapshotName};
+use axum::{Json, extract::State, response::Response};
+use http::StatusCode;
+
+use super::{
+    ApiError, Shared,
+    input::{Body, Caller, Id, Query, Segment},
+    lifecycle::only,
+    reference::{Reference, no_template, resolve},
+    render,
+};
+use crate::secrets::new_id;
+
+pub(super) async fn create(
+    caller: Caller,
+    Id(sandbox): Id,
+    Body(body): Body<NewSnapshot>,
+) -> Result<(StatusCode, Json<rest::Snapshot>), ApiError> {
+    only(&["memory"], &body.other, None)?;
+    let (name, key) = (body.name.as_deref().map(new_name).transpose()?, caller.idempotency(&body)?);
+    match caller.submit(Command::Snapshot { sandbox, op: new_id(), name, key }).await? {
+        Outcome::Snapshot(id, name) => Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref())))),
+        other => Err(render::unexpected(&other)),
+    }
+}
+
+fn new_name(text: &str) -> Result<SnapshotName, ApiError> {
+    text.parse::<Reference>()?
+        .name()
+        .ok_or_else(|| ApiError::invalid("a name cannot be 32 hex digits, as an ID is"))
+}
+
+pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
+    // A filter that nothing could match is no error: it just matches nothing.
+    let source = query.take("sandboxID", |text| Some(text.parse().ok()))?;
+    let name = query.take("name", |text| Some(text.parse::<Reference>().ok()))?;
+    let cursor = query.take("nextToken", render::parse_cursor)?;
+    let limit = query.take_limit()?;
+    query.finish()?;
+
+    let age = |snapshot: &Snapshot| (snapshot.created_at, snapshot.id);
+    let is_wanted = |it: &&Snapshot| {
+        it.recipe.is_none()
+            && source.is_none_or(|source| source == Some(it.source))
+            && name
+                .as_ref()
+                .is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(it.id, it.name.as_ref())))
+            && cursor.is_none_or(|cursor| age(it) < cursor)
+    };
+    let state = api.engine.state();
+    let mut snapshots: Vec<_> = state.snapshots().filter(is_wanted).collect();
+    snapshots.sort_unstable_by_key(|snapshot| age(snapshot));
+    let rows = snapshots.into_iter().rev().map(|it| (age(it), render::snapshot(it.id, it.name.as_ref())));
+    Ok(render::page(rows, limit))
+}
+
+pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
+    let reference: Reference = text.parse().map_err(|_| no_template(&text))?;
+    let snapshots: Vec<_> = {
+        let state = caller.api.engine.state();
+        state.snapshots().filter(|it| reference.covers(it.id, it.name.as_ref())).map(|it| it.id).collect()
+    };
+    if snapshots.is_empty() {
+        return Err(no_template(&text));
+    }
+    caller.submit(Command::DeleteSnapshots { snapshots }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn rewind(
+    caller: Caller,
+    Id(sandbox): Id,
+    Body(body): Body<Rewind>,
+) -> Result<StatusCode, ApiError> {
+    only(&[], &body.other, None)?;
+    let snapshot = resolve(&caller.api.engine.state(), &body.snapshot_id)?.id;
+    caller.submit(Command::Rewind { sandbox, op: new_id(), snapshot }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

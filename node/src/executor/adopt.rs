@@ -1,0 +1,73 @@
+//! Reconciling the replayed state with what is found running, before any step is performed.
+//!
+//! | The journal says | Found | What is done |
+//! |---|---|---|
+//! | Running, or being captured | its VMM, on the same block daemon | adopted, untouched |
+//! | Running, or being captured | a manifest from another boot, or none | lost: `HostRestarted` |
+//! | Running, or being captured | its VMM or its daemon is gone | lost, with the reason from `ending` |
+//! | Starting, or being removed | anything | removed; the owed step then starts afresh |
+//! | Nothing about this VM | a process, device or directory | removed |
+
+use std::{collections::BTreeMap, fs, io, sync::Arc};
+
+use aenv_statemachine::{Command, EndReason, SandboxId, VmId};
+
+use super::{Executor, Unfinished, Vm, ending, process::Process, vm::Manifest};
+use crate::secrets::new_id;
+
+type Loss = (EndReason, Option<String>);
+
+impl Executor {
+    /// Returns how many VMs were adopted.
+    pub(crate) async fn adopt(self: &Arc<Self>) -> Result<usize, Unfinished> {
+        let live: BTreeMap<VmId, SandboxId> = {
+            let state = self.engine.state();
+            let live = state.sandboxes().filter(|sandbox| sandbox.phase.is_live());
+            live.filter_map(|sandbox| Some((sandbox.vm?, sandbox.id))).collect()
+        };
+        let mut adopted = 0;
+        for (&vm, &sandbox) in &live {
+            match self.find(vm).map_err(Unfinished::at("adopt a VM"))? {
+                Ok(found) => {
+                    self.watch(sandbox, found);
+                    adopted += 1;
+                }
+                Err((reason, detail)) => {
+                    tracing::warn!(%sandbox, ?reason, detail, "a VM was lost while no node ran");
+                    self.engine.report(Command::VmLost { sandbox, vm, op: new_id(), reason, detail });
+                }
+            }
+        }
+
+        let unreadable = Unfinished::at("list the VMs");
+        let mut strays = Vec::new();
+        for entry in fs::read_dir(self.home.vms()).map_err(&unreadable)? {
+            let id = entry.map_err(&unreadable)?.file_name().to_str().and_then(|name| name.parse().ok());
+            // A lost VM keeps its directory, the evidence of why, until its ending is journalled.
+            strays.extend(id.filter(|id| !live.contains_key(id)));
+        }
+        futures_util::future::try_join_all(strays.into_iter().map(|id| self.release(id))).await?;
+        self.block.daemon().close_unheld().await?;
+        Ok(adopted)
+    }
+
+    fn find(&self, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {
+        let (dir, daemon) = (self.home.vm(id), self.block.daemon());
+        let manifest = match Manifest::read(&dir)? {
+            Some(manifest) if manifest.process.is_of_this_boot()? => manifest,
+            _ => return Ok(Err((EndReason::HostRestarted, None))),
+        };
+        let daemon_lost = manifest.daemon != daemon.client.generation();
+        let loss = || Ok(Err(ending::explain(&dir, manifest.process.pid, daemon_lost, None)));
+        let Some(process) = Process::find(&manifest.process)?.filter(|_| !daemon_lost) else { return loss() };
+        // Had it exited before this, the namespace might be that of another process with its PID.
+        let network = process.network_namespace();
+        if process.has_exited()
+            || network.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        {
+            return loss();
+        }
+        manifest.devices.iter().for_each(|name| daemon.hold(id, name));
+        Ok(Ok(Vm::new(id, dir, manifest, process, network?.into(), daemon)))
+    }
+}

@@ -1,0 +1,75 @@
+//! The node's side of the private protocol with a guest's agent. The guest is never trusted.
+
+use std::{io, time::Duration};
+
+use aenv_protocol::agent::{CONTROL_PORT, Init};
+use bytes::Bytes;
+use http::{Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use tokio::{net::TcpStream, time};
+
+use super::network::Network;
+
+/// A lost SYN is sent again only after a second. Starting afresh is quicker.
+const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
+const CONNECT_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_ERROR: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum AgentError {
+    #[error("cannot connect to the guest's agent: {0}")]
+    Connect(io::Error),
+    #[error("the guest's agent broke off: {0}")]
+    Exchange(#[from] hyper::Error),
+    #[error("the guest's agent answered {status}: {message:?}")]
+    Refused { status: StatusCode, message: String },
+}
+
+/// Waits for the agent, for as long as the caller does, and gives it its identity.
+/// `init` is called only then, so that the time in it is fresh.
+pub(super) async fn initialise(network: &Network, init: impl FnOnce() -> Init) -> Result<(), AgentError> {
+    let stream = connect(network).await?;
+    post(stream, "/init", serde_json::to_vec(&init()).expect("strings and numbers are JSON")).await
+}
+
+/// Has the guest load what a first command needs, before it is captured as a template.
+pub(super) async fn warm(network: &Network) -> Result<(), AgentError> {
+    post(connect(network).await?, "/warm", Vec::new()).await
+}
+
+async fn connect(network: &Network) -> Result<TcpStream, AgentError> {
+    loop {
+        match time::timeout(CONNECT_ATTEMPT, network.clone().connect(CONTROL_PORT)).await {
+            Ok(Ok(stream)) => return Ok(stream),
+            Ok(Err(error)) if is_not_up_yet(&error) => time::sleep(CONNECT_PAUSE).await,
+            Ok(Err(error)) => return Err(AgentError::Connect(error)),
+            Err(_elapsed) => {}
+        }
+    }
+}
+
+fn is_not_up_yet(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, HostUnreachable};
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | HostUnreachable)
+}
+
+async fn post(stream: TcpStream, path: &'static str, body: Vec<u8>) -> Result<(), AgentError> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let request =
+        Request::post(path).header(header::HOST, "agent").header(header::CONTENT_TYPE, "application/json");
+    let request = request.body(Full::<Bytes>::from(body)).expect("the path and headers are constants");
+    let exchange = async move {
+        let response = sender.send_request(request).await?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let body = Limited::new(response.into_body(), LONGEST_ERROR).collect().await;
+        let message =
+            body.map(|body| String::from_utf8_lossy(&body.to_bytes()).into_owned()).unwrap_or_default();
+        Err(AgentError::Refused { status, message })
+    };
+    // The connection ends when the exchange drops its sender, and its errors surface there.
+    tokio::join!(exchange, connection).0
+}

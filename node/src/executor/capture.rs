@@ -1,0 +1,256 @@
+//! Saving a guest: stop it, save its changed pages, seal its disks, let it go on, make it all durable.
+//!
+//! Memory and disks must be from one instant, and saving pages may reset the VMM's record of
+//! them. So the step keeps a marker in the VM's directory, and settles it *before* the guest runs
+//! again. A marker changes by rename, which needs no free space. A node that repeats the step finds:
+//!
+//! | Marker | The guest | What is done |
+//! |---|---|---|
+//! | none | has not been touched | everything |
+//! | `begun` | has not run since it was stopped | everything, saving all pages; a seal is not repeated |
+//! | `saved` | may have run on | only the fsyncs |
+//! | `failed` | may have run on | nothing: the failure is reported |
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use aenv_statemachine::{Capture, Command, LayerId, OpId, Part};
+use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
+
+use super::{
+    Executor, Unfinished, Vm, blocking, failpoint, failure,
+    vmm::{self, SAVED_MEMORY, SAVED_STATE, Save, VmmError},
+};
+use crate::home::{sync, unless_missing};
+
+const RESUME_ATTEMPTS: usize = 3;
+
+#[derive(Debug, thiserror::Error)]
+enum CaptureError {
+    #[error("its VM is gone")]
+    Gone,
+    #[error("it failed just before the node restarted")]
+    FailedEarlier,
+    #[error("cannot note the capture's progress: {0}")]
+    Marker(io::Error),
+    #[error("cannot stop the guest: {0}")]
+    Stop(VmmError),
+    #[error("cannot save the guest's memory: {0}")]
+    SaveMemory(VmmError),
+    #[error("cannot take the guest's memory into a layer: {0}")]
+    MemoryDevice(ClientError),
+    #[error("cannot move the saved memory into place: {0}")]
+    Place(io::Error),
+    #[error("cannot flush the guest's disk: {0}")]
+    FlushDisk(io::Error),
+    #[error("cannot seal the guest's disk: {0}")]
+    SealDisk(ClientError),
+    #[error("cannot make the new layers durable: {0}")]
+    Sync(io::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Begun,
+    Saved,
+    Failed,
+}
+
+struct Marker<'a> {
+    dir: &'a Path,
+    op: OpId,
+}
+
+impl Marker<'_> {
+    fn path(&self, stage: Stage) -> PathBuf {
+        self.dir.join(format!("capture-{}.{stage:?}", self.op).to_lowercase())
+    }
+
+    fn stage(&self) -> io::Result<Option<Stage>> {
+        for stage in [Stage::Begun, Stage::Saved, Stage::Failed] {
+            if self.path(stage).try_exists()? {
+                return Ok(Some(stage));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes over the marker of the last capture, whose outcome is in the journal by now.
+    fn set(&self, stage: Stage) -> io::Result<()> {
+        for entry in fs::read_dir(self.dir)? {
+            let entry = entry?;
+            if entry.file_name().as_encoded_bytes().starts_with(b"capture-") {
+                return fs::rename(entry.path(), self.path(stage));
+            }
+        }
+        File::create(self.path(stage)).map(drop)
+    }
+}
+
+impl Executor {
+    pub(super) async fn capture(&self, capture: &Capture) -> Result<Command, Unfinished> {
+        let Capture { sandbox, op, .. } = *capture;
+        let result = match self.vm(capture.vm) {
+            Some(vm) => self.capture_vm(&vm, capture).await?.map(|()| vm.manifest.stamp.clone()),
+            None => Err(CaptureError::Gone),
+        };
+        failpoint::reached("capture-synced");
+        let error = match result {
+            Ok(vmm) => return Ok(Command::Captured { sandbox, op, vmm }),
+            Err(error) => error,
+        };
+        let mut failure = failure(&error);
+        failure.message = format!("cannot save the sandbox: {}", failure.message);
+        tracing::warn!(%sandbox, "{}", failure.message);
+        let mut sealed = Vec::new();
+        for layer in disk_layers(capture) {
+            let exists =
+                self.home.layer(layer).try_exists().map_err(Unfinished::at("look for a sealed layer"))?;
+            sealed.extend(exists.then_some(layer));
+        }
+        Ok(Command::CaptureFailed { sandbox, op, failure, sealed })
+    }
+
+    async fn capture_vm(
+        &self,
+        vm: &Arc<Vm>,
+        capture: &Capture,
+    ) -> Result<Result<(), CaptureError>, Unfinished> {
+        let marker = Marker { dir: &vm.dir, op: capture.op };
+        let unmarked = Unfinished::at("note a capture's progress");
+        let mut result = match marker.stage().map_err(&unmarked)? {
+            Some(Stage::Saved) => Ok(()),
+            Some(Stage::Failed) => Err(CaptureError::FailedEarlier),
+            Some(Stage::Begun) => self.save(vm, capture, true).await,
+            None => match marker.set(Stage::Begun) {
+                Ok(()) => self.save(vm, capture, capture.full).await,
+                Err(error) => return Ok(Err(CaptureError::Marker(error))),
+            },
+        };
+        // The daemon may yet carry out this seal, so the guest stays stopped until it has answered.
+        if let Err(CaptureError::SealDisk(unknown @ (ClientError::TimedOut(_) | ClientError::Protocol(_)))) =
+            result
+        {
+            return Err(unknown.into());
+        }
+
+        if result.is_ok() {
+            marker.set(Stage::Saved).map_err(&unmarked)?;
+            failpoint::reached("capture-marked");
+            if capture.keep_running {
+                resume(vm).await;
+            }
+            failpoint::reached("capture-resumed");
+            result = self.make_durable(capture).await;
+        }
+        if result.is_err() {
+            marker.set(Stage::Failed).map_err(&unmarked)?;
+            resume(vm).await;
+            // This only gives the space back early: the next capture or the release would too.
+            let _ = discard_partial(vm).await;
+        }
+        Ok(result)
+    }
+
+    async fn save(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
+        failpoint::reached("capture-begun");
+        set_running(vm, false).await.map_err(CaptureError::Stop)?;
+        failpoint::reached("capture-stopped");
+        self.save_memory(vm, capture, full).await?;
+        failpoint::reached("capture-placed");
+        for (index, layer) in disk_layers(capture).enumerate() {
+            // Firecracker buffers its drives, and only logs a flush that failed.
+            let link = vmm::disk(index);
+            let device = vm.dir.join(&link);
+            blocking(move || File::open(device)?.sync_data()).await.map_err(CaptureError::FlushDisk)?;
+            let name = format!("{}.{link}", vm.id);
+            vm.daemon.client.seal(&name, &self.home.layer(layer)).await.map_err(CaptureError::SealDisk)?;
+        }
+        failpoint::reached("capture-sealed");
+        Ok(())
+    }
+
+    async fn save_memory(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
+        let vmm = vm.manifest.vmm.vmm();
+        let save = Save {
+            dir: vm.dir.clone(),
+            pid: vm.process.identity.pid,
+            memory_bytes: u64::from(capture.base.machine.memory_mib) << 20,
+            below: self.home.chain(capture.base.memory.as_ref().map_or(&[], |memory| &memory.layers)),
+            full,
+        };
+        let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
+        discard_partial(vm).await?;
+        if vmm.saves_raw_memory() {
+            let spec = DeviceSpec {
+                name: device.clone(),
+                size: save.memory_bytes,
+                lowers: Vec::new(),
+                upper: Some(vm.dir.join("memory.upper")),
+                frontend: Frontend::Fuse,
+                role: Role::Capture,
+            };
+            let file = vm.daemon.open(vm.id, spec).await.map_err(CaptureError::MemoryDevice)?;
+            symlink(file, &pages).map_err(CaptureError::Place)?;
+        }
+        blocking(move || vmm.save(&save)).await.map_err(CaptureError::SaveMemory)?;
+        failpoint::reached("capture-memory");
+        if vmm.saves_raw_memory() {
+            fs::remove_file(&pages).map_err(CaptureError::Place)?;
+            vm.daemon.client.seal(&device, &pages).await.map_err(CaptureError::MemoryDevice)?;
+            vm.daemon.let_go(vm.id, &device).await.map_err(CaptureError::MemoryDevice)?;
+        }
+        let place = |from, part| fs::rename(vm.dir.join(from), self.home.layer(capture.op.layer(part)));
+        place(SAVED_MEMORY, Part::Memory)
+            .and_then(|()| place(SAVED_STATE, Part::VmState))
+            .map_err(CaptureError::Place)
+    }
+
+    async fn make_durable(&self, capture: &Capture) -> Result<(), CaptureError> {
+        let layers = capture.base.capture_layers(capture.op).chain(capture.loose.iter().copied());
+        let paths = layers.map(|layer| self.home.layer(layer)).chain([self.home.layers()]);
+        // Side by side, they share one commit of the filesystem's own journal.
+        let syncs = futures_util::future::join_all(paths.map(|path| blocking(move || sync(&path))));
+        syncs.await.into_iter().collect::<io::Result<()>>().map_err(CaptureError::Sync)
+    }
+}
+
+fn disk_layers(capture: &Capture) -> impl Iterator<Item = LayerId> {
+    capture.base.capture_layers(capture.op).filter(|layer| matches!(layer.part, Part::Disk(_)))
+}
+
+fn capture_device(vm: &Vm) -> String {
+    format!("{}.capture", vm.id)
+}
+
+/// Removes what an unfinished save of memory left in the VM's directory.
+async fn discard_partial(vm: &Vm) -> Result<(), CaptureError> {
+    if vm.manifest.vmm.vmm().saves_raw_memory() {
+        vm.daemon.let_go(vm.id, &capture_device(vm)).await.map_err(CaptureError::MemoryDevice)?;
+    }
+    let remove = |name| unless_missing(fs::remove_file(vm.dir.join(name)));
+    remove(SAVED_MEMORY).and_then(|()| remove(SAVED_STATE)).map_err(CaptureError::Place)
+}
+
+async fn set_running(vm: &Arc<Vm>, running: bool) -> Result<(), VmmError> {
+    let vm = vm.clone();
+    blocking(move || vm.manifest.vmm.vmm().set_running(&vm.dir, running)).await
+}
+
+/// A guest that cannot be made to run again is ended, rather than left hanging as "running".
+async fn resume(vm: &Arc<Vm>) {
+    for _ in 0..RESUME_ATTEMPTS {
+        match set_running(vm, true).await {
+            Err(error) if !vm.process.has_exited() => {
+                tracing::warn!(vm = %vm.id, %error, "cannot resume a guest")
+            }
+            _ => return,
+        }
+    }
+    vm.process.kill();
+}

@@ -1,0 +1,196 @@
+//! Starting a VM: devices and network, then the VMM, then the guest's identity.
+//!
+//! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
+//! short is removed and done again.
+
+use std::{
+    fs, io,
+    os::unix::fs::symlink,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use aenv_protocol::agent::{Init, VERSION};
+use aenv_statemachine::{Command, Failure, FailureKind, Launch, VmmStamp};
+use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
+use futures_util::future::join_all;
+
+use super::{
+    Executor, Kind, Unfinished, Vm,
+    agent::{self, AgentError},
+    block::Daemon,
+    blocking, ending, failpoint, failure,
+    network::Network,
+    process::Process,
+    vm::{Manifest, process_name},
+    vmm::{self, Installed, Plan, Start, VmmError},
+};
+use crate::secrets::{SecretsError, random};
+
+#[derive(Debug, thiserror::Error)]
+enum LaunchError {
+    #[error("it was saved by {} {} on {}, which this host cannot run", .0.kind, .0.version, .0.cpu)]
+    Incompatible(VmmStamp),
+    #[error(transparent)]
+    Secrets(#[from] SecretsError),
+    #[error("cannot write the VM's directory: {0}")]
+    Directory(io::Error),
+    #[error("cannot open the VM's devices: {0}")]
+    Devices(#[from] ClientError),
+    #[error("cannot make the VM's network: {0}")]
+    Network(io::Error),
+    #[error("cannot spawn the VMM: {0}")]
+    Spawn(io::Error),
+    #[error(transparent)]
+    Vmm(#[from] VmmError),
+    #[error(transparent)]
+    Agent(#[from] AgentError),
+    #[error("the VMM {0}")]
+    Exited(String),
+    #[error("the guest did not answer within {} s ([envd] init_timeout_secs)", .0.as_secs())]
+    TimedOut(Duration),
+}
+
+impl Executor {
+    pub(super) async fn launch(self: &Arc<Self>, launch: &Launch) -> Result<Command, Unfinished> {
+        let (sandbox, id) = (launch.sandbox, launch.vm);
+        let _turn = self.launching.acquire().await;
+        let error = match self.start(launch).await {
+            Ok(vm) => {
+                failpoint::reached("launch-initialised");
+                self.watch(sandbox, vm);
+                return Ok(Command::Launched { sandbox, vm: id });
+            }
+            Err(error) => error,
+        };
+        let Failure { mut kind, message } = failure(&error);
+        if matches!(error, LaunchError::Incompatible(_)) {
+            kind = FailureKind::Incompatible;
+        }
+        let message = format!("cannot start the sandbox: {message}{}", ending::last_words(&self.home.vm(id)));
+        tracing::warn!(%sandbox, "{message}");
+        self.release(id).await?;
+        Ok(Command::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
+    }
+
+    async fn start(&self, launch: &Launch) -> Result<Arc<Vm>, LaunchError> {
+        let env = self.secrets.unseal(launch.env.as_ref())?;
+        let plan = Arc::new(self.plan(launch)?);
+        fs::create_dir(&plan.dir).map_err(LaunchError::Directory)?;
+        let daemon = self.block.daemon();
+        let (devices, network) =
+            tokio::join!(self.link_devices(&daemon, launch, &plan), blocking(Network::create));
+        devices?;
+        let network = network.map_err(LaunchError::Network)?;
+        failpoint::reached("launch-devices");
+
+        let spawning = (plan.clone(), network.clone());
+        let process = blocking(move || spawn(&spawning.0, &spawning.1)).await.map_err(LaunchError::Spawn)?;
+        failpoint::reached("launch-spawned");
+        let Installed { kind, ref stamp, .. } = plan.installed;
+        let manifest = Manifest::new(launch.sandbox, &process, kind, stamp.clone(), &daemon, launch.vm);
+        let vm = Vm::new(launch.vm, plan.dir.clone(), manifest, process, network, daemon);
+
+        let init = || Init {
+            version: VERSION,
+            sandbox_id: launch.sandbox.to_string(),
+            template_id: launch.template.as_ref().map(|template| template.id.to_string()).unwrap_or_default(),
+            access_token: launch.secure.then(|| self.secrets.access_token(launch.sandbox)),
+            env,
+            unix_nanos: unix_nanos(),
+            entropy: random(),
+        };
+        let run = async {
+            let starting = vm.clone();
+            blocking(move || {
+                starting.manifest.write(&plan.dir).map_err(LaunchError::Directory)?;
+                Ok::<_, LaunchError>(kind.vmm().start(&plan, &|| starting.process.has_exited())?)
+            })
+            .await?;
+            Ok(agent::initialise(&vm.network, init).await?)
+        };
+        let result = tokio::select! {
+            result = run => result,
+            status = vm.process.exited() => Err(LaunchError::Exited(status.unwrap_or_else(|| "exited".into()))),
+            () = tokio::time::sleep(self.boot.timeout) => Err(LaunchError::TimedOut(self.boot.timeout)),
+        };
+        if result.is_err() {
+            vm.process.kill();
+            vm.process.exited().await;
+        }
+        result.map(|()| vm)
+    }
+
+    fn plan(&self, launch: &Launch) -> Result<Plan, LaunchError> {
+        let (installed, start) = match &launch.image.memory {
+            Some(memory) => (
+                self.host
+                    .restorer(&memory.vmm)
+                    .ok_or_else(|| LaunchError::Incompatible(memory.vmm.clone()))?,
+                Start::Restore { vm_state: self.home.layer(memory.vm_state) },
+            ),
+            None => (
+                self.host.preferred.clone(),
+                Start::Boot { kernel: self.boot.kernel.clone(), initramfs: self.boot.initramfs.clone() },
+            ),
+        };
+        let (dir, name) = (self.home.vm(launch.vm), process_name(launch.vm));
+        Ok(Plan {
+            installed,
+            dir,
+            name,
+            machine: launch.image.machine,
+            disks: launch.image.disks.len(),
+            start,
+        })
+    }
+
+    /// Opens the VM's disks and memory, and links them into its directory under fixed names.
+    async fn link_devices(&self, daemon: &Daemon, launch: &Launch, plan: &Plan) -> Result<(), LaunchError> {
+        let Launch { vm, ref image, .. } = *launch;
+        let frontends = self.block.frontends;
+        let disks = image.disks.iter().enumerate().map(|(index, disk)| {
+            let link = vmm::disk(index);
+            let spec = DeviceSpec {
+                name: format!("{vm}.{link}"),
+                size: disk.bytes,
+                lowers: self.home.chain(&disk.layers),
+                upper: Some(plan.dir.join(&link).with_extension("upper")),
+                frontend: frontends.disks,
+                role: Role::Disk,
+            };
+            (link, spec)
+        });
+        let pages = image.memory.as_ref().map_or(&[][..], |memory| &memory.layers);
+        let frontend =
+            if plan.installed.kind == Kind::Firecracker { Frontend::Fuse } else { frontends.memory };
+        let memory = DeviceSpec {
+            // The top layer fixes the whole chain, so VMs from one snapshot name the same device.
+            name: pages
+                .last()
+                .map_or(format!("{vm}.blank"), |top| format!("{top}.{frontend:?}").to_lowercase()),
+            size: u64::from(image.machine.memory_mib) << 20,
+            lowers: self.home.chain(pages),
+            upper: None,
+            frontend,
+            role: Role::Memory,
+        };
+        let opening = disks.chain([(vmm::MEMORY.to_owned(), memory)]).map(|(link, spec)| async move {
+            let device = daemon.open(vm, spec).await?;
+            symlink(device, plan.dir.join(link)).map_err(LaunchError::Directory)
+        });
+        // Every call runs to its end, so that a clean-up cannot overtake one.
+        join_all(opening).await.into_iter().collect()
+    }
+}
+
+fn spawn(plan: &Plan, network: &Network) -> io::Result<Process> {
+    let mut command = plan.installed.kind.vmm().command(plan)?;
+    // The node's environment holds the API key.
+    command.current_dir(&plan.dir).env_clear();
+    network.inside(|| Process::spawn(command))
+}
+
+fn unix_nanos() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
+}

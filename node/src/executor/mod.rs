@@ -1,0 +1,156 @@
+//! Performs the steps that the state owes, and reports how they went.
+//!
+//! Nothing here decides anything. A step that cannot even fail cleanly is tried again, ever more
+//! slowly, because the state still owes it.
+
+mod adopt;
+mod agent;
+mod block;
+mod capture;
+mod ending;
+mod failpoint;
+mod launch;
+mod network;
+mod process;
+mod vm;
+mod vmm;
+
+use std::{collections::HashMap, error::Error, fs, io, path::PathBuf, sync::Arc, time::Duration};
+
+use aenv_statemachine::{Command, Effect, Failure, FailureKind, LayerId, VmId};
+use aenv_ublkd::ClientError;
+pub(crate) use block::{Block, BlockError, Frontends};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
+pub(crate) use vm::Vm;
+pub(crate) use vmm::{Host, HostError, Kind};
+
+use crate::{
+    engine::Handle,
+    home::{Home, unless_missing},
+    secrets::Secrets,
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+
+/// Why a step has neither succeeded nor failed, and is still owed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unfinished {
+    #[error("cannot {step}: {cause}")]
+    Io { step: &'static str, cause: io::Error },
+    #[error(transparent)]
+    Block(#[from] ClientError),
+}
+
+impl Unfinished {
+    fn at(step: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { step, cause }
+    }
+}
+
+/// What a guest that has no saved memory boots from.
+pub(crate) struct Boot {
+    pub(crate) kernel: PathBuf,
+    pub(crate) initramfs: PathBuf,
+    /// How long a boot or a restore may take.
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct Executor {
+    home: Home,
+    pub(crate) host: Host,
+    pub(crate) block: Block,
+    boot: Boot,
+    secrets: Arc<Secrets>,
+    engine: Handle,
+    vms: Mutex<HashMap<VmId, Arc<Vm>>>,
+    /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
+    launching: Semaphore,
+}
+
+impl Executor {
+    pub(crate) fn new(
+        home: Home,
+        host: Host,
+        block: Block,
+        boot: Boot,
+        secrets: Arc<Secrets>,
+        engine: Handle,
+    ) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            home,
+            host,
+            block,
+            boot,
+            secrets,
+            engine,
+            vms: Mutex::default(),
+            launching: Semaphore::new(cores * 4),
+        }
+    }
+
+    pub(crate) fn vm(&self, id: VmId) -> Option<Arc<Vm>> {
+        self.vms.lock().get(&id).cloned()
+    }
+
+    /// Performs each step on a task of its own, so that sandboxes proceed independently.
+    pub(crate) async fn run(self: Arc<Self>, mut effects: UnboundedReceiver<Effect>) {
+        while let Some(effect) = effects.recv().await {
+            tokio::spawn(self.clone().perform(effect));
+        }
+    }
+
+    async fn perform(self: Arc<Self>, effect: Effect) {
+        let mut wait = FIRST_RETRY;
+        loop {
+            let attempt = match effect {
+                Effect::Launch(ref launch) => self.launch(launch).await,
+                Effect::Capture(ref capture) => self.capture(capture).await,
+                Effect::Release { sandbox, vm } => {
+                    self.release(vm).await.map(|()| Command::Released { sandbox, vm })
+                }
+                Effect::Unlink(ref layers) => self.unlink(layers.clone()).await,
+            };
+            match attempt {
+                Ok(report) => return self.engine.report(report),
+                Err(error) => {
+                    tracing::warn!(%error, "a step is unfinished, and will be tried again in {wait:?}")
+                }
+            }
+            tokio::time::sleep(wait).await;
+            wait = SLOWEST_RETRY.min(wait * 2);
+        }
+    }
+
+    async fn unlink(&self, layers: Vec<LayerId>) -> Result<Command, Unfinished> {
+        let (paths, dir) = (self.home.chain(&layers), self.home.layers());
+        let remove = move || {
+            paths.iter().try_for_each(|path| unless_missing(fs::remove_file(path)))?;
+            // Otherwise a power cut could bring back files that the journal has forgotten.
+            crate::home::sync(&dir)
+        };
+        blocking(remove).await.map_err(Unfinished::at("delete layers"))?;
+        Ok(Command::Unlinked { layers })
+    }
+}
+
+/// Runs work that blocks, off the runtime's threads.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// An error as the journal keeps it.
+fn failure(error: &dyn Error) -> Failure {
+    let message = error.to_string();
+    // VMMs and the block daemon pass on the system's errors as text.
+    let is_full =
+        ["No space left on device", "Disk quota exceeded"].iter().any(|words| message.contains(words));
+    Failure { kind: if is_full { FailureKind::DiskFull } else { FailureKind::Internal }, message }
+}

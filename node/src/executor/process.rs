@@ -1,0 +1,145 @@
+//! VMM processes, which outlive the node and are found again by identity, never by a bare PID.
+
+#![allow(unsafe_code)]
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    path::Path,
+    process::Command,
+};
+
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use serde::{Deserialize, Serialize};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Read-locked from a fork until its exec, while the child has a copy of every descriptor.
+pub(super) static FORKING: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
+
+/// Names one process for all time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub(super) pid: i32,
+    /// In clock ticks since boot.
+    started: u64,
+    boot_id: String,
+}
+
+impl Identity {
+    fn of(pid: i32) -> io::Result<Self> {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+        // The command's name, in parentheses, may itself hold spaces and parentheses.
+        let started = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(19)?.parse().ok());
+        Ok(Self { pid, started: started.ok_or(io::ErrorKind::InvalidData)?, boot_id: boot_id()? })
+    }
+
+    pub(super) fn is_of_this_boot(&self) -> io::Result<bool> {
+        Ok(self.boot_id == boot_id()?)
+    }
+}
+
+fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+pub(super) struct Process {
+    pub(super) identity: Identity,
+    pidfd: AsyncFd<OwnedFd>,
+}
+
+impl Process {
+    /// Starts `command` in a session of its own, where no signal meant for the node reaches it.
+    pub(super) fn spawn(mut command: Command) -> io::Result<Self> {
+        // SAFETY: `setsid` is async-signal-safe, and the closure allocates nothing.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        let mut child = {
+            let _forking = FORKING.read();
+            command.spawn()?
+        };
+        Self::open(child.id().cast_signed()).inspect_err(|_| {
+            let _ = child.kill().and_then(|()| child.wait());
+        })
+    }
+
+    fn open(pid: i32) -> io::Result<Self> {
+        let raw = Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?;
+        let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::NONBLOCK)?;
+        let identity = Identity::of(pid)?;
+        // SAFETY: the `AsyncFd` owns the descriptor, and nothing here closes or replaces it.
+        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
+        Ok(Self { identity, pidfd })
+    }
+
+    /// The process with this identity, if it exists. An error means that we could not tell.
+    pub(super) fn find(identity: &Identity) -> io::Result<Option<Self>> {
+        match Self::open(identity.pid) {
+            Ok(process) => Ok(Some(process).filter(|process| process.identity == *identity)),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT | libc::EINVAL)) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The process that runs in `dir` with `argument`, for when its identity was never written down.
+    pub(super) fn search(dir: &Path, argument: &str) -> io::Result<Option<Self>> {
+        let matches = |pid: i32| {
+            let has_argument =
+                |line: Vec<u8>| line.split(|byte| *byte == 0).any(|word| word == argument.as_bytes());
+            fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == dir)
+                && fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(has_argument)
+        };
+        let mut pids =
+            fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        // Looking again after the pidfd is open rules out a PID that was reused in between.
+        Ok(pids.find(|pid| matches(*pid)).and_then(|pid| Self::open(pid).ok().filter(|_| matches(pid))))
+    }
+
+    pub(super) fn network_namespace(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/ns/net", self.identity.pid))
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        let mut fds = [rustix::event::PollFd::new(self.pidfd.get_ref(), rustix::event::PollFlags::IN)];
+        rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1)
+    }
+
+    /// Waits for the exit. Only the first caller, and only in the node that spawned it, learns how it ended.
+    pub(super) async fn exited(&self) -> Option<String> {
+        drop(self.pidfd.readable().await);
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
+        let signal = status.terminating_signal().map(|signal| format!("was killed by signal {signal}"));
+        signal.or(status.exit_status().map(|code| format!("exited with status {code}")))
+    }
+
+    pub(super) fn kill(&self) {
+        // This fails only when the process is gone already.
+        let _ = rustix::process::pidfd_send_signal(self.pidfd.get_ref(), Signal::KILL);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn process_is_found_by_its_identity_and_not_by_its_pid() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut command = Command::new("sleep");
+        command.arg("61").current_dir(&dir);
+        let process = Process::spawn(command).unwrap();
+        assert!(Process::find(&process.identity).unwrap().is_some());
+        let successor = Identity { started: process.identity.started + 1, ..process.identity.clone() };
+        assert!(Process::find(&successor).unwrap().is_none());
+        assert!(Process::search(dir.path(), "62").unwrap().is_none());
+
+        process.kill();
+        assert_eq!(process.exited().await.unwrap(), "was killed by signal 9");
+        assert!(Process::find(&process.identity).unwrap().is_none());
+    }
+}

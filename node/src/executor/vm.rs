@@ -1,0 +1,204 @@
+//! A running VM: what the node holds of it, what it writes down for its successors, and its removal.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use aenv_proxy::Upstream;
+use aenv_statemachine::{Command, SandboxId, VmId, VmmStamp};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Executor, Kind, Unfinished,
+    agent::{self, AgentError},
+    block::Daemon,
+    blocking, ending, failpoint,
+    network::Network,
+    process::{Identity, Process},
+};
+use crate::{home::unless_missing, secrets::new_id};
+
+const MANIFEST: &str = "vm.json";
+const MANIFEST_VERSION: u32 = 1;
+
+/// What a later node needs in order to adopt a VM. It need not survive the host, as the VM does not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    version: u32,
+    sandbox: String,
+    #[serde(flatten)]
+    pub(super) process: Identity,
+    pub(super) vmm: Kind,
+    #[serde(with = "Stamp")]
+    pub(super) stamp: VmmStamp,
+    /// The generation of the block daemon that serves `devices`.
+    pub(super) daemon: String,
+    pub(super) devices: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "VmmStamp")]
+struct Stamp {
+    kind: String,
+    version: String,
+    cpu: String,
+}
+
+impl Manifest {
+    pub(super) fn new(
+        sandbox: SandboxId,
+        process: &Process,
+        vmm: Kind,
+        stamp: VmmStamp,
+        daemon: &Daemon,
+        vm: VmId,
+    ) -> Self {
+        Self {
+            version: MANIFEST_VERSION,
+            sandbox: sandbox.to_string(),
+            process: process.identity.clone(),
+            vmm,
+            stamp,
+            daemon: daemon.client.generation().to_owned(),
+            devices: daemon.held_by(vm),
+        }
+    }
+
+    pub(super) fn write(&self, dir: &Path) -> io::Result<()> {
+        fs::write(dir.join(MANIFEST), serde_json::to_vec(self)?)
+    }
+
+    /// A crash before the VM was reported, or a power cut, can leave it missing or torn.
+    pub(super) fn read(dir: &Path) -> io::Result<Option<Self>> {
+        let bytes = match fs::read(dir.join(MANIFEST)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes?,
+        };
+        let Ok(json) = serde_json::from_slice::<serde_json::Value>(&bytes) else { return Ok(None) };
+        if json["version"] != MANIFEST_VERSION {
+            let problem =
+                format!("{} was written by a newer release: upgrade aenv", dir.join(MANIFEST).display());
+            return Err(io::Error::other(problem));
+        }
+        Ok(Some(serde_json::from_value(json)?))
+    }
+}
+
+/// The argument by which a VMM's process can be told from any other.
+pub(super) fn process_name(vm: VmId) -> String {
+    format!("aenv-{vm}")
+}
+
+pub(crate) struct Vm {
+    pub(crate) upstream: Upstream,
+    pub(super) id: VmId,
+    pub(super) dir: PathBuf,
+    pub(super) manifest: Manifest,
+    pub(super) process: Process,
+    pub(super) network: Network,
+    pub(super) daemon: Arc<Daemon>,
+    gone: CancellationToken,
+}
+
+impl Vm {
+    pub(super) fn new(
+        id: VmId,
+        dir: PathBuf,
+        manifest: Manifest,
+        process: Process,
+        network: Network,
+        daemon: Arc<Daemon>,
+    ) -> Arc<Self> {
+        let (gone, route) = (CancellationToken::new(), network.clone());
+        let upstream = Upstream::new(move |port| route.clone().connect(port), gone.clone());
+        Arc::new(Self { upstream, id, dir, manifest, process, network, daemon, gone })
+    }
+
+    pub(crate) async fn warm(&self) -> Result<(), AgentError> {
+        let gone = || Err(AgentError::Connect(io::ErrorKind::ConnectionReset.into()));
+        self.gone.run_until_cancelled(agent::warm(&self.network)).await.unwrap_or_else(gone)
+    }
+}
+
+impl Executor {
+    /// Makes a VM reachable, and reports it at once if it dies without having been released.
+    pub(super) fn watch(self: &Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
+        self.vms.lock().insert(vm.id, vm.clone());
+        let executor = self.clone();
+        tokio::spawn(async move {
+            let status = tokio::select! {
+                status = vm.process.exited() => status,
+                () = vm.daemon.lost.cancelled() => {
+                    vm.process.kill();
+                    None
+                }
+            };
+            vm.gone.cancel();
+            if executor.vm(vm.id).is_some() {
+                let (daemon_lost, dir, pid) =
+                    (vm.daemon.is_lost().await, vm.dir.clone(), vm.process.identity.pid);
+                let (reason, detail) =
+                    blocking(move || ending::explain(&dir, pid, daemon_lost, status)).await;
+                tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
+                executor.engine.report(Command::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
+            }
+        });
+    }
+
+    /// Removes whatever there is of a VM, in whatever state a failure or a crash has left it.
+    pub(super) async fn release(&self, id: VmId) -> Result<(), Unfinished> {
+        let dir = self.home.vm(id);
+        let watched = self.vms.lock().remove(&id);
+        let unwatched = match &watched {
+            Some(_) => None,
+            None => {
+                let dir = dir.clone();
+                blocking(move || find_process(&dir, id)).await.map_err(Unfinished::at("look for a VMM"))?
+            }
+        };
+        if let Some(process) = watched.as_ref().map(|vm| &vm.process).or(unwatched.as_ref()) {
+            process.kill();
+            process.exited().await;
+        }
+        failpoint::reached("release-killed");
+        let daemon = self.block.daemon();
+        for name in daemon.held_by(id) {
+            daemon.let_go(id, &name).await?;
+        }
+        let remove = move || unless_missing(fs::remove_dir_all(dir));
+        blocking(remove).await.map_err(Unfinished::at("remove a VM's directory"))
+    }
+}
+
+fn find_process(dir: &Path, id: VmId) -> io::Result<Option<Process>> {
+    match Manifest::read(dir)? {
+        Some(manifest) => Process::find(&manifest.process),
+        None if dir.exists() => Process::search(dir, &process_name(id)),
+        None => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../fixtures/vm-v1.json");
+
+    fn read(text: &str) -> io::Result<Option<Manifest>> {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(MANIFEST), text).unwrap();
+        Manifest::read(dir.path())
+    }
+
+    #[test]
+    fn version_1_is_read_a_torn_one_is_absent_and_a_newer_one_is_refused() {
+        let manifest = read(VERSION_1).unwrap().unwrap();
+        assert_eq!((manifest.vmm, manifest.devices.len()), (Kind::Qemu, 2));
+        assert_eq!(read(&VERSION_1[..40]).unwrap(), None);
+        let newer = read(&VERSION_1.replacen("\"version\":1", "\"version\":2", 1));
+        assert!(newer.unwrap_err().to_string().contains("newer release"));
+    }
+}

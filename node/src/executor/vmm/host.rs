@@ -1,0 +1,195 @@
+//! Which VMMs this host has, which one new guests get, and which saved guests it can run.
+
+use std::{
+    env, fs, io,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use aenv_statemachine::VmmStamp;
+use sha2::{Digest, Sha256};
+
+use super::{Kind, qemu::EMULATED_CPU};
+use crate::{
+    config::{AcceleratorChoice, Settings, VmmChoice},
+    home::{Home, write_durably},
+};
+
+const FIRECRACKER: &str = "firecracker";
+const QEMU_KVM: &str = "qemu-kvm";
+const QEMU_EMULATED: &str = "qemu-emulated";
+/// Before this, diff snapshots of guests above 3 GiB were corrupt.
+const OLDEST_FIRECRACKER: (u32, u32) = (1, 15);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HostError {
+    #[error("cannot open /dev/kvm ({0}): load the kvm module, or set [vmm] accelerator = \"emulated\"")]
+    NoKvm(io::Error),
+    #[error(
+        "Firecracker needs KVM, which this host lacks or [vmm] accelerator turns off: set [vmm] kind = \"qemu\""
+    )]
+    FirecrackerNeedsKvm,
+    #[error("no Firecracker: put it on PATH, or set AENV_FIRECRACKER or [firecracker] binary_path")]
+    NoFirecracker,
+    #[error("no qemu-system-x86_64 on PATH: install qemu-system-x86")]
+    NoQemu,
+    #[error("cannot use {}: {cause}", binary.display())]
+    Unusable { binary: PathBuf, cause: io::Error },
+    #[error("Firecracker {0} is too old: use 1.15 or later")]
+    OldFirecracker(String),
+}
+
+/// A VMM that can be run here.
+#[derive(Clone, Debug)]
+pub(crate) struct Installed {
+    pub(crate) kind: Kind,
+    pub(crate) kvm: bool,
+    pub(crate) stamp: VmmStamp,
+    pub(super) binary: PathBuf,
+}
+
+pub(crate) struct Host {
+    /// What guests boot in. A saved guest goes back into the VMM that saved it.
+    pub(crate) preferred: Installed,
+    /// Its binary and version.
+    qemu: Option<(PathBuf, String)>,
+    /// The processor's model, if KVM may be used.
+    kvm_cpu: Option<String>,
+    kept: PathBuf,
+}
+
+impl Host {
+    pub(crate) fn probe(settings: &Settings, home: &Home) -> Result<Self, HostError> {
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let open_kvm = || fs::File::options().read(true).write(true).open("/dev/kvm");
+        let kvm = match settings.vmm.accelerator {
+            AcceleratorChoice::Emulated => false,
+            AcceleratorChoice::Kvm => open_kvm().map(|_| true).map_err(HostError::NoKvm)?,
+            // A /dev/kvm without either flag is PVM, which may need a guest kernel of its own.
+            AcceleratorChoice::Auto => {
+                cpu_field(&cpuinfo, "flags").split(' ').any(|flag| ["vmx", "svm"].contains(&flag))
+                    && open_kvm().is_ok()
+            }
+        };
+        let kvm_cpu =
+            kvm.then(|| ["vendor_id", "cpu family", "model"].map(|name| cpu_field(&cpuinfo, name)).join(" "));
+        let qemu = on_path("qemu-system-x86_64")
+            .map(|binary| version(&binary).map(|found| (binary, found)))
+            .transpose()?;
+        let firecracker = settings.firecracker.binary_path.clone().or_else(|| on_path(FIRECRACKER));
+
+        let kept = home.vmms();
+        let preferred = match (settings.vmm.kind, firecracker, &kvm_cpu) {
+            (VmmChoice::Firecracker, _, None) => return Err(HostError::FirecrackerNeedsKvm),
+            (VmmChoice::Firecracker, None, _) => return Err(HostError::NoFirecracker),
+            (VmmChoice::Firecracker | VmmChoice::Auto, Some(binary), Some(cpu)) => {
+                kept_firecracker(&kept, &keep(&binary, &kept)?, cpu)
+            }
+            _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()),
+        };
+        Ok(Self { preferred, qemu, kvm_cpu, kept })
+    }
+
+    /// The VMM that can restore a guest saved under `saved`.
+    pub(crate) fn restorer(&self, saved: &VmmStamp) -> Option<Installed> {
+        let kvm_cpu = self.kvm_cpu.as_deref().filter(|cpu| *cpu == saved.cpu);
+        // The `microvm` machine has no versions, so only QEMU's own patch releases are interchangeable.
+        let qemu = self.qemu.as_ref().filter(|(_, version)| series(version) == series(&saved.version));
+        match saved.kind.as_str() {
+            QEMU_EMULATED if saved.cpu == EMULATED_CPU => Some(qemu_on(qemu?, None)),
+            QEMU_KVM => Some(qemu_on(qemu?, Some(kvm_cpu?))),
+            FIRECRACKER => {
+                Some(kept_firecracker(&self.kept, &saved.version, kvm_cpu?)).filter(|it| it.binary.exists())
+            }
+            _ => None,
+        }
+    }
+}
+
+fn qemu_on((binary, version): &(PathBuf, String), kvm_cpu: Option<&str>) -> Installed {
+    let (kind, cpu) = kvm_cpu.map_or((QEMU_EMULATED, EMULATED_CPU), |cpu| (QEMU_KVM, cpu));
+    let stamp = VmmStamp { kind: kind.into(), version: version.clone(), cpu: cpu.into() };
+    Installed { kind: Kind::Qemu, kvm: kvm_cpu.is_some(), stamp, binary: binary.clone() }
+}
+
+fn kept_firecracker(kept: &Path, version: &str, cpu: &str) -> Installed {
+    let stamp = VmmStamp { kind: FIRECRACKER.into(), version: version.into(), cpu: cpu.into() };
+    Installed { kind: Kind::Firecracker, kvm: true, stamp, binary: kept.join(version).join(FIRECRACKER) }
+}
+
+/// Copies Firecracker into the home, since its snapshot format changes with most releases.
+/// Returns the version that names the copy.
+fn keep(binary: &Path, kept: &Path) -> Result<String, HostError> {
+    let release = version(binary)?;
+    if series(&release) < Some(OLDEST_FIRECRACKER) {
+        return Err(HostError::OldFirecracker(release));
+    }
+    let copy = || {
+        let contents = fs::read(binary)?;
+        let version = format!("{release}+{}", hex::encode(&Sha256::digest(&contents)[..6]));
+        let dir = kept.join(&version);
+        if !dir.join(FIRECRACKER).exists() {
+            fs::create_dir_all(&dir)?;
+            write_durably(&dir.join(FIRECRACKER), &contents, 0o755)?;
+            crate::home::sync(kept)?;
+        }
+        Ok(version)
+    };
+    copy().map_err(|cause| HostError::Unusable { binary: binary.into(), cause })
+}
+
+fn version(binary: &Path) -> Result<String, HostError> {
+    let parse = |output: std::process::Output| {
+        let text = String::from_utf8_lossy(&output.stdout);
+        let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
+        let version = words.find(|word| series(word).is_some()).map(str::to_owned);
+        version.ok_or_else(|| io::Error::other("it prints no version"))
+    };
+    let output = Command::new(binary).arg("--version").output();
+    output.and_then(parse).map_err(|cause| HostError::Unusable { binary: binary.into(), cause })
+}
+
+/// The major and minor numbers of a version.
+fn series(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
+}
+
+fn cpu_field<'a>(cpuinfo: &'a str, name: &str) -> &'a str {
+    let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    let found =
+        env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())?;
+    std::path::absolute(found).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_guest_runs_only_on_its_own_vmm_series_and_processor() {
+        let qemu = (PathBuf::from("qemu"), "7.2.19".to_owned());
+        let kept = tempfile::tempdir().unwrap();
+        fs::create_dir(kept.path().join("1.15.0+aa")).unwrap();
+        fs::write(kept.path().join("1.15.0+aa/firecracker"), "").unwrap();
+        let preferred = qemu_on(&qemu, Some("amd"));
+        let host =
+            Host { preferred, qemu: Some(qemu), kvm_cpu: Some("amd".into()), kept: kept.path().into() };
+        for (kind, version, cpu, runs) in [
+            (QEMU_EMULATED, "7.2.1", EMULATED_CPU, true),
+            (QEMU_KVM, "7.2.19", "amd", true),
+            (QEMU_KVM, "8.0.0", "amd", false),
+            (QEMU_KVM, "7.2.19", "intel", false),
+            (FIRECRACKER, "1.15.0+aa", "amd", true),
+            (FIRECRACKER, "1.16.0+bb", "amd", false),
+            ("another", "7.2.19", "amd", false),
+        ] {
+            let saved = VmmStamp { kind: kind.into(), version: version.into(), cpu: cpu.into() };
+            assert_eq!(host.restorer(&saved).is_some(), runs, "{saved:?}");
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Firecracker and QEMU behind one trait.
+//!
+//! A VMM runs in its VM's directory and is given relative names only, so every VM sees the same
+//! paths: Firecracker stores its drives' paths in a snapshot. Each call makes its own connection
+//! and blocks, so a restarted node controls an adopted VM exactly as it does a new one.
+
+mod firecracker;
+mod host;
+mod pages;
+mod qemu;
+mod qmp;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use aenv_statemachine::Machine;
+pub(crate) use host::{Host, HostError, Installed};
+use serde::{Deserialize, Serialize};
+
+pub(super) const MEMORY: &str = "memory";
+pub(super) const CONSOLE: &str = "console.log";
+pub(super) const LOG: &str = "vmm.log";
+/// Where [`Vmm::save`] leaves registers and devices.
+pub(super) const SAVED_STATE: &str = "saved.vmstate";
+/// Where [`Vmm::save`] leaves changed pages.
+pub(super) const SAVED_MEMORY: &str = "saved.memory";
+const SOCKET: &str = "control.sock";
+
+/// Long enough for a full capture of a large guest, or for the block daemon to come back.
+const PATIENCE: Duration = Duration::from_secs(300);
+const BOOT_ARGUMENTS: &str =
+    "console=ttyS0 quiet panic=-1 init_on_alloc=0 i8042.noaux i8042.nomux i8042.dumbkbd";
+
+pub(super) fn disk(index: usize) -> String {
+    format!("disk{index}")
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum VmmError {
+    #[error("cannot talk to the VMM: {0}")]
+    Io(#[from] io::Error),
+    #[error("the VMM refused {request}: {message}")]
+    Refused { request: String, message: String },
+    #[error("cannot read the guest's memory: {0}")]
+    ReadMemory(io::Error),
+    #[error("cannot write the guest's memory to a layer: {0}")]
+    WriteMemory(#[from] aenv_overlaybd::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
+    Qemu,
+    Firecracker,
+}
+
+impl Kind {
+    pub(super) fn vmm(self) -> &'static dyn Vmm {
+        match self {
+            Self::Qemu => &qemu::Qemu,
+            Self::Firecracker => &firecracker::Firecracker,
+        }
+    }
+}
+
+/// A VM to start. Its disks and memory are linked into `dir`.
+pub(super) struct Plan {
+    pub(super) installed: Installed,
+    pub(super) dir: PathBuf,
+    /// An argument by which the process can be recognised.
+    pub(super) name: String,
+    pub(super) machine: Machine,
+    pub(super) disks: usize,
+    pub(super) start: Start,
+}
+
+pub(super) enum Start {
+    Boot { kernel: PathBuf, initramfs: PathBuf },
+    Restore { vm_state: PathBuf },
+}
+
+/// A stopped guest to save.
+pub(super) struct Save {
+    pub(super) dir: PathBuf,
+    pub(super) pid: i32,
+    pub(super) memory_bytes: u64,
+    /// The layers that the saved pages will lie on.
+    pub(super) below: Vec<PathBuf>,
+    /// Whether the VMM's own record of changed pages cannot be trusted.
+    pub(super) full: bool,
+}
+
+pub(super) trait Vmm: Sync {
+    /// The process to spawn, in the VM's directory and network namespace.
+    fn command(&self, plan: &Plan) -> io::Result<Command>;
+
+    /// Gets the guest running, once the process is spawned. Gives up if `exited` becomes true.
+    fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError>;
+
+    /// Stops the guest's processors, or lets them go on. Either may be repeated.
+    fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;
+
+    /// Whether it writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
+    /// device that turns those writes into a layer. Otherwise `save` writes the layer itself.
+    fn saves_raw_memory(&self) -> bool;
+
+    /// Writes [`SAVED_STATE`] and [`SAVED_MEMORY`].
+    fn save(&self, save: &Save) -> Result<(), VmmError>;
+}
+
+fn guest_mac() -> String {
+    aenv_protocol::agent::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}

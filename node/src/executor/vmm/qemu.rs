@@ -1,0 +1,129 @@
+//! QEMU's `microvm` machine, on KVM or emulated.
+//!
+//! Memory is a private mapping of the memory device. QEMU saves and loads device state only, and
+//! the pages are read from its process. The devices below are part of every saved guest: a
+//! release that changes them must keep this set for the guests saved with it.
+
+use std::{
+    fs::File,
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::{fs::FileTypeExt, net::UnixListener},
+    },
+    path::Path,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+
+use super::{
+    BOOT_ARGUMENTS, CONSOLE, LOG, MEMORY, Plan, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, disk,
+    guest_mac, pages, qmp::Qmp,
+};
+use crate::{executor::network::TAP, home::socket_in};
+
+/// The oldest model with the x86-64-v2 instructions and AES. Newer ones are slower to emulate.
+pub(super) const EMULATED_CPU: &str = "Westmere";
+
+pub(super) struct Qemu;
+
+impl Vmm for Qemu {
+    fn command(&self, plan: &Plan) -> io::Result<Command> {
+        let kvm = plan.installed.kvm;
+        let memory = plan.machine.memory_mib;
+        let mut command = Command::new(&plan.installed.binary);
+        command
+            .args(["-name", &plan.name, "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
+            .args(["-machine", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"])
+            .args(["-accel", if kvm { "kvm" } else { "tcg,tb-size=64" }])
+            .args(["-cpu", if kvm { "host" } else { EMULATED_CPU }])
+            .args(["-smp", &plan.machine.vcpus.to_string(), "-m", &format!("{memory}M")])
+            .args([
+                "-object",
+                &format!("memory-backend-file,id=ram,size={memory}M,mem-path={MEMORY},share=off"),
+            ])
+            .args([
+                "-global",
+                "migration.send-configuration=off",
+                "-global",
+                "migration.store-global-state=off",
+            ])
+            .args(["-global", "virtio-mmio.force-legacy=off", "-serial", &format!("file:{CONSOLE}")])
+            .args(["-netdev", &format!("tap,id=net,ifname={TAP},script=no,downscript=no")])
+            .args([
+                "-device",
+                &format!("virtio-net-device,netdev=net,mac={},guest_announce=off", guest_mac()),
+            ]);
+        for name in (0..plan.disks).map(disk) {
+            let is_device = plan.dir.join(&name).metadata()?.file_type().is_block_device();
+            let cache = if is_device { "none" } else { "writeback" };
+            // On a full host disk the default would stop the guest, and nothing would start it again.
+            let options = "if=none,format=raw,discard=unmap,file.locking=off,werror=report";
+            command.args(["-drive", &format!("id={name},file={name},cache={cache},{options}")]);
+            command.args(["-device", &format!("virtio-blk-device,drive={name}")]);
+        }
+
+        // QEMU reads neither standard input nor output, so they carry the two descriptors it needs.
+        // With the socket bound already, nobody has to poll for it.
+        command.args([
+            "-chardev",
+            "socket,id=qmp,fd=0,server=on,wait=off",
+            "-mon",
+            "chardev=qmp,mode=control",
+        ]);
+        command.stdin(OwnedFd::from(socket_in(&plan.dir, SOCKET, UnixListener::bind)?));
+        command.stderr(File::create(plan.dir.join(LOG))?);
+        match &plan.start {
+            Start::Restore { vm_state } => command.args(["-incoming", "fd:1"]).stdout(File::open(vm_state)?),
+            Start::Boot { kernel, initramfs } => {
+                let mut arguments = format!("{BOOT_ARGUMENTS} reboot=t");
+                if !kvm {
+                    // An emulated guest cannot calibrate its clock reliably, and has no speculation to mitigate.
+                    arguments +=
+                        &format!(" mitigations=off no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz());
+                }
+                command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+                command.args(["-append", &arguments]).stdout(Stdio::null())
+            }
+        };
+        Ok(command)
+    }
+
+    fn start(&self, plan: &Plan, _exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
+        // The guest starts by itself. Once QEMU answers, its tap takes packets.
+        Qmp::connect(&plan.dir).map(drop)
+    }
+
+    fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {
+        Qmp::connect(dir)?.execute(if running { "cont" } else { "stop" }, json!({}))
+    }
+
+    fn saves_raw_memory(&self) -> bool {
+        false
+    }
+
+    fn save(&self, save: &Save) -> Result<(), VmmError> {
+        // Despite its name, this needs no Xen. It is the only command that leaves memory out.
+        let arguments = json!({ "filename": SAVED_STATE, "live": false });
+        Qmp::connect(&save.dir)?.execute("xen-save-devices-state", arguments)?;
+        pages::save_changed(save)
+    }
+}
+
+/// The rate of the host's time stamp counter, which an emulated guest reads as its own.
+#[allow(unsafe_code)]
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let counter = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of several readings, the one that was not interrupted is the quickest.
+    let reading = || {
+        let readings = (0..16).map(|_| (counter(), Instant::now(), counter()));
+        readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are 16")
+    };
+    let (first, start, _) = reading();
+    std::thread::sleep(Duration::from_millis(50));
+    let (last, end, _) = reading();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+}

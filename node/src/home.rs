@@ -1,0 +1,107 @@
+//! Where a node keeps what.
+
+use std::{
+    fs::{DirBuilder, File},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use aenv_statemachine::{LayerId, VmId};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Home(PathBuf);
+
+impl Home {
+    /// Makes the directories that are missing. They hold guests' memory, so only their owner may enter.
+    pub(crate) fn create(root: &Path) -> io::Result<Self> {
+        std::fs::create_dir_all(root)?;
+        let home = Self(root.canonicalize()?);
+        for dir in [home.journal(), home.layers(), home.vms(), home.secrets(), home.vmms(), home.run()] {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        }
+        sync(&home.0)?;
+        Ok(home)
+    }
+
+    pub(crate) fn journal(&self) -> PathBuf {
+        self.0.join("journal")
+    }
+
+    /// The index behind the event routes. It can be deleted, and is then rebuilt.
+    pub(crate) fn history(&self) -> PathBuf {
+        self.0.join("history")
+    }
+
+    pub(crate) fn layers(&self) -> PathBuf {
+        self.0.join("layers")
+    }
+
+    pub(crate) fn layer(&self, id: LayerId) -> PathBuf {
+        self.layers().join(id.to_string())
+    }
+
+    pub(crate) fn chain(&self, layers: &[LayerId]) -> Vec<PathBuf> {
+        layers.iter().map(|id| self.layer(*id)).collect()
+    }
+
+    pub(crate) fn vms(&self) -> PathBuf {
+        self.0.join("vms")
+    }
+
+    pub(crate) fn vm(&self, id: VmId) -> PathBuf {
+        self.vms().join(id.to_string())
+    }
+
+    pub(crate) fn block(&self) -> PathBuf {
+        self.0.join("block")
+    }
+
+    pub(crate) fn secrets(&self) -> PathBuf {
+        self.0.join("secrets")
+    }
+
+    /// Copies of the VMM binaries that snapshots name.
+    pub(crate) fn vmms(&self) -> PathBuf {
+        self.0.join("vmm")
+    }
+
+    /// The node's own socket, and the initramfs.
+    pub(crate) fn run(&self) -> PathBuf {
+        self.0.join("run")
+    }
+}
+
+/// Makes a file's contents, or a directory's entries, durable.
+pub(crate) fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Replaces a file so that after any crash it has either its old contents or all of the new.
+pub(crate) fn write_durably(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let draft = path.with_added_extension("draft");
+    let mut file = File::create(&draft)?;
+    file.set_permissions(PermissionsExt::from_mode(mode))?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    std::fs::rename(draft, path)?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+/// Calls `with` on a path to `dir/name` that fits a socket address, however long `dir` is.
+pub(crate) fn socket_in<T>(
+    dir: &Path,
+    name: &str,
+    with: impl FnOnce(PathBuf) -> io::Result<T>,
+) -> io::Result<T> {
+    let dir = File::open(dir)?;
+    with(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into())
+}
+
+/// For removals, to which a missing file is success.
+pub(crate) fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

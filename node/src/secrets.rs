@@ -1,0 +1,160 @@
+//! The API key, sandboxes' tokens, and the encryption of secrets in the journal.
+
+use std::{collections::BTreeMap, env, fs, io, path::Path, path::PathBuf};
+
+use aenv_statemachine::{SandboxId, Sealed};
+use chacha20poly1305::{XChaCha20Poly1305, aead::Aead};
+use hmac::{Hmac, Mac};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use crate::home::write_durably;
+
+const SEALED_VERSION: u8 = 1;
+const NONCE_BYTES: usize = 24;
+
+pub(crate) type Environment = BTreeMap<String, String>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SecretsError {
+    #[error("cannot read or create {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("{} is missing or damaged, and the journal's sandboxes need it: restore it from a backup", .0.display())]
+    Lost(PathBuf),
+    #[error("the API key must be 1 to 256 printable ASCII characters, without spaces")]
+    BadApiKey,
+    #[error("a sandbox's environment cannot be decrypted with secrets/journal-key")]
+    Unseal,
+}
+
+pub(crate) struct Secrets {
+    api_key_hash: [u8; 32],
+    token_seed: [u8; 32],
+    cipher: XChaCha20Poly1305,
+}
+
+impl Secrets {
+    /// Reads the secrets in `dir`. Missing ones are generated, unless the journal relies on them.
+    pub(crate) fn open(dir: &Path, journal_is_empty: bool) -> Result<Self, SecretsError> {
+        let api_key = match env::var("AENV_API_KEY") {
+            Ok(key) if !key.is_empty() => key,
+            Err(env::VarError::NotUnicode(_)) => return Err(SecretsError::BadApiKey),
+            _ => {
+                read_or_create(&dir.join("api-key"), || Some(format!("e2b_{}", hex::encode(random::<20>()))))?
+            }
+        };
+        if !(1..=256).contains(&api_key.len()) || !api_key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(SecretsError::BadApiKey);
+        }
+        let key = |name| {
+            let path = dir.join(name);
+            let text = read_or_create(&path, || journal_is_empty.then(|| hex::encode(random::<32>())))?;
+            <[u8; 32] as hex::FromHex>::from_hex(text).map_err(|_| SecretsError::Lost(path))
+        };
+        Ok(Self {
+            api_key_hash: Sha256::digest(api_key).into(),
+            token_seed: key("token-seed")?,
+            cipher: chacha20poly1305::KeyInit::new(&key("journal-key")?.into()),
+        })
+    }
+
+    /// Compares hashes, so that the time taken reveals neither the key nor its length.
+    pub(crate) fn is_api_key(&self, candidate: &[u8]) -> bool {
+        Sha256::digest(candidate).ct_eq(&self.api_key_hash).into()
+    }
+
+    pub(crate) fn access_token(&self, sandbox: SandboxId) -> String {
+        hex::encode(self.mac("access token", sandbox.to_string().as_bytes()))
+    }
+
+    /// A hash of a request that does not help to guess the secrets in it.
+    pub(crate) fn fingerprint(&self, request: &[u8]) -> [u8; 32] {
+        self.mac("request", request)
+    }
+
+    fn mac(&self, purpose: &str, message: &[u8]) -> [u8; 32] {
+        let mac = Hmac::<Sha256>::new_from_slice(&self.token_seed).expect("HMAC takes a key of any length");
+        mac.chain_update(purpose).chain_update([0]).chain_update(message).finalize().into_bytes().into()
+    }
+
+    /// A version byte, a nonce, then the environment as JSON under XChaCha20-Poly1305.
+    pub(crate) fn seal(&self, environment: &Environment) -> Option<Sealed> {
+        (!environment.is_empty()).then(|| {
+            let nonce = random::<NONCE_BYTES>();
+            let plain = serde_json::to_vec(environment).expect("a map of strings is JSON");
+            let secret =
+                self.cipher.encrypt(&nonce.into(), plain.as_slice()).expect("it is far below 256 GiB");
+            Sealed([&[SEALED_VERSION], nonce.as_slice(), &secret].concat())
+        })
+    }
+
+    pub(crate) fn unseal(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
+        let Some(Sealed(bytes)) = sealed else { return Ok(Environment::new()) };
+        let parts =
+            bytes.strip_prefix(&[SEALED_VERSION]).and_then(|rest| rest.split_first_chunk::<NONCE_BYTES>());
+        let plain = parts.and_then(|(nonce, secret)| self.cipher.decrypt(nonce.into(), secret).ok());
+        plain.and_then(|plain| serde_json::from_slice(&plain).ok()).ok_or(SecretsError::Unseal)
+    }
+}
+
+fn read_or_create(path: &Path, generate: impl FnOnce() -> Option<String>) -> Result<String, SecretsError> {
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let text = generate().ok_or_else(|| SecretsError::Lost(path.into()))?;
+            write_durably(path, format!("{text}\n").as_bytes(), 0o600).map(|()| text)
+        }
+        read => read,
+    };
+    let text = text.map_err(|cause| SecretsError::File { path: path.into(), cause })?;
+    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+}
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    let filled = rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags));
+    assert_eq!(filled, Ok(N), "the kernel always fills a request of up to 256 bytes");
+    bytes
+}
+
+pub(crate) fn new_id<T: From<u128>>() -> T {
+    uuid::Uuid::new_v4().as_u128().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_known_keys() -> Secrets {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("token-seed"), "01".repeat(32)).unwrap();
+        fs::write(dir.path().join("journal-key"), "02".repeat(32) + "\r\n").unwrap();
+        Secrets::open(dir.path(), false).unwrap()
+    }
+
+    #[test]
+    fn tokens_and_sealed_environments_of_version_1_stay_valid() {
+        let secrets = with_known_keys();
+        let sealed = Sealed(hex::decode("SEALEDHEX").unwrap());
+        assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), Environment::from([("A".into(), "b".into())]));
+        assert_eq!(secrets.access_token(7.into()), "TOKENHEX");
+    }
+
+    #[test]
+    fn sealed_environment_hides_its_values_and_detects_edits() {
+        let secrets = with_known_keys();
+        let environment = Environment::from([("A".into(), "b".into())]);
+        let mut sealed = secrets.seal(&environment).unwrap();
+        println!("{}", hex::encode(&sealed.0));
+        assert!(!sealed.0.windows(7).any(|window| window == br#""A":"b""#));
+        assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), environment);
+        sealed.0[30] ^= 1;
+        assert!(secrets.unseal(Some(&sealed)).is_err());
+    }
+
+    #[test]
+    fn lost_key_is_not_replaced_under_a_journal_that_needs_it() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(matches!(Secrets::open(dir.path(), false), Err(SecretsError::Lost(_))));
+    }
+}

@@ -1,0 +1,162 @@
+//! A node's life: recover, serve, and then either pause everything or hand over to a successor.
+
+mod start;
+mod stop;
+
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    net::TcpListener,
+    signal::unix::{Signal, SignalKind, signal},
+    task::JoinSet,
+};
+
+use crate::{
+    Config,
+    api::{Api, Server},
+    engine::RecoverError,
+    executor::{BlockError, HostError, Unfinished, blocking},
+    secrets::SecretsError,
+    takeover::Door,
+};
+
+/// The history index trails the journal by about this much. A query catches up first.
+const INDEX_EVERY: Duration = Duration::from_secs(2);
+
+/// Why a node did not start, or did not stop cleanly.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct ServeError(#[from] Cause);
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("a node must run as root: it makes network namespaces and mounts")]
+    NotRoot,
+    #[error("no {0}: load its kernel module, or pass the device to the container")]
+    NoDevice(&'static str),
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Deps(#[from] aenv_image::DepsError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(transparent)]
+    Block(#[from] BlockError),
+    #[error(transparent)]
+    Secrets(#[from] SecretsError),
+    #[error(transparent)]
+    Recover(#[from] RecoverError),
+    #[error(transparent)]
+    Adopt(#[from] Unfinished),
+    #[error("another node is running in {}: stop it, or replace it with --takeover", .0.display())]
+    AlreadyRunning(PathBuf),
+    #[error("cannot take over from the running node: {0}")]
+    Takeover(io::Error),
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot start the node's threads and signal handlers: {0}")]
+    Runtime(io::Error),
+    #[error("the engine has stopped; sandboxes run on, and the next node adopts them")]
+    EngineEnded,
+    #[error("{0} sandboxes could not be paused; they run on, and the next node adopts them")]
+    NotPaused(usize),
+    #[error("interrupted; sandboxes that were not yet paused run on, and the next node adopts them")]
+    Interrupted,
+    #[error("cannot stop the block daemon: {0}")]
+    StopDaemon(aenv_ublkd::ClientError),
+}
+
+/// A node, before it runs.
+pub struct Node {
+    config: Config,
+    agent: &'static [u8],
+    block_daemon: fn(&Path) -> Command,
+    takeover: bool,
+}
+
+/// A node that has recovered, and holds the journal.
+struct Running {
+    api: Arc<Api>,
+    listener: TcpListener,
+    door: Door,
+    /// Work that only the journal's holder may do.
+    chores: JoinSet<()>,
+}
+
+impl Node {
+    /// `agent` is the static binary that guests boot into. `block_daemon` gives the command that
+    /// runs `aenv_ublkd::run` for a directory.
+    pub fn new(config: Config, agent: &'static [u8], block_daemon: fn(&Path) -> Command) -> Self {
+        Self { config, agent, block_daemon, takeover: false }
+    }
+
+    /// Whether to replace a node that runs in the same home, instead of refusing to start.
+    #[must_use]
+    pub fn takeover(self, takeover: bool) -> Self {
+        Self { takeover, ..self }
+    }
+
+    /// Serves until SIGINT or SIGTERM, which pause every sandbox, or until a successor takes over.
+    pub async fn serve(self, listen: SocketAddr) -> Result<(), ServeError> {
+        let mut signals = Signals::new().map_err(Cause::Runtime)?;
+        let Running { api, listener, door, mut chores } = self.start(listen).await?;
+        chores.spawn(index_history(api.clone()));
+        let server = Server::new(api.clone());
+        let successor = tokio::select! {
+            () = server.accept(&listener) => None,
+            () = signals.next() => None,
+            successor = door.hand_over(listener.as_fd()) => Some(successor),
+            () = api.engine.ended() => return Err(Cause::EngineEnded.into()),
+        };
+        drop(listener);
+        chores.shutdown().await;
+        let stopping = async {
+            match successor {
+                Some(successor) => stop::hand_over(&api, &server, successor).await,
+                None => stop::pause_all(&api, &server).await?,
+            }
+            Ok(())
+        };
+        tokio::select! {
+            result = stopping => result.map_err(ServeError),
+            () = signals.next() => Err(Cause::Interrupted.into()),
+        }
+    }
+}
+
+async fn index_history(api: Arc<Api>) {
+    let mut committed = api.engine.committed();
+    while committed.changed().await.is_ok() {
+        tokio::time::sleep(INDEX_EVERY).await;
+        let (api, durable) = (api.clone(), *committed.borrow_and_update());
+        if let Err(error) = blocking(move || api.history.catch_up(durable)).await {
+            tracing::warn!(%error, "cannot index the history");
+        }
+    }
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

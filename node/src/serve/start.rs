@@ -1,0 +1,159 @@
+//! Starting: whatever can be checked is checked before a running node is disturbed, and nothing
+//! that another node may be using is touched before the journal's lock is held.
+
+use std::{
+    io,
+    net::SocketAddr,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use aenv_image::Deps;
+use aenv_journal::{FsDisk, OpenError, Options, Retention};
+use aenv_statemachine::Machine;
+use rustix::process::{Resource, Rlimit};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+
+use super::{Cause, Node, Running};
+use crate::{
+    api::Api,
+    base::{Builder, Recipe},
+    engine::{Engine, RecoverError},
+    executor::{Block, Boot, Executor, Frontends, Host, blocking},
+    history::History,
+    home::{Home, write_durably},
+    secrets::Secrets,
+    takeover::{self, Door},
+};
+
+const BACKLOG: u32 = 4096;
+/// A node that was just killed holds its lock until the kernel has torn it down.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+impl Node {
+    pub(super) async fn start(self, address: SocketAddr) -> Result<Running, Cause> {
+        check_host()?;
+        let settings = &self.config.settings;
+        let deps = Deps::open(self.config.deps_path())?;
+        let initramfs = deps.initramfs(self.agent)?;
+        let home = Home::create(self.config.home_path()).map_err(unwritable(self.config.home_path()))?;
+        let host = Host::probe(settings, &home)?;
+        let vmm = &host.preferred;
+        let frontends = Frontends::choose(&settings.block, vmm.kind)?;
+        let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm { 2 } else { 1 });
+        let machine = Machine { vcpus, memory_mib: settings.machine.mem_size_mib };
+        let boot =
+            [&initramfs, vmm.stamp.kind.as_bytes(), vmm.stamp.version.as_bytes(), vmm.stamp.cpu.as_bytes()];
+        let recipe = Recipe::new(deps.base_layer(), machine, &boot)
+            .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
+
+        let inherited = if self.takeover { self.take_over(&home, address).await? } else { None };
+        let engine = self.recover(&home).await?;
+        let listener =
+            inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
+        let is_empty =
+            engine.state().sandboxes().next().is_none() && engine.state().snapshots().next().is_none();
+        let secrets = Arc::new(Secrets::open(&home.secrets(), is_empty)?);
+        let accelerator = if vmm.kvm { "kvm" } else { "emulated" };
+        let (kind, Frontends { disks, memory }) = (vmm.kind, frontends);
+        let backends = format!("vmm={kind:?} accelerator={accelerator} disks={disks:?} memory={memory:?}");
+        tracing::info!("backends: {}", backends.to_lowercase());
+
+        let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
+        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
+        // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
+        if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
+            write_durably(&boot.initramfs, &initramfs, 0o600).map_err(unwritable(&boot.initramfs))?;
+        }
+        let block = Block::attach(home.block(), self.block_daemon, frontends).await?;
+        let (driver, engine) = engine.into_driver();
+        let executor =
+            Arc::new(Executor::new(home.clone(), host, block, boot, secrets.clone(), engine.clone()));
+        let adopted = executor.adopt().await?;
+        let (effects, owed) = mpsc::unbounded_channel();
+        tokio::spawn(executor.clone().run(owed));
+        driver.start(effects).map_err(Cause::Runtime)?;
+
+        let builder =
+            Builder { recipe, home: home.clone(), engine: engine.clone(), executor: executor.clone() };
+        let (readiness, ready) = watch::channel(builder.readiness());
+        let (mut chores, supervisor) = (JoinSet::new(), executor.clone());
+        chores.spawn(builder.run(readiness));
+        chores.spawn(async move { supervisor.block.supervise().await });
+        let door = Door::open(&home).map_err(unwritable(&home.run()))?;
+        tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
+        let (history, limits) = (History::new(&home), settings.orchestrator.clone());
+        let api =
+            Arc::new(Api { engine, executor, secrets, history, ready, limits, closing: Default::default() });
+        Ok(Running { api, listener, door, chores })
+    }
+
+    async fn take_over(&self, home: &Home, address: SocketAddr) -> Result<Option<TcpListener>, Cause> {
+        // The address is either the running node's, or must be ours before that node is told to go.
+        let own = match bind(address) {
+            Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+                return Err(Cause::Listen { address, cause });
+            }
+            own => own.ok(),
+        };
+        let home = home.clone();
+        let inherited = blocking(move || takeover::take(&home)).await.map_err(Cause::Takeover)?;
+        let Some(inherited) = inherited.filter(|_| own.is_none()) else { return Ok(own) };
+        if inherited.local_addr().ok() != Some(address) {
+            tracing::warn!("{address} is in use, so this node keeps the address of the one it replaces");
+        }
+        TcpListener::from_std(inherited).map(Some).map_err(Cause::Takeover)
+    }
+
+    async fn recover<C>(&self, home: &Home) -> Result<Engine<C, FsDisk>, Cause> {
+        let journal = &self.config.settings.journal;
+        let retention = journal
+            .archive_max_mib
+            .map_or(Retention::Everything, |mib| Retention::Bytes(u64::from(mib) << 20));
+        let options = Options { retention, ..Options::default() };
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match Engine::recover(FsDisk::new(home.journal()), options, journal.checkpoint_records as usize) {
+                Err(RecoverError::Journal(OpenError::Locked)) if Instant::now() < deadline => {
+                    tokio::time::sleep(LOCK_RETRY).await;
+                }
+                Err(RecoverError::Journal(OpenError::Locked)) => {
+                    return Err(Cause::AlreadyRunning(self.config.home_path().into()));
+                }
+                recovered => return Ok(recovered?),
+            }
+        }
+    }
+}
+
+fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Cause {
+    move |cause| Cause::Write { path: path.into(), cause }
+}
+
+fn check_host() -> Result<(), Cause> {
+    if !rustix::process::geteuid().is_root() {
+        return Err(Cause::NotRoot);
+    }
+    if let Some(missing) =
+        ["/dev/fuse", "/dev/net/tun"].into_iter().find(|device| !Path::new(device).exists())
+    {
+        return Err(Cause::NoDevice(missing));
+    }
+    // Each sandbox takes a few descriptors, and the usual soft limit is 1024.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .map_err(|errno| Cause::Runtime(errno.into()))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}

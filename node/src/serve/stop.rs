@@ -1,0 +1,79 @@
+//! The two ways for a node to stop. If either is cut short, that is a crash like any other.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use aenv_statemachine::{Actor, Command, PauseCause, Phase, Sandbox};
+use futures_util::future::join_all;
+use tokio::{net::UnixStream, time::timeout};
+
+use super::Cause;
+use crate::{
+    api::{Api, Server},
+    executor::blocking,
+    secrets::new_id,
+};
+
+/// How long requests and steps under way may take to finish.
+const LAST_OPERATIONS: Duration = Duration::from_secs(30);
+/// How long a replaced node goes on carrying the streams that it has.
+const LAST_STREAMS: Duration = Duration::from_secs(3600);
+
+/// Pauses every sandbox, all at once, and then stops the block daemon.
+pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cause> {
+    tracing::info!("pausing every sandbox; a second signal leaves them running");
+    let _ = timeout(LAST_OPERATIONS, server.stop_requests(Duration::ZERO)).await;
+    let with_vms = |asked: &BTreeSet<_>| -> Vec<_> {
+        let state = api.engine.state();
+        state
+            .sandboxes()
+            .filter(|it| it.vm.is_some() && !asked.contains(&it.id))
+            .map(|it| (it.id, stop(it)))
+            .collect()
+    };
+    // A fork under way brings more sandboxes after the first round.
+    let mut asked = BTreeSet::new();
+    while let round @ [_, ..] = with_vms(&asked).as_slice() {
+        asked.extend(round.iter().map(|(sandbox, _)| *sandbox));
+        join_all(round.iter().map(|(_, command)| api.engine.submit(Actor::Node, command.clone()))).await;
+    }
+    let _ = timeout(LAST_OPERATIONS, let_go(api)).await;
+    match api.engine.state().sandboxes().filter(|sandbox| sandbox.phase != Phase::Paused).count() {
+        0 => {}
+        running => return Err(Cause::NotPaused(running)),
+    }
+    api.executor.block.shut_down().await.map_err(Cause::StopDaemon)
+}
+
+fn stop(sandbox: &Sandbox) -> Command {
+    let (is_build, sandbox, op) = (sandbox.spec.recipe.is_some(), sandbox.id, new_id());
+    if is_build {
+        Command::Kill { sandbox, op }
+    } else {
+        Command::Pause { sandbox, op, cause: PauseCause::Shutdown }
+    }
+}
+
+/// Finishes what is under way, lets `successor` have the journal, and carries the open streams to their ends.
+pub(super) async fn hand_over(api: &Arc<Api>, server: &Server, successor: UnixStream) {
+    /// Long enough for a client that has just connected, or has just been answered, to send its request.
+    const GRACE: Duration = Duration::from_millis(250);
+
+    tracing::info!("handing over to a new node");
+    let finish = async {
+        server.stop_requests(GRACE).await;
+        let_go(api).await;
+    };
+    if timeout(LAST_OPERATIONS, finish).await.is_err() {
+        tracing::warn!("operations are still under way; the new node will finish them");
+        // Exiting is the only sure way to stop them, and it also releases the journal and the successor.
+        std::process::exit(0);
+    }
+    drop(successor);
+    let _ = timeout(LAST_STREAMS, server.drained()).await;
+}
+
+async fn let_go(api: &Arc<Api>) {
+    api.engine.finish().await;
+    let api = api.clone();
+    blocking(move || api.history.close()).await;
+}
