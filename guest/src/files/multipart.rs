@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn endless_headers_are_refused() {
-        let source = BufReader::new(b"--xyz\r\nA: ".chain(io::repeat(b'a')));
+        let source = BufReader::new(Read::chain(&b"--xyz\r\nA: "[..], io::repeat(b'a')));
         let error = Multipart::new(source, "xyz").unwrap().next_part().err().unwrap();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }

@@ -128,6 +128,7 @@ fn store(
 
 /// Truncates in place, so links, modes and open descriptors survive.
 fn create(path: &Path, user: &User) -> io::Result<File> {
+    let irregular = || io::Error::new(ErrorKind::InvalidInput, "it is not a regular file");
     create_parents(path, user)?;
     let file = OpenOptions::new()
         .write(true)
@@ -136,10 +137,14 @@ fn create(path: &Path, user: &User) -> io::Result<File> {
         .mode(0o644)
         // Opening a named pipe would otherwise wait for a reader.
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(path)?;
+        .open(path)
+        .map_err(|error| match error.raw_os_error() {
+            Some(libc::ENXIO) => irregular(),
+            _ => error,
+        })?;
     let found = file.metadata()?;
     if !found.is_file() {
-        return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+        return Err(irregular());
     }
     if (found.uid(), found.gid()) != (user.uid, user.gid) {
         match fchown(&file, Some(user.uid), Some(user.gid)) {
