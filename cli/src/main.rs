@@ -1,6 +1,7 @@
 //! The `aenv` binary: a node, the tools for its files, and a client for its API.
 
 mod client;
+mod journal;
 mod layer;
 mod serve;
 mod setup;
@@ -35,6 +36,8 @@ enum Command {
     Serve(serve::ServeArgs),
     #[command(flatten)]
     Client(client::Command),
+    /// Read, verify and export a node's journal
+    Journal(journal::JournalArgs),
     /// Work on overlaybd layer files
     #[command(subcommand)]
     Layer(layer::Command),
@@ -60,6 +63,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Setup => setup::run(config()?.deps_path())?,
         Command::Serve(args) => serve::run(&args, config()?)?,
         Command::Client(command) => return client::run(command),
+        Command::Journal(args) => journal::run(args, config()?.home_path())?,
         Command::Layer(command) => layer::run(command)?,
         Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,
     }
