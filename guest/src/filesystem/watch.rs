@@ -177,7 +177,7 @@ impl Watch {
     }
 
     /// Watches `top` and, if recursive, what is below it. A new directory may have been filled
-    /// before it was watched, so `announce` reports its contents as created.
+    /// before it was watched, so `announce` reports its contents as created and written.
     fn add_tree(&self, state: &mut State, top: PathBuf, announce: bool) -> Result<(), Error> {
         let events = WatchFlags::CREATE
             | WatchFlags::MODIFY
@@ -202,6 +202,9 @@ impl Watch {
                     if announce {
                         self.report(state, &name, EventType::Create)?;
                         state.announced.insert(name.clone());
+                        if child.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
+                            self.report(state, &name, EventType::Write)?;
+                        }
                     }
                     if child.file_type().is_ok_and(|kind| kind.is_dir()) {
                         stack.push(name);

@@ -102,6 +102,12 @@ async fn a_recursive_watcher_follows_directories_that_come_move_and_go(codec: Co
     fs::rename(server.home("w/new"), server.home("outside")).unwrap();
     fs::write(server.home("outside/a/unseen"), "").unwrap();
     expect(&[(Rename, "new")]).await;
+
+    // Whether or not the write precedes the new directory's watch, it is reported.
+    fs::create_dir(server.home("w/fresh")).unwrap();
+    fs::write(server.home("w/fresh/file"), "x").unwrap();
+    let events = poll(&server.envd, &id).await.unwrap();
+    assert_eq!(summary(&events)[..3], [(Create, "fresh"), (Create, "fresh/file"), (Write, "fresh/file")]);
 }
 
 async fn only_an_existing_directory_can_be_watched(codec: Codec) {
