@@ -86,9 +86,7 @@ impl Codec {
 /// Writes the frame that closes a reply stream. It is JSON whatever the codec.
 pub fn end_frame(outcome: Result<(), Error>) -> Bytes {
     let mut frame = vec![0; HEADER_LEN];
-    let end = EndOfStream {
-        error: outcome.err(),
-    };
+    let end = EndOfStream { error: outcome.err() };
     serde_json::to_writer(&mut frame, &end).expect("strings always serialise");
     seal(FLAG_END, frame)
 }
@@ -180,10 +178,7 @@ pub struct Error {
 impl Error {
     /// Makes an error.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self {
-            code,
-            message: message.into(),
-        }
+        Self { code, message: message.into() }
     }
 }
 
@@ -236,11 +231,7 @@ mod tests {
     use crate::envd::process::process_event::EndEvent;
 
     fn killed() -> EndEvent {
-        EndEvent {
-            exit_code: -1,
-            status: "x".into(),
-            ..EndEvent::default()
-        }
+        EndEvent { exit_code: -1, status: "x".into(), ..EndEvent::default() }
     }
 
     #[test]
@@ -257,10 +248,7 @@ mod tests {
         let error = Error::new(Code::NotFound, "gone");
         let message = Codec::Proto.frame(&killed()).unwrap();
         let body = [message.clone(), end_frame(Err(error.clone()))].concat();
-        let expected = [
-            Frame::Message(message.slice(HEADER_LEN..)),
-            Frame::End(Err(error)),
-        ];
+        let expected = [Frame::Message(message.slice(HEADER_LEN..)), Frame::End(Err(error))];
         for size in 1..=body.len() {
             let (mut deframer, mut frames) = (Deframer::default(), Vec::new());
             for piece in body.chunks(size) {
@@ -274,10 +262,9 @@ mod tests {
 
     #[test]
     fn an_oversized_or_compressed_frame_is_refused_on_its_header() {
-        for (header, code) in [
-            (b"\0\xff\0\0\0", Code::ResourceExhausted),
-            (b"\x01\0\0\0\x09", Code::InvalidArgument),
-        ] {
+        for (header, code) in
+            [(b"\0\xff\0\0\0", Code::ResourceExhausted), (b"\x01\0\0\0\x09", Code::InvalidArgument)]
+        {
             let mut deframer = Deframer::default();
             deframer.push(header);
             assert_eq!(deframer.next_frame().unwrap_err().code, code);

@@ -40,10 +40,7 @@ impl<'de> Deserialize<'de> for Timestamp {
         let time = jiff::Timestamp::deserialize(deserializer)?;
         let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
         Ok(if nanos < 0 {
-            Self {
-                seconds: seconds - 1,
-                nanos: nanos + 1_000_000_000,
-            }
+            Self { seconds: seconds - 1, nanos: nanos + 1_000_000_000 }
         } else {
             Self { seconds, nanos }
         })
@@ -56,10 +53,7 @@ mod tests {
 
     #[test]
     fn a_time_before_the_epoch_keeps_positive_nanoseconds() {
-        let time = Timestamp {
-            seconds: -1,
-            nanos: 250_000_000,
-        };
+        let time = Timestamp { seconds: -1, nanos: 250_000_000 };
         let json = serde_json::to_string(&time).unwrap();
         assert_eq!(json, r#""1969-12-31T23:59:59.25Z""#);
         assert_eq!(serde_json::from_str::<Timestamp>(&json).unwrap(), time);
