@@ -125,6 +125,9 @@ pub(crate) fn new_id<T: From<u128>>() -> T {
 mod tests {
     use super::*;
 
+    const SEALED_V1: &str = "015cf357a3a4f3271577b3c02e8b047eac8a761155ba101cc8895ef357397b2c2216bfaf49ba565b226b0bd6cf47da4be466";
+    const TOKEN_V1: &str = "6a2a77d739093343bad689bbc35690808694e3ad1078f1b01ba12e61554ff9fd";
+
     fn with_known_keys() -> Secrets {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("token-seed"), "01".repeat(32)).unwrap();
@@ -135,9 +138,9 @@ mod tests {
     #[test]
     fn tokens_and_sealed_environments_of_version_1_stay_valid() {
         let secrets = with_known_keys();
-        let sealed = Sealed(hex::decode("SEALEDHEX").unwrap());
+        let sealed = Sealed(hex::decode(SEALED_V1).unwrap());
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), Environment::from([("A".into(), "b".into())]));
-        assert_eq!(secrets.access_token(7.into()), "TOKENHEX");
+        assert_eq!(secrets.access_token(7.into()), TOKEN_V1);
     }
 
     #[test]
@@ -145,7 +148,6 @@ mod tests {
         let secrets = with_known_keys();
         let environment = Environment::from([("A".into(), "b".into())]);
         let mut sealed = secrets.seal(&environment).unwrap();
-        println!("{}", hex::encode(&sealed.0));
         assert!(!sealed.0.windows(7).any(|window| window == br#""A":"b""#));
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), environment);
         sealed.0[30] ^= 1;
