@@ -4,8 +4,8 @@ import pytest
 from e2b import (
     AuthenticationException,
     Sandbox,
+    SandboxException,
     SandboxNotFoundException,
-    TemplateNotFoundException,
 )
 
 from harness import wait_until
@@ -85,7 +85,7 @@ def test_an_unknown_template_is_404(refused):
         assert name in refused(404, "POST", "/v2/sandboxes", {"templateID": name})
     refused(404, "DELETE", "/templates/nonesuch")
     refused(404, "POST", "/aenv/sandboxes/{id}/rewind", {"snapshotID": "nonesuch"})
-    with pytest.raises(TemplateNotFoundException):
+    with pytest.raises(SandboxException, match="404"):
         Sandbox.create("nonesuch")
 
 

@@ -1,7 +1,7 @@
 """Snapshots, and the routes of our own that build on them."""
 
 import pytest
-from e2b import Sandbox, TemplateNotFoundException
+from e2b import Sandbox, SandboxException
 
 MARKS = ("on-disk", "/dev/shm/in-memory")
 
@@ -51,7 +51,7 @@ def test_a_deleted_snapshot_starts_nothing_new_but_its_sandboxes_live_on(sandbox
     sandbox.kill()
     assert Sandbox.delete_snapshot(snapshot)
     assert not Sandbox.delete_snapshot(snapshot)
-    with pytest.raises(TemplateNotFoundException):
+    with pytest.raises(SandboxException, match="404"):
         Sandbox.create(snapshot)
     copy.pause()
     copy.connect()

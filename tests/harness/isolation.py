@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import socket
 import subprocess
 
@@ -12,7 +13,8 @@ CLONE_NEWNET = 0x40000000
 def isolate() -> None:
     """Enters a network namespace with only loopback, and a private mount namespace.
 
-    Namespaces belong to threads, so this must come before the first thread is started.
+    Namespaces belong to threads, so this must come before the first thread is started. From
+    here on, SIGTERM raises `KeyboardInterrupt`.
     """
     if os.geteuid() != 0:
         raise PermissionError("nodes create namespaces and mounts: run this as root")
@@ -24,6 +26,8 @@ def isolate() -> None:
         raise OSError(ctypes.get_errno(), "cannot create namespaces, which needs CAP_SYS_ADMIN")
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # VMs outlive their node by design, so only unwinding through `Node.close` ends them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in list(os.environ):
         if name.startswith("E2B_") or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]

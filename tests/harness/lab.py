@@ -182,7 +182,16 @@ class LabNode(Api):
         #: A path in the lab.
         self.home = f"/data/{name}"
         #: TOML. A change applies from the next start.
-        self.config = f'[vmm]\nkind = "{vmm}"\n[machine]\nmem_size_mib = 256\n{config}'
+        self.config = f"""
+            {config}
+            [vmm]
+            kind = "{vmm}"
+            [machine]
+            vcpu_count = 1
+            mem_size_mib = 256
+            [envd]
+            init_timeout_secs = {PATIENCE}
+        """
         self.pid: int | None = None
         #: What `layers/` held when the node was first healthy.
         self.base_layers: set[str] | None = None
