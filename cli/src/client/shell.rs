@@ -20,6 +20,8 @@ use super::terminal::{self, Mode};
 
 const BASH_OR_SH: &str = "if command -v bash >/dev/null; then exec bash -l; else exec sh -l; fi";
 const LONGEST_RENEWAL_PERIOD: Duration = Duration::from_secs(60);
+const PAUSE_PATIENCE: Duration = Duration::from_secs(30);
+const PAUSE_POLL: Duration = Duration::from_millis(50);
 
 /// While the shell is open, the sandbox keeps at least about `timeout` seconds to live.
 pub(super) async fn run(api: &Api, sandbox: &Sandbox, timeout: u32) -> Result<ExitCode> {
@@ -44,14 +46,25 @@ pub(super) async fn run(api: &Api, sandbox: &Sandbox, timeout: u32) -> Result<Ex
     };
     drop(raw);
 
-    if status.is_err()
-        && let Ok(listed) = sandbox::get(api, id).await
-        && listed.state == SandboxState::Paused
-    {
+    if status.is_err() && turns_out_paused(api, id).await {
         eprintln!("\nSandbox {id} was paused");
         return Ok(ExitCode::from(INTERRUPTED));
     }
     status
+}
+
+/// A pause cuts the sandbox's streams a moment before the node lists it as paused.
+async fn turns_out_paused(api: &Api, id: &str) -> bool {
+    let watch = async {
+        while let Ok(listed) = sandbox::get(api, id).await {
+            if listed.state == SandboxState::Paused {
+                return true;
+            }
+            tokio::time::sleep(PAUSE_POLL).await;
+        }
+        false
+    };
+    tokio::time::timeout(PAUSE_PATIENCE, watch).await == Ok(true)
 }
 
 fn start_request(on_terminal: bool) -> StartRequest {
