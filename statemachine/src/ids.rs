@@ -126,6 +126,6 @@ impl std::ops::Add<Seconds> for Timestamp {
     type Output = Self;
 
     fn add(self, duration: Seconds) -> Self {
-        Self(self.0.saturating_add(u64::from(duration.0) * 1000))
+        Self(self.0.saturating_add(u64::from(duration.0).saturating_mul(1000)))
     }
 }

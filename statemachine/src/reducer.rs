@@ -106,9 +106,9 @@ fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
             let origin = create::Origin { template: template.clone(), image: image.as_deref().cloned() };
             create::requested(state, at, sandbox, op, origin, spec, ttl)
         }
-        Event::Started { sandbox, op, deadline } => create::started(state, sandbox, op, deadline),
+        Event::Started { sandbox, op, deadline } => create::started(state, at, sandbox, op, deadline),
         Event::StartFailed { sandbox, op, ref failure, .. } => {
-            create::start_failed(state, sandbox, op, failure)
+            create::start_failed(state, at, sandbox, op, failure)
         }
         Event::PauseRequested { sandbox, op, .. } => {
             state.enter(sandbox, Phase::Pausing { op, captured: false })

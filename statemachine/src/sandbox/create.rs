@@ -66,23 +66,38 @@ pub(crate) fn requested(
         saved,
         loose: Vec::new(),
         capture_full: false,
+        deferred_ttl: None,
         backoff: None,
     });
     None
 }
 
-pub(crate) fn started(state: &mut State, id: SandboxId, op: OpId, deadline: Timestamp) -> Finished {
+pub(crate) fn started(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    deadline: Timestamp,
+) -> Finished {
+    let Phase::Creating { ttl, .. } = state.sandbox(id)?.phase else { return None };
     let summary = state.update(id, |sandbox| sandbox.run_until(deadline))?;
     if state.stored.forks.contains_key(&op) {
-        return fork::child_settled(state, op, id, Child::Started(summary));
+        state.update(id, |child| child.deferred_ttl = Some(ttl));
+        return fork::child_settled(state, at, op, id, Child::Started(summary));
     }
     Some((op, Outcome::Started(summary)))
 }
 
-pub(crate) fn start_failed(state: &mut State, id: SandboxId, op: OpId, failure: &Failure) -> Finished {
+pub(crate) fn start_failed(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    failure: &Failure,
+) -> Finished {
     state.remove_sandbox(id)?;
     if state.stored.forks.contains_key(&op) {
-        return fork::child_settled(state, op, id, Child::Failed(failure.clone()));
+        return fork::child_settled(state, at, op, id, Child::Failed(failure.clone()));
     }
     Some((op, Outcome::Failed(failure.clone())))
 }

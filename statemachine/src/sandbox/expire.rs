@@ -44,11 +44,12 @@ impl Sandbox {
     /// Its entry in the index of expiries. An operation under way finishes first.
     pub(crate) fn due(&self) -> Option<(Timestamp, SandboxId)> {
         let at = self.backoff.map_or(self.deadline, |backoff| backoff.until);
-        (self.phase == Phase::Running).then_some((at, self.id))
+        (self.phase == Phase::Running && self.deferred_ttl.is_none()).then_some((at, self.id))
     }
 
     pub(crate) fn set_deadline(&mut self, deadline: Timestamp) {
         self.deadline = deadline;
+        self.deferred_ttl = None;
         self.backoff = None;
     }
 

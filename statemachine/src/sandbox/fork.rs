@@ -57,14 +57,25 @@ pub(crate) fn forked(
     None
 }
 
-/// Notes one child's result. The last one finishes the fork.
-pub(crate) fn child_settled(state: &mut State, op: OpId, id: SandboxId, result: Child) -> Finished {
+/// Notes one child's result. The last one finishes the fork, and the children's lifetimes begin.
+pub(crate) fn child_settled(
+    state: &mut State,
+    at: Timestamp,
+    op: OpId,
+    id: SandboxId,
+    result: Child,
+) -> Finished {
     let children = state.stored.forks.get_mut(&op)?;
     *children.iter_mut().find(|child| child.starting() == Some(id))? = result;
     if children.iter().any(|child| child.starting().is_some()) {
         return None;
     }
-    Some((op, Outcome::Forked(state.stored.forks.remove(&op)?)))
+    let children = state.stored.forks.remove(&op)?;
+    for child in &children {
+        let Child::Started(child) = child else { continue };
+        state.update(child.id, |child| child.deferred_ttl.map(|ttl| child.set_deadline(at + ttl)));
+    }
+    Some((op, Outcome::Forked(children)))
 }
 
 impl Child {
@@ -76,6 +87,20 @@ impl Child {
 #[cfg(test)]
 mod tests {
     use crate::{testing::*, *};
+
+    #[test]
+    fn no_child_expires_before_the_fork_is_answered() {
+        let mut world = World::new();
+        let parent = world.create_paused();
+        let (children, fork) = world.fork_command(parent, true);
+        world.submit(fork).unwrap();
+        world.succeed(children[0]);
+        world.tick(world.now + TTL + TTL);
+        world.settle();
+        for child in children.into_iter().map(|id| world.sandbox(id)) {
+            assert_eq!((&child.phase, child.deadline), (&Phase::Running, world.now + TTL));
+        }
+    }
 
     #[test]
     fn one_failed_child_spares_its_sibling_and_its_parent() {

@@ -158,6 +158,9 @@ pub struct Sandbox {
     pub(crate) loose: Vec<LayerId>,
     /// Whether a failed capture may have reset the VMM's record of changed pages.
     pub(crate) capture_full: bool,
+    /// For a child that runs while its siblings still start: its lifetime, which has not begun,
+    /// because its creator does not know of it yet.
+    pub(crate) deferred_ttl: Option<Seconds>,
     /// How often pausing it has failed since its deadline, and when to try again.
     pub(crate) backoff: Option<expire::Backoff>,
 }
