@@ -138,6 +138,16 @@ impl Client {
         }
     }
 
+    /// Waits until a restarted server has devices that it could not recover, and names them.
+    /// They fail every request until they are closed.
+    pub async fn broken(&self) -> Result<Vec<String>, ClientError> {
+        match self.exchange(Call::Broken).await? {
+            Answer::Names(names) => Ok(names),
+            Answer::OtherGeneration => Err(ClientError::Lost),
+            other => Err(unexpected(&other)),
+        }
+    }
+
     /// Closes every device, unmounts, and returns once the daemon is gone.
     pub async fn shutdown(&self) -> Result<(), ClientError> {
         self.within_deadline(self.call_until_gone(Call::Shutdown)).await

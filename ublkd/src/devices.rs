@@ -45,6 +45,8 @@ pub(crate) struct Devices {
     turns: Mutex<Turns>,
     turn_ended: Condvar,
     next_inode: AtomicU64,
+    /// The inodes of the devices that could not be recovered.
+    broken: Mutex<HashSet<u64>>,
 }
 
 struct Turn<'a>(&'a Devices, &'a str);
@@ -70,6 +72,7 @@ impl Devices {
             turns: Mutex::default(),
             turn_ended: Condvar::new(),
             next_inode: first_inode.into(),
+            broken: Mutex::default(),
         };
         for record in record::load(&devices.shared.dir)? {
             let reopened = devices.cache.stack(&record.lowers()).and_then(|lowers| {
@@ -80,6 +83,7 @@ impl Devices {
             });
             let content = reopened.unwrap_or_else(|error| {
                 log(format_args!("device {} is broken: {error}", record.spec.name));
+                devices.broken.lock().insert(record.inode);
                 Content::Broken
             });
             let device = Device::new(record.spec.clone(), record.inode, content);
@@ -110,11 +114,19 @@ impl Devices {
             log(format_args!("device {} is broken: {error}", record.spec.name));
             ublk::remove(id).unwrap_or_else(log);
         }
+        self.broken.lock().insert(record.inode);
         // The ID is free for another device now.
         let mut record = Record::clone(record);
         record.ublk_id = None;
         record.save(&self.shared.dir).unwrap_or_else(log);
         self.insert(record, device.clone());
+    }
+
+    /// The open devices that could not be recovered.
+    pub(crate) fn broken(&self) -> Vec<String> {
+        let (table, broken) = (self.table.read(), self.broken.lock());
+        let entries = table.by_name.iter().filter(|(_, entry)| broken.contains(&entry.record.inode));
+        entries.map(|(name, _)| name.clone()).collect()
     }
 
     pub(crate) fn open(&self, spec: DeviceSpec) -> Result<PathBuf, Error> {

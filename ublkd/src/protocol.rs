@@ -41,6 +41,8 @@ pub(crate) enum Call {
         name: String,
     },
     List,
+    /// Answered only if there are devices that this server could not recover.
+    Broken,
     /// Not answered if it succeeds, as the daemon is gone.
     Shutdown,
 }

@@ -112,6 +112,10 @@ impl Server {
                     Answer::Done
                 }),
                 Call::List => Ok(Answer::Names(self.devices.names())),
+                Call::Broken => match self.devices.broken() {
+                    names if names.is_empty() => return stream.read_exact(&mut [0]),
+                    names => Ok(Answer::Names(names)),
+                },
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };

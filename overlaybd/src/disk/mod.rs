@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -45,6 +45,8 @@ pub struct Disk {
     state: Mutex<State>,
     /// Bytes written since write-back last started.
     dirty: AtomicU64,
+    /// Linux reports a failed write-back once and drops the data, so the next fsync would lie.
+    flush_failed: AtomicBool,
 }
 
 /// `files` and `lowers` are replaced only under a claim on the whole disk.
@@ -93,7 +95,14 @@ impl Disk {
 
     fn new(paths: Paths, state: State) -> Self {
         let size = state.files.header.virtual_size;
-        Self { paths, size, claims: Claims::default(), state: state.into(), dirty: 0.into() }
+        Self {
+            paths,
+            size,
+            claims: Claims::default(),
+            state: state.into(),
+            dirty: 0.into(),
+            flush_failed: false.into(),
+        }
     }
 
     /// The size in bytes.
@@ -146,11 +155,22 @@ impl Disk {
         self.change(start, end - start, |sectors| self.discard_sectors(sectors))
     }
 
-    /// Waits until what was written is on the host's disk, and reports it if that failed.
+    /// Waits until what was written is on the host's disk, and reports it if that ever failed.
     pub fn flush(&self) -> Result<(), Error> {
         let files = self.state.lock().files.clone();
         for (file, path) in [(&*files.data, &self.paths.data), (&files.log, &self.paths.log)] {
-            file.sync_data().map_err(|cause| Error::Flush { path: path.clone(), cause })?;
+            if let Err(cause) = file.sync_data() {
+                self.flush_failed.store(true, Ordering::Relaxed);
+                return Err(Error::Flush { path: path.clone(), cause });
+            }
+        }
+        self.check_flushes()
+    }
+
+    fn check_flushes(&self) -> Result<(), Error> {
+        if self.flush_failed.load(Ordering::Relaxed) {
+            let cause = std::io::Error::other("an earlier flush failed, and its data may be lost");
+            return Err(Error::Flush { path: self.paths.data.clone(), cause });
         }
         Ok(())
     }
@@ -173,6 +193,7 @@ impl Disk {
     /// durable is up to the caller.
     pub fn seal(&self, layer: &Path) -> Result<Arc<Stack>, Error> {
         let _claim = self.claims.claim_all();
+        self.check_flushes()?;
         let state = self.state.lock();
         let (files, lowers) = (state.files.clone(), state.lowers.clone());
         let (extents, data_end) = (state.layout.extents.to_vec(), state.layout.end());
