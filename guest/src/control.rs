@@ -1,7 +1,7 @@
 //! The agent's side of [`aenv_protocol::agent`].
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use aenv_protocol::agent::{Init, VERSION};
 use http::StatusCode;
@@ -18,6 +18,7 @@ const MAX_INIT_LEN: usize = 8 << 20;
 pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
     let outcome = match (request.method().as_str(), request.uri().path()) {
         ("POST", "/init") => init(&agent, request).await,
+        ("POST", "/clock") => advance_clock(&agent, request).await,
         ("POST", "/warm") => warm(agent).await,
         _ => Err(HttpError::no_route(&request)),
     };
@@ -28,13 +29,25 @@ pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
 async fn init(agent: &Agent, request: Request) -> Result<(), HttpError> {
     let init = parse(&request.into_body().collect(MAX_INIT_LEN).await?)?;
     if let Some(generator) = &agent.generator {
-        let now = Timespec::try_from(Duration::from_nanos(init.unix_nanos))
-            .map_err(|error| failed("read the time", error))?;
-        rustix::time::clock_settime(ClockId::Realtime, now)
-            .map_err(|error| failed("set the clock", error))?;
+        set_clock(Duration::from_nanos(init.unix_nanos))?;
         generator.reseed(init.entropy).map_err(|error| failed("reseed the kernel", error))?;
     }
     agent.identity.replace(init.into()).map_err(|error| failed("store the identity", error))
+}
+
+/// Only forward: this request may have been captured in a snapshot, and be read long after.
+async fn advance_clock(agent: &Agent, request: Request) -> Result<(), HttpError> {
+    let nanos = serde_json::from_slice(&request.into_body().collect(MAX_INIT_LEN).await?);
+    let now = Duration::from_nanos(
+        nanos.map_err(|error| HttpError::bad_request(format!("malformed time: {error}")))?,
+    );
+    let is_in_a_guest = agent.generator.is_some();
+    if is_in_a_guest && UNIX_EPOCH + now > SystemTime::now() { set_clock(now) } else { Ok(()) }
+}
+
+fn set_clock(since_epoch: Duration) -> Result<(), HttpError> {
+    let now = Timespec::try_from(since_epoch).map_err(|error| failed("read the time", error))?;
+    rustix::time::clock_settime(ClockId::Realtime, now).map_err(|error| failed("set the clock", error))
 }
 
 fn parse(body: &[u8]) -> Result<Init, HttpError> {

@@ -27,15 +27,12 @@ pub(crate) enum SecretsError {
     Unseal,
 }
 
-pub(crate) struct Secrets {
-    api_key_hash: [u8; 32],
-    token_seed: [u8; 32],
-    cipher: XChaCha20Poly1305,
-}
+/// The API key's hash.
+pub(crate) struct ApiKey([u8; 32]);
 
-impl Secrets {
-    /// Reads the secrets in `dir`. Missing ones are generated, unless the journal relies on them.
-    pub(crate) fn open(dir: &Path, journal_is_empty: bool) -> Result<Self, SecretsError> {
+impl ApiKey {
+    /// From the environment, or else from `dir`, where a missing one is generated.
+    pub(crate) fn open(dir: &Path) -> Result<Self, SecretsError> {
         let api_key = match env::var("AENV_API_KEY") {
             Ok(key) if !key.is_empty() => key,
             Err(env::VarError::NotUnicode(_)) => return Err(SecretsError::BadApiKey),
@@ -46,13 +43,26 @@ impl Secrets {
         if !(1..=256).contains(&api_key.len()) || !api_key.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(SecretsError::BadApiKey);
         }
+        Ok(Self(Sha256::digest(api_key).into()))
+    }
+}
+
+pub(crate) struct Secrets {
+    api_key: ApiKey,
+    token_seed: [u8; 32],
+    cipher: XChaCha20Poly1305,
+}
+
+impl Secrets {
+    /// Reads the secrets in `dir`. Missing ones are generated, unless the journal relies on them.
+    pub(crate) fn open(dir: &Path, api_key: ApiKey, journal_is_empty: bool) -> Result<Self, SecretsError> {
         let key = |name| {
             let path = dir.join(name);
             let text = read_or_create(&path, || journal_is_empty.then(|| hex::encode(random::<32>())))?;
             <[u8; 32] as hex::FromHex>::from_hex(text).map_err(|_| SecretsError::Lost(path))
         };
         Ok(Self {
-            api_key_hash: Sha256::digest(api_key).into(),
+            api_key,
             token_seed: key("token-seed")?,
             cipher: chacha20poly1305::KeyInit::new(&key("journal-key")?.into()),
         })
@@ -60,7 +70,7 @@ impl Secrets {
 
     /// Compares hashes, so that the time taken reveals neither the key nor its length.
     pub(crate) fn is_api_key(&self, candidate: &[u8]) -> bool {
-        Sha256::digest(candidate).ct_eq(&self.api_key_hash).into()
+        Sha256::digest(candidate).ct_eq(&self.api_key.0).into()
     }
 
     pub(crate) fn access_token(&self, sandbox: SandboxId) -> String {
@@ -132,7 +142,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("token-seed"), "01".repeat(32)).unwrap();
         fs::write(dir.path().join("journal-key"), "02".repeat(32) + "\r\n").unwrap();
-        Secrets::open(dir.path(), false).unwrap()
+        Secrets::open(dir.path(), ApiKey([0; 32]), false).unwrap()
     }
 
     #[test]
@@ -157,6 +167,6 @@ mod tests {
     #[test]
     fn lost_key_is_not_replaced_under_a_journal_that_needs_it() {
         let dir = tempfile::tempdir().unwrap();
-        assert!(matches!(Secrets::open(dir.path(), false), Err(SecretsError::Lost(_))));
+        assert!(matches!(Secrets::open(dir.path(), ApiKey([0; 32]), false), Err(SecretsError::Lost(_))));
     }
 }

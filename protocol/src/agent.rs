@@ -5,6 +5,7 @@
 //! | Request | When | Answer |
 //! |---|---|---|
 //! | `POST /init`, an [`Init`] as JSON | After every boot and restore, before any traffic | 204 |
+//! | `POST /clock`, nanoseconds since the Unix epoch | After a guest was stopped for a capture | 204 |
 //! | `POST /warm` | Once, before a template is captured | 204 |
 //!
 //! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`.

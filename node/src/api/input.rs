@@ -11,6 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Api, ApiError};
+use crate::engine::Reply;
 
 const LARGEST_BODY: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -25,7 +26,7 @@ pub(super) struct Peer(pub(super) SocketAddr);
 /// A client that has shown the API key.
 pub(super) struct Caller {
     pub(super) api: Arc<Api>,
-    pub(super) actor: Actor,
+    actor: Actor,
     path: String,
     idempotency_key: Option<Vec<u8>>,
 }
@@ -51,9 +52,13 @@ impl FromRequestParts<Arc<Api>> for Caller {
 }
 
 impl Caller {
+    pub(super) async fn try_submit(&self, command: Command) -> Reply {
+        self.api.engine.submit(self.actor.clone(), command).await
+    }
+
     /// Submits a command and waits for its outcome, of which a failure is an error.
     pub(super) async fn submit(&self, command: Command) -> Result<Outcome, ApiError> {
-        match self.api.engine.submit(self.actor.clone(), command).await? {
+        match self.try_submit(command).await? {
             Outcome::Failed(failure) => Err(failure.into()),
             outcome => Ok(outcome),
         }
@@ -125,7 +130,10 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
             }
             Ok(Err(error)) => return Err(ApiError::invalid(format!("cannot read the body: {error}"))),
             Err(_) => {
-                return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive within 30 s"));
+                return Err(ApiError::new(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "the body did not arrive within 30 s",
+                ));
             }
         };
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();

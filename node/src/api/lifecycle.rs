@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use aenv_protocol::rest::{self, ForkResult, Lifetime, NewForks, NewSandbox, Other};
 use aenv_statemachine::{
-    Child, Command, Machine, OnTimeout, Outcome, PauseCause, Refusal, SandboxId, Seconds, SnapshotId, Source,
-    Spec,
+    Child, Command, Idempotency, Machine, OnTimeout, Outcome, PauseCause, Refusal, SandboxId, Seconds,
+    SnapshotId, Source, Spec,
 };
 use axum::Json;
 use http::StatusCode;
@@ -64,26 +64,43 @@ async fn create(caller: &Caller, body: &NewSandbox, ttl: Seconds, secure: bool) 
         let _ = tokio::time::timeout(BASE_PATIENCE, ready.wait_for(Result::is_ok)).await;
         api.ready.borrow().clone().map_err(ApiError::not_ready)?;
     }
-    let template = {
-        let state = api.engine.state();
-        // A repeated request gets its first answer even if the template has since been deleted.
-        let is_repeat = key.as_ref().is_some_and(|key| state.knows_key(&key.key));
-        let template = (!is_repeat).then(|| resolve(&state, &body.template_id)).transpose()?;
-        template.map(|template| (template.id, template.image.machine, template.env.clone()))
-    };
-    if let Some((_, machine, inherited)) = &template {
-        refuse_others(&body.other, |name, value| happens_anyway(name, value, Some(*machine)))?;
-        let mut env = api.secrets.unseal(inherited.as_ref()).map_err(ApiError::internal)?;
-        env.extend(body.env_vars.clone().unwrap_or_default());
-        check_environment(&env)?;
-        spec.env = api.secrets.seal(&env);
+    loop {
+        let source = Source::Snapshot(template(caller, body, key.as_ref(), &mut spec)?);
+        let (spec, key) = (spec.clone(), key.clone());
+        match caller
+            .try_submit(Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key })
+            .await
+        {
+            // The name has just moved to a newer snapshot, or is gone. The state now says which.
+            Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}
+            outcome => return running(caller, outcome?),
+        }
     }
-    let source = Source::Snapshot(template.map_or(SnapshotId::from(0), |(id, ..)| id));
-    running(caller, Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key }).await
+}
+
+/// Finds the template, checks the options against it, and gives `spec` its environment.
+fn template(
+    caller: &Caller,
+    body: &NewSandbox,
+    key: Option<&Idempotency>,
+    spec: &mut Spec,
+) -> Result<SnapshotId, ApiError> {
+    let (state, secrets) = (caller.api.engine.state(), &caller.api.secrets);
+    // A repeated request gets its first answer, even if its template has since been deleted.
+    if key.is_some_and(|key| state.knows_key(&key.key)) {
+        return Ok(SnapshotId::from(0));
+    }
+    let template = resolve(&state, &body.template_id)?;
+    refuse_others(&body.other, |name, value| happens_anyway(name, value, Some(template.image.machine)))?;
+    let mut env = secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
+    env.extend(body.env_vars.clone().unwrap_or_default());
+    check_environment(&env)?;
+    spec.env = secrets.seal(&env);
+    Ok(template.id)
 }
 
 /// Whether an option of E2B's that aenv lacks has the value that asks for nothing.
-pub(super) fn happens_anyway(name: &str, value: &Value, machine: Option<Machine>) -> bool {
+fn happens_anyway(name: &str, value: &Value, machine: Option<Machine>) -> bool {
     match name {
         "memory" | "autoPauseMemory" => *value == true,
         "requireHealthyGuest" => *value == false,
@@ -123,8 +140,9 @@ fn check_environment(env: &BTreeMap<String, String>) -> Result<(), ApiError> {
     }
 }
 
-async fn running(caller: &Caller, command: Command) -> Answered<rest::Sandbox> {
-    let (status, summary) = match caller.submit(command).await? {
+fn running(caller: &Caller, outcome: Outcome) -> Answered<rest::Sandbox> {
+    let (status, summary) = match outcome {
+        Outcome::Failed(failure) => return Err(failure.into()),
         Outcome::Started(summary) => (StatusCode::CREATED, summary),
         Outcome::Running(summary) => (StatusCode::OK, summary),
         other => return Err(render::unexpected(&other)),
@@ -145,7 +163,12 @@ pub(super) async fn connect(
     Body(body): Body<Lifetime>,
 ) -> Answered<rest::Sandbox> {
     let ttl = lifetime(&caller, sandbox, &body, USUAL_TIMEOUT)?;
-    running(&caller, Command::Connect { sandbox, op: new_id(), ttl }).await
+    match caller.try_submit(Command::Connect { sandbox, op: new_id(), ttl }).await {
+        Err(EngineError::Refused(ending @ Refusal::Killing(_))) => {
+            Err(ApiError::new(StatusCode::CONFLICT, ending))
+        }
+        outcome => running(&caller, outcome?),
+    }
 }
 
 pub(super) async fn resume(
@@ -154,7 +177,7 @@ pub(super) async fn resume(
     Body(body): Body<Lifetime>,
 ) -> Answered<rest::Sandbox> {
     let ttl = lifetime(&caller, sandbox, &body, SHORT_TIMEOUT)?;
-    running(&caller, Command::Resume { sandbox, op: new_id(), ttl }).await
+    running(&caller, caller.submit(Command::Resume { sandbox, op: new_id(), ttl }).await?)
 }
 
 pub(super) async fn pause(
@@ -176,10 +199,8 @@ pub(super) async fn set_timeout(
     let asked = body.timeout.ok_or_else(|| ApiError::invalid("the body has no timeout"))?;
     // Here alone, E2B shortens a lifetime that is too long instead of refusing it.
     let ttl = caller.timeout(Some(asked.min(caller.api.limits.max_sandbox_timeout_secs.into())), 0, 0)?;
-    match caller.api.engine.submit(caller.actor, Command::SetTimeout { sandbox, ttl }).await {
-        Err(EngineError::Refused(gone @ (Refusal::Paused(_) | Refusal::Killing(_)))) => {
-            Err(ApiError::not_found(gone))
-        }
+    match caller.try_submit(Command::SetTimeout { sandbox, ttl }).await {
+        Err(EngineError::Refused(gone @ Refusal::Paused(_))) => Err(ApiError::not_found(gone)),
         result => result.map(|_| StatusCode::NO_CONTENT).map_err(ApiError::from),
     }
 }

@@ -70,9 +70,10 @@ impl Driver {
         let mut checkpointing: Option<JoinHandle<()>> = None;
         let mut finishing = false;
         let mut requests = Vec::new();
+        // The first step must know of every VM that adoption found lost, or it would expire them.
+        let mut limit = usize::MAX;
         loop {
-            // What was queued before the start goes first: a lost VM is not worth an expiry.
-            for message in self.messages.try_iter().take(LARGEST_BATCH) {
+            for message in self.messages.try_iter().take(std::mem::replace(&mut limit, LARGEST_BATCH)) {
                 finishing |= take(message, &mut requests);
             }
             if finishing {
@@ -164,6 +165,10 @@ impl Handle {
     pub(crate) async fn finish(&self) {
         drop(self.messages.send(Message::Finish));
         self.ended().await;
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.committed.has_changed().is_err()
     }
 
     pub(crate) async fn ended(&self) {

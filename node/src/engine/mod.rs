@@ -117,6 +117,12 @@ impl<C, D: Disk> Engine<C, D> {
         checkpoint_records: usize,
     ) -> Result<Self, RecoverError> {
         let (journal, recovered) = Journal::open(disk, options)?;
+        if recovered.torn {
+            tracing::info!("cut the journal's last batch, which was torn and never acknowledged");
+        }
+        for damage in &recovered.skipped {
+            tracing::warn!(%damage, "passed over a checkpoint");
+        }
         let mut state = match &recovered.checkpoint {
             Some((lsn, bytes)) => State::decode(bytes).map_err(|cause| RecoverError::Decode {
                 what: "checkpoint",
@@ -183,14 +189,14 @@ impl<C, D: Disk> Engine<C, D> {
         mut new_op: impl FnMut() -> OpId,
         requests: Vec<Request<C>>,
     ) -> Output<C, D> {
-        let mut queue = VecDeque::new();
+        let mut queue = VecDeque::from(requests);
         if self.wake_at().is_some_and(|at| at <= now) {
             queue.extend(self.held.drain(..));
+            // Expiry comes last, so that a sandbox whose VM is lost ends for that reason.
             let ticks =
                 [OnTimeout::Kill, OnTimeout::Pause].map(|action| Command::Tick { seed: new_op(), action });
             queue.extend(ticks.into_iter().filter(|_| self.expiring).map(Request::report));
         }
-        queue.extend(requests);
 
         let mut replies = Vec::new();
         while !queue.is_empty() {

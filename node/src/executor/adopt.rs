@@ -58,7 +58,7 @@ impl Executor {
             _ => return Ok(Err((EndReason::HostRestarted, None))),
         };
         let daemon_lost = manifest.daemon != daemon.client.generation();
-        let loss = || Ok(Err(ending::explain(&dir, manifest.process.pid, daemon_lost, None)));
+        let loss = || Ok(Err(ending::explain(&dir, &manifest.process, daemon_lost, None)));
         let Some(process) = Process::find(&manifest.process)?.filter(|_| !daemon_lost) else { return loss() };
         // Had it exited before this, the namespace might be that of another process with its PID.
         let network = process.network_namespace();

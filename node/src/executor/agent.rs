@@ -1,6 +1,9 @@
 //! The node's side of the private protocol with a guest's agent. The guest is never trusted.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use aenv_protocol::agent::{CONTROL_PORT, Init};
 use bytes::Bytes;
@@ -14,6 +17,7 @@ use super::network::Network;
 /// A lost SYN is sent again only after a second. Starting afresh is quicker.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
+const CLOCK_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_ERROR: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +40,12 @@ pub(super) async fn initialise(network: &Network, init: impl FnOnce() -> Init) -
 /// Has the guest load what a first command needs, before it is captured as a template.
 pub(super) async fn warm(network: &Network) -> Result<(), AgentError> {
     post(connect(network).await?, "/warm", Vec::new()).await
+}
+
+/// Tells a running guest the time. One that does not answer soon is left as it is.
+pub(super) async fn advance_clock(network: Network) {
+    let tell = async { post(connect(&network).await?, "/clock", unix_nanos().to_string().into()).await };
+    let _ = time::timeout(CLOCK_PATIENCE, tell).await;
 }
 
 async fn connect(network: &Network) -> Result<TcpStream, AgentError> {
@@ -72,4 +82,8 @@ async fn post(stream: TcpStream, path: &'static str, body: Vec<u8>) -> Result<()
     };
     // The connection ends when the exchange drops its sender, and its errors surface there.
     tokio::join!(exchange, connection).0
+}
+
+pub(super) fn unix_nanos() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
 }

@@ -12,12 +12,14 @@ use std::{
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::Kind;
 use crate::config::{self, FrontendChoice};
 
 const ATTACH_RETRY: Duration = Duration::from_secs(1);
+const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Gives the command that runs the block daemon in a directory.
 pub(crate) type SpawnDaemon = fn(&Path) -> Command;
@@ -60,7 +62,7 @@ pub(crate) struct Block {
     pub(super) frontends: Frontends,
     dir: PathBuf,
     spawn: SpawnDaemon,
-    daemon: Mutex<Arc<Daemon>>,
+    daemon: watch::Sender<Arc<Daemon>>,
 }
 
 impl Block {
@@ -69,28 +71,39 @@ impl Block {
         spawn: SpawnDaemon,
         frontends: Frontends,
     ) -> Result<Self, BlockError> {
-        let daemon = Mutex::new(Daemon::attach(&dir, spawn).await?);
+        let daemon = watch::Sender::new(Daemon::attach(&dir, spawn).await?);
         Ok(Self { frontends, dir, spawn, daemon })
     }
 
     pub(super) fn daemon(&self) -> Arc<Daemon> {
-        self.daemon.lock().clone()
+        self.daemon.borrow().clone()
     }
 
-    /// Replaces the daemon whenever it is lost, and tells the VMs that were using it.
-    pub(crate) async fn supervise(&self) {
+    /// Whether a successor to `lost` appears soon enough to be waited for.
+    pub(super) async fn replaces(&self, lost: &Arc<Daemon>) -> bool {
+        let mut daemons = self.daemon.subscribe();
+        let replaced = daemons.wait_for(|daemon| !Arc::ptr_eq(daemon, lost));
+        tokio::time::timeout(REPLACEMENT_PATIENCE, replaced).await.is_ok()
+    }
+
+    /// Replaces the daemon whenever it is lost. Calls `doom` on each VM that loses a device alone.
+    pub(super) async fn supervise(&self, doom: impl Fn(VmId)) {
         loop {
             let daemon = self.daemon();
-            daemon.client.lost().await;
+            tokio::select! {
+                () = daemon.client.lost() => {}
+                () = daemon.close_broken(&doom) => {}
+            }
             tracing::error!("the block daemon is gone, with the disks of all running sandboxes");
             daemon.lost.cancel();
-            *self.daemon.lock() = loop {
+            let successor = loop {
                 match Daemon::attach(&self.dir, self.spawn).await {
                     Ok(successor) => break successor,
                     Err(error) => tracing::error!(%error, "cannot replace the block daemon"),
                 }
                 tokio::time::sleep(ATTACH_RETRY).await;
             };
+            self.daemon.send_replace(successor);
         }
     }
 
@@ -170,6 +183,21 @@ impl Daemon {
             }
         }
         Ok(())
+    }
+
+    /// For ever, gives up on the devices that a restarted server could not bring back.
+    async fn close_broken(&self, doom: impl Fn(VmId)) {
+        loop {
+            for name in self.client.broken().await.unwrap_or_default() {
+                tracing::error!(device = name, "the block daemon could not recover a device");
+                let _turn = self.turn(&name).await;
+                let users = self.users.lock().get(&name).cloned().unwrap_or_default();
+                users.into_iter().for_each(&doom);
+                // If this fails, the device is named again.
+                let _ = self.client.close(&name).await;
+            }
+            tokio::time::sleep(ATTACH_RETRY).await;
+        }
     }
 
     /// Asks, because a VMM can die of the loss before `lost` has heard of it.

@@ -10,6 +10,10 @@
 //! | `begun` | has not run since it was stopped | everything, saving all pages; a seal is not repeated |
 //! | `saved` | may have run on | only the fsyncs |
 //! | `failed` | may have run on | nothing: the failure is reported |
+//! | `unsound`, of any capture | has a disk that the host failed to write | nothing: a failure is reported |
+//!
+//! Linux reports a failed write-back once, and then drops the data. A later fsync would succeed
+//! without it, so such a VM is never captured again. Its last checkpoint stays whole.
 
 use std::{
     fs::{self, File},
@@ -21,9 +25,10 @@ use std::{
 
 use aenv_statemachine::{Capture, Command, LayerId, OpId, Part};
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
+use futures_util::future::join_all;
 
 use super::{
-    Executor, Unfinished, Vm, blocking, failpoint, failure,
+    Executor, Unfinished, Vm, agent, blocking, failpoint, failure,
     vmm::{self, SAVED_MEMORY, SAVED_STATE, Save, VmmError},
 };
 use crate::home::{sync, unless_missing};
@@ -46,8 +51,12 @@ enum CaptureError {
     MemoryDevice(ClientError),
     #[error("cannot move the saved memory into place: {0}")]
     Place(io::Error),
-    #[error("cannot flush the guest's disk: {0}")]
-    FlushDisk(io::Error),
+    #[error("the host failed to write the guest's disk: {0}")]
+    SyncDisk(io::Error),
+    #[error("the host once failed to write its disk, so only its last checkpoint is whole")]
+    Unsound,
+    #[error("cannot open the guest's disk: {0}")]
+    OpenDisk(io::Error),
     #[error("cannot seal the guest's disk: {0}")]
     SealDisk(ClientError),
     #[error("cannot make the new layers durable: {0}")]
@@ -59,6 +68,7 @@ enum Stage {
     Begun,
     Saved,
     Failed,
+    Unsound,
 }
 
 struct Marker<'a> {
@@ -68,11 +78,12 @@ struct Marker<'a> {
 
 impl Marker<'_> {
     fn path(&self, stage: Stage) -> PathBuf {
-        self.dir.join(format!("capture-{}.{stage:?}", self.op).to_lowercase())
+        let op = if stage == Stage::Unsound { "any".into() } else { self.op.to_string() };
+        self.dir.join(format!("capture-{op}.{stage:?}").to_lowercase())
     }
 
     fn stage(&self) -> io::Result<Option<Stage>> {
-        for stage in [Stage::Begun, Stage::Saved, Stage::Failed] {
+        for stage in [Stage::Begun, Stage::Saved, Stage::Failed, Stage::Unsound] {
             if self.path(stage).try_exists()? {
                 return Ok(Some(stage));
             }
@@ -126,6 +137,7 @@ impl Executor {
         let mut result = match marker.stage().map_err(&unmarked)? {
             Some(Stage::Saved) => Ok(()),
             Some(Stage::Failed) => Err(CaptureError::FailedEarlier),
+            Some(Stage::Unsound) => Err(CaptureError::Unsound),
             Some(Stage::Begun) => self.save(vm, capture, true).await,
             None => match marker.set(Stage::Begun) {
                 Ok(()) => self.save(vm, capture, capture.full).await,
@@ -148,8 +160,9 @@ impl Executor {
             failpoint::reached("capture-resumed");
             result = self.make_durable(capture).await;
         }
-        if result.is_err() {
-            marker.set(Stage::Failed).map_err(&unmarked)?;
+        if let Err(error) = &result {
+            let is_unsound = matches!(error, CaptureError::SyncDisk(_) | CaptureError::Unsound);
+            marker.set(if is_unsound { Stage::Unsound } else { Stage::Failed }).map_err(&unmarked)?;
             resume(vm).await;
             // This only gives the space back early: the next capture or the release would too.
             let _ = discard_partial(vm).await;
@@ -161,14 +174,20 @@ impl Executor {
         failpoint::reached("capture-begun");
         set_running(vm, false).await.map_err(CaptureError::Stop)?;
         failpoint::reached("capture-stopped");
-        self.save_memory(vm, capture, full).await?;
+        // Firecracker flushes its drives as it saves, and only logs a failure. A descriptor that
+        // was open by then hears of it too.
+        let buffered = (0..capture.base.disks.len()).filter(|_| vm.manifest.vmm.vmm().buffers_disks());
+        let buffered: Vec<_> = buffered.map(|index| vm.dir.join(vmm::disk(index))).collect();
+        let open = move || buffered.iter().map(File::open).collect::<io::Result<Vec<_>>>();
+        let buffered = blocking(open).await.map_err(CaptureError::OpenDisk)?;
+        let saved = self.save_memory(vm, capture, full).await;
+        blocking(move || buffered.iter().try_for_each(File::sync_data))
+            .await
+            .map_err(CaptureError::SyncDisk)?;
+        saved?;
         failpoint::reached("capture-placed");
         for (index, layer) in disk_layers(capture).enumerate() {
-            // Firecracker buffers its drives, and only logs a flush that failed.
-            let link = vmm::disk(index);
-            let device = vm.dir.join(&link);
-            blocking(move || File::open(device)?.sync_data()).await.map_err(CaptureError::FlushDisk)?;
-            let name = format!("{}.{link}", vm.id);
+            let name = format!("{}.{}", vm.id, vmm::disk(index));
             vm.daemon.client.seal(&name, &self.home.layer(layer)).await.map_err(CaptureError::SealDisk)?;
         }
         failpoint::reached("capture-sealed");
@@ -212,11 +231,16 @@ impl Executor {
     }
 
     async fn make_durable(&self, capture: &Capture) -> Result<(), CaptureError> {
-        let layers = capture.base.capture_layers(capture.op).chain(capture.loose.iter().copied());
-        let paths = layers.map(|layer| self.home.layer(layer)).chain([self.home.layers()]);
         // Side by side, they share one commit of the filesystem's own journal.
-        let syncs = futures_util::future::join_all(paths.map(|path| blocking(move || sync(&path))));
-        syncs.await.into_iter().collect::<io::Result<()>>().map_err(CaptureError::Sync)
+        let sync_all = async |paths: Vec<PathBuf>| {
+            let syncs = paths.into_iter().map(|path| blocking(move || sync(&path)));
+            join_all(syncs).await.into_iter().collect::<io::Result<()>>()
+        };
+        let disks: Vec<_> = disk_layers(capture).chain(capture.loose.iter().copied()).collect();
+        let mut rest = self.home.chain(&[Part::Memory, Part::VmState].map(|part| capture.op.layer(part)));
+        rest.push(self.home.layers());
+        let (disks, rest) = tokio::join!(sync_all(self.home.chain(&disks)), sync_all(rest));
+        disks.map_err(CaptureError::SyncDisk).and(rest.map_err(CaptureError::Sync))
     }
 }
 
@@ -249,7 +273,9 @@ async fn resume(vm: &Arc<Vm>) {
             Err(error) if !vm.process.has_exited() => {
                 tracing::warn!(vm = %vm.id, %error, "cannot resume a guest")
             }
-            _ => return,
+            Err(_) => return,
+            // The guest's clock stood still while it was stopped.
+            Ok(()) => return drop(tokio::spawn(agent::advance_clock(vm.network.clone()))),
         }
     }
     vm.process.kill();

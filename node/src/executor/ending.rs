@@ -2,7 +2,7 @@
 //!
 //! | Evidence, first match wins | Reason |
 //! |---|---|
-//! | Its block daemon is gone | `BlockDaemonLost` |
+//! | Its block daemon, or one of its devices, is gone | `BlockDaemonLost` |
 //! | The host kernel's log names it as killed for memory | `HostOutOfMemory` |
 //! | No signal is known to have ended it, and the console ends with a halt or panic | `GuestStopped` |
 //! | Anything else | `VmCrashed` |
@@ -12,27 +12,33 @@ use std::{
     io::{self, Read, Seek, SeekFrom},
     os::unix::fs::OpenOptionsExt,
     path::Path,
+    time::Duration,
 };
 
 use aenv_statemachine::EndReason;
+use rustix::fs::FallocateFlags;
 
-use super::vmm::{CONSOLE, LOG};
+use super::{
+    process::Identity,
+    vmm::{CONSOLE, LOG},
+};
 
 const TAIL_BYTES: u64 = 8192;
+const CONSOLE_BYTES: u64 = 1 << 20;
 const LONGEST_LINE: usize = 300;
 /// The kernel prints these at a level that `quiet` lets through.
 const LAST_WORDS: [&str; 2] = ["] Kernel panic - not syncing", "] reboot: "];
 
 pub(super) fn explain(
     dir: &Path,
-    pid: i32,
-    daemon_lost: bool,
+    process: &Identity,
+    devices_lost: bool,
     status: Option<String>,
 ) -> (EndReason, Option<String>) {
-    if daemon_lost {
+    if devices_lost {
         return (EndReason::BlockDaemonLost, None);
     }
-    if was_killed_for_memory(pid) {
+    if was_killed_for_memory(process) {
         return (EndReason::HostOutOfMemory, None);
     }
     let signalled = status.as_ref().is_some_and(|status| status.contains("signal"));
@@ -68,15 +74,36 @@ fn last_line(path: &Path, wanted: impl Fn(&str) -> bool) -> Option<String> {
     Some(line.chars().filter(|c| !c.is_control()).take(LONGEST_LINE).collect())
 }
 
-fn was_killed_for_memory(pid: i32) -> bool {
+/// Frees all but the end of the console's log, which a guest can write to for ever.
+pub(super) fn trim_console(dir: &Path) {
+    let trim = |file: File| match file.metadata()?.len().saturating_sub(CONSOLE_BYTES) {
+        0 => Ok(()),
+        excess => Ok(rustix::fs::fallocate(
+            file,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            0,
+            excess,
+        )?),
+    };
+    // The VM may just have been released.
+    let _ = File::options().write(true).open(dir.join(CONSOLE)).and_then(trim);
+}
+
+/// Whether a record of the kernel's log, `level,sequence,microseconds,flags;text`, tells of this
+/// process, and not of an earlier one with its PID.
+fn is_verdict_on(process: &Identity, record: &str) -> bool {
+    let at = record.split(',').nth(2).and_then(|micros| micros.parse().ok()).map(Duration::from_micros);
+    record.contains(&format!("Killed process {} (", process.pid)) && at >= Some(process.started_after_boot())
+}
+
+fn was_killed_for_memory(process: &Identity) -> bool {
     let Ok(mut log) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg") else {
         return false;
     };
-    let verdict = format!("Killed process {pid} (");
     let mut record = [0; 8192];
     loop {
         match log.read(&mut record) {
-            Ok(length) if String::from_utf8_lossy(&record[..length]).contains(&verdict) => return true,
+            Ok(length) if is_verdict_on(process, &String::from_utf8_lossy(&record[..length])) => return true,
             Ok(1..) => {}
             // The ring has overwritten records that we had not read.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
@@ -87,13 +114,36 @@ fn was_killed_for_memory(pid: i32) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
+
+    fn process() -> Identity {
+        serde_json::from_str(r#"{"pid": 99999999, "started": 500, "boot_id": ""}"#).unwrap()
+    }
+
+    #[test]
+    fn earlier_victim_with_the_same_pid_is_not_this_vmm() {
+        let record =
+            |micros| format!("3,7,{micros},-;Out of memory: Killed process 99999999 (qemu) total-vm:1kB");
+        assert!(is_verdict_on(&process(), &record(6_000_000)));
+        assert!(!is_verdict_on(&process(), &record(4_000_000)));
+    }
+
+    #[test]
+    fn flooded_console_keeps_its_end_and_little_disk() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join(CONSOLE), "y\n".repeat(4 << 20) + "last\n").unwrap();
+        trim_console(dir.path());
+        assert!(dir.path().join(CONSOLE).metadata().unwrap().blocks() * 512 < 2 * CONSOLE_BYTES);
+        assert_eq!(last_words(dir.path()), "; console: last");
+    }
 
     #[test]
     fn guest_is_blamed_only_when_it_halted_and_no_signal_came() {
         let dir = tempfile::tempdir().unwrap();
         let reason =
-            |lost, status: Option<&str>| explain(dir.path(), i32::MAX, lost, status.map(String::from)).0;
+            |lost, status: Option<&str>| explain(dir.path(), &process(), lost, status.map(String::from)).0;
         assert_eq!(reason(false, None), EndReason::VmCrashed);
         std::fs::write(dir.path().join(CONSOLE), "[    9.1] reboot: Power down\r\n").unwrap();
         assert_eq!(reason(false, None), EndReason::GuestStopped);

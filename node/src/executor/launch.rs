@@ -3,12 +3,7 @@
 //! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
 //! short is removed and done again.
 
-use std::{
-    fs, io,
-    os::unix::fs::symlink,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{fs, io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
 use aenv_protocol::agent::{Init, VERSION};
 use aenv_statemachine::{Command, Failure, FailureKind, Launch, VmmStamp};
@@ -26,6 +21,9 @@ use super::{
     vmm::{self, Installed, Plan, Start, VmmError},
 };
 use crate::secrets::{SecretsError, random};
+
+/// After this a launch lets the next one in, so that guests which never answer hold up nobody.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 enum LaunchError {
@@ -54,8 +52,16 @@ enum LaunchError {
 impl Executor {
     pub(super) async fn launch(self: &Arc<Self>, launch: &Launch) -> Result<Command, Unfinished> {
         let (sandbox, id) = (launch.sandbox, launch.vm);
-        let _turn = self.launching.acquire().await;
-        let error = match self.start(launch).await {
+        let turn = self.launching.acquire().await;
+        let daemon = self.block.daemon();
+        let mut starting = std::pin::pin!(self.start(launch, daemon.clone()));
+        let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
+        drop(turn);
+        let result = match in_turn {
+            Ok(result) => result,
+            Err(_) => starting.await,
+        };
+        let error = match result {
             Ok(vm) => {
                 failpoint::reached("launch-initialised");
                 self.watch(sandbox, vm);
@@ -70,14 +76,16 @@ impl Executor {
         let message = format!("cannot start the sandbox: {message}{}", ending::last_words(&self.home.vm(id)));
         tracing::warn!(%sandbox, "{message}");
         self.release(id).await?;
+        if daemon.is_lost().await && self.block.replaces(&daemon).await {
+            return Err(ClientError::Lost.into());
+        }
         Ok(Command::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
     }
 
-    async fn start(&self, launch: &Launch) -> Result<Arc<Vm>, LaunchError> {
+    async fn start(&self, launch: &Launch, daemon: Arc<Daemon>) -> Result<Arc<Vm>, LaunchError> {
         let env = self.secrets.unseal(launch.env.as_ref())?;
         let plan = Arc::new(self.plan(launch)?);
         fs::create_dir(&plan.dir).map_err(LaunchError::Directory)?;
-        let daemon = self.block.daemon();
         let (devices, network) =
             tokio::join!(self.link_devices(&daemon, launch, &plan), blocking(Network::create));
         devices?;
@@ -97,7 +105,7 @@ impl Executor {
             template_id: launch.template.as_ref().map(|template| template.id.to_string()).unwrap_or_default(),
             access_token: launch.secure.then(|| self.secrets.access_token(launch.sandbox)),
             env,
-            unix_nanos: unix_nanos(),
+            unix_nanos: agent::unix_nanos(),
             entropy: random(),
         };
         let run = async {
@@ -189,8 +197,4 @@ fn spawn(plan: &Plan, network: &Network) -> io::Result<Process> {
     // The node's environment holds the API key.
     command.current_dir(&plan.dir).env_clear();
     network.inside(|| Process::spawn(command))
-}
-
-fn unix_nanos() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
 }

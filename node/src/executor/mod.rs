@@ -95,6 +95,11 @@ impl Executor {
         self.vms.lock().get(&id).cloned()
     }
 
+    /// Keeps a block daemon running, and ends the VMs whose devices are gone for good.
+    pub(crate) async fn supervise_block_daemon(self: Arc<Self>) {
+        self.block.supervise(|id| self.vm(id).iter().for_each(|vm| vm.devices_lost.cancel())).await;
+    }
+
     /// Performs each step on a task of its own, so that sandboxes proceed independently.
     pub(crate) async fn run(self: Arc<Self>, mut effects: UnboundedReceiver<Effect>) {
         while let Some(effect) = effects.recv().await {

@@ -11,6 +11,7 @@ use std::{
     },
     path::Path,
     process::Command,
+    time::Duration,
 };
 
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -35,6 +36,11 @@ impl Identity {
         // The command's name, in parentheses, may itself hold spaces and parentheses.
         let started = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(19)?.parse().ok());
         Ok(Self { pid, started: started.ok_or(io::ErrorKind::InvalidData)?, boot_id: boot_id()? })
+    }
+
+    pub(super) fn started_after_boot(&self) -> Duration {
+        // `/proc` counts 100 ticks a second, whatever the kernel's own rate.
+        Duration::from_millis(self.started.saturating_mul(10))
     }
 
     pub(super) fn is_of_this_boot(&self) -> io::Result<bool> {

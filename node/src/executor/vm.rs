@@ -4,6 +4,7 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use aenv_proxy::Upstream;
@@ -23,6 +24,7 @@ use crate::{home::unless_missing, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
 const MANIFEST_VERSION: u32 = 1;
+const TRIM_EVERY: Duration = Duration::from_secs(10);
 
 /// What a later node needs in order to adopt a VM. It need not survive the host, as the VM does not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,6 +102,7 @@ pub(crate) struct Vm {
     pub(super) process: Process,
     pub(super) network: Network,
     pub(super) daemon: Arc<Daemon>,
+    pub(super) devices_lost: CancellationToken,
     gone: CancellationToken,
 }
 
@@ -114,7 +117,8 @@ impl Vm {
     ) -> Arc<Self> {
         let (gone, route) = (CancellationToken::new(), network.clone());
         let upstream = Upstream::new(move |port| route.clone().connect(port), gone.clone());
-        Arc::new(Self { upstream, id, dir, manifest, process, network, daemon, gone })
+        let devices_lost = daemon.lost.child_token();
+        Arc::new(Self { upstream, id, dir, manifest, process, network, daemon, devices_lost, gone })
     }
 
     pub(crate) async fn warm(&self) -> Result<(), AgentError> {
@@ -127,25 +131,32 @@ impl Executor {
     /// Makes a VM reachable, and reports it at once if it dies without having been released.
     pub(super) fn watch(self: &Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
         self.vms.lock().insert(vm.id, vm.clone());
-        let executor = self.clone();
-        tokio::spawn(async move {
-            let status = tokio::select! {
-                status = vm.process.exited() => status,
-                () = vm.daemon.lost.cancelled() => {
+        tokio::spawn(self.clone().await_end(sandbox, vm));
+    }
+
+    async fn await_end(self: Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
+        let status = loop {
+            tokio::select! {
+                status = vm.process.exited() => break status,
+                () = vm.devices_lost.cancelled() => {
                     vm.process.kill();
-                    None
+                    break None;
                 }
-            };
-            vm.gone.cancel();
-            if executor.vm(vm.id).is_some() {
-                let (daemon_lost, dir, pid) =
-                    (vm.daemon.is_lost().await, vm.dir.clone(), vm.process.identity.pid);
-                let (reason, detail) =
-                    blocking(move || ending::explain(&dir, pid, daemon_lost, status)).await;
-                tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
-                executor.engine.report(Command::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
+                () = tokio::time::sleep(TRIM_EVERY) => ending::trim_console(&vm.dir),
             }
-        });
+        };
+        vm.gone.cancel();
+        if self.engine.has_ended() {
+            // A successor has the VM now. This node only kept it for the streams that it carries.
+            self.vms.lock().remove(&vm.id);
+        } else if self.vm(vm.id).is_some() {
+            let devices_lost = vm.devices_lost.is_cancelled() || vm.daemon.is_lost().await;
+            let (dir, process) = (vm.dir.clone(), vm.process.identity.clone());
+            let (reason, detail) =
+                blocking(move || ending::explain(&dir, &process, devices_lost, status)).await;
+            tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
+            self.engine.report(Command::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
+        }
     }
 
     /// Removes whatever there is of a VM, in whatever state a failure or a crash has left it.

@@ -1,5 +1,5 @@
-//! Starting: whatever can be checked is checked before a running node is disturbed, and nothing
-//! that another node may be using is touched before the journal's lock is held.
+//! Starting: whatever can be checked is checked before a running node is disturbed, and no
+//! VM, device or layer is touched before the journal's lock is held.
 
 use std::{
     io,
@@ -27,7 +27,7 @@ use crate::{
     executor::{Block, Boot, Executor, Frontends, Host, blocking},
     history::History,
     home::{Home, write_durably},
-    secrets::Secrets,
+    secrets::{ApiKey, Secrets},
     takeover::{self, Door},
 };
 
@@ -48,30 +48,39 @@ impl Node {
         let frontends = Frontends::choose(&settings.block, vmm.kind)?;
         let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm { 2 } else { 1 });
         let machine = Machine { vcpus, memory_mib: settings.machine.mem_size_mib };
-        let boot =
+        let ingredients =
             [&initramfs, vmm.stamp.kind.as_bytes(), vmm.stamp.version.as_bytes(), vmm.stamp.cpu.as_bytes()];
-        let recipe = Recipe::new(deps.base_layer(), machine, &boot)
+        let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
+        let api_key = ApiKey::open(&home.secrets())?;
 
-        let inherited = if self.takeover { self.take_over(&home, address).await? } else { None };
+        let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
+        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
+        let prepare = async || -> Result<Block, Cause> {
+            // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
+            if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
+                write_durably(&boot.initramfs, &initramfs, 0o600).map_err(unwritable(&boot.initramfs))?;
+            }
+            Ok(Block::attach(home.block(), self.block_daemon, frontends).await?)
+        };
+        let mut inherited = None;
+        if self.takeover {
+            // A rehearsal: if it fails, the running node has not been told to go.
+            prepare().await?;
+            inherited = self.take_over(&home, address).await?;
+        }
         let engine = self.recover(&home).await?;
         let listener =
             inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
         let is_empty =
             engine.state().sandboxes().next().is_none() && engine.state().snapshots().next().is_none();
-        let secrets = Arc::new(Secrets::open(&home.secrets(), is_empty)?);
+        let secrets = Arc::new(Secrets::open(&home.secrets(), api_key, is_empty)?);
         let accelerator = if vmm.kvm { "kvm" } else { "emulated" };
         let (kind, Frontends { disks, memory }) = (vmm.kind, frontends);
         let backends = format!("vmm={kind:?} accelerator={accelerator} disks={disks:?} memory={memory:?}");
         tracing::info!("backends: {}", backends.to_lowercase());
 
-        let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
-        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
-        // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
-        if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
-            write_durably(&boot.initramfs, &initramfs, 0o600).map_err(unwritable(&boot.initramfs))?;
-        }
-        let block = Block::attach(home.block(), self.block_daemon, frontends).await?;
+        let block = prepare().await?;
         let (driver, engine) = engine.into_driver();
         let executor =
             Arc::new(Executor::new(home.clone(), host, block, boot, secrets.clone(), engine.clone()));
@@ -83,9 +92,9 @@ impl Node {
         let builder =
             Builder { recipe, home: home.clone(), engine: engine.clone(), executor: executor.clone() };
         let (readiness, ready) = watch::channel(builder.readiness());
-        let (mut chores, supervisor) = (JoinSet::new(), executor.clone());
+        let mut chores = JoinSet::new();
         chores.spawn(builder.run(readiness));
-        chores.spawn(async move { supervisor.block.supervise().await });
+        chores.spawn(executor.clone().supervise_block_daemon());
         let door = Door::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         let (history, limits) = (History::new(&home), settings.orchestrator.clone());

@@ -36,12 +36,16 @@ pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cau
         asked.extend(round.iter().map(|(sandbox, _)| *sandbox));
         join_all(round.iter().map(|(_, command)| api.engine.submit(Actor::Node, command.clone()))).await;
     }
+    let settled = api.engine.until(|state| state.sandboxes().all(|it| it.phase.op().is_none()).then_some(()));
+    let _ = timeout(LAST_OPERATIONS, settled).await;
+    let running = api.engine.state().sandboxes().filter(|sandbox| sandbox.phase != Phase::Paused).count();
+    // The journal's lock is still held, so no successor can have attached to this daemon.
+    let stopped = match running {
+        0 => api.executor.block.shut_down().await.map_err(Cause::StopDaemon),
+        _ => Err(Cause::NotPaused(running)),
+    };
     let _ = timeout(LAST_OPERATIONS, let_go(api)).await;
-    match api.engine.state().sandboxes().filter(|sandbox| sandbox.phase != Phase::Paused).count() {
-        0 => {}
-        running => return Err(Cause::NotPaused(running)),
-    }
-    api.executor.block.shut_down().await.map_err(Cause::StopDaemon)
+    stopped
 }
 
 fn stop(sandbox: &Sandbox) -> Command {

@@ -64,6 +64,10 @@ impl Vmm for Firecracker {
         true
     }
 
+    fn buffers_disks(&self) -> bool {
+        true
+    }
+
     fn save(&self, save: &Save) -> Result<(), VmmError> {
         let kind = if save.full { "Full" } else { "Diff" };
         let create =

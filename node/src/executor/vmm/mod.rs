@@ -108,6 +108,9 @@ pub(super) trait Vmm: Sync {
     /// device that turns those writes into a layer. Otherwise `save` writes the layer itself.
     fn saves_raw_memory(&self) -> bool;
 
+    /// Whether its writes to a disk wait in the host's page cache, above the block daemon.
+    fn buffers_disks(&self) -> bool;
+
     /// Writes [`SAVED_STATE`] and [`SAVED_MEMORY`].
     fn save(&self, save: &Save) -> Result<(), VmmError>;
 }

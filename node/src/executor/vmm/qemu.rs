@@ -38,7 +38,7 @@ impl Vmm for Qemu {
             .args(["-name", &plan.name, "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-machine", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"])
             .args(["-accel", if kvm { "kvm" } else { "tcg,tb-size=64" }])
-            .args(["-cpu", if kvm { "host" } else { EMULATED_CPU }])
+            .args(["-cpu", &format!("{},check=off", if kvm { "host" } else { EMULATED_CPU })])
             .args(["-smp", &plan.machine.vcpus.to_string(), "-m", &format!("{memory}M")])
             .args([
                 "-object",
@@ -57,11 +57,13 @@ impl Vmm for Qemu {
                 &format!("virtio-net-device,netdev=net,mac={},guest_announce=off", guest_mac()),
             ]);
         for name in (0..plan.disks).map(disk) {
+            // A FUSE disk has no page cache anyway. Flushing buys nothing, as a running VM's disk
+            // does not outlive the host, and it would lengthen every stop.
             let is_device = plan.dir.join(&name).metadata()?.file_type().is_block_device();
-            let cache = if is_device { "none" } else { "writeback" };
+            let cache = format!("cache.no-flush=on,cache.direct={}", if is_device { "on" } else { "off" });
             // On a full host disk the default would stop the guest, and nothing would start it again.
             let options = "if=none,format=raw,discard=unmap,file.locking=off,werror=report";
-            command.args(["-drive", &format!("id={name},file={name},cache={cache},{options}")]);
+            command.args(["-drive", &format!("id={name},file={name},{cache},{options}")]);
             command.args(["-device", &format!("virtio-blk-device,drive={name}")]);
         }
 
@@ -101,6 +103,10 @@ impl Vmm for Qemu {
     }
 
     fn saves_raw_memory(&self) -> bool {
+        false
+    }
+
+    fn buffers_disks(&self) -> bool {
         false
     }
 
