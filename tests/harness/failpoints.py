@@ -1,4 +1,4 @@
-"""Stopping a node between two steps of an operation, and checking what its successor makes of it."""
+"""Stopping a node between two steps of an operation, and checking what its successor does."""
 
 import http.client
 import secrets
