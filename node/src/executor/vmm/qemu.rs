@@ -36,7 +36,8 @@ impl Vmm for Qemu {
         let mut command = Command::new(&plan.installed.binary);
         command
             .args(["-name", &plan.name, "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
-            .args(["-machine", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"])
+            // Linux uses neither the PIT nor the PIC here, but they would tick in every idle VM.
+            .args(["-machine", "microvm,acpi=on,pit=off,pic=off,suppress-vmdesc=on,memory-backend=ram"])
             .args(["-accel", if kvm { "kvm" } else { "tcg,tb-size=64" }])
             .args(["-cpu", &format!("{},check=off", if kvm { "host" } else { EMULATED_CPU })])
             .args(["-smp", &plan.machine.vcpus.to_string(), "-m", &format!("{memory}M")])
