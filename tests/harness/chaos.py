@@ -25,6 +25,7 @@ class Weather:
         self.up = threading.Event()
         self.up.set()
         self.outages = 0
+        self.completed = 0
         self.over = False
 
     def retry(self, attempt: Callable[[], T]) -> T:
@@ -72,6 +73,7 @@ class Trainer:
             action = self.random.choice(choices)
             action()
             self.done[action.__name__] += 1
+            self.weather.completed += 1
 
     def create(self) -> None:
         template = self.random.choice([TEMPLATE, *self.snapshots])
@@ -155,6 +157,15 @@ def survive(
     clients = [Trainer(node, weather, seed) for seed in range(trainers)]
     with ThreadPoolExecutor(trainers) as pool:
         working = [pool.submit(client.work) for client in clients]
+
+        def wait_for_progress() -> None:
+            before = weather.completed
+            wait_until(
+                lambda: weather.completed > before or any(it.done() for it in working),
+                "an operation completes",
+                600,
+            )
+
         try:
             for round in range(kills + 1):
                 if round < kills and chance.random() < 0.15:
@@ -162,7 +173,12 @@ def survive(
                 else:
                     wait_until(node.healthy, "the node is back", 300)
                     weather.up.set()
-                    time.sleep(chance.uniform(0, longest_life))
+                    # A killed node starts its VMs afresh, so on a slow host kills that did not
+                    # wait for progress would only ever hit the first create.
+                    if round % 4:
+                        wait_for_progress()
+                    # Steps last from a millisecond to seconds, and each scale is as likely.
+                    time.sleep(longest_life / 1000 ** chance.random())
                 if round == kills or any(client.done() for client in working):
                     break
                 weather.up.clear()
