@@ -122,9 +122,11 @@ class Lab:
         listener = self.directory / "virtiofs.sock"
         listener.unlink(missing_ok=True)
         # The mounts exist for virtiofsd alone, so deleting the lab's directory cannot reach them.
+        # It locks a file in /run named after its socket, which would shut out a second lab.
         script = """
             mount --bind -o ro /usr root/usr
             mount --bind -o ro "$1" root/deps
+            mount -t tmpfs tmpfs /run
             exec "$0" --socket-path=virtiofs.sock -o "source=$PWD/root,cache=always"
         """
         self._spawn(["unshare", "--mount", "sh", "-ec", script, virtiofsd, str(deps_path())])
