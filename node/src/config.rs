@@ -58,7 +58,7 @@ pub(crate) struct Settings {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Machine {
-    /// Two on KVM. One when emulated, where a second mostly adds locking.
+    /// Two on KVM. One when emulated or on a single core, where a second mostly adds locking.
     pub(crate) vcpu_count: Option<u32>,
     pub(crate) mem_size_mib: u32,
 }

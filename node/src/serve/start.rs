@@ -46,7 +46,8 @@ impl Node {
         let host = Host::probe(settings, &home)?;
         let vmm = &host.preferred;
         let frontends = Frontends::choose(&settings.block, vmm.kind)?;
-        let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm { 2 } else { 1 });
+        let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm && has_two_cores { 2 } else { 1 });
         let machine = Machine { vcpus, memory_mib: settings.machine.mem_size_mib };
         let ingredients =
             [&initramfs, vmm.stamp.kind.as_bytes(), vmm.stamp.version.as_bytes(), vmm.stamp.cpu.as_bytes()];
