@@ -99,7 +99,10 @@ fn execute(shared: &Shared<'_>) -> Result<Infallible, (&'static str, Errno)> {
     // SAFETY: the child has its own table of signal actions, in which Rust left SIGPIPE ignored.
     // Both arrays end in null, and point to strings that `launch` keeps alive.
     unsafe {
-        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        // Ignored signals survive an exec. Rust ignores SIGPIPE, and whoever started us may ignore more.
+        for signal in 1..=libc::SIGSYS {
+            libc::signal(signal, libc::SIG_DFL);
+        }
         libc::execve(launch.program.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr());
     }
     let errno = Errno::from_io_error(&io::Error::last_os_error());
