@@ -1,15 +1,12 @@
 """Crashes and power cuts on KVM and ublk."""
 
 import json
-import os
 
 import pytest
 from e2b import Sandbox
 
 from harness import chaos, failpoints
 from harness.witness import Witness, ending, make_template
-
-FULL = os.environ.get("AENV_FULL") == "1"
 
 
 def test_a_power_cut_keeps_paused_sandboxes_snapshots_and_last_checkpoints(node):
@@ -42,6 +39,7 @@ def test_a_vmm_that_the_kernel_kills_for_memory_is_told_from_a_crash(node):
     assert ending(node, sandbox.sandbox_id)["reason"] == "host_out_of_memory"
 
 
+@pytest.mark.full
 def test_kills_of_the_node_and_the_block_daemon_under_load_lose_no_sandbox(node):
     make_template(node)
     rounds = iter(range(1000))
@@ -51,10 +49,7 @@ def test_kills_of_the_node_and_the_block_daemon_under_load_lose_no_sandbox(node)
         if next(rounds) % 3 == 2:
             node.lab.run(f"kill -9 $(cat {node.home}/block/server.pid)")
 
-    kills = 12 if FULL else 4
-    chaos.survive(
-        node, kill, lambda: node.start(wait=False), kills=kills, trainers=1, longest_life=10
-    )
+    chaos.survive(node, kill, lambda: node.start(wait=False), kills=12, trainers=1, longest_life=10)
 
 
 @pytest.mark.full

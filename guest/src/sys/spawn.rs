@@ -96,7 +96,7 @@ fn execute(shared: &Shared<'_>) -> Result<Infallible, (&'static str, Errno)> {
             .map_err(at("changing user"))?;
     }
     rustix::process::chdir(launch.cwd).map_err(at("entering its working directory"))?;
-    // SAFETY: the child has its own table of signal actions, in which Rust left SIGPIPE ignored.
+    // SAFETY: the child has its own table of signal actions.
     // Both arrays end in null, and point to strings that `launch` keeps alive.
     unsafe {
         // Ignored signals survive an exec. Rust ignores SIGPIPE, and whoever started us may ignore more.
