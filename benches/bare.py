@@ -79,9 +79,11 @@ class BareVm:
         self.replies = self.monitor.makefile()
         directory.mkdir()
         (directory / "memory").symlink_to(snapshot.directory / "memory")
-        subprocess.run(["cp", snapshot.directory / "disk0", directory], check=True)
-        # Otherwise the copy's write-back would run during someone's measurement.
-        subprocess.run(["sync", directory / "disk0"], check=True)
+        # On a real disk, the copy's write-back would run during someone's measurement.
+        self.disk = os.memfd_create("disk0")
+        in_memory = f"/proc/{os.getpid()}/fd/{self.disk}"
+        subprocess.run(["cp", snapshot.directory / "disk0", in_memory], check=True)
+        (directory / "disk0").symlink_to(in_memory)
         with leaving_this_namespace():
             checked(LIBC.unshare(CLONE_NEWNET))
             subprocess.run(["ip", "-batch", "-"], input=LINK, text=True, check=True)
@@ -95,6 +97,7 @@ class BareVm:
         self.replies.close()
         self.monitor.close()
         os.close(self.namespace)
+        os.close(self.disk)
         shutil.rmtree(self.directory)
 
     def restore(self, port: int) -> socket.socket:

@@ -127,5 +127,5 @@ def rows(directory: Path) -> Iterator[Row]:
             f"lifecycle/fork_{CHILDREN}",
             bench.fork,
             lambda: bench.bare_restore(CHILDREN),
-            samples=5,
+            samples=3,
         )
