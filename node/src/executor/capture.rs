@@ -29,6 +29,7 @@ use futures_util::future::join_all;
 
 use super::{
     Executor, Unfinished, Vm, agent, blocking, failpoint, failure,
+    vm::disk_device,
     vmm::{self, SAVED_MEMORY, SAVED_STATE, Save, VmmError},
 };
 use crate::home::{sync, unless_missing};
@@ -187,7 +188,7 @@ impl Executor {
         saved?;
         failpoint::reached("capture-placed");
         for (index, layer) in disk_layers(capture).enumerate() {
-            let name = format!("{}.{}", vm.id, vmm::disk(index));
+            let name = disk_device(vm.id, index);
             vm.daemon.client.seal(&name, &self.home.layer(layer)).await.map_err(CaptureError::SealDisk)?;
         }
         failpoint::reached("capture-sealed");

@@ -17,7 +17,7 @@ use super::{
     blocking, ending, failpoint, failure,
     network::Network,
     process::Process,
-    vm::{Manifest, process_name},
+    vm::{Manifest, disk_device, process_name},
     vmm::{self, Installed, Plan, Start, VmmError},
 };
 use crate::secrets::{SecretsError, random};
@@ -160,7 +160,7 @@ impl Executor {
         let disks = image.disks.iter().enumerate().map(|(index, disk)| {
             let link = vmm::disk(index);
             let spec = DeviceSpec {
-                name: format!("{vm}.{link}"),
+                name: disk_device(vm, index),
                 size: disk.bytes,
                 lowers: self.home.chain(&disk.layers),
                 upper: Some(plan.dir.join(&link).with_extension("upper")),

@@ -94,6 +94,11 @@ pub(super) fn process_name(vm: VmId) -> String {
     format!("aenv-{vm}")
 }
 
+/// The name under which the block daemon serves one of a VM's disks.
+pub(super) fn disk_device(vm: VmId, index: usize) -> String {
+    format!("{vm}.{}", super::vmm::disk(index))
+}
+
 pub(crate) struct Vm {
     pub(crate) upstream: Upstream,
     pub(super) id: VmId,
