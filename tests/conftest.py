@@ -1,4 +1,4 @@
-"""What the end-to-end tests and the lab's tests share: isolation, and logs on failure."""
+"""What the end-to-end tests and the lab's tests share: isolation, `node`, and logs on failure."""
 
 import os
 
@@ -31,3 +31,15 @@ def pytest_runtest_makereport(item):
             if name != "shared_node" and isinstance(value, harness.Api):
                 report.sections.append((f"end of the log of {name}", value.log()[-4000:]))
     return report
+
+
+@pytest.fixture
+def node(shared_node):
+    """The suite's shared node, empty, with the SDK pointed at it.
+
+    A test leaves it running, and is also a test for leaks.
+    """
+    shared_node.use()
+    yield shared_node
+    shared_node.delete_everything()
+    shared_node.assert_no_leaks()

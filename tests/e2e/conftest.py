@@ -16,15 +16,6 @@ def shared_node(tmp_path_factory):
 
 
 @pytest.fixture
-def node(shared_node):
-    """The shared node, empty, with the SDK pointed at it. Each test is also a test for leaks."""
-    shared_node.use()
-    yield shared_node
-    shared_node.delete_everything()
-    shared_node.assert_no_leaks()
-
-
-@pytest.fixture
 def sandbox(node):
     return Sandbox.create(timeout=900)
 

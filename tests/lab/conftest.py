@@ -27,12 +27,3 @@ def shared_node(vmm, tmp_path_factory):
         node = LabNode(lab, vmm)
         node.start()
         yield node
-
-
-@pytest.fixture
-def node(shared_node):
-    """The shared node, empty, with the SDK pointed at it. A test leaves it running."""
-    shared_node.use()
-    yield shared_node
-    shared_node.delete_everything()
-    shared_node.assert_no_leaks()
