@@ -16,14 +16,25 @@
 //! or absent.
 
 mod apt;
+pub mod convert;
 mod cpio;
 mod deps;
+mod digest;
 mod error;
 mod kernel;
+pub mod lazy;
+mod pointer;
+pub mod pull;
+mod registry;
+pub mod repository;
 mod rootfs;
+mod settings;
 mod setup;
 mod tool;
 
 pub use deps::Deps;
+pub use digest::{BadDigest, Digest};
 pub use error::{DepsError, SetupError};
+pub use pointer::Pointer;
+pub use settings::{Access, Bucket, RegistrySettings, RepositorySettings};
 pub use setup::setup;

@@ -68,3 +68,29 @@ impl fmt::Debug for Init {
             .finish_non_exhaustive()
     }
 }
+
+/// What an image asks of the guest. It travels in `POST /init`, beside the fields of [`Init`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// The default user, as an image's config spells it: `user`, `uid`, or either with `:group`.
+    pub user: Option<String>,
+    /// The default working directory.
+    pub workdir: Option<String>,
+    /// Where the disks after the root go, in order.
+    pub drives: Vec<Drive>,
+}
+
+/// A disk besides the root.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Drive {
+    /// Where it is mounted.
+    pub mount_path: String,
+    /// The directory in it that appears there, instead of its root.
+    pub sub_path: Option<String>,
+    /// Whether it is mounted read-only.
+    pub read_only: bool,
+}

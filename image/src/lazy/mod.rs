@@ -1,0 +1,1 @@
+//! Layers that are read on demand, through a bounded cache.
