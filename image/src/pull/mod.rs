@@ -1,1 +1,3 @@
 //! From the name of an image to its layers.
+
+pub use crate::registry::Login;
