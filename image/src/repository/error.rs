@@ -1,0 +1,65 @@
+//! Why a call to the repository failed.
+
+use std::{io, path::PathBuf};
+
+/// Why a call to the repository failed. An `object` is a path below the repository's root.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields are")]
+pub enum RepositoryError {
+    #[error("the snapshot repository's settings are wrong: {0}")]
+    Settings(String),
+    #[error("the snapshot repository cannot take this: {0}")]
+    Invalid(String),
+    #[error("cannot {action} {object} in the snapshot repository {repository}: {cause}")]
+    Request { action: &'static str, object: String, repository: String, cause: String },
+    #[error("{object} is missing from the snapshot repository")]
+    Missing { object: String },
+    #[error("{object} in the snapshot repository is damaged: {problem}")]
+    Damaged { object: String, problem: String },
+    #[error("{object} in the snapshot repository is of version {version}: upgrade aenv")]
+    Newer { object: String, version: u32 },
+    #[error("snapshot {id} has been deleted, or a newer one has taken its name")]
+    Withdrawn { id: String },
+    #[error("cannot read the layer {}: {cause}", path.display())]
+    Layer { path: PathBuf, cause: io::Error },
+    #[error("cannot list the layers and snapshots that this node holds: {0}")]
+    Holdings(io::Error),
+    #[error("the snapshot repository answers too slowly for a collection to finish within its lease")]
+    Slow,
+    #[error("a call to the snapshot repository was cut short: the node is stopping")]
+    Stopping,
+}
+
+impl RepositoryError {
+    /// Whether the same call would fail again, however long the caller waited.
+    pub fn is_permanent(&self) -> bool {
+        match self {
+            Self::Request { .. } | Self::Holdings(_) | Self::Slow | Self::Stopping => false,
+            Self::Layer { cause, .. } => matches!(
+                cause.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::IsADirectory
+            ),
+            Self::Settings(_)
+            | Self::Invalid(_)
+            | Self::Missing { .. }
+            | Self::Damaged { .. }
+            | Self::Newer { .. }
+            | Self::Withdrawn { .. } => true,
+        }
+    }
+
+    pub(super) fn damaged(object: &str, problem: impl ToString) -> Self {
+        Self::Damaged { object: object.into(), problem: problem.to_string() }
+    }
+}
+
+pub(super) type Result<T, E = RepositoryError> = std::result::Result<T, E>;
+
+/// Waits for a task, and passes its panic on.
+pub(super) async fn joined<T>(task: tokio::task::JoinHandle<T>) -> Result<T> {
+    task.await.map_err(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => RepositoryError::Stopping,
+    })
+}

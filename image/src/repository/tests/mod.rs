@@ -1,0 +1,3 @@
+mod gate;
+
+pub(super) use gate::Gate;
