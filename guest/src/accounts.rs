@@ -6,6 +6,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
+use aenv_protocol::agent::Setup;
 use aenv_protocol::connect::{Code, Error};
 
 use crate::rpc::invalid;
@@ -41,30 +42,56 @@ pub(crate) struct Accounts {
 }
 
 impl Accounts {
-    /// The named account. The default is `user`, or `root` in an image without one.
-    pub(crate) fn user(&self, name: Option<&str>) -> Result<User, Error> {
-        let root = || User { name: "root".into(), uid: 0, gid: 0, home: "/root".into() };
-        match name {
-            None | Some("") => Ok(self.find("user").or_else(|| self.find("root")).unwrap_or_else(root)),
-            Some("root") => Ok(self.find("root").unwrap_or_else(root)),
-            Some(name) => self.find(name).ok_or_else(|| {
-                Error::new(Code::Unauthenticated, format!("invalid username: '{name}' is not in /etc/passwd"))
-            }),
-        }
+    /// The account that a request names, or else the default one.
+    pub(crate) fn user(&self, name: Option<&str>, setup: &Setup) -> Result<User, Error> {
+        let user = match name {
+            None | Some("") => self.default_user(setup)?,
+            Some(name) => self.named(name)?,
+        };
+        Ok(User { workdir: workdir(setup)?, ..user })
     }
 
-    fn find(&self, wanted: &str) -> Option<User> {
-        records(&self.passwd).filter(|(name, ..)| *name == wanted).find_map(|(name, uid, rest)| {
-            let mut fields = rest.split(':');
-            let gid = id(fields.next()?)?;
-            let home = Path::new("/").join(fields.nth(1)?);
-            Some(User { name: name.into(), uid, gid, home })
-        })
+    /// The image's user. If it names none, `user`, or `root` without that account.
+    pub(crate) fn default_user(&self, setup: &Setup) -> Result<User, Error> {
+        let Some(spec) = setup.user.as_deref().filter(|spec| !spec.is_empty()) else {
+            return self.named("user").or_else(|_| self.named("root"));
+        };
+        let (name, group) = spec.split_once(':').unwrap_or((spec, ""));
+        let user = self.named(if name.is_empty() { "root" } else { name })?;
+        if group.is_empty() {
+            return Ok(user);
+        }
+        let listed = || records(&self.group).find(|(name, ..)| *name == group).map(|(_, gid, _)| gid);
+        let gid = id(group).or_else(listed).or((group == "root").then_some(0)).ok_or_else(|| {
+            Error::new(Code::Unauthenticated, format!("invalid group: '{group}' is not in /etc/group"))
+        })?;
+        Ok(User { gid, has_listed_groups: false, ..user })
+    }
+
+    /// By name or by number. As in Docker, a number needs no account.
+    fn named(&self, wanted: &str) -> Result<User, Error> {
+        let number = id(wanted);
+        let found = records(&self.passwd)
+            .filter(|(name, uid, _)| number.map_or(*name == wanted, |number| number == *uid))
+            .find_map(|(name, uid, rest)| {
+                let mut fields = rest.split(':');
+                Some(User::new(name, uid, id(fields.next()?)?, fields.nth(1)?))
+            });
+        match (found, wanted, number) {
+            (Some(user), ..) => Ok(user),
+            (None, "root", _) | (None, _, Some(0)) => Ok(User::root()),
+            (None, _, Some(uid)) => Ok(User::new(wanted, uid, 0, "/")),
+            (None, _, None) => {
+                let message = format!("invalid username: '{wanted}' is not in /etc/passwd");
+                Err(Error::new(Code::Unauthenticated, message))
+            }
+        }
     }
 
     /// The user's own group, and those that list the user.
     pub(crate) fn groups_of(&self, user: &User) -> Vec<u32> {
         let listed = records(&self.group)
+            .filter(|_| user.has_listed_groups)
             .filter(|(_, gid, members)| *gid != user.gid && members.split(',').any(|name| name == user.name))
             .map(|(_, gid, _)| gid);
         [user.gid].into_iter().chain(listed).collect()
@@ -103,11 +130,33 @@ pub(crate) struct User {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) home: PathBuf,
+    /// What an empty path means, if not the home.
+    pub(crate) workdir: Option<PathBuf>,
+    /// False when an image names the group, which is then the only one.
+    has_listed_groups: bool,
+}
+
+/// The default working directory. As in Docker, a relative one starts at the root.
+pub(crate) fn workdir(setup: &Setup) -> Result<Option<PathBuf>, Error> {
+    let workdir = setup.workdir.as_deref().filter(|workdir| !workdir.is_empty());
+    workdir.map(|workdir| User::root().resolve(&format!("/{workdir}"))).transpose()
 }
 
 impl User {
+    fn new(name: &str, uid: u32, gid: u32, home: &str) -> Self {
+        let home = Path::new("/").join(home);
+        Self { name: name.into(), uid, gid, home, workdir: None, has_listed_groups: true }
+    }
+
+    pub(crate) fn root() -> Self {
+        Self::new("root", 0, 0, "/root")
+    }
+
     /// Makes a client's path absolute and free of `.` and `..`. `~` and relative paths start at home.
     pub(crate) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
+        if let ("", Some(workdir)) = (path, &self.workdir) {
+            return Ok(workdir.clone());
+        }
         if path.len() >= MAX_PATH_LEN {
             return Err(invalid(format!("a path must be shorter than {MAX_PATH_LEN} bytes")));
         }
@@ -142,13 +191,13 @@ mod tests {
     #[test]
     fn the_default_user_is_root_in_an_image_without_a_usable_user() {
         for passwd in ["", "user:x:oops:1::/h:/bin/sh", "user:x:4294967295:1::/h:/bin/sh"] {
-            assert_eq!(accounts(passwd).user(None).unwrap().name, "root");
+            assert_eq!(accounts(passwd).user(None, &Setup::default()).unwrap().name, "root");
         }
     }
 
     #[test]
     fn paths_resolve_against_the_home() {
-        let user = accounts("user:x:7:8::/home/user:/bin/sh").user(None).unwrap();
+        let user = accounts("user:x:7:8::/home/user:/bin/sh").user(None, &Setup::default()).unwrap();
         for (path, resolved) in [
             ("", "/home/user"),
             ("~", "/home/user"),

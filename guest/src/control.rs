@@ -3,36 +3,44 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use aenv_protocol::agent::{Init, VERSION};
+use aenv_protocol::agent::{Init, Setup, VERSION};
 use http::StatusCode;
 use rustix::time::{ClockId, Timespec};
 use serde::Deserialize;
 
-use crate::process;
+use crate::identity::Identity;
 use crate::server::{Agent, blocking};
 use crate::web::{self, HttpError, Request, Response};
+use crate::{process, setup, tunnel};
 
 /// Above the 2 MiB or so of environment with which Linux will execute a program.
 const MAX_INIT_LEN: usize = 8 << 20;
 
 pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
+    let done = |()| web::no_content();
     let outcome = match (request.method().as_str(), request.uri().path()) {
-        ("POST", "/init") => init(&agent, request).await,
-        ("POST", "/clock") => advance_clock(&agent, request).await,
-        ("POST", "/warm") => warm(agent).await,
+        ("POST", "/init") => init(&agent, request).await.map(done),
+        ("POST", "/clock") => advance_clock(&agent, request).await.map(done),
+        ("POST", "/warm") => Ok(warm(agent).await),
+        ("POST", "/sync") => Ok(sync().await),
+        ("GET", "/metrics") => agent.meter.for_node(),
+        ("POST", path) if path.starts_with("/tunnel/") => tunnel::open(&agent, request).await,
         _ => Err(HttpError::no_route(&request)),
     };
-    outcome.map_or_else(HttpError::into_response, |()| web::no_content())
+    outcome.unwrap_or_else(HttpError::into_response)
 }
 
-/// Every resume waits for this, so it stays on one thread and touches no disk.
-async fn init(agent: &Agent, request: Request) -> Result<(), HttpError> {
-    let init = parse(&request.into_body().collect(MAX_INIT_LEN).await?)?;
+/// Every resume waits for this, so unless the setup changes it stays on one thread and touches no disk.
+async fn init(agent: &Arc<Agent>, request: Request) -> Result<(), HttpError> {
+    let (init, wanted) = parse(&request.into_body().collect(MAX_INIT_LEN).await?)?;
+    let _turn = agent.init_turn.lock().await;
     if let Some(generator) = &agent.generator {
         set_clock(Duration::from_nanos(init.unix_nanos))?;
         generator.reseed(init.entropy).map_err(|error| failed("reseed the kernel", error))?;
     }
-    agent.identity.replace(init.into()).map_err(|error| failed("store the identity", error))
+    let setup = setup::apply(agent, wanted).await?;
+    agent.meter.restart();
+    agent.identity.replace(Identity::new(init, setup)).map_err(|error| failed("store the identity", error))
 }
 
 /// Only forward: this request may have been captured in a snapshot, and be read long after.
@@ -50,7 +58,7 @@ fn set_clock(since_epoch: Duration) -> Result<(), HttpError> {
     rustix::time::clock_settime(ClockId::Realtime, now).map_err(|error| failed("set the clock", error))
 }
 
-fn parse(body: &[u8]) -> Result<Init, HttpError> {
+fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
@@ -63,16 +71,20 @@ fn parse(body: &[u8]) -> Result<Init, HttpError> {
             "init has version {version}, and this agent knows up to {VERSION}: rebuild the template"
         )));
     }
-    serde_json::from_slice(body).map_err(malformed)
+    Ok((serde_json::from_slice(body).map_err(malformed)?, serde_json::from_slice(body).map_err(malformed)?))
 }
 
-async fn warm(agent: Arc<Agent>) -> Result<(), HttpError> {
-    // An image without bash is a valid template, with nothing to warm.
+async fn warm(agent: Arc<Agent>) -> Response {
+    // An image without a shell is a valid template, with nothing to warm.
     if let Err(error) = process::rehearse(agent).await {
         eprintln!("aenv-guest: not warmed: {error}");
     }
+    sync().await
+}
+
+async fn sync() -> Response {
     blocking(rustix::fs::sync).await;
-    Ok(())
+    web::no_content()
 }
 
 fn failed(step: &str, error: impl std::fmt::Display) -> HttpError {

@@ -41,6 +41,7 @@ async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpE
     }
     match route {
         ("GET", "/envs") => Ok(web::json(StatusCode::OK, &identity.env)),
+        ("GET", "/metrics") => agent.meter.for_envd(),
         ("POST", _) => call(agent, request).await,
         _ => Err(HttpError::no_route(&request)),
     }

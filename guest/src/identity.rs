@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_protocol::agent::Init;
+use aenv_protocol::agent::{Init, Setup};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
@@ -18,24 +18,23 @@ pub(crate) struct Identity {
     pub(crate) access_token: Option<String>,
     /// The sandbox's variables, E2B's own among them.
     pub(crate) env: BTreeMap<String, String>,
+    pub(crate) setup: Setup,
 }
 
 impl Identity {
+    pub(crate) fn new(init: Init, setup: Setup) -> Self {
+        let mut env = init.env;
+        env.insert("E2B_SANDBOX".into(), "true".into());
+        env.insert("E2B_SANDBOX_ID".into(), init.sandbox_id);
+        env.insert("E2B_TEMPLATE_ID".into(), init.template_id);
+        Self { access_token: init.access_token, env, setup }
+    }
+
     /// Whether a request that offers this token may proceed.
     pub(crate) fn admits(&self, offered: Option<&str>) -> bool {
         self.access_token.as_ref().is_none_or(|token| {
             offered.is_some_and(|offered| token.as_bytes().ct_eq(offered.as_bytes()).into())
         })
-    }
-}
-
-impl From<Init> for Identity {
-    fn from(init: Init) -> Self {
-        let mut env = init.env;
-        env.insert("E2B_SANDBOX".into(), "true".into());
-        env.insert("E2B_SANDBOX_ID".into(), init.sandbox_id);
-        env.insert("E2B_TEMPLATE_ID".into(), init.template_id);
-        Self { access_token: init.access_token, env }
     }
 }
 

@@ -11,16 +11,20 @@
 
 mod accounts;
 mod control;
+mod disks;
 mod envd;
 mod files;
 mod filesystem;
 mod identity;
 mod init;
+mod metrics;
 mod process;
 mod rpc;
 mod server;
 mod settings;
+mod setup;
 mod sys;
+mod tunnel;
 mod web;
 
 use anyhow::{Result, bail};
@@ -33,8 +37,8 @@ fn main() -> Result<()> {
     match args[..] {
         // The kernel passes init whatever it does not understand on its command line.
         ["/init", ..] if std::process::id() == 1 => init::run(),
-        [init::SERVER_NAME, "serve"] => server::run(&Settings::guest()),
-        [_, "local", ref options @ ..] => server::run(&Settings::local(options)?),
+        [init::SERVER_NAME, "serve"] => server::run(Settings::guest()),
+        [_, "local", ref options @ ..] => server::run(Settings::local(options)?),
         _ => bail!(settings::USAGE),
     }
 }

@@ -41,8 +41,7 @@ impl Call {
 
     /// Reads the accounts and finds the caller's. This blocks.
     pub(crate) fn user(&self) -> Result<(User, Accounts), Error> {
-        let accounts = self.agent.accounts.read()?;
-        Ok((accounts.user(self.username.as_deref())?, accounts))
+        self.agent.user(self.username.as_deref())
     }
 }
 

@@ -8,16 +8,20 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_protocol::agent::Setup;
+use aenv_protocol::connect::Error;
 use anyhow::{Context, Result};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use crate::accounts::AccountFiles;
+use crate::accounts::{AccountFiles, Accounts, User};
 use crate::filesystem::Watchers;
 use crate::identity::IdentityCell;
+use crate::metrics::Meter;
 use crate::process::Processes;
 use crate::settings::Settings;
 use crate::sys::random::Generator;
@@ -28,7 +32,11 @@ use crate::{control, envd};
 const CONNECTION_BUFFER: usize = 256 << 10;
 
 pub(crate) struct Agent {
+    pub(crate) settings: Settings,
     pub(crate) identity: IdentityCell,
+    /// Held for the whole of an `/init`.
+    pub(crate) init_turn: tokio::sync::Mutex<()>,
+    pub(crate) meter: Meter,
     pub(crate) accounts: AccountFiles,
     pub(crate) processes: Processes,
     pub(crate) watchers: Watchers,
@@ -36,7 +44,19 @@ pub(crate) struct Agent {
     pub(crate) generator: Option<Generator>,
 }
 
-pub(crate) fn run(settings: &Settings) -> Result<()> {
+impl Agent {
+    /// Reads the accounts, and finds the named one or the default. This blocks.
+    pub(crate) fn user(&self, name: Option<&str>) -> Result<(User, Accounts), Error> {
+        let accounts = self.accounts.read()?;
+        let user = match self.identity.get() {
+            Some(identity) => accounts.user(name, &identity.setup),
+            None => accounts.user(name, &Setup::default()),
+        };
+        Ok((user?, accounts))
+    }
+}
+
+pub(crate) fn run(mut settings: Settings) -> Result<()> {
     if settings.in_guest {
         // Else `ps` would call it `exe`.
         rustix::thread::set_name(c"aenv-agent").context("cannot name the process")?;
@@ -49,25 +69,32 @@ pub(crate) fn run(settings: &Settings) -> Result<()> {
         .build()
         .context("cannot start the runtime")?;
     runtime.block_on(async {
+        let bind = |address| listen(address).with_context(|| format!("cannot listen on {address}"));
+        let (envd, control) = (bind(settings.envd)?, bind(settings.control)?);
+        settings.control.set_port(control.local_addr()?.port());
         let generator = settings.in_guest.then(Generator::open).transpose();
         let agent = Arc::new(Agent {
             identity: IdentityCell::recover(settings.identity.clone()),
+            init_turn: tokio::sync::Mutex::default(),
+            meter: Meter::default(),
             accounts: AccountFiles::new(settings.accounts.clone()),
-            processes: Processes::new(settings),
+            processes: Processes::new(&settings),
             watchers: Watchers::default(),
             generator: generator.context("cannot open /dev/urandom")?,
+            settings,
         });
-        let bind = |address| listen(address).with_context(|| format!("cannot listen on {address}"));
-        let (envd, control) = (bind(settings.envd)?, bind(settings.control)?);
-        if !settings.in_guest {
+        if !agent.settings.in_guest {
             println!("envd {} control {}", envd.local_addr()?, control.local_addr()?);
         }
         tokio::spawn(accept_envd(envd, agent.clone()));
         loop {
-            let (mut stream, peer) = accept(&control).await;
-            if peer.ip() == settings.node {
+            let (stream, peer) = accept(&control).await;
+            if peer.ip() == agent.settings.node {
                 let agent = agent.clone();
-                tokio::spawn(async move { serve(&mut stream, &agent, control::route).await });
+                let service = service_fn(move |request| answer(control::route, agent.clone(), request));
+                // With `half_close`, a peer that hangs up cancels nothing, so no init is left half done.
+                let connection = http().half_close(true).serve_connection(TokioIo::new(stream), service);
+                tokio::spawn(connection.with_upgrades());
             }
         }
     })
@@ -102,32 +129,35 @@ async fn accept_envd(listener: TcpListener, agent: Arc<Agent>) {
         let (mut stream, _) = accept(&listener).await;
         let replaced = agent.identity.replaced();
         let agent = agent.clone();
+        let service = service_fn(move |request| answer(envd::route, agent.clone(), request));
         tokio::spawn(async move {
             tokio::select! {
                 biased;
                 // The peer was left behind by a restore. A reset frees its port at once.
-                () = replaced => drop(SockRef::from(&stream).set_linger(Some(Duration::ZERO))),
-                () = serve(&mut stream, &agent, envd::route) => {}
+                () = replaced => reset_on_close(&stream),
+                // A connection that breaks concerns only its peer, who knows.
+                _ = http().serve_connection(TokioIo::new(&mut stream), service) => {}
             }
         });
     }
 }
 
-async fn serve<F: Future<Output = Response>>(
-    stream: &mut TcpStream,
-    agent: &Arc<Agent>,
+fn http() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder.auto_date_header(false).max_buf_size(CONNECTION_BUFFER);
+    builder
+}
+
+async fn answer<F: Future<Output = Response>>(
     route: impl Fn(Arc<Agent>, Request) -> F,
-) {
-    let service = service_fn(|request: http::Request<_>| {
-        let response = route(agent.clone(), request.map(RequestBody::new));
-        async { Ok::<_, Infallible>(response.await) }
-    });
-    // A connection that breaks concerns only its peer, who knows.
-    let _ = http1::Builder::new()
-        .auto_date_header(false)
-        .max_buf_size(CONNECTION_BUFFER)
-        .serve_connection(TokioIo::new(stream), service)
-        .await;
+    agent: Arc<Agent>,
+    request: http::Request<Incoming>,
+) -> Result<Response, Infallible> {
+    Ok(route(agent, request.map(RequestBody::new)).await)
+}
+
+pub(crate) fn reset_on_close(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
 /// Runs work that may block on a filesystem. It finishes even if its caller is dropped.

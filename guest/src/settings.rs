@@ -11,9 +11,10 @@ pub(crate) const USAGE: &str = "\
 aenv-guest runs as /init in a sandbox. To serve envd on this machine's loopback interface:
 
   aenv-guest local [--envd-port PORT] [--control-port PORT] [--identity FILE]
-                   [--accounts DIR] [--kernel-log FILE] [--stall-ms MS]";
+                   [--accounts DIR] [--kernel-log FILE] [--stall-ms MS]
+                   [--devices DIR] [--login-hook DIR]";
 
-/// A root-only tmpfs of its own, so that a full `/run` cannot fail a resume.
+/// A tmpfs of its own, which only root writes to, so that a full `/run` cannot fail a resume.
 pub(crate) const STATE_DIR: &str = "/run/aenv";
 
 pub(crate) struct Settings {
@@ -29,6 +30,10 @@ pub(crate) struct Settings {
     pub(crate) accounts: PathBuf,
     /// Where the kernel reports the victims of its OOM killer.
     pub(crate) kernel_log: Option<PathBuf>,
+    /// The directory that holds the drives' devices, `vdb` and so on.
+    pub(crate) devices: Option<PathBuf>,
+    /// The directory for the script by which `PATH` holds in login shells.
+    pub(crate) login_hook: Option<PathBuf>,
     /// How long a reader that takes nothing may hold up a process.
     pub(crate) stall: Duration,
 }
@@ -43,6 +48,8 @@ impl Settings {
             identity: Some(PathBuf::from(STATE_DIR).join("identity.json")),
             accounts: "/etc".into(),
             kernel_log: Some("/dev/kmsg".into()),
+            devices: Some("/dev".into()),
+            login_hook: Some(STATE_DIR.into()),
             stall: Duration::from_secs(15),
         }
     }
@@ -55,6 +62,8 @@ impl Settings {
             node: Ipv4Addr::LOCALHOST,
             identity: None,
             kernel_log: None,
+            devices: None,
+            login_hook: None,
             ..Self::guest()
         };
         for option in options.chunks(2) {
@@ -65,6 +74,8 @@ impl Settings {
                 ["--identity", file] => settings.identity = Some(file.into()),
                 ["--accounts", dir] => settings.accounts = dir.into(),
                 ["--kernel-log", file] => settings.kernel_log = Some(file.into()),
+                ["--devices", dir] => settings.devices = Some(dir.into()),
+                ["--login-hook", dir] => settings.login_hook = Some(dir.into()),
                 ["--stall-ms", ms] => {
                     settings.stall = Duration::from_millis(ms.parse().with_context(invalid)?)
                 }

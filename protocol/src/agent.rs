@@ -4,11 +4,15 @@
 //!
 //! | Request | When | Answer |
 //! |---|---|---|
-//! | `POST /init`, an [`Init`] as JSON | After every boot and restore, before any traffic | 204 |
+//! | `POST /init`, an [`Init`] and a [`Setup`] as one JSON object | After every boot and restore, before any traffic | 204 |
 //! | `POST /clock`, nanoseconds since the Unix epoch | After a guest was stopped for a capture | 204 |
 //! | `POST /warm` | Once, before a template is captured | 204 |
+//! | `POST /sync` | Before the disks alone are captured | 204 |
+//! | `GET /metrics` | At any time | 200, [`Metrics`] as JSON |
+//! | `POST /tunnel/PORT`, upgrading to [`TUNNEL_PROTOCOL`] | To reach a server in the guest | 101, then that port's bytes; 502 if nothing listens |
 //!
-//! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`.
+//! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`. An agent that is
+//! older than a route answers 404.
 //!
 //! Old agents live on in snapshots, so an agent tolerates fields it does not know. A change that
 //! an old agent must not ignore raises [`VERSION`], and that agent refuses the request.
@@ -37,6 +41,10 @@ pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x15];
 /// The hardware address of the host's end. It is fixed, so that restored ARP caches stay right.
 pub const HOST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x16];
+/// The `Upgrade` header of a tunnel.
+pub const TUNNEL_PROTOCOL: &str = "aenv-tunnel";
+/// The most disks that a guest has besides its root.
+pub const MAX_DRIVES: usize = 8;
 
 /// Everything that must differ between guests restored from one snapshot.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +86,7 @@ pub struct Setup {
     pub user: Option<String>,
     /// The default working directory.
     pub workdir: Option<String>,
-    /// Where the disks after the root go, in order.
+    /// Where the disks after the root go, in order. Only the first init after a boot mounts them.
     pub drives: Vec<Drive>,
 }
 
@@ -93,4 +101,25 @@ pub struct Drive {
     pub sub_path: Option<String>,
     /// Whether it is mounted read-only.
     pub read_only: bool,
+}
+
+/// What a guest uses. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The number of processors.
+    pub cpu_count: u32,
+    /// How busy they were together, from 0 to 100, since the previous request or init.
+    pub cpu_used_pct: f64,
+    /// The memory that is not available to new programs.
+    pub mem_used: u64,
+    /// The memory that the guest's kernel manages, a little less than the VM's.
+    pub mem_total: u64,
+    /// The page cache.
+    pub mem_cache: u64,
+    /// The space in use on the root filesystem.
+    pub disk_used: u64,
+    /// The size of the root filesystem.
+    pub disk_total: u64,
 }

@@ -24,7 +24,7 @@ pub(crate) async fn get(
 ) -> Result<Response, HttpError> {
     let query = Query::authorize(&request, identity, "read")?;
     blocking(move || {
-        let user = agent.accounts.read()?.user(query.username.as_deref())?;
+        let (user, _) = agent.user(query.username.as_deref())?;
         let path = query.path.ok_or_else(|| HttpError::bad_request("name the file with ?path="))?;
         download::respond(&user.resolve(&path)?, request.headers())
     })
@@ -38,7 +38,7 @@ pub(crate) async fn post(
 ) -> Result<Response, HttpError> {
     let query = Query::authorize(&request, identity, "write")?;
     blocking(move || {
-        let user = agent.accounts.read()?.user(query.username.as_deref())?;
+        let (user, _) = agent.user(query.username.as_deref())?;
         let written = upload::receive(request, query.path.as_deref(), &user)?;
         Ok(web::json(StatusCode::OK, &written))
     })

@@ -116,7 +116,7 @@ pub(crate) async fn remove(call: Call, request: RemoveRequest) -> Result<RemoveR
     .await
 }
 
-/// An empty path means the home directory, which nobody moves or removes by leaving a field out.
+/// An empty path means the working directory, which nobody moves or removes by leaving a field out.
 fn required<'a>(path: &'a str, field: &str) -> Result<&'a str, Error> {
     if path.is_empty() { Err(invalid(format!("{field} must not be empty"))) } else { Ok(path) }
 }
@@ -137,7 +137,7 @@ pub(crate) fn create_parents(path: &Path, owner: &User) -> io::Result<()> {
 }
 
 /// Creates whatever is missing of `path`, and gives only that to `owner`.
-fn create_directories(path: &Path, owner: &User) -> io::Result<()> {
+pub(crate) fn create_directories(path: &Path, owner: &User) -> io::Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();
     for directory in missing.into_iter().rev() {
         match DirBuilder::new().mode(0o755).create(directory) {

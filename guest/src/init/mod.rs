@@ -46,6 +46,9 @@ fn boot() -> Result<()> {
     root::switch()?;
     root::mount_kernel_filesystems()?;
     network::configure()?;
+    if let Err(error) = root::make_shared_directory("/tmp") {
+        eprintln!("aenv-guest: cannot create /tmp: {error}");
+    }
     for (path, value) in TUNING {
         if let Err(error) = fs::write(path, value) {
             eprintln!("aenv-guest: cannot set {path}: {error}");

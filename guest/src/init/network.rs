@@ -1,7 +1,8 @@
-//! The guest's interfaces and its own names.
+//! The guest's interfaces, its own names and its name server.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 
 use aenv_protocol::agent::{GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LEN};
 use anyhow::{Context, Result};
@@ -10,6 +11,7 @@ use crate::sys::interface::Interfaces;
 
 const HOSTNAME: &str = "sandbox";
 const HOSTS: &str = "/etc/hosts";
+const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub(super) fn configure() -> Result<()> {
     super::await_device("/sys/class/net/eth0", "virtio_net")?;
@@ -29,23 +31,45 @@ pub(super) fn configure() -> Result<()> {
 
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("cannot set the hostname")?;
     // A full disk must still boot, or nobody could free space on it.
-    if let Err(error) = complete_hosts() {
-        eprintln!("aenv-guest: cannot update {HOSTS}: {error}");
+    for (path, outcome) in [
+        ("/etc", super::root::make_directory("/etc")),
+        (HOSTS, complete_hosts()),
+        (RESOLV_CONF, set_name_server()),
+    ] {
+        if let Err(error) = outcome {
+            eprintln!("aenv-guest: cannot update {path}: {error}");
+        }
     }
     Ok(())
+}
+
+/// A plain file on the disk, since editors and `sed -i` cannot replace a mounted one. If it asks
+/// the node first already, it keeps whatever else a sandbox has put in it.
+fn set_name_server() -> io::Result<()> {
+    let ours = format!("nameserver {HOST_ADDRESS}");
+    let present = if Path::new(RESOLV_CONF).is_file() { fs::read(RESOLV_CONF)? } else { Vec::new() };
+    if String::from_utf8_lossy(&present).lines().find(|line| line.starts_with("nameserver")) == Some(&ours) {
+        return Ok(());
+    }
+    // Removed first, since a link may lead anywhere. If that fails, the write says why.
+    let _ = fs::remove_file(RESOLV_CONF).or_else(|_| fs::remove_dir(RESOLV_CONF));
+    fs::write(RESOLV_CONF, ours + "\n")
 }
 
 /// Makes the guest's own names resolve without DNS, on which `sudo` would otherwise wait.
 fn complete_hosts() -> io::Result<()> {
     let hosts = match fs::read(HOSTS) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            // It may be a dangling link.
+            let _ = fs::remove_file(HOSTS);
+            Vec::new()
+        }
         hosts => hosts?,
     };
     let missing = missing_hosts(&String::from_utf8_lossy(&hosts));
     if missing.is_empty() {
         return Ok(());
     }
-    fs::create_dir_all("/etc")?;
     OpenOptions::new().create(true).append(true).open(HOSTS)?.write_all(missing.as_bytes())
 }
 

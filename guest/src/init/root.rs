@@ -4,15 +4,16 @@ use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 
+use crate::disks::{self, ROOT_DEVICE};
 use crate::settings::STATE_DIR;
 
 const MODULES: &str = "/modules";
-const ROOT_DEVICE: &str = "/dev/vda";
 const NEW_ROOT: &str = "/sysroot";
 
 /// Loads the initramfs's modules in name order, and frees the memory that their files take.
@@ -40,11 +41,21 @@ pub(super) fn load_modules() -> Result<()> {
 pub(super) fn switch() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     super::await_device(ROOT_DEVICE, "virtio_blk")?;
-    // Access times and the lazy zeroing of inode tables would make every clone write to its disk.
-    mount(ROOT_DEVICE, NEW_ROOT, "ext4", MountFlags::NOATIME, c"discard,noinit_itable")?;
+    let (device, root) = (Path::new(ROOT_DEVICE), Path::new(NEW_ROOT));
+    make_directory(NEW_ROOT)
+        .and_then(|()| disks::mount_ext4(device, root, false))
+        .with_context(|| format!("cannot mount {ROOT_DEVICE} (ext4) on {NEW_ROOT}"))?;
+    // A converted image may have no room even for a directory. The first init reports a failure.
+    if let Err(error) = disks::grow(device, root) {
+        eprintln!("aenv-guest: cannot grow the root filesystem: {error}");
+    }
     let enter = || -> io::Result<()> {
         std::env::set_current_dir(NEW_ROOT)?;
-        fs::create_dir_all("dev")?;
+        // Until the root has changed, a link here would lead into the initramfs.
+        if Path::new("dev").is_symlink() {
+            fs::remove_file("dev")?;
+        }
+        make_directory("dev")?;
         mount_move("/dev", "dev")?;
         // An initramfs cannot be pivoted away from, only covered.
         mount_move(".", "/")?;
@@ -65,7 +76,7 @@ pub(super) fn mount_kernel_filesystems() -> Result<()> {
         ("devpts", "/dev/pts", terminals, c"gid=5,mode=620,ptmxmode=666"),
         ("tmpfs", "/dev/shm", data, c"mode=1777"),
         ("tmpfs", "/run", data, c"mode=755"),
-        ("tmpfs", STATE_DIR, inert, c"mode=700"),
+        ("tmpfs", STATE_DIR, inert, c"mode=711"),
     ] {
         mount(kind, target, kind, flags, options)?;
     }
@@ -77,13 +88,31 @@ pub(super) fn mount_kernel_filesystems() -> Result<()> {
     ] {
         symlink(target, link).with_context(|| format!("cannot create {link}"))?;
     }
-    fs::create_dir("/run/lock")
-        .and_then(|()| fs::set_permissions("/run/lock", Permissions::from_mode(0o1777)))
-        .context("cannot create /run/lock")
+    make_shared_directory("/run/lock").context("cannot create /run/lock")
+}
+
+/// Gives an image that has no such directory one that everybody can write to.
+pub(super) fn make_shared_directory(path: &str) -> io::Result<()> {
+    if Path::new(path).is_dir() {
+        return Ok(());
+    }
+    make_directory(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o1777))
+}
+
+/// Replaces a file or a dangling link that is in the way.
+pub(super) fn make_directory(path: &str) -> io::Result<()> {
+    match fs::create_dir_all(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            fs::remove_file(path)?;
+            fs::create_dir(path)
+        }
+        made => made,
+    }
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
-    fs::create_dir_all(target).with_context(|| format!("cannot create {target}"))?;
+    make_directory(target).with_context(|| format!("cannot create {target}"))?;
     rustix::mount::mount(source, target, kind, flags, options)
         .with_context(|| format!("cannot mount {source} ({kind}) on {target}"))
 }

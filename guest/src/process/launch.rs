@@ -20,6 +20,7 @@ use rustix::termios::Winsize;
 use tokio::io::unix::AsyncFd;
 
 use super::child::{Channel, Process};
+use super::shell::{BASH, SH};
 use super::supervisor::Source;
 use crate::accounts::User;
 use crate::rpc::{Call, invalid};
@@ -27,6 +28,7 @@ use crate::sys::poll;
 use crate::sys::spawn::{Launch, spawn};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const PERSONAL: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 
 pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec<Source>), Error> {
     let config = request
@@ -37,20 +39,32 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
     let cwd = working_directory(&user, &config)?;
 
     let identity = call.agent.identity.get();
-    let home = user.home.to_string_lossy();
-    let mut env = BTreeMap::from([
-        ("PATH", DEFAULT_PATH),
-        ("HOME", &home),
-        ("USER", &user.name),
-        ("LOGNAME", &user.name),
-    ]);
-    let sandbox = identity.iter().flat_map(|identity| &identity.env);
-    env.extend(sandbox.chain(&config.envs).map(|(name, value)| (name.as_str(), value.as_str())));
-    let program = locate(&config.cmd, env["PATH"], &cwd)?;
-    let env = env.into_iter().map(variable).collect::<Result<Vec<_>, _>>()?;
-    let args =
-        [&config.cmd].into_iter().chain(&config.args).map(|arg| c_string(arg.as_bytes(), "an argument"));
-    let args = args.collect::<Result<Vec<_>, _>>()?;
+    let mut env = BTreeMap::new();
+    if let Some(identity) = &identity {
+        env.clone_from(&identity.env);
+        // An image describes its own user in these, and no other.
+        let is_default = || accounts.default_user(&identity.setup).is_ok_and(|own| own.uid == user.uid);
+        if PERSONAL.iter().any(|name| env.contains_key(*name)) && !is_default() {
+            env.retain(|name, _| !PERSONAL.contains(&name.as_str()));
+        }
+    }
+    env.extend(config.envs.clone());
+    let has_own_path = env.contains_key("PATH");
+    let personal = [&*user.home.to_string_lossy(), &user.name, &user.name].map(String::from);
+    for (name, value) in PERSONAL.into_iter().zip(personal).chain([("PATH", DEFAULT_PATH.into())]) {
+        env.entry(name.into()).or_insert(value);
+    }
+
+    let (name, program) = match &*config.cmd {
+        BASH if !is_program(Path::new(BASH)) => stand_in_for_bash(&env["PATH"], &cwd)?,
+        command => (command, locate(command, &env["PATH"], &cwd)?),
+    };
+    let mut args: Vec<String> = [name.into()].into_iter().chain(config.args.iter().cloned()).collect();
+    if let Some(hook) = call.agent.processes.login_hook.as_ref().filter(|_| has_own_path) {
+        hook.attach(&mut args, &mut env);
+    }
+    let env = env.iter().map(variable).collect::<Result<Vec<_>, _>>()?;
+    let args = args.into_iter().map(|arg| c_string(arg, "an argument")).collect::<Result<Vec<_>, _>>()?;
 
     let failed = |error| start_failure(&config.cmd, &error);
     let terminal = request.pty.map(window).transpose()?;
@@ -85,7 +99,7 @@ fn working_directory(user: &User, config: &ProcessConfig) -> Result<PathBuf, Err
     let cwd = user.resolve(requested)?;
     if cwd.is_dir() {
         Ok(cwd)
-    } else if requested.is_empty() {
+    } else if requested.is_empty() && user.workdir.is_none() {
         // System accounts often name a home that was never made.
         Ok("/".into())
     } else {
@@ -97,21 +111,31 @@ fn locate(command: &str, search: &str, cwd: &Path) -> Result<PathBuf, Error> {
     if command.contains('/') {
         return Ok(command.into());
     }
-    let runs = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
     search
         .split(':')
         .map(|directory| cwd.join(directory).join(command))
-        .find(runs)
+        .find(|path| is_program(path))
         .ok_or_else(|| invalid(format!("cannot start '{command}': no such program in PATH ({search})")))
 }
 
-fn variable((name, value): (&str, &str)) -> Result<CString, Error> {
+fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+/// The SDKs name `/bin/bash` whatever the image has. The stand-in is started under its own name,
+/// by which BusyBox knows what to be.
+fn stand_in_for_bash(search: &str, cwd: &Path) -> Result<(&'static str, PathBuf), Error> {
+    let found = |name| Some((name, locate(name, search, cwd).ok().filter(|path| is_program(path))?));
+    ["bash", SH, "sh"].into_iter().find_map(found).ok_or_else(|| {
+        invalid(format!("cannot start '{BASH}': the image has neither bash nor sh, in /bin or in PATH"))
+    })
+}
+
+fn variable((name, value): (&String, &String)) -> Result<CString, Error> {
     if name.is_empty() || name.contains('=') {
         return Err(invalid(format!("{name:?} cannot name an environment variable")));
     }
-    c_string([name, "=", value].concat(), "an environment variable")
+    c_string(format!("{name}={value}"), "an environment variable")
 }
 
 fn c_string(bytes: impl Into<Vec<u8>>, what: &str) -> Result<CString, Error> {

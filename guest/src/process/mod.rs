@@ -7,6 +7,7 @@ mod child;
 mod launch;
 mod oom;
 mod output;
+mod shell;
 mod supervisor;
 
 use std::sync::Arc;
@@ -28,6 +29,7 @@ use tokio::time::Instant;
 use self::child::Process;
 use self::oom::OomLog;
 use self::output::Listener;
+use self::shell::LoginHook;
 use crate::rpc::{Call, Inbound, Outbound, invalid};
 use crate::server::{Agent, blocking};
 use crate::settings::Settings;
@@ -42,11 +44,21 @@ pub(crate) struct Processes {
     table: Mutex<Vec<Arc<Process>>>,
     oom: OomLog,
     stall: Duration,
+    login_hook: Option<LoginHook>,
 }
 
 impl Processes {
     pub(crate) fn new(settings: &Settings) -> Self {
+        // Without it commands still run, and one of them may mend what is wrong.
+        let login_hook = settings.login_hook.as_deref().and_then(|directory| {
+            LoginHook::install(directory)
+                .inspect_err(|error| {
+                    eprintln!("aenv-guest: cannot write to {}: {error}", directory.display())
+                })
+                .ok()
+        });
         Self {
+            login_hook,
             table: Mutex::default(),
             oom: OomLog::open(settings.kernel_log.as_deref()),
             stall: settings.stall,
@@ -174,7 +186,7 @@ pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
     let call = Call { agent, username: None, deadline: Some(Instant::now() + REHEARSAL_LIMIT) };
     let request = StartRequest {
         process: Some(ProcessConfig {
-            cmd: "/bin/bash".into(),
+            cmd: shell::BASH.into(),
             args: ["-l", "-c", "true"].map(String::from).into(),
             ..ProcessConfig::default()
         }),

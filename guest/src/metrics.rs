@@ -1,0 +1,123 @@
+//! What the guest uses of its processors, memory and root disk. Nothing here waits for a disk.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::SystemTime;
+
+use aenv_protocol::agent::Metrics;
+use http::StatusCode;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::web::{self, HttpError, Response};
+
+/// Holds the `cpu` lines of over a hundred processors.
+const HEAD_LEN: u64 = 16 << 10;
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// Each port has its own, so that a client's calls do not shorten the node's intervals.
+    node: Mutex<Interval>,
+    envd: Mutex<Interval>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Interval {
+    start: Ticks,
+    used_pct: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ticks {
+    busy: u64,
+    all: u64,
+}
+
+impl Meter {
+    /// Starts both intervals anew, so that a clone is not charged for its parent's work.
+    pub(crate) fn restart(&self) {
+        // Without /proc there are no metrics, which must not fail a resume.
+        if let Ok(stat) = head("/proc/stat") {
+            let interval = Interval { start: ticks(&stat), used_pct: 0.0 };
+            *self.node.lock() = interval;
+            *self.envd.lock() = interval;
+        }
+    }
+
+    pub(crate) fn for_node(&self) -> Result<Response, HttpError> {
+        Ok(web::json(StatusCode::OK, &measure(&mut self.node.lock())?))
+    }
+
+    pub(crate) fn for_envd(&self) -> Result<Response, HttpError> {
+        let metrics = measure(&mut self.envd.lock())?;
+        let mut reply = json!(metrics);
+        reply["ts"] = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().into();
+        reply["mem_total_mib"] = (metrics.mem_total >> 20).into();
+        reply["mem_used_mib"] = (metrics.mem_used >> 20).into();
+        Ok(web::json(StatusCode::OK, &reply))
+    }
+}
+
+impl Interval {
+    /// An interval shorter than a tick goes on, and the last figure stands.
+    fn end(&mut self, now: Ticks) -> f64 {
+        if now.all > self.start.all {
+            let share = now.busy.saturating_sub(self.start.busy) as f64 / (now.all - self.start.all) as f64;
+            *self = Self { start: now, used_pct: (share.min(1.0) * 10_000.0).round() / 100.0 };
+        }
+        self.used_pct
+    }
+}
+
+fn measure(interval: &mut Interval) -> Result<Metrics, HttpError> {
+    let failed = |what: &str, error: io::Error| {
+        HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot read {what}: {error}"))
+    };
+    let [stat, memory] = ["/proc/stat", "/proc/meminfo"].map(|path| head(path).map_err(|e| failed(path, e)));
+    let (stat, memory) = (stat?, memory?);
+    let disk = rustix::fs::statvfs("/").map_err(|error| failed("the size of /", error.into()))?;
+    let bytes = |name: &str| {
+        let kib = memory.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or_default() << 10
+    };
+    let processors = stat.lines().skip(1).take_while(|line| line.starts_with("cpu")).count();
+
+    let mut metrics = Metrics::default();
+    metrics.cpu_count = processors.try_into().unwrap_or(u32::MAX);
+    metrics.cpu_used_pct = interval.end(ticks(&stat));
+    metrics.mem_total = bytes("MemTotal:");
+    metrics.mem_used = metrics.mem_total.saturating_sub(bytes("MemAvailable:"));
+    metrics.mem_cache = bytes("Cached:");
+    metrics.disk_total = disk.f_blocks * disk.f_frsize;
+    metrics.disk_used = disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize;
+    Ok(metrics)
+}
+
+fn head(path: &str) -> io::Result<String> {
+    let mut text = String::with_capacity(4096);
+    File::open(path)?.take(HEAD_LEN).read_to_string(&mut text)?;
+    Ok(text)
+}
+
+/// The first line holds user, nice, system, idle, iowait, irq, softirq and steal time.
+fn ticks(stat: &str) -> Ticks {
+    let mut fields = stat.split_whitespace().skip(1).map(|field| field.parse::<u64>().unwrap_or_default());
+    let [user, nice, system, idle, iowait, irq, softirq, steal] =
+        std::array::from_fn(|_| fields.next().unwrap_or_default());
+    let busy = user + nice + system + irq + softirq;
+    Ticks { busy, all: busy + idle + iowait + steal }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn processor_use_covers_the_time_since_the_last_reading() {
+        let mut interval = Interval { start: ticks("cpu  900 0 0 100 0 0 0 0 0 0\n"), used_pct: 0.0 };
+        let later = ticks("cpu  910 5 10 150 25 0 0 0 0 0\n");
+        assert_eq!(interval.end(later), 25.0);
+        assert_eq!(interval.end(later), 25.0);
+        assert_eq!(interval.end(ticks("cpu  910 5 10 250 25 0 0 0 0 0\n")), 0.0);
+    }
+}
