@@ -16,6 +16,25 @@ pub trait Source: Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Fills the whole of `buf`, or fails.
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Says that these bytes failed a check. Returns whether reading them again may give others,
+    /// as when they are a copy that can be fetched afresh.
+    fn forget(&self, _offset: u64, _len: u64) -> bool {
+        false
+    }
+}
+
+impl<S: Source + ?Sized> Source for Arc<S> {
+    fn size(&self) -> io::Result<u64> {
+        S::size(self)
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        S::read_into(self, buf, offset)
+    }
+
+    fn forget(&self, offset: u64, len: u64) -> bool {
+        S::forget(self, offset, len)
+    }
 }
 
 impl Source for File {
@@ -91,6 +110,10 @@ impl Blob {
         self.source
             .read_into(buf, at)
             .map_err(|cause| cause.downcast::<Error>().unwrap_or_else(Error::read(&self.path, at)))
+    }
+
+    pub(crate) fn forget(&self, offset: u64, len: u64) -> bool {
+        self.source.forget(self.base + offset, len)
     }
 
     pub(crate) fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N], Error> {

@@ -29,6 +29,10 @@ pub enum Error {
     Size { path: PathBuf, size: u64 },
     #[error("{len} bytes at offset {offset} do not fit {path}: {problem}")]
     Range { path: PathBuf, offset: u64, len: u64, problem: &'static str },
+    #[error("cannot pack {path}: {problem}")]
+    Pack { path: PathBuf, problem: String },
+    #[error("cannot use the image config {path}: {problem}")]
+    Config { path: PathBuf, problem: String },
 }
 
 impl Error {

@@ -2,9 +2,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::blob::{Blob, Source};
-use crate::extent::Extent;
-use crate::{Error, lsmt, tar, zfile};
+use crate::blob::{Blob, Source, open_file};
+use crate::extent::{Extent, SECTOR, push_joined};
+use crate::lsmt::{LABEL_LEN, Label};
+use crate::{Error, lsmt, raw, tar, zfile};
 
 /// One immutable layer, with its index checked and in memory.
 pub struct Layer {
@@ -21,7 +22,14 @@ impl Layer {
 
     /// Like [`Layer::open`], for bytes kept elsewhere, such as a `Vec<u8>`. Errors use `name`.
     pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self, Error> {
-        Self::parse(Blob::new(name.as_ref(), Arc::new(source))?)
+        let blob = Blob::new(name.as_ref(), Arc::new(source))?;
+        match Self::parse(blob.clone()) {
+            // The bytes at fault need not be those that fail: a wrong size leads to a wrong place.
+            Err(Error::Damaged { .. } | Error::Unsupported { .. }) if blob.forget(0, blob.len) => {
+                Self::parse(blob)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Reads an upper layer that nothing writes to any more, from its data file and index log.
@@ -31,13 +39,32 @@ impl Layer {
         Ok(Self { blob, size: header.virtual_size, extents: extents.to_vec() })
     }
 
+    /// Reads another implementation's sparse upper layer, whose only index is the file's holes.
+    /// As there, a discarded range shows the layers beneath.
+    pub fn open_sparse(data: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = data.as_ref();
+        let file = Arc::new(open_file(path)?);
+        let blob = Blob::new(path, file.clone())?;
+        let header = Label::read(&blob, 0)?;
+        if !header.is_sparse_upper() {
+            return Err(blob.damaged(28, "the header is not that of a sparse upper layer"));
+        }
+        let end = blob.len.min(LABEL_LEN + header.virtual_size) / SECTOR * SECTOR;
+        let (mut extents, mut next) = (Vec::new(), LABEL_LEN);
+        while let Some(data) = raw::next_data(&file, next, end).map_err(Error::read(path, next))? {
+            push_joined(&mut extents, Extent::data(data.start - LABEL_LEN..data.end - LABEL_LEN, data.start));
+            next = data.end;
+        }
+        Ok(Self { blob, size: header.virtual_size, extents })
+    }
+
     /// The size of the virtual disk in bytes, or 0 if the layer leaves that to those beneath.
     pub fn size(&self) -> u64 {
         self.size
     }
 
     fn parse(blob: Blob) -> Result<Self, Error> {
-        let blob = zfile::unwrap(tar::unwrap(blob)?)?;
+        let (blob, _) = zfile::unwrap(tar::unwrap(blob)?)?;
         let (size, extents) = lsmt::read_index(&blob)?;
         Ok(Self { blob, size, extents })
     }

@@ -15,6 +15,7 @@ pub(crate) const RECORD_LEN: usize = 16;
 pub(crate) const HEADER: u32 = 0x01;
 pub(crate) const DATA_FILE: u32 = 0x02;
 pub(crate) const SEALED: u32 = 0x04;
+const SPARSE: u32 = 0x10;
 /// Marks an upper layer that is rewritten in place.
 pub(crate) const HYBRID: u32 = 0x20;
 const KIND: u32 = HEADER | DATA_FILE | SEALED;
@@ -49,6 +50,7 @@ pub(crate) struct Label {
     pub(crate) virtual_size: u64,
     /// As text, which other writers spell in either case.
     pub(crate) uuid: [u8; 36],
+    pub(crate) parent_uuid: [u8; 36],
 }
 
 impl Label {
@@ -56,7 +58,14 @@ impl Label {
     pub(crate) fn header(flags: u32, virtual_size: u64) -> Self {
         let mut uuid = [0; 36];
         Uuid::new_v4().hyphenated().encode_lower(&mut uuid);
-        Self { flags: flags | HEADER, index_position: 0, records: 0, virtual_size, uuid }
+        Self {
+            flags: flags | HEADER,
+            index_position: 0,
+            records: 0,
+            virtual_size,
+            uuid,
+            parent_uuid: [0; 36],
+        }
     }
 
     pub(crate) fn read(blob: &Blob, offset: u64) -> Result<Self, Error> {
@@ -76,15 +85,19 @@ impl Label {
         if virtual_size > LARGEST_DISK {
             return Err(blob.damaged(offset + 48, format!("the disk size is {virtual_size}")));
         }
-        let mut uuid = [0; 36];
-        uuid.copy_from_slice(&bytes[56..92]);
+        let text_at = |at: usize| *bytes[at..].first_chunk().expect("the field is inside the label");
         Ok(Self {
             flags: u32_at(&bytes, 28),
             index_position: u64_at(&bytes, 32),
             records: u64_at(&bytes, 40),
             virtual_size,
-            uuid,
+            uuid: text_at(56),
+            parent_uuid: text_at(93),
         })
+    }
+
+    pub(crate) fn is_sparse_upper(&self) -> bool {
+        self.flags & (KIND | SPARSE) == HEADER | DATA_FILE | SPARSE
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -96,6 +109,7 @@ impl Label {
         bytes[40..48].copy_from_slice(&self.records.to_le_bytes());
         bytes[48..56].copy_from_slice(&self.virtual_size.to_le_bytes());
         bytes[56..92].copy_from_slice(&self.uuid);
+        bytes[93..129].copy_from_slice(&self.parent_uuid);
         bytes[132..134].copy_from_slice(&[VERSION, 1]);
         bytes
     }
@@ -115,6 +129,12 @@ impl Label {
         bytes.extend_from_slice(&trailer.encode());
         bytes
     }
+}
+
+/// How many records [`Label::encode_ending`] writes, filler included.
+pub(crate) fn count_records(extents: &[Extent]) -> u64 {
+    let records: u64 = extents.iter().map(|extent| extent.len().div_ceil(LONGEST_RECORD)).sum();
+    records.next_multiple_of(BLOCK / RECORD_LEN as u64)
 }
 
 pub(crate) fn encode_records(extents: &[Extent]) -> Vec<u8> {

@@ -42,7 +42,7 @@ pub fn import_raw(raw: &Path, layer: &Path) -> Result<(), Error> {
 }
 
 /// The next range at or after `from` that is not a hole, widened to whole blocks.
-fn next_data(file: &File, from: u64, size: u64) -> io::Result<Option<Range<u64>>> {
+pub(crate) fn next_data(file: &File, from: u64, size: u64) -> io::Result<Option<Range<u64>>> {
     if from >= size {
         return Ok(None);
     }

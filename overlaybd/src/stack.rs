@@ -69,7 +69,7 @@ impl Stack {
 }
 
 /// Merges by halves, so that each extent is copied log(layers) times. Numbering starts at `first`.
-fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
+pub(crate) fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
     match layers {
         [] => Vec::new(),
         [only] => only.extents.iter().map(|&extent| Extent { layer: first, ..extent }).collect(),

@@ -41,6 +41,15 @@ impl Draft {
         self.file.as_file().write_all_at(bytes, offset).map_err(Error::write(&self.path, offset))
     }
 
+    /// Like [`Draft::write_at`], for a large file that is written from start to end.
+    pub(crate) fn stream_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
+        self.write_at(bytes, offset)?;
+        if offset / WRITE_BACK_STEP != (offset + bytes.len() as u64) / WRITE_BACK_STEP {
+            write_back::start(self.file.as_file());
+        }
+        Ok(())
+    }
+
     pub(crate) fn publish(self, len: u64) -> Result<(), Error> {
         self.file.as_file().set_len(len).map_err(Error::write(&self.path, len))?;
         let renamed = self.file.persist(&self.path);
@@ -89,8 +98,8 @@ impl LayerWriter {
         }
         if data.len() >= BATCH / 4 {
             self.store_batch()?;
-            self.draft.write_at(data, position)?;
-            self.advance(data.len());
+            self.draft.stream_at(data, position)?;
+            self.stored += data.len() as u64;
         } else {
             self.batch.extend_from_slice(data);
         }
@@ -135,17 +144,9 @@ impl LayerWriter {
     }
 
     fn store_batch(&mut self) -> Result<(), Error> {
-        self.draft.write_at(&self.batch, self.stored)?;
-        self.advance(self.batch.len());
+        self.draft.stream_at(&self.batch, self.stored)?;
+        self.stored += self.batch.len() as u64;
         self.batch.clear();
         Ok(())
-    }
-
-    fn advance(&mut self, len: usize) {
-        let step = self.stored / WRITE_BACK_STEP;
-        self.stored += len as u64;
-        if self.stored / WRITE_BACK_STEP != step {
-            write_back::start(self.draft.file.as_file());
-        }
     }
 }

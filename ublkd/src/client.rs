@@ -12,10 +12,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use aenv_image::Access;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::detach::detach;
 use crate::dir::Dir;
@@ -118,6 +119,24 @@ impl Client {
     /// the caller to fsync a ublk device before, and the layer after.
     pub async fn seal(&self, name: &str, layer: &Path) -> Result<(), ClientError> {
         self.command(Call::Seal { name: name.into(), layer: absolute(layer)? }).await
+    }
+
+    /// Tells the daemon how to read the layers that are pointers. It keeps the settings for as long
+    /// as it lives, and applies new ones at once. The paths in them must be absolute.
+    ///
+    /// Returns `false` if the daemon is too old to read pointers.
+    pub async fn configure(&self, access: &Access) -> Result<bool, ClientError> {
+        self.newer_command(Call::Configure(access.clone().into())).await
+    }
+
+    /// Replaces the device's layers, up to and including the last of `lowers`, by `lowers`, which
+    /// must read the same. Layers above that one stay, I/O goes on, and the call is safe to repeat.
+    /// Once it has returned `true`, the paths that were left out may be removed.
+    ///
+    /// Returns `false` if the daemon is too old to do this.
+    pub async fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<bool, ClientError> {
+        let lowers = lowers.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?;
+        self.newer_command(Call::Rebase { name: name.into(), lowers }).await
     }
 
     /// Removes the device and its upper layer, if the name is open. Its users get errors.
@@ -229,10 +248,37 @@ impl Client {
         }
     }
 
+    async fn newer_command(&self, call: Call) -> Result<bool, ClientError> {
+        match self.command(call).await {
+            Err(ClientError::Refused(reason)) if protocol::is_unknown_call(&reason) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     async fn call(&self, call: Call) -> Result<Answer, ClientError> {
-        match self.within_deadline(self.exchange(call)).await? {
+        let device = call.device().map(String::from);
+        let answer = tokio::select! {
+            answer = self.exchange(call) => answer?,
+            () = self.overdue(device) => return Err(ClientError::TimedOut(self.dir.log())),
+        };
+        match answer {
             Answer::OtherGeneration => Err(ClientError::Lost),
             answer => Ok(answer),
+        }
+    }
+
+    /// Resolves at the deadline, which moves on for as long as the daemon says that `device` waits
+    /// for remote layers. That wait has a limit of its own, and ends in a better message.
+    async fn overdue(&self, device: Option<String>) {
+        let mut deadline = Instant::now() + DEADLINE;
+        while timeout_at(deadline, sleep(DEADLINE / 4)).await.is_ok() {
+            if let Some(device) = &device
+                && let Ok(Ok(Answer::Names(names))) =
+                    timeout_at(deadline, self.exchange(Call::Fetching)).await
+                && names.contains(device)
+            {
+                deadline = Instant::now() + DEADLINE;
+            }
         }
     }
 

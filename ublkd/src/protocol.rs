@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use aenv_image::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::DeviceSpec;
@@ -45,6 +46,32 @@ pub(crate) enum Call {
     Broken,
     /// Not answered if it succeeds, as the daemon is gone.
     Shutdown,
+    // The first release knows none of the calls from here on: see `is_unknown_call`.
+    Configure(Box<Access>),
+    Rebase {
+        name: String,
+        lowers: Vec<PathBuf>,
+    },
+    /// Answered with the names of the devices that are waiting for remote layers to open.
+    Fetching,
+}
+
+impl Call {
+    /// The device whose turn the call waits for.
+    pub(crate) fn device(&self) -> Option<&str> {
+        match self {
+            Self::Open(DeviceSpec { name, .. })
+            | Self::Seal { name, .. }
+            | Self::Close { name }
+            | Self::Rebase { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+}
+
+/// Whether this is how a daemon refuses a call that was added after its release.
+pub(crate) fn is_unknown_call(refusal: &str) -> bool {
+    refusal.starts_with("the request is malformed: unknown variant")
 }
 
 #[derive(Serialize, Deserialize)]

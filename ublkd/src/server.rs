@@ -116,6 +116,9 @@ impl Server {
                     names if names.is_empty() => return stream.read_exact(&mut [0]),
                     names => Ok(Answer::Names(names)),
                 },
+                Call::Configure(_) | Call::Rebase { .. } | Call::Fetching => {
+                    Ok(Answer::Refused("the request is malformed: unknown variant".into()))
+                }
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };

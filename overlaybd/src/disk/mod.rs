@@ -49,7 +49,7 @@ pub struct Disk {
     flush_failed: AtomicBool,
 }
 
-/// `files` and `lowers` are replaced only under a claim on the whole disk.
+/// `files`, and what `lowers` reads as, change only under a claim on the whole disk.
 struct State {
     files: Arc<Files>,
     lowers: Arc<Stack>,
@@ -205,6 +205,19 @@ impl Disk {
         let lowers = Arc::new(lowers);
         *self.state.lock() = State::new(fresh, lowers.clone(), Layout::new(), LABEL_LEN);
         Ok(lowers)
+    }
+
+    /// The stack beneath the disk.
+    pub fn lowers(&self) -> Arc<Stack> {
+        self.state.lock().lowers.clone()
+    }
+
+    /// Continues on `lowers`, which must read the same as the stack that it replaces. It waits for
+    /// no request, and must not run at the same time as a seal.
+    pub fn rebase(&self, lowers: Arc<Stack>) {
+        let replaced = std::mem::replace(&mut self.state.lock().lowers, lowers);
+        // Closing a removed file frees its blocks, which is too slow to do under the lock.
+        drop(replaced);
     }
 
     fn check(&self, offset: u64, len: u64) -> Result<Option<Range<u64>>, Error> {

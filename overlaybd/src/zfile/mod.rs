@@ -1,28 +1,40 @@
 //! ZFile: a layer compressed in independent blocks, with a table of their stored lengths.
 
+mod encoder;
+
 use std::cell::RefCell;
 use std::io;
 use std::sync::Arc;
 
-use crate::Error;
+use serde::Serialize;
+
+pub(crate) use self::encoder::Encoder;
 use crate::blob::{Blob, Source, u32_at, u64_at};
 use crate::extent::in_memory;
+use crate::{Compression, Error};
 
 const MAGIC: &[u8; 24] = b"ZFile\0\x01\0tuji.yyf@Alibaba";
 const LABEL_LEN: u64 = 512;
 type Label = [u8; 512];
 
 const HEADER: u64 = 0x01;
+const DATA_FILE: u64 = 0x02;
+const SEALED: u64 = 0x04;
 const HEADER_IS_FINAL: u64 = 0x08;
 /// Without this flag, old writers left junk in the label's and the table's CRC fields.
 const HAS_CRCS: u64 = 0x10;
 const BLOCK_CRC_SEED: u32 = 100_007;
 const BLOCK_SIZES: std::ops::RangeInclusive<u64> = 512..=65536;
 
-#[derive(Clone, Copy)]
-enum Codec {
-    Lz4,
-    Zstd,
+/// How the blocks of a ZFile are compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Codec {
+    /// The bare lz4 block format.
+    Lz4 = 1,
+    /// One zstd frame for each block, written at level 3.
+    Zstd = 2,
 }
 
 struct ZFile {
@@ -41,15 +53,16 @@ fn crc(seed: u32, bytes: &[u8]) -> u32 {
 }
 
 /// The decompressed view of `blob`, or `blob` itself if it is not a ZFile.
-pub(crate) fn unwrap(blob: Blob) -> Result<Blob, Error> {
+pub(crate) fn unwrap(blob: Blob) -> Result<(Blob, Option<Compression>), Error> {
     let header: Label = blob.read_array(0)?;
     if !header.starts_with(MAGIC) {
-        return Ok(blob);
+        return Ok((blob, None));
     }
     let path = blob.path.clone();
     let file = ZFile::open(blob, &header)?;
-    let size = file.size;
-    Ok(Blob::sized(&path, Arc::new(file), size))
+    let ZFile { size, codec, block_size, blocks_have_crc: checksums, .. } = file;
+    let compression = Compression { codec, block_size, blocks: size.div_ceil(block_size), checksums };
+    Ok((Blob::sized(&path, Arc::new(file), size), Some(compression)))
 }
 
 /// The header or the trailer, whichever holds the final values, and its offset.
@@ -132,10 +145,10 @@ impl ZFile {
                 let skip = in_memory(offset - first);
                 let (wanted, rest) = buf.split_at_mut(buf.len().min(len - skip));
                 if wanted.len() == len {
-                    self.decode(bytes, at, wanted)?;
+                    self.decode_or_reread(bytes, at, wanted)?;
                 } else {
                     partial.resize(len, 0);
-                    self.decode(bytes, at, &mut partial)?;
+                    self.decode_or_reread(bytes, at, &mut partial)?;
                     wanted.copy_from_slice(&partial[skip..skip + wanted.len()]);
                 }
                 offset += wanted.len() as u64;
@@ -143,6 +156,23 @@ impl ZFile {
             }
         }
         Ok(())
+    }
+
+    fn decode_or_reread(&self, stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {
+        self.decode(stored, at, block).or_else(|damage| {
+            // An earlier block of this batch may have had the same bytes replaced already.
+            let mut again = vec![0; stored.len()];
+            self.blob.read_at(&mut again, at)?;
+            if self.decode(&again, at, block).is_ok() {
+                return Ok(());
+            }
+            if !self.blob.forget(at, stored.len() as u64) {
+                return Err(damage);
+            }
+            self.blob.read_at(&mut again, at)?;
+            // What is still wrong must not stay in a cache.
+            self.decode(&again, at, block).inspect_err(|_| _ = self.blob.forget(at, stored.len() as u64))
+        })
     }
 
     fn decode(&self, mut stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {
