@@ -113,6 +113,7 @@ impl Lineage {
             Event::SnapshotTaken { snapshot, .. } | Event::Killed { kept: Some(snapshot), .. } => {
                 self.add_snapshot(state, *snapshot);
             }
+            Event::SnapshotAdded { snapshot } => self.add_snapshot(state, snapshot.id),
             _ => {}
         }
         for id in record.event.sandboxes() {

@@ -57,13 +57,13 @@ impl Verdict {
                 && let Some(saved) = history.saved(last)?
             {
                 self.check_invariants(last, &state);
-                if saved == state {
+                if state.agrees_with(&saved) {
                     self.replayed += 1;
                 } else {
                     self.findings.push(format!("replay does not give the state of the checkpoint at {last}"));
-                    // Going on from the checkpoint, as the node did, reports each departure once.
-                    state = saved;
                 }
+                // Going on from the checkpoint, as the node did, reports each departure once.
+                state = saved;
             }
             // A batch's end, unlike an arbitrary record of a live node, is a decision's end too.
             if last == self.files.head.lsn {

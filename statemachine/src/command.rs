@@ -1,8 +1,8 @@
 //! What the reducer can be asked, and how it says no.
 
 use crate::{
-    EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId, PauseCause, SandboxId, Seconds,
-    SnapshotId, SnapshotName, Spec, VmId, VmmStamp,
+    BuildId, Egress, EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId, Order, PauseCause,
+    Product, SandboxId, Seconds, Snapshot, SnapshotId, SnapshotName, Spec, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.
@@ -70,6 +70,40 @@ pub enum Command {
     VmLost { sandbox: SandboxId, vm: VmId, op: OpId, reason: EndReason, detail: Option<String> },
     /// These files are deleted.
     Unlinked { layers: Vec<LayerId> },
+    /// As `Pause`, but save its disks alone.
+    PauseDisk { sandbox: SandboxId, op: OpId },
+    /// As `Snapshot`, but save its disks alone.
+    SnapshotDisk { sandbox: SandboxId, op: OpId, name: Option<SnapshotName>, key: Option<Idempotency> },
+    /// As `Connect`, but boot a paused sandbox from its disks, and drop its saved memory.
+    Boot { sandbox: SandboxId, op: OpId, ttl: Seconds },
+    /// Replace a running sandbox's way out.
+    SetEgress { sandbox: SandboxId, egress: Egress, offline: bool },
+    /// Replace how long a sandbox is kept once paused. Without a limit it is kept for ever.
+    SetRetention { sandbox: SandboxId, retention: Option<Seconds> },
+    /// `merged` is durable, and reads as `run` does. With `shared`, another sandbox holds it already.
+    Compact { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId, shared: bool },
+    /// The VM's device for this disk reads the disk's present chain, and no other layer.
+    Unpin { sandbox: SandboxId, vm: VmId, disk: u8 },
+    /// Give a snapshot's guest more names, in place of their holders. The new IDs derive from `seed`.
+    Tag { snapshot: SnapshotId, seed: OpId, names: Vec<SnapshotName> },
+    /// A snapshot is about to be written to the repository.
+    BeginCommit { snapshot: SnapshotId },
+    /// All of a snapshot is in the repository with this ID.
+    Committed { snapshot: SnapshotId, repository: String },
+    /// A deleted snapshot is out of the repository.
+    Withdrawn { snapshot: SnapshotId },
+    /// Take in a snapshot from the repository, whose layers are in place.
+    Adopt { snapshot: Box<Snapshot>, repository: String },
+    /// Note a build, which waits for its files.
+    RequestBuild { build: BuildId, order: Order },
+    /// Work on a waiting build begins.
+    StartBuild { build: BuildId },
+    /// A build has succeeded. The IDs of its snapshots derive from `seed`.
+    FinishBuild { build: BuildId, seed: OpId, product: Product },
+    /// A build has failed, or will never start.
+    FailBuild { build: BuildId, step: Option<String>, message: String },
+    /// Drop the records of builds. Their snapshots stay.
+    ForgetBuilds { builds: Vec<BuildId> },
 }
 
 /// Why a command changed nothing.
@@ -109,4 +143,10 @@ pub enum Refusal {
     /// An executor reported on a step that is no longer owed.
     #[error("the reported step is no longer owed")]
     Stale,
+    /// No such build.
+    #[error("build {0} was not found")]
+    NoBuild(BuildId),
+    /// The build is past the status that the command needs.
+    #[error("build {0} has already started or ended")]
+    BuildMovedOn(BuildId),
 }

@@ -1,6 +1,6 @@
 //! What the state owes the world. Effects are read off the state, never remembered.
 
-use crate::{Image, LayerId, OpId, Phase, SandboxId, Sealed, State, Template, VmId};
+use crate::{Context, Image, LayerId, OpId, Phase, SandboxId, Sealed, State, Template, VmId};
 
 /// The most files in one [`Effect::Unlink`], which bounds the size of its event.
 const UNLINK_BATCH: usize = 1024;
@@ -39,6 +39,8 @@ pub struct Launch {
     pub secure: bool,
     /// Its commands' environment.
     pub env: Option<Sealed>,
+    /// Its image's settings.
+    pub context: Option<Box<Context>>,
 }
 
 /// The details of [`Effect::Capture`].
@@ -59,6 +61,8 @@ pub struct Capture {
     pub full: bool,
     /// Whether the guest goes on afterwards. After a failure it always does.
     pub keep_running: bool,
+    /// Whether memory is left out. The VMM's record of changed pages must then stay as it is.
+    pub disk_only: bool,
 }
 
 impl State {
@@ -75,16 +79,18 @@ impl State {
                 loose: sandbox.loose.clone(),
                 full: sandbox.capture_full,
                 keep_running: !matches!(sandbox.phase, Phase::Pausing { .. }),
+                disk_only: sandbox.disk_only,
             }));
         }
         match sandbox.phase {
             Phase::Creating { .. } | Phase::Resuming { .. } => Some(Effect::Launch(Launch {
                 sandbox: id,
                 vm,
-                image: sandbox.checkpoint.clone(),
+                image: if sandbox.disk_only { sandbox.disks_alone() } else { sandbox.checkpoint.clone() },
                 template: sandbox.template.clone(),
                 secure: sandbox.spec.secure,
                 env: sandbox.spec.env.clone(),
+                context: sandbox.spec.context.clone(),
             })),
             Phase::Pausing { .. } | Phase::Rewinding { .. } | Phase::Killing { .. } => {
                 Some(Effect::Release { sandbox: id, vm })

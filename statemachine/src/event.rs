@@ -3,8 +3,8 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    Failure, Idempotency, Image, LayerId, OpId, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, Template,
-    Timestamp, VmmStamp,
+    BuildId, Egress, Failure, Idempotency, Image, LayerId, OpId, Order, SandboxId, Seconds, Snapshot,
+    SnapshotId, SnapshotName, Spec, Template, Timestamp, VmmStamp,
 };
 
 /// One entry of the journal.
@@ -152,6 +152,37 @@ pub enum Event {
     SnapshotDeleted { snapshot: SnapshotId },
     /// Files that nothing needed are deleted.
     LayersUnlinked { layers: Vec<LayerId> },
+    /// The pause, snapshot or resume that was just requested leaves memory out.
+    MemoryWaived { sandbox: SandboxId, op: OpId },
+    /// The sandbox's way out is replaced.
+    EgressSet { sandbox: SandboxId, egress: Box<Egress>, offline: bool },
+    /// How long the sandbox is kept once paused is replaced.
+    RetentionSet { sandbox: SandboxId, retention: Option<Seconds> },
+    /// One layer takes the place of a run in one of the sandbox's chains.
+    Compacted { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId },
+    /// The VM has let go of the layers that compaction took out of this disk.
+    Unpinned { sandbox: SandboxId, disk: u8 },
+    /// A snapshot that was built, tagged or adopted exists, in place of any other of its name.
+    SnapshotAdded {
+        #[serde(flatten, serialize_with = "crate::snapshot::as_event")]
+        snapshot: Box<Snapshot>,
+    },
+    /// A snapshot's way into the repository begins.
+    CommitRequested { snapshot: SnapshotId },
+    /// The repository with this ID has all of the snapshot.
+    SnapshotCommitted { snapshot: SnapshotId, repository: String },
+    /// A deleted snapshot is out of the repository.
+    SnapshotWithdrawn { snapshot: SnapshotId },
+    /// A build exists, and waits for its files.
+    BuildRequested { build: BuildId, order: Box<Order> },
+    /// Work on a build begins.
+    BuildStarted { build: BuildId },
+    /// A build is ready. Its snapshots were added just before.
+    BuildFinished { build: BuildId },
+    /// A build made nothing.
+    BuildFailed { build: BuildId, step: Option<String>, message: String },
+    /// The records of builds are dropped.
+    BuildsForgotten { builds: Vec<BuildId> },
 }
 
 impl Event {
@@ -192,6 +223,20 @@ impl Event {
             Self::Killed { sandbox, .. } => ("killed", Some(sandbox)),
             Self::SnapshotDeleted { .. } => ("snapshot_deleted", None),
             Self::LayersUnlinked { .. } => ("layers_unlinked", None),
+            Self::MemoryWaived { sandbox, .. } => ("memory_waived", Some(sandbox)),
+            Self::EgressSet { sandbox, .. } => ("egress_set", Some(sandbox)),
+            Self::RetentionSet { sandbox, .. } => ("retention_set", Some(sandbox)),
+            Self::Compacted { sandbox, .. } => ("compacted", Some(sandbox)),
+            Self::Unpinned { sandbox, .. } => ("unpinned", Some(sandbox)),
+            Self::SnapshotAdded { .. } => ("snapshot_added", None),
+            Self::CommitRequested { .. } => ("commit_requested", None),
+            Self::SnapshotCommitted { .. } => ("snapshot_committed", None),
+            Self::SnapshotWithdrawn { .. } => ("snapshot_withdrawn", None),
+            Self::BuildRequested { .. } => ("build_requested", None),
+            Self::BuildStarted { .. } => ("build_started", None),
+            Self::BuildFinished { .. } => ("build_finished", None),
+            Self::BuildFailed { .. } => ("build_failed", None),
+            Self::BuildsForgotten { .. } => ("builds_forgotten", None),
         }
     }
 }

@@ -72,6 +72,11 @@ id! {
     VmId
 }
 
+id! {
+    /// One build of a template.
+    BuildId
+}
+
 impl OpId {
     /// The `n`th of a run of IDs, for a command that starts many operations from one random seed.
     pub(crate) fn nth(self, n: usize) -> Self {

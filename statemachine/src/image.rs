@@ -66,7 +66,9 @@ impl serde::Serialize for LayerId {
 }
 
 /// The size of a VM.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize,
+)]
 pub struct Machine {
     /// Virtual processors.
     pub vcpus: u32,
@@ -84,7 +86,9 @@ pub struct Disk {
 }
 
 /// What captured a guest's memory, and so where it can be restored.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq, serde::Deserialize,
+)]
 pub struct VmmStamp {
     /// The VMM and its accelerator, such as `qemu-kvm`.
     pub kind: String,

@@ -21,7 +21,8 @@ impl State {
                 self.owed(sandbox.id).is_none() == settled,
                 "exactly the unsettled sandboxes owe a step",
             )?;
-            require(!paused || sandbox.checkpoint.memory.is_some(), "a paused sandbox has its memory")?;
+            require(!paused || sandbox.pinned.is_empty(), "only a VM pins layers")?;
+            require(!(settled && sandbox.disk_only), "memory is waived for one operation")?;
             require(!paused || sandbox.loose.is_empty(), "a paused sandbox has all of its disk")?;
         }
 

@@ -17,14 +17,17 @@
 //!
 //! An ended sandbox leaves the state. Its history stays in the journal.
 
+mod build;
 mod codec;
 mod command;
+mod context;
 mod effect;
 mod event;
 mod ids;
 mod image;
 mod invariants;
 mod outcome;
+mod publish;
 mod receipt;
 mod reducer;
 mod sandbox;
@@ -35,15 +38,22 @@ mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use build::{Build, BuildStatus, Order, Product};
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Refusal, Source};
+pub use context::{Context, Drive};
 pub use effect::{Capture, Effect, Launch};
 pub use event::{Actor, EndReason, Event, PauseCause, Record};
-pub use ids::{BadId, OpId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
+pub use ids::{BadId, BuildId, OpId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
 pub use outcome::{Answer, Child, Decision, Failure, FailureKind, Outcome, Summary};
+pub use publish::Publication;
 pub use receipt::Idempotency;
 pub use reducer::{apply, decide};
-pub use sandbox::{OnTimeout, Phase, Sandbox, Sealed, Spec, Template};
+pub use sandbox::{
+    OnTimeout, Phase, Sandbox, Sealed, Spec, Template,
+    compact::Stretch,
+    network::{Egress, Ingress},
+};
 pub use snapshot::{Snapshot, SnapshotName};
 pub use state::State;

@@ -1,8 +1,11 @@
 //! Dispatch from commands and events to the file that holds each transition's rule.
 
 use crate::{
-    Command, Decision, Event, OpId, Outcome, Phase, Record, Refusal, SandboxId, State, Timestamp, VmId,
-    sandbox::{capture, create, expire, fork, kill, pause, resume, rewind, snapshot},
+    BuildStatus, Command, Decision, Event, OpId, Outcome, Part, PauseCause, Phase, Publication, Record,
+    Refusal, Sandbox, SandboxId, State, Timestamp, VmId, build, publish,
+    sandbox::{
+        capture, compact, create, disk_only, expire, fork, kill, network, pause, resume, rewind, snapshot,
+    },
 };
 
 /// An operation that an event finished.
@@ -12,6 +15,7 @@ pub(crate) type Finished = Option<(OpId, Outcome)>;
 pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decision, Refusal> {
     if let Command::Create { key: Some(key), .. }
     | Command::Snapshot { key: Some(key), .. }
+    | Command::SnapshotDisk { key: Some(key), .. }
     | Command::Fork { key: Some(key), .. } = &command
         && let Some(repeat) = state.repeat(key)
     {
@@ -53,6 +57,37 @@ pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decisio
             layers.retain(|layer| state.stored.garbage.contains(layer));
             report((!layers.is_empty()).then_some(Event::LayersUnlinked { layers }))
         }
+        Command::PauseDisk { sandbox, op } => {
+            Ok(disk_only::waive(pause::decide(state, sandbox, op, PauseCause::Requested)?, sandbox))
+        }
+        Command::SnapshotDisk { sandbox, op, name, key } => {
+            Ok(disk_only::waive(snapshot::decide(state, sandbox, op, name, key)?, sandbox))
+        }
+        Command::Boot { sandbox, op, ttl } => {
+            Ok(disk_only::waive(resume::decide_connect(state, now, sandbox, op, ttl)?, sandbox))
+        }
+        Command::SetEgress { sandbox, egress, offline } => network::decide(state, sandbox, egress, offline),
+        Command::SetRetention { sandbox, retention } => expire::decide_retention(state, sandbox, retention),
+        Command::Compact { sandbox, run, merged, shared } => {
+            compact::decide(state, sandbox, run, merged, shared)
+        }
+        Command::Unpin { sandbox, vm, disk } => compact::decide_unpin(state, sandbox, vm, disk),
+        Command::Tag { snapshot, seed, names } => {
+            crate::snapshot::decide_tag(state, now, snapshot, seed, names)
+        }
+        Command::BeginCommit { snapshot } => publish::decide_begin(state, snapshot),
+        Command::Committed { snapshot, repository } => {
+            report(publish::committed(state, snapshot, repository))
+        }
+        Command::Withdrawn { snapshot } => report(publish::withdrawn(state, snapshot)),
+        Command::Adopt { snapshot, repository } => publish::decide_adopt(state, snapshot, repository),
+        Command::RequestBuild { build, order } => build::decide_request(state, build, order),
+        Command::StartBuild { build } => build::decide_start(state, build),
+        Command::FinishBuild { build, seed, product } => {
+            build::decide_finish(state, now, build, seed, product)
+        }
+        Command::FailBuild { build, step, message } => build::decide_fail(state, build, step, message),
+        Command::ForgetBuilds { builds } => Ok(build::decide_forget(state, builds)),
     }
 }
 
@@ -114,7 +149,7 @@ fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
             state.enter(sandbox, Phase::Pausing { op, captured: false })
         }
         Event::PauseCaptured { sandbox, op, ref vmm } => pause::captured(state, sandbox, op, vmm),
-        Event::Paused { sandbox, op } => pause::paused(state, sandbox, op),
+        Event::Paused { sandbox, op } => pause::paused(state, at, sandbox, op),
         Event::ResumeRequested { sandbox, op, ttl } => resume::requested(state, sandbox, op, ttl),
         Event::Resumed { sandbox, op, deadline } => resume::resumed(state, sandbox, op, deadline),
         Event::ResumeFailed { sandbox, op, ref failure } => resume::failed(state, sandbox, op, failure),
@@ -133,23 +168,54 @@ fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
         }
         Event::RewindRequested { sandbox, op, snapshot } => rewind::requested(state, sandbox, op, snapshot),
         Event::Rewound { sandbox, op } => rewind::rewound(state, sandbox, op),
-        Event::TimeoutSet { sandbox, deadline } => {
-            state.update(sandbox, |sandbox| sandbox.set_deadline(deadline));
-            None
-        }
         Event::KillRequested { sandbox, op, reason, ref detail } => {
             state.enter(sandbox, Phase::Killing { op, reason, detail: detail.clone() })
         }
         Event::Killed { sandbox, op, kept, .. } => kill::killed(state, at, sandbox, op, kept),
-        Event::SnapshotDeleted { snapshot } => {
-            state.remove_snapshot(snapshot);
-            None
+        Event::MemoryWaived { sandbox, .. } => amend(state, sandbox, |it| it.disk_only = true),
+        Event::TimeoutSet { sandbox, deadline } => amend(state, sandbox, |it| it.set_deadline(deadline)),
+        Event::EgressSet { sandbox, ref egress, offline } => {
+            amend(state, sandbox, |it| (it.spec.egress, it.spec.offline) = ((**egress).clone(), offline))
         }
+        Event::RetentionSet { sandbox, retention } => {
+            amend(state, sandbox, |it| it.set_retention(retention, at))
+        }
+        Event::Compacted { sandbox, ref run, merged } => amend(state, sandbox, |it| it.compact(run, merged)),
+        Event::Unpinned { sandbox, disk } => {
+            amend(state, sandbox, |it| it.pinned.retain(|layer| layer.part != Part::Disk(disk)))
+        }
+        Event::SnapshotAdded { ref snapshot } => unfinished(|| state.insert_snapshot((**snapshot).clone())),
+        Event::SnapshotDeleted { snapshot } => unfinished(|| state.remove_snapshot(snapshot)),
         Event::LayersUnlinked { ref layers } => {
-            for layer in layers {
-                state.stored.garbage.remove(layer);
-            }
-            None
+            unfinished(|| layers.iter().for_each(|layer| _ = state.stored.garbage.remove(layer)))
+        }
+        Event::CommitRequested { snapshot } => {
+            unfinished(|| state.stored.published.insert(snapshot, Publication::Pending))
+        }
+        Event::SnapshotCommitted { snapshot, ref repository } => {
+            unfinished(|| state.stored.published.insert(snapshot, Publication::Committed(repository.clone())))
+        }
+        Event::SnapshotWithdrawn { snapshot } => unfinished(|| state.stored.published.remove(&snapshot)),
+        Event::BuildRequested { build, ref order } => unfinished(|| state.open_build(build, order, at)),
+        Event::BuildStarted { build } => unfinished(|| state.move_build(build, BuildStatus::Building, at)),
+        Event::BuildFinished { build } => unfinished(|| state.move_build(build, BuildStatus::Ready, at)),
+        Event::BuildFailed { build, ref step, ref message } => {
+            let failed = BuildStatus::Failed { step: step.clone(), message: message.clone() };
+            unfinished(|| state.move_build(build, failed, at))
+        }
+        Event::BuildsForgotten { ref builds } => {
+            unfinished(|| state.stored.builds.retain(|id, _| !builds.contains(id)))
         }
     }
+}
+
+/// A change to one sandbox that finishes no operation.
+fn amend(state: &mut State, id: SandboxId, change: impl FnOnce(&mut Sandbox)) -> Finished {
+    unfinished(|| state.update(id, change))
+}
+
+/// A change that finishes no operation.
+fn unfinished<T>(change: impl FnOnce() -> T) -> Finished {
+    change();
+    None
 }

@@ -4,7 +4,9 @@ use std::fmt;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Decision, Event, Image, Refusal, SandboxId, Sealed, SnapshotId, State, Timestamp};
+use crate::{
+    BuildId, Context, Decision, Event, Image, OpId, Refusal, SandboxId, Sealed, SnapshotId, State, Timestamp,
+};
 
 /// A name and a tag, which together point at one snapshot.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +47,75 @@ pub struct Snapshot {
     pub env: Option<Sealed>,
     /// For a template that the node built, a fingerprint of what went into it.
     pub recipe: Option<String>,
+    /// Its image's settings.
+    pub context: Option<Box<Context>>,
+    /// The build that made it.
+    pub build: Option<BuildId>,
+}
+
+impl Snapshot {
+    /// A snapshot with no name or settings.
+    pub fn new(id: SnapshotId, source: SandboxId, created_at: Timestamp, image: Image) -> Self {
+        Self {
+            id,
+            name: None,
+            source,
+            created_at,
+            image,
+            env: None,
+            recipe: None,
+            context: None,
+            build: None,
+        }
+    }
+}
+
+/// An event's JSON calls a snapshot's ID `snapshot`, as every other event does.
+pub(crate) fn as_event<S: serde::Serializer>(of: &Snapshot, serializer: S) -> Result<S::Ok, S::Error> {
+    use serde::ser::SerializeStruct;
+    let mut fields = serializer.serialize_struct("Snapshot", 5)?;
+    fields.serialize_field("snapshot", &of.id)?;
+    fields.serialize_field("name", &of.name)?;
+    fields.serialize_field("source", &of.source)?;
+    fields.serialize_field("build", &of.build)?;
+    fields.serialize_field("image", &of.image)?;
+    fields.end()
+}
+
+/// A tag is a snapshot of its own, which shares every layer with the one it was made from.
+pub(crate) fn copies(
+    state: &State,
+    now: Timestamp,
+    original: &Snapshot,
+    seed: OpId,
+    names: impl IntoIterator<Item = SnapshotName>,
+) -> Result<Vec<Event>, Refusal> {
+    let copy = |(n, name)| {
+        state.refuse_built_in(&name)?;
+        let id = seed.nth(n).snapshot();
+        let snapshot = Snapshot { id, name: Some(name), created_at: now, recipe: None, ..original.clone() };
+        Ok(Event::SnapshotAdded { snapshot: Box::new(snapshot) })
+    };
+    names.into_iter().enumerate().map(copy).collect()
+}
+
+pub(crate) fn decide_tag(
+    state: &State,
+    now: Timestamp,
+    id: SnapshotId,
+    seed: OpId,
+    mut names: Vec<SnapshotName>,
+) -> Result<Decision, Refusal> {
+    let original = state.snapshot(id).ok_or(Refusal::NoSnapshot(id))?;
+    names.retain(|name| original.name.as_ref() != Some(name));
+    copies(state, now, original, seed, names).map(Decision::done)
+}
+
+impl State {
+    pub(crate) fn refuse_built_in(&self, name: &SnapshotName) -> Result<(), Refusal> {
+        let built_in = self.snapshot_named(name).filter(|holder| holder.recipe.is_some());
+        built_in.map_or(Ok(()), |_| Err(Refusal::BuiltIn(name.name.clone())))
+    }
 }
 
 pub(crate) fn decide_delete(state: &State, snapshots: Vec<SnapshotId>) -> Result<Decision, Refusal> {

@@ -11,7 +11,8 @@ use std::{
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    Child, LayerId, OpId, Sandbox, SandboxId, Snapshot, SnapshotId, SnapshotName, Timestamp, receipt::Receipt,
+    Build, BuildId, Child, LayerId, OpId, Publication, Sandbox, SandboxId, Snapshot, SnapshotId,
+    SnapshotName, Timestamp, receipt::Receipt,
 };
 
 /// Everything a node knows: the fold of its journal.
@@ -32,6 +33,8 @@ pub(crate) struct Stored {
     pub(crate) forks: BTreeMap<OpId, Vec<Child>>,
     pub(crate) receipts: BTreeMap<OpId, Receipt>,
     pub(crate) garbage: BTreeSet<LayerId>,
+    pub(crate) published: BTreeMap<SnapshotId, Publication>,
+    pub(crate) builds: BTreeMap<BuildId, Build>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -117,6 +120,11 @@ impl State {
         self.index.references.contains_key(&layer)
     }
 
+    /// Whether this file is needed, or owed an unlink.
+    pub fn knows_layer(&self, layer: LayerId) -> bool {
+        self.needs(layer) || self.stored.garbage.contains(&layer)
+    }
+
     /// When the next sandbox expires.
     pub fn next_due(&self) -> Option<Timestamp> {
         self.index.due.first().map(|(at, _)| *at)
@@ -154,14 +162,18 @@ impl State {
         Some(sandbox)
     }
 
-    /// Adds a snapshot whose layers something else still holds, in place of any other of its name.
+    /// Adds a snapshot, in place of any other of its name.
     pub(crate) fn insert_snapshot(&mut self, snapshot: Snapshot) {
+        // The layers that it shares with the one it replaces must not become garbage in between.
+        let held: Vec<_> = snapshot.image.layers().collect();
+        self.index.retain(held.iter().copied());
         let namesake = snapshot.name.as_ref().and_then(|name| self.index.names.get(name).copied());
         for replaced in namesake.into_iter().chain([snapshot.id]) {
             self.remove_snapshot(replaced);
         }
         self.index.add_snapshot(&snapshot);
         self.stored.snapshots.insert(snapshot.id, snapshot);
+        self.release(held);
     }
 
     pub(crate) fn remove_snapshot(&mut self, id: SnapshotId) {

@@ -152,6 +152,40 @@ impl World {
         Command::VmLost { sandbox, vm, op: self.id(), reason, detail: Some("signal 9".into()) }
     }
 
+    /// Merges all but the lowest of the layers that may be merged.
+    pub(crate) fn compact_command(
+        &mut self,
+        sandbox: SandboxId,
+        part: Part,
+    ) -> (Vec<LayerId>, LayerId, Command) {
+        let stretches = self.state.sandbox(sandbox).map(Sandbox::stretches).unwrap_or_default();
+        let longest = stretches.into_iter().filter(|it| it.part == part).max_by_key(|it| it.layers.len());
+        let run: Vec<_> = longest.into_iter().flat_map(|it| it.layers).skip(1).collect();
+        let merged = self.id::<OpId>().layer(part);
+        (run.clone(), merged, Command::Compact { sandbox, run, merged, shared: false })
+    }
+
+    pub(crate) fn adopt_command(&mut self, name: SnapshotName) -> (SnapshotId, Command) {
+        let disks = vec![Disk { bytes: 1 << 30, layers: vec![self.id::<OpId>().layer(Part::Disk(0))] }];
+        let image = Image { machine: Machine { vcpus: 1, memory_mib: 256 }, disks, memory: None };
+        let snapshot = Snapshot { name: Some(name), ..Snapshot::new(self.id(), self.id(), self.now, image) };
+        (snapshot.id, Command::Adopt { snapshot: Box::new(snapshot), repository: "a".into() })
+    }
+
+    pub(crate) fn start_build(&mut self, name: &str) -> BuildId {
+        let (build, tags) = (self.id(), vec!["default".into(), "v1".into()]);
+        let order = Order::new(name.into(), tags, Machine { vcpus: 1, memory_mib: 256 });
+        self.submit(Command::RequestBuild { build, order }).unwrap();
+        self.submit(Command::StartBuild { build }).unwrap();
+        build
+    }
+
+    pub(crate) fn finish_command(&mut self, build: BuildId) -> Command {
+        let drives = vec![Drive { id: "data".into(), read_only: true, ..Drive::default() }];
+        let context = Context { user: Some("app".into()), drives, ..Context::default() };
+        Command::FinishBuild { build, seed: self.id(), product: Product::new(self.base, context, None) }
+    }
+
     pub(crate) fn create(&mut self) -> SandboxId {
         let (sandbox, create) = self.create_command(None);
         self.finish(create);

@@ -9,6 +9,8 @@ use proptest::{
 
 use crate::{testing::*, *};
 
+const ACTIONS: u8 = 36;
+
 /// Does one of the things that can happen to a node, to the `pick`th sandbox or snapshot.
 fn act(world: &mut World, action: u8, pick: usize) {
     let sandboxes: Vec<_> = world.state.sandboxes().map(|sandbox| sandbox.id).collect();
@@ -19,11 +21,12 @@ fn act(world: &mut World, action: u8, pick: usize) {
     let key = pick
         .is_multiple_of(3)
         .then(|| Idempotency { key: format!("{}", pick % 7), fingerprint: [action; 32] });
-    let command = match action % 20 {
+    let command = match action % ACTIONS {
         0 | 1 => {
             world.spec.on_timeout = [OnTimeout::Pause, OnTimeout::Kill][pick % 2];
             world.spec.metadata.insert("run".into(), pick.to_string());
             world.spec.env = Some(Sealed(vec![action; 3]));
+            world.spec.expires_to_disk = pick.is_multiple_of(5);
             world.create_command(key).1
         }
         2 => Command::Pause { sandbox, op, cause: PauseCause::Requested },
@@ -38,6 +41,31 @@ fn act(world: &mut World, action: u8, pick: usize) {
         12 => return world.tick(world.now + Seconds(60)),
         13 | 14 => return world.fail(sandbox),
         15 => return world.settle(),
+        16 => Command::PauseDisk { sandbox, op },
+        17 => Command::SnapshotDisk { sandbox, op, name: None, key },
+        18 => Command::Boot { sandbox, op, ttl: Seconds(400) },
+        19 => Command::SetRetention { sandbox, retention: Some(Seconds(100)) },
+        20 => {
+            let egress = Egress { allow: vec!["*.example.com".into()], ..Egress::default() };
+            Command::SetEgress { sandbox, egress, offline: true }
+        }
+        21 | 22 => world.compact_command(sandbox, [Part::Disk(0), Part::Memory][pick % 2]).2,
+        23 => {
+            let vm = world.state.sandbox(sandbox).and_then(|it| it.vm).unwrap_or(0.into());
+            Command::Unpin { sandbox, vm, disk: 0 }
+        }
+        24 => Command::Tag { snapshot, seed: op, names: vec![name("named")] },
+        25 => world.adopt_command(name("named")).1,
+        26 => Command::BeginCommit { snapshot },
+        27 => match world.state.owed_withdrawals().next() {
+            Some(snapshot) => Command::Withdrawn { snapshot },
+            None => Command::Committed { snapshot, repository: "a".into() },
+        },
+        28 => match (world.start_build("named"), pick % 3) {
+            (build, 0) => Command::FailBuild { build, step: Some("1".into()), message: "no".into() },
+            (build, 1) => Command::ForgetBuilds { builds: vec![build] },
+            (build, _) => world.finish_command(build),
+        },
         _ => return world.succeed(sandbox),
     };
     // A refusal is as good as a decision: `submit` checks the invariants either way.
@@ -60,7 +88,7 @@ fn replay(mut state: State, records: &[Record]) -> State {
 }
 
 fn steps() -> impl Strategy<Value = Vec<(u8, usize)>> {
-    prop::collection::vec((0..20u8, 0..64usize), 0..120)
+    prop::collection::vec((0..ACTIONS, 0..64usize), 0..120)
 }
 
 proptest! {
@@ -97,17 +125,22 @@ proptest! {
     }
 }
 
-/// Version 1: one record per line in hexadecimal, then the state that they lead to.
-const FIXTURE_V1: &str = include_str!("../fixtures/v1.hex");
+/// For each version: one record per line in hexadecimal, then the state that they lead to.
+const FIXTURES: [(&str, usize); 2] =
+    [(include_str!("../fixtures/v1.hex"), 21), (include_str!("../fixtures/v2.hex"), 35)];
 
 #[test]
-fn version_1_records_replay_to_the_version_1_checkpoint() {
-    let lines: Vec<_> = FIXTURE_V1.lines().map(|line| hex::decode(line).unwrap()).collect();
-    let (checkpoint, records) = lines.split_last().unwrap();
-    let records: Vec<_> = records.iter().map(|bytes| Record::decode(bytes).unwrap()).collect();
-    let kinds: BTreeSet<_> = records.iter().map(|record| record.event.kind()).collect();
-    assert_eq!(kinds.len(), 21, "the fixture has every kind of event");
-    assert_eq!(replay(State::default(), &records), State::decode(checkpoint).unwrap());
+fn records_of_every_version_replay_to_their_checkpoint() {
+    for (fixture, kinds_of_event) in FIXTURES {
+        let lines: Vec<_> = fixture.lines().map(|line| hex::decode(line).unwrap()).collect();
+        let (checkpoint, records) = lines.split_last().unwrap();
+        let records: Vec<_> = records.iter().map(|bytes| Record::decode(bytes).unwrap()).collect();
+        let kinds: BTreeSet<_> = records.iter().map(|record| record.event.kind()).collect();
+        assert_eq!(kinds.len(), kinds_of_event, "the fixture has every kind of event");
+        let (replayed, checkpoint) = (replay(State::default(), &records), State::decode(checkpoint).unwrap());
+        assert!(replayed.agrees_with(&checkpoint) && !State::default().agrees_with(&checkpoint));
+        checkpoint.check_invariants().unwrap();
+    }
 }
 
 #[test]
@@ -115,5 +148,5 @@ fn newer_and_damaged_records_are_refused() {
     let mut bytes = World::new().journal[0].encode();
     assert!(matches!(Record::decode(&bytes[..bytes.len() / 4]), Err(DecodeError::Malformed(_))));
     bytes[..2].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
-    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(2))));
+    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(3))));
 }

@@ -47,7 +47,7 @@ pub(crate) fn undo(
     state.update(id, |sandbox| {
         sandbox.phase = Phase::Running;
         sandbox.loose.extend(sealed);
-        sandbox.capture_full = true;
+        sandbox.capture_full |= !std::mem::take(&mut sandbox.disk_only);
         sandbox.back_off(at);
     })?;
     Some((op, Outcome::Failed(failure.clone())))

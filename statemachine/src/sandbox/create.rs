@@ -54,11 +54,15 @@ pub(crate) fn requested(
     // A fork's child has a template, but starts from an image that the template does not hold.
     let saved = template.is_some() && image.is_some();
     let checkpoint = image.or_else(|| Some(state.snapshot(template.as_ref()?.id)?.image.clone()))?;
+    let mut spec = spec.clone();
+    if spec.context.is_none() && !saved {
+        spec.context = template.as_ref().and_then(|template| state.snapshot(template.id)?.context.clone());
+    }
     state.insert_sandbox(Sandbox {
         id,
         phase: Phase::Creating { op, ttl },
         template,
-        spec: spec.clone(),
+        spec,
         created_at: at,
         deadline: at + ttl,
         vm: Some(id.first_vm()),
@@ -68,6 +72,9 @@ pub(crate) fn requested(
         capture_full: false,
         deferred_ttl: None,
         backoff: None,
+        paused_at: None,
+        pinned: Vec::new(),
+        disk_only: false,
     });
     None
 }

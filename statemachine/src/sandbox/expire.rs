@@ -21,30 +21,62 @@ pub(crate) fn decide_timeout(
     sandbox: SandboxId,
     deadline: Timestamp,
 ) -> Result<Decision, Refusal> {
-    if !state.sandbox(sandbox).is_some_and(Sandbox::stays_running) {
-        state.running(sandbox)?;
-    }
+    state.staying(sandbox)?;
     Ok(Decision::done([Event::TimeoutSet { sandbox, deadline }]))
+}
+
+pub(crate) fn decide_retention(
+    state: &State,
+    sandbox: SandboxId,
+    retention: Option<Seconds>,
+) -> Result<Decision, Refusal> {
+    state.settled(sandbox)?;
+    Ok(Decision::done([Event::RetentionSet { sandbox, retention }]))
 }
 
 pub(crate) fn decide_tick(state: &State, now: Timestamp, seed: OpId, action: OnTimeout) -> Decision {
     let due =
         state.index.due.iter().take_while(|(at, _)| *at <= now).filter_map(|(_, id)| state.sandbox(*id));
-    let events = due.filter(|due| due.spec.on_timeout == action).enumerate().map(|(n, due)| {
-        let (sandbox, op) = (due.id, seed.nth(n));
+    let mut events = Vec::new();
+    for (n, due) in due.filter(|due| due.expiry_action() == action).enumerate() {
+        let (sandbox, op, reason) = (due.id, seed.nth(n), EndReason::Expired);
         match action {
-            OnTimeout::Pause => Event::PauseRequested { sandbox, op, cause: PauseCause::Expired },
-            OnTimeout::Kill => Event::KillRequested { sandbox, op, reason: EndReason::Expired, detail: None },
+            OnTimeout::Pause => {
+                events.push(Event::PauseRequested { sandbox, op, cause: PauseCause::Expired });
+                events.extend(due.spec.expires_to_disk.then_some(Event::MemoryWaived { sandbox, op }));
+            }
+            OnTimeout::Kill => {
+                events.push(Event::KillRequested { sandbox, op, reason, detail: None });
+                events.extend(due.vm.is_none().then(|| super::kill::ending(due, op, reason, None)));
+            }
         }
-    });
-    Decision::done(events.collect::<Vec<_>>())
+    }
+    Decision::done(events)
 }
 
 impl Sandbox {
+    /// When a paused sandbox's retention runs out.
+    pub fn kept_until(&self) -> Option<Timestamp> {
+        Some(self.paused_at.filter(|_| self.phase == Phase::Paused)? + self.spec.retention?)
+    }
+
     /// Its entry in the index of expiries. An operation under way finishes first.
     pub(crate) fn due(&self) -> Option<(Timestamp, SandboxId)> {
         let at = self.backoff.map_or(self.deadline, |backoff| backoff.until);
-        (self.phase == Phase::Running && self.deferred_ttl.is_none()).then_some((at, self.id))
+        let running = (self.phase == Phase::Running && self.deferred_ttl.is_none()).then_some(at);
+        Some((running.or_else(|| self.kept_until())?, self.id))
+    }
+
+    fn expiry_action(&self) -> OnTimeout {
+        if self.phase == Phase::Paused { OnTimeout::Kill } else { self.spec.on_timeout }
+    }
+
+    pub(crate) fn set_retention(&mut self, retention: Option<Seconds>, now: Timestamp) {
+        self.spec.retention = retention;
+        // A checkpoint of version 1 does not say when it was paused.
+        if self.phase == Phase::Paused {
+            self.paused_at.get_or_insert(now);
+        }
     }
 
     pub(crate) fn set_deadline(&mut self, deadline: Timestamp) {
@@ -65,6 +97,21 @@ impl Sandbox {
 #[cfg(test)]
 mod tests {
     use crate::{testing::*, *};
+
+    #[test]
+    fn paused_sandbox_is_kept_for_its_retention_counted_from_the_pause() {
+        let mut world = World::new();
+        let (sandbox, paused_at) = (world.create_paused(), world.now);
+        world.tick(paused_at + Seconds(90));
+        world.finish(crate::Command::SetRetention { sandbox, retention: Some(Seconds(100)) });
+        world.tick(paused_at + Seconds(99));
+        assert_eq!(world.sandbox(sandbox).kept_until(), Some(paused_at + Seconds(100)));
+        world.tick(paused_at + Seconds(100));
+        assert!(matches!(
+            world.journal.last().unwrap().event,
+            Event::Killed { reason: EndReason::Expired, .. }
+        ));
+    }
 
     #[test]
     fn expiry_pauses_or_kills_at_the_deadline_and_not_before() {

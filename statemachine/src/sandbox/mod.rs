@@ -1,10 +1,13 @@
 //! A sandbox. Each transition's rule is in a file of its own.
 
 pub(crate) mod capture;
+pub(crate) mod compact;
 pub(crate) mod create;
+pub(crate) mod disk_only;
 pub(crate) mod expire;
 pub(crate) mod fork;
 pub(crate) mod kill;
+pub(crate) mod network;
 pub(crate) mod pause;
 pub(crate) mod resume;
 pub(crate) mod rewind;
@@ -15,8 +18,8 @@ use std::{collections::BTreeMap, fmt};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    EndReason, Image, LayerId, OpId, Refusal, SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary,
-    Timestamp, VmId, reducer::Finished,
+    Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Refusal, SandboxId, Seconds, SnapshotId,
+    SnapshotName, State, Summary, Timestamp, VmId, reducer::Finished,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
@@ -62,6 +65,29 @@ pub struct Spec {
     pub offline: bool,
     /// Set when the node runs it to build a template: a fingerprint of what goes in.
     pub recipe: Option<String>,
+    /// Its image's settings. A sandbox that is created without any takes its template's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub context: Option<Box<Context>>,
+    /// Its way out, unless it is `offline`, which denies all that is not allowed here.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress: Egress,
+    /// Its way in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ingress: Ingress,
+    /// If traffic resumes it, how long it then lives.
+    #[serde(skip_serializing_if = "is_default")]
+    pub auto_resume: Option<Seconds>,
+    /// Whether the pause at its deadline saves its disks alone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expires_to_disk: bool,
+    /// How long it is kept once paused, if not for ever.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retention: Option<Seconds>,
+}
+
+/// An audit export is checked against the journal, so an old event's JSON must gain no field.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// The snapshot that a sandbox was created from, which may since have been deleted.
@@ -145,16 +171,16 @@ pub struct Sandbox {
     pub spec: Spec,
     /// When it was asked for.
     pub created_at: Timestamp,
-    /// When it expires. A paused sandbox does not.
+    /// When it expires, unless it is paused.
     pub deadline: Timestamp,
     /// Its VM, from the request for one until nothing of it remains.
     pub vm: Option<VmId>,
-    /// The last image that it started from or was saved to. A capture only adds layers on top,
-    /// so this also holds every layer that the VM's open devices read.
+    /// The last image that it started from or was saved to. With `loose` and `pinned`, it
+    /// holds every layer that the VM's open devices read.
     pub checkpoint: Image,
     /// Whether the checkpoint is its own, and not just its template.
     pub(crate) saved: bool,
-    /// Disk layers that failed captures sealed on top of the checkpoint.
+    /// Disk layers that failed or disk-only captures sealed on top of the checkpoint.
     pub(crate) loose: Vec<LayerId>,
     /// Whether a failed capture may have reset the VMM's record of changed pages.
     pub(crate) capture_full: bool,
@@ -163,6 +189,12 @@ pub struct Sandbox {
     pub(crate) deferred_ttl: Option<Seconds>,
     /// How often pausing it has failed since its deadline, and when to try again.
     pub(crate) backoff: Option<expire::Backoff>,
+    /// When it was last paused.
+    pub paused_at: Option<Timestamp>,
+    /// Layers that have left its chains, and that its VM's devices may still read.
+    pub(crate) pinned: Vec<LayerId>,
+    /// Whether the operation under way leaves memory out.
+    pub(crate) disk_only: bool,
 }
 
 impl Sandbox {
@@ -177,8 +209,9 @@ impl Sandbox {
     }
 
     /// Every file that it holds, those that an unfinished capture may write included.
-    pub(crate) fn layers(&self) -> Vec<LayerId> {
-        let mut layers: Vec<_> = self.checkpoint.layers().chain(self.loose.iter().copied()).collect();
+    pub fn layers(&self) -> Vec<LayerId> {
+        let others = self.loose.iter().chain(&self.pinned).copied();
+        let mut layers: Vec<_> = self.checkpoint.layers().chain(others).collect();
         if let Some(op) = self.phase.capture() {
             layers.extend(self.checkpoint.capture_layers(op));
         }
@@ -204,6 +237,11 @@ impl State {
     pub(crate) fn running(&self, id: SandboxId) -> Result<&Sandbox, Refusal> {
         let sandbox = self.settled(id)?;
         if sandbox.phase == Phase::Paused { Err(Refusal::Paused(id)) } else { Ok(sandbox) }
+    }
+
+    /// A sandbox that is running, and that no operation under way will stop.
+    pub(crate) fn staying(&self, id: SandboxId) -> Result<&Sandbox, Refusal> {
+        self.sandbox(id).filter(|sandbox| sandbox.stays_running()).map_or_else(|| self.running(id), Ok)
     }
 
     /// The sandbox that an executor's report is about, if that VM is still its own.

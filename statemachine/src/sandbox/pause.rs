@@ -1,7 +1,8 @@
 //! Pause: save the guest, and only when that is durable, remove its VM.
 
 use crate::{
-    Decision, Event, OpId, Outcome, PauseCause, Phase, Refusal, SandboxId, State, VmmStamp, reducer::Finished,
+    Decision, Event, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxId, State, Timestamp,
+    VmmStamp, reducer::Finished,
 };
 
 pub(crate) fn decide(
@@ -16,18 +17,30 @@ pub(crate) fn decide(
 
 pub(crate) fn captured(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {
     state.update(id, |sandbox| {
-        sandbox.advance_checkpoint(op, vmm);
+        if std::mem::take(&mut sandbox.disk_only) {
+            sandbox.keep_sealed(op);
+            sandbox.drop_memory();
+        } else {
+            sandbox.advance_checkpoint(op, vmm);
+        }
         sandbox.phase = Phase::Pausing { op, captured: true };
     });
     None
 }
 
-pub(crate) fn paused(state: &mut State, id: SandboxId, op: OpId) -> Finished {
+pub(crate) fn paused(state: &mut State, at: Timestamp, id: SandboxId, op: OpId) -> Finished {
     state.update(id, |sandbox| {
-        sandbox.phase = Phase::Paused;
-        sandbox.vm = None;
+        sandbox.lose_vm();
+        sandbox.paused_at = Some(at);
     })?;
     Some((op, Outcome::Done))
+}
+
+impl Sandbox {
+    pub(crate) fn lose_vm(&mut self) {
+        (self.phase, self.vm, self.disk_only) = (Phase::Paused, None, false);
+        self.pinned.clear();
+    }
 }
 
 #[cfg(test)]

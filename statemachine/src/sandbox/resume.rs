@@ -40,7 +40,7 @@ pub(crate) fn resumed(state: &mut State, id: SandboxId, op: OpId, deadline: Time
 }
 
 pub(crate) fn failed(state: &mut State, id: SandboxId, op: OpId, failure: &Failure) -> Finished {
-    super::pause::paused(state, id, op)?;
+    state.update(id, Sandbox::lose_vm)?;
     Some((op, Outcome::Failed(failure.clone())))
 }
 
@@ -56,6 +56,9 @@ impl Sandbox {
     }
 
     pub(crate) fn run_until(&mut self, deadline: Timestamp) -> Summary {
+        if std::mem::take(&mut self.disk_only) {
+            self.checkpoint.memory = None;
+        }
         self.phase = Phase::Running;
         self.set_deadline(deadline);
         self.summary()

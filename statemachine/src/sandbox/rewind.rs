@@ -29,6 +29,7 @@ pub(crate) fn rewound(state: &mut State, id: SandboxId, op: OpId) -> Finished {
         let Phase::Rewinding { target, .. } = &sandbox.phase else { return None };
         sandbox.checkpoint = (**target).clone();
         sandbox.loose.clear();
+        sandbox.pinned.clear();
         sandbox.capture_full = false;
         if sandbox.vm.is_some() {
             sandbox.begin_resume(op, None);

@@ -12,12 +12,8 @@ pub(crate) fn decide(
     name: Option<SnapshotName>,
     key: Option<Idempotency>,
 ) -> Result<Decision, Refusal> {
-    let is_build = state.running(sandbox)?.spec.recipe.is_some();
-    if let Some(name) = &name
-        && !is_build
-        && state.snapshot_named(name).is_some_and(|holder| holder.recipe.is_some())
-    {
-        return Err(Refusal::BuiltIn(name.name.clone()));
+    if state.running(sandbox)?.spec.recipe.is_none() {
+        name.iter().try_for_each(|name| state.refuse_built_in(name))?;
     }
     Ok(Decision::begin(op, [Event::SnapshotRequested { sandbox, op, name, key }]))
 }
@@ -32,8 +28,12 @@ pub(crate) fn taken(
     vmm: &VmmStamp,
 ) -> Finished {
     let snapshot = state.update(source, |sandbox| {
-        sandbox.advance_checkpoint(op, vmm);
         sandbox.phase = Phase::Running;
+        if std::mem::take(&mut sandbox.disk_only) {
+            sandbox.keep_sealed(op);
+            return Snapshot { image: sandbox.disks_alone(), ..sandbox.checkpoint_as(id, name.clone(), at) };
+        }
+        sandbox.advance_checkpoint(op, vmm);
         sandbox.checkpoint_as(id, name.clone(), at)
     })?;
     state.insert_snapshot(snapshot);
@@ -55,6 +55,8 @@ impl Sandbox {
             image: self.checkpoint.clone(),
             env: self.spec.env.clone(),
             recipe: self.spec.recipe.clone(),
+            context: self.spec.context.clone(),
+            build: None,
         }
     }
 }

@@ -4,6 +4,8 @@
 //! copy of the old types with a function that upgrades them, and add fixtures for the new version.
 //! The fixtures of every older version must go on decoding.
 
+mod v1;
+
 use rkyv::{
     Archive, Deserialize, Serialize,
     api::high::{HighDeserializer, HighSerializer, HighValidator},
@@ -16,7 +18,7 @@ use rkyv::{
 use crate::{Record, State, state::Stored};
 
 /// The version of records and checkpoints that this release writes.
-pub const FORMAT_VERSION: u16 = 1;
+pub const FORMAT_VERSION: u16 = 2;
 
 /// Bytes that are not a record or checkpoint of this release.
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +40,7 @@ impl Record {
 
     /// Reads a record of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        decode(bytes)
+        decode::<v1::Record, _>(bytes)
     }
 }
 
@@ -50,7 +52,19 @@ impl State {
 
     /// Reads a checkpoint of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        decode::<Stored>(bytes).map(Self::from)
+        decode::<v1::Stored, Stored>(bytes).map(Self::from)
+    }
+
+    /// Whether this, the result of a replay, is what a checkpoint holds. One of version 1 does not
+    /// say when its sandboxes were paused.
+    pub fn agrees_with(&self, checkpoint: &Self) -> bool {
+        let mut stored = self.stored.clone();
+        for sandbox in stored.sandboxes.values_mut() {
+            if checkpoint.sandbox(sandbox.id).is_some_and(|saved| saved.paused_at.is_none()) {
+                sandbox.paused_at = None;
+            }
+        }
+        stored == checkpoint.stored
     }
 }
 
@@ -61,22 +75,30 @@ fn encode(
     [&FORMAT_VERSION.to_le_bytes(), body.as_slice()].concat()
 }
 
-fn decode<T>(bytes: &[u8]) -> Result<T, DecodeError>
+trait Readable: Sized {
+    fn read(body: &[u8]) -> Result<Self, DecodeError>;
+}
+
+impl<T: Archive> Readable for T
 where
-    T: Archive,
     T::Archived: for<'a> CheckBytes<HighValidator<'a, rancor::Error>>
         + Deserialize<T, HighDeserializer<rancor::Error>>,
 {
+    fn read(body: &[u8]) -> Result<Self, DecodeError> {
+        let mut aligned = AlignedVec::<16>::with_capacity(body.len());
+        aligned.extend_from_slice(body);
+        rkyv::from_bytes::<T, rancor::Error>(&aligned)
+            .map_err(|error| DecodeError::Malformed(error.to_string()))
+    }
+}
+
+fn decode<V1: Readable + Into<T>, T: Readable>(bytes: &[u8]) -> Result<T, DecodeError> {
     let (version, body) =
         bytes.split_first_chunk().ok_or_else(|| DecodeError::Malformed("no version".into()))?;
     match u16::from_le_bytes(*version) {
         0 => Err(DecodeError::Malformed("version 0".into())),
-        FORMAT_VERSION => {
-            let mut aligned = AlignedVec::<16>::with_capacity(body.len());
-            aligned.extend_from_slice(body);
-            rkyv::from_bytes::<T, rancor::Error>(&aligned)
-                .map_err(|error| DecodeError::Malformed(error.to_string()))
-        }
+        1 => V1::read(body).map(V1::into),
+        FORMAT_VERSION => T::read(body),
         newer => Err(DecodeError::Newer(newer)),
     }
 }

@@ -1,0 +1,66 @@
+//! What an OCI image, or a build, says about the guest that runs it. Snapshots pass it on.
+
+use std::collections::BTreeMap;
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// An image's settings, but for its environment, which is sealed.
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[non_exhaustive]
+pub struct Context {
+    /// The image that the root disk came from.
+    pub image: Option<String>,
+    /// Who runs commands that name no user.
+    pub user: Option<String>,
+    /// Where commands that name no directory run.
+    pub workdir: Option<String>,
+    /// The ports that the image exposes, such as `80/tcp`.
+    pub ports: Vec<String>,
+    /// The paths that the image declares as volumes.
+    pub volumes: Vec<String>,
+    /// The image's labels.
+    pub labels: BTreeMap<String, String>,
+    /// The disks after the root, in order.
+    pub drives: Vec<Drive>,
+    /// For each disk, how many of its lowest layers are its image's. Other sandboxes share those,
+    /// so they are never compacted.
+    pub image_layers: Vec<u32>,
+}
+
+/// A disk besides the root.
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[non_exhaustive]
+pub struct Drive {
+    /// The client's name for it.
+    pub id: String,
+    /// The image that it came from.
+    pub image: String,
+    /// Where it is mounted.
+    pub mount_path: String,
+    /// The directory in it that appears there, instead of its root.
+    pub sub_path: Option<String>,
+    /// Whether it is mounted read-only.
+    pub read_only: bool,
+}
