@@ -5,8 +5,8 @@
 use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
 use aenv_statemachine::{
-    Actor, Command, Disk, Image, LayerId, Machine, OnTimeout, OpId, Outcome, Part, SandboxId, Seconds,
-    SnapshotName, Source, Spec,
+    Actor, Command, Disk, Image, LayerId, Machine, OnTimeout, OpId, Outcome, Part, Sandbox, SandboxId,
+    Seconds, SnapshotName, Source, Spec,
 };
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
@@ -129,8 +129,9 @@ impl Builder {
     }
 
     async fn end_builds(&self) -> Result<(), BuildError> {
-        let builds: Vec<_> =
-            self.engine.state().sandboxes().filter(|it| it.spec.recipe.is_some()).map(|it| it.id).collect();
+        // The recipes of the node's other hidden sandboxes begin with a word and a colon.
+        let is_of_base = |it: &&Sandbox| it.spec.recipe.as_ref().is_some_and(|recipe| !recipe.contains(':'));
+        let builds: Vec<_> = self.engine.state().sandboxes().filter(is_of_base).map(|it| it.id).collect();
         for sandbox in builds {
             match self.engine.submit(Actor::Node, Command::Kill { sandbox, op: new_id() }).await {
                 Ok(_) | Err(EngineError::Refused(_)) => {}

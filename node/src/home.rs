@@ -20,7 +20,15 @@ impl Home {
     pub(crate) fn create(root: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(root)?;
         let home = Self(root.canonicalize()?);
-        for dir in [home.journal(), home.layers(), home.vms(), home.secrets(), home.vmms(), home.run()] {
+        for dir in [
+            home.journal(),
+            home.layers(),
+            home.vms(),
+            home.secrets(),
+            home.vmms(),
+            home.run(),
+            home.incoming(),
+        ] {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         }
         sync(&home.0)?;
@@ -46,6 +54,31 @@ impl Home {
 
     pub(crate) fn chain(&self, layers: &[LayerId]) -> Vec<PathBuf> {
         layers.iter().map(|id| self.layer(*id)).collect()
+    }
+
+    /// Layers that the journal may not have named yet.
+    pub(crate) fn incoming(&self) -> PathBuf {
+        self.0.join("incoming")
+    }
+
+    /// Converted layers of OCI images.
+    pub(crate) fn images(&self) -> PathBuf {
+        self.0.join("images")
+    }
+
+    /// Chunks of remote layers.
+    pub(crate) fn block_cache(&self) -> PathBuf {
+        self.0.join("block-cache")
+    }
+
+    /// The snapshot repository, unless another is configured.
+    pub(crate) fn snapshot_store(&self) -> PathBuf {
+        self.0.join("snapshot-store")
+    }
+
+    /// Builds' logs and uploaded files.
+    pub(crate) fn builds(&self) -> PathBuf {
+        self.0.join("builds")
     }
 
     pub(crate) fn vms(&self) -> PathBuf {

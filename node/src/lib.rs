@@ -11,6 +11,7 @@
 
 mod api;
 mod base;
+mod build;
 mod config;
 mod engine;
 mod executor;
@@ -18,6 +19,7 @@ mod history;
 mod home;
 mod secrets;
 mod serve;
+mod storage;
 mod takeover;
 
 pub use config::{Config, ConfigError};

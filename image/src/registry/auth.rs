@@ -72,7 +72,8 @@ impl Client {
     /// Sends `request` once, or twice if it is challenged. Any reply but a success is an error.
     pub(super) async fn call(&self, scope: &Scope, request: &Request<'_>) -> Result<Response, RegistryError> {
         let (host, what) = (&scope.host, request.what);
-        let is_registry = |url: &Url| self.transport.base(host, what).is_ok_and(|it| it.origin() == url.origin());
+        let is_registry =
+            |url: &Url| self.transport.base(host, what).is_ok_and(|it| it.origin() == url.origin());
         if Url::parse(&request.target).is_ok_and(|url| !is_registry(&url)) {
             return success(self.transport.send(host, request, None).await?, what).await;
         }
@@ -146,12 +147,15 @@ impl Client {
             _ => None,
         };
         let asked = Instant::now();
-        let reply = success(self.transport.send(&scope.host, &request, password.as_ref()).await?, what).await?;
+        let reply =
+            success(self.transport.send(&scope.host, &request, password.as_ref()).await?, what).await?;
         let body = collect(reply, LARGEST_TOKEN_REPLY, what).await?;
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let token = ["token", "access_token"].iter().find_map(|it| body[it].as_str().filter(|it| !it.is_empty()));
+        let token =
+            ["token", "access_token"].iter().find_map(|it| body[it].as_str().filter(|it| !it.is_empty()));
         let header = token.and_then(|token| secret(format!("Bearer {token}")));
-        let header = header.ok_or_else(|| RegistryError::unreachable(what, "the token service gave no token"))?;
+        let header =
+            header.ok_or_else(|| RegistryError::unreachable(what, "the token service gave no token"))?;
         let life = Duration::from_secs(body["expires_in"].as_u64().unwrap_or(60).min(LONGEST_LIFE));
         Ok(Grant { header, expires: asked + life * 9 / 10 })
     }
@@ -209,9 +213,13 @@ mod tests {
 
     #[test]
     fn a_token_is_preferred_among_several_challenges() {
-        let list = r#"Basic realm="a, b", bearer scope="x:pull,push", Realm="https://t.test/",service="a \"b\"""#;
+        let list =
+            r#"Basic realm="a, b", bearer scope="x:pull,push", Realm="https://t.test/",service="a \"b\"""#;
         let realm = "https://t.test/".parse().unwrap();
-        assert_eq!(Challenge::parse(list), Some(Challenge::Bearer { realm, service: Some("a \"b\"".into()) }));
+        assert_eq!(
+            Challenge::parse(list),
+            Some(Challenge::Bearer { realm, service: Some("a \"b\"".into()) })
+        );
         assert_eq!(Challenge::parse("Basic realm=x"), Some(Challenge::Basic));
         assert_eq!(Challenge::parse("Bearer realm=\""), None);
     }

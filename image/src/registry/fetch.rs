@@ -31,8 +31,9 @@ impl Client {
         let Reference { repository, version } = reference;
         let what = reference.to_string();
         let accept = [media::OCI_MANIFEST, media::OCI_INDEX, media::DOCKER_MANIFEST, media::DOCKER_INDEX];
-        let request = Request::new(&what, Method::GET, format!("/v2/{}/manifests/{version}", repository.path))
-            .header(header::ACCEPT, accept.join(", "));
+        let request =
+            Request::new(&what, Method::GET, format!("/v2/{}/manifests/{version}", repository.path))
+                .header(header::ACCEPT, accept.join(", "));
         retry(|| async {
             let reply = self.call(&Scope::pull(repository), &request).await?;
             // Its digest leaves out its signature, so it would look damaged.
@@ -55,7 +56,11 @@ impl Client {
     }
 
     /// The index of what refers to a manifest. The API is asked once, as an image works without it.
-    pub(crate) async fn referrers(&self, repository: &Repository, of: Digest) -> Result<Bytes, RegistryError> {
+    pub(crate) async fn referrers(
+        &self,
+        repository: &Repository,
+        of: Digest,
+    ) -> Result<Bytes, RegistryError> {
         let what = format!("the referrers of {repository}@{of}");
         let request = Request::new(&what, Method::GET, format!("/v2/{}/referrers/{of}", repository.path))
             .header(header::ACCEPT, media::OCI_INDEX);

@@ -64,7 +64,8 @@ pub(super) async fn find(config: &Path, host: &str) -> Result<Option<Credential>
     let failed = |problem| RegistryError::Login { host: host.into(), problem };
     let in_file = |problem: String| failed(format!("{}: {problem}", config.display()));
     let mut bytes = Vec::new();
-    match async { tokio::fs::File::open(config).await?.take(LARGEST + 1).read_to_end(&mut bytes).await }.await {
+    match async { tokio::fs::File::open(config).await?.take(LARGEST + 1).read_to_end(&mut bytes).await }.await
+    {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(in_file(error.to_string())),
         Ok(len) if len as u64 > LARGEST => return Err(in_file("it is larger than 4 MiB".into())),
@@ -180,9 +181,13 @@ mod tests {
             "b.test": {"auth": "dTo=", "identitytoken": "refresh"},
             "c.test": {}}}"#;
         let config = format!("\u{feff}{}", config.replace('\n', "\r\n"));
-        for (host, login) in
-            [(HUB, "u p:q"), ("a.test:5000", "u p"), ("a.test", "none"), ("b.test", "refresh"), ("c.test", "none")]
-        {
+        for (host, login) in [
+            (HUB, "u p:q"),
+            ("a.test:5000", "u p"),
+            ("a.test", "none"),
+            ("b.test", "refresh"),
+            ("c.test", "none"),
+        ] {
             assert_eq!(found(&config, host).await, login);
         }
     }

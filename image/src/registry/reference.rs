@@ -92,8 +92,12 @@ fn split_version(name: &str) -> Result<(&str, Version), RegistryError> {
     let (repository, tag) =
         rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((rest, "latest"));
     let word = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    if tag.len() > LONGEST_TAG || !tag.starts_with(word) || !tag.chars().all(|c| word(c) || ".-".contains(c)) {
-        return Err(bad(name, "a tag is up to 128 letters, digits and _ . -, and starts with neither . nor -"));
+    if tag.len() > LONGEST_TAG || !tag.starts_with(word) || !tag.chars().all(|c| word(c) || ".-".contains(c))
+    {
+        return Err(bad(
+            name,
+            "a tag is up to 128 letters, digits and _ . -, and starts with neither . nor -",
+        ));
     }
     Ok((repository, digest.map_or_else(|| Version::Tag(tag.into()), Version::Digest)))
 }
@@ -173,7 +177,8 @@ mod tests {
     fn a_name_cannot_smuggle_anything_into_a_url_or_a_password_into_an_error() {
         let long = "a".repeat(300);
         let names = ["", "A", "a/", "a:", "a:-b", "a b", "r.test/../a", "r.test/a?b", "r.test/a#b", "a..b"];
-        let more = ["r.test:0/a", "r.test:99999/a", "a@sha256:00", "https://u:secret@r.test/a", "u:secret@r/a"];
+        let more =
+            ["r.test:0/a", "r.test:99999/a", "a@sha256:00", "https://u:secret@r.test/a", "u:secret@r/a"];
         for name in names.into_iter().chain(more).chain([&*long]) {
             let error = meanings(name, &RegistrySettings::default()).unwrap_err();
             assert!(error.contains("is not an image's name") && !error.contains("secret"), "{error}");

@@ -107,7 +107,8 @@ impl Transport {
         let base = self.base(host, what)?;
         let may_be_plain = is_loopback(&base) || self.insecure.iter().any(|it| it == host);
         let follow = |from: &Url, to: &str| {
-            let url = from.join(to).map_err(|_| RegistryError::refused(what, "the registry gave a bad URL"))?;
+            let url =
+                from.join(to).map_err(|_| RegistryError::refused(what, "the registry gave a bad URL"))?;
             match self.objection(&base, may_be_plain, &url) {
                 Some(problem) => Err(RegistryError::refused(what, problem)),
                 None => Ok(url),

@@ -73,15 +73,20 @@ impl Client {
                 .and_then(|it| reply.url().join(it).ok())
                 .ok_or_else(|| RegistryError::refused(&what, "the registry did not say where to upload"))?;
             url.query_pairs_mut().append_pair("digest", &digest.to_string());
-            let put = Request { body: Body::Stream(&open, sent.clone()), ..Request::new(&what, Method::PUT, url) }
-                .header(header::CONTENT_TYPE, "application/octet-stream")
-                .header(header::CONTENT_LENGTH, size);
+            let put =
+                Request { body: Body::Stream(&open, sent.clone()), ..Request::new(&what, Method::PUT, url) }
+                    .header(header::CONTENT_TYPE, "application/octet-stream")
+                    .header(header::CONTENT_LENGTH, size);
             self.call(&scope, &put).await.map(drop)
         })
         .await
     }
 
-    pub(crate) async fn put_manifest(&self, target: &Reference, manifest: Bytes) -> Result<(), RegistryError> {
+    pub(crate) async fn put_manifest(
+        &self,
+        target: &Reference,
+        manifest: Bytes,
+    ) -> Result<(), RegistryError> {
         let what = target.to_string();
         let path = format!("/v2/{}/manifests/{}", target.repository.path, target.version);
         let request = Request { body: Body::Bytes(manifest), ..Request::new(&what, Method::PUT, path) }

@@ -33,6 +33,7 @@ pub(super) fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> 
         .split_at_checked(opening(version, Digest::of(b"")).len())
         .and_then(|(start, rest)| Some((start, rest.trim_ascii_end().strip_suffix(b"}")?)))
         .filter(|(start, content)| *start == opening(version, Digest::of(content)).as_bytes());
-    let (_, content) = content.ok_or_else(|| RepositoryError::damaged(key, "it does not match its digest"))?;
+    let (_, content) =
+        content.ok_or_else(|| RepositoryError::damaged(key, "it does not match its digest"))?;
     serde_json::from_slice(content).map_err(damaged)
 }

@@ -61,7 +61,9 @@ impl ApiError {
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         match &error {
-            EngineError::Refused(Refusal::NoSandbox(_) | Refusal::NoSnapshot(_)) => Self::not_found(error),
+            EngineError::Refused(Refusal::NoSandbox(_) | Refusal::NoSnapshot(_) | Refusal::NoBuild(_)) => {
+                Self::not_found(error)
+            }
             // The SDKs would take a 409 on pause to mean that the sandbox is safely paused.
             EngineError::Refused(Refusal::Killing(_)) => Self::not_found(error),
             EngineError::Refused(Refusal::ForeignSnapshot(_) | Refusal::BuiltIn(_)) => Self::invalid(error),

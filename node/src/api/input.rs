@@ -26,7 +26,7 @@ pub(super) struct Peer(pub(super) SocketAddr);
 /// A client that has shown the API key.
 pub(super) struct Caller {
     pub(super) api: Arc<Api>,
-    actor: Actor,
+    pub(super) actor: Actor,
     path: String,
     idempotency_key: Option<Vec<u8>>,
 }
@@ -77,7 +77,7 @@ impl Caller {
 
     /// A lifetime from `least` seconds up to the node's maximum.
     pub(super) fn timeout(&self, given: Option<i64>, default: u32, least: u32) -> Result<Seconds, ApiError> {
-        let most = self.api.limits.max_sandbox_timeout_secs;
+        let most = self.api.settings.orchestrator.max_sandbox_timeout_secs;
         within("timeout", given.unwrap_or(default.min(most).into()), least..=most).map(Seconds)
     }
 }

@@ -1,12 +1,7 @@
-//! Create, connect, pause, fork, set-timeout and kill.
+//! Connect, pause, fork, set-timeout and kill.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use aenv_protocol::rest::{self, ForkResult, Lifetime, NewForks, NewSandbox, Other};
-use aenv_statemachine::{
-    Child, Command, Idempotency, Machine, OnTimeout, Outcome, PauseCause, Refusal, SandboxId, Seconds,
-    SnapshotId, Source, Spec,
-};
+use aenv_protocol::rest::{self, ForkResult, Lifetime, NewForks, Other};
+use aenv_statemachine::{Child, Command, Machine, Outcome, PauseCause, Refusal, SandboxId, Seconds};
 use axum::Json;
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -14,99 +9,24 @@ use serde_json::{Value, json};
 use super::{
     ApiError,
     input::{Body, Caller, Id, no_sandbox, refuse_others, within},
-    reference::{Reference, resolve},
     render,
 };
-use crate::{base, engine::EngineError, secrets::new_id};
+use crate::{engine::EngineError, secrets::new_id};
 
 /// E2B's default on its unversioned create and resume, and on fork.
-const SHORT_TIMEOUT: u32 = 15;
-const USUAL_TIMEOUT: u32 = 300;
+pub(super) const SHORT_TIMEOUT: u32 = 15;
+pub(super) const USUAL_TIMEOUT: u32 = 300;
 const MOST_FORKS: u32 = 100;
-const LARGEST_METADATA: usize = 64 << 10;
-const LARGEST_ENVIRONMENT: usize = 128 << 10;
-/// How long a create waits for the first build of `base`. The SDKs give up after a minute.
-const BASE_PATIENCE: Duration = Duration::from_secs(45);
 
-type Answered<T> = Result<(StatusCode, Json<T>), ApiError>;
-
-pub(super) async fn create_v1(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
-    let ttl = caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?;
-    create(&caller, &body, ttl, body.secure.unwrap_or(false)).await
-}
-
-pub(super) async fn create_v2(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
-    if body.secure == Some(false) {
-        return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
-    }
-    create(&caller, &body, caller.timeout(body.timeout, USUAL_TIMEOUT, 1)?, true).await
-}
-
-async fn create(caller: &Caller, body: &NewSandbox, ttl: Seconds, secure: bool) -> Answered<rest::Sandbox> {
-    let api = &caller.api;
-    let key = caller.idempotency(body)?;
-    let mut spec = Spec::default();
-    spec.secure = secure;
-    spec.offline = body.other.get("allow_internet_access") == Some(&Value::Bool(false));
-    spec.metadata = body.metadata.clone().unwrap_or_default();
-    at_most("metadata", &spec.metadata, LARGEST_METADATA)?;
-    let auto_pause = body.auto_pause.unwrap_or(api.limits.default_auto_pause);
-    spec.on_timeout = if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
-
-    if body
-        .template_id
-        .parse::<Reference>()
-        .ok()
-        .and_then(|it| it.name())
-        .is_some_and(|it| it.name == base::NAME)
-    {
-        let mut ready = api.ready.clone();
-        let _ = tokio::time::timeout(BASE_PATIENCE, ready.wait_for(Result::is_ok)).await;
-        api.ready.borrow().clone().map_err(ApiError::not_ready)?;
-    }
-    loop {
-        let source = Source::Snapshot(template(caller, body, key.as_ref(), &mut spec)?);
-        let (spec, key) = (spec.clone(), key.clone());
-        match caller
-            .try_submit(Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key })
-            .await
-        {
-            // The name has just moved to a newer snapshot, or is gone. The state now says which.
-            Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}
-            outcome => return running(caller, outcome?),
-        }
-    }
-}
-
-/// Finds the template, checks the options against it, and gives `spec` its environment.
-fn template(
-    caller: &Caller,
-    body: &NewSandbox,
-    key: Option<&Idempotency>,
-    spec: &mut Spec,
-) -> Result<SnapshotId, ApiError> {
-    let (state, secrets) = (caller.api.engine.state(), &caller.api.secrets);
-    // A repeated request gets its first answer, even if its template has since been deleted.
-    if key.is_some_and(|key| state.knows_key(&key.key)) {
-        return Ok(SnapshotId::from(0));
-    }
-    let template = resolve(&state, &body.template_id)?;
-    refuse_others(&body.other, |name, value| happens_anyway(name, value, Some(template.image.machine)))?;
-    let mut env = secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
-    env.extend(body.env_vars.clone().unwrap_or_default());
-    check_environment(&env)?;
-    spec.env = secrets.seal(&env);
-    Ok(template.id)
-}
+pub(super) type Answered<T> = Result<(StatusCode, Json<T>), ApiError>;
 
 /// Whether an option of E2B's that aenv lacks has the value that asks for nothing.
-fn happens_anyway(name: &str, value: &Value, machine: Option<Machine>) -> bool {
+pub(super) fn happens_anyway(name: &str, value: &Value, machine: Option<Machine>) -> bool {
     match name {
         "memory" | "autoPauseMemory" => *value == true,
         "requireHealthyGuest" => *value == false,
         "autoResume" => *value == json!({ "enabled": false }),
         "allow_internet_access" => value.is_boolean(),
-        "network" => *value == json!({}),
         "volumeMounts" => *value == json!([]),
         "cpuCount" => machine.is_some_and(|machine| *value == machine.vcpus),
         "memoryMB" => machine.is_some_and(|machine| *value == machine.memory_mib),
@@ -119,28 +39,7 @@ pub(super) fn only(known: &[&str], other: &Other, machine: Option<Machine>) -> R
     refuse_others(other, |name, value| known.contains(&name) && happens_anyway(name, value, machine))
 }
 
-fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result<(), ApiError> {
-    // Each pair costs a little even when it is empty.
-    if pairs.iter().map(|(key, value)| key.len() + value.len() + 16).sum::<usize>() > limit {
-        return Err(ApiError::invalid(format!("{what} is larger than {} KiB", limit >> 10)));
-    }
-    Ok(())
-}
-
-fn check_environment(env: &BTreeMap<String, String>) -> Result<(), ApiError> {
-    at_most("envVars", env, LARGEST_ENVIRONMENT)?;
-    match env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        Some((name, _)) => {
-            Err(ApiError::invalid(format!("the variable {name:?} has an empty name, an = in it, or a NUL")))
-        }
-        None => Ok(()),
-    }
-}
-
-fn running(caller: &Caller, outcome: Outcome) -> Answered<rest::Sandbox> {
+pub(super) fn running(caller: &Caller, outcome: Outcome) -> Answered<rest::Sandbox> {
     let (status, summary) = match outcome {
         Outcome::Failed(failure) => return Err(failure.into()),
         Outcome::Started(summary) => (StatusCode::CREATED, summary),
@@ -198,7 +97,11 @@ pub(super) async fn set_timeout(
     only(&[], &body.other, None)?;
     let asked = body.timeout.ok_or_else(|| ApiError::invalid("the body has no timeout"))?;
     // Here alone, E2B shortens a lifetime that is too long instead of refusing it.
-    let ttl = caller.timeout(Some(asked.min(caller.api.limits.max_sandbox_timeout_secs.into())), 0, 0)?;
+    let ttl = caller.timeout(
+        Some(asked.min(caller.api.settings.orchestrator.max_sandbox_timeout_secs.into())),
+        0,
+        0,
+    )?;
     match caller.try_submit(Command::SetTimeout { sandbox, ttl }).await {
         Err(EngineError::Refused(gone @ Refusal::Paused(_))) => Err(ApiError::not_found(gone)),
         result => result.map(|_| StatusCode::NO_CONTENT).map_err(ApiError::from),

@@ -1,5 +1,7 @@
 //! The HTTP API. A handler parses, submits a command and renders the answer.
 
+mod create;
+mod egress;
 mod error;
 mod events;
 mod input;
@@ -9,15 +11,18 @@ mod reference;
 mod render;
 mod server;
 mod snapshots;
+mod storage;
+mod templates;
 mod traffic;
 
 use std::sync::Arc;
 
+use aenv_statemachine::Machine;
 use axum::{
     Router,
     extract::State,
     middleware::from_extractor_with_state,
-    routing::{any, delete, get, post},
+    routing::{any, get, post},
 };
 use error::ApiError;
 use http::{Method, StatusCode, Uri};
@@ -26,46 +31,77 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    base::Readiness, config, engine::Handle, executor::Executor, history::History, secrets::Secrets,
+    base::Readiness, build::Builds, config::Settings, engine::Handle, executor::Executor, history::History,
+    home::Home, secrets::Secrets, storage::Storage,
 };
 
 /// E2B's routes for features that aenv lacks. A 404 would tell an SDK that its sandbox is gone.
-const UNSUPPORTED: [&str; 16] = [
+const UNSUPPORTED: [&str; 10] = [
     "/sandboxes/metrics",
     "/sandboxes/{id}/logs",
     "/sandboxes/{id}/metrics",
-    "/sandboxes/{id}/network",
     "/sandboxes/{id}/paused-retention",
     "/sandboxes/{id}/refreshes",
     "/secrets",
     "/secrets/{*rest}",
-    "/templates",
-    "/templates/{reference}/{*rest}",
     "/v2/sandboxes/{id}/logs",
-    "/v2/templates",
-    "/v2/templates/{*rest}",
-    "/v3/templates",
     "/volumes",
     "/volumes/{*rest}",
 ];
 
-pub(crate) struct Api {
+/// What a node has recovered, for the API to work with.
+pub(crate) struct Parts {
+    pub(crate) home: Home,
+    pub(crate) settings: Settings,
+    pub(crate) machine: Machine,
     pub(crate) engine: Handle,
     pub(crate) executor: Arc<Executor>,
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) builds: Builds,
+    pub(crate) secrets: Arc<Secrets>,
+    pub(crate) ready: watch::Receiver<Readiness>,
+}
+
+pub(crate) struct Api {
+    pub(crate) settings: Settings,
+    /// The size of a sandbox that is asked for none.
+    pub(crate) machine: Machine,
+    pub(crate) engine: Handle,
+    pub(crate) executor: Arc<Executor>,
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) builds: Builds,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) history: History,
     pub(crate) ready: watch::Receiver<Readiness>,
-    pub(crate) limits: config::Orchestrator,
     /// Cancelled when the node takes no more requests.
     pub(crate) closing: CancellationToken,
+}
+
+impl Api {
+    pub(crate) fn new(parts: Parts) -> Arc<Self> {
+        let Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready } = parts;
+        let (history, closing) = (History::new(&home), CancellationToken::new());
+        Arc::new(Self {
+            settings,
+            machine,
+            engine,
+            executor,
+            storage,
+            builds,
+            secrets,
+            history,
+            ready,
+            closing,
+        })
+    }
 }
 
 type Shared = State<Arc<Api>>;
 
 fn router(api: Arc<Api>) -> Router {
     let routes = Router::new()
-        .route("/sandboxes", post(lifecycle::create_v1).get(listing::running))
-        .route("/v2/sandboxes", post(lifecycle::create_v2).get(listing::page))
+        .route("/sandboxes", post(create::v1).get(listing::running))
+        .route("/v2/sandboxes", post(create::v2).get(listing::page))
         .route("/sandboxes/{id}", get(listing::detail).delete(lifecycle::kill))
         .route("/sandboxes/{id}/connect", post(lifecycle::connect))
         .route("/v2/sandboxes/{id}/connect", post(lifecycle::connect))
@@ -76,14 +112,17 @@ fn router(api: Arc<Api>) -> Router {
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/sandboxes/{id}/events", get(events::of_sandbox))
         .route("/snapshots", get(snapshots::list))
-        .route("/templates/{reference}", delete(snapshots::delete))
         .route("/aenv/sandboxes/{id}/fork", post(lifecycle::fork_any))
         .route("/aenv/sandboxes/{id}/rewind", post(snapshots::rewind))
-        .route("/aenv/events", get(events::stream));
+        .route("/aenv/events", get(events::stream))
+        .merge(egress::routes())
+        .merge(storage::routes())
+        .merge(templates::routes());
     UNSUPPORTED
         .into_iter()
         .fold(routes, |routes, path| routes.route(path, any(unsupported)))
         .route_layer(from_extractor_with_state::<input::Caller, _>(api.clone()))
+        .merge(templates::open_routes())
         .route("/health", get(health))
         .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {

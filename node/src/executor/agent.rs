@@ -5,7 +5,8 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_protocol::agent::{CONTROL_PORT, Init};
+use aenv_protocol::agent::{CONTROL_PORT, Init, Setup};
+use aenv_statemachine::Context;
 use bytes::Bytes;
 use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
@@ -18,6 +19,7 @@ use super::network::Network;
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
 const CLOCK_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(45);
 const LONGEST_ERROR: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -32,9 +34,47 @@ pub(crate) enum AgentError {
 
 /// Waits for the agent, for as long as the caller does, and gives it its identity.
 /// `init` is called only then, so that the time in it is fresh.
-pub(super) async fn initialise(network: &Network, init: impl FnOnce() -> Init) -> Result<(), AgentError> {
+pub(super) async fn initialise(
+    network: &Network,
+    init: impl FnOnce() -> Init,
+    setup: Setup,
+) -> Result<(), AgentError> {
+    #[derive(serde::Serialize)]
+    struct Body {
+        #[serde(flatten)]
+        init: Init,
+        #[serde(flatten)]
+        setup: Setup,
+    }
     let stream = connect(network).await?;
-    post(stream, "/init", serde_json::to_vec(&init()).expect("strings and numbers are JSON")).await
+    let body = serde_json::to_vec(&Body { init: init(), setup });
+    post(stream, "/init", body.expect("strings and numbers are JSON")).await
+}
+
+pub(super) fn setup(context: Option<&Context>) -> Setup {
+    let mut setup = Setup::default();
+    let Some(context) = context else { return setup };
+    (setup.user, setup.workdir) = (context.user.clone(), context.workdir.clone());
+    setup.drives.resize_with(context.drives.len(), Default::default);
+    for (told, drive) in setup.drives.iter_mut().zip(&context.drives) {
+        (told.mount_path, told.sub_path) = (drive.mount_path.clone(), drive.sub_path.clone());
+        told.read_only = drive.read_only;
+    }
+    setup
+}
+
+/// Has the guest write out what it has buffered. If it does not, its disk is as after a power cut.
+pub(super) async fn flush(network: &Network) {
+    let flush = async {
+        match post(connect(network).await?, "/sync", Vec::new()).await {
+            // An agent that lacks the route flushes when it is warmed.
+            Err(AgentError::Refused { status: StatusCode::NOT_FOUND, .. }) => warm(network).await,
+            result => result,
+        }
+    };
+    if !matches!(time::timeout(FLUSH_PATIENCE, flush).await, Ok(Ok(()))) {
+        tracing::warn!("a guest did not flush its disks, which are saved as they are");
+    }
 }
 
 /// Has the guest load what a first command needs, before it is captured as a template.

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_image::{Access, lazy::Lazy};
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
 use parking_lot::Mutex;
@@ -61,6 +62,9 @@ impl Frontends {
 pub(crate) struct Block {
     pub(super) frontends: Frontends,
     dir: PathBuf,
+    /// Reads layers in this process, through the daemon's cache.
+    pub(crate) lazy: Arc<Lazy>,
+    access: Access,
     spawn: SpawnDaemon,
     daemon: watch::Sender<Arc<Daemon>>,
 }
@@ -70,9 +74,15 @@ impl Block {
         dir: PathBuf,
         spawn: SpawnDaemon,
         frontends: Frontends,
+        access: Access,
     ) -> Result<Self, BlockError> {
-        let daemon = watch::Sender::new(Daemon::attach(&dir, spawn).await?);
-        Ok(Self { frontends, dir, spawn, daemon })
+        let daemon = watch::Sender::new(Daemon::attach(&dir, spawn, &access).await?);
+        Ok(Self { frontends, dir, lazy: Arc::new(Lazy::reading(access.clone())), access, spawn, daemon })
+    }
+
+    /// A daemon outlives upgrades, and that of the first release reads local layers only.
+    pub(crate) fn reads_remote_layers(&self) -> bool {
+        self.daemon().reads_remote_layers
     }
 
     pub(super) fn daemon(&self) -> Arc<Daemon> {
@@ -97,7 +107,7 @@ impl Block {
             tracing::error!("the block daemon is gone, with the disks of all running sandboxes");
             daemon.lost.cancel();
             let successor = loop {
-                match Daemon::attach(&self.dir, self.spawn).await {
+                match Daemon::attach(&self.dir, self.spawn, &self.access).await {
                     Ok(successor) => break successor,
                     Err(error) => tracing::error!(%error, "cannot replace the block daemon"),
                 }
@@ -116,6 +126,7 @@ impl Block {
 pub(super) struct Daemon {
     pub(super) client: Client,
     pub(super) lost: CancellationToken,
+    reads_remote_layers: bool,
     /// All VMs from one snapshot share its memory device, and so one page cache.
     users: Mutex<HashMap<String, BTreeSet<VmId>>>,
     /// Keeps the closing of a device from overtaking its next opening.
@@ -124,9 +135,11 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    async fn attach(dir: &Path, spawn: SpawnDaemon) -> Result<Arc<Self>, ClientError> {
+    async fn attach(dir: &Path, spawn: SpawnDaemon, access: &Access) -> Result<Arc<Self>, ClientError> {
+        let client = Client::attach(dir, spawn(dir)).await?;
         Ok(Arc::new(Self {
-            client: Client::attach(dir, spawn(dir)).await?,
+            reads_remote_layers: client.configure(access).await?,
+            client,
             lost: CancellationToken::new(),
             users: Mutex::default(),
             turns: std::array::from_fn(|_| tokio::sync::Mutex::new(())),

@@ -135,7 +135,11 @@ impl Executor {
     ) -> Result<Result<(), CaptureError>, Unfinished> {
         let marker = Marker { dir: &vm.dir, op: capture.op };
         let unmarked = Unfinished::at("note a capture's progress");
-        let mut result = match marker.stage().map_err(&unmarked)? {
+        let stage = marker.stage().map_err(&unmarked)?;
+        if capture.disk_only && stage.is_none() {
+            agent::flush(&vm.network).await;
+        }
+        let mut result = match stage {
             Some(Stage::Saved) => Ok(()),
             Some(Stage::Failed) => Err(CaptureError::FailedEarlier),
             Some(Stage::Unsound) => Err(CaptureError::Unsound),
@@ -181,7 +185,7 @@ impl Executor {
         let buffered: Vec<_> = buffered.map(|index| vm.dir.join(vmm::disk(index))).collect();
         let open = move || buffered.iter().map(File::open).collect::<io::Result<Vec<_>>>();
         let buffered = blocking(open).await.map_err(CaptureError::OpenDisk)?;
-        let saved = self.save_memory(vm, capture, full).await;
+        let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };
         blocking(move || buffered.iter().try_for_each(File::sync_data))
             .await
             .map_err(CaptureError::SyncDisk)?;
@@ -202,6 +206,7 @@ impl Executor {
             pid: vm.process.identity.pid,
             memory_bytes: u64::from(capture.base.machine.memory_mib) << 20,
             below: self.home.chain(capture.base.memory.as_ref().map_or(&[], |memory| &memory.layers)),
+            lazy: self.block.lazy.clone(),
             full,
         };
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
@@ -238,7 +243,8 @@ impl Executor {
             join_all(syncs).await.into_iter().collect::<io::Result<()>>()
         };
         let disks: Vec<_> = disk_layers(capture).chain(capture.loose.iter().copied()).collect();
-        let mut rest = self.home.chain(&[Part::Memory, Part::VmState].map(|part| capture.op.layer(part)));
+        let memory = [Part::Memory, Part::VmState].into_iter().filter(|_| !capture.disk_only);
+        let mut rest: Vec<_> = memory.map(|part| self.home.layer(capture.op.layer(part))).collect();
         rest.push(self.home.layers());
         let (disks, rest) = tokio::join!(sync_all(self.home.chain(&disks)), sync_all(rest));
         disks.map_err(CaptureError::SyncDisk).and(rest.map_err(CaptureError::Sync))

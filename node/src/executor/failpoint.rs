@@ -7,7 +7,7 @@ use rustix::process::{Signal, getpid, kill_process};
 static ARMED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("AENV_FAILPOINT").ok());
 
 /// Dies as by `kill -9` if `AENV_FAILPOINT` is `name`.
-pub(super) fn reached(name: &str) {
+pub(crate) fn reached(name: &str) {
     if ARMED.as_deref() == Some(name) {
         let _ = kill_process(getpid(), Signal::KILL);
     }

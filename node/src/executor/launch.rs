@@ -6,9 +6,10 @@
 use std::{fs, io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
 use aenv_protocol::agent::{Init, VERSION};
-use aenv_statemachine::{Command, Failure, FailureKind, Launch, VmmStamp};
+use aenv_statemachine::{Command, Failure, FailureKind, Launch, LayerId, VmId, VmmStamp};
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use futures_util::future::join_all;
+use sha2::{Digest, Sha256};
 
 use super::{
     Executor, Kind, Unfinished, Vm,
@@ -115,7 +116,7 @@ impl Executor {
                 Ok::<_, LaunchError>(kind.vmm().start(&plan, &|| starting.process.has_exited())?)
             })
             .await?;
-            Ok(agent::initialise(&vm.network, init).await?)
+            Ok(agent::initialise(&vm.network, init, agent::setup(launch.context.as_deref())).await?)
         };
         let result = tokio::select! {
             result = run => result,
@@ -173,10 +174,7 @@ impl Executor {
         let frontend =
             if plan.installed.kind == Kind::Firecracker { Frontend::Fuse } else { frontends.memory };
         let memory = DeviceSpec {
-            // The top layer fixes the whole chain, so VMs from one snapshot name the same device.
-            name: pages
-                .last()
-                .map_or(format!("{vm}.blank"), |top| format!("{top}.{frontend:?}").to_lowercase()),
+            name: memory_device(vm, pages, frontend),
             size: u64::from(image.machine.memory_mib) << 20,
             lowers: self.home.chain(pages),
             upper: None,
@@ -190,6 +188,14 @@ impl Executor {
         // Every call runs to its end, so that a clean-up cannot overtake one.
         join_all(opening).await.into_iter().collect()
     }
+}
+
+/// VMs from one snapshot name the same device. After a compaction two chains may end in the same
+/// layer, and each keeps only its own layers alive, so the name covers them all.
+fn memory_device(vm: VmId, pages: &[LayerId], frontend: Frontend) -> String {
+    let Some(top) = pages.last() else { return format!("{vm}.blank") };
+    let chain = pages.iter().fold(Sha256::new(), |hash, layer| hash.chain_update(layer.to_string()));
+    format!("{top}.{}.{frontend:?}", hex::encode(&chain.finalize()[..16])).to_lowercase()
 }
 
 fn spawn(plan: &Plan, network: &Network) -> io::Result<Process> {

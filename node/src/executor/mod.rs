@@ -8,10 +8,12 @@ mod agent;
 mod block;
 mod capture;
 mod ending;
-mod failpoint;
+pub(crate) mod failpoint;
+mod ingress;
 mod launch;
 mod network;
 mod process;
+mod rebase;
 mod vm;
 mod vmm;
 
@@ -77,9 +79,10 @@ impl Executor {
         boot: Boot,
         secrets: Arc<Secrets>,
         engine: Handle,
-    ) -> Self {
+        _network: &crate::config::Network,
+    ) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self {
+        Ok(Self {
             home,
             host,
             block,
@@ -88,7 +91,7 @@ impl Executor {
             engine,
             vms: Mutex::default(),
             launching: Semaphore::new(cores * 4),
-        }
+        })
     }
 
     pub(crate) fn vm(&self, id: VmId) -> Option<Arc<Vm>> {

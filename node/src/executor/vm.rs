@@ -108,7 +108,7 @@ pub(crate) struct Vm {
     pub(super) network: Network,
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
-    gone: CancellationToken,
+    pub(super) gone: CancellationToken,
 }
 
 impl Vm {
@@ -120,8 +120,8 @@ impl Vm {
         network: Network,
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
-        let (gone, route) = (CancellationToken::new(), network.clone());
-        let upstream = Upstream::new(move |port| route.clone().connect(port), gone.clone());
+        let gone = CancellationToken::new();
+        let upstream = super::ingress::upstream(network.clone(), gone.clone());
         let devices_lost = daemon.lost.child_token();
         Arc::new(Self { upstream, id, dir, manifest, process, network, daemon, devices_lost, gone })
     }

@@ -57,6 +57,8 @@ enum Cause {
     #[error(transparent)]
     Recover(#[from] RecoverError),
     #[error(transparent)]
+    Storage(#[from] crate::storage::StorageError),
+    #[error(transparent)]
     Adopt(#[from] Unfinished),
     #[error("another node is running in {}: stop it, or replace it with --takeover", .0.display())]
     AlreadyRunning(PathBuf),

@@ -21,13 +21,14 @@ use tokio::{
 
 use super::{Cause, Node, Running};
 use crate::{
-    api::Api,
+    api::{Api, Parts},
     base::{Builder, Recipe},
+    build::Builds,
     engine::{Engine, RecoverError},
     executor::{Block, Boot, Executor, Frontends, Host, blocking},
-    history::History,
     home::{Home, write_durably},
     secrets::{ApiKey, Secrets},
+    storage::Storage,
     takeover::{self, Door},
 };
 
@@ -62,7 +63,7 @@ impl Node {
             if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
                 write_durably(&boot.initramfs, &initramfs, 0o600).map_err(unwritable(&boot.initramfs))?;
             }
-            Ok(Block::attach(home.block(), self.block_daemon, frontends).await?)
+            Ok(Block::attach(home.block(), self.block_daemon, frontends, settings.access(&home)).await?)
         };
         let mut inherited = None;
         if self.takeover {
@@ -83,8 +84,18 @@ impl Node {
 
         let block = prepare().await?;
         let (driver, engine) = engine.into_driver();
-        let executor =
-            Arc::new(Executor::new(home.clone(), host, block, boot, secrets.clone(), engine.clone()));
+        let executor = Executor::new(
+            home.clone(),
+            host,
+            block,
+            boot,
+            secrets.clone(),
+            engine.clone(),
+            &settings.network,
+        );
+        let executor = Arc::new(executor.map_err(Cause::Runtime)?);
+        let storage = Storage::open(&home, settings, engine.clone(), executor.clone(), secrets.clone())?;
+        let builds = Builds::open(&home, settings).map_err(unwritable(&home.builds()))?;
         let adopted = executor.adopt().await?;
         let (effects, owed) = mpsc::unbounded_channel();
         tokio::spawn(executor.clone().run(owed));
@@ -98,9 +109,11 @@ impl Node {
         chores.spawn(executor.clone().supervise_block_daemon());
         let door = Door::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
-        let (history, limits) = (History::new(&home), settings.orchestrator.clone());
+        storage.spawn_chores(&mut chores);
+        let settings = settings.clone();
         let api =
-            Arc::new(Api { engine, executor, secrets, history, ready, limits, closing: Default::default() });
+            Api::new(Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready });
+        chores.spawn(crate::build::run(api.clone()));
         Ok(Running { api, listener, door, chores })
     }
 

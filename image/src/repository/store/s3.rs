@@ -54,7 +54,10 @@ impl S3 {
             .with_bucket_name(&bucket.name)
             .with_virtual_hosted_style_request(bucket.virtual_hosted)
             .with_allow_http(plain)
-            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), format!("{}s", timeout.as_secs()))
+            .with_config(
+                AmazonS3ConfigKey::Client(ClientConfigKey::Timeout),
+                format!("{}s", timeout.as_secs()),
+            )
             .with_retry(RetryConfig {
                 backoff: BackoffConfig { max_backoff: Duration::from_secs(1), ..Default::default() },
                 max_retries: 4,
@@ -71,7 +74,8 @@ impl S3 {
             (true, false) => builder.clone().build().or_else(|_| without_certificates()),
             (false, _) => builder.clone().build(),
         };
-        let client = client.map_err(|error| wrong(&format!("{error} (HTTPS needs the host's CA certificates)")))?;
+        let client =
+            client.map_err(|error| wrong(&format!("{error} (HTTPS needs the host's CA certificates)")))?;
         Ok(Self { client, prefix, uploads: Uploads::default() })
     }
 
@@ -112,7 +116,11 @@ impl S3 {
         let objects: Vec<_> = self.client.list(Some(&directory)).try_collect().await?;
         let entries = objects.into_iter().filter_map(|object| {
             let name = object.location.as_ref().strip_prefix(&prefix)?.to_owned();
-            Some(Entry { name, size: object.size, stamp: format!("{:?} {}", object.e_tag, object.last_modified) })
+            Some(Entry {
+                name,
+                size: object.size,
+                stamp: format!("{:?} {}", object.e_tag, object.last_modified),
+            })
         });
         Ok(entries.collect())
     }
@@ -150,7 +158,10 @@ fn check(bucket: &Bucket) -> Result<(), String> {
 fn endpoint(text: &str, bucket: &Bucket) -> Result<String, &'static str> {
     let url = Url::parse(&if text.contains("://") { text.into() } else { format!("https://{text}") });
     let is_bare = |url: &Url| {
-        url.username().is_empty() && url.password().is_none() && url.query().is_none() && url.fragment().is_none()
+        url.username().is_empty()
+            && url.password().is_none()
+            && url.query().is_none()
+            && url.fragment().is_none()
     };
     let mut url = (url.ok())
         .filter(|url| matches!(url.scheme(), "http" | "https") && is_bare(url))

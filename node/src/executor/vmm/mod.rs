@@ -14,9 +14,11 @@ use std::{
     io,
     path::{Path, PathBuf},
     process::Command,
+    sync::Arc,
     time::Duration,
 };
 
+use aenv_image::lazy::Lazy;
 use aenv_statemachine::Machine;
 pub(crate) use host::{Host, HostError, Installed};
 use serde::{Deserialize, Serialize};
@@ -90,6 +92,7 @@ pub(super) struct Save {
     pub(super) memory_bytes: u64,
     /// The layers that the saved pages will lie on.
     pub(super) below: Vec<PathBuf>,
+    pub(super) lazy: Arc<Lazy>,
     /// Whether the VMM's own record of changed pages cannot be trusted.
     pub(super) full: bool,
 }

@@ -12,7 +12,7 @@ use std::{
     path::Path,
 };
 
-use aenv_overlaybd::{LayerWriter, Stack};
+use aenv_overlaybd::LayerWriter;
 
 use super::{MEMORY, SAVED_MEMORY, Save, VmmError};
 
@@ -27,7 +27,7 @@ pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
         mapping(save.pid, &save.dir.join(MEMORY), save.memory_bytes).map_err(VmmError::ReadMemory)?;
     let runs = written_runs(save.pid, address, save.memory_bytes).map_err(VmmError::ReadMemory)?;
     let memory = File::open(format!("/proc/{}/mem", save.pid)).map_err(VmmError::ReadMemory)?;
-    let below = Stack::open(&save.below)?;
+    let below = save.lazy.stack(&save.below)?;
     let mut layer = LayerWriter::create(save.dir.join(SAVED_MEMORY), save.memory_bytes)?;
     let (mut now, mut then) = (Vec::new(), Vec::new());
     for run in runs {

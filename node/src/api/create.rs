@@ -1,0 +1,123 @@
+//! Creating a sandbox from a template, and the options that every create has.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use aenv_protocol::rest::{self, NewSandbox, Other};
+use aenv_statemachine::{Command, Machine, OnTimeout, Refusal, Seconds, SnapshotId, Source, Spec};
+use serde_json::Value;
+
+use super::{
+    ApiError, egress,
+    input::{Body, Caller, refuse_others},
+    lifecycle::{Answered, SHORT_TIMEOUT, USUAL_TIMEOUT, happens_anyway, running},
+    reference::{Reference, resolve},
+    storage::locate,
+};
+use crate::{
+    base,
+    engine::EngineError,
+    secrets::{Environment, new_id},
+};
+
+const LARGEST_METADATA: usize = 64 << 10;
+const LARGEST_ENVIRONMENT: usize = 128 << 10;
+/// How long a create waits for the first build of `base`. The SDKs give up after a minute.
+const BASE_PATIENCE: Duration = Duration::from_secs(45);
+
+pub(super) async fn v1(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
+    let ttl = caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?;
+    create(&caller, &body, ttl, body.secure.unwrap_or(false)).await
+}
+
+pub(super) async fn v2(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
+    if body.secure == Some(false) {
+        return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
+    }
+    create(&caller, &body, caller.timeout(body.timeout, USUAL_TIMEOUT, 1)?, true).await
+}
+
+async fn create(caller: &Caller, body: &NewSandbox, ttl: Seconds, secure: bool) -> Answered<rest::Sandbox> {
+    let api = &caller.api;
+    let key = caller.idempotency(body)?;
+    let name = body.template_id.parse::<Reference>().ok().and_then(|it| it.name());
+    if name.is_some_and(|it| it.name == base::NAME) {
+        let mut ready = api.ready.clone();
+        let _ = tokio::time::timeout(BASE_PATIENCE, ready.wait_for(Result::is_ok)).await;
+        api.ready.borrow().clone().map_err(ApiError::not_ready)?;
+    }
+    loop {
+        // A repeated request gets its first answer, even if its template has since been deleted.
+        let (template, spec) = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
+            (SnapshotId::from(0), Spec::default())
+        } else {
+            let reference = locate(api, &body.template_id).await?;
+            let state = api.engine.state();
+            let template = resolve(&state, &reference)?;
+            let env = api.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
+            (template.id, spec(caller, body, Given { ttl, secure, machine: template.image.machine, env })?)
+        };
+        let (source, key) = (Source::Snapshot(template), key.clone());
+        let create = Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key };
+        match caller.try_submit(create).await {
+            // The name has just moved to a newer snapshot, or is gone. The state now says which.
+            Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}
+            outcome => return running(caller, outcome?),
+        }
+    }
+}
+
+/// What the route, and the template or image, have settled.
+pub(super) struct Given {
+    pub(super) ttl: Seconds,
+    pub(super) secure: bool,
+    pub(super) machine: Machine,
+    /// The variables that the body's are laid over.
+    pub(super) env: Environment,
+}
+
+/// Checks every option in the body but `templateID`, `timeout` and `secure`.
+pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<Spec, ApiError> {
+    let Given { ttl: _, secure, machine, mut env } = given;
+    let mut other = body.other.clone();
+    let mut spec = Spec::default();
+    spec.secure = secure;
+    spec.offline = other.get("allow_internet_access") == Some(&Value::Bool(false));
+    let mut network = match other.remove("network") {
+        None | Some(Value::Null) => Other::new(),
+        Some(Value::Object(fields)) => fields.into_iter().collect(),
+        Some(_) => return Err(ApiError::invalid("network must be an object")),
+    };
+    spec.egress = egress::take(&mut network, spec.offline)?;
+    refuse_others(&network, |_, _| false)?;
+    refuse_others(&other, |name, value| happens_anyway(name, value, Some(machine)))?;
+
+    spec.metadata = body.metadata.clone().unwrap_or_default();
+    at_most("metadata", &spec.metadata, LARGEST_METADATA)?;
+    let auto_pause = body.auto_pause.unwrap_or(caller.api.settings.orchestrator.default_auto_pause);
+    spec.on_timeout = if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
+    env.extend(body.env_vars.clone().unwrap_or_default());
+    check_environment(&env)?;
+    spec.env = caller.api.secrets.seal(&env);
+    Ok(spec)
+}
+
+fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result<(), ApiError> {
+    // Each pair costs a little even when it is empty.
+    if pairs.iter().map(|(key, value)| key.len() + value.len() + 16).sum::<usize>() > limit {
+        return Err(ApiError::invalid(format!("{what} is larger than {} KiB", limit >> 10)));
+    }
+    Ok(())
+}
+
+pub(super) fn check_environment(env: &BTreeMap<String, String>) -> Result<(), ApiError> {
+    at_most("envVars", env, LARGEST_ENVIRONMENT)?;
+    match env
+        .iter()
+        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+    {
+        Some((name, _)) => {
+            Err(ApiError::invalid(format!("the variable {name:?} has an empty name, an = in it, or a NUL")))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,215 @@
+//! Settings for images, the caches and the snapshot repository, under AgentENV's names.
+
+use std::{env, fmt, path::PathBuf};
+
+use aenv_image::{Access, Bucket, RepositorySettings};
+use serde::Deserialize;
+
+const GB: f64 = (1u64 << 30) as f64;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Image {
+    resolver: Resolver,
+    cache: Cache,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Resolver {
+    search_registries: Vec<String>,
+    allowed_registries: Option<Vec<String>>,
+    insecure_registries: Vec<String>,
+    try_referrers_overlaybd_prefixes: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Cache {
+    capacity_gb: Gigabytes,
+    remote_blocks: RemoteBlocks,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RemoteBlocks {
+    max_size_gb: Gigabytes,
+}
+
+/// Read as GiB, with fractions. Held as bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "f64")]
+struct Gigabytes(u64);
+
+impl Default for Gigabytes {
+    fn default() -> Self {
+        Self(100 << 30)
+    }
+}
+
+impl TryFrom<f64> for Gigabytes {
+    type Error = &'static str;
+
+    #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]
+    fn try_from(gb: f64) -> Result<Self, Self::Error> {
+        let fits = (0.0..=1e6).contains(&gb);
+        fits.then_some(Self((gb * GB) as u64)).ok_or("a size in GB must be from 0 to 1000000")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Ublk {
+    overlaybd: Overlaybd,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Overlaybd {
+    download_enable: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Snapshot {
+    repository_backend: Kind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    #[default]
+    PosixFs,
+    #[serde(alias = "s3")]
+    Oss,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Backend {
+    pub(super) posix_fs: PosixFs,
+    oss: Oss,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PosixFs {
+    pub(super) snapshot_store: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Oss {
+    endpoint: Option<String>,
+    bucket: String,
+    region: Option<String>,
+    prefix: String,
+    access_key_id: Option<String>,
+    access_key_secret: Option<Secret>,
+    security_token: Option<Secret>,
+    addressing_style: Addressing,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+struct Secret(String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[secret]")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Addressing {
+    #[default]
+    Path,
+    Virtual,
+}
+
+impl super::Settings {
+    pub(super) fn check_storage(&self) -> Result<(), String> {
+        let oss = &self.backend.oss;
+        let problem = match self.snapshot.repository_backend {
+            Kind::Oss if oss.bucket.is_empty() => {
+                "repository_backend is \"oss\", and backend.oss has no bucket"
+            }
+            Kind::Oss if oss.access_key_id.is_some() != oss.access_key_secret.is_some() => {
+                "backend.oss needs both access_key_id and access_key_secret, or neither"
+            }
+            _ => return Ok(()),
+        };
+        Err(problem.into())
+    }
+
+    /// How much disk the layers that can be fetched again may take.
+    pub(crate) fn cache_capacity(&self) -> u64 {
+        self.image.cache.capacity_gb.0
+    }
+
+    /// Whether the repository was chosen, so that other nodes may be using it too.
+    pub(crate) fn shares_repository(&self) -> bool {
+        self.snapshot.repository_backend == Kind::Oss || self.backend.posix_fs.snapshot_store.is_some()
+    }
+
+    pub(crate) fn access(&self, home: &crate::home::Home) -> Access {
+        let mut access = Access::default();
+        let (resolver, registries) = (self.image.resolver.clone(), &mut access.registries);
+        registries.docker_config = docker_config();
+        registries.search = resolver.search_registries;
+        registries.allowed = resolver.allowed_registries;
+        registries.insecure = resolver.insecure_registries;
+        registries.referrer_prefixes = resolver.try_referrers_overlaybd_prefixes;
+        access.repository = match self.snapshot.repository_backend {
+            Kind::Oss => RepositorySettings::S3(Box::new(self.backend.oss.clone().into())),
+            Kind::PosixFs => {
+                let store = self.backend.posix_fs.snapshot_store.clone();
+                RepositorySettings::Posix(store.unwrap_or_else(|| home.snapshot_store()))
+            }
+        };
+        access.cache_dir = home.block_cache();
+        access.cache_bytes = self.image.cache.remote_blocks.max_size_gb.0;
+        access.background_fill = self.ublk.overlaybd.download_enable.unwrap_or(true);
+        access
+    }
+}
+
+fn docker_config() -> Option<PathBuf> {
+    let chosen = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let dir = chosen.or_else(|| Some(env::home_dir()?.join(".docker")))?;
+    std::path::absolute(dir.join("config.json")).ok()
+}
+
+impl From<Oss> for Bucket {
+    fn from(oss: Oss) -> Self {
+        let mut bucket = Self::default();
+        (bucket.endpoint, bucket.name, bucket.region) = (oss.endpoint, oss.bucket, oss.region);
+        (bucket.prefix, bucket.access_key_id) = (oss.prefix, oss.access_key_id);
+        bucket.access_key_secret = oss.access_key_secret.map(|secret| secret.0);
+        bucket.security_token = oss.security_token.map(|secret| secret.0);
+        bucket.virtual_hosted = oss.addressing_style == Addressing::Virtual;
+        bucket
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::parse;
+
+    #[test]
+    fn cache_size_may_be_whole_or_a_fraction_but_not_negative() {
+        let capacity =
+            |gb| parse(&format!("[image.cache]\ncapacity_gb = {gb}")).map(|it| it.cache_capacity());
+        assert_eq!((capacity("2"), capacity("0.25")), (Ok(2 << 30), Ok(1 << 28)));
+        assert!(["-1", "nan", "inf"].into_iter().all(|gb| capacity(gb).unwrap_err().contains("from 0 to")));
+    }
+
+    #[test]
+    fn bucket_is_required_and_its_secret_is_never_printed() {
+        let head = "[snapshot]\nrepository_backend = \"oss\"\n[backend.oss]\n";
+        assert!(parse(head).unwrap_err().contains("no bucket"));
+        let keys = "bucket = \"b\"\naccess_key_id = \"id\"\naccess_key_secret = \"hunter2\"";
+        assert!(!format!("{:?}", parse(&format!("{head}{keys}")).unwrap()).contains("hunter2"));
+        assert!(!parse(&format!("{head}{keys} oops")).unwrap_err().contains("hunter2"));
+    }
+}
