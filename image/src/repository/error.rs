@@ -1,6 +1,8 @@
-//! Why a call to the repository failed.
+//! Why a call to the repository failed, and how failures pass through concurrent work.
 
 use std::{io, path::PathBuf};
+
+use futures_util::{StreamExt, stream::FuturesOrdered};
 
 /// Why a call to the repository failed. An `object` is a path below the repository's root.
 #[derive(Debug, thiserror::Error)]
@@ -62,4 +64,23 @@ pub(super) async fn joined<T>(task: tokio::task::JoinHandle<T>) -> Result<T> {
         Ok(panic) => std::panic::resume_unwind(panic),
         Err(_) => RepositoryError::Stopping,
     })
+}
+
+/// Runs `calls`, `at_once` at a time, and returns their results in order.
+///
+/// After a failure it starts no more, but lets those under way end: one that was dropped could not
+/// abort its upload, and might still write after its caller had gone on.
+pub(super) async fn each<T>(at_once: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    let (mut calls, mut running) = (calls.into_iter(), FuturesOrdered::new());
+    let (mut results, mut failure) = (Vec::new(), None);
+    loop {
+        if failure.is_none() {
+            running.extend(calls.by_ref().take(at_once - running.len()));
+        }
+        match running.next().await {
+            Some(Ok(result)) => results.push(result),
+            Some(Err(error)) => failure = failure.or(Some(error)),
+            None => return failure.map_or(Ok(results), Err),
+        }
+    }
 }

@@ -1,0 +1,32 @@
+//! A bounded memory of things that can be worked out again.
+
+use std::{collections::HashMap, hash::Hash};
+
+use parking_lot::Mutex;
+
+/// It forgets everything when it is full: what is in use comes back with the next call.
+pub(super) struct Memo<K, V> {
+    capacity: u64,
+    /// The entries, and their weight.
+    state: Mutex<(HashMap<K, V>, u64)>,
+}
+
+impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+    pub(super) fn new(capacity: u64) -> Self {
+        Self { capacity, state: Mutex::default() }
+    }
+
+    pub(super) fn get(&self, key: &K) -> Option<V> {
+        self.state.lock().0.get(key).cloned()
+    }
+
+    pub(super) fn insert(&self, key: K, value: V, weight: u64) {
+        let mut state = self.state.lock();
+        if state.1 + weight > self.capacity {
+            *state = Default::default();
+        }
+        if state.0.insert(key, value).is_none() {
+            state.1 += weight;
+        }
+    }
+}
