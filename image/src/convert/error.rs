@@ -1,17 +1,63 @@
 //! Why a layer could not be converted.
 
+use std::io;
+use std::path::PathBuf;
+
+pub(super) type Result<T> = std::result::Result<T, ConvertError>;
+
+/// How much of a name a message repeats.
+const QUOTED_BYTES: usize = 300;
+
 /// Why a layer could not be converted.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)] // The messages describe the fields.
 pub enum ConvertError {
-    /// The archive is malformed or over a limit.
     #[error("the layer's archive is unusable: {0}")]
     Archive(String),
+    #[error("cannot unpack {path} from the layer's archive: {problem}")]
+    Entry { path: String, problem: String },
+    #[error("cannot read the layer's archive: {0}")]
+    Read(io::Error),
+    #[error("cannot build on the converted layers beneath: {0}; convert them again")]
+    Parent(String),
+    #[error(transparent)]
+    Layer(#[from] aenv_overlaybd::Error),
+    #[error("cannot write {path}: {cause}")]
+    Output { path: PathBuf, cause: io::Error },
 }
 
 impl ConvertError {
-    /// Whether the archive is at fault, so that trying again cannot help.
+    /// Whether the archive is at fault, so that trying again cannot help. That includes a reader
+    /// that fails with `InvalidData`, `InvalidInput` or `UnexpectedEof`, as decompressors do.
     pub fn is_bad_input(&self) -> bool {
-        matches!(self, Self::Archive(_))
+        use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
+        match self {
+            Self::Archive(_) | Self::Entry { .. } => true,
+            Self::Read(cause) => matches!(cause.kind(), InvalidData | InvalidInput | UnexpectedEof),
+            Self::Parent(_) | Self::Layer(_) | Self::Output { .. } => false,
+        }
     }
+
+    /// Names the entry that a refusal is about.
+    pub(super) fn at(self, path: &[u8]) -> Self {
+        match self {
+            Self::Archive(problem) => Self::Entry { path: quoted(path), problem },
+            other => other,
+        }
+    }
+}
+
+pub(super) fn refused(problem: impl Into<String>) -> ConvertError {
+    ConvertError::Archive(problem.into())
+}
+
+pub(super) fn damaged(problem: impl Into<String>) -> ConvertError {
+    ConvertError::Parent(problem.into())
+}
+
+/// A name from an archive, made safe for a terminal.
+pub(super) fn quoted(name: &[u8]) -> String {
+    let more = if name.len() > QUOTED_BYTES { "..." } else { "" };
+    format!("{:?}{more}", String::from_utf8_lossy(&name[..name.len().min(QUOTED_BYTES)]))
 }
