@@ -76,9 +76,11 @@ fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
 
 async fn warm(agent: Arc<Agent>) -> Response {
     // An image without a shell is a valid template, with nothing to warm.
-    if let Err(error) = process::rehearse(agent).await {
+    if let Err(error) = process::rehearse(agent.clone()).await {
         eprintln!("aenv-guest: not warmed: {error}");
     }
+    // The commands that built a template are not those of its sandboxes.
+    agent.history.forget_finished();
     sync().await
 }
 

@@ -12,7 +12,7 @@ use crate::identity::Identity;
 use crate::rpc::{client_stream, server_stream, unary};
 use crate::server::Agent;
 use crate::web::{self, HttpError, Request, Response};
-use crate::{files, filesystem, process};
+use crate::{files, filesystem, history, process};
 
 pub(crate) const TOKEN_HEADER: &str = "x-access-token";
 
@@ -42,6 +42,11 @@ async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpE
     match route {
         ("GET", "/envs") => Ok(web::json(StatusCode::OK, &identity.env)),
         ("GET", "/metrics") => agent.meter.for_envd(),
+        ("GET", "/aenv/commands") => Ok(history::list(&agent.history)),
+        ("GET", path) if let Some(name) = path.strip_prefix("/aenv/commands/") => {
+            history::read(&agent.history, name, request.uri().query().unwrap_or_default()).await
+        }
+        ("POST", "/files/compose") => files::compose(agent, request).await,
         ("POST", _) => call(agent, request).await,
         _ => Err(HttpError::no_route(&request)),
     }

@@ -15,6 +15,7 @@ mod disks;
 mod envd;
 mod files;
 mod filesystem;
+mod history;
 mod identity;
 mod init;
 mod metrics;

@@ -20,6 +20,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::accounts::{AccountFiles, Accounts, User};
 use crate::filesystem::Watchers;
+use crate::history::History;
 use crate::identity::IdentityCell;
 use crate::metrics::Meter;
 use crate::process::Processes;
@@ -39,6 +40,7 @@ pub(crate) struct Agent {
     pub(crate) meter: Meter,
     pub(crate) accounts: AccountFiles,
     pub(crate) processes: Processes,
+    pub(crate) history: History,
     pub(crate) watchers: Watchers,
     /// Present in a guest. Elsewhere, the clock and the generator are not ours to set.
     pub(crate) generator: Option<Generator>,
@@ -79,6 +81,7 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
             meter: Meter::default(),
             accounts: AccountFiles::new(settings.accounts.clone()),
             processes: Processes::new(&settings),
+            history: History::default(),
             watchers: Watchers::default(),
             generator: generator.context("cannot open /dev/urandom")?,
             settings,

@@ -1,5 +1,6 @@
 //! `/files`: file contents in and out, of any size, in bounded memory.
 
+mod compose;
 mod download;
 mod multipart;
 mod query;
@@ -16,6 +17,7 @@ use crate::web::{self, HttpError, Request, Response};
 
 /// How much of a file is in memory at a time.
 const CHUNK_LEN: usize = 256 << 10;
+const MAX_COMPOSITION_LEN: usize = 4 << 20;
 
 pub(crate) async fn get(
     agent: Arc<Agent>,
@@ -43,4 +45,9 @@ pub(crate) async fn post(
         Ok(web::json(StatusCode::OK, &written))
     })
     .await
+}
+
+pub(crate) async fn compose(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+    let body = request.into_body().collect(MAX_COMPOSITION_LEN).await?;
+    blocking(move || Ok(web::json(StatusCode::OK, &compose::compose(&agent, &body)?))).await
 }

@@ -21,7 +21,7 @@ use crate::filesystem::{create_parents, failure};
 use crate::web::{self, HttpError, Request, RequestBody};
 
 /// Bounds the reply, which names every file.
-const MAX_FILES: usize = 100_000;
+pub(super) const MAX_FILES: usize = 100_000;
 
 #[derive(Serialize)]
 pub(super) struct Written {
@@ -30,6 +30,13 @@ pub(super) struct Written {
     r#type: &'static str,
     #[serde(skip_serializing_if = "Metadata::is_empty")]
     metadata: Metadata,
+}
+
+impl Written {
+    pub(super) fn new(path: &Path, metadata: Metadata) -> Self {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+        Self { name, path: path.to_string_lossy().into(), r#type: "file", metadata }
+    }
 }
 
 pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Result<Vec<Written>, HttpError> {
@@ -102,13 +109,7 @@ fn store(
     user: &User,
     metadata: &Metadata,
 ) -> Result<Written, HttpError> {
-    let unwritable = |error: io::Error| match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => HttpError::new(
-            StatusCode::INSUFFICIENT_STORAGE,
-            format!("not enough disk space for {}", path.display()),
-        ),
-        _ => failure("write", path, &error).into(),
-    };
+    let unwritable = |error| unwritable(path, &error);
     // Content that is wrong from its first byte leaves the old file alone.
     content.fill_buf().map_err(unreadable)?;
     let mut file = create(path, user).map_err(unwritable)?;
@@ -118,16 +119,21 @@ fn store(
         let len = piece.len();
         content.consume(len);
     }
-    Ok(Written {
-        name: path.file_name().unwrap_or_default().to_string_lossy().into(),
-        path: path.to_string_lossy().into(),
-        r#type: "file",
-        metadata: metadata.clone(),
-    })
+    Ok(Written::new(path, metadata.clone()))
+}
+
+pub(super) fn unwritable(path: &Path, error: &io::Error) -> HttpError {
+    match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => HttpError::new(
+            StatusCode::INSUFFICIENT_STORAGE,
+            format!("not enough disk space for {}", path.display()),
+        ),
+        _ => failure("write", path, error).into(),
+    }
 }
 
 /// Truncates in place, so links, modes and open descriptors survive.
-fn create(path: &Path, user: &User) -> io::Result<File> {
+pub(super) fn create(path: &Path, user: &User) -> io::Result<File> {
     let irregular = || io::Error::new(ErrorKind::InvalidInput, "it is not a regular file");
     create_parents(path, user)?;
     let file = OpenOptions::new()

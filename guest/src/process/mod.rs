@@ -38,6 +38,7 @@ use crate::settings::Settings;
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
 /// Ends a rehearsal that a login script holds up.
 const REHEARSAL_LIMIT: Duration = Duration::from_secs(30);
+const MAX_TAG_LEN: usize = 4096;
 
 pub(crate) struct Processes {
     /// Oldest first.
@@ -104,6 +105,9 @@ fn is_remembered(process: &Process) -> bool {
 pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<StartResponse>, Error> {
     // All in one closure, so that a client who hangs up cannot leave a process unsupervised.
     blocking(move || {
+        if request.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG_LEN) {
+            return Err(invalid(format!("a tag has at most {MAX_TAG_LEN} bytes")));
+        }
         let processes = &call.agent.processes;
         let oom_mark = processes.oom.mark();
         let (process, sources) = launch::launch(&call, request)?;
@@ -111,7 +115,8 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
         let listener = process.output.listen();
         let pid = process.info.pid;
         processes.insert(process.clone());
-        tokio::spawn(supervisor::supervise(call.agent, process, sources, call.deadline, oom_mark));
+        let id = call.agent.history.begin(&process.info);
+        tokio::spawn(supervisor::supervise(call.agent, id, process, sources, call.deadline, oom_mark));
         Ok(events(pid, listener, |event| StartResponse { event }))
     })
     .await

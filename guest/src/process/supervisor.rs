@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::child::{Channel, Process};
 use super::oom::Mark;
+use crate::history::CommandId;
 use crate::server::Agent;
 
 /// The capacity of a pipe, unless its user has enlarged it.
@@ -87,11 +88,16 @@ async fn read_any(sources: &mut Vec<Source>) -> Option<Output> {
 
 pub(super) async fn supervise(
     agent: Arc<Agent>,
+    id: CommandId,
     process: Arc<Process>,
     mut sources: Vec<Source>,
     mut deadline: Option<Instant>,
     oom_mark: Mark,
 ) {
+    let publish = |chunk: &Output| {
+        agent.history.append(id, chunk);
+        process.output.publish(chunk);
+    };
     let mut exit = pin!(process.reap());
     let mut status = None;
     let mut await_eof = !process.has_terminal;
@@ -115,14 +121,14 @@ pub(super) async fn supervise(
                 }
             }
             chunk = read, if reading => if let Some(chunk) = chunk {
-                process.output.publish(&chunk);
+                publish(&chunk);
             },
         }
     };
     for source in &sources {
         for _ in 0..FINAL_READS {
             let Poll::Ready(Some(chunk)) = source.read_now() else { break };
-            process.output.publish(&chunk);
+            publish(&chunk);
         }
     }
 
@@ -133,6 +139,7 @@ pub(super) async fn supervise(
         end.error = Some(format!("{}: the sandbox ran out of memory", end.status));
     }
     process.release_input();
+    agent.history.finish(id, end.clone());
     process.output.finish(end);
 
     // Closing a terminal hangs up on what is left. Pipes stay open, so that a daemon which

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use aenv_protocol::agent::{Init, VERSION};
+use aenv_protocol::agent::{Init, Metrics, VERSION};
 use aenv_protocol::connect::{Code, Codec};
 use aenv_protocol::envd::process::StartResponse;
 use bytes::Bytes;
@@ -32,13 +32,20 @@ async fn everything_but_health_needs_the_token() {
     let server = Server::start(Codec::Json).await;
     for client in [server.envd.without("x-access-token"), server.envd.with("x-access-token", "to")] {
         assert_eq!(client.get("/health").await.status(), 204);
-        for (method, path) in
-            [("GET", "/envs"), ("GET", "/files?path=a"), ("POST", "/files?path=a"), ("POST", LIST)]
-        {
+        for (method, path) in [
+            ("GET", "/envs"),
+            ("GET", "/files?path=a"),
+            ("POST", "/files?path=a"),
+            ("POST", LIST),
+            ("POST", "/files/compose"),
+            ("GET", "/metrics"),
+            ("GET", "/aenv/commands"),
+            ("GET", "/aenv/commands/1"),
+        ] {
             assert_eq!(json(&client.fetch(method, path, "").await)["code"], 401);
         }
     }
-    for private in ["/init", "/warm"] {
+    for private in ["/init", "/warm", "/sync", "/tunnel/80"] {
         assert_eq!(server.envd.post(private, "").await.status(), 404);
     }
     assert_eq!(server.init(&init("open", None)).await, 204);
@@ -139,4 +146,16 @@ async fn a_malformed_call_is_refused_by_its_cause() {
         let mut replies = server.envd.stream_body::<StartResponse>("/process.Process/Start", body).await;
         assert_eq!(replies.next().await.unwrap_err().code, code);
     }
+}
+
+#[tokio::test]
+async fn both_ports_report_the_machines_metrics() {
+    let server = Server::start(Codec::Json).await;
+    let metrics: Metrics = serde_json::from_slice(server.control.get("/metrics").await.body()).unwrap();
+    let system = rustix::system::sysinfo();
+    assert_eq!(metrics.mem_total, system.totalram * u64::from(system.mem_unit));
+    assert!(metrics.cpu_count as usize >= std::thread::available_parallelism().unwrap().get());
+    assert!((1..metrics.mem_total).contains(&metrics.mem_used), "{metrics:?}");
+    assert!((1..=metrics.disk_total).contains(&metrics.disk_used), "{metrics:?}");
+    assert_eq!(json(&server.envd.get("/metrics").await)["mem_total_mib"], metrics.mem_total >> 20);
 }

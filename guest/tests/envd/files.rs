@@ -212,3 +212,29 @@ async fn a_large_file_passes_each_way_in_bounded_memory() {
     assert_eq!(len, 96 << 20);
     assert!(server.peak_memory_mib() < 40, "{} MiB", server.peak_memory_mib());
 }
+
+#[tokio::test]
+async fn parts_are_composed_in_order_and_removed_only_on_success() {
+    let server = Server::start(Codec::Json).await;
+    for part in ["a", "b"] {
+        fs::write(server.home(part), part).unwrap();
+    }
+    let compose = async |sources: &[&str], destination| {
+        let request = json!({"source_paths": sources, "destination": destination});
+        json(&server.envd.post("/files/compose", request.to_string()).await)
+    };
+    assert_eq!(compose(&["a", "missing"], "b").await["code"], 404);
+    for sources in [&[][..], &["a", "."], &["a", "./b"]] {
+        assert_eq!(compose(sources, "b").await["code"], 400);
+    }
+    let whole = server.home("new/whole");
+    assert_eq!(
+        compose(&["b", "a", "b"], "new/whole").await,
+        json!({"name": "whole", "path": whole, "type": "file"})
+    );
+    assert_eq!(
+        (fs::read_to_string(&whole).unwrap(), whole.metadata().unwrap().uid()),
+        ("bab".into(), USER_ID)
+    );
+    assert!(!server.home("a").exists() && !server.home("b").exists());
+}

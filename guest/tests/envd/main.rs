@@ -22,10 +22,14 @@ macro_rules! in_both_codecs {
 mod client;
 mod command;
 mod control;
+mod drives;
 mod files;
 mod filesystem;
+mod history;
 mod input;
 mod output;
 mod process;
 mod server;
+mod setup;
+mod tunnel;
 mod watch;

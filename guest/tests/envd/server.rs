@@ -11,7 +11,7 @@ use aenv_protocol::agent::{Init, VERSION};
 use aenv_protocol::connect::Codec;
 use tempfile::TempDir;
 
-use crate::client::Client;
+use crate::client::{Client, json};
 
 pub(crate) const TOKEN: &str = "tok";
 pub(crate) const USER_ID: u32 = 41_000;
@@ -77,6 +77,17 @@ impl Server {
         self.control.post("/init", serde_json::to_vec(init).unwrap()).await.status().as_u16()
     }
 
+    /// An init with these fields added or replaced. A failure is its status and message.
+    pub(crate) async fn set_up(&self, fields: serde_json::Value) -> Result<(), (u16, String)> {
+        let mut request = serde_json::json!(init("first", Some(TOKEN)));
+        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        let reply = self.control.post("/init", request.to_string()).await;
+        match reply.status().as_u16() {
+            204 => Ok(()),
+            status => Err((status, json(&reply)["message"].as_str().unwrap().into())),
+        }
+    }
+
     pub(crate) fn restart(&mut self) {
         self.stop();
         (self.child, self.envd.address, self.control.address) = spawn(&self.directory, &self.options);
@@ -106,7 +117,11 @@ impl Drop for Server {
 }
 
 fn spawn(directory: &TempDir, options: &[&str]) -> (Child, SocketAddr, SocketAddr) {
-    let mut child = Command::new(env!("CARGO_BIN_EXE_aenv-guest"))
+    // An agent that mounts drives keeps them to itself.
+    let wrapper: &[&str] = if options.contains(&"--devices") { &["unshare", "--mount"] } else { &[] };
+    let mut words = wrapper.iter().chain(&[env!("CARGO_BIN_EXE_aenv-guest")]);
+    let mut child = Command::new(words.next().unwrap())
+        .args(words)
         .args(["local", "--envd-port", "0", "--control-port", "0"])
         .args(["--accounts", ".", "--identity", "identity.json", "--kernel-log", "kmsg"])
         .args(options)
