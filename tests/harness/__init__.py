@@ -9,9 +9,11 @@ from .isolation import isolate
 from .lab import Lab, LabNode
 from .node import Node
 from .paths import aenv_binary, deps_path, repository
+from .s3 import S3
 from .waiting import wait_until
 
 __all__ = [
+    "S3",
     "Api",
     "Lab",
     "LabNode",

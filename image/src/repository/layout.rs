@@ -1,5 +1,7 @@
 //! The names of the repository's objects.
 
+use rustix::rand::{GetRandomFlags, getrandom};
+
 use super::error::{RepositoryError, Result};
 use crate::Digest;
 
@@ -67,8 +69,7 @@ pub(super) fn is_scratch_of(name: &str, node: &str) -> bool {
 
 pub(super) fn random_id() -> String {
     let mut bytes = [0; 16];
-    let random = rustls::crypto::ring::default_provider().secure_random;
-    random.fill(&mut bytes).expect("the kernel gives random bytes");
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())).expect("the kernel gives random bytes");
     hex::encode(bytes)
 }
 
