@@ -2,6 +2,8 @@
 
 /// Names that an archive creates, implied parents included. It may have four headers for each.
 pub(super) const ENTRIES: u64 = 8_000_000;
+/// Directories that an archive creates. Each costs a block, and one path can imply two thousand.
+pub(super) const DIRECTORIES: usize = 1_000_000;
 /// Bytes in a path, before and after symbolic links are followed, and in a link's target.
 pub(super) const PATH: usize = 4095;
 /// Bytes in one component of a path, and in the name of an extended attribute.

@@ -48,6 +48,8 @@ pub(super) struct Filesystem {
     directories: BTreeMap<Ino, Directory>,
     /// How many names this layer has created.
     names: u64,
+    /// How many of those are directories.
+    new_directories: usize,
 }
 
 impl Filesystem {
@@ -61,7 +63,8 @@ impl Filesystem {
                 Groups::read(&mut blocks, count)?
             }
         };
-        let mut filesystem = Self { blocks, groups, directories: BTreeMap::new(), names: 0 };
+        let mut filesystem =
+            Self { blocks, groups, directories: BTreeMap::new(), names: 0, new_directories: 0 };
         if parents.is_empty() {
             superblock::create_journal(&mut filesystem)?;
             filesystem.create_root()?;

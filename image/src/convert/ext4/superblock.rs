@@ -12,8 +12,8 @@ use crate::convert::error::{Result, damaged};
 pub(super) const UUID: [u8; 16] = 0x6165_6e76_6f63_4969_8d3b_51c2_07e4_9af6_u128.to_be_bytes();
 /// 64 MiB, of which only the first block is stored.
 const JOURNAL_BLOCKS: u64 = 16384;
-/// Linux grows a filesystem by 2^7 groups, 16 GiB, at a step.
-const LOG_GROUPS_PER_FLEX: u64 = 7;
+/// Linux grows a filesystem by 2^10 groups, 128 GiB, at a step, and rewrites all backups at each.
+const LOG_GROUPS_PER_FLEX: u64 = 10;
 
 /// `has_journal`, `ext_attr`, `dir_index`.
 const COMPATIBLE: u64 = 0x4 | 0x8 | 0x20;

@@ -57,6 +57,13 @@ impl Filesystem {
         if self.names > limits::ENTRIES {
             return Err(refused(format!("the archive creates more than {} names", limits::ENTRIES)));
         }
+        self.new_directories += usize::from(child.kind == Kind::Directory);
+        if self.new_directories > limits::DIRECTORIES {
+            return Err(refused(format!(
+                "the archive creates more than {} directories",
+                limits::DIRECTORIES
+            )));
+        }
         let directory = self.directory(dir)?;
         directory.children.insert(name.into(), Child { claimed: true, ..child });
         directory.changed = true;
