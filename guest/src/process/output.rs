@@ -5,7 +5,7 @@
 //! | A listener that | Holds up the process | Loses output |
 //! |---|---|---|
 //! | is slow, and the fastest | yes, once [`WINDOW`] behind | never |
-//! | takes nothing | for the stall limit | once [`MAX_BACKLOG`] behind |
+//! | takes nothing | for a [`MOMENT`]; for the stall limit, once [`RESERVE`] behind | once [`MAX_BACKLOG`] behind |
 //! | is slower than another | never | once [`MAX_BACKLOG`] behind |
 //!
 //! A listener never sees a gap: if it loses output, its stream ends with an error.
@@ -22,7 +22,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 const WINDOW: usize = 256 << 10;
+/// What is held for a listener that has stopped, before the process waits to see if it resumes.
+const RESERVE: usize = 4 << 20;
 const MAX_BACKLOG: usize = 8 << 20;
+const MOMENT: Duration = Duration::from_millis(100);
 /// What a queued chunk costs besides its bytes.
 const CHUNK_OVERHEAD: usize = 96;
 
@@ -80,7 +83,9 @@ impl Broadcast {
         if state.queues.iter().any(|queue| queue.backlog < WINDOW) {
             return None;
         }
-        let until = state.queues.iter().map(|queue| queue.progressed + stall).max()?;
+        let has_reserve = state.queues.iter().all(|queue| queue.backlog < RESERVE);
+        let patience = if has_reserve { MOMENT.min(stall) } else { stall };
+        let until = state.queues.iter().map(|queue| queue.progressed + patience).max()?;
         (until > Instant::now()).then_some(until)
     }
 

@@ -49,3 +49,12 @@ async fn a_command_finishes_in_bounded_memory_when_its_only_reader_stalls_or_lea
     assert_eq!(stalled.finish().await.unwrap_err().code, Code::DataLoss);
     assert!(server.peak_memory_mib() < 40, "{} MiB", server.peak_memory_mib());
 }
+
+#[tokio::test]
+async fn a_command_with_moderate_output_never_waits_for_a_stalled_reader_who_loses_nothing() {
+    let server = Server::start_with(Codec::Proto, &NEVER_STALLED).await;
+    let mut stalled = server.envd.start(shell("head -c 4000000 /dev/zero")).await.unwrap();
+    eventually(async { while !server.envd.list().await.is_empty() {} }).await;
+    assert_eq!(stalled.finish().await.unwrap().exit_code, 0);
+    assert_eq!(stalled.stdout.len(), 4_000_000);
+}
