@@ -153,3 +153,10 @@ def test_a_server_in_the_guest_is_reached_through_the_proxy(node, sandbox):
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8080"}
     wait_until(lambda: node.request("GET", "/", headers=headers).status != 502, "it listens")
     assert node.request("GET", "/page", headers=headers).body == b"served"
+
+
+def test_a_new_account_works_at_once_with_its_groups_and_home(sandbox):
+    sandbox.commands.run("useradd --create-home --groups video ada", user="root")
+    assert sandbox.files.write("note", "hers", user="ada").path == "/home/ada/note"
+    result = sandbox.commands.run("id -Gn; stat -c %U note", user="ada")
+    assert result.stdout == "ada video\nada\n"

@@ -4,7 +4,7 @@ import io
 import random
 
 import pytest
-from e2b import FileNotFoundException, FileType, InvalidArgumentException
+from e2b import FileNotFoundException, FilesystemEventType, FileType, InvalidArgumentException
 
 
 def test_a_written_file_gets_parents_and_belongs_to_its_user(sandbox):
@@ -55,3 +55,30 @@ def test_a_missing_file_and_a_directory_are_told_apart(sandbox):
 
 def test_a_file_with_no_stated_size_is_read_whole(sandbox):
     assert sandbox.files.read("/proc/version").startswith("Linux version 6.12")
+
+
+def test_metadata_is_listed_kept_by_a_move_and_replaced_by_a_write(sandbox):
+    files = sandbox.files
+    assert files.write("d/a", "", metadata={"Step": "1", "run": "x"}).metadata["step"] == "1"
+    files.rename("d/a", "d/b")
+    assert [entry.metadata for entry in files.list("d")] == [{"step": "1", "run": "x"}]
+    files.write("d/b", "", metadata={"step": "2"})
+    assert files.get_info("d/b").metadata == {"step": "2"}
+
+
+def test_a_polled_watch_goes_on_across_a_pause(sandbox):
+    sandbox.files.make_dir("watched")
+    watch = sandbox.files.watch_dir("watched")
+    sandbox.commands.run("mkdir watched/a")
+    sandbox.pause()
+    sandbox.connect()
+    sandbox.files.rename("watched/a", "watched/b")
+    assert [(event.type, event.name) for event in watch.get_new_events()] == [
+        (FilesystemEventType.CREATE, "a"),
+        (FilesystemEventType.RENAME, "a"),
+        (FilesystemEventType.CREATE, "b"),
+    ]
+    assert watch.get_new_events() == []
+    watch.stop()
+    with pytest.raises(FileNotFoundException):
+        sandbox.files.watch_dir("nonesuch")
