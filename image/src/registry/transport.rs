@@ -71,6 +71,7 @@ pub(super) struct Transport {
 impl Transport {
     pub(super) fn new(insecure: &[String]) -> Result<Self, RegistryError> {
         // This fails only if a provider is installed already.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is slow to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let build = |direct: bool| {
             let builder = || {

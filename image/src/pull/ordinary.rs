@@ -1,0 +1,160 @@
+//! Converts an image's tar layers, each once for its chain of parents.
+//!
+//! Each layer claims its cache entry, downloads, waits for its parents and converts. Chains form a
+//! tree and claims are taken from the root up, so pulls that share layers cannot deadlock.
+
+use std::{
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use futures_util::future::try_join_all;
+use tokio::sync::watch;
+
+use super::{
+    Images, Progress, PullError, TRANSFERS,
+    archive::Member,
+    blocking,
+    cache::Entry,
+    error::Cause,
+    progress::{Meter, Stage},
+    resolve::{Blob, Store},
+    stream::Hashing,
+};
+use crate::{Digest, convert};
+
+const EMPTY_TAR: [u8; 1024] = [0; 1024];
+/// How much may follow the end of a layer's tar archive. It is padding.
+const MOST_TRAILING: u64 = 64 << 20;
+
+#[derive(Default)]
+struct Chain {
+    claimed: usize,
+    done: Vec<Entry>,
+}
+
+/// One layer of one pull.
+struct Job<'a> {
+    store: &'a Store,
+    chain: &'a watch::Sender<Chain>,
+    used: SystemTime,
+    index: usize,
+    chain_id: Digest,
+    blob: &'a Blob,
+    diff_id: Digest,
+    meter: Meter,
+}
+
+fn key(chain_id: Digest) -> String {
+    format!("converted-{}-{}", convert::VERSION, chain_id.hex())
+}
+
+impl Images {
+    pub(super) async fn convert_all(
+        &self,
+        store: &Store,
+        layers: &[(Blob, Digest)],
+        progress: &watch::Sender<Progress>,
+    ) -> Result<Vec<Entry>, PullError> {
+        progress.send_replace(Progress::default());
+        if layers.is_empty() {
+            return Ok(vec![self.empty_filesystem().await?]);
+        }
+        let (chain, used) = (watch::Sender::new(Chain::default()), SystemTime::now());
+        let (mut jobs, mut parent) = (Vec::new(), None);
+        for (index, (blob, diff_id)) in layers.iter().enumerate() {
+            let chain_id = parent.map_or(*diff_id, |it| Digest::of(format!("{it} {diff_id}").as_bytes()));
+            parent = Some(chain_id);
+            let meter = Meter::add(progress, blob.digest, blob.size);
+            jobs.push(self.run(Job { store, chain: &chain, used, index, chain_id, blob, diff_id: *diff_id, meter }));
+        }
+        try_join_all(jobs).await?;
+        Ok(chain.send_replace(Chain::default()).done)
+    }
+
+    async fn run(&self, job: Job<'_>) -> Result<(), PullError> {
+        let (index, mut chain) = (job.index, job.chain.subscribe());
+        // The sender outlives every job, so waiting cannot fail.
+        drop(chain.wait_for(|it| it.claimed == index && index <= it.done.len() + TRANSFERS).await);
+        let claim = self.cache.claim(key(job.chain_id), job.used).await;
+        job.chain.send_modify(|it| it.claimed += 1);
+
+        let (cache, held) = (self.cache.clone(), claim.clone());
+        let cached = blocking(move || cache.find(&held)).await?;
+        let fetch = || async {
+            let workspace = self.cache.workspace()?;
+            let input = job.store.fetch(job.blob, &workspace.path().join("blob"), &job.meter).await?;
+            Ok::<_, PullError>((workspace, input))
+        };
+        let fetched = if cached.is_none() { Some(fetch().await?) } else { None };
+        drop(chain.wait_for(|it| it.done.len() == index).await);
+        let parents = chain.borrow().done.clone();
+
+        // A layer is a difference in blocks, so it fits only the very bytes that it was made on.
+        let (entry, stage) = match cached.filter(|it| it.parent == parents.last().map(|it| it.digest)) {
+            Some(entry) => (entry, Stage::Cached),
+            None => {
+                let (workspace, input) = match fetched {
+                    Some(fetched) => fetched,
+                    None => fetch().await?,
+                };
+                let permit = Arc::clone(&self.conversions).acquire_owned().await;
+                let (cache, blob, meter) = (self.cache.clone(), job.blob.clone(), job.meter.clone());
+                let diff_id = job.diff_id;
+                // This owns all that it needs, so it ends well even if the pull is dropped.
+                let work = move || {
+                    let _held = (workspace, permit);
+                    let paths: Vec<_> = parents.iter().map(|it| it.path.clone()).collect();
+                    cache.insert(&claim, parents.last(), |to| apply(&paths, input, &blob, diff_id, to, &meter))
+                };
+                (blocking(work).await?, Stage::Done)
+            }
+        };
+        job.meter.finish(stage);
+        job.chain.send_modify(|it| it.done.push(entry));
+        Ok(())
+    }
+
+    async fn empty_filesystem(&self) -> Result<Entry, PullError> {
+        let (cache, layer) = (self.cache.clone(), Digest::of(&EMPTY_TAR));
+        let claim = cache.claim(key(layer), SystemTime::now()).await;
+        let make = move |output: &Path| {
+            Ok(convert::convert(&[], &EMPTY_TAR[..], output).map_err(|error| Cause::Convert { layer, error })?)
+        };
+        blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, None, make), Ok)).await
+    }
+}
+
+/// Converts one layer, and checks both of its digests.
+fn apply(
+    parents: &[PathBuf],
+    input: Member,
+    blob: &Blob,
+    diff_id: Digest,
+    output: &Path,
+    meter: &Meter,
+) -> Result<(), PullError> {
+    let invalid = |problem: &dyn std::fmt::Display| PullError::invalid(format!("layer {}", blob.digest), problem);
+    let unreadable = |error: io::Error| invalid(&error);
+    meter.set(Stage::Converting, 0);
+    let compression = input.compression().map_err(unreadable)?;
+    let mut packed = Hashing::new(input, |done| meter.set(Stage::Converting, done));
+    let unpacked = {
+        let mut tar = Hashing::new(compression.decode(&mut packed).map_err(unreadable)?, |_| ());
+        let converted = convert::convert(parents, &mut tar as &mut dyn Read, output);
+        if let Some(failure) = &tar.failure {
+            return Err(invalid(&format_args!("it is damaged: {failure}")));
+        }
+        converted.map_err(|error| Cause::Convert { layer: blob.digest, error })?;
+        tar.finish(MOST_TRAILING).map_err(|error| invalid(&format_args!("it is damaged: {error}")))?
+    };
+    if packed.finish(u64::MAX).map_err(unreadable)? != blob.digest && blob.member.is_none() {
+        return Err(invalid(&"it is damaged: its bytes have another digest"));
+    }
+    if unpacked != diff_id {
+        return Err(invalid(&format_args!("its diff ID is {unpacked}, but the image's config says {diff_id}")));
+    }
+    Ok(())
+}
