@@ -128,7 +128,8 @@ impl Archive {
     }
 
     pub(super) fn read(&self, name: &str, limit: usize) -> Result<Bytes, PullError> {
-        let invalid = |problem: String| PullError::invalid(self.path.display(), format!("{name:?} {problem}"));
+        let invalid =
+            |problem: String| PullError::invalid(self.path.display(), format!("{name:?} {problem}"));
         let (mut member, mut bytes) = (self.member(name)?, Vec::new());
         if member.left > limit as u64 {
             return Err(invalid(format!("is larger than {} MiB", limit >> 20)));

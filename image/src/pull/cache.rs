@@ -126,16 +126,18 @@ impl Cache {
         if !dir.exists() {
             return Ok(None);
         }
-        let checked = read_record(&dir)?.ok_or_else(|| io::Error::other("its record is damaged")).and_then(|record| {
-            let path = dir.join(LAYER);
-            let stamp = stamp(&path)?;
-            if self.hashed.lock().get(&claim.key) != Some(&stamp) && hash(&path)? != record.digest {
-                return Err(io::Error::other("it does not have the digest that was recorded"));
-            }
-            self.hashed.lock().insert(claim.key.clone(), stamp);
-            Ok(self.entry(claim, &record, inspect(&path).map_err(io::Error::other)?))
-        });
-        let warn = |error: &io::Error| tracing::warn!(entry = %dir.display(), %error, "replacing a cached layer");
+        let checked =
+            read_record(&dir)?.ok_or_else(|| io::Error::other("its record is damaged")).and_then(|record| {
+                let path = dir.join(LAYER);
+                let stamp = stamp(&path)?;
+                if self.hashed.lock().get(&claim.key) != Some(&stamp) && hash(&path)? != record.digest {
+                    return Err(io::Error::other("it does not have the digest that was recorded"));
+                }
+                self.hashed.lock().insert(claim.key.clone(), stamp);
+                Ok(self.entry(claim, &record, inspect(&path).map_err(io::Error::other)?))
+            });
+        let warn =
+            |error: &io::Error| tracing::warn!(entry = %dir.display(), %error, "replacing a cached layer");
         Ok(checked.inspect_err(warn).ok())
     }
 
@@ -154,7 +156,8 @@ impl Cache {
         let disk_bytes = inspect(&path)?;
         let publish = || {
             let depth = parent.map_or(0, |it| it.depth + 1);
-            let record = Record { version: VERSION, digest: hash(&path)?, parent: parent.map(|it| it.digest), depth };
+            let record =
+                Record { version: VERSION, digest: hash(&path)?, parent: parent.map(|it| it.digest), depth };
             let mut file = File::create_new(staged.join(RECORD))?;
             file.write_all(&serde_json::to_vec(&record)?)?;
             file.set_modified(claim.used)?;
@@ -282,7 +285,8 @@ mod tests {
         let entry = cache.entries.join("key");
         fs::create_dir(&entry).unwrap();
         fs::write(entry.join(RECORD), VERSION_1).unwrap();
-        let record = Record { version: 1, digest: Digest::of(b"layer"), parent: Some(Digest::of(b"")), depth: 1 };
+        let record =
+            Record { version: 1, digest: Digest::of(b"layer"), parent: Some(Digest::of(b"")), depth: 1 };
         assert_eq!(serde_json::to_string(&record).unwrap(), VERSION_1.trim_end());
         assert_eq!(read_record(&entry).unwrap(), Some(record));
 

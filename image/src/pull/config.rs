@@ -103,7 +103,8 @@ impl Config {
     }
 
     pub(super) fn into_run_config(self) -> RunConfig {
-        let Container { env, user, working_dir, exposed_ports, volumes, labels, entrypoint, cmd } = self.config;
+        let Container { env, user, working_dir, exposed_ports, volumes, labels, entrypoint, cmd } =
+            self.config;
         let keys = |set: Option<BTreeMap<_, _>>| set.unwrap_or_default().into_keys().collect();
         let words = |words| match words {
             Some(Words::List(words)) => words,

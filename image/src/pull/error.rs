@@ -64,8 +64,12 @@ impl PullError {
         match &*self.0 {
             Cause::Registry(error) => match error {
                 RegistryError::NotFound { .. } => NotFound,
-                RegistryError::NotAllowed(_) | RegistryError::Denied { .. } | RegistryError::Login { .. } => Denied,
-                RegistryError::Name { .. } | RegistryError::Refused { .. } | RegistryError::Mismatch { .. } => Invalid,
+                RegistryError::NotAllowed(_) | RegistryError::Denied { .. } | RegistryError::Login { .. } => {
+                    Denied
+                }
+                RegistryError::Name { .. }
+                | RegistryError::Refused { .. }
+                | RegistryError::Mismatch { .. } => Invalid,
                 RegistryError::Unreachable { .. } => Unreachable,
                 RegistryError::Disk { error, .. } if is_full(error) => DiskFull,
                 RegistryError::Disk { .. } | RegistryError::Setup(_) => Internal,

@@ -116,15 +116,18 @@ fn matching<T>(
     place: &str,
 ) -> Result<Vec<T>, PullError> {
     let Some(tag) = tag else {
-        return if entries.is_empty() { Err(PullError::invalid(place, "it holds no image")) } else { Ok(entries) };
+        return if entries.is_empty() {
+            Err(PullError::invalid(place, "it holds no image"))
+        } else {
+            Ok(entries)
+        };
     };
     let in_full = |name: &str| Reference::candidates(name, &RegistrySettings::default()).ok();
     let wanted = in_full(tag);
-    let rules: [&dyn Fn(&str) -> bool; 3] = [
-        &|name| name == tag,
-        &|name| wanted.is_some() && in_full(name) == wanted,
-        &|name| name.rsplit_once(':').is_some_and(|(_, it)| it == tag),
-    ];
+    let rules: [&dyn Fn(&str) -> bool; 3] =
+        [&|name| name == tag, &|name| wanted.is_some() && in_full(name) == wanted, &|name| {
+            name.rsplit_once(':').is_some_and(|(_, it)| it == tag)
+        }];
     for rule in rules {
         let is_named = |entry: &T| names(entry).iter().any(|name| rule(name));
         if entries.iter().any(is_named) {
@@ -137,10 +140,18 @@ fn matching<T>(
 }
 
 fn several(place: &str, names: impl Iterator<Item = String>) -> PullError {
-    PullError::invalid(place, format!("it holds several images, so choose one by its tag: {}", listing(names)))
+    PullError::invalid(
+        place,
+        format!("it holds several images, so choose one by its tag: {}", listing(names)),
+    )
 }
 
 fn listing(names: impl Iterator<Item = String>) -> String {
     let names = BTreeSet::from_iter(names);
-    names.iter().take(20).map(|it| format!("{:.200}", it.escape_debug().to_string())).collect::<Vec<_>>().join(", ")
+    names
+        .iter()
+        .take(20)
+        .map(|it| format!("{:.200}", it.escape_debug().to_string()))
+        .collect::<Vec<_>>()
+        .join(", ")
 }

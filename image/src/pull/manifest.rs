@@ -72,8 +72,13 @@ impl Manifest {
         let manifest: Self = parse(bytes, "manifest", image)?;
         match manifest.schema_version {
             None | Some(2) => Ok(manifest),
-            Some(1) => Err(PullError::invalid(image, "it has a schema 1 manifest: push it again with a current tool")),
-            Some(other) => Err(PullError::invalid(image, format!("its manifest has the unknown schema {other}"))),
+            Some(1) => Err(PullError::invalid(
+                image,
+                "it has a schema 1 manifest: push it again with a current tool",
+            )),
+            Some(other) => {
+                Err(PullError::invalid(image, format!("its manifest has the unknown schema {other}")))
+            }
         }
     }
 }

@@ -18,6 +18,7 @@ mod manifest;
 mod native;
 mod ordinary;
 mod progress;
+mod push;
 mod resolve;
 mod stream;
 
@@ -111,7 +112,9 @@ impl Images {
     ) -> Result<Pulled, PullError> {
         let image = match source {
             ImageSource::Registry { name, login } => Image::in_registry(&self.client, name, login).await?,
-            ImageSource::Archive { path, tag } => Image::in_archive(&self.cache, path, tag.as_deref()).await?,
+            ImageSource::Archive { path, tag } => {
+                Image::in_archive(&self.cache, path, tag.as_deref()).await?
+            }
         };
         let streamed = async {
             let Some(referrer) = image.overlaybd_referrer().await? else { return Ok(None) };
@@ -165,4 +168,18 @@ async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, PullError> + Send + 'static,
 ) -> Result<T, PullError> {
     tokio::task::spawn_blocking(work).await.map_err(error::Cause::Interrupted)?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pull_and_a_push_can_move_between_threads() {
+        fn is_send(_: impl Send) {}
+        let _ = |images: &Images, source: &ImageSource, lazy: &crate::lazy::Lazy| {
+            is_send(images.pull(source, watch::Sender::default()));
+            is_send(images.push(lazy, &[], &RunConfig::default(), "", None, watch::Sender::default()));
+        };
+    }
 }

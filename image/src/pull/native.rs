@@ -63,7 +63,8 @@ impl Images {
                     return self.copy(&image.store, blob, used, meter).await;
                 };
                 let origin = Origin::Registry(repository.to_string());
-                let entry = self.point(Pointer::new(blob.digest, blob.size, origin, chunks.clone()), used).await?;
+                let entry =
+                    self.point(Pointer::new(blob.digest, blob.size, origin, chunks.clone()), used).await?;
                 meter.finish(Stage::Remote);
                 Ok(entry)
             });
@@ -90,7 +91,13 @@ impl Images {
         blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, None, make), Ok)).await
     }
 
-    async fn copy(&self, store: &Store, blob: &Blob, used: SystemTime, meter: Meter) -> Result<Entry, PullError> {
+    async fn copy(
+        &self,
+        store: &Store,
+        blob: &Blob,
+        used: SystemTime,
+        meter: Meter,
+    ) -> Result<Entry, PullError> {
         let claim = self.cache.claim(format!("blob-{}", blob.digest.hex()), used).await;
         let (cache, held) = (self.cache.clone(), claim.clone());
         if let Some(entry) = blocking(move || cache.find(&held)).await? {
@@ -103,7 +110,8 @@ impl Images {
         blocking(move || {
             let entry = cache.insert(&claim, None, |path| {
                 if is_downloaded {
-                    fs::rename(workspace.path().join("blob"), path).map_err(PullError::disk("write", path))?;
+                    fs::rename(workspace.path().join("blob"), path)
+                        .map_err(PullError::disk("write", path))?;
                 } else {
                     copy_checked(input, digest, path, &meter)?;
                 }
@@ -121,7 +129,12 @@ impl Images {
     }
 
     /// Reads a remote layer's headers and index, which also shows that it is one.
-    async fn remote_size(&self, client: &Client, repository: &Repository, blob: &Blob) -> Result<u64, PullError> {
+    async fn remote_size(
+        &self,
+        client: &Client,
+        repository: &Repository,
+        blob: &Blob,
+    ) -> Result<u64, PullError> {
         let digest = blob.digest;
         if let Some(&size) = self.sizes.0.lock().get(&digest) {
             return Ok(size);

@@ -68,7 +68,16 @@ impl Images {
             let chain_id = parent.map_or(*diff_id, |it| Digest::of(format!("{it} {diff_id}").as_bytes()));
             parent = Some(chain_id);
             let meter = Meter::add(progress, blob.digest, blob.size);
-            jobs.push(self.run(Job { store, chain: &chain, used, index, chain_id, blob, diff_id: *diff_id, meter }));
+            jobs.push(self.run(Job {
+                store,
+                chain: &chain,
+                used,
+                index,
+                chain_id,
+                blob,
+                diff_id: *diff_id,
+                meter,
+            }));
         }
         try_join_all(jobs).await?;
         Ok(chain.send_replace(Chain::default()).done)
@@ -107,7 +116,8 @@ impl Images {
                 let work = move || {
                     let _held = (workspace, permit);
                     let paths: Vec<_> = parents.iter().map(|it| it.path.clone()).collect();
-                    cache.insert(&claim, parents.last(), |to| apply(&paths, input, &blob, diff_id, to, &meter))
+                    cache
+                        .insert(&claim, parents.last(), |to| apply(&paths, input, &blob, diff_id, to, &meter))
                 };
                 (blocking(work).await?, Stage::Done)
             }
@@ -121,7 +131,8 @@ impl Images {
         let (cache, layer) = (self.cache.clone(), Digest::of(&EMPTY_TAR));
         let claim = cache.claim(key(layer), SystemTime::now()).await;
         let make = move |output: &Path| {
-            Ok(convert::convert(&[], &EMPTY_TAR[..], output).map_err(|error| Cause::Convert { layer, error })?)
+            Ok(convert::convert(&[], &EMPTY_TAR[..], output)
+                .map_err(|error| Cause::Convert { layer, error })?)
         };
         blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, None, make), Ok)).await
     }
@@ -136,7 +147,8 @@ fn apply(
     output: &Path,
     meter: &Meter,
 ) -> Result<(), PullError> {
-    let invalid = |problem: &dyn std::fmt::Display| PullError::invalid(format!("layer {}", blob.digest), problem);
+    let invalid =
+        |problem: &dyn std::fmt::Display| PullError::invalid(format!("layer {}", blob.digest), problem);
     let unreadable = |error: io::Error| invalid(&error);
     meter.set(Stage::Converting, 0);
     let compression = input.compression().map_err(unreadable)?;
@@ -154,7 +166,9 @@ fn apply(
         return Err(invalid(&"it is damaged: its bytes have another digest"));
     }
     if unpacked != diff_id {
-        return Err(invalid(&format_args!("its diff ID is {unpacked}, but the image's config says {diff_id}")));
+        return Err(invalid(&format_args!(
+            "its diff ID is {unpacked}, but the image's config says {diff_id}"
+        )));
     }
     Ok(())
 }

@@ -93,7 +93,11 @@ impl Store {
 }
 
 impl Image {
-    pub(super) async fn in_registry(client: &Client, name: &str, login: &Option<Login>) -> Result<Self, PullError> {
+    pub(super) async fn in_registry(
+        client: &Client,
+        name: &str,
+        login: &Option<Login>,
+    ) -> Result<Self, PullError> {
         let mut candidates = Reference::candidates(name, client.settings())?;
         if login.is_some() {
             // A login is for one registry, and is not offered around.
@@ -106,12 +110,14 @@ impl Image {
             match client.manifest(&reference).await.map_err(PullError::from) {
                 Ok(manifest) => {
                     let name = format!("{}@{}", reference.repository, Digest::of(&manifest));
-                    let image = Self::load(Store::Registry(client, reference.repository), name, manifest).await?;
+                    let image =
+                        Self::load(Store::Registry(client, reference.repository), name, manifest).await?;
                     return Ok(Self { stays_readable: login.is_none(), ..image });
                 }
                 // Many registries deny access to what they do not have.
                 Err(error) if matches!(error.kind(), PullErrorKind::NotFound | PullErrorKind::Denied) => {
-                    failure = failure.filter(|it: &PullError| it.kind() == PullErrorKind::Denied).or(Some(error));
+                    failure =
+                        failure.filter(|it: &PullError| it.kind() == PullErrorKind::Denied).or(Some(error));
                 }
                 // An outage must not change which image a name means.
                 Err(error) => return Err(error),
@@ -120,7 +126,11 @@ impl Image {
         Err(failure.expect("there is a candidate"))
     }
 
-    pub(super) async fn in_archive(cache: &Arc<Cache>, path: &Path, tag: Option<&str>) -> Result<Self, PullError> {
+    pub(super) async fn in_archive(
+        cache: &Arc<Cache>,
+        path: &Path,
+        tag: Option<&str>,
+    ) -> Result<Self, PullError> {
         let (cache, path) = (cache.clone(), path.to_owned());
         let archive = blocking(move || Archive::open(&path, cache.scratch())).await?;
         super::layout::load(Arc::new(archive), tag.map(Into::into)).await
@@ -218,7 +228,8 @@ impl Image {
             };
             let Some(found) = index.manifests.iter().find(is_overlaybd) else { return Ok(None) };
             let name = format!("{repository}@{}", found.digest);
-            let image = Self::load(self.store.clone(), name, self.store.manifest(found.digest).await?).await?;
+            let image =
+                Self::load(self.store.clone(), name, self.store.manifest(found.digest).await?).await?;
             let image = Self { stays_readable: self.stays_readable, ..image };
             Ok(matches!(image.layers, Layers::Native(_)).then_some(image))
         };
@@ -229,7 +240,10 @@ impl Image {
 
 pub(super) fn check_count(layers: usize, image: &str) -> Result<(), PullError> {
     if layers > MOST_LAYERS {
-        return Err(PullError::invalid(image, format!("it has {layers} layers, and the limit is {MOST_LAYERS}")));
+        return Err(PullError::invalid(
+            image,
+            format!("it has {layers} layers, and the limit is {MOST_LAYERS}"),
+        ));
     }
     Ok(())
 }

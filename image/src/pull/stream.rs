@@ -22,7 +22,9 @@ impl Compression {
             [0x1f, 0x8b, 8, ..] => Ok(Self::Gzip),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Ok(Self::Zstd),
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Err("it is compressed with xz: use gzip or zstd"),
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Err("it is compressed with bzip2: use gzip or zstd"),
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
+                Err("it is compressed with bzip2: use gzip or zstd")
+            }
             _ => Ok(Self::None),
         }
     }
