@@ -76,6 +76,15 @@ impl Home {
         self.0.join("snapshot-store")
     }
 
+    pub(crate) fn node_id(&self) -> PathBuf {
+        self.0.join("node-id")
+    }
+
+    /// A little space, which is given up so that snapshots can be deleted from a full disk.
+    pub(crate) fn reserve(&self) -> PathBuf {
+        self.run().join("reserve")
+    }
+
     /// Builds' logs and uploaded files.
     pub(crate) fn builds(&self) -> PathBuf {
         self.0.join("builds")

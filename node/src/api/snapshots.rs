@@ -1,16 +1,18 @@
 //! Taking, listing, deleting and going back to snapshots.
 
 use aenv_protocol::rest::{self, NewSnapshot, Rewind};
-use aenv_statemachine::{Command, Outcome, Snapshot, SnapshotName};
+use aenv_statemachine::{Command, Outcome, Publication, Snapshot, SnapshotName};
 use axum::{Json, extract::State, response::Response};
 use http::StatusCode;
+use serde_json::{Value, json};
 
 use super::{
     ApiError, Shared,
-    input::{Body, Caller, Id, Query, Segment},
+    input::{Body, Caller, Id, Query, Segment, refuse_others},
     lifecycle::only,
     reference::{Reference, no_template, resolve},
     render,
+    storage::locate,
 };
 use crate::secrets::new_id;
 
@@ -19,10 +21,17 @@ pub(super) async fn create(
     Id(sandbox): Id,
     Body(body): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Json<rest::Snapshot>), ApiError> {
-    only(&["memory"], &body.other, None)?;
+    refuse_others(&body.other, |name, value| name == "memory" && value.is_boolean())?;
     let (name, key) = (body.name.as_deref().map(new_name).transpose()?, caller.idempotency(&body)?);
-    match caller.submit(Command::Snapshot { sandbox, op: new_id(), name, key }).await? {
-        Outcome::Snapshot(id, name) => Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref())))),
+    let command = match body.other.get("memory") {
+        Some(Value::Bool(false)) => Command::SnapshotDisk { sandbox, op: new_id(), name, key },
+        _ => Command::Snapshot { sandbox, op: new_id(), name, key },
+    };
+    match caller.submit(command).await? {
+        Outcome::Snapshot(id, name) => {
+            caller.api.closing.run_until_cancelled(caller.api.storage.await_commit(id)).await;
+            Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref()))))
+        }
         other => Err(render::unexpected(&other)),
     }
 }
@@ -44,6 +53,7 @@ pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Respons
     let age = |snapshot: &Snapshot| (snapshot.created_at, snapshot.id);
     let is_wanted = |it: &&Snapshot| {
         it.recipe.is_none()
+            && it.build.is_none()
             && source.is_none_or(|source| source == Some(it.source))
             && name
                 .as_ref()
@@ -57,8 +67,42 @@ pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Respons
     Ok(render::page(rows, limit))
 }
 
+pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
+    let reference = locate(&api, &text).await?;
+    let state = api.engine.state();
+    let snapshot = resolve(&state, &reference)?;
+    let (image, context) = (&snapshot.image, snapshot.context.clone().unwrap_or_default());
+    let rest::Snapshot { snapshot_id, names } = render::snapshot(snapshot.id, snapshot.name.as_ref());
+    let drives = context.drives.iter().zip(image.disks.iter().skip(1)).map(|(drive, disk)| {
+        json!({
+            "driveID": drive.id, "source": { "image": drive.image }, "mountPath": drive.mount_path,
+            "subPath": drive.sub_path, "readOnly": drive.read_only, "diskSizeMB": disk.bytes >> 20,
+        })
+    });
+    Ok(Json(json!({
+        "snapshotID": snapshot_id,
+        "names": names,
+        "cpuCount": image.machine.vcpus,
+        "memoryMB": image.machine.memory_mib,
+        "diskSizeMB": image.disks.first().map_or(0, |root| root.bytes >> 20),
+        "createdAt": render::time(snapshot.created_at),
+        "updatedAt": render::time(snapshot.created_at),
+        "memory": image.memory.is_some(),
+        "committed": matches!(state.publication(snapshot.id), Some(Publication::Committed(_))),
+        "image": context.image,
+        "user": context.user,
+        "workdir": context.workdir,
+        "ports": context.ports,
+        "volumes": context.volumes,
+        "labels": context.labels,
+        "attachedDrives": drives.collect::<Vec<_>>(),
+    })))
+}
+
 pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
     let reference: Reference = text.parse().map_err(|_| no_template(&text))?;
+    // Another node's snapshot is deleted as any other, once this node has it.
+    locate(&caller.api, &text).await?;
     let snapshots: Vec<_> = {
         let state = caller.api.engine.state();
         state.snapshots().filter(|it| reference.covers(it.id, it.name.as_ref())).map(|it| it.id).collect()
@@ -66,7 +110,8 @@ pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<Sta
     if snapshots.is_empty() {
         return Err(no_template(&text));
     }
-    caller.submit(Command::DeleteSnapshots { snapshots }).await?;
+    caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
+    caller.api.storage.await_withdrawal(&snapshots).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

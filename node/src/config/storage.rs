@@ -147,6 +147,10 @@ impl super::Settings {
         self.image.cache.capacity_gb.0
     }
 
+    pub(crate) fn block_cache_limit(&self) -> u64 {
+        self.image.cache.remote_blocks.max_size_gb.0
+    }
+
     /// Whether the repository was chosen, so that other nodes may be using it too.
     pub(crate) fn shares_repository(&self) -> bool {
         self.snapshot.repository_backend == Kind::Oss || self.backend.posix_fs.snapshot_store.is_some()
@@ -168,7 +172,7 @@ impl super::Settings {
             }
         };
         access.cache_dir = home.block_cache();
-        access.cache_bytes = self.image.cache.remote_blocks.max_size_gb.0;
+        access.cache_bytes = self.block_cache_limit();
         access.background_fill = self.ublk.overlaybd.download_enable.unwrap_or(true);
         access
     }

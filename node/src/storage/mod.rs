@@ -1,32 +1,188 @@
 //! Where layers come from, and where they go.
+//!
+//! ```text
+//! registry, archive --pull--> images/ --link--+
+//!                                             v
+//!        a VM's workspace ------seal------> layers/ --commit--> repository
+//!                                           |  ^  ^                 |
+//!                                  compact  +--+  +--adopt, evict---+
+//! ```
+//!
+//! A file in `layers/` holds a layer, or a pointer to one that is read on demand. The two read the
+//! same, so the journal does not tell them apart. The chores here work from the durable state, as
+//! executors do, but nobody's operation waits for them.
 
+mod adopt;
+mod commit;
+mod compact;
+mod evict;
+mod images;
 mod incoming;
+mod pace;
+mod push;
+mod record;
+mod usage;
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
-use tokio::task::JoinSet;
+pub(crate) use adopt::Wanted;
+use aenv_image::{
+    Digest, Pointer,
+    pull::{Images, PullError},
+    repository::{Repository, RepositoryError},
+};
+use aenv_statemachine::LayerId;
+pub(crate) use images::{Attached, Root, Size, Staged};
+use incoming::Incoming;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, task::JoinSet};
 
-use crate::{config::Settings, engine::Handle, executor::Executor, home::Home, secrets::Secrets};
+use crate::{
+    config::Settings,
+    engine::{EngineError, Handle},
+    executor::Executor,
+    home::{Home, write_durably},
+    secrets::{Secrets, SecretsError, random},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StorageError {
-    #[error("cannot clear up incoming layers: {0}")]
-    Recover(std::io::Error),
+    #[error("cannot {step}: {cause}")]
+    Io { step: &'static str, cause: io::Error },
+    #[error(transparent)]
+    Pull(#[from] PullError),
+    #[error(transparent)]
+    Repository(#[from] RepositoryError),
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Secrets(#[from] SecretsError),
+    #[error("the upload {0} has been used, or has expired: send it again")]
+    NoUpload(String),
+    #[error("the image {image} needs a disk of at least {least_mib} MiB")]
+    DiskTooSmall { image: String, least_mib: u64 },
+    #[error("snapshot {id} in the repository cannot be used: {problem}")]
+    Record { id: String, problem: String },
+    #[error("the snapshot repository does not answer")]
+    RepositoryAway,
+    #[error(
+        "the block daemon is from a release that reads local layers only: to replace it, stop the node \
+         with SIGTERM, which pauses its sandboxes, and start it again"
+    )]
+    OldDaemon,
+    #[error("{0}")]
+    Guest(String),
 }
 
-pub(crate) struct Storage {}
+impl StorageError {
+    fn at(step: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { step, cause }
+    }
+}
+
+pub(crate) struct Storage {
+    home: Home,
+    engine: Handle,
+    executor: Arc<Executor>,
+    secrets: Arc<Secrets>,
+    node_id: String,
+    images: Images,
+    /// Images that were pulled for a request that is yet to come.
+    kept: Mutex<Vec<images::Kept>>,
+    /// How much disk the layers that can be fetched again may take.
+    capacity: u64,
+    repository: Repository,
+    /// Whether other nodes may be using the repository.
+    is_shared: bool,
+    /// Known once the repository has answered.
+    repository_id: OnceLock<String>,
+    /// The files in `layers/` that point into the repository, and so pin its layers.
+    pointers: Mutex<HashMap<LayerId, Digest>>,
+    adopting: adopt::Adopting,
+    /// Has the commit chore look at once.
+    hurry: Notify,
+    /// Has the eviction chore look, after a change that the journal does not see.
+    pulled: Notify,
+}
 
 impl Storage {
+    /// The journal's lock must be held.
     pub(crate) fn open(
         home: &Home,
-        _: &Settings,
+        settings: &Settings,
         engine: Handle,
-        _: Arc<Executor>,
-        _: Arc<Secrets>,
+        executor: Arc<Executor>,
+        secrets: Arc<Secrets>,
     ) -> Result<Arc<Self>, StorageError> {
-        incoming::Incoming::new(home.clone(), engine).recover().map_err(StorageError::Recover)?;
-        Ok(Arc::new(Self {}))
+        Incoming::new(home.clone(), engine.clone())
+            .recover()
+            .map_err(StorageError::at("clear up incoming/"))?;
+        let access = settings.access(home);
+        let node_id = node_id(&home.node_id()).map_err(StorageError::at("read or write node-id"))?;
+        Ok(Arc::new(Self {
+            images: Images::open(&home.images(), access.registries)?,
+            repository: Repository::new(&access.repository, &node_id)?,
+            is_shared: settings.shares_repository(),
+            capacity: settings.cache_capacity(),
+            home: home.clone(),
+            engine,
+            executor,
+            secrets,
+            node_id,
+            kept: Mutex::default(),
+            repository_id: OnceLock::new(),
+            pointers: Mutex::default(),
+            adopting: Default::default(),
+            hurry: Notify::new(),
+            pulled: Notify::new(),
+        }))
     }
 
-    pub(crate) fn spawn_chores(self: &Arc<Self>, _chores: &mut JoinSet<()>) {}
+    pub(crate) fn spawn_chores(self: &Arc<Self>, chores: &mut JoinSet<()>) {
+        chores.spawn(self.clone().keep_committed());
+        chores.spawn(self.clone().keep_compact());
+        chores.spawn(self.clone().keep_within_capacity());
+        self.end_old_pushes();
+    }
+
+    /// What this node is called in a repository, for as long as its home lasts.
+    pub(crate) fn node_id(&self) -> &str {
+        &self.node_id
+    }
+
+    fn incoming(&self) -> Incoming {
+        Incoming::new(self.home.clone(), self.engine.clone())
+    }
+
+    fn require_remote_layers(&self) -> Result<(), StorageError> {
+        self.executor.block.reads_remote_layers().then_some(()).ok_or(StorageError::OldDaemon)
+    }
+
+    /// Notes a pointer that has been put in `layers/`.
+    fn note_pointer(&self, layer: LayerId, pointer: &Pointer) {
+        self.pointers.lock().extend(pointer.is_in_repository().then(|| (layer, pointer.digest())));
+    }
+}
+
+fn node_id(path: &Path) -> io::Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let id = hex::encode(random::<16>());
+            write_durably(path, format!("{id}\n").as_bytes(), 0o644).map(|()| id)
+        }
+        text => Ok(text?.trim_start_matches('\u{feff}').trim().to_owned()),
+    }
+}
+
+/// The size of the layer at `path`, and whether its bytes are elsewhere.
+fn measure(path: &Path) -> io::Result<(u64, bool)> {
+    Ok(match Pointer::read(path)? {
+        Some(pointer) => (pointer.size(), true),
+        None => (fs::metadata(path)?.len(), false),
+    })
 }

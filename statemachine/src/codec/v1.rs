@@ -29,7 +29,7 @@ macro_rules! frozen {
 macro_rules! frozen_events {
     ($($kind:ident { $($field:ident: $type:ty),* })*) => {
         #[derive(Archive, Deserialize)]
-        enum Event { $($kind { $($field: $type),* }),* }
+        pub(super) enum Event { $($kind { $($field: $type),* }),* }
 
         impl From<Event> for crate::Event {
             fn from(old: Event) -> Self {

@@ -1,0 +1,220 @@
+//! `POST /sandboxes-cold`: booting an image directly, with its drives.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use aenv_image::pull::Progress;
+use aenv_protocol::rest::{NewSandbox, Other};
+use aenv_statemachine::{Command, Drive, Machine, SnapshotId, Source, Spec};
+use axum::response::{IntoResponse, Response};
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::until_closing;
+use crate::{
+    api::{
+        ApiError,
+        create::{self, Given},
+        input::{Body, Caller, within},
+        lifecycle::{SHORT_TIMEOUT, only, running},
+    },
+    secrets::new_id,
+    storage::{Attached, Root, Size, Staged},
+};
+
+const MOST_DRIVES: usize = 8;
+const LARGEST_DISK_MIB: u32 = 2 << 20;
+const LONGEST_ID: usize = 128;
+const LONGEST_PATH: usize = 1024;
+/// The guest's own mounts, and AgentENV's.
+const RESERVED: [&str; 6] = ["proc", "sys", "dev", "run", "agentenv", "opt/agentenv"];
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct NewCold {
+    image: String,
+    timeout: Option<i64>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    auto_pause: Option<bool>,
+    secure: Option<bool>,
+    allow_internet_access: Option<bool>,
+    cpu_count: Option<i64>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<i64>,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<i64>,
+    attached_drives: Option<Vec<NewDrive>>,
+    #[serde(flatten)]
+    other: Other,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NewDrive {
+    #[serde(rename = "driveID")]
+    drive_id: String,
+    source: DriveSource,
+    read_only: Option<bool>,
+    mount_path: Option<String>,
+    sub_path: Option<String>,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<i64>,
+    #[serde(flatten)]
+    other: Other,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DriveSource {
+    image: String,
+}
+
+pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<Response, ApiError> {
+    let (api, key) = (&caller.api, caller.idempotency(&body)?);
+    let ttl = caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?;
+    let machine = Machine {
+        vcpus: within("cpuCount", body.cpu_count.unwrap_or(api.machine.vcpus.into()), 1..=32)?,
+        memory_mib: within(
+            "memoryMB",
+            body.memory_mb.unwrap_or(api.machine.memory_mib.into()),
+            128..=1 << 20,
+        )?,
+    };
+    let root_size = size(body.disk_size_mb)?.unwrap_or(Size::Default);
+    let wanted = body.attached_drives.as_deref().unwrap_or_default();
+    let drives = drives(wanted)?;
+    let mut other = body.other.clone();
+    other.extend(body.allow_internet_access.map(|allow| ("allow_internet_access".into(), allow.into())));
+    let (metadata, env_vars) = (body.metadata.clone(), body.env_vars.clone());
+    let options =
+        NewSandbox { metadata, env_vars, auto_pause: body.auto_pause, other, ..NewSandbox::default() };
+    let spec =
+        |env| create::spec(&caller, &options, Given { ttl, secure: body.secure == Some(true), machine, env });
+    // Whatever can be refused is, before anything is pulled.
+    spec(BTreeMap::new())?;
+
+    let command =
+        |source, spec, key| Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key };
+    let outcome = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
+        caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
+    } else {
+        let names = [&body.image].into_iter().chain(wanted.iter().map(|drive| &drive.source.image));
+        let pulls = names.map(|name| api.storage.pull(name, None, watch::Sender::new(Progress::default())));
+        let mut images = until_closing(api, try_join_all(pulls)).await?;
+        let root = Root { image: images.remove(0), size: root_size };
+        let drives =
+            images.into_iter().zip(drives).map(|(image, (drive, size))| Attached { image, size, drive });
+        let Staged { image, context, env, incoming } =
+            api.storage.stage(root, drives.collect(), machine).await?;
+        let mut spec = spec(env)?;
+        spec.context = Some(Box::new(context));
+        incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
+    };
+    running(&caller, outcome).map(IntoResponse::into_response)
+}
+
+fn size(mib: Option<i64>) -> Result<Option<Size>, ApiError> {
+    let Some(mib) = mib.map(|mib| within("diskSizeMB", mib, 1024..=LARGEST_DISK_MIB)).transpose()? else {
+        return Ok(None);
+    };
+    if !mib.is_multiple_of(1024) {
+        return Err(ApiError::invalid("diskSizeMB must be a multiple of 1024"));
+    }
+    Ok(Some(Size::Exactly(u64::from(mib) << 20)))
+}
+
+fn drives(wanted: &[NewDrive]) -> Result<Vec<(Drive, Size)>, ApiError> {
+    if wanted.len() > MOST_DRIVES {
+        return Err(ApiError::invalid(format!("a sandbox has at most {MOST_DRIVES} attachedDrives")));
+    }
+    let mut drives: Vec<(Drive, Size)> = Vec::new();
+    let mut ids = BTreeSet::new();
+    for new in wanted {
+        only(&[], &new.other, None)?;
+        let refuse = |problem| ApiError::invalid(format!("the drive {:?} {problem}", new.drive_id));
+        let drive = drive(new).map_err(refuse)?;
+        if !ids.insert(&new.drive_id) {
+            return Err(refuse("is named twice"));
+        }
+        // Drives are mounted in order, so a later one may lie inside an earlier one.
+        if drives.iter().any(|(earlier, _)| is_within(&earlier.mount_path, &drive.mount_path)) {
+            return Err(refuse("would hide an earlier drive"));
+        }
+        let usual = if drive.read_only { Size::Free(0) } else { Size::Default };
+        drives.push((drive, size(new.disk_size_mb)?.unwrap_or(usual)));
+    }
+    Ok(drives)
+}
+
+fn drive(new: &NewDrive) -> Result<Drive, &'static str> {
+    let id = &new.drive_id;
+    if !(1..=LONGEST_ID).contains(&id.len()) || id.contains('/') || id.contains(char::is_control) {
+        return Err("needs a driveID of 1 to 128 bytes, without a slash");
+    }
+    let mount_path = new.mount_path.clone().unwrap_or_else(|| format!("/mnt/{id}"));
+    let below_root = tidy(mount_path.strip_prefix('/').ok_or("needs an absolute mountPath")?)?;
+    if below_root.is_empty() || RESERVED.iter().any(|path| is_within(&below_root, path)) {
+        return Err("cannot be mounted at /, or in /proc, /sys, /dev, /run, /agentenv or /opt/agentenv");
+    }
+    if new.sub_path.as_ref().is_some_and(|path| path.starts_with('/')) {
+        return Err("needs a relative subPath");
+    }
+    let mut drive = Drive::default();
+    (drive.id, drive.mount_path) = (id.clone(), format!("/{below_root}"));
+    drive.sub_path = new.sub_path.as_deref().map(tidy).transpose()?.filter(|path| !path.is_empty());
+    drive.read_only = new.read_only.unwrap_or(true);
+    Ok(drive)
+}
+
+/// A relative path, without empty parts and dots.
+fn tidy(path: &str) -> Result<String, &'static str> {
+    let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let is_odd = |c: char| c.is_control() || " ,:".contains(c);
+    if path.len() > LONGEST_PATH || parts.contains(&"..") || path.contains(is_odd) {
+        return Err("has a path of over 1024 bytes, or with .., a space, a comma or a colon");
+    }
+    Ok(parts.join("/"))
+}
+
+fn is_within(path: &str, directory: &str) -> bool {
+    std::path::Path::new(path).starts_with(directory)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn check(fields: &[Value]) -> Result<Vec<(Drive, Size)>, String> {
+        let new = |(index, fields): (usize, &Value)| {
+            let mut drive = json!({ "driveID": format!("d{index}"), "source": { "image": "i" } });
+            drive.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+            serde_json::from_value(drive).unwrap()
+        };
+        drives(&fields.iter().enumerate().map(new).collect::<Vec<_>>()).map_err(|error| error.body().message)
+    }
+
+    #[test]
+    fn drive_is_read_only_under_mnt_unless_told_otherwise() {
+        let drives = check(&[json!({}), json!({ "mountPath": "//mnt/d0/./in/", "subPath": "./" })]).unwrap();
+        let seen: Vec<_> =
+            drives.iter().map(|(it, _)| (&*it.mount_path, it.read_only, &it.sub_path)).collect();
+        assert_eq!(seen, [("/mnt/d0", true, &None), ("/mnt/d0/in", true, &None)]);
+    }
+
+    #[test]
+    fn path_is_judged_by_where_it_leads() {
+        for path in ["/", "/.", "//proc", "/./dev/x", "/opt//agentenv", "/a/../sys", "a", "/a b", "/a\0"] {
+            assert!(check(&[json!({ "mountPath": path })]).is_err(), "{path}");
+        }
+        assert!(check(&[json!({ "mountPath": "/process" })]).is_ok());
+        assert!(check(&[json!({ "driveID": ".." })]).is_err());
+        assert!(check(&[json!({ "subPath": "../x" })]).is_err());
+        assert!(check(&[json!({}), json!({ "mountPath": "/mnt" })]).unwrap_err().contains("hide"));
+        assert!(
+            check(&[json!({}), json!({ "driveID": "d0", "mountPath": "/x" })]).unwrap_err().contains("twice")
+        );
+    }
+}

@@ -1,0 +1,225 @@
+//! From an OCI image to the disks of a VM that can boot.
+
+use std::{
+    fs, io,
+    path::Path,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use aenv_image::pull::{ImageSource, Login, Progress, Pulled};
+use aenv_statemachine::{Context, Disk, Drive, Image, Machine, Part};
+use tempfile::NamedTempFile;
+use tokio::sync::watch;
+
+use super::{Incoming, Storage, StorageError, measure};
+use crate::{
+    executor::blocking,
+    secrets::{Environment, random},
+};
+
+const GIB: u64 = 1 << 30;
+/// The free space of a disk whose size nobody chose. Disks are sparse, so it costs nothing unused.
+const USUAL_FREE: u64 = 16 * GIB;
+const UPLOAD: &str = "upload:";
+const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
+
+/// How large a disk is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Size {
+    Default,
+    Exactly(u64),
+    /// Large enough to leave about this many bytes free.
+    Free(u64),
+}
+
+pub(crate) struct Root {
+    pub(crate) image: Arc<Pulled>,
+    pub(crate) size: Size,
+}
+
+/// A disk besides the root.
+pub(crate) struct Attached {
+    pub(crate) image: Arc<Pulled>,
+    pub(crate) size: Size,
+    pub(crate) drive: Drive,
+}
+
+/// Disks that are in `layers/` for as long as `incoming` lives, or the journal then needs them.
+pub(crate) struct Staged {
+    pub(crate) image: Image,
+    pub(crate) context: Context,
+    pub(crate) env: Environment,
+    pub(crate) incoming: Incoming,
+}
+
+/// An image that stays in the cache until a request takes it by this name.
+pub(super) struct Kept {
+    name: String,
+    ticket: [u8; 16],
+    image: Arc<Pulled>,
+}
+
+impl Storage {
+    /// Pulls an image from a registry, or takes one that was kept. A caller that hangs up cancels
+    /// nothing, so a client that gives up and asks again gets further.
+    pub(crate) async fn pull(
+        self: &Arc<Self>,
+        image: &str,
+        login: Option<Login>,
+        progress: watch::Sender<Progress>,
+    ) -> Result<Arc<Pulled>, StorageError> {
+        let taken = self.kept.lock().extract_if(.., |kept| kept.name == image).next();
+        match taken {
+            Some(kept) => Ok(kept.image),
+            None if image.starts_with(UPLOAD) => Err(StorageError::NoUpload(image.into())),
+            None => self.fetch(ImageSource::Registry { name: image.into(), login }, None, progress).await,
+        }
+    }
+
+    /// Pulls an image ahead of its use, and returns the name under which it is kept.
+    pub(crate) async fn pull_ahead(
+        self: &Arc<Self>,
+        image: &str,
+        progress: watch::Sender<Progress>,
+    ) -> Result<String, StorageError> {
+        let image = self.pull(image, None, progress).await?;
+        Ok(self.keep(image.name.clone(), image))
+    }
+
+    /// A file for an archive, which goes when it is dropped, or else at the next start.
+    pub(crate) fn new_archive(&self) -> Result<NamedTempFile, StorageError> {
+        let made = tempfile::Builder::new().prefix("archive-").tempfile_in(self.home.incoming());
+        made.map_err(StorageError::at("store the archive"))
+    }
+
+    /// As [`Storage::pull_ahead`], for an image in an archive.
+    pub(crate) async fn import(
+        self: &Arc<Self>,
+        archive: NamedTempFile,
+        tag: Option<String>,
+        progress: watch::Sender<Progress>,
+    ) -> Result<String, StorageError> {
+        let source = ImageSource::Archive { path: archive.path().into(), tag };
+        let image = self.fetch(source, Some(archive), progress).await?;
+        Ok(self.keep(format!("{UPLOAD}{}", hex::encode(random::<16>())), image))
+    }
+
+    async fn fetch(
+        self: &Arc<Self>,
+        source: ImageSource,
+        archive: Option<NamedTempFile>,
+        progress: watch::Sender<Progress>,
+    ) -> Result<Arc<Pulled>, StorageError> {
+        let storage = self.clone();
+        let pulling = tokio::spawn(async move {
+            let pulled = storage.images.pull(&source, progress).await;
+            blocking(move || drop(archive)).await;
+            storage.pulled.notify_one();
+            pulled
+        });
+        let pulled = pulling.await.map_err(|error| StorageError::at("pull the image")(error.into()))?;
+        Ok(Arc::new(pulled?))
+    }
+
+    fn keep(self: &Arc<Self>, name: String, image: Arc<Pulled>) -> String {
+        let (ticket, storage): (_, Weak<Self>) = (random(), Arc::downgrade(self));
+        self.kept.lock().push(Kept { name: name.clone(), ticket, image });
+        tokio::spawn(async move {
+            tokio::time::sleep(KEPT_FOR).await;
+            storage.upgrade().inspect(|storage| storage.kept.lock().retain(|kept| kept.ticket != ticket));
+        });
+        name
+    }
+
+    /// Gives the images' layers names in `layers/`. They are links, so every user shares one copy.
+    pub(crate) async fn stage(
+        self: &Arc<Self>,
+        root: Root,
+        drives: Vec<Attached>,
+        machine: Machine,
+    ) -> Result<Staged, StorageError> {
+        let storage = self.clone();
+        blocking(move || {
+            let mut incoming = storage.incoming();
+            let config = root.image.config.clone();
+            let mut context = Context::default();
+            (context.image, context.user) = (Some(root.image.name.clone()), config.user);
+            (context.workdir, context.labels) = (config.workdir, config.labels);
+            (context.ports, context.volumes) = (config.ports, config.volumes);
+
+            let mut disks = vec![storage.link(&mut incoming, 0, &root.image, root.size)?];
+            for (index, Attached { image, size, mut drive }) in (1..=u8::MAX).zip(drives) {
+                disks.push(storage.link(&mut incoming, index, &image, size)?);
+                drive.image.clone_from(&image.name);
+                context.drives.push(drive);
+            }
+            let count = |disk: &Disk| disk.layers.len().try_into().unwrap_or(u32::MAX);
+            context.image_layers = disks.iter().map(count).collect();
+            incoming.place().map_err(StorageError::at("link the image's layers"))?;
+            Ok(Staged { image: Image { machine, disks, memory: None }, context, env: config.env, incoming })
+        })
+        .await
+    }
+
+    fn link(
+        &self,
+        incoming: &mut Incoming,
+        index: u8,
+        image: &Pulled,
+        size: Size,
+    ) -> Result<Disk, StorageError> {
+        let failed = StorageError::at("link the image's layers");
+        let (mut layers, mut content) = (Vec::new(), 0);
+        for path in &image.layers {
+            let (bytes, is_remote) = measure(path).map_err(&failed)?;
+            if is_remote {
+                self.require_remote_layers()?;
+            }
+            content = bytes.saturating_add(content);
+            layers.push(incoming.add(Part::Disk(index), |to| link_or_copy(path, to)).map_err(&failed)?);
+        }
+        let too_small = || StorageError::DiskTooSmall {
+            image: image.name.clone(),
+            least_mib: image.disk_bytes.div_ceil(1 << 20),
+        };
+        Ok(Disk { bytes: size.of(image.disk_bytes, content).ok_or_else(too_small)?, layers })
+    }
+}
+
+impl Size {
+    /// For a filesystem of `filesystem` bytes in layers of `content` bytes. It can only grow.
+    fn of(self, filesystem: u64, content: u64) -> Option<u64> {
+        match self {
+            Self::Default => Self::Free(USUAL_FREE).of(filesystem, content),
+            Self::Exactly(bytes) => (bytes >= filesystem).then_some(bytes),
+            Self::Free(0) => Some(filesystem),
+            Self::Free(free) => {
+                // Inode tables take a sixty-fourth of a filesystem.
+                let wanted = content.min(filesystem) + free + free / 64;
+                Some(wanted.next_multiple_of(GIB).max(filesystem))
+            }
+        }
+    }
+}
+
+/// A file can have only so many links: 65,000 on ext4.
+fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::hard_link(from, to).or_else(|error| match error.kind() {
+        io::ErrorKind::TooManyLinks | io::ErrorKind::CrossesDevices => fs::copy(from, to).map(drop),
+        _ => Err(error),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn disk_has_room_to_spare_and_is_never_smaller_than_its_filesystem() {
+        assert_eq!(Size::Default.of(20 * GIB, 20 * GIB), Some(37 * GIB));
+        assert_eq!(Size::Default.of(64 * GIB, GIB), Some(64 * GIB));
+        assert_eq!(Size::Free(0).of(GIB / 8, 1), Some(GIB / 8));
+        assert_eq!(Size::Exactly(GIB).of(2 * GIB, 1), None);
+    }
+}

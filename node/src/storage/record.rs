@@ -1,0 +1,150 @@
+//! A snapshot as the repository keeps it. This is a stored format: see `fixtures/description-v1.json`.
+
+use std::{collections::BTreeMap, fs, io, path::PathBuf};
+
+use aenv_image::{Pointer, repository::Record};
+use aenv_statemachine::{
+    Context, Disk, Image, LayerId, Machine, Memory, Part, Snapshot, SnapshotName, Timestamp, VmmStamp,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Incoming, Storage, StorageError};
+use crate::secrets::Environment;
+
+const VERSION: u32 = 1;
+const MANIFEST: &str = "manifest.json";
+const VM_STATE: &str = "vmstate";
+/// A file of its own, so that `snapshot.json` holds no secret.
+const ENVIRONMENT: &str = "environment";
+const MEMORY: &str = "memory";
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Description {
+    version: u32,
+    source: String,
+    build: Option<String>,
+    disk_bytes: Vec<u64>,
+    context: Option<Box<Context>>,
+}
+
+/// What the VMM needs, besides its saved state.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Manifest {
+    version: u32,
+    machine: Machine,
+    vmm: Option<VmmStamp>,
+}
+
+/// The chains of an image, under the repository's names for them.
+pub(super) fn chains(image: &Image) -> impl Iterator<Item = (String, &[LayerId])> {
+    let disks = image.disks.iter().enumerate().map(|(index, disk)| (disk_chain(index), &disk.layers[..]));
+    disks.chain(image.memory.iter().map(|memory| (MEMORY.into(), &memory.layers[..])))
+}
+
+fn disk_chain(index: usize) -> String {
+    format!("disk{index}")
+}
+
+fn versioned<T: DeserializeOwned>(json: Value) -> Result<T, String> {
+    match json["version"].as_u64() {
+        Some(newer) if newer > VERSION.into() => Err(format!("it is of version {newer}: upgrade aenv")),
+        _ => serde_json::from_value(json).map_err(|error| error.to_string()),
+    }
+}
+
+impl Storage {
+    /// Blocks.
+    pub(super) fn describe(&self, snapshot: &Snapshot) -> Result<Record<PathBuf>, StorageError> {
+        const IS_JSON: &str = "strings and numbers are JSON";
+        let image = &snapshot.image;
+        let description = Description {
+            version: VERSION,
+            source: snapshot.source.to_string(),
+            build: snapshot.build.map(|build| build.to_string()),
+            disk_bytes: image.disks.iter().map(|disk| disk.bytes).collect(),
+            context: snapshot.context.clone(),
+        };
+        let vmm = image.memory.as_ref().map(|memory| memory.vmm.clone());
+        let manifest = Manifest { version: VERSION, machine: image.machine, vmm };
+        let mut files = BTreeMap::from([(MANIFEST.into(), serde_json::to_vec(&manifest).expect(IS_JSON))]);
+        if let Some(memory) = &image.memory {
+            let state = fs::read(self.home.layer(memory.vm_state));
+            files.insert(VM_STATE.into(), state.map_err(StorageError::at("read a VMM's saved state"))?);
+        }
+        if snapshot.env.is_some() {
+            let env = self.secrets.unseal(snapshot.env.as_ref())?;
+            files.insert(ENVIRONMENT.into(), serde_json::to_vec(&env).expect(IS_JSON));
+        }
+        let mut record = Record::default();
+        (record.id, record.created_at_ms) = (snapshot.id.to_string(), snapshot.created_at.0);
+        record.name = snapshot.name.as_ref().map(ToString::to_string);
+        record.chains = chains(image).map(|(name, layers)| (name, self.home.chain(layers))).collect();
+        (record.description, record.files) = (serde_json::to_value(description).expect(IS_JSON), files);
+        Ok(record)
+    }
+
+    /// Makes a snapshot of a record, with a pointer for each layer. Blocks.
+    pub(super) fn take_in(&self, record: &Record<Pointer>) -> Result<(Snapshot, Incoming), StorageError> {
+        let unusable = |problem: String| StorageError::Record { id: record.id.clone(), problem };
+        let lacks = |name: &str| unusable(format!("it has no {name}"));
+        let file = |name| record.files.get(name).ok_or_else(|| lacks(name));
+        let json = |name| serde_json::from_slice(file(name)?).map_err(|_| lacks(&format!("valid {name}")));
+        let description: Description = versioned(record.description.clone()).map_err(unusable)?;
+        let Manifest { machine, vmm, .. } = versioned(json(MANIFEST)?).map_err(unusable)?;
+        let bad_id = |_| lacks("valid ID");
+
+        let unwritten = StorageError::at("write the snapshot's pointers");
+        let (mut incoming, mut pointers) = (self.incoming(), Vec::new());
+        let mut chain = |name: &str, part| -> Result<Vec<_>, StorageError> {
+            let layers = record.chains.get(name).ok_or_else(|| lacks(name))?.iter().map(|pointer| {
+                let layer = incoming.add(part, |path| pointer.write(path))?;
+                pointers.push((layer, pointer));
+                Ok(layer)
+            });
+            layers.collect::<io::Result<_>>().map_err(&unwritten)
+        };
+        let mut disks = Vec::new();
+        for (index, &bytes) in (0..=u8::MAX).zip(&description.disk_bytes) {
+            disks.push(Disk { bytes, layers: chain(&disk_chain(index.into()), Part::Disk(index))? });
+        }
+        let mut memory = None;
+        if let Some(vmm) = vmm {
+            let (layers, state) = (chain(MEMORY, Part::Memory)?, file(VM_STATE)?);
+            let vm_state = incoming.add(Part::VmState, |path| fs::write(path, state)).map_err(&unwritten)?;
+            memory = Some(Memory { layers, vm_state, vmm });
+        }
+        incoming.place().map_err(&unwritten)?;
+        pointers.into_iter().for_each(|(layer, pointer)| self.note_pointer(layer, pointer));
+
+        let (id, source) = (record.id.parse().map_err(bad_id)?, description.source.parse().map_err(bad_id)?);
+        let mut snapshot =
+            Snapshot::new(id, source, Timestamp(record.created_at_ms), Image { machine, disks, memory });
+        let name = record.name.as_ref().and_then(|name| name.split_once(':'));
+        snapshot.name = name.map(|(name, tag)| SnapshotName { name: name.into(), tag: tag.into() });
+        snapshot.build = description.build.map(|build| build.parse()).transpose().map_err(bad_id)?;
+        snapshot.context = description.context;
+        if record.files.contains_key(ENVIRONMENT) {
+            let env: Environment =
+                serde_json::from_value(json(ENVIRONMENT)?).map_err(|_| lacks("valid environment"))?;
+            snapshot.env = self.secrets.seal(&env);
+        }
+        Ok((snapshot, incoming))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_read_whole_and_a_newer_one_is_refused() {
+        let mut fixture: Value =
+            serde_json::from_str(include_str!("../../fixtures/description-v1.json")).unwrap();
+        let description: Description = versioned(fixture["description"].clone()).unwrap();
+        let manifest: Manifest = versioned(fixture["manifest"].clone()).unwrap();
+        assert_eq!(serde_json::json!({ "description": description, "manifest": manifest }), fixture);
+        fixture["manifest"]["version"] = 2.into();
+        assert!(versioned::<Manifest>(fixture["manifest"].take()).unwrap_err().contains("upgrade aenv"));
+    }
+}

@@ -1,0 +1,107 @@
+//! What uses the disk. A file that several things share counts once, for the first of them.
+
+use std::{
+    collections::HashSet,
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_statemachine::LayerId;
+use serde::Serialize;
+
+use super::{Storage, StorageError};
+use crate::executor::blocking;
+
+const REPOSITORY_PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Use {
+    kind: &'static str,
+    /// How many there are, of things that can be counted.
+    count: Option<usize>,
+    /// Absent if the repository does not answer.
+    bytes: Option<u64>,
+    limit_bytes: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tally(HashSet<(u64, u64)>);
+
+impl Tally {
+    fn file(&mut self, file: &Metadata) -> u64 {
+        if self.0.insert((file.dev(), file.ino())) { file.blocks() * 512 } else { 0 }
+    }
+
+    /// Files come and go meanwhile, and links are not followed.
+    fn tree(&mut self, path: &Path) -> io::Result<u64> {
+        let mut walk = || {
+            let file = fs::symlink_metadata(path)?;
+            let own = self.file(&file);
+            if !file.is_dir() {
+                return Ok(own);
+            }
+            fs::read_dir(path)?.try_fold(own, |sum, entry| Ok(sum + self.tree(&entry?.path())?))
+        };
+        walk().or_else(
+            |error: io::Error| if error.kind() == io::ErrorKind::NotFound { Ok(0) } else { Err(error) },
+        )
+    }
+}
+
+impl Storage {
+    pub(crate) async fn usage(self: &Arc<Self>, block_cache_limit: u64) -> Result<Vec<Use>, StorageError> {
+        let storage = self.clone();
+        let local = blocking(move || storage.local_usage(block_cache_limit)).await;
+        let mut uses = local.map_err(StorageError::at("measure the home"))?;
+        if self.is_shared {
+            let usage = tokio::time::timeout(REPOSITORY_PATIENCE, self.repository.usage()).await;
+            let (count, bytes) = usage.ok().and_then(Result::ok).map(|it| (it.snapshots, it.bytes)).unzip();
+            uses.push(Use { kind: "shared repository", count, bytes, limit_bytes: None });
+        }
+        Ok(uses)
+    }
+
+    fn local_usage(&self, block_cache_limit: u64) -> io::Result<Vec<Use>> {
+        const HOLDERS: [&str; 5] =
+            ["templates", "snapshots", "build cache", "paused sandboxes", "running sandboxes"];
+        let mut held: [(usize, HashSet<LayerId>); 5] = Default::default();
+        {
+            let state = self.engine.state();
+            let snapshots = state.snapshots().map(|it| match (&it.recipe, &it.name, it.build) {
+                (Some(_), Some(_), _) | (None, _, Some(_)) => (0, it.image.layers().collect()),
+                (None, _, None) => (1, it.image.layers().collect()),
+                (Some(_), None, _) => (2, it.image.layers().collect()),
+            });
+            let sandboxes = state.sandboxes().map(|it| (if it.vm.is_some() { 4 } else { 3 }, it.layers()));
+            for (holder, layers) in snapshots.chain(sandboxes) {
+                held[holder].0 += 1;
+                held[holder].1.extend(layers);
+            }
+        }
+        let (mut tally, home) = (Tally::default(), &self.home);
+        let mut uses = Vec::new();
+        for (kind, (count, layers)) in HOLDERS.into_iter().zip(held) {
+            let mut paths: Vec<_> = layers.into_iter().map(|layer| home.layer(layer)).collect();
+            paths.extend(HOLDERS.ends_with(&[kind]).then(|| home.vms()));
+            let bytes = paths.iter().map(|path| tally.tree(path)).sum::<io::Result<_>>()?;
+            uses.push(Use { kind, count: Some(count), bytes: Some(bytes), limit_bytes: None });
+        }
+        for (kind, dirs, limit_bytes) in [
+            ("unused image layers", vec![home.images()], Some(self.capacity)),
+            ("remote blocks", vec![home.block_cache()], Some(block_cache_limit)),
+            ("repository", vec![home.snapshot_store()], None),
+            ("builds", vec![home.builds()], None),
+            ("journal", vec![home.journal(), home.history()], None),
+            ("other", vec![home.layers(), home.incoming(), home.vmms(), home.run()], None),
+        ] {
+            let bytes = dirs.iter().map(|dir| tally.tree(dir)).sum::<io::Result<_>>()?;
+            uses.push(Use { kind, count: None, bytes: Some(bytes), limit_bytes });
+        }
+        Ok(uses)
+    }
+}
