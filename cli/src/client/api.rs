@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, request};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
@@ -25,8 +25,14 @@ pub(super) fn escape(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
+pub(super) type Outgoing = UnsyncBoxBody<Bytes, std::io::Error>;
+
+pub(super) fn whole(bytes: Bytes) -> Outgoing {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
 pub(super) struct Api {
-    http: Client<HttpConnector, Full<Bytes>>,
+    http: Client<HttpConnector, Outgoing>,
     url: String,
     key: HeaderValue,
 }
@@ -91,7 +97,16 @@ impl Api {
 
     /// Sends a request, and returns the reply with its body unread if it is a success.
     pub(super) async fn send(&self, request: request::Builder, body: Bytes) -> Result<Response<Incoming>> {
-        let reply = self.http.request(request.body(Full::new(body))?).await;
+        self.exchange(request, whole(body)).await
+    }
+
+    /// A POST to the API that may take any time, and whose bodies are streams.
+    pub(super) async fn stream(&self, path: &str, body: Outgoing) -> Result<Response<Incoming>> {
+        self.exchange(self.request(Method::POST, path).header("x-api-key", &self.key), body).await
+    }
+
+    async fn exchange(&self, request: request::Builder, body: Outgoing) -> Result<Response<Incoming>> {
+        let reply = self.http.request(request.body(body)?).await;
         let reply = reply.map_err(|error| {
             let cause = anyhow!(error).root_cause().to_string();
             anyhow!("no answer from the node at {}: {cause}", self.url)

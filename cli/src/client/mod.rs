@@ -12,6 +12,7 @@ mod api;
 mod credentials;
 mod envd;
 mod exec;
+mod image;
 mod listing;
 mod sandbox;
 mod shell;
@@ -34,6 +35,8 @@ pub(crate) enum Command {
     /// Create, list and delete snapshots
     #[command(subcommand, visible_alias = "snap")]
     Snapshot(snapshot::Command),
+    #[command(flatten)]
+    Image(image::Command),
 }
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
@@ -43,6 +46,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Auth => credentials::ask_and_save()?,
         Command::Sandbox(command) => return runtime.block_on(sandbox::run(&api()?, command)),
         Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
+        Command::Image(command) => runtime.block_on(image::run(&api()?, command))?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::api::{Api, escape};
 use super::listing::Listing;
-use super::{exec, shell};
+use super::{exec, image, shell};
 
 const DEFAULT_TIMEOUT: u32 = 300;
 
@@ -19,7 +19,7 @@ const DEFAULT_TIMEOUT: u32 = 300;
 pub(crate) enum Command {
     /// Start a sandbox and open a shell in it
     Start {
-        /// A template or snapshot
+        /// A template or snapshot, or with --cold an image
         #[arg(default_value = "base")]
         target: String,
         /// Seconds until the sandbox expires, counted from when the shell closes
@@ -31,6 +31,8 @@ pub(crate) enum Command {
         /// Require an access token, which every sandbox started here does anyway
         #[arg(long)]
         secure: bool,
+        #[command(flatten)]
+        cold: image::Cold,
     },
     /// Run a command in a sandbox, and exit with its status
     Exec {
@@ -72,8 +74,11 @@ pub(crate) enum Command {
 
 pub(super) async fn run(api: &Api, command: Command) -> Result<ExitCode> {
     match command {
-        Command::Start { target, timeout, detach, secure: _ } => {
-            let sandbox = create(api, target, timeout).await?;
+        Command::Start { target, timeout, detach, secure: _, cold } => {
+            let sandbox = match cold.is_wanted() {
+                true => cold.start(api, &target, timeout).await?,
+                false => create(api, target, timeout).await?,
+            };
             if !detach {
                 say!("Started sandbox {}", sandbox.sandbox_id)?;
                 return shell::run(api, &sandbox, timeout).await;
