@@ -6,6 +6,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import Node
+from harness.registry import Registry, busybox_layer
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +33,15 @@ def new_node(tmp_path_factory):
             return node
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with Registry(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def busybox(tmp_path_factory):
+    """A layer with no bash, glibc or `user` account."""
+    return busybox_layer(tmp_path_factory.mktemp("busybox"))

@@ -115,7 +115,8 @@ class Node(Api):
         wait_until(all_ended, "the node's processes have ended")
         for mount in reversed(self.mounts()):
             subprocess.run(["umount", "--lazy", "--no-canonicalize", mount], check=True)
-        shutil.rmtree(self.home / "layers", ignore_errors=True)
+        for bulky in ("layers", "images", "block-cache", "snapshot-store"):
+            shutil.rmtree(self.home / bulky, ignore_errors=True)
 
     def cli(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:
         """Runs `aenv` with this node's address, key and home."""
@@ -134,6 +135,17 @@ class Node(Api):
 
     def layers(self) -> set[str]:
         return set(self._list("layers"))
+
+    def disk_use(self, *directories: str) -> int:
+        """The bytes that these parts of the home take, with each linked file counted once."""
+        blocks = {}
+        for directory in directories:
+            for root, _, names in os.walk(self.home / directory):
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        file = os.lstat(os.path.join(root, name))
+                        blocks[file.st_ino] = file.st_blocks
+        return 512 * sum(blocks.values())
 
     def vms(self) -> dict[int, str | None]:
         """The sandbox of each recorded VMM, by process ID."""
@@ -191,6 +203,8 @@ class Node(Api):
             *(f"VM directory {name}" for name in self._list("vms")),
             *(f"device {name}" for name in self._list("block/mnt")),
             *(f"layer {name}" for name in self.layers() - self.base_layers),
+            *(f"incoming file {name}" for name in self._list("incoming")),
+            *(f"repository layer {name}" for name in self._list("snapshot-store/layers/sha256")),
             *(f"mount {m}" for m in self.mounts() if m != str(self.home / "block/mnt")),
             *(f"network namespace, by {hold}" for hold in procfs.foreign_network_holds(node)),
             *(
@@ -215,6 +229,7 @@ class Node(Api):
             "AENV_HOME_PATH": str(self.home),
             "AENV_DEPS_PATH": str(deps_path()),
             "AENV_CONFIG_PATH": str(self.directory / "config.toml"),
+            "DOCKER_CONFIG": str(self.directory / "docker"),
             **self.env,
             **(extra or {}),
         }

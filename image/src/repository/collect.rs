@@ -120,7 +120,12 @@ impl Inner {
     }
 
     /// Deletes as much of `garbage` as one lease allows, and takes out of it what is needed after all.
-    async fn condemn(&self, garbage: &mut Garbage, manifests: &mut Manifests, total: &mut Collected) -> Result<()> {
+    async fn condemn(
+        &self,
+        garbage: &mut Garbage,
+        manifests: &mut Manifests,
+        total: &mut Collected,
+    ) -> Result<()> {
         let list = Holdings {
             layers: garbage.layers.keys().take(LONGEST_LIST).copied().collect(),
             snapshots: garbage.snapshots.iter().take(LONGEST_LIST).cloned().collect(),
@@ -151,7 +156,8 @@ impl Inner {
         deadline: Instant,
         total: &mut Collected,
     ) -> Result<()> {
-        let doomed: Vec<_> = list.layers.iter().filter(|it| garbage.layers.contains_key(it)).copied().collect();
+        let doomed: Vec<_> =
+            list.layers.iter().filter(|it| garbage.layers.contains_key(it)).copied().collect();
         for batch in doomed.chunks(BATCH) {
             if Instant::now() >= deadline {
                 break;

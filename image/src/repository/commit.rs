@@ -66,10 +66,13 @@ impl Inner {
             self.store.sync(layout::LAYERS).await?;
         }
 
-        let mut objects: Vec<(String, Bytes)> =
-            files.into_iter().map(|(name, bytes)| (layout::file(&manifest.id, &name), bytes.into())).collect();
+        let mut objects: Vec<(String, Bytes)> = files
+            .into_iter()
+            .map(|(name, bytes)| (layout::file(&manifest.id, &name), bytes.into()))
+            .collect();
         objects.extend(Claim::of(&manifest).map(|claim| (claim.key(), Bytes::new())));
-        each(AT_ONCE, objects.iter().map(|(key, bytes)| self.store.put(key, bytes.clone())).collect()).await?;
+        each(AT_ONCE, objects.iter().map(|(key, bytes)| self.store.put(key, bytes.clone())).collect())
+            .await?;
         self.store.put(&layout::manifest(&manifest.id), bytes).await?;
         self.witness(&manifest);
         Ok(())
@@ -84,7 +87,8 @@ impl Inner {
                 let source = self.sources.read(path);
                 let source = source.map_err(|cause| RepositoryError::Layer { path: path.clone(), cause })?;
                 if let Layer::Stored(stored) = source.layer {
-                    needed.insert(stored.digest, Needed { stored, path: path.clone(), chunks: source.chunks });
+                    needed
+                        .insert(stored.digest, Needed { stored, path: path.clone(), chunks: source.chunks });
                 }
                 chain.push(source.layer);
             }
@@ -132,7 +136,10 @@ impl Inner {
     async fn upload(self: &Arc<Self>, Needed { stored, path, chunks }: Needed) -> Result<()> {
         let inner = self.clone();
         let reopen = tokio::task::spawn_blocking(move || {
-            inner.sources.reopen(&path, stored, chunks).map_err(|cause| RepositoryError::Layer { path, cause })
+            inner
+                .sources
+                .reopen(&path, stored, chunks)
+                .map_err(|cause| RepositoryError::Layer { path, cause })
         });
         let key = layout::layer(stored.digest);
         match joined(reopen).await?? {

@@ -85,7 +85,8 @@ impl Inner {
         let files = each(AT_ONCE, files).await?.into_iter().collect();
         let mut chains = BTreeMap::new();
         for (chain, layers) in layers {
-            chains.insert(chain, each(AT_ONCE, layers.into_iter().map(|it| self.pointer(it)).collect()).await?);
+            chains
+                .insert(chain, each(AT_ONCE, layers.into_iter().map(|it| self.pointer(it)).collect()).await?);
         }
         Ok(Record { id, name, created_at_ms, chains, description, files })
     }

@@ -69,7 +69,8 @@ pub(super) fn is_scratch_of(name: &str, node: &str) -> bool {
 
 pub(super) fn random_id() -> String {
     let mut bytes = [0; 16];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())).expect("the kernel gives random bytes");
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .expect("the kernel gives random bytes");
     hex::encode(bytes)
 }
 

@@ -93,7 +93,11 @@ impl Sources {
             let len = rustix::fs::fgetxattr(file, ATTRIBUTE, &mut value).ok()?;
             let digests = str::from_utf8(&value[..len]).ok()?.strip_prefix(&stamp(&stat))?;
             let (digest, chunks) = digests.split_once(' ')?;
-            Some(Stored { digest: digest.parse().ok()?, size: stat.len(), chunks: Some(chunks.parse().ok()?) })
+            Some(Stored {
+                digest: digest.parse().ok()?,
+                size: stat.len(),
+                chunks: Some(chunks.parse().ok()?),
+            })
         };
         Ok(from_attribute().or_else(|| self.0.get(&(stat.dev(), stat.ino(), stamp(&stat)))))
     }

@@ -80,7 +80,8 @@ impl Inner {
             }
         }
 
-        known.retain(|id, (stamp, _)| snapshots.get(id).is_some_and(|it| it.manifest.as_ref() == Some(stamp)));
+        known
+            .retain(|id, (stamp, _)| snapshots.get(id).is_some_and(|it| it.manifest.as_ref() == Some(stamp)));
         let mut reads = Vec::new();
         for (id, traces) in &snapshots {
             if let Some(stamp) = traces.manifest.as_ref().filter(|_| !known.contains_key(id)) {

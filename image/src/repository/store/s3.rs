@@ -29,7 +29,10 @@ impl S3 {
         check(bucket).map_err(|problem| wrong(&problem))?;
         let prefix = Path::parse(&bucket.prefix).map_err(|error| wrong(&format!("prefix: {error}")))?;
         // It fails if there is one already, which does as well.
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is the provider that is built")]
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but is the provider that is built"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
 
         let has_keys = bucket.access_key_id.is_some();
