@@ -71,7 +71,7 @@ class S3:
         self.stop()
 
     def start(self) -> None:
-        """Starts the server, and waits until it stores an object."""
+        """Starts the server, and waits until it stores objects, which takes 16 s."""
         assert self.process is None, "the server is already running"
         weed = shutil.which(os.environ.get("AENV_WEED") or "weed")
         if weed is None:
@@ -85,7 +85,6 @@ class S3:
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
-            "master.electionTimeout": "1s",
             "master.peers": "none",
             "master.volumePreallocate": "false",
             "master.volumeSizeLimitMB": 64,
@@ -191,7 +190,8 @@ class S3:
         try:
             return (
                 self.request("PUT")[0] in (200, 409)
-                and self.request("PUT", "probe", b"probe")[0] == 200
+                # The first write makes a volume. Later ones wait until the master is 15 s old.
+                and all(self.request("PUT", "probe", b"probe")[0] == 200 for _ in range(2))
                 and self.request("DELETE", "probe")[0] == 204
             )
         except (OSError, http.client.HTTPException):

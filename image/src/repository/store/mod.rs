@@ -13,6 +13,8 @@ use bytes::Bytes;
 use object_store::{GetOptions, GetResult, ObjectStore};
 use serde::{Serialize, de::DeserializeOwned};
 
+#[cfg(test)]
+pub(super) use self::multipart::Note;
 use self::{directory::Directory, s3::S3};
 use super::{
     document,

@@ -25,9 +25,9 @@ const MOST_PARTS: u64 = 10_000;
 const PARTS_IN_MEMORY: usize = 6;
 
 #[derive(Serialize, Deserialize)]
-struct Note {
-    key: String,
-    upload: String,
+pub(in crate::repository) struct Note {
+    pub(in crate::repository) key: String,
+    pub(in crate::repository) upload: String,
 }
 
 pub(super) struct Uploads {
