@@ -1,11 +1,11 @@
-//! A promise that holds on both backends is a function of a [`Site`](site::Site), which [`s3`] calls too.
+//! A promise that holds on both backends is a function of a [`Site`](site::Site), which [`bucket`] calls too.
 
+mod bucket;
 mod damage;
 mod directory;
 mod gate;
 mod kills;
 mod races;
-mod s3;
 mod site;
 mod snapshots;
 mod weed;
