@@ -1,30 +1,38 @@
 //! Shares open layers and merged indexes between devices, for as long as any device uses them.
 //!
-//! Files are told apart by inode, since a path may come to name another layer. An open layer
-//! keeps its inode from being used again.
+//! Files are told apart by inode, since a path may come to name another file at any moment: a
+//! pointer in place of its layer, or a merged layer in place of its top. An open layer keeps its
+//! inode from being used again. Stacks are told apart by the layers that they hold.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, Metadata};
 use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use aenv_image::lazy::LayerFile;
 use aenv_overlaybd::{Layer, Stack};
 use parking_lot::Mutex;
 
 use crate::Error;
+use crate::remote::Remote;
 
 type FileId = (u64, u64);
+/// A stack's height and the address of its top layer. Two stacks may have the same.
+type StackHint = (usize, usize);
 type Slot<V> = Arc<Mutex<Weak<V>>>;
 
-fn identify(path: &Path) -> Result<FileId, Error> {
-    let file = fs::metadata(path).map_err(Error::file("open", path))?;
-    Ok((file.dev(), file.ino()))
+fn identify(file: &Metadata) -> FileId {
+    (file.dev(), file.ino())
 }
 
-fn identify_all(paths: &[PathBuf]) -> Result<Vec<FileId>, Error> {
-    paths.iter().map(|path| identify(path)).collect()
+fn hint(layers: &[Arc<Layer>]) -> StackHint {
+    (layers.len(), layers.last().map_or(0, |top| Arc::as_ptr(top).addr()))
+}
+
+fn consists_of(stack: &Stack, layers: &[Arc<Layer>]) -> bool {
+    stack.layers().iter().map(Arc::as_ptr).eq(layers.iter().map(Arc::as_ptr))
 }
 
 /// Callers with one key wait for one load. Callers with different keys do not wait.
@@ -37,52 +45,107 @@ impl<K, V> Default for WeakMap<K, V> {
 }
 
 impl<K: Hash + Eq, V> WeakMap<K, V> {
-    fn get_or_load(&self, key: K, load: impl FnOnce() -> Result<Arc<V>, Error>) -> Result<Arc<V>, Error> {
+    /// Does not wait for a load that is under way.
+    fn peek(&self, key: &K) -> Option<Arc<V>> {
+        self.0.lock().get(key)?.try_lock()?.upgrade()
+    }
+
+    /// Keeps and returns what `choose` makes of the present value.
+    fn settle<E>(
+        &self,
+        key: K,
+        choose: impl FnOnce(Option<Arc<V>>) -> Result<Arc<V>, E>,
+    ) -> Result<Arc<V>, E> {
         let mut slots = self.0.lock();
         if slots.len() == slots.capacity() {
             slots.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
+            // Otherwise a map that stays nearly full would be swept at every call.
+            let live = slots.len();
+            slots.reserve(live);
         }
         let slot = slots.entry(key).or_default().clone();
         drop(slots);
 
         let mut slot = slot.lock();
-        let value = slot.upgrade().map_or_else(load, Ok)?;
+        let value = choose(slot.upgrade())?;
         *slot = Arc::downgrade(&value);
         Ok(value)
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Cache {
+    pub(crate) remote: Remote,
     layers: WeakMap<FileId, Layer>,
-    stacks: WeakMap<Vec<FileId>, Stack>,
+    stacks: WeakMap<StackHint, Stack>,
+}
+
+/// A chain whose files are open. Nothing has been fetched yet.
+pub(crate) struct Chain {
+    /// `None` stands for the next of `files`.
+    layers: Vec<Option<Arc<Layer>>>,
+    files: Vec<LayerFile>,
+}
+
+impl Chain {
+    /// Whether loading it may have to wait for an origin.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.files.iter().any(LayerFile::is_pointer)
+    }
 }
 
 impl Cache {
-    pub(crate) fn stack(&self, paths: &[PathBuf]) -> Result<Arc<Stack>, Error> {
-        let ids = identify_all(paths)?;
-        self.stacks.get_or_load(ids.clone(), || {
-            let base = self.longest_prefix(&ids).unwrap_or_default();
-            let missing = paths.iter().zip(&ids).skip(base.layers().len());
-            let layers = missing
-                .map(|(path, &id)| self.layers.get_or_load(id, || Ok(Arc::new(Layer::open(path)?))))
-                .collect::<Result<Vec<_>, _>>()?;
-            Ok(Arc::new(base.with_layers(&layers)))
+    pub(crate) fn new(remote: Remote) -> Self {
+        Self { remote, layers: WeakMap::default(), stacks: WeakMap::default() }
+    }
+
+    /// The stack of `paths`, for the device `name`.
+    pub(crate) fn stack(&self, name: &str, paths: &[PathBuf]) -> Result<Arc<Stack>, Error> {
+        self.load(name, self.chain(paths)?)
+    }
+
+    pub(crate) fn chain(&self, paths: &[PathBuf]) -> Result<Chain, Error> {
+        let mut chain = Chain { layers: Vec::new(), files: Vec::new() };
+        for path in paths {
+            let layer = self.layers.peek(&identify(&fs::metadata(path).map_err(Error::file("open", path))?));
+            if layer.is_none() {
+                chain.files.push(LayerFile::open(path)?);
+            }
+            chain.layers.push(layer);
+        }
+        Ok(chain)
+    }
+
+    pub(crate) fn load(&self, name: &str, chain: Chain) -> Result<Arc<Stack>, Error> {
+        let _waiting = chain.is_remote().then(|| self.remote.wait_as(name));
+        let mut loaded = LayerFile::open_all(chain.files, |file| self.layer(file))?.into_iter();
+        let layers: Vec<_> = chain.layers.into_iter().filter_map(|it| it.or_else(|| loaded.next())).collect();
+        self.stacks.settle(hint(&layers), |present| {
+            Ok(present.filter(|stack| consists_of(stack, &layers)).unwrap_or_else(|| {
+                let base = self.longest_prefix(&layers).unwrap_or_default();
+                Arc::new(base.with_layers(&layers[base.layers().len()..]))
+            }))
         })
     }
 
-    /// Offers the stack that a seal made, which is what the forks of that disk will ask for.
-    pub(crate) fn offer(&self, paths: &[PathBuf], stack: Arc<Stack>) {
-        // If a file is gone, nobody can ask for this stack.
-        let Ok(ids) = identify_all(paths) else { return };
-        if let Some((&id, top)) = ids.last().zip(stack.layers().last()) {
-            let _ = self.layers.get_or_load(id, || Ok(top.clone()));
-        }
-        let _ = self.stacks.get_or_load(ids, || Ok(stack));
+    fn layer(&self, file: LayerFile) -> Result<Arc<Layer>, Error> {
+        let id = identify(&file.file().metadata().map_err(Error::file("open", file.path()))?);
+        self.layers.settle(id, |present| match present {
+            Some(layer) => Ok(layer),
+            None if file.is_pointer() => Ok(self.remote.lazy(file.path())?.layer_in(file)?.into()),
+            None => Ok(file.into_local_layer()?.into()),
+        })
     }
 
-    fn longest_prefix(&self, ids: &[FileId]) -> Option<Arc<Stack>> {
-        let stacks = self.stacks.0.lock();
-        (1..ids.len()).rev().find_map(|len| stacks.get(&ids[..len])?.try_lock()?.upgrade())
+    /// Offers the stack that a seal into `layer` made, which is what that disk's forks will ask for.
+    pub(crate) fn offer(&self, layer: &Path, stack: Arc<Stack>) {
+        // If the file is gone, nobody can ask for this stack.
+        let Some((file, top)) = fs::metadata(layer).ok().zip(stack.layers().last()) else { return };
+        let _ = self.layers.settle(identify(&file), |_| Ok::<_, ()>(top.clone()));
+        let _ = self.stacks.settle(hint(stack.layers()), |_| Ok::<_, ()>(stack));
+    }
+
+    fn longest_prefix(&self, layers: &[Arc<Layer>]) -> Option<Arc<Stack>> {
+        let mut prefixes = (1..layers.len()).rev().map(|len| &layers[..len]);
+        prefixes.find_map(|prefix| self.stacks.peek(&hint(prefix)).filter(|it| consists_of(it, prefix)))
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use aenv_image::Access;
+use aenv_image::{Access, RepositorySettings};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
@@ -122,11 +122,20 @@ impl Client {
     }
 
     /// Tells the daemon how to read the layers that are pointers. It keeps the settings for as long
-    /// as it lives, and applies new ones at once. The paths in them must be absolute.
+    /// as it lives, and applies new ones at once.
     ///
     /// Returns `false` if the daemon is too old to read pointers.
     pub async fn configure(&self, access: &Access) -> Result<bool, ClientError> {
-        self.newer_command(Call::Configure(access.clone().into())).await
+        let mut access = access.clone();
+        let store = match &mut access.repository {
+            RepositorySettings::Posix(store) => Some(store),
+            _ => None,
+        };
+        let others = access.registries.docker_config.iter_mut().chain(store);
+        for path in others.filter(|path| !path.as_os_str().is_empty()).chain([&mut access.cache_dir]) {
+            *path = absolute(path)?;
+        }
+        self.newer_command(Call::Configure(access.into())).await
     }
 
     /// Replaces the device's layers, up to and including the last of `lowers`, by `lowers`, which

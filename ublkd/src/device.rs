@@ -1,36 +1,88 @@
 //! What a device does with a request, whichever frontend it came through.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use aenv_overlaybd::{Disk, Stack};
+use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 
 use crate::log::log;
-use crate::{DeviceSpec, Role};
+use crate::{DeviceSpec, Error, Role};
 
 pub(crate) enum Content {
-    ReadOnly(Arc<Stack>),
+    ReadOnly(RwLock<Arc<Stack>>),
     Writable(Box<Disk>),
     /// Its files could not be opened again after a restart. Every request fails.
     Broken,
 }
 
+pub(crate) type OpenLowers = Box<dyn Fn() -> Result<Arc<Stack>, Error> + Send>;
+
 pub(crate) struct Device {
     pub(crate) spec: DeviceSpec,
     pub(crate) inode: u64,
     pub(crate) content: Content,
+    /// A new server opens remote layers at the first request, and at each until that has worked.
+    /// Until then `content` stands on no layers.
+    deferred: Mutex<Option<OpenLowers>>,
     failures: AtomicU64,
 }
 
 impl Device {
     pub(crate) fn new(spec: DeviceSpec, inode: u64, content: Content) -> Self {
-        Self { spec, inode, content, failures: 0.into() }
+        Self { spec, inode, content, deferred: None.into(), failures: 0.into() }
+    }
+
+    pub(crate) fn deferring(self, open: Option<OpenLowers>) -> Self {
+        Self { deferred: open.into(), ..self }
+    }
+
+    /// Opens the lower layers, if that is still to be done.
+    pub(crate) fn ready(&self) -> Result<(), Error> {
+        let mut deferred = self.deferred.lock();
+        if let Some(open) = &*deferred {
+            self.stand_on(open()?);
+            *deferred = None;
+        }
+        Ok(())
+    }
+
+    /// Continues on `lowers`, which read the same as the present ones.
+    pub(crate) fn rebase(&self, lowers: Arc<Stack>) {
+        // The lock is held only if the device serves nothing yet: freeing the old layers is slow.
+        let mut deferred = self.deferred.lock();
+        let _held = deferred.take().is_some().then_some(deferred);
+        self.stand_on(lowers);
+    }
+
+    fn stand_on(&self, lowers: Arc<Stack>) {
+        match &self.content {
+            Content::ReadOnly(stack) => {
+                let replaced = std::mem::replace(&mut *stack.write(), lowers);
+                drop(replaced);
+            }
+            Content::Writable(disk) => disk.rebase(lowers),
+            Content::Broken => {}
+        }
+    }
+
+    fn ready_for_request(&self) -> Result<(), Errno> {
+        self.ready().map_err(|error| {
+            self.log_failure(&error);
+            Errno::IO
+        })
     }
 
     pub(crate) fn read(&self, buf: &mut [u8], offset: u64) -> Result<(), Errno> {
+        self.ready_for_request()?;
         self.report(match &self.content {
-            Content::ReadOnly(stack) => stack.read_at(buf, offset),
+            Content::ReadOnly(stack) => {
+                // A read may wait for an origin, and must not hold up a rebase meanwhile.
+                let stack = stack.read().clone();
+                stack.read_at(buf, offset)
+            }
             Content::Writable(disk) => disk.read_at(buf, offset),
             Content::Broken => return Err(Errno::IO),
         })
@@ -68,18 +120,22 @@ impl Device {
             Content::ReadOnly(_) => Err(Errno::ROFS),
             Content::Broken => Err(Errno::IO),
             Content::Writable(_) if offset.saturating_add(len) > self.spec.size => Err(Errno::NOSPC),
-            Content::Writable(disk) => Ok(disk),
+            Content::Writable(disk) => self.ready_for_request().map(|()| &**disk),
         }
     }
 
-    /// Logs failures 1, 2, 4, 8 and so on, so that a guest cannot flood the log.
     fn report(&self, outcome: Result<(), aenv_overlaybd::Error>) -> Result<(), Errno> {
         outcome.map_err(|error| {
-            let count = self.failures.fetch_add(1, Ordering::Relaxed) + 1;
-            if count.is_power_of_two() {
-                log(format_args!("device {}, failure {count}: {error}", self.spec.name));
-            }
+            self.log_failure(&error);
             Errno::from_raw_os_error(error.errno())
         })
+    }
+
+    /// Logs failures 1, 2, 4, 8 and so on, so that a guest cannot flood the log.
+    fn log_failure(&self, error: &dyn Display) {
+        let count = self.failures.fetch_add(1, Ordering::Relaxed) + 1;
+        if count.is_power_of_two() {
+            log(format_args!("device {}, failure {count}: {error}", self.spec.name));
+        }
     }
 }

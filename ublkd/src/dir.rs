@@ -1,9 +1,9 @@
 //! The daemon's directory: what is where, who owns it, and clearing it.
 
 use std::fs::{self, File, Permissions, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::{UnmountFlags, unmount};
@@ -54,6 +54,10 @@ impl Dir {
         self.path.join("devices")
     }
 
+    pub(crate) fn access(&self) -> PathBuf {
+        self.path.join("access.json")
+    }
+
     pub(crate) fn log(&self) -> PathBuf {
         self.path.join("daemon.log")
     }
@@ -93,16 +97,24 @@ impl Dir {
         for record in record::load(self)? {
             record.remove(self)?;
         }
+        remove(&self.access())?;
+        remove(&draft_of(&self.access()))?;
         remove(&self.pid_file(Part::Supervisor))?;
         remove(&self.pid_file(Part::Server))?;
         remove(&self.path.join(SOCKET))
     }
 }
 
-/// Atomic against the death of the process, but not against a power cut.
+fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension("draft")
+}
+
+/// Atomic against the death of the process, but not against a power cut. Only root can read the file.
 pub(crate) fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<(), Error> {
-    let draft = path.with_extension("draft");
-    let replaced = fs::write(&draft, content).and_then(|()| fs::rename(&draft, path));
+    let draft = draft_of(path);
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft);
+    let written = file.and_then(|mut file| file.write_all(content.as_ref()));
+    let replaced = written.and_then(|()| fs::rename(&draft, path));
     replaced.inspect_err(|_| drop(fs::remove_file(&draft))).map_err(Error::file("write", path))
 }
 

@@ -34,6 +34,10 @@ pub enum Error {
     UnknownDevice(String),
     #[error("device {0:?} did not survive a restart of the block server: close it")]
     Broken(String),
+    #[error("{0} points to a remote layer, and the block daemon has not been told how to reach any")]
+    NoAccess(PathBuf),
+    #[error("{0}")]
+    Cache(io::Error),
     #[error(transparent)]
     Layer(#[from] aenv_overlaybd::Error),
 }

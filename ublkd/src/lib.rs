@@ -23,6 +23,7 @@ mod link;
 mod log;
 mod protocol;
 mod record;
+mod remote;
 mod server;
 mod spec;
 mod supervisor;

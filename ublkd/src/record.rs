@@ -38,7 +38,8 @@ pub(crate) struct Record {
     sealing: Option<Sealing>,
 }
 
-/// A seal that was about to start. It took effect if `layer` is the file that was the upper layer.
+/// A seal that was about to start. It took effect if `layer` exists and the upper layer is another
+/// inode. The inode of `layer` cannot tell: a pointer or a merged layer may have taken its place.
 #[derive(Clone, Serialize, Deserialize)]
 struct Sealing {
     layer: PathBuf,
@@ -55,12 +56,27 @@ impl Record {
         [&self.spec.lowers[..], &self.sealed].concat()
     }
 
+    /// With `lowers` in place of the chain up to their last path, if that is in the chain.
+    pub(crate) fn rebased(&self, lowers: &[PathBuf]) -> Option<Self> {
+        let (chain, (top, beneath)) = (self.lowers(), lowers.split_last()?);
+        // Of a path that occurs twice, the lower place is safe: a run that is laid on again over
+        // itself changes nothing.
+        let place = match chain.starts_with(lowers) {
+            true => beneath.len(),
+            false => chain.iter().position(|path| path == top)?,
+        };
+        // What was sealed stays so, for a seal that is repeated.
+        let (opened_with, sealed) = chain[place..].split_at(self.spec.lowers.len().saturating_sub(place));
+        let spec = DeviceSpec { lowers: [beneath, opened_with].concat(), ..self.spec.clone() };
+        Some(Self { spec, sealed: sealed.into(), ..self.clone() })
+    }
+
     pub(crate) fn save(&self, dir: &Dir) -> Result<(), Error> {
         let path = self.path(dir, OPEN);
         dir::replace(&path, serde_json::to_vec(self).map_err(Error::file("encode", &path))?)
     }
 
-    /// Saves the intent to seal. The outcome needs no second write: the layer itself shows it.
+    /// Saves the intent to seal. The outcome needs no second write: the files show it.
     pub(crate) fn save_sealing(&self, dir: &Dir, upper: &Path, layer: &Path) -> Result<(), Error> {
         let upper_inode = fs::metadata(upper).map_err(Error::file("find", upper))?.ino();
         let sealing = Some(Sealing { layer: layer.into(), upper_inode });
@@ -112,7 +128,9 @@ pub(crate) fn load(dir: &Dir) -> Result<Vec<Record>, Error> {
         match record {
             Some(mut record) if path == record.path(dir, OPEN) => {
                 if let Some(Sealing { layer, upper_inode }) = record.sealing.take()
-                    && fs::metadata(&layer).is_ok_and(|file| file.ino() == upper_inode)
+                    && layer.exists()
+                    && let Some(upper) = &record.spec.upper
+                    && !fs::metadata(upper).is_ok_and(|file| file.ino() == upper_inode)
                 {
                     record.sealed.push(layer);
                 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::devices::Devices;
 use crate::link::{Farewell, Link, Part, Shared};
-use crate::log::log;
+use crate::log::{self, log};
 use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
 use crate::supervisor::BACK_OFF;
 use crate::{Error, fuse};
@@ -35,6 +35,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
         process::abort();
     }));
     let _ = rustix::thread::set_name(c"ublkd-server");
+    log::include_warnings();
     shared.dir.write_pid(Part::Server);
 
     let shared = Arc::new(shared);
@@ -116,9 +117,9 @@ impl Server {
                     names if names.is_empty() => return stream.read_exact(&mut [0]),
                     names => Ok(Answer::Names(names)),
                 },
-                Call::Configure(_) | Call::Rebase { .. } | Call::Fetching => {
-                    Ok(Answer::Refused("the request is malformed: unknown variant".into()))
-                }
+                Call::Configure(access) => self.devices.configure(*access).map(|()| Answer::Done),
+                Call::Rebase { name, lowers } => self.devices.rebase(&name, &lowers).map(|()| Answer::Done),
+                Call::Fetching => Ok(Answer::Names(self.devices.fetching())),
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };

@@ -14,7 +14,7 @@ pub struct DeviceSpec {
     pub name: String,
     /// In bytes, a multiple of 512. What the layers do not cover reads as zeros.
     pub size: u64,
-    /// Finished layers, lowest first. They must keep their paths while the device is open.
+    /// Finished layers or pointers to them, lowest first. They must keep their paths while in use.
     pub lowers: Vec<PathBuf>,
     /// The file for the changes, in a directory that exists. The daemon replaces it, and also
     /// uses its name followed by `.index`, `.next` and `.next.index`.

@@ -1,57 +1,233 @@
 //! Layers whose path holds a [`Pointer`], read on demand.
+//!
+//! ```text
+//! Layer -> Remote -> Blob -> Memory, Cache -- miss --> Flights -> Origins -> registry, repository
+//!            |        ^ ^
+//!         read-ahead -+ +- Background: fill, and checks of whole blobs
+//! ```
+//!
+//! Everything is synchronous, and a miss is fetched on the reader's own thread. No thread, runtime
+//! or directory exists before the first remote read.
+
+mod ahead;
+mod background;
+mod blob;
+mod cache;
+mod chunk;
+mod flight;
+mod memory;
+mod origins;
+mod remote;
+#[cfg(test)]
+mod tests;
 
 use std::{
+    fmt,
     fs::File,
     io,
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread,
+    time::Duration,
 };
 
 use aenv_overlaybd::{Error, Layer, Source, Stack};
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
+use rustix::fs::{Mode, OFlags};
 
+pub use self::cache::cached_bytes;
+use self::{
+    background::Background, cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote,
+};
 use crate::{Access, Pointer};
 
+/// How long a read waits for an origin that is out of reach.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How many remote layers one caller opens at a time.
+const OPENERS: usize = 16;
+
 /// Opens layers and pointers alike. Every call blocks. Clones share everything.
-#[derive(Clone, Debug)]
-pub struct Lazy(());
+#[derive(Clone)]
+pub struct Lazy(Arc<Shared>);
+
+struct Shared {
+    setup: RwLock<Arc<Setup>>,
+    memory: Memory,
+    flights: Flights,
+    background: Background,
+    /// Requests that read-ahead has under way.
+    reading_ahead: AtomicUsize,
+}
+
+/// What follows from an [`Access`].
+struct Setup {
+    access: Access,
+    origins: Arc<Origins>,
+    cache: Arc<Cache>,
+}
+
+impl Shared {
+    fn setup(&self) -> Arc<Setup> {
+        self.setup.read().clone()
+    }
+}
 
 impl Lazy {
-    /// For the one process that writes to the cache directory.
-    pub fn caching(_access: Access) -> io::Result<Self> {
-        Ok(Self(()))
+    /// For the one process that writes to the cache directory. It lists what is there, and brings
+    /// that within the bound.
+    pub fn caching(access: Access) -> io::Result<Self> {
+        let cache = Cache::writer(&access.cache_dir, access.cache_bytes)?;
+        Ok(Self::new(access, cache, PATIENCE))
     }
 
-    /// For any other process: it uses the cached chunks, and stores none.
-    pub fn reading(_access: Access) -> Self {
-        Self(())
+    /// For any other process: it uses the cached chunks, and keeps the others only in memory.
+    pub fn reading(access: Access) -> Self {
+        let cache = Cache::reader(&access.cache_dir);
+        Self::new(access, cache, PATIENCE)
+    }
+
+    fn new(access: Access, cache: Cache, patience: Duration) -> Self {
+        let origins = Arc::new(Origins::new(&access, patience));
+        Self(Arc::new(Shared {
+            setup: Arc::new(Setup { access, origins, cache: cache.into() }).into(),
+            memory: Memory::default(),
+            flights: Flights::default(),
+            background: Background::default(),
+            reading_ahead: 0.into(),
+        }))
+    }
+
+    /// Applies new settings, also to the layers that are open. A lower bound holds on return.
+    pub fn reconfigure(&self, access: Access) -> io::Result<()> {
+        let old = self.0.setup.upgradable_read();
+        let cache = if !old.cache.is_writer() {
+            Cache::reader(&access.cache_dir).into()
+        } else if access.cache_dir == old.access.cache_dir {
+            old.cache.set_bound(access.cache_bytes);
+            old.cache.clone()
+        } else {
+            Cache::writer(&access.cache_dir, access.cache_bytes)?.into()
+        };
+        let origins = match old.origins.serves(&access) {
+            true => old.origins.clone(),
+            false => Origins::new(&access, old.origins.patience).into(),
+        };
+        *RwLockUpgradableReadGuard::upgrade(old) = Arc::new(Setup { access, origins, cache });
+        background::fill_all(&self.0);
+        Ok(())
     }
 
     /// The raw bytes of the blob that `path` holds or points to.
+    ///
+    /// A pointer without chunk hashes gives what its origin sent: check the whole against its digest.
     pub fn source(&self, path: &Path) -> Result<Arc<dyn Source>, Error> {
-        let open = || {
-            let file = File::open(path)?;
-            match Pointer::from_reader(&file)? {
-                None => Ok(Arc::new(file) as Arc<dyn Source>),
-                Some(_) => Err(io::Error::other("remote layers cannot be read yet")),
-            }
-        };
-        open().map_err(|cause| Error::Open { path: path.into(), cause })
+        Ok(self.source_in(LayerFile::open(path)?))
     }
 
     /// The layer that `path` holds or points to.
     pub fn layer(&self, path: &Path) -> Result<Layer, Error> {
-        Layer::from_source(path, self.source(path)?)
+        self.layer_in(LayerFile::open(path)?)
     }
 
-    /// The layers at `paths`, lowest first.
+    /// Like [`Lazy::layer`]. The layer keeps the file open, be it a pointer or not.
+    pub fn layer_in(&self, file: LayerFile) -> Result<Layer, Error> {
+        Layer::from_source(file.path.clone(), self.source_in(file))
+    }
+
+    /// The layers at `paths`, lowest first. Remote ones are opened in parallel.
     pub fn stack(&self, paths: &[PathBuf]) -> Result<Stack, Error> {
-        let layers = paths.iter().map(|path| self.layer(path).map(Arc::new));
-        Ok(Stack::default().with_layers(&layers.collect::<Result<Vec<_>, _>>()?))
+        let files = paths.iter().map(|path| LayerFile::open(path)).collect::<Result<_, _>>()?;
+        let layers = LayerFile::open_all(files, |file| self.layer_in(file).map(Arc::new))?;
+        Ok(Stack::default().with_layers(&layers))
+    }
+
+    fn source_in(&self, LayerFile { file, pointer, .. }: LayerFile) -> Arc<dyn Source> {
+        match pointer {
+            Some(pointer) => Arc::new(Remote::open(&self.0, pointer, file)),
+            None => Arc::new(file),
+        }
     }
 }
 
-/// The disk space that the cache in `cache_dir` takes.
-pub fn cached_bytes(cache_dir: &Path) -> io::Result<u64> {
-    use std::os::unix::fs::MetadataExt;
-    cache_dir.metadata().map(|it| it.blocks() * 512)
+impl fmt::Debug for Lazy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lazy").finish_non_exhaustive()
+    }
+}
+
+/// The file that was at a layer's path when it was opened. The path may since name another.
+#[derive(Debug)]
+pub struct LayerFile {
+    path: PathBuf,
+    file: File,
+    pointer: Option<Pointer>,
+}
+
+impl LayerFile {
+    /// Opens the file, and reads it if it is a pointer. It fetches nothing.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let open = || {
+            // A FIFO is refused instead of waited on.
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+            let kind = file.metadata()?.file_type();
+            if !kind.is_file() && !kind.is_block_device() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let pointer = Pointer::from_reader(&file)?;
+            Ok(Self { path: path.into(), file, pointer })
+        };
+        open().map_err(|cause| Error::Open { path: path.into(), cause })
+    }
+
+    /// Where it was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The open file.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Whether the layer's bytes are elsewhere.
+    pub fn is_pointer(&self) -> bool {
+        self.pointer.is_some()
+    }
+
+    /// The layer in the file itself, which fails for a pointer.
+    pub fn into_local_layer(self) -> Result<Layer, Error> {
+        Layer::from_source(self.path, self.file)
+    }
+
+    /// Applies `open` to each of `files`, on as many threads as their pointers make worthwhile.
+    /// The results keep their order. After a failure no more files are begun.
+    pub fn open_all<T: Send + Sync, E: Send + Sync>(
+        files: Vec<Self>,
+        open: impl Fn(Self) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        let threads = files.iter().filter(|file| file.is_pointer()).count().min(OPENERS);
+        let results: Vec<OnceLock<Result<T, E>>> = files.iter().map(|_| OnceLock::new()).collect();
+        let queue = parking_lot::Mutex::new(files.into_iter().zip(&results));
+        let failed = AtomicBool::new(false);
+        let next = || (!failed.load(Ordering::Relaxed)).then(|| queue.lock().next()).flatten();
+        let work = || {
+            while let Some((file, result)) = next() {
+                failed.fetch_or(result.get_or_init(|| open(file)).is_err(), Ordering::Relaxed);
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..threads {
+                // If it fails, the threads there are get through the queue.
+                let _ = thread::Builder::new().name("lazy-open".into()).spawn_scoped(scope, work);
+            }
+            work();
+        });
+        drop(queue);
+        results.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
 }

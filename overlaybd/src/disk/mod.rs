@@ -207,13 +207,8 @@ impl Disk {
         Ok(lowers)
     }
 
-    /// The stack beneath the disk.
-    pub fn lowers(&self) -> Arc<Stack> {
-        self.state.lock().lowers.clone()
-    }
-
-    /// Continues on `lowers`, which must read the same as the stack that it replaces. It waits for
-    /// no request, and must not run at the same time as a seal.
+    /// Continues on `lowers`. Unless the disk has served nothing yet, they must read the same as the
+    /// stack that they replace. It waits for no request, and must not run at the same time as a seal.
     pub fn rebase(&self, lowers: Arc<Stack>) {
         let replaced = std::mem::replace(&mut self.state.lock().lowers, lowers);
         // Closing a removed file frees its blocks, which is too slow to do under the lock.

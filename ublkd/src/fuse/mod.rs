@@ -35,9 +35,9 @@ const READ_AHEAD: u32 = 64 << 10;
 /// Faults count as background requests, which the kernel would limit to 12 for all VMs together.
 const MOST_BACKGROUND_REQUESTS: u16 = 4096;
 
-/// A thread is added whenever all are busy, so that requests waiting for the host's disk or for a
-/// seal do not hold up other devices.
-const MOST_THREADS: usize = 256;
+/// A thread is added whenever all are busy, so that requests waiting for the host's disk, for an
+/// origin or for a seal do not hold up other devices.
+const MOST_THREADS: usize = 1024;
 const MOST_IDLE_THREADS: usize = 16;
 
 pub(crate) struct Connection {

@@ -82,6 +82,10 @@ impl Host {
         self.runtime.block_on(self.client.seal(name, layer))
     }
 
+    pub(crate) fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<bool, ClientError> {
+        self.runtime.block_on(self.client.rebase(name, lowers))
+    }
+
     pub(crate) fn close(&self, name: &str) {
         self.runtime.block_on(self.client.close(name)).unwrap();
     }

@@ -2,6 +2,8 @@
 
 mod devices;
 mod host;
+mod rebase;
 mod recovery;
+mod remote;
 mod sys;
 mod ublk;

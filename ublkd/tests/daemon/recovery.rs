@@ -22,7 +22,7 @@ impl Drop for StopOnDrop<'_> {
 }
 
 /// Runs each of `loads` over and over, killing the server `kills` times while they make progress.
-fn kill_under_load(host: &Host, kills: usize, loads: Vec<Box<dyn FnMut(usize) + Send + '_>>) {
+pub(crate) fn kill_under_load(host: &Host, kills: usize, loads: Vec<Box<dyn FnMut(usize) + Send + '_>>) {
     let (stop, steps) = (&AtomicBool::new(false), &AtomicUsize::new(0));
     thread::scope(|scope| {
         let _stop = StopOnDrop(stop);

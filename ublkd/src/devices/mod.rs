@@ -1,22 +1,24 @@
-//! The open devices, and opening, sealing and closing them.
+//! The open devices, and opening, sealing, rebasing and closing them.
 //!
 //! Operations on one name take turns. Nothing else waits: the table is locked only for lookups.
 
+mod recovery;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
 
+use aenv_image::Access;
 use aenv_overlaybd::Disk;
 use parking_lot::{Condvar, Mutex, RwLock};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::cache::Cache;
 use crate::device::{Content, Device};
 use crate::link::Shared;
 use crate::log::log;
-use crate::record::{self, Record};
+use crate::record::Record;
 use crate::{DeviceSpec, Error, Frontend, ublk};
 
 #[derive(Clone)]
@@ -40,7 +42,7 @@ struct Turns {
 
 pub(crate) struct Devices {
     shared: Arc<Shared>,
-    cache: Cache,
+    cache: Arc<Cache>,
     table: RwLock<Table>,
     turns: Mutex<Turns>,
     turn_ended: Condvar,
@@ -59,76 +61,6 @@ impl Drop for Turn<'_> {
 }
 
 impl Devices {
-    /// Reopens what the last server had open. A device that fails to does not hold up the others.
-    pub(crate) fn recover(shared: Arc<Shared>) -> Result<Self, Error> {
-        // The kernel may remember any inode of an earlier server. Counting on from the time in
-        // nanoseconds stays clear of them all.
-        let now = clock_gettime(ClockId::Boottime);
-        let first_inode = (now.tv_sec * 1_000_000_000 + now.tv_nsec).unsigned_abs();
-        let devices = Self {
-            shared,
-            cache: Cache::default(),
-            table: RwLock::default(),
-            turns: Mutex::default(),
-            turn_ended: Condvar::new(),
-            next_inode: first_inode.into(),
-            broken: Mutex::default(),
-        };
-        for record in record::load(&devices.shared.dir)? {
-            let reopened = devices.cache.stack(&record.lowers()).and_then(|lowers| {
-                Ok(match &record.spec.upper {
-                    Some(upper) => Content::Writable(Disk::reopen(lowers, upper)?.into()),
-                    None => Content::ReadOnly(lowers),
-                })
-            });
-            let content = reopened.unwrap_or_else(|error| {
-                log(format_args!("device {} is broken: {error}", record.spec.name));
-                devices.broken.lock().insert(record.inode);
-                Content::Broken
-            });
-            let device = Device::new(record.spec.clone(), record.inode, content);
-            devices.insert(record, Arc::new(device));
-        }
-        Ok(devices)
-    }
-
-    /// Takes the ublk devices over, and removes those that no record names or that cannot go on.
-    pub(crate) fn recover_ublk(&self) {
-        let mut orphans = ublk::owned_by(self.shared.lock.owner_tag());
-        let entries: Vec<Entry> = self.table.read().by_name.values().cloned().collect();
-        thread::scope(|scope| {
-            for entry in &entries {
-                let Some(id) = entry.record.ublk_id else { continue };
-                let exists = orphans.remove(&id);
-                scope.spawn(move || self.recover_ublk_device(entry, exists.then_some(id)));
-            }
-        });
-        for id in orphans {
-            ublk::remove(id).unwrap_or_else(log);
-        }
-    }
-
-    fn recover_ublk_device(&self, Entry { record, device }: &Entry, id: Option<u32>) {
-        if let Some(id) = id {
-            let Err(error) = ublk::recover(id, device.clone()) else { return };
-            log(format_args!("device {} is broken: {error}", record.spec.name));
-            ublk::remove(id).unwrap_or_else(log);
-        }
-        self.broken.lock().insert(record.inode);
-        // The ID is free for another device now.
-        let mut record = Record::clone(record);
-        record.ublk_id = None;
-        record.save(&self.shared.dir).unwrap_or_else(log);
-        self.insert(record, device.clone());
-    }
-
-    /// The open devices that could not be recovered.
-    pub(crate) fn broken(&self) -> Vec<String> {
-        let (table, broken) = (self.table.read(), self.broken.lock());
-        let entries = table.by_name.iter().filter(|(_, entry)| broken.contains(&entry.record.inode));
-        entries.map(|(name, _)| name.clone()).collect()
-    }
-
     pub(crate) fn open(&self, spec: DeviceSpec) -> Result<PathBuf, Error> {
         spec.validate()?;
         let name = spec.name.clone();
@@ -152,10 +84,10 @@ impl Devices {
             return Err(Error::refused(&name, problem));
         }
 
-        let lowers = self.cache.stack(&spec.lowers)?;
+        let lowers = self.cache.stack(&name, &spec.lowers)?;
         let content = match &spec.upper {
             Some(upper) => Content::Writable(Disk::create(lowers, upper, spec.size)?.into()),
-            None => Content::ReadOnly(lowers),
+            None => Content::ReadOnly(lowers.into()),
         };
         let inode = self.next_inode.fetch_add(1, Ordering::Relaxed);
         let device = Arc::new(Device::new(spec.clone(), inode, content));
@@ -189,13 +121,46 @@ impl Devices {
         if layer.symlink_metadata().is_ok() {
             return Err(Error::refused(name, format!("{} exists already", layer.display())));
         }
+        device.ready()?;
         record.save_sealing(&self.shared.dir, upper, layer)?;
         let stack = disk.seal(layer)?;
         let mut record = Record::clone(&record);
         record.sealed.push(layer.into());
-        self.cache.offer(&record.lowers(), stack);
+        self.cache.offer(layer, stack);
         self.insert(record, device.clone());
         Ok(())
+    }
+
+    pub(crate) fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<(), Error> {
+        lowers.iter().try_for_each(|path| self.check_path(name, path))?;
+        let _turn = self.turn(name)?;
+        let Entry { record, device } = self.entry(name).ok_or_else(|| Error::UnknownDevice(name.into()))?;
+        if matches!(device.content, Content::Broken) {
+            return Err(Error::Broken(name.into()));
+        }
+        let record = record.rebased(lowers).ok_or_else(|| match lowers.last() {
+            Some(top) => Error::refused(name, format!("{} is not one of its layers", top.display())),
+            None => Error::refused(name, "a rebase needs at least one layer"),
+        })?;
+        let stack = self.cache.stack(name, &record.lowers())?;
+        // This also settles the last seal, which the file so far holds only as an intent.
+        record.save(&self.shared.dir)?;
+        device.rebase(stack);
+        self.insert(record, device);
+        Ok(())
+    }
+
+    pub(crate) fn configure(&self, access: Access) -> Result<(), Error> {
+        if !self.is_usable(&access.cache_dir) {
+            let cause = io::Error::other("it is relative, or inside the daemon's own mount");
+            return Err(Error::file("keep a cache in", &access.cache_dir)(cause));
+        }
+        self.cache.remote.configure(access)
+    }
+
+    /// The devices that are waiting for remote layers to open.
+    pub(crate) fn fetching(&self) -> Vec<String> {
+        self.cache.remote.waiting()
     }
 
     /// Returns the device, so that the caller chooses when to pay for freeing it.
@@ -272,8 +237,12 @@ impl Devices {
         }
     }
 
+    fn is_usable(&self, path: &Path) -> bool {
+        path.is_absolute() && !path.starts_with(self.shared.dir.mount())
+    }
+
     fn check_path(&self, name: &str, path: &Path) -> Result<(), Error> {
-        if path.is_absolute() && !path.starts_with(self.shared.dir.mount()) {
+        if self.is_usable(path) {
             return Ok(());
         }
         let problem = format!("{} is relative, or inside the daemon's own mount", path.display());

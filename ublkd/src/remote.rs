@@ -1,0 +1,99 @@
+//! How this server reads layers that are pointers.
+//!
+//! The node's settings are kept in `DIR/access.json`, so that a new server needs no node. It reads
+//! them at its first pointer.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use aenv_image::Access;
+use aenv_image::lazy::Lazy;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Versioned;
+use crate::{Error, dir};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    access: Access,
+}
+
+pub(crate) struct Remote {
+    file: PathBuf,
+    lazy: Mutex<Option<Lazy>>,
+    /// The devices that are opening remote layers, once for each caller.
+    waiting: Mutex<Vec<String>>,
+}
+
+pub(crate) struct Waiting<'a>(&'a Remote, &'a str);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let mut names = self.0.waiting.lock();
+        if let Some(place) = names.iter().position(|name| name == self.1) {
+            names.swap_remove(place);
+        }
+    }
+}
+
+impl Remote {
+    pub(crate) fn new(file: PathBuf) -> Self {
+        Self { file, lazy: Mutex::default(), waiting: Mutex::default() }
+    }
+
+    pub(crate) fn configure(&self, access: Access) -> Result<(), Error> {
+        let saved = Saved { version: VERSION, access: access.clone() };
+        let saved = serde_json::to_vec(&saved).map_err(Error::file("encode", &self.file))?;
+        let mut lazy = self.lazy.lock();
+        match &*lazy {
+            Some(lazy) => lazy.reconfigure(access).map_err(Error::Cache)?,
+            None => *lazy = Some(Lazy::caching(access).map_err(Error::Cache)?),
+        }
+        // Saying the same again works on a full disk.
+        if fs::read(&self.file).is_ok_and(|present| present == saved) {
+            return Ok(());
+        }
+        dir::replace(&self.file, saved)
+    }
+
+    /// What reads the layer that `pointer` stands for.
+    pub(crate) fn lazy(&self, pointer: &Path) -> Result<Lazy, Error> {
+        let mut slot = self.lazy.lock();
+        let lazy = match slot.take() {
+            Some(lazy) => lazy,
+            None => Lazy::caching(self.saved(pointer)?).map_err(Error::Cache)?,
+        };
+        Ok(slot.insert(lazy).clone())
+    }
+
+    fn saved(&self, pointer: &Path) -> Result<Access, Error> {
+        let bytes = match fs::read(&self.file) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(Error::NoAccess(pointer.into())),
+            other => other.map_err(Error::file("read", &self.file)),
+        }?;
+        // The parser's own message may quote a key of the bucket.
+        let damaged =
+            |_| Error::file("read", &self.file)(io::Error::other("it is damaged: restart the node"));
+        match serde_json::from_slice(&bytes).map_err(damaged)? {
+            Versioned { version: ..=VERSION } => {
+                Ok(serde_json::from_slice::<Saved>(&bytes).map_err(damaged)?.access)
+            }
+            Versioned { version } => Err(Error::NewerRecord { path: self.file.clone(), version }),
+        }
+    }
+
+    /// Counts the device among [`Remote::waiting`] for as long as the result lives.
+    pub(crate) fn wait_as<'a>(&'a self, name: &'a str) -> Waiting<'a> {
+        self.waiting.lock().push(name.into());
+        Waiting(self, name)
+    }
+
+    pub(crate) fn waiting(&self) -> Vec<String> {
+        self.waiting.lock().clone()
+    }
+}

@@ -1,0 +1,156 @@
+//! Devices whose layers are pointers, here into a repository in a directory.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{slice, thread};
+
+use aenv_image::lazy::cached_bytes;
+use aenv_image::{Access, RepositorySettings};
+use aenv_overlaybd::{Packing, pack};
+use aenv_ublkd::{Client, Role};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::host::{Host, PAGE, fill, page};
+
+fn access(host: &Host, cache_bytes: u64) -> Access {
+    let mut access = Access::default();
+    access.repository = RepositorySettings::Posix(host.path("store"));
+    (access.cache_dir, access.cache_bytes) = (host.path("cache"), cache_bytes);
+    access
+}
+
+fn configure(host: &Host, cache_bytes: u64) {
+    assert!(host.runtime.block_on(host.client.configure(&access(host, cache_bytes))).unwrap());
+}
+
+/// Publishes `layer`, and renames a pointer over it.
+fn swap_for_pointer(host: &Host, layer: &Path, origin: Value) {
+    let (blobs, draft) = (host.path("store/layers/sha256"), host.path("draft"));
+    fs::create_dir_all(&blobs).unwrap();
+    pack(layer, &draft, Packing::PLAIN).unwrap();
+    let blob = fs::read(&draft).unwrap();
+    let hex = format!("{:x}", Sha256::digest(&blob));
+    fs::rename(&draft, blobs.join(&hex)).unwrap();
+    let pointer =
+        json!({"version": 1, "digest": format!("sha256:{hex}"), "size": blob.len(), "origin": origin});
+    fs::write(&draft, format!("aenv-pointer\n{pointer}")).unwrap();
+    fs::rename(draft, layer).unwrap();
+}
+
+/// A pointer to a layer of 4 MiB in which every page is filled with 1.
+fn remote_layer(host: &Host) -> PathBuf {
+    let layer = host.layer("remote", &(0..1024).map(|index| (index, 1)).collect::<Vec<_>>());
+    swap_for_pointer(host, &layer, json!("repository"));
+    layer
+}
+
+#[test]
+fn a_pointer_is_served_through_a_kill_of_the_server_with_no_node_to_ask() {
+    let host = Host::start();
+    let spec = host.spec("disk", Role::Disk, &[remote_layer(&host)]);
+    assert!(host.try_open(&spec).unwrap_err().to_string().contains("has not been told"));
+    configure(&host, 1 << 30);
+    assert_eq!(host.dir.join("access.json").metadata().unwrap().mode() & 0o777, 0o600);
+
+    let disk = host.open(&spec);
+    fill(&disk, 1, 2);
+    host.seal("disk", &host.path("sealed")).unwrap();
+    swap_for_pointer(&host, &host.path("sealed"), json!("repository"));
+    host.kill("server");
+    host.seal("disk", &host.path("empty")).unwrap();
+    assert_eq!([0, 1, 500].map(|index| page(&disk, index)), [1, 2, 1]);
+
+    assert!((2..1024).all(|index| page(&disk, index) == 1));
+    assert!(cached_bytes(&host.path("cache")).unwrap() > 4 << 20);
+    configure(&host, 1 << 20);
+    assert!(cached_bytes(&host.path("cache")).unwrap() <= 1 << 20);
+    host.runtime.block_on(host.client.shutdown()).unwrap();
+    assert!(!host.dir.join("access.json").exists());
+}
+
+#[test]
+fn a_restart_while_the_origin_is_away_breaks_no_device() {
+    let host = Host::start();
+    configure(&host, 0);
+    let lowers = [remote_layer(&host)];
+    let disk = host.open(&host.spec("disk", Role::Disk, &lowers));
+    fill(&disk, 1, 2);
+    // A missing blob fails at once, where a missing repository would be waited for.
+    fs::rename(host.path("store/layers"), host.path("away")).unwrap();
+    host.kill("server");
+    assert!(disk.read_at(&mut [0; PAGE], 0).is_err());
+    assert!(host.seal("disk", &host.path("sealed")).is_err());
+
+    fs::rename(host.path("away"), host.path("store/layers")).unwrap();
+    assert_eq!([0, 1].map(|index| page(&disk, index)), [1, 2]);
+}
+
+#[test]
+fn a_device_that_waits_for_its_origin_holds_up_no_other() {
+    let host = Host::start();
+    configure(&host, 1 << 30);
+    let (silent, slow) = (TcpListener::bind("127.0.0.1:0").unwrap(), host.layer("slow", &[]));
+    swap_for_pointer(&host, &slow, json!({"registry": format!("{}/image", silent.local_addr().unwrap())}));
+    let (client, spec) = (host.client.clone(), host.spec("slow", Role::Disk, slice::from_ref(&slow)));
+    let opening = host.runtime.spawn(async move { client.open(&spec).await });
+    let _unanswered = silent.accept().unwrap();
+
+    let other = host.open(&host.spec("other", Role::Disk, &[remote_layer(&host)]));
+    assert_eq!(page(&other, 700), 1);
+    assert!(!opening.is_finished());
+    opening.abort();
+    let _ = host.runtime.block_on(opening);
+    // A shutdown would wait for the open to give up.
+    host.kill("server");
+}
+
+#[test]
+fn version_1_settings_are_read_and_newer_ones_are_refused() {
+    let host = Host::start();
+    let spec = host.spec("disk", Role::Disk, &[remote_layer(&host)]);
+    let settings = include_str!("../fixtures/access-v1.json")
+        .replace("@STORE@", host.path("store").to_str().unwrap())
+        .replace("@CACHE@", host.path("cache").to_str().unwrap());
+    fs::write(host.dir.join("access.json"), settings.replace("\"version\":1", "\"version\":2")).unwrap();
+    assert!(host.try_open(&spec).unwrap_err().to_string().contains("from a newer aenv"));
+    fs::write(host.dir.join("access.json"), settings).unwrap();
+    assert_eq!(page(&File::open(host.try_open(&spec).unwrap()).unwrap(), 0), 1);
+}
+
+#[test]
+fn a_daemon_of_the_first_release_is_recognised_by_its_refusal() {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Call {
+        Hello,
+    }
+    #[derive(serde::Deserialize)]
+    struct Request {
+        call: Call,
+    }
+    let host = Host::start();
+    fs::create_dir(host.path("old")).unwrap();
+    let listener = UnixListener::bind(host.path("old/control.sock")).unwrap();
+    let old = thread::spawn(move || {
+        for mut stream in listener.incoming().flatten().take(3) {
+            let line = BufReader::new(&stream).lines().next().unwrap().unwrap();
+            let answer = match serde_json::from_str(&line) {
+                Ok(Request { call: Call::Hello }) => json!({"generation": "old"}),
+                Err(cause) => json!({"refused": format!("the request is malformed: {cause}")}),
+            };
+            writeln!(stream, "{}", json!({"version": 1, "answer": answer})).unwrap();
+        }
+    });
+    host.runtime.block_on(async {
+        let client = Client::attach(&host.path("old"), Command::new("false")).await.unwrap();
+        assert!(!client.configure(&access(&host, 0)).await.unwrap());
+        assert!(!client.rebase("disk", &[host.path("layer")]).await.unwrap());
+    });
+    old.join().unwrap();
+}
