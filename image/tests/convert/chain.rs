@@ -73,14 +73,23 @@ impl Chain {
     }
 
     pub(crate) fn unpack(&self) -> Tree {
-        let dir = TempDir::new().unwrap();
-        let mut script = "umask 022; umoci init --layout oci; umoci new --image oci:it".to_owned();
-        for (index, archive) in self.archives.iter().enumerate() {
-            fs::write(dir.path().join(index.to_string()), archive).unwrap();
-            script += &format!("; umoci raw add-layer --image oci:it {index}");
-        }
-        script += "; umoci raw unpack --image oci:it root";
-        run(Command::new("sh").args(["-ec", &script]).current_dir(&dir));
-        tree::of_host(&dir.path().join("root"))
+        tree::of_host(&umoci(self.archives.iter(), "").path().join("root"))
     }
+
+    pub(crate) fn assert_umoci_refuses(&self, archive: &Vec<u8>) {
+        umoci(self.archives.iter().chain([archive]), "!");
+    }
+}
+
+/// Unpacks an image into `root`. `expectation` is `!` if that must fail.
+fn umoci<'a>(archives: impl Iterator<Item = &'a Vec<u8>>, expectation: &str) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    let mut script = "umask 022; umoci init --layout oci; umoci new --image oci:it".to_owned();
+    for (index, archive) in archives.enumerate() {
+        fs::write(dir.path().join(index.to_string()), archive).unwrap();
+        script += &format!("; umoci raw add-layer --image oci:it {index}");
+    }
+    script += &format!("; {expectation} umoci raw unpack --image oci:it root");
+    run(Command::new("sh").args(["-ec", &script]).current_dir(&dir));
+    dir
 }

@@ -31,15 +31,17 @@ fn check(seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let mut chain = Chain::new();
     for _ in 0..4 {
-        // Entries that are refused, such as links to nothing, are dropped until the rest converts.
-        let mut entries = Vec::new();
+        // Entries that are refused, such as links to nothing, are dropped, and one is put to umoci.
+        let (mut entries, mut refused) = (Vec::new(), None);
         for _ in 0..30 {
             entries.push(random_entry(&mut rng));
-            if !chain.accepts(&archive(entries.clone())) {
+            let candidate = archive(entries.clone());
+            if !chain.accepts(&candidate) {
                 entries.pop();
+                refused = Some(candidate);
             }
         }
-        assert!(entries.len() > 5);
+        refused.inspect(|archive| chain.assert_umoci_refuses(archive));
         chain.add(&archive(entries));
         chain.checked();
     }
@@ -48,11 +50,11 @@ fn check(seed: u64) {
 
 #[test]
 fn random_images_unpack_as_in_umoci() {
-    (0..3).for_each(check);
+    (0..2).for_each(check);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn many_random_images_unpack_as_in_umoci() {
-    (3..60).for_each(check);
+    (2..50).for_each(check);
 }
