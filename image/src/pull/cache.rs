@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! entries/KEY/layer     a layer or a pointer. The node hard-links it, so it is never written again
-//! entries/KEY/record    its digest and its parent's, as JSON. Its mtime is the entry's last use
+//! entries/KEY/record    its digest and depth, as JSON. Its mtime is the entry's last use
 //! scratch/              unfinished work
 //! ```
 //!
@@ -46,9 +46,8 @@ pub struct Usage {
 struct Record {
     version: u64,
     digest: Digest,
-    /// The digest of the file that this one was converted on top of.
-    parent: Option<Digest>,
-    depth: u32,
+    /// How many layers are beneath it.
+    depth: usize,
 }
 
 /// While one exists its entry is not trimmed. Whoever locks it may check or replace the entry.
@@ -66,11 +65,8 @@ pub(super) struct Claim {
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) path: PathBuf,
-    pub(super) digest: Digest,
-    pub(super) parent: Option<Digest>,
     /// What the layer states. Absent for a pointer.
     pub(super) disk_bytes: Option<u64>,
-    depth: u32,
     _pin: Pin,
 }
 
@@ -134,7 +130,7 @@ impl Cache {
                     return Err(io::Error::other("it does not have the digest that was recorded"));
                 }
                 self.hashed.lock().insert(claim.key.clone(), stamp);
-                Ok(self.entry(claim, &record, inspect(&path).map_err(io::Error::other)?))
+                Ok(self.entry(claim, inspect(&path).map_err(io::Error::other)?))
             });
         let warn =
             |error: &io::Error| tracing::warn!(entry = %dir.display(), %error, "replacing a cached layer");
@@ -145,7 +141,7 @@ impl Cache {
     pub(super) fn insert(
         &self,
         claim: &Claim,
-        parent: Option<&Entry>,
+        depth: usize,
         make: impl FnOnce(&Path) -> Result<(), PullError>,
     ) -> Result<Entry, PullError> {
         let workspace = self.workspace()?;
@@ -155,9 +151,7 @@ impl Cache {
         make(&path)?;
         let disk_bytes = inspect(&path)?;
         let publish = || {
-            let depth = parent.map_or(0, |it| it.depth + 1);
-            let record =
-                Record { version: VERSION, digest: hash(&path)?, parent: parent.map(|it| it.digest), depth };
+            let record = Record { version: VERSION, digest: hash(&path)?, depth };
             let mut file = File::create_new(staged.join(RECORD))?;
             file.write_all(&serde_json::to_vec(&record)?)?;
             file.set_modified(claim.used)?;
@@ -168,19 +162,18 @@ impl Cache {
             ignore_absence(fs::rename(&dir, workspace.path().join("replaced")))?;
             fs::rename(&staged, &dir)?;
             File::open(&self.entries)?.sync_all()?;
-            Ok(self.entry(claim, &record, disk_bytes))
+            Ok(self.entry(claim, disk_bytes))
         };
         publish().map_err(PullError::disk("write", &dir))
     }
 
-    fn entry(&self, claim: &Claim, record: &Record, disk_bytes: Option<u64>) -> Entry {
+    fn entry(&self, claim: &Claim, disk_bytes: Option<u64>) -> Entry {
         let dir = self.entries.join(&claim.key);
         // If this fails, the entry is only trimmed sooner.
         let _ = File::open(dir.join(RECORD))
             .and_then(|file| file.set_modified(file.metadata()?.modified()?.max(claim.used)));
-        let &Record { digest, parent, depth, .. } = record;
         let pin = OwnedMutexGuard::mutex(&claim.guard).clone();
-        Entry { path: dir.join(LAYER), digest, parent, disk_bytes, depth, _pin: pin }
+        Entry { path: dir.join(LAYER), disk_bytes, _pin: pin }
     }
 
     fn list(&self) -> io::Result<Vec<Listed>> {
@@ -285,8 +278,7 @@ mod tests {
         let entry = cache.entries.join("key");
         fs::create_dir(&entry).unwrap();
         fs::write(entry.join(RECORD), VERSION_1).unwrap();
-        let record =
-            Record { version: 1, digest: Digest::of(b"layer"), parent: Some(Digest::of(b"")), depth: 1 };
+        let record = Record { version: 1, digest: Digest::of(b"layer"), depth: 1 };
         assert_eq!(serde_json::to_string(&record).unwrap(), VERSION_1.trim_end());
         assert_eq!(read_record(&entry).unwrap(), Some(record));
 

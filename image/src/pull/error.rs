@@ -78,7 +78,12 @@ impl PullError {
             Cause::OpenArchive { error, .. } if error.kind() == io::ErrorKind::NotFound => NotFound,
             Cause::Invalid { .. } | Cause::OpenArchive { .. } => Invalid,
             Cause::Convert { error, .. } if error.is_bad_input() => Invalid,
-            Cause::Layer(error) if error.errno() == Errno::NOSPC.raw_os_error() => DiskFull,
+            Cause::Convert { error: ConvertError::Output { cause, .. }, .. } if is_full(cause) => DiskFull,
+            Cause::Layer(error) | Cause::Convert { error: ConvertError::Layer(error), .. }
+                if error.errno() == Errno::NOSPC.raw_os_error() =>
+            {
+                DiskFull
+            }
             Cause::Disk { error, .. } if is_full(error) => DiskFull,
             _ => Internal,
         }

@@ -40,7 +40,7 @@ const LEAST_READ: u64 = 32 << 10;
 
 /// The disk size that each remote layer states, so that pulling it again reads none of it.
 #[derive(Default)]
-pub(super) struct DiskSizes(Mutex<HashMap<Digest, u64>>);
+pub(super) struct DiskSizes(Mutex<HashMap<(Repository, Digest), u64>>);
 
 impl Images {
     pub(super) async fn adopt_all(
@@ -88,7 +88,7 @@ impl Images {
         let cache = self.cache.clone();
         let claim = cache.claim(format!("pointer-{}", Digest::of(&json).hex()), used).await;
         let make = move |path: &Path| pointer.write(path).map_err(PullError::disk("write", path));
-        blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, None, make), Ok)).await
+        blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, 0, make), Ok)).await
     }
 
     async fn copy(
@@ -108,7 +108,7 @@ impl Images {
         let input = store.fetch(blob, &workspace.path().join("blob"), &meter).await?;
         let is_downloaded = matches!(store, Store::Registry(..));
         blocking(move || {
-            let entry = cache.insert(&claim, None, |path| {
+            let entry = cache.insert(&claim, 0, |path| {
                 if is_downloaded {
                     fs::rename(workspace.path().join("blob"), path)
                         .map_err(PullError::disk("write", path))?;
@@ -136,7 +136,8 @@ impl Images {
         blob: &Blob,
     ) -> Result<u64, PullError> {
         let digest = blob.digest;
-        if let Some(&size) = self.sizes.0.lock().get(&digest) {
+        let key = (repository.clone(), digest);
+        if let Some(&size) = self.sizes.0.lock().get(&key) {
             return Ok(size);
         }
         let failure = Arc::new(Mutex::new(None));
@@ -157,7 +158,7 @@ impl Images {
         if sizes.len() >= MOST_SIZES {
             sizes.clear();
         }
-        sizes.insert(digest, size);
+        sizes.insert(key, size);
         Ok(size)
     }
 }

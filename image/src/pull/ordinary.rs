@@ -4,7 +4,7 @@
 //! tree and claims are taken from the root up, so pulls that share layers cannot deadlock.
 
 use std::{
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -26,8 +26,6 @@ use super::{
 use crate::{Digest, convert};
 
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
-/// How much may follow the end of a layer's tar archive. It is padding.
-const MOST_TRAILING: u64 = 64 << 20;
 
 #[derive(Default)]
 struct Chain {
@@ -92,35 +90,25 @@ impl Images {
 
         let (cache, held) = (self.cache.clone(), claim.clone());
         let cached = blocking(move || cache.find(&held)).await?;
-        let fetch = || async {
+        let parents_done = |it: &Chain| it.done.len() == index;
+        let (entry, stage) = if let Some(entry) = cached {
+            drop(chain.wait_for(parents_done).await);
+            (entry, Stage::Cached)
+        } else {
             let workspace = self.cache.workspace()?;
             let input = job.store.fetch(job.blob, &workspace.path().join("blob"), &job.meter).await?;
-            Ok::<_, PullError>((workspace, input))
-        };
-        let fetched = if cached.is_none() { Some(fetch().await?) } else { None };
-        drop(chain.wait_for(|it| it.done.len() == index).await);
-        let parents = chain.borrow().done.clone();
-
-        // A layer is a difference in blocks, so it fits only the very bytes that it was made on.
-        let (entry, stage) = match cached.filter(|it| it.parent == parents.last().map(|it| it.digest)) {
-            Some(entry) => (entry, Stage::Cached),
-            None => {
-                let (workspace, input) = match fetched {
-                    Some(fetched) => fetched,
-                    None => fetch().await?,
-                };
-                let permit = Arc::clone(&self.conversions).acquire_owned().await;
-                let (cache, blob, meter) = (self.cache.clone(), job.blob.clone(), job.meter.clone());
-                let diff_id = job.diff_id;
-                // This owns all that it needs, so it ends well even if the pull is dropped.
-                let work = move || {
-                    let _held = (workspace, permit);
-                    let paths: Vec<_> = parents.iter().map(|it| it.path.clone()).collect();
-                    cache
-                        .insert(&claim, parents.last(), |to| apply(&paths, input, &blob, diff_id, to, &meter))
-                };
-                (blocking(work).await?, Stage::Done)
-            }
+            drop(chain.wait_for(parents_done).await);
+            let parents = chain.borrow().done.clone();
+            let permit = Arc::clone(&self.conversions).acquire_owned().await;
+            let (cache, blob, meter) = (self.cache.clone(), job.blob.clone(), job.meter.clone());
+            let diff_id = job.diff_id;
+            // This owns all that it needs, so it ends well even if the pull is dropped.
+            let work = move || {
+                let _held = (workspace, permit);
+                let paths: Vec<_> = parents.iter().map(|it| it.path.clone()).collect();
+                cache.insert(&claim, index, |output| apply(&paths, input, &blob, diff_id, output, &meter))
+            };
+            (blocking(work).await?, Stage::Done)
         };
         job.meter.finish(stage);
         job.chain.send_modify(|it| it.done.push(entry));
@@ -134,7 +122,7 @@ impl Images {
             Ok(convert::convert(&[], &EMPTY_TAR[..], output)
                 .map_err(|error| Cause::Convert { layer, error })?)
         };
-        blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, None, make), Ok)).await
+        blocking(move || cache.find(&claim)?.map_or_else(|| cache.insert(&claim, 0, make), Ok)).await
     }
 }
 
@@ -155,12 +143,13 @@ fn apply(
     let mut packed = Hashing::new(input, |done| meter.set(Stage::Converting, done));
     let unpacked = {
         let mut tar = Hashing::new(compression.decode(&mut packed).map_err(unreadable)?, |_| ());
-        let converted = convert::convert(parents, &mut tar as &mut dyn Read, output);
+        let converted = convert::convert(parents, &mut tar, output);
         if let Some(failure) = &tar.failure {
             return Err(invalid(&format_args!("it is damaged: {failure}")));
         }
         converted.map_err(|error| Cause::Convert { layer: blob.digest, error })?;
-        tar.finish(MOST_TRAILING).map_err(|error| invalid(&format_args!("it is damaged: {error}")))?
+        // The converter reads to the end, and bounds what follows the archive.
+        tar.finish(0).map_err(unreadable)?
     };
     if packed.finish(u64::MAX).map_err(unreadable)? != blob.digest && blob.member.is_none() {
         return Err(invalid(&"it is damaged: its bytes have another digest"));

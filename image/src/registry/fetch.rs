@@ -73,17 +73,17 @@ impl Client {
         }
     }
 
-    /// A blob that fits in memory. The caller bounds `size`.
+    /// A blob of at most `limit` bytes.
     pub(crate) async fn small_blob(
         &self,
         repository: &Repository,
         digest: Digest,
-        size: usize,
+        limit: usize,
     ) -> Result<Bytes, RegistryError> {
         let what = format!("{repository}@{digest}");
         let request = Request::new(&what, Method::GET, format!("/v2/{}/blobs/{digest}", repository.path));
         retry(|| async {
-            let bytes = collect(self.call(&Scope::pull(repository), &request).await?, size, &what).await?;
+            let bytes = collect(self.call(&Scope::pull(repository), &request).await?, limit, &what).await?;
             if Digest::of(&bytes) != digest {
                 return Err(RegistryError::Mismatch { what: what.clone() });
             }
