@@ -1,4 +1,4 @@
-//! What needs a process of its own: variables of the environment, and being killed.
+//! What needs a process of its own: variables of the environment, a small disk, and being killed.
 //!
 //! Each test runs itself again as a child, which only pulls.
 
@@ -18,7 +18,7 @@ async fn is_child() -> bool {
     let images = Images::open(Path::new("."), settings).unwrap();
     match images.pull(&named(name), watch::Sender::default()).await {
         Ok(pulled) => println!("pulled {}", pulled.name),
-        Err(error) => println!("{error}"),
+        Err(error) => println!("{:?}: {error}", error.kind()),
     }
     true
 }
@@ -106,4 +106,25 @@ async fn https_is_used_when_the_certificate_is_trusted_and_fails_clearly_when_it
     sh(dir, &format!("{COPY} oci:.:v docker://{name}"));
     assert_says(child(dir, &name).env("SSL_CERT_FILE", "ca.crt"), "pulled ");
     assert_says(&mut child(dir, &name), "add the registry's CA");
+}
+
+#[tokio::test]
+async fn a_full_disk_is_told_apart_in_a_download_and_in_a_conversion() {
+    if is_child().await {
+        return;
+    }
+    let (layout, dir, tars) = (Layout::new(), TempDir::new().unwrap(), [tar(&[("big", &vec![1; 3 << 20])])]);
+    layout.tag("plain", layout.image(&tars));
+    layout.tag("packed", layout.manifest(&config(&tars), &[layout.blob(&gzip(&tars[0]))]));
+    let mock = Mock::new(&layout);
+    for (tag, words) in
+        [("plain", "DiskFull: cannot use the local copy"), ("packed", "DiskFull: cannot convert")]
+    {
+        let inner = child(dir.path(), "");
+        let script = r#"mount -t tmpfs -o size=1m none "$0" && cd "$0" && exec "$@""#;
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(dir.path());
+        command.arg(inner.get_program()).args(inner.get_args()).env(NAME, mock.name(tag));
+        assert_says(&mut command, words);
+    }
 }

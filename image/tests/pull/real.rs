@@ -164,9 +164,6 @@ async fn a_pushed_image_comes_back_the_same_and_no_blob_is_sent_twice() {
     let pulled = node.pull(&named(&name)).await;
     assert_eq!((&pulled.name, &pulled.config, pulled.disk_bytes), (&pushed, &config, DISK_BYTES));
     assert!(json!(aenv_image::Pointer::read(&pulled.layers[0]).unwrap())["chunks"].is_string());
-    let pointers = pulled.layers.clone();
-    let read = tokio::task::spawn_blocking(move || start_of(&lazy().stack(&pointers).unwrap(), 3 << 20));
-    assert!(read.await.unwrap() == data);
 
     // Pointers are mounted within a registry, and copied to another.
     for (host, stage) in [(&registry.host, Cached), (&other.host, Done)] {
@@ -177,6 +174,10 @@ async fn a_pushed_image_comes_back_the_same_and_no_blob_is_sent_twice() {
     let copied = node.pull(&archive(node.dir.path().join("copy"), None)).await;
     assert!(start_of(&Stack::open(&copied.layers).unwrap(), 3 << 20) == data);
     assert_eq!(node.count("scratch"), 0);
+
+    let pointers = pulled.layers.clone();
+    let read = tokio::task::spawn_blocking(move || start_of(&lazy().stack(&pointers).unwrap(), 3 << 20));
+    assert!(read.await.unwrap() == data);
 }
 
 #[tokio::test]
