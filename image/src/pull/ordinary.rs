@@ -4,7 +4,7 @@
 //! tree and claims are taken from the root up, so pulls that share layers cannot deadlock.
 
 use std::{
-    io,
+    io::{self, Read},
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -126,6 +126,15 @@ impl Images {
     }
 }
 
+/// Whether these are the first bytes of an overlaybd layer. In its tar wrapping it would convert
+/// without complaint, to a filesystem of one useless file.
+fn is_overlaybd(start: &[u8]) -> bool {
+    let has_magic = |block: &[u8]| block.starts_with(b"LSMT\0\x01") || block.starts_with(b"ZFile\0\x01");
+    let blocks: Vec<_> = start.chunks(512).collect();
+    has_magic(start)
+        || blocks.windows(2).any(|it| it[0].starts_with(b"overlaybd.commit\0") && has_magic(it[1]))
+}
+
 /// Converts one layer, and checks both of its digests.
 fn apply(
     parents: &[PathBuf],
@@ -143,7 +152,15 @@ fn apply(
     let mut packed = Hashing::new(input, |done| meter.set(Stage::Converting, done));
     let unpacked = {
         let mut tar = Hashing::new(compression.decode(&mut packed).map_err(unreadable)?, |_| ());
-        let converted = convert::convert(parents, &mut tar, output);
+        let mut start = Vec::new();
+        // A failure is kept in `tar`.
+        let _ = (&mut tar).take(2048).read_to_end(&mut start);
+        if is_overlaybd(&start) {
+            let problem = "it is an overlaybd layer that has lost its annotations: copy the image without \
+                           changing it, as `skopeo copy --preserve-digests` does";
+            return Err(invalid(&problem));
+        }
+        let converted = convert::convert(parents, start.chain(&mut tar), output);
         if let Some(failure) = &tar.failure {
             return Err(invalid(&format_args!("it is damaged: {failure}")));
         }

@@ -170,7 +170,15 @@ async fn a_pushed_image_comes_back_the_same_and_no_blob_is_sent_twice() {
         let (again, stages) = push(&node, &pulled.layers, &config, &format!("{host}/b")).await;
         assert_eq!((again.split('@').nth(1), stages), (pushed.split('@').nth(1), vec![stage; 2]));
     }
-    sh(node.dir.path(), &format!("{COPY} docker://{}/b oci:copy:v", other.host));
+    // Left to itself, skopeo compresses the layers and drops their annotations.
+    sh(node.dir.path(), &format!("{COPY} docker://{}/b oci:changed:v", other.host));
+    node.refuses(
+        &archive(node.dir.path().join("changed"), None),
+        PullErrorKind::Invalid,
+        "lost its annotations",
+    )
+    .await;
+    sh(node.dir.path(), &format!("{COPY} --preserve-digests docker://{}/b oci:copy:v", other.host));
     let copied = node.pull(&archive(node.dir.path().join("copy"), None)).await;
     assert!(start_of(&Stack::open(&copied.layers).unwrap(), 3 << 20) == data);
     assert_eq!(node.count("scratch"), 0);
