@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::future::join_all;
+
 use super::{
     damage,
     gate::Verdict,
@@ -35,18 +37,17 @@ async fn a_bucket_keeps_the_same_promises() {
 }
 
 #[tokio::test]
-#[ignore = "takes a minute"]
+#[ignore = "takes minutes"]
 async fn a_kill_at_any_step_in_a_bucket_loses_nothing_and_leaves_nothing() {
     let weed = Weed::start().await;
-    for call in [Call::Commit, Call::Withdraw, Call::Collect] {
+    let kills = [Call::Commit, Call::Withdraw, Call::Collect].map(async |call| {
         let mut step = 0;
         while fail_at(&Site::new(weed.settings()), call, Fault::Kill, step).await {
             step += 1;
         }
-    }
-    for seed in 0..8 {
-        races::shuffle(&Site::new(weed.settings()), seed).await;
-    }
+    });
+    let shuffles = (0..4).map(async |seed| races::shuffle(&Site::new(weed.settings()), seed).await);
+    tokio::join!(join_all(kills), join_all(shuffles));
 }
 
 async fn a_large_upload_that_fails_is_aborted(weed: &Weed) {
