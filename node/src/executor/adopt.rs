@@ -2,7 +2,7 @@
 //!
 //! | The journal says | Found | What is done |
 //! |---|---|---|
-//! | Running, or being captured | its VMM, on the same block daemon | adopted, untouched |
+//! | Running, or being captured | its VMM, on the same block daemon | adopted, and given the journal's network policy |
 //! | Running, or being captured | a manifest from another boot, or none | lost: `HostRestarted` |
 //! | Running, or being captured | its VMM or its daemon is gone | lost, with the reason from `ending` |
 //! | Starting, or being removed | anything | removed; the owed step then starts afresh |
@@ -11,9 +11,13 @@
 use std::{collections::BTreeMap, fs, io, sync::Arc};
 
 use aenv_statemachine::{Command, EndReason, SandboxId, VmId};
+use futures_util::{StreamExt, stream};
 
-use super::{Executor, Unfinished, Vm, ending, process::Process, vm::Manifest};
+use super::{Executor, Unfinished, Vm, egress, ending, process::Process, vm::Manifest};
 use crate::secrets::new_id;
+
+/// How many VMs are given their policies at a time.
+const AT_ONCE: usize = 16;
 
 type Loss = (EndReason, Option<String>);
 
@@ -25,12 +29,12 @@ impl Executor {
             let live = state.sandboxes().filter(|sandbox| sandbox.phase.is_live());
             live.filter_map(|sandbox| Some((sandbox.vm?, sandbox.id))).collect()
         };
-        let mut adopted = 0;
+        let mut adopted = Vec::new();
         for (&vm, &sandbox) in &live {
-            match self.find(vm).map_err(Unfinished::at("adopt a VM"))? {
+            match self.find(sandbox, vm).map_err(Unfinished::at("adopt a VM"))? {
                 Ok(found) => {
-                    self.watch(sandbox, found);
-                    adopted += 1;
+                    self.watch(sandbox, found.clone());
+                    adopted.push((sandbox, found));
                 }
                 Err((reason, detail)) => {
                     tracing::warn!(%sandbox, ?reason, detail, "a VM was lost while no node ran");
@@ -38,6 +42,14 @@ impl Executor {
                 }
             }
         }
+
+        // The last node may have died between journalling a policy and loading it.
+        let enforcing = stream::iter(adopted.clone()).for_each_concurrent(AT_ONCE, async |(sandbox, vm)| {
+            if let Err(error) = egress::enforce(vm).await {
+                tracing::warn!(%sandbox, %error, "a sandbox has no way out until its policy is set again");
+            }
+        });
+        enforcing.await;
 
         let unreadable = Unfinished::at("list the VMs");
         let mut strays = Vec::new();
@@ -48,10 +60,10 @@ impl Executor {
         }
         futures_util::future::try_join_all(strays.into_iter().map(|id| self.release(id))).await?;
         self.block.daemon().close_unheld().await?;
-        Ok(adopted)
+        Ok(adopted.len())
     }
 
-    fn find(&self, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {
+    fn find(&self, sandbox: SandboxId, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {
         let (dir, daemon) = (self.home.vm(id), self.block.daemon());
         let manifest = match Manifest::read(&dir)? {
             Some(manifest) if manifest.process.is_of_this_boot()? => manifest,
@@ -68,6 +80,8 @@ impl Executor {
             return loss();
         }
         manifest.devices.iter().for_each(|name| daemon.hold(id, name));
-        Ok(Ok(Vm::new(id, dir, manifest, process, network?.into(), daemon)))
+        let network = network?.into();
+        let outlet = self.outlet(sandbox, &network);
+        Ok(Ok(Vm::new(id, dir, manifest, process, network, outlet, daemon)))
     }
 }

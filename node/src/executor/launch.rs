@@ -1,4 +1,4 @@
-//! Starting a VM: devices and network, then the VMM, then the guest's identity.
+//! Starting a VM: devices and network, then the VMM, then the guest's identity, and last its way out.
 //!
 //! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
 //! short is removed and done again.
@@ -15,7 +15,9 @@ use super::{
     Executor, Kind, Unfinished, Vm,
     agent::{self, AgentError},
     block::Daemon,
-    blocking, ending, failpoint, failure,
+    blocking,
+    egress::EgressError,
+    ending, failpoint, failure,
     network::Network,
     process::Process,
     vm::{Manifest, disk_device, process_name},
@@ -38,6 +40,8 @@ enum LaunchError {
     Devices(#[from] ClientError),
     #[error("cannot make the VM's network: {0}")]
     Network(io::Error),
+    #[error(transparent)]
+    Egress(#[from] EgressError),
     #[error("cannot spawn the VMM: {0}")]
     Spawn(io::Error),
     #[error(transparent)]
@@ -93,12 +97,15 @@ impl Executor {
         let network = network.map_err(LaunchError::Network)?;
         failpoint::reached("launch-devices");
 
+        // This goes on while the VMM starts.
+        let outlet = self.outlet(launch.sandbox, &network);
+        let gate = tokio::spawn(outlet.clone().prepare());
         let spawning = (plan.clone(), network.clone());
         let process = blocking(move || spawn(&spawning.0, &spawning.1)).await.map_err(LaunchError::Spawn)?;
         failpoint::reached("launch-spawned");
         let Installed { kind, ref stamp, .. } = plan.installed;
         let manifest = Manifest::new(launch.sandbox, &process, kind, stamp.clone(), &daemon, launch.vm);
-        let vm = Vm::new(launch.vm, plan.dir.clone(), manifest, process, network, daemon);
+        let vm = Vm::new(launch.vm, plan.dir.clone(), manifest, process, network, outlet, daemon);
 
         let init = || Init {
             version: VERSION,
@@ -116,7 +123,9 @@ impl Executor {
                 Ok::<_, LaunchError>(kind.vmm().start(&plan, &|| starting.process.has_exited())?)
             })
             .await?;
-            Ok(agent::initialise(&vm.network, init, agent::setup(launch.context.as_deref())).await?)
+            let gate = gate.await.map_err(|error| LaunchError::Network(error.into()))??;
+            agent::initialise(&vm.network, init, agent::setup(launch.context.as_deref())).await?;
+            Ok(gate.open().await?)
         };
         let result = tokio::select! {
             result = run => result,
@@ -126,6 +135,7 @@ impl Executor {
         if result.is_err() {
             vm.process.kill();
             vm.process.exited().await;
+            tokio::spawn(vm.outlet.clone().close());
         }
         result.map(|()| vm)
     }

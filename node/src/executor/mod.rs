@@ -7,6 +7,7 @@ mod adopt;
 mod agent;
 mod block;
 mod capture;
+mod egress;
 mod ending;
 pub(crate) mod failpoint;
 mod ingress;
@@ -22,6 +23,7 @@ use std::{collections::HashMap, error::Error, fs, io, path::PathBuf, sync::Arc, 
 use aenv_statemachine::{Command, Effect, Failure, FailureKind, LayerId, VmId};
 use aenv_ublkd::ClientError;
 pub(crate) use block::{Block, BlockError, Frontends};
+pub(crate) use egress::{Cidr, Policy};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 pub(crate) use vm::Vm;
@@ -66,6 +68,8 @@ pub(crate) struct Executor {
     boot: Boot,
     secrets: Arc<Secrets>,
     engine: Handle,
+    /// None on a host that cannot give guests a way out.
+    gateway: Option<Arc<egress::Gateway>>,
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
     /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
     launching: Semaphore,
@@ -79,9 +83,10 @@ impl Executor {
         boot: Boot,
         secrets: Arc<Secrets>,
         engine: Handle,
-        _network: &crate::config::Network,
+        network: &crate::config::Network,
     ) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let gateway = egress::Gateway::open(network, &home.vms(), &engine);
         Ok(Self {
             home,
             host,
@@ -89,6 +94,7 @@ impl Executor {
             boot,
             secrets,
             engine,
+            gateway,
             vms: Mutex::default(),
             launching: Semaphore::new(cores * 4),
         })

@@ -1,4 +1,4 @@
-//! A VM's network: a namespace of its own, holding one tap device and no way out.
+//! A VM's network: a namespace of its own, holding one tap device. `egress` adds the way out.
 //!
 //! Every guest has the same address, and the node reaches one by making the socket inside its
 //! namespace. Nothing is mounted or named, so a namespace ends with its VMM and our descriptor.
@@ -9,7 +9,7 @@ use std::{
     fs::{self, File},
     io, mem,
     net::{Ipv4Addr, SocketAddr},
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Arc,
 };
 
@@ -29,6 +29,12 @@ pub(super) struct Network(Arc<File>);
 impl From<File> for Network {
     fn from(namespace: File) -> Self {
         Self(Arc::new(namespace))
+    }
+}
+
+impl AsFd for Network {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -16,7 +16,9 @@ use super::{
     Executor, Kind, Unfinished,
     agent::{self, AgentError},
     block::Daemon,
-    blocking, ending, failpoint,
+    blocking,
+    egress::Outlet,
+    ending, failpoint,
     network::Network,
     process::{Identity, Process},
 };
@@ -106,6 +108,7 @@ pub(crate) struct Vm {
     pub(super) manifest: Manifest,
     pub(super) process: Process,
     pub(super) network: Network,
+    pub(super) outlet: Arc<Outlet>,
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
     pub(super) gone: CancellationToken,
@@ -118,12 +121,13 @@ impl Vm {
         manifest: Manifest,
         process: Process,
         network: Network,
+        outlet: Arc<Outlet>,
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
         let gone = CancellationToken::new();
         let upstream = super::ingress::upstream(network.clone(), gone.clone());
         let devices_lost = daemon.lost.child_token();
-        Arc::new(Self { upstream, id, dir, manifest, process, network, daemon, devices_lost, gone })
+        Arc::new(Self { upstream, id, dir, manifest, process, network, outlet, daemon, devices_lost, gone })
     }
 
     pub(crate) async fn warm(&self) -> Result<(), AgentError> {
@@ -151,6 +155,7 @@ impl Executor {
             }
         };
         vm.gone.cancel();
+        tokio::spawn(vm.outlet.clone().close());
         if self.engine.has_ended() {
             // A successor has the VM now. This node only kept it for the streams that it carries.
             self.vms.lock().remove(&vm.id);

@@ -1,0 +1,178 @@
+//! The host's part: forwarding, the node's table, and what the operator denies to every guest.
+
+use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
+
+use aenv_protocol::agent::{HOST_ADDRESS, PREFIX_LEN};
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    EgressError,
+    dns::Resolvers,
+    link::{self, PREFIX, Pool},
+    netlink::Socket,
+    nftables,
+    policy::{Lookups, Policy},
+    ranges::{Cidr, Ranges},
+    rules::{self, DNS, Routing},
+};
+use crate::{
+    config,
+    engine::Handle,
+    executor::{blocking, network::Network},
+};
+
+const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+/// No setting opens these: they are no other host's addresses.
+const NOWHERE: [Cidr; 5] = [
+    Cidr::v4([0, 0, 0, 0], 8),
+    Cidr::v4([127, 0, 0, 0], 8),
+    Cidr::v4([224, 0, 0, 0], 4),
+    Cidr::v4([255; 4], 32),
+    Cidr::v4(HOST_ADDRESS.octets(), PREFIX_LEN),
+];
+
+/// A host that is ready to carry guests' traffic.
+pub(in crate::executor) struct Gateway {
+    /// Marks this node's links. It comes from the home, so a successor has the same, and a neighbour another.
+    group: u32,
+    table: String,
+    pool: Pool,
+    internal: Ranges,
+    /// The single addresses that the operator opened, which may be the host's own.
+    opened: Ranges,
+    pub(super) denied: Ranges,
+    pub(super) resolvers: Resolvers,
+    /// Cancelled when the node has let go of the journal.
+    pub(super) retired: CancellationToken,
+}
+
+impl Gateway {
+    /// Prepares the host, or says in the log why guests will have no way out.
+    pub(in crate::executor) fn open(
+        settings: &config::Network,
+        home: &Path,
+        engine: &Handle,
+    ) -> Option<Arc<Self>> {
+        let gateway = Arc::new(Self::new(settings, home));
+        match gateway.prepare() {
+            Ok(socket) => {
+                let (retired, engine) = (gateway.retired.clone(), engine.clone());
+                tokio::spawn(retired.clone().run_until_cancelled_owned(gateway.clone().keep_table(socket)));
+                tokio::spawn(async move {
+                    engine.ended().await;
+                    retired.cancel();
+                });
+                Some(gateway)
+            }
+            Err(error) => {
+                tracing::warn!(
+                    "sandboxes have no way out: {error}. The node needs a writable /proc/sys/net, and a kernel \
+                     with veth, nf_tables, connection tracking and NAT (see docs/network.md)"
+                );
+                None
+            }
+        }
+    }
+
+    fn new(settings: &config::Network, home: &Path) -> Self {
+        let (egress, internal) = (&settings.egress, settings.internal.veth_cidr);
+        let hash = Sha256::digest(home.as_os_str().as_bytes());
+        let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
+        let is_single = |cidr: &&Cidr| cidr.bounds().is_some_and(|(first, last)| first == last);
+        let configured = Ranges::of(&egress.always_denied_cidrs).without(&Ranges::of(&egress.allowed_cidrs));
+        Self {
+            group,
+            table: format!("aenv-{group:08x}"),
+            pool: Pool::new(internal.bounds().expect("the configuration was checked")),
+            internal: Ranges::of([&internal]),
+            opened: Ranges::of(egress.allowed_cidrs.iter().filter(is_single)),
+            denied: configured.with(&Ranges::of(NOWHERE.iter().chain([&internal]))),
+            resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
+            retired: CancellationToken::new(),
+        }
+    }
+
+    fn prepare(&self) -> Result<Socket, EgressError> {
+        let mut socket = Socket::netfilter().map_err(EgressError::Rules)?;
+        self.load_table(&mut socket).map_err(EgressError::Rules)?;
+        // Writing it resets other settings of every link, even if it was on.
+        if fs::read_to_string(FORWARDING).map_err(EgressError::Forwarding)?.trim() == "0" {
+            fs::write(FORWARDING, "1").map_err(EgressError::Forwarding)?;
+            tracing::info!("turned on net.ipv4.ip_forward");
+        }
+        self.rehearse()?;
+        for table in nftables::dropping_forwards(&mut socket).unwrap_or_default() {
+            tracing::warn!(
+                "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
+                 unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
+            );
+        }
+        Ok(socket)
+    }
+
+    /// Uses all that a sandbox can, so that a missing module is found now and loaded before a launch.
+    fn rehearse(&self) -> Result<(), EgressError> {
+        let network = Network::create().map_err(EgressError::Link)?;
+        let mut socket = network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
+        let (direct, by_name) = (self.internal.clone(), self.internal.clone());
+        let routing = Routing { direct, by_name, resolver: Some(DNS) };
+        rules::sandbox(&routing, true).commit(&mut socket).map_err(EgressError::Rules)?;
+        super::cut::denied(&network, &mut socket, &routing).map_err(EgressError::Cut)?;
+        let connected = self.connect(&network);
+        super::discard((socket, network));
+        match connected {
+            // Adopted sandboxes may hold every address for now.
+            Err(EgressError::Link(error)) if error.kind() == io::ErrorKind::AddrInUse => Ok(()),
+            connected => connected,
+        }
+    }
+
+    fn load_table(&self, socket: &mut Socket) -> io::Result<()> {
+        rules::host(&self.table, self.group, &self.internal, &self.opened).commit(socket)
+    }
+
+    /// Reloading a host's firewall often flushes every table, and so ours.
+    async fn keep_table(self: Arc<Self>, mut socket: Socket) {
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            let this = self.clone();
+            socket = blocking(move || {
+                if nftables::has_rules(&mut socket, &this.table).is_ok_and(|has| !has) {
+                    let outcome = this.load_table(&mut socket);
+                    tracing::warn!(?outcome, "the table {} was flushed, and is loaded again", this.table);
+                }
+                socket
+            })
+            .await;
+        }
+    }
+
+    pub(super) fn routing(&self, policy: &Policy) -> Routing {
+        let rest = || policy.addresses.with(&self.denied).others();
+        Routing {
+            direct: policy.addresses.without(&self.denied),
+            by_name: if policy.has_domains() { rest() } else { Ranges::default() },
+            resolver: (policy.lookups == Lookups::Any)
+                .then(|| rules::reachable_by_nat(self.resolvers.first()))
+                .flatten(),
+        }
+    }
+
+    /// Gives a namespace, whose rules are in place, its link to the host.
+    pub(super) fn connect(&self, network: &Network) -> Result<(), EgressError> {
+        let tune = || {
+            // Refusals must come at once, however many there are.
+            fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
+            // The two ends judge sequence numbers. A tracker that has missed a packet cannot.
+            fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1")?;
+            fs::write(FORWARDING, "1")
+        };
+        network.inside(tune).map_err(EgressError::Forwarding)?;
+        // A crash may have left half of one.
+        link::disconnect(network)
+            .and_then(|()| self.pool.connect(network, self.group))
+            .map_err(EgressError::Link)
+    }
+}

@@ -1,0 +1,375 @@
+"""A guest reaches what its policy allows and nothing else, even as root, and even with no node."""
+
+import http.client
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from e2b import ALL_TRAFFIC, Sandbox
+
+from harness import Node, wait_until
+from harness.internet import LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
+
+CONFIG = f"[network.egress]\nresolvers = ['{RESOLVER}']\n"
+STUB_PORT = 5300
+GUEST, GATEWAY = "169.254.0.21", "169.254.0.22"
+REFUSED, RESET, PROHIBITED = "ConnectionRefusedError", "ConnectionResetError", "OSError"
+NO_NAME = "gaierror"
+SCRIPT = Path(__file__).with_name("egress_guest.py").read_text()
+
+
+def only(*allowed):
+    return {"allow_out": list(allowed), "deny_out": [ALL_TRAFFIC]}
+
+
+class Guest:
+    """A sandbox with `egress_guest.py` running as root, which keeps its sockets between calls."""
+
+    def __init__(self, sandbox=None, **options):
+        self.sandbox = sandbox or Sandbox.create(timeout=900, **options)
+        self.path = f"/sandboxes/{self.sandbox.sandbox_id}/network"
+        if not sandbox:
+            self.sandbox.files.write("/tmp/probe.py", SCRIPT)
+            self.run("mkfifo in out; python3 -IS probe.py <>in 1<>out 2>&1 &")
+
+    def run(self, command):
+        return self.sandbox.commands.run(command, user="root", cwd="/tmp", timeout=300).stdout
+
+    def send(self, *calls):
+        self.run("cat >in <<'END'\n" + "\n".join(calls) + "\nEND")
+
+    def receive(self, count):
+        lines = self.run(f'for _ in {{1..{count}}}; do read -r; echo "$REPLY"; done <out')
+        return lines.splitlines()
+
+    def expect(self, results):
+        self.send(*results)
+        assert dict(zip(results, self.receive(len(results)), strict=True)) == results
+
+
+def run(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def addresses():
+    """Those of the sandboxes, as the host routes them."""
+    routes = json.loads(run("ip", "-json", "route"))
+    return {route["dst"] for route in routes if route["dev"].startswith("aenv")}
+
+
+def reconfigure(node, config):
+    node.kill()
+    node.config = config
+    node.start()
+
+
+@pytest.fixture(scope="module")
+def mock_internet(tmp_path_factory):
+    with Internet(tmp_path_factory.mktemp("internet")) as internet:
+        internet.serve_on_node(STUB_PORT)
+        yield internet
+
+
+@pytest.fixture(scope="module")
+def connected_node(mock_internet, tmp_path_factory):
+    with Node(tmp_path_factory.mktemp("egress"), config=CONFIG) as node:
+        yield node
+
+
+@pytest.fixture
+def internet(mock_internet):
+    mock_internet.forget()
+    return mock_internet
+
+
+@pytest.fixture
+def node(connected_node, internet):
+    node = connected_node
+    node.use()
+    yield node
+    if node.config != CONFIG or not node.running():
+        reconfigure(node, CONFIG)
+    node.delete_everything()
+    node.assert_no_leaks()
+    wait_until(lambda: "aenv" not in run("ip", "link"), "no link is left", timeout=30)
+
+
+def test_by_default_a_guest_reaches_the_internet_and_nothing_near(node, internet):
+    Sandbox.create(timeout=900)
+    (neighbour,) = wait_until(lambda: len(found := addresses()) == 1 and found, "it has a link")
+    # Allowing them changes nothing.
+    guest = Guest(network={"allow_out": [PRIVATE, LINK_LOCAL, NODE, "10.0.0.0/8"]})
+    (own,) = addresses() - {neighbour}
+    near = [PRIVATE, LINK_LOCAL, NODE, GATEWAY, neighbour, own]
+    guest.expect(
+        {
+            "http('one.test')": ONE,
+            f"udp('{TWO}', bytes(5000))": "ok",
+            "ask('two.test', by_tcp=True)": TWO,
+            **{f"tcp('{host}')": REFUSED for host in near},
+            f"tcp('{GATEWAY}', {node.port})": REFUSED,
+            f"udp('{PRIVATE}')": PROHIBITED,
+            f"udp('{NODE}')": PROHIBITED,
+        }
+    )
+    assert set(internet.connections) == {ONE, RESOLVER}
+
+
+def test_allow_wins_and_a_new_policy_replaces_the_old_and_cuts_what_it_denies(node):
+    guest = Guest(network={"deny_out": ["198.51.100.0/24"], "allow_out": [ONE]})
+    guest.expect({"tcp('one.test')": "ok", f"tcp('{TWO}')": REFUSED})
+
+    guest.sandbox.update_network({})
+    guest.expect({f"hold(1, '{ONE}')": "ok", f"hold(2, '{TWO}')": "ok"})
+    guest.expect({f"udp('{ONE}', name='udp')": "ok"})
+    # The guest sends nothing on this connection, and must still learn of its end.
+    guest.send("held[1].recv(1)")
+    guest.sandbox.update_network({"deny_out": [ONE]})
+    assert guest.receive(1) == [RESET]
+    guest.expect(
+        {"echo(held[2])": "ok", f"tcp('{ONE}')": REFUSED, f"udp('{ONE}', name='udp')": PROHIBITED}
+    )
+
+    guest.sandbox.update_network({"allow_internet_access": False})
+    guest.expect({"held[2].recv(1)": RESET, "lookup('one.test')": NO_NAME})
+
+
+def test_nothing_leaves_an_offline_guest_whatever_root_sends(node, internet):
+    guest = Guest(allow_internet_access=False)
+    guest.expect(
+        {
+            f"tcp('{ONE}')": REFUSED,
+            "lookup('one.test')": NO_NAME,
+            "ask('one.test', by_tcp=True)": REFUSED,
+            f"ask('one.test', '{RESOLVER}')": PROHIBITED,
+            f"udp('{ONE}', bytes(5000))": PROHIBITED,
+            f"frame('{GUEST}', '{ONE}', b'raw')": "sent",
+            f"frame('{NODE}', '{ONE}', b'forged')": "sent",
+        }
+    )
+    guest.sandbox.update_network(only(ONE))
+    guest.expect(
+        {
+            f"frame('{NODE}', '{ONE}', b'forged')": "sent",
+            f"frame('{GUEST}', '{TWO}', b'denied')": "sent",
+            f"udp('{ONE}', b'with options', options=bytes([1] * 4))": "ok",
+            f"frame('{GUEST}', '{ONE}', b'allowed')": "sent",
+            f"udp('{ONE}', b'last')": "ok",
+        }
+    )
+    seen = (internet.datagrams, internet.connections, internet.queries)
+    assert seen == ([b"allowed", b"last"], [], [])
+    vmm = node.vm_pid(guest.sandbox.sandbox_id)
+    assert Path(f"/proc/{vmm}/net/if_inet6").read_text() == "", "neither link speaks IPv6"
+
+
+def test_domains_pass_by_name_and_only_to_where_the_name_leads(node, internet):
+    guest = Guest(network=only("*.one.test", "private.test"))
+    guest.sandbox.files.write("/tmp/ca.pem", internet.certificate.read_text())
+    curl = "curl -s --cacert ca.pem"
+    tls = guest.run(
+        f"{curl} https://a.one.test; echo; {curl} --resolve a.one.test:443:{TWO} https://a.one.test"
+        f"; echo; {curl} --resolve two.test:443:{ONE} https://two.test || echo failed"
+    )
+    assert tls.split() == [ONE, ONE, "failed"]
+    guest.expect(
+        {
+            "http('a.one.test')": ONE,
+            f"http('{TWO}', 'a.one.test')": ONE,
+            f"http('{ONE}', 'one.test')": RESET,
+            f"http('{ONE}')": RESET,
+            f"http('{ONE}', 'private.test')": RESET,
+            "http('private.test')": REFUSED,
+            "tcp('a.one.test')": REFUSED,
+            "lookup('two.test')": NO_NAME,
+            "ask('A.oNe.test', extra=b'smuggled')": ONE,
+            "ask('a.one.test', by_tcp=True)": ONE,
+            "ask('smuggled.two.test')": "code 3",
+            f"ask('two.test', '{RESOLVER}')": PROHIBITED,
+            "hold(1, 'a.one.test', 80)": "ok",
+        }
+    )
+    assert set(internet.connections) == {ONE, RESOLVER}
+    assert not [q for q in internet.queries if b"smuggled" in q or b"two" in q or b"oNe" in q]
+
+    guest.sandbox.update_network({**only("a.one.test"), "dns_servers": [RESOLVER]})
+    guest.expect({"echo(held[1])": "ok", f"ask('two.test', '{RESOLVER}')": TWO})
+    guest.sandbox.update_network(only("two.test"))
+    guest.expect({"held[1].recv(1)": RESET, "http('two.test')": TWO})
+
+
+def test_the_policy_is_kept_across_pause_fork_and_rewind(node):
+    guest = Guest()
+    guest.expect({f"hold(1, '{ONE}')": "ok"})
+    snapshot = guest.sandbox.create_snapshot().snapshot_id
+    guest.sandbox.update_network(only(ONE))
+    kept = {f"tcp('{ONE}')": "ok", f"tcp('{TWO}')": REFUSED}
+
+    guest.sandbox.pause()
+    assert node.request("PUT", guest.path, {}).status == 409
+    guest.sandbox.connect()
+    guest.expect({**kept, "echo(held[1])": RESET})
+    (child,) = guest.sandbox.fork(timeout=900)
+    Guest(child).expect(kept)
+    rewind = f"/aenv/sandboxes/{guest.sandbox.sandbox_id}/rewind"
+    reply = node.request("POST", rewind, {"snapshotID": snapshot})
+    assert reply.status < 300, reply
+    guest.expect(kept)
+
+
+def test_traffic_goes_on_without_a_node_and_the_next_loads_what_was_only_journalled(node, internet):
+    guest = Guest(network={"deny_out": [TWO]})
+    guest.expect({f"hold(1, '{ONE}')": "ok"})
+    # With no node there is no way in, so the guest takes its cue from the mock internet.
+    guest.send("wait_for_name('cue.test')", "echo(held[1])", "tcp('one.test')", f"tcp('{TWO}')")
+    guest.send(f"udp('{ONE}', b'done')")
+    node.kill()
+    internet.names["cue.test"] = ONE
+    wait_until(lambda: b"done" in internet.datagrams, "the guest has made its calls")
+    node.start(env={"AENV_FAILPOINT": "egress-journalled"})
+    assert guest.receive(5) == [ONE, "ok", "ok", REFUSED, "ok"]
+
+    with pytest.raises((OSError, http.client.HTTPException)):
+        node.request("PUT", guest.path, {"allowOut": ["two.test"], "denyOut": [ALL_TRAFFIC]})
+    reconfigure(node, CONFIG)
+    guest.expect({"held[1].recv(1)": RESET, f"tcp('{ONE}')": REFUSED, "http('two.test')": TWO})
+
+
+def test_an_operator_opens_ranges_and_names_a_resolver_on_loopback(node):
+    guest = Guest()
+    opened = f"[network.egress]\nresolvers = ['127.0.0.1:{STUB_PORT}']\nallowed_cidrs = "
+    reconfigure(node, opened + "['10.0.0.0/8', '203.0.113.0/24']")
+    guest.expect(
+        {
+            "tcp('private.test')": "ok",
+            "ask('one.test', by_tcp=True)": ONE,
+            f"tcp('{LINK_LOCAL}')": REFUSED,
+            f"tcp('{NODE}')": REFUSED,
+        }
+    )
+    reconfigure(node, opened + f"['{NODE}']\nalways_denied_cidrs = ['{TWO}']")
+    guest.expect({f"tcp('{NODE}')": "ok", f"tcp('{PRIVATE}')": "ok", f"tcp('{TWO}')": REFUSED})
+    guest.sandbox.update_network({"allow_internet_access": False})
+    guest.expect({f"tcp('{NODE}')": REFUSED, "ask('one.test')": "code 5"})
+
+
+def test_bad_policies_are_refused_by_name_and_the_largest_is_enforced(node):
+    guest = Guest()
+    for network, named in [
+        ({"allowOut": ["one.test"]}, "0.0.0.0/0"),
+        ({"denyOut": ["one.test"]}, "denyOut"),
+        ({"allowOut": ["1.2.3.4/33"]}, "1.2.3.4/33"),
+        ({"allowOut": ["1.2.3.256"], "denyOut": [ALL_TRAFFIC]}, "1.2.3.256"),
+        ({"allowOut": ["a.*.test"], "denyOut": [ALL_TRAFFIC]}, "a.*.test"),
+        ({"allowOut": ["a." * 200 + "test"], "denyOut": [ALL_TRAFFIC]}, "allowOut"),
+        ({"allowOut": ["2001:db8::/32"]}, "IPv6"),
+        ({"denyOut": [f"{ONE} }}; flush ruleset"]}, "denyOut"),
+        ({"denyOut": ONE}, "list of strings"),
+        ({"denyOut": [ONE] * 1001}, "1000"),
+        ({"dnsServers": ["one.test"]}, "dnsServers"),
+        ({"rules": {"one.test": []}}, "rules"),
+        ({"egressProxy": {"address": "one.test:1080", "password": "hunter2"}}, "egressProxy"),
+        ({"allowIn": []}, "allowIn"),
+    ]:
+        create = {"templateID": "base", "network": network}
+        for reply in (
+            node.request("PUT", guest.path, network),
+            node.request("POST", "/sandboxes", create),
+        ):
+            assert reply.status == 400 and named in reply.json()["message"], (network, reply)
+            assert b"hunter2" not in reply.body
+    assert node.request("PUT", guest.path, {"allow_internet_access": "no"}).status == 400
+    assert node.request("PUT", f"/sandboxes/{'0' * 32}/network", {}).status == 404
+
+    scattered = [f"198.18.{n // 100}.{n % 100 * 2}" for n in range(999)]
+    guest.sandbox.update_network({"deny_out": [*scattered, TWO]})
+    guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{TWO}')": REFUSED})
+
+
+def test_racing_updates_open_no_gap_and_end_with_the_journals_last(node, internet):
+    guest = Guest(network=only(ONE))
+    guest.send(f"hammer('{ONE}', '{TWO}', until='{RESOLVER}')")
+    wait_until(lambda: internet.datagrams, "the guest is sending")
+    policies = [{"allowOut": [ONE, f"192.0.2.{n}"], "denyOut": [ALL_TRAFFIC]} for n in range(60)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda policy: node.request("PUT", guest.path, policy), policies)
+        assert {reply.status for reply in replies} == {204}
+
+    events = node.request("GET", f"/sandboxes/{guest.sandbox.sandbox_id}/events").json()
+    last = [event for event in events if "egress" in event][-1]["egress"]["allow"][1]
+    namespace = f"--net=/proc/{node.vm_pid(guest.sandbox.sandbox_id)}/ns/net"
+    assert f"{last}," in run("nsenter", namespace, "nft", "list", "ruleset")
+    guest.sandbox.update_network(only(ONE, RESOLVER))
+    assert guest.receive(1) == [str({("ok", PROHIBITED)})]
+
+
+@pytest.mark.full
+def test_a_takeover_keeps_connections_by_address_and_serves_domains_anew(node):
+    guest = Guest(network=only(ONE, "two.test"))
+    guest.expect({f"hold(1, '{ONE}')": "ok", "hold(2, 'two.test', 80)": "ok"})
+    old, node.process = node.process, node.spawn("--takeover")
+    assert old.wait(timeout=120) == 0
+    node.wait_healthy()
+    guest.expect({"echo(held[1])": "ok", "held[2].recv(1)": RESET, "http('two.test')": TWO})
+
+    node.restart()
+    guest.sandbox.connect()
+    guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{TWO}')": REFUSED, "http('two.test')": TWO})
+
+
+@pytest.mark.full
+def test_the_hosts_own_rules_are_left_alone_and_a_flush_is_repaired(node):
+    chain = "add chain inet other forward { type filter hook forward priority 0; policy drop; }"
+    run("nft", f"add table inet other; {chain}")
+    before = run("nft", "list table inet other")
+    reconfigure(node, CONFIG)
+    guest = Guest()
+    assert run("nft", "list table inet other") == before
+    assert 'table "other" drops forwarded packets' in node.log()
+
+    run("nft", "flush ruleset")
+    wait_until(lambda: "is loaded again" in node.log(), "the table is back")
+    guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{NODE}')": REFUSED})
+
+
+@pytest.mark.full
+def test_two_nodes_share_a_range_and_an_address_is_reused_without_its_connections(node, new_node):
+    tiny = CONFIG + "[network.internal]\nveth_cidr = '192.0.2.0/31'"
+    reconfigure(node, tiny)
+    first = Guest()
+    other = new_node(config=tiny)
+    wait_until(lambda: len(addresses()) == 1, "only the sandbox has a link")
+    second = Guest()
+    assert addresses() == {"192.0.2.0", "192.0.2.1"}
+    near = {f"tcp('{address}')": REFUSED for address in [*addresses(), NODE]}
+    for guest in (first, second):
+        guest.expect({f"hold(1, '{ONE}')": "ok", **near})
+    reply = other.request("POST", "/sandboxes", {"templateID": "base"})
+    assert reply.status == 500 and b"veth_cidr" in reply.body, reply
+
+    second.sandbox.pause()
+    wait_until(lambda: len(addresses()) == 1, "its address is free")
+    second.sandbox.connect()
+    second.expect({"echo(held[1])": RESET, f"tcp('{ONE}')": "ok"})
+    first.expect({"echo(held[1])": "ok"})
+    other.delete_everything()
+
+
+@pytest.mark.full
+def test_a_host_that_cannot_forward_says_so_and_lets_nothing_out(node):
+    guest = Guest()
+    node.kill()
+    # This is the test's own mount namespace. Containers are often started so.
+    run("mount", "--bind", "-o", "ro", "/proc/sys/net", "/proc/sys/net")
+    try:
+        node.start()
+        assert "sandboxes have no way out: cannot turn on forwarding" in node.log()
+        Sandbox.create()
+        assert addresses() == set()
+    finally:
+        node.kill()
+        run("umount", "--lazy", "/proc/sys/net")
+    node.start()
+    guest.expect({"tcp('one.test')": "ok"})
