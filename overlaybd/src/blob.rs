@@ -10,6 +10,9 @@ use rustix::fs::SeekFrom;
 
 use crate::Error;
 
+/// How often bytes that fail a check are read again from a source that can forget them.
+pub(crate) const REREADS: usize = 3;
+
 /// Immutable bytes that can be read at any offset, from any thread.
 pub trait Source: Send + Sync {
     /// The length in bytes.

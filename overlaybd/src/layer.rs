@@ -2,7 +2,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::blob::{Blob, Source, open_file};
+use crate::blob::{Blob, REREADS, Source, open_file};
 use crate::extent::{Extent, SECTOR, push_joined};
 use crate::lsmt::{LABEL_LEN, Label};
 use crate::{Error, lsmt, raw, tar, zfile};
@@ -23,13 +23,14 @@ impl Layer {
     /// Like [`Layer::open`], for bytes kept elsewhere, such as a `Vec<u8>`. Errors use `name`.
     pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self, Error> {
         let blob = Blob::new(name.as_ref(), Arc::new(source))?;
-        match Self::parse(blob.clone()) {
-            // The bytes at fault need not be those that fail: a wrong size leads to a wrong place.
-            Err(Error::Damaged { .. } | Error::Unsupported { .. }) if blob.forget(0, blob.len) => {
-                Self::parse(blob)
+        for _ in 0..REREADS {
+            match Self::parse(blob.clone()) {
+                // The bytes at fault need not be those that fail: a wrong size leads to a wrong place.
+                Err(Error::Damaged { .. } | Error::Unsupported { .. }) if blob.forget(0, blob.len) => {}
+                outcome => return outcome,
             }
-            outcome => outcome,
         }
+        Self::parse(blob)
     }
 
     /// Reads an upper layer that nothing writes to any more, from its data file and index log.

@@ -88,7 +88,7 @@ pub(super) fn check_if_whole(blob: &Arc<Blob>, setup: &Setup) {
 fn submit(shared: &Arc<Shared>, add: impl FnOnce(&mut Work)) {
     let mut work = shared.background.0.lock();
     add(&mut work);
-    if !work.running && !(work.fills.is_empty() && work.checks.is_empty()) {
+    if !work.running && work.fills.len() + work.checks.len() > 0 {
         let shared = shared.clone();
         // If it fails, the next submission tries again.
         work.running = thread::Builder::new().name("lazy-fill".into()).spawn(move || run(&shared)).is_ok();

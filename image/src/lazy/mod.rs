@@ -194,6 +194,11 @@ impl LayerFile {
         &self.file
     }
 
+    /// What the file holds, unless that is the layer itself.
+    pub fn pointer(&self) -> Option<&Pointer> {
+        self.pointer.as_ref()
+    }
+
     /// Whether the layer's bytes are elsewhere.
     pub fn is_pointer(&self) -> bool {
         self.pointer.is_some()

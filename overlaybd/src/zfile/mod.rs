@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 pub(crate) use self::encoder::Encoder;
-use crate::blob::{Blob, Source, u32_at, u64_at};
+use crate::blob::{Blob, REREADS, Source, u32_at, u64_at};
 use crate::extent::in_memory;
 use crate::{Compression, Error};
 
@@ -159,20 +159,21 @@ impl ZFile {
     }
 
     fn decode_or_reread(&self, stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {
-        self.decode(stored, at, block).or_else(|damage| {
-            // An earlier block of this batch may have had the same bytes replaced already.
-            let mut again = vec![0; stored.len()];
+        let Err(mut damage) = self.decode(stored, at, block) else { return Ok(()) };
+        let mut again = vec![0; stored.len()];
+        // The first round forgets nothing: an earlier block of the batch may have had these bytes
+        // replaced already. The last forgets too, so that what is wrong stays in no cache.
+        for _ in 0..=REREADS {
             self.blob.read_at(&mut again, at)?;
-            if self.decode(&again, at, block).is_ok() {
-                return Ok(());
+            match self.decode(&again, at, block) {
+                Ok(()) => return Ok(()),
+                Err(error) => damage = error,
             }
             if !self.blob.forget(at, stored.len() as u64) {
-                return Err(damage);
+                break;
             }
-            self.blob.read_at(&mut again, at)?;
-            // What is still wrong must not stay in a cache.
-            self.decode(&again, at, block).inspect_err(|_| _ = self.blob.forget(at, stored.len() as u64))
-        })
+        }
+        Err(damage)
     }
 
     fn decode(&self, mut stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {

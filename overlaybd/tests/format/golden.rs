@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use aenv_overlaybd::{Layer, Stack};
+use aenv_overlaybd::{Layer, Packing, Stack};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -18,6 +18,15 @@ fn open(folder: &Path, name: &Value) -> Layer {
     }
     let unpacked = Command::new("tar").arg("-xzOf").arg(folder.join(name)).output().unwrap();
     Layer::from_source(name, unpacked.stdout).unwrap()
+}
+
+/// Packs a layer, and holds the result to the rules for being read by the others.
+fn repack(layer: &Layer) -> Layer {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("packed");
+    layer.pack(&path, Packing::default()).unwrap();
+    crate::decoder::decode(&fs::read(&path).unwrap());
+    Layer::open(path).unwrap()
 }
 
 #[test]
@@ -36,17 +45,20 @@ fn layers_of_other_implementations_give_their_hashes() {
         });
         let layers: Vec<_> = lowers.chain(upper).map(Into::into).collect();
         let stack = Stack::default().with_layers(&layers);
+        let repacked: Vec<_> = layers.iter().map(|layer| repack(layer).into()).collect();
         assert_eq!(case["virtual_size"], stack.size(), "{}", case["name"]);
 
         let (len, hash) = match case["prefix_bytes"].as_u64() {
             Some(len) => (len, &case["prefix_sha256"]),
             None => (stack.size(), &case["raw_sha256"]),
         };
-        let mut content = vec![0xee; usize::try_from(len).unwrap()];
-        // An odd length, so that reads start and end inside compressed blocks.
-        for (chunk, offset) in content.chunks_mut(70_001).zip((0..).step_by(70_001)) {
-            stack.read_at(chunk, offset).unwrap();
+        for stack in [stack, Stack::default().with_layers(&repacked)] {
+            let mut content = vec![0xee; usize::try_from(len).unwrap()];
+            // An odd length, so that reads start and end inside compressed blocks.
+            for (chunk, offset) in content.chunks_mut(70_001).zip((0..).step_by(70_001)) {
+                stack.read_at(chunk, offset).unwrap();
+            }
+            assert_eq!(*hash, hex::encode(Sha256::digest(content)), "{}", case["name"]);
         }
-        assert_eq!(*hash, hex::encode(Sha256::digest(content)), "{}", case["name"]);
     }
 }

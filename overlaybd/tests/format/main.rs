@@ -1,9 +1,12 @@
 //! Layers, stacks and disks, through the crate's public interface.
 
+mod config;
 mod damage;
+mod decoder;
 mod disk;
 mod golden;
 mod layers;
+mod packing;
 
 use aenv_overlaybd::Stack;
 use proptest::test_runner::{Config, RngSeed};
