@@ -4,3 +4,4 @@ pub mod agent;
 pub mod connect;
 pub mod envd;
 pub mod rest;
+pub mod templates;

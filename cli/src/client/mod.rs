@@ -17,6 +17,7 @@ mod listing;
 mod sandbox;
 mod shell;
 mod snapshot;
+mod template;
 mod terminal;
 
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ pub(crate) enum Command {
     #[command(subcommand, visible_alias = "snap")]
     Snapshot(snapshot::Command),
     #[command(flatten)]
+    Template(template::Command),
+    #[command(flatten)]
     Image(image::Command),
 }
 
@@ -46,6 +49,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Auth => credentials::ask_and_save()?,
         Command::Sandbox(command) => return runtime.block_on(sandbox::run(&api()?, command)),
         Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
+        Command::Template(command) => runtime.block_on(template::run(&api()?, command))?,
         Command::Image(command) => runtime.block_on(image::run(&api()?, command))?,
     }
     Ok(ExitCode::SUCCESS)

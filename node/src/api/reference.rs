@@ -1,8 +1,10 @@
 //! How clients name snapshots and templates: `[aenv/]name[:tag]`, or an ID.
+//!
+//! A build's ID may stand in place of the tag, or alone, for as long as a tag points at its result.
 
 use std::str::FromStr;
 
-use aenv_statemachine::{Snapshot, SnapshotId, SnapshotName, State};
+use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State};
 
 use super::ApiError;
 use crate::base::DEFAULT_TAG;
@@ -63,10 +65,31 @@ impl Reference {
 pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot, ApiError> {
     let found = match text.parse() {
         Ok(Reference::Id(id)) => state.snapshot(id),
-        Ok(named) => named.name().and_then(|name| state.snapshot_named(&name)),
+        Ok(named) => {
+            named.name().and_then(|name| state.snapshot_named(&name).or_else(|| built(state, &name)))
+        }
         Err(_) => None,
     };
     found.ok_or_else(|| no_template(text))
+}
+
+fn built<'a>(state: &'a State, wanted: &SnapshotName) -> Option<&'a Snapshot> {
+    let (build, name) = match parse_build(&wanted.tag) {
+        Some(build) => (build, Some(&wanted.name)),
+        None => (parse_build(&wanted.name).filter(|_| wanted.tag == DEFAULT_TAG)?, None),
+    };
+    let is_called =
+        |it: &Snapshot| name.is_none_or(|name| it.name.as_ref().is_some_and(|it| it.name == *name));
+    state.snapshots().find(|it| it.build == Some(build) && is_called(it))
+}
+
+pub(super) fn parse_build(text: &str) -> Option<BuildId> {
+    uuid::Uuid::try_parse(text).ok().map(|id| id.as_u128().into())
+}
+
+/// A template's name, as E2B's lists have it.
+pub(super) fn qualified(name: &str) -> String {
+    format!("{NAMESPACE}/{name}")
 }
 
 pub(super) fn no_template(text: &str) -> ApiError {

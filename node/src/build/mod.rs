@@ -1,16 +1,198 @@
-//! Template builds.
+//! Template builds. The journal knows a build's status and result. The work between is a task here,
+//! which gives ordinary commands to hidden sandboxes.
+//!
+//! ```text
+//! base --> step --> step --> finalize
+//!   |        |        |         `- start and ready commands; a snapshot with memory
+//!   `--------+--------+----------- a snapshot of the disks each, kept as the cache
+//! ```
+//!
+//! A build is not resumed. Whatever has no task, after a crash or otherwise, is the `janitor`'s:
+//! it fails the build, kills its sandboxes and deletes the snapshots that the cache does not list.
 
-use std::sync::Arc;
+mod accounts;
+mod archive;
+mod cache;
+mod copy;
+mod error;
+mod files;
+mod finalize;
+mod guest;
+mod janitor;
+mod log;
+mod plan;
+mod scope;
+mod steps;
+mod workshop;
 
-use crate::{api::Api, config::Settings, home::Home};
+use std::{
+    collections::HashMap,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
-pub(crate) struct Builds {}
+use aenv_statemachine::{Actor, BuildId, Command, Order, Refusal};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, Semaphore, mpsc, oneshot},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+
+use self::{cache::Cache, error::BuildError, log::Log};
+pub(crate) use self::{
+    files::{FilesHash, UploadError, Uploads},
+    log::Logs,
+    plan::{Origin, Plan},
+};
+use crate::{
+    api::Api,
+    config::Settings,
+    engine::{EngineError, Reply},
+    home::{Home, unless_missing},
+};
+
+/// What the recipes of a build's sandboxes and snapshots begin with. The build's ID follows.
+const RECIPE: &str = "build:";
+
+struct Job {
+    build: BuildId,
+    plan: Plan,
+    actor: Actor,
+    started: oneshot::Sender<Reply>,
+}
+
+pub(crate) struct Builds {
+    pub(crate) uploads: Uploads,
+    pub(crate) logs: Logs,
+    cache: Cache,
+    /// Holds an empty file for each template that was made public.
+    public: PathBuf,
+    jobs: mpsc::UnboundedSender<Job>,
+    queue: Mutex<Option<mpsc::UnboundedReceiver<Job>>>,
+    /// The builds that have a task, from before they are `Building` until after.
+    active: Mutex<HashMap<BuildId, CancellationToken>>,
+    turns: Semaphore,
+    untidy: Notify,
+}
 
 impl Builds {
-    pub(crate) fn open(_home: &Home, _settings: &Settings) -> std::io::Result<Self> {
-        Ok(Self {})
+    pub(crate) fn open(home: &Home, settings: &Settings) -> io::Result<Self> {
+        let dir = |name| {
+            let dir = home.builds().join(name);
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir).map(|()| dir)
+        };
+        let (jobs, queue) = mpsc::unbounded_channel();
+        Ok(Self {
+            uploads: Uploads::open(dir("files")?, u64::from(settings.build.files_max_mib) << 20)?,
+            logs: Logs::new(dir("logs")?),
+            cache: Cache::open(home.builds().join("cache.json"))?,
+            public: dir("public")?,
+            jobs,
+            queue: Mutex::new(Some(queue)),
+            active: Mutex::default(),
+            turns: Semaphore::new(settings.build.max_concurrent as usize),
+            untidy: Notify::new(),
+        })
+    }
+
+    /// Returns once the journal has the build as started. A caller that hangs up cancels nothing.
+    pub(crate) async fn start(&self, build: BuildId, plan: Plan, actor: Actor) -> Reply {
+        let (started, reply) = oneshot::channel();
+        self.jobs.send(Job { build, plan, actor, started }).map_err(|_| EngineError::Stopped)?;
+        reply.await.unwrap_or(Err(EngineError::Stopped))
+    }
+
+    /// Stops the work on builds that the journal has forgotten, and removes their logs.
+    pub(crate) fn abandon(&self, builds: &[BuildId]) {
+        let active = self.active.lock();
+        builds.iter().filter_map(|build| active.get(build)).for_each(CancellationToken::cancel);
+        self.untidy.notify_one();
+    }
+
+    /// Forgets every cached step. Their snapshots go soon after.
+    pub(crate) fn empty_cache(&self) {
+        self.cache.trim(0, janitor::now());
+        self.untidy.notify_one();
+    }
+
+    /// `name` must be a template's, and so is no path.
+    pub(crate) fn is_public(&self, name: &str) -> bool {
+        self.public.join(name).exists()
+    }
+
+    pub(crate) fn set_public(&self, name: &str, public: bool) -> io::Result<()> {
+        let path = self.public.join(name);
+        if public { fs::write(path, "") } else { unless_missing(fs::remove_file(path)) }
     }
 }
 
-/// Runs for as long as this node holds the journal.
-pub(crate) async fn run(_api: Arc<Api>) {}
+/// Runs for as long as this node holds the journal. Its builds end with it.
+pub(crate) async fn run(api: Arc<Api>) {
+    let Some(mut queue) = api.builds.queue.lock().take() else { return };
+    let mut tasks = JoinSet::new();
+    tasks.spawn(janitor::run(api.clone()));
+    loop {
+        tokio::select! {
+            Some(job) = queue.recv() => drop(tasks.spawn(perform(api.clone(), job))),
+            _ = tasks.join_next() => {}
+        }
+    }
+}
+
+/// A build's place among the active ones. However its task ends, the janitor then clears up.
+struct Claim<'a> {
+    builds: &'a Builds,
+    build: BuildId,
+    abandoned: CancellationToken,
+}
+
+impl<'a> Claim<'a> {
+    fn new(builds: &'a Builds, build: BuildId) -> Option<Self> {
+        let mut active = builds.active.lock();
+        let abandoned = (!active.contains_key(&build)).then(|| active.entry(build).or_default().clone())?;
+        Some(Self { builds, build, abandoned })
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.builds.active.lock().remove(&self.build);
+        self.builds.untidy.notify_one();
+    }
+}
+
+async fn perform(api: Arc<Api>, Job { build, plan, actor, started }: Job) {
+    let Some(claim) = Claim::new(&api.builds, build) else {
+        return drop(started.send(Err(Refusal::BuildMovedOn(build).into())));
+    };
+    let reply = api.engine.submit(actor, Command::StartBuild { build }).await;
+    let order = api.engine.state().build(build).filter(|_| reply.is_ok()).map(|it| it.order.clone());
+    let _ = started.send(reply);
+    let Some(order) = order else { return };
+
+    let log = api.builds.logs.create(build);
+    let working = work(&api, build, &order, plan, &log);
+    if let Some(Err(error)) = claim.abandoned.run_until_cancelled(working).await {
+        let step = log.fail(&error.to_string());
+        let fail = Command::FailBuild { build, step: Some(step), message: error.for_journal() };
+        if let Err(error) = api.engine.submit(Actor::Node, fail).await {
+            tracing::warn!(%build, %error, "cannot record that a build failed");
+        }
+    }
+}
+
+async fn work(api: &Api, build: BuildId, order: &Order, plan: Plan, log: &Log) -> Result<(), BuildError> {
+    if api.builds.turns.available_permits() == 0 {
+        log.info("Waiting for other builds to end");
+    }
+    let _turn = api.builds.turns.acquire().await;
+    let limit = api.settings.build.timeout_secs;
+    let building = Box::pin(steps::build(api, build, order, plan, log));
+    timeout(Duration::from_secs(limit.into()), building).await.unwrap_or(Err(BuildError::TimedOut(limit)))
+}

@@ -9,6 +9,7 @@ mod block;
 mod capture;
 mod egress;
 mod ending;
+pub(crate) mod envd;
 pub(crate) mod failpoint;
 mod ingress;
 mod launch;

@@ -38,7 +38,7 @@ use aenv_image::{
 };
 use aenv_statemachine::LayerId;
 pub(crate) use images::{Attached, Root, Size, Staged};
-use incoming::Incoming;
+pub(crate) use incoming::Incoming;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet};
 

@@ -1,0 +1,94 @@
+//! What `pull` and `build` share: asking for a build, and seeing it through.
+
+use std::time::Duration;
+
+use aenv_protocol::templates::{NewBuild, StartBuild};
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use serde::Deserialize;
+
+use super::watch;
+use crate::client::api::{Api, escape};
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// The template's name, or NAME:TAG [default: the image's or the directory's]
+    #[arg(long)]
+    name: Option<String>,
+    /// Processors [default: the node's]
+    #[arg(long, alias = "cpu-count", value_name = "N")]
+    cpu: Option<u32>,
+    /// Memory [default: the node's]
+    #[arg(long, aliases = ["memory-mb", "mem"], value_name = "MIB")]
+    memory: Option<u32>,
+    /// A shell command that is already running in every sandbox. An empty one means none
+    #[arg(long, value_name = "COMMAND")]
+    start_cmd: Option<String>,
+    /// A shell command that succeeds once the guest is ready [default: wait 20 s after a start command]
+    #[arg(long, value_name = "COMMAND")]
+    ready_cmd: Option<String>,
+    /// The guest is ready once something listens on this TCP port
+    #[arg(long, value_name = "PORT", conflicts_with = "ready_cmd", value_parser = clap::value_parser!(u16).range(1..))]
+    probe: Option<u16>,
+    /// Do not wait for the build
+    #[arg(short, long)]
+    detach: bool,
+    /// Stop waiting after this long. The build goes on
+    #[arg(long, value_name = "SECS", conflicts_with = "detach")]
+    timeout: Option<u32>,
+}
+
+impl Options {
+    pub(super) fn name(&self, default: impl FnOnce() -> Option<String>) -> Result<String> {
+        self.name.clone().or_else(default).context("cannot make up a name for the template: give --name")
+    }
+}
+
+#[derive(Deserialize)]
+struct Requested {
+    #[serde(rename = "templateID")]
+    template: String,
+    #[serde(rename = "buildID")]
+    build: String,
+}
+
+/// A build that waits for its files and its steps.
+pub(super) struct Launch<'a> {
+    pub(super) api: &'a Api,
+    pub(super) template: String,
+    build: String,
+    options: &'a Options,
+}
+
+impl<'a> Launch<'a> {
+    pub(super) async fn request(api: &'a Api, name: &str, options: &'a Options) -> Result<Self> {
+        let mut body = NewBuild::default();
+        body.name = Some(name.into());
+        (body.cpu_count, body.memory_mb) = (options.cpu.map(i64::from), options.memory.map(i64::from));
+        let Requested { template, build } = api.post("/v3/templates", &body).await?;
+        say!("Created template {template} (build {build})")?;
+        Ok(Self { api, template, build, options })
+    }
+
+    /// The options take the place of what `body` says about starting.
+    pub(super) async fn start(self, mut body: StartBuild) -> Result<()> {
+        let Self { api, template, build, options } = self;
+        body.unmodified = Some(true);
+        if options.start_cmd.is_some() {
+            (body.start_cmd, body.start_args) = (options.start_cmd.clone(), None);
+        }
+        if options.ready_cmd.is_some() || options.probe.is_some() {
+            (body.ready_cmd, body.ready_port) = (options.ready_cmd.clone(), options.probe);
+        }
+        api.post::<()>(&format!("/v2/templates/{}/builds/{}", escape(&template), escape(&build)), &body)
+            .await?;
+        let hint = format!("follow it with `aenv template watch {template}`");
+        if options.detach {
+            return Ok(say!("Build started: {hint}")?);
+        }
+        let following = watch::follow(api, &template, &build);
+        let Some(seconds) = options.timeout else { return following.await };
+        let ended = tokio::time::timeout(Duration::from_secs(seconds.into()), following).await;
+        ended.map_err(|_| anyhow!("the build has not ended after {seconds} s, and goes on: {hint}"))?
+    }
+}

@@ -1,0 +1,97 @@
+//! `aenv pull`, `aenv build` and `aenv template`.
+
+mod launch;
+mod name;
+mod watch;
+
+use aenv_protocol::templates::StartBuild;
+use anyhow::Result;
+use clap::Subcommand;
+use serde::{Deserialize, Serialize};
+
+use self::launch::{Launch, Options};
+use super::api::{Api, escape};
+use super::image;
+use super::listing::Listing;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Make a template of an image, as it is
+    Pull {
+        /// In a registry, an OCI layout or a `docker save` archive
+        image: String,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// List, watch and delete templates
+    #[command(subcommand, visible_alias = "templates")]
+    Template(Manage),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Manage {
+    /// List templates
+    #[command(visible_alias = "ls")]
+    List(Listing),
+    /// Show the log of a template's latest build until it ends, and exit with its status
+    Watch { template: String },
+    /// Delete a template with all its tags, one tag as NAME:TAG, or a snapshot
+    #[command(visible_alias = "rm")]
+    Delete { template: String },
+    /// Empty the node's cache of build steps
+    Prune,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    aliases: Vec<String>,
+    names: Vec<String>,
+    build_status: String,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u64,
+    created_at: jiff::Timestamp,
+    updated_at: jiff::Timestamp,
+}
+
+pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
+    match command {
+        Command::Pull { image, options } => {
+            let name = options.name(|| name::of_image(&image))?;
+            let mut start = StartBuild::default();
+            start.from_image = Some(image::fetch(api, &image).await?);
+            Launch::request(api, &name, &options).await?.start(start).await?;
+        }
+        Command::Template(Manage::List(listing)) => {
+            let headings = ["NAME", "TEMPLATE ID", "STATUS", "CPU", "MEM (MiB)", "DISK (MiB)", "UPDATED"];
+            listing.print(&api.list::<Row>("/v2/templates", &[]).await?, headings, |it| {
+                [
+                    it.aliases.join(", "),
+                    it.template_id.clone(),
+                    it.build_status.clone(),
+                    it.cpu_count.to_string(),
+                    it.memory_mb.to_string(),
+                    it.disk_size_mb.to_string(),
+                    format!("{:.0}", it.updated_at),
+                ]
+            })?;
+        }
+        Command::Template(Manage::Watch { template }) => watch::latest(api, &template).await?,
+        Command::Template(Manage::Delete { template }) => {
+            api.delete(&format!("/templates/{}", escape(&template))).await?;
+            say!("Deleted template {template}")?;
+        }
+        Command::Template(Manage::Prune) => {
+            api.delete("/aenv/build-cache").await?;
+            say!("Emptied the cache of build steps")?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! The name that a template gets when the user gives none.
+
+const LONGEST: usize = 128;
+
+/// The last part of an image's name or path, without its tag, digest or archive suffix.
+pub(super) fn of_image(image: &str) -> Option<String> {
+    let schemes = ["oci:", "oci-archive:", "docker-archive:"];
+    let image = schemes.iter().find_map(|scheme| image.strip_prefix(scheme)).unwrap_or(image);
+    let last = image.trim_end_matches('/').rsplit('/').next()?.split([':', '@']).next()?;
+    let suffixes = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
+    valid(suffixes.iter().find_map(|suffix| last.strip_suffix(suffix)).unwrap_or(last))
+}
+
+/// `text` in the characters that a name may have.
+pub(super) fn valid(text: &str) -> Option<String> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c));
+    let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-").to_ascii_lowercase();
+    name.truncate(LONGEST);
+    Some(name).filter(|name| !name.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn name_is_the_last_part_of_the_image() {
+        for (image, name) in [
+            ("ubuntu:22.04", Some("ubuntu")),
+            ("localhost:5000/team/sweb.eval.x86_64.Django@sha256:00", Some("sweb-eval-x86_64-django")),
+            ("oci:layout:v1", Some("layout")),
+            ("../saved images/my app.tar", Some("my-app")),
+            ("./", None),
+        ] {
+            assert_eq!(super::of_image(image).as_deref(), name, "{image}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Asking for a build, starting it, and deleting a template.
+
+use aenv_protocol::templates::{NewBuild, StartBuild};
+use aenv_statemachine::{BuildId, BuildStatus, Command, Machine, Order, Refusal};
+use axum::Json;
+use http::{HeaderName, StatusCode, header};
+use serde_json::{Value, json};
+
+use super::{Segments, as_uuid, refuse_key, tags};
+use crate::{
+    api::{
+        Api, ApiError,
+        input::{Body, Caller, Segment, refuse_others, within},
+        reference::{Reference, parse_build, qualified, resolve},
+        snapshots,
+        storage::locate,
+    },
+    base::{self, DEFAULT_TAG},
+    build::{Origin, Plan},
+    engine::EngineError,
+    secrets::new_id,
+};
+
+const MOST_UNFINISHED: usize = 1000;
+/// Routes under `/templates/` have these names.
+const RESERVED: [&str; 2] = ["aliases", "tags"];
+
+pub(super) async fn request(
+    caller: Caller,
+    Body(body): Body<NewBuild>,
+) -> Result<(StatusCode, Json<Value>), ApiError> {
+    let api = &caller.api;
+    let order = order(api, &body)?;
+    // A repeated request names the same build, for as long as that is remembered.
+    let build = caller.idempotency(&body)?.map_or_else(new_id, |it| {
+        let hash = api.secrets.fingerprint(format!("build {}", it.key).as_bytes());
+        BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
+    });
+    let is_unfinished = |status: &BuildStatus| matches!(status, BuildStatus::Waiting | BuildStatus::Building);
+    if api.engine.state().builds().filter(|it| it.id != build && is_unfinished(&it.status)).count()
+        >= MOST_UNFINISHED
+    {
+        let message =
+            format!("{MOST_UNFINISHED} builds are waiting or building: try again when some have ended");
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
+    }
+    match caller.try_submit(Command::RequestBuild { build, order: order.clone() }).await {
+        Err(EngineError::Refused(Refusal::BadIds)) => {
+            if api.engine.state().build(build).is_none_or(|first| first.order != order) {
+                return Err(EngineError::from(Refusal::KeyMismatch).into());
+            }
+        }
+        reply => drop(reply?),
+    }
+    let Order { name, tags, .. } = &order;
+    let answer = json!({
+        "templateID": name,
+        "buildID": as_uuid(build),
+        "public": api.builds.is_public(name),
+        "names": [qualified(name)],
+        "aliases": [name],
+        "tags": tags,
+    });
+    Ok((StatusCode::ACCEPTED, Json(answer)))
+}
+
+fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
+    let text = body
+        .name
+        .as_ref()
+        .or(body.alias.as_ref())
+        .ok_or_else(|| ApiError::invalid("a template needs a name"))?;
+    let Reference::Name { name, tag } = text.parse()? else {
+        return Err(ApiError::invalid("a name cannot be 32 hex digits, as an ID is"));
+    };
+    if RESERVED.contains(&name.as_str()) || name == base::NAME {
+        return Err(ApiError::invalid(format!("the name {name} is reserved: choose another")));
+    }
+    let mut tags = tags::parse(&name, tag.iter().chain(body.tags.iter().flatten()))?;
+    if tags.is_empty() {
+        tags.push(DEFAULT_TAG.into());
+    }
+    let sized = |what, given: Option<i64>, range| given.map(|given| within(what, given, range)).transpose();
+    let machine = Machine {
+        vcpus: sized("cpuCount", body.cpu_count, 1..=32)?.unwrap_or(api.machine.vcpus),
+        memory_mib: sized("memoryMB", body.memory_mb, 128..=1 << 20)?.unwrap_or(api.machine.memory_mib),
+    };
+    refuse_others(&body.other, |name, value| match name {
+        "maxCpuCount" => *value == machine.vcpus,
+        "maxMemoryMB" => *value == machine.memory_mib,
+        name => name == "teamID",
+    })?;
+    let mut order = Order::new(name, tags, machine);
+    order.free_disk_mib = sized("minFreeDiskMb", body.min_free_disk_mb, 0..=1 << 20)?.filter(|mib| *mib > 0);
+    Ok(order)
+}
+
+/// The build in a path. AgentENV has one build for each template, and its client names it by the template's ID.
+pub(super) fn in_path(api: &Api, template: &str, build: &str) -> Result<BuildId, ApiError> {
+    let state = api.engine.state();
+    let found = super::catalog::find(&state, template)?;
+    let wanted = if build == template { Some(found.latest().id) } else { parse_build(build) };
+    let id = wanted.filter(|wanted| found.builds.iter().any(|it| it.id == *wanted));
+    id.ok_or_else(|| ApiError::not_found(format!("the template {} has no build {build:?}", found.name)))
+}
+
+pub(super) async fn start(
+    caller: Caller,
+    Segments(template, build): Segments,
+    Body(body): Body<StartBuild>,
+) -> Result<(StatusCode, [(HeaderName, &'static str); 1]), ApiError> {
+    let api = &caller.api;
+    refuse_key(&caller)?;
+    refuse_others(&body.other, |_, _| false)?;
+    let build = in_path(api, &template, &build)?;
+    let plan = Plan::new(origin(api, &body).await?, body).map_err(ApiError::invalid)?;
+    if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
+        return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
+    }
+    api.builds.start(build, plan, caller.actor.clone()).await?;
+    // E2B's CLI takes an empty body of unstated length for broken JSON.
+    Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
+}
+
+async fn origin(api: &Api, body: &StartBuild) -> Result<Origin, ApiError> {
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+    let login = body.from_image_registry.as_ref().map(Plan::login).transpose().map_err(ApiError::invalid)?;
+    match (given(&body.from_image), given(&body.from_template), login) {
+        (Some(name), None, _) if name.len() > 1024 => {
+            Err(ApiError::invalid("fromImage is longer than 1024 bytes"))
+        }
+        (Some(name), None, login) => Ok(Origin::Image { name, login }),
+        (None, Some(text), None) => {
+            if text.parse::<Reference>().ok().and_then(|it| it.name()).is_some_and(|it| it.name == base::NAME)
+            {
+                api.ready.borrow().clone().map_err(ApiError::not_ready)?;
+            }
+            let located = locate(api, &text).await?;
+            let state = api.engine.state();
+            let template = resolve(&state, &located)?;
+            Ok(Origin::Template { id: template.id, name: template.name.clone() })
+        }
+        _ => Err(ApiError::invalid(
+            "a build needs either fromImage, perhaps with fromImageRegistry, or fromTemplate",
+        )),
+    }
+}
+
+/// A name without a tag takes the template's builds with it, also those under way.
+pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
+    let api = caller.api.clone();
+    let Ok(Reference::Name { name, tag: None }) = text.parse() else {
+        return snapshots::delete(caller, Segment(text)).await;
+    };
+    let builds: Vec<_> =
+        api.engine.state().builds().filter(|it| it.order.name == name).map(|it| it.id).collect();
+    if !builds.is_empty() {
+        // First, so that none of them finishes after the snapshots have gone.
+        caller.submit(Command::ForgetBuilds { builds: builds.clone() }).await?;
+        api.builds.abandon(&builds);
+    }
+    let has_snapshots =
+        api.engine.state().snapshots().any(|it| it.name.as_ref().is_some_and(|it| it.name == name));
+    if has_snapshots || builds.is_empty() {
+        snapshots::delete(caller, Segment(text)).await?;
+    }
+    api.builds.set_public(&name, false).map_err(ApiError::internal)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn empty_cache(caller: Caller) -> StatusCode {
+    caller.api.builds.empty_cache();
+    StatusCode::NO_CONTENT
+}

@@ -1,0 +1,109 @@
+//! Templates as clients see them, gathered from the state's snapshots and builds.
+
+use std::collections::BTreeMap;
+
+use aenv_statemachine::{BuildId, BuildStatus, Machine, Snapshot, State, Timestamp};
+
+use crate::{
+    api::{
+        ApiError,
+        reference::{Reference, no_template, resolve},
+    },
+    base::DEFAULT_TAG,
+};
+
+pub(super) struct Template<'a> {
+    pub(super) name: &'a str,
+    pub(super) tags: BTreeMap<&'a str, &'a Snapshot>,
+    /// Newest first, and never empty.
+    pub(super) builds: Vec<Build<'a>>,
+}
+
+/// A build that the journal has, or one that stands for a snapshot which came about otherwise.
+pub(super) struct Build<'a> {
+    pub(super) id: BuildId,
+    pub(super) status: &'a BuildStatus,
+    pub(super) created_at: Timestamp,
+    pub(super) updated_at: Timestamp,
+    pub(super) machine: Machine,
+}
+
+/// A snapshot that no build made goes by the operation that captured it, which its tags share.
+pub(super) fn build_of(snapshot: &Snapshot) -> BuildId {
+    let captured =
+        snapshot.image.layers().last().map_or(snapshot.id.to_string(), |layer| layer.op.to_string());
+    snapshot.build.or(captured.parse().ok()).unwrap_or(0.into())
+}
+
+pub(super) fn status_word(status: &BuildStatus) -> &'static str {
+    match status {
+        BuildStatus::Waiting => "waiting",
+        BuildStatus::Building => "building",
+        BuildStatus::Ready => "ready",
+        _ => "error",
+    }
+}
+
+/// The templates whose names are wanted, by name.
+pub(super) fn gather(state: &State, is_wanted: impl Fn(&str) -> bool) -> Vec<Template<'_>> {
+    let mut all = BTreeMap::new();
+    let new = |name| Template { name, tags: BTreeMap::new(), builds: Vec::new() };
+    for it in state.builds().filter(|it| is_wanted(&it.order.name)) {
+        let (created_at, updated_at, machine) = (it.created_at, it.updated_at, it.order.machine);
+        let template = all.entry(&*it.order.name).or_insert_with(|| new(&it.order.name));
+        template.builds.push(Build { id: it.id, status: &it.status, created_at, updated_at, machine });
+    }
+    for it in state.snapshots() {
+        let Some(called) = it.name.as_ref().filter(|called| is_wanted(&called.name)) else { continue };
+        let template = all.entry(&called.name).or_insert_with(|| new(&called.name));
+        template.tags.insert(&called.tag, it);
+        let (id, at, machine) = (build_of(it), it.created_at, it.image.machine);
+        if template.builds.iter().all(|build| build.id != id) {
+            template.builds.push(Build {
+                id,
+                status: &BuildStatus::Ready,
+                created_at: at,
+                updated_at: at,
+                machine,
+            });
+        }
+    }
+    let mut all: Vec<_> = all.into_values().collect();
+    all.iter_mut()
+        .for_each(|it| it.builds.sort_by_key(|build| std::cmp::Reverse((build.created_at, build.id))));
+    all
+}
+
+/// The template with this name, or the one that this snapshot or build belongs to.
+pub(super) fn find<'a>(state: &'a State, text: &str) -> Result<Template<'a>, ApiError> {
+    let named = |name: &str| gather(state, |it| it == name).pop();
+    let by_name = text.parse::<Reference>().ok().and_then(|it| named(&it.name()?.name));
+    by_name
+        .or_else(|| named(&resolve(state, text).ok()?.name.as_ref()?.name))
+        .ok_or_else(|| no_template(text))
+}
+
+impl<'a> Template<'a> {
+    pub(super) fn latest(&self) -> &Build<'a> {
+        &self.builds[0]
+    }
+
+    /// The build that the template's bare name starts.
+    pub(super) fn default_build(&self) -> Option<&Build<'a>> {
+        let id = build_of(self.tags.get(DEFAULT_TAG)?);
+        self.builds.iter().find(|build| build.id == id)
+    }
+
+    pub(super) fn tags_of(&self, build: BuildId) -> impl Iterator<Item = (&'a str, &'a Snapshot)> {
+        self.tags.iter().filter(move |(_, it)| build_of(it) == build).map(|(tag, it)| (*tag, *it))
+    }
+
+    pub(super) fn created_at(&self) -> Timestamp {
+        self.builds.last().map(|oldest| oldest.created_at).unwrap_or_default()
+    }
+
+    pub(super) fn updated_at(&self) -> Timestamp {
+        let tagged = self.tags.values().map(|it| it.created_at);
+        self.builds.iter().map(|it| it.updated_at).chain(tagged).max().unwrap_or_default()
+    }
+}

@@ -1,0 +1,91 @@
+//! Clears up whatever no build's task answers for: at start, after each build, and now and then.
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use aenv_statemachine::{Actor, Build, BuildId, BuildStatus, Command, Seconds, State, Timestamp};
+
+use super::RECIPE;
+use crate::{api::Api, engine::EngineError, executor::blocking, secrets::new_id};
+
+const EVERY: u32 = 30;
+/// How many records of ended builds are kept, besides those of the templates that exist.
+const MOST_ENDED: usize = 1000;
+const INTERRUPTED: &str =
+    "the node stopped during the build: start it again, and it reuses the steps that were done";
+
+pub(super) fn now() -> Timestamp {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Timestamp(since_epoch.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+pub(super) async fn run(api: Arc<Api>) {
+    let settings = &api.settings.build;
+    let every = Duration::from_secs(EVERY.min(settings.waiting_timeout_secs).min(settings.keep_secs).into());
+    loop {
+        for command in owed(&api) {
+            match api.engine.submit(Actor::Node, command).await {
+                Ok(_) | Err(EngineError::Refused(_)) => {}
+                Err(error) => tracing::warn!(%error, "cannot clear up after a build"),
+            }
+        }
+        let tidying = api.clone();
+        if let Err(error) = blocking(move || tidy_files(&tidying)).await {
+            tracing::warn!(%error, "cannot clear up builds' files");
+        }
+        let _ = tokio::time::timeout(every, api.builds.untidy.notified()).await;
+    }
+}
+
+fn owed(api: &Api) -> Vec<Command> {
+    let (settings, now) = (&api.settings.build, now());
+    // While this is held no task begins or ends, so the cache has all that the ended ones made.
+    let active = api.builds.active.lock();
+    let oldest = Timestamp(now.0.saturating_sub(u64::from(settings.keep_secs) * 1000));
+    let cached = api.builds.cache.trim(settings.cache_max_steps as usize, oldest);
+    let state = api.engine.state();
+    let is_orphan = |recipe: &Option<String>| {
+        let build = recipe.as_ref().and_then(|recipe| recipe.strip_prefix(RECIPE)?.parse().ok());
+        build.is_some_and(|build| !active.contains_key(&build))
+    };
+
+    let mut commands = Vec::new();
+    for build in state.builds().filter(|build| !active.contains_key(&build.id)) {
+        let patience = settings.waiting_timeout_secs;
+        let message = match build.status {
+            BuildStatus::Building => INTERRUPTED.into(),
+            BuildStatus::Waiting if build.created_at + Seconds(patience) <= now => {
+                format!("the build was not started within {patience} s ([build] waiting_timeout_secs)")
+            }
+            _ => continue,
+        };
+        commands.push(Command::FailBuild { build: build.id, step: None, message });
+    }
+    let sandboxes = state.sandboxes().filter(|it| is_orphan(&it.spec.recipe));
+    commands.extend(sandboxes.map(|it| Command::Kill { sandbox: it.id, op: new_id() }));
+    let snapshots = state.snapshots().filter(|it| is_orphan(&it.recipe) && !cached.contains(&it.id));
+    let snapshots: Vec<_> = snapshots.map(|it| it.id).collect();
+    commands.extend((!snapshots.is_empty()).then_some(Command::DeleteSnapshots { snapshots }));
+    let builds = forgettable(&state, oldest);
+    commands.extend((!builds.is_empty()).then_some(Command::ForgetBuilds { builds }));
+    commands
+}
+
+fn forgettable(state: &State, oldest: Timestamp) -> Vec<BuildId> {
+    let tagged: BTreeSet<_> = state.snapshots().filter_map(|it| it.build).collect();
+    let is_over = |it: &&Build| !matches!(it.status, BuildStatus::Waiting | BuildStatus::Building);
+    let mut ended: Vec<_> = state.builds().filter(is_over).filter(|it| !tagged.contains(&it.id)).collect();
+    ended.sort_by_key(|it| std::cmp::Reverse(it.updated_at));
+    let old =
+        ended.into_iter().enumerate().filter(|(newer, it)| *newer >= MOST_ENDED || it.updated_at < oldest);
+    old.map(|(_, it)| it.id).collect()
+}
+
+fn tidy_files(api: &Api) -> std::io::Result<()> {
+    api.builds.logs.retain(|build| api.engine.state().build(build).is_some())?;
+    api.builds.uploads.collect(Duration::from_secs(api.settings.build.keep_secs.into()))?;
+    api.builds.cache.save()
+}
