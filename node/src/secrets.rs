@@ -77,6 +77,10 @@ impl Secrets {
         hex::encode(self.mac("access token", sandbox.to_string().as_bytes()))
     }
 
+    pub(crate) fn traffic_token(&self, sandbox: SandboxId) -> String {
+        hex::encode(self.mac("traffic token", sandbox.to_string().as_bytes()))
+    }
+
     /// A hash of a request that does not help to guess the secrets in it.
     pub(crate) fn fingerprint(&self, request: &[u8]) -> [u8; 32] {
         self.mac("request", request)
@@ -137,6 +141,7 @@ mod tests {
 
     const SEALED_V1: &str = "015cf357a3a4f3271577b3c02e8b047eac8a761155ba101cc8895ef357397b2c2216bfaf49ba565b226b0bd6cf47da4be466";
     const TOKEN_V1: &str = "6a2a77d739093343bad689bbc35690808694e3ad1078f1b01ba12e61554ff9fd";
+    const TRAFFIC_TOKEN_V1: &str = "951eaacea04a536b2471a74f6195a485e4d0b7e47a0d9c1fbd4da033559fbdcb";
 
     fn with_known_keys() -> Secrets {
         let dir = tempfile::tempdir().unwrap();
@@ -151,6 +156,7 @@ mod tests {
         let sealed = Sealed(hex::decode(SEALED_V1).unwrap());
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), Environment::from([("A".into(), "b".into())]));
         assert_eq!(secrets.access_token(7.into()), TOKEN_V1);
+        assert_eq!(secrets.traffic_token(7.into()), TRAFFIC_TOKEN_V1);
     }
 
     #[test]

@@ -7,9 +7,10 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
-use http::Uri;
+use http::{Uri, uri::Scheme};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
@@ -18,37 +19,74 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tokio_rustls::TlsStream;
+use tokio_util::{
+    either::Either,
+    sync::{CancellationToken, WaitForCancellationFutureOwned},
+};
 
-pub(crate) type Dialing<T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send>>;
+use crate::{Refusal, tls};
+
+/// A guest that is stopped for a capture answers late. One that has hung never does.
+const CONNECT_LIMIT: Duration = Duration::from_secs(60);
+/// The hosts of the URIs that a connector is given. With the second, it may fall back to the loopback.
+pub(crate) const GUEST: &str = "guest";
+pub(crate) const GUEST_OR_LOOPBACK: &str = "localhost";
+
+/// A connection, with or without TLS.
+pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+pub(crate) type Dial = Arc<dyn Fn(u16) -> Pending<io::Result<TcpStream>> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Connector {
-    pub(crate) dial: Arc<dyn Fn(u16) -> Dialing<TcpStream> + Send + Sync>,
+    pub(crate) dial: Dial,
+    pub(crate) loopback: Option<Dial>,
     pub(crate) gone: CancellationToken,
+}
+
+impl Connector {
+    async fn connect(&self, uri: &Uri) -> Result<Stream, Refusal> {
+        let port = uri.port_u16().unwrap_or(80);
+        let loopback = self.loopback.as_ref().filter(|_| uri.host() == Some(GUEST_OR_LOOPBACK));
+        let stream = match ((self.dial)(port).await, loopback) {
+            (Err(error), Some(dial)) if error.kind() == io::ErrorKind::ConnectionRefused => dial(port).await,
+            (dialled, _) => dialled,
+        };
+        let stream = stream.map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => Refusal::Silent,
+            _ => Refusal::PortClosed,
+        })?;
+        if uri.scheme() == Some(&Scheme::HTTPS) {
+            return tls::connect(stream).await.map_err(|_| Refusal::NoHandshake);
+        }
+        Ok(Either::Left(stream))
+    }
 }
 
 impl tower_service::Service<Uri> for Connector {
     type Response = TokioIo<Breakable>;
-    type Error = io::Error;
-    type Future = Dialing<Self::Response>;
+    type Error = Refusal;
+    type Future = Pending<Result<Self::Response, Refusal>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let dialing = (self.dial)(uri.port_u16().unwrap_or(80));
-        let gone = self.gone.clone();
+        let this = self.clone();
         Box::pin(async move {
-            let stream = gone.run_until_cancelled(dialing).await.ok_or(io::ErrorKind::ConnectionReset)??;
-            Ok(TokioIo::new(Breakable { stream, gone: Box::pin(gone.cancelled_owned()) }))
+            let connecting = tokio::time::timeout(CONNECT_LIMIT, this.connect(&uri));
+            let in_time = this.gone.run_until_cancelled(connecting).await.ok_or(Refusal::NotFound)?;
+            let stream = in_time.map_err(|_| Refusal::Silent)??;
+            Ok(TokioIo::new(Breakable { stream, gone: Box::pin(this.gone.cancelled_owned()) }))
         })
     }
 }
 
 pub(crate) struct Breakable {
-    stream: TcpStream,
+    stream: Stream,
     gone: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -74,7 +112,11 @@ impl AsyncRead for Breakable {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.stream).poll_read(cx, buf);
+        let poll = match Pin::new(&mut self.stream).poll_read(cx, buf) {
+            // Many servers close without ending TLS first. HTTP's own framing still shows a cut body.
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            poll => poll,
+        };
         self.unless_gone(cx, poll)
     }
 }
@@ -86,10 +128,12 @@ impl AsyncWrite for Breakable {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let poll = Pin::new(&mut self.stream).poll_flush(cx);
+        self.unless_gone(cx, poll)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        let poll = Pin::new(&mut self.stream).poll_shutdown(cx);
+        self.unless_gone(cx, poll)
     }
 }

@@ -1,13 +1,25 @@
-//! Routing by header, and streaming a request to its target.
+//! Routing by host or header, and streaming a request to its target.
 //!
-//! [`route`] says which sandbox and port a request is for. An [`Upstream`] carries requests to
-//! one VM, and fails them all when that VM is gone. [`Refusal`] is what the proxy answers itself.
+//! [`Domains::route`] says which sandbox and port a request is for. An [`Upstream`] carries
+//! requests to one VM, and fails them all when that VM is gone. [`Refusal`] is what the proxy
+//! answers itself. [`Tls`] ends clients' TLS.
 
 mod connection;
+mod cors;
+mod domains;
+mod headers;
 mod refusal;
 mod route;
+mod signature;
+mod tls;
 mod upstream;
 
+pub use connection::Stream;
+pub use cors::Preflight;
+pub use domains::{BadDomain, Domains};
+pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded};
 pub use refusal::Refusal;
-pub use route::{Target, route};
-pub use upstream::Upstream;
+pub use route::{Route, Target, route};
+pub use signature::Signature;
+pub use tls::{Accepted, Tls, TlsError};
+pub use upstream::{Passage, Upstream};

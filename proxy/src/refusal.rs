@@ -28,21 +28,53 @@ pub enum Refusal {
     /// The port belongs to the node and its agent.
     #[error("This port is private to the platform")]
     PrivatePort,
+    /// The route is one that E2B keeps between its orchestrator and envd.
+    #[error("This route is private to the platform")]
+    PrivateRoute,
+    /// The sandbox takes no public traffic.
+    #[error("The e2b-traffic-access-token header is missing or wrong: send the sandbox's trafficAccessToken")]
+    BadTrafficToken,
+    /// The request would resume the sandbox, and its agent would then refuse it.
+    #[error(
+        "The sandbox is paused, and only a request with its access token or a valid signature resumes it"
+    )]
+    MayNotResume,
+    /// Traffic should have resumed the sandbox.
+    #[error("The sandbox could not be resumed: its logs say why")]
+    ResumeFailed,
+    /// The guest neither took the connection nor refused it.
+    #[error("The sandbox does not answer on this port")]
+    Silent,
+    /// The port is listed as one that speaks TLS.
+    #[error("The port is in the sandbox's httpsPorts, but the TLS handshake failed")]
+    NoHandshake,
+    /// A `/files` URL names no sandbox, and none signed it.
+    #[error("invalid signature: it is missing, or no sandbox's token made it")]
+    BadSignature,
+    /// Too many signatures are waiting to be tried.
+    #[error("Too many signed URLs are being checked: try again, or use the sandbox's own host name")]
+    Busy,
 }
 
 impl Refusal {
-    /// The HTTP answer: JSON about the target, or plain text where there is none.
+    /// The HTTP answer: JSON about the target, or plain text for a bad route. Any origin may read it.
     pub fn response(self, target: Option<&Target>) -> Response<Full<Bytes>> {
         let status = match self {
             Self::BadRoute(_) => StatusCode::BAD_REQUEST,
             Self::NotFound | Self::PortClosed | Self::NoAnswer => StatusCode::BAD_GATEWAY,
+            Self::ResumeFailed | Self::Silent | Self::NoHandshake => StatusCode::BAD_GATEWAY,
             Self::Changing => StatusCode::CONFLICT,
-            Self::PrivatePort => StatusCode::NOT_FOUND,
+            Self::PrivatePort | Self::PrivateRoute => StatusCode::NOT_FOUND,
+            Self::BadTrafficToken | Self::MayNotResume => StatusCode::FORBIDDEN,
+            Self::BadSignature => StatusCode::UNAUTHORIZED,
+            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
         };
+        let mut body = serde_json::json!({ "message": self.to_string(), "code": status.as_u16() });
         let (kind, body) = match target {
+            None if matches!(self, Self::BadSignature | Self::Busy) => ("application/json", body.to_string()),
             None => ("text/plain; charset=utf-8", self.to_string()),
             Some(Target { sandbox, port }) => {
-                let mut body = serde_json::json!({ "sandboxId": sandbox, "message": self.to_string(), "code": status.as_u16() });
+                body["sandboxId"] = sandbox.as_str().into();
                 if self == Self::PortClosed {
                     body["port"] = (*port).into();
                 }
@@ -52,6 +84,7 @@ impl Refusal {
         let mut response = Response::new(Full::from(body));
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
         response
     }
 }

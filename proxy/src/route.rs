@@ -1,8 +1,8 @@
 //! Which sandbox and port a request is for.
 
-use http::HeaderMap;
+use http::{HeaderMap, Method, Request, header};
 
-use crate::Refusal;
+use crate::{Domains, Preflight, Refusal, Signature};
 
 pub(crate) const SANDBOX_HEADERS: [&str; 2] = ["e2b-sandbox-id", "x-agentenv-sandbox-id"];
 pub(crate) const PORT_HEADERS: [&str; 2] = ["e2b-sandbox-port", "x-agentenv-target-port"];
@@ -15,6 +15,59 @@ pub struct Target {
     pub sandbox: String,
     /// The guest's port.
     pub port: u16,
+}
+
+/// What is to be done with a request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Route {
+    /// It goes to a guest.
+    Sandbox(Target),
+    /// It goes to the agent of whichever sandbox's token made this signature.
+    Signed(Box<Signature>),
+    /// It asks about a request for a sandbox, and does not say which.
+    Preflight(Preflight),
+}
+
+impl Domains {
+    /// Routes by host, then by headers, then by signature. What has none of them is not for the proxy.
+    ///
+    /// Unless its host routes it, the request loses a leading `/proxy`.
+    pub fn route<B>(&self, request: &mut Request<B>) -> Result<Option<Route>, Refusal> {
+        if request.method() == Method::CONNECT {
+            return Err(Refusal::BadRoute("CONNECT is not supported: send the request itself"));
+        }
+        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+        if let Some(target) = self.target(host.unwrap_or_default())? {
+            return Ok(Some(Route::Sandbox(target)));
+        }
+        let is_prefixed = strip_prefix(request)?;
+        if let Some(target) = route(request.headers())? {
+            return Ok(Some(Route::Sandbox(target)));
+        }
+        let is_files = request.uri().path() == "/files";
+        if let Some(preflight) = Preflight::of(request)
+            && (is_files || SANDBOX_HEADERS.iter().any(|name| preflight.announces(name)))
+        {
+            return Ok(Some(Route::Preflight(preflight)));
+        }
+        match Signature::of(request) {
+            Some(signature) => Ok(Some(Route::Signed(Box::new(signature)))),
+            None if is_files => Err(Refusal::BadSignature),
+            None if is_prefixed => Err(Refusal::BadRoute("/proxy needs E2b-Sandbox-Id and E2b-Sandbox-Port")),
+            None => Ok(None),
+        }
+    }
+}
+
+fn strip_prefix<B>(request: &mut Request<B>) -> Result<bool, Refusal> {
+    let rest = request.uri().path_and_query().and_then(|path| path.as_str().strip_prefix("/proxy"));
+    let Some(rest) = rest.filter(|rest| rest.is_empty() || rest.starts_with(['/', '?'])) else {
+        return Ok(false);
+    };
+    let uri = format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).parse();
+    *request.uri_mut() = uri.map_err(|_| Refusal::BadRoute("the request's path is malformed"))?;
+    Ok(true)
 }
 
 /// Reads the routing headers. A request that names no sandbox is not for the proxy.
@@ -44,6 +97,22 @@ mod tests {
         assert_eq!(routed(&[("E2b-Sandbox-Id", "abc"), ("E2b-Sandbox-Port", "80")]), target);
         assert_eq!(routed(&[("x-agentenv-sandbox-id", "abc"), ("x-agentenv-target-port", "80")]), target);
         assert_eq!(routed(&[("host", "localhost")]), Ok(None));
+    }
+
+    #[test]
+    fn host_outranks_headers_and_only_headers_cost_the_path_its_prefix() {
+        for (host, sent, sandbox, received) in [
+            ("node", "/proxy", "b", "/"),
+            ("node", "/proxy?q", "b", "/?q"),
+            ("node", "/proxy//a%2F?q", "b", "//a%2F?q"),
+            ("node", "/proxyx", "b", "/proxyx"),
+            ("80-a.localhost", "/proxy/x", "a", "/proxy/x"),
+        ] {
+            let request = Request::get(sent).header("host", host).header("e2b-sandbox-id", "b");
+            let mut request = request.header("e2b-sandbox-port", "80").body(()).unwrap();
+            let Ok(Some(Route::Sandbox(target))) = Domains::default().route(&mut request) else { panic!() };
+            assert_eq!((&*target.sandbox, &*request.uri().to_string()), (sandbox, received));
+        }
     }
 
     #[test]

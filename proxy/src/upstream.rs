@@ -1,26 +1,39 @@
 //! Carrying requests to one VM. Bodies stream both ways, and upgrades become tunnels.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{error::Error, io, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, Version, header};
+use http::{HeaderMap, Request, Response, StatusCode, Uri, Version, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use tokio::net::TcpStream;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Refusal,
-    connection::Connector,
+    connection::{Connector, Dial, GUEST, GUEST_OR_LOOPBACK},
+    headers::{TRAFFIC_TOKEN, strip_hop_by_hop},
     route::{PORT_HEADERS, SANDBOX_HEADERS},
 };
 
 const IDLE_CONNECTIONS: usize = 8;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-const HOP_BY_HOP: [&str; 6] =
-    ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
+
+/// How one request is to be carried.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Passage {
+    /// Whether the port speaks TLS.
+    pub tls: bool,
+    /// Whether a server that is bound to the guest's loopback may be reached.
+    pub loopback: bool,
+    /// Headers that replace the client's.
+    pub headers: HeaderMap,
+    /// Counts the request for as long as it lives on as a tunnel, if it is upgraded.
+    pub tunnels: Option<TaskTracker>,
+}
 
 /// The way to one VM. Its connections are its own, so a request never reaches another.
 pub struct Upstream {
@@ -34,7 +47,24 @@ impl Upstream {
     where
         F: Future<Output = io::Result<TcpStream>> + Send + 'static,
     {
-        let connector = Connector { dial: Arc::new(move |port| Box::pin(dial(port))), gone: gone.clone() };
+        Self::through(Connector { dial: boxed(dial), loopback: None, gone })
+    }
+
+    /// As [`Self::new`], with a second way to a port, for when `dial` is refused.
+    pub fn with_loopback<F, L>(
+        dial: impl Fn(u16) -> F + Send + Sync + 'static,
+        loopback: impl Fn(u16) -> L + Send + Sync + 'static,
+        gone: CancellationToken,
+    ) -> Self
+    where
+        F: Future<Output = io::Result<TcpStream>> + Send + 'static,
+        L: Future<Output = io::Result<TcpStream>> + Send + 'static,
+    {
+        Self::through(Connector { dial: boxed(dial), loopback: Some(boxed(loopback)), gone })
+    }
+
+    fn through(connector: Connector) -> Self {
+        let gone = connector.gone.clone();
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
@@ -47,56 +77,71 @@ impl Upstream {
     pub async fn forward(
         &self,
         port: u16,
+        request: Request<Incoming>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        self.carry(port, Passage::default(), request).await
+    }
+
+    /// As [`Self::forward`], in the way that `passage` says.
+    pub async fn carry(
+        &self,
+        port: u16,
+        passage: Passage,
         mut request: Request<Incoming>,
     ) -> Result<Response<Incoming>, Refusal> {
-        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        let uri =
-            Uri::builder().scheme("http").authority(format!("localhost:{port}")).path_and_query(path).build();
+        let uri = Uri::builder()
+            .scheme(if passage.tls { "https" } else { "http" })
+            .authority(format!("{}:{port}", if passage.loopback { GUEST_OR_LOOPBACK } else { GUEST }))
+            .path_and_query(request.uri().path_and_query().map_or("/", |path| path.as_str()))
+            .build();
         *request.uri_mut() = uri.map_err(|_| Refusal::BadRoute("the request's path is malformed"))?;
         *request.version_mut() = Version::HTTP_11;
         let upgrade =
             request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
         strip_hop_by_hop(request.headers_mut(), upgrade.is_some());
-        for name in SANDBOX_HEADERS.into_iter().chain(PORT_HEADERS) {
+        for name in SANDBOX_HEADERS.into_iter().chain(PORT_HEADERS).chain([TRAFFIC_TOKEN]) {
             request.headers_mut().remove(name);
         }
+        request.headers_mut().extend(passage.headers);
 
         let mut response = self.client.request(request).await.map_err(|error| {
             if self.gone.is_cancelled() {
                 Refusal::NotFound
-            } else if error.is_connect() {
-                Refusal::PortClosed
             } else {
-                Refusal::NoAnswer
+                error.source().and_then(|cause| cause.downcast_ref().copied()).unwrap_or(Refusal::NoAnswer)
             }
         })?;
         let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         strip_hop_by_hop(response.headers_mut(), upgrade.is_some());
         if let Some(client) = upgrade {
-            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response)));
+            let tunnel = tunnel(client, hyper::upgrade::on(&mut response), self.gone.clone());
+            passage.tunnels.unwrap_or_default().spawn(tunnel);
         }
+        // A guest's HTTP/1.0 would cost the client its connection, and hide that a body was cut short.
+        *response.version_mut() = Version::HTTP_11;
         Ok(response)
     }
 }
 
-fn strip_hop_by_hop(headers: &mut HeaderMap, upgrading: bool) {
-    let protocol = headers.get(header::UPGRADE).filter(|_| upgrading).cloned();
-    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed: Vec<_> =
-        listed.flat_map(|value| value.split(',')).map(|name| name.trim().to_owned()).collect();
-    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
-        headers.remove(name);
-    }
-    if let Some(protocol) = protocol {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(header::UPGRADE, protocol);
-    }
+fn boxed<F>(dial: impl Fn(u16) -> F + Send + Sync + 'static) -> Dial
+where
+    F: Future<Output = io::Result<TcpStream>> + Send + 'static,
+{
+    Arc::new(move |port| Box::pin(dial(port)))
 }
 
-async fn tunnel(client: OnUpgrade, guest: OnUpgrade) {
-    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+async fn tunnel(client: OnUpgrade, guest: OnUpgrade, gone: CancellationToken) {
+    let Ok((client, guest)) = tokio::try_join!(client, guest) else { return };
+    let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
+    // A client that reads nothing would keep the copy from ever noticing that the VM is gone.
+    let abandoned = async {
+        gone.cancelled().await;
+        tokio::time::sleep(IDLE_TIMEOUT).await;
+    };
+    tokio::select! {
         // Either side's error closes both, which is all that the other side can be told.
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+        _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
+        () = abandoned => {}
     }
 }
 

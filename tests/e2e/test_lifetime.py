@@ -49,6 +49,35 @@ def test_set_timeout_overwrites_and_connect_only_extends(sandbox):
     assert sandbox.get_info().end_at > original
 
 
+def test_a_refresh_only_extends(node, sandbox):
+    def refreshed(duration):
+        route = f"/sandboxes/{sandbox.sandbox_id}/refreshes"
+        assert node.request("POST", route, {"duration": duration}).status == 204
+        return sandbox.get_info().end_at
+
+    original = sandbox.get_info().end_at
+    assert refreshed(60) == original
+    assert refreshed(3600) > original + timedelta(seconds=2000)
+
+
+def test_retention_counts_from_the_pause_and_can_be_replaced(node):
+    def retention():
+        (row,) = node.sandboxes()
+        expiry = row["expiresAt"] and datetime.fromisoformat(row["expiresAt"])
+        return row["pausedRetentionSeconds"], expiry
+
+    body = {"templateID": "base", "pausedRetentionSeconds": 3600}
+    sandbox_id = node.request("POST", "/v2/sandboxes", body).json()["sandboxID"]
+    assert retention() == (3600, None)
+    before = datetime.now(UTC)
+    Sandbox.pause(sandbox_id)
+    assert before < retention()[1] - timedelta(hours=1) < datetime.now(UTC)
+    Sandbox.set_paused_retention(sandbox_id, 7200)
+    assert before < retention()[1] - timedelta(hours=2) < datetime.now(UTC)
+    Sandbox.set_paused_retention(sandbox_id, None)
+    assert retention() == (None, None)
+
+
 def test_lists_filter_by_state_and_metadata_and_come_in_pages(node):
     awkward = {"k y": "a&b=c%20 é"}
     ids = [Sandbox.create(metadata=metadata).sandbox_id for metadata in (awkward, {"k y": "x"}, {})]
@@ -71,6 +100,7 @@ def test_the_unversioned_routes_of_e2bs_cli_work_too(node):
     body = {"templateID": "base", "timeout": 300, "secure": True}
     created = node.request("POST", "/sandboxes", body)
     assert created.status == 201
+    assert created.headers["x-agentenv-sandbox-id"] == created.json()["sandboxID"]
     route = f"/sandboxes/{created.json()['sandboxID']}"
     assert node.request("POST", f"{route}/connect", {"timeout": 300}).status == 200
     assert node.request("POST", f"{route}/pause").status == 204

@@ -1,11 +1,15 @@
 """Pause and resume lose nothing."""
 
+import os
+import signal
 import time
 
 import pytest
-from e2b import Sandbox, SandboxNotRunningException
+from e2b import GuestUnresponsiveException, Sandbox, SandboxNotRunningException
 
 from harness import wait_until
+
+RESUMES_ON_TRAFFIC = {"on_timeout": "pause", "auto_resume": True}
 
 # Both ends of one TCP connection. Each line of input is sent, and answered with the line before
 # it, so there is always a line waiting in the socket when the sandbox is paused.
@@ -106,3 +110,83 @@ def test_the_clock_catches_up_after_a_pause(sandbox):
     before = time.time()
     guest = float(sandbox.commands.run("echo $EPOCHREALTIME").stdout)
     assert before - 1 < guest < time.time() + 1
+
+
+def boot_id(sandbox):
+    return sandbox.files.read("/proc/sys/kernel/random/boot_id")
+
+
+def pause_mode(node, sandbox):
+    return node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json().get("pauseMode")
+
+
+def test_a_pause_without_memory_keeps_unsynced_files_and_boots_afresh(node):
+    sandbox = Sandbox.create(envs={"SECRET": "kept"}, lifecycle=RESUMES_ON_TRAFFIC)
+    first_boot = boot_id(sandbox)
+    sandbox.commands.run("sleep 900", background=True, timeout=0).disconnect()
+    sandbox.files.write("work", "unsynced")
+    assert sandbox.pause(mode="filesystem", strict=True)
+    assert not sandbox.is_running(), "traffic must not boot it"
+    assert pause_mode(node, sandbox) == "filesystem"
+
+    sandbox.connect()
+    assert boot_id(sandbox) != first_boot
+    assert sandbox.commands.list() == []
+    assert sandbox.commands.run("cat work; echo $SECRET").stdout == "unsyncedkept\n"
+    assert pause_mode(node, sandbox) is None
+
+    second_boot = boot_id(sandbox)
+    sandbox.pause()
+    assert pause_mode(node, sandbox) == "full"
+    assert boot_id(sandbox) == second_boot
+
+
+@pytest.mark.full
+def test_a_connect_without_memory_boots_only_a_paused_sandbox(node, sandbox):
+    first_boot = boot_id(sandbox)
+    sandbox.commands.run("echo saved >work; sync")
+    assert boot_id(sandbox.connect(on_resume="reboot")) == first_boot
+    resume = f"/sandboxes/{sandbox.sandbox_id}/resume"
+    assert node.request("POST", resume, {"memory": False}).status == 409
+    sandbox.pause()
+    assert boot_id(sandbox.connect(on_resume="reboot")) != first_boot
+    assert sandbox.files.read("work") == "saved\n"
+
+
+@pytest.mark.full
+def test_expiry_can_pause_without_memory(node):
+    sandbox = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "mode": "filesystem"}})
+    first_boot = boot_id(sandbox)
+    sandbox.files.write("work", "unsynced")
+    sandbox.set_timeout(0)
+    assert wait_until(lambda: pause_mode(node, sandbox), "it is paused") == "filesystem"
+    assert sandbox.connect().files.read("work") == "unsynced"
+    assert boot_id(sandbox) != first_boot
+
+
+def test_a_snapshot_without_memory_boots_and_leaves_its_source_whole(sandbox):
+    first_boot = boot_id(sandbox)
+    sandbox.files.write("work", "before")
+    snapshot = sandbox.create_snapshot(mode="filesystem")
+    sandbox.files.write("later", "after")
+    clone = Sandbox.create(snapshot.snapshot_id)
+    assert (clone.files.read("work"), clone.files.exists("later")) == ("before", False)
+    assert boot_id(clone) != first_boot
+
+    sandbox.pause()
+    assert boot_id(sandbox.connect()) == first_boot
+    sandbox.commands.run("sync; echo 3 >/proc/sys/vm/drop_caches", user="root")
+    assert sandbox.files.read("work") + sandbox.files.read("later") == "beforeafter"
+
+
+@pytest.mark.full
+def test_a_strict_pause_leaves_a_silent_guest_running(node, sandbox):
+    vmm = node.vm_pid(sandbox.sandbox_id)
+    os.kill(vmm, signal.SIGSTOP)
+    try:
+        with pytest.raises(GuestUnresponsiveException):
+            sandbox.pause(strict=True)
+    finally:
+        os.kill(vmm, signal.SIGCONT)
+    assert node.state(sandbox.sandbox_id) == "running"
+    assert sandbox.commands.run("echo alive").stdout == "alive\n"

@@ -2,16 +2,19 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aenv_protocol::rest::{self, NewSandbox, Other};
-use aenv_statemachine::{Command, Machine, OnTimeout, Refusal, Seconds, SnapshotId, Source, Spec};
+use aenv_protocol::rest::{NewSandbox, Other};
+use aenv_statemachine::{Command, Machine, OnTimeout, Outcome, Refusal, Seconds, SnapshotId, Source, Spec};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    ApiError, egress,
-    input::{Body, Caller, refuse_others},
-    lifecycle::{Answered, SHORT_TIMEOUT, USUAL_TIMEOUT, happens_anyway, running},
+    ApiError, egress, ingress,
+    input::{Body, Caller, refuse_others, take},
+    lifecycle::{SHORT_TIMEOUT, USUAL_TIMEOUT, happens_anyway, running, take_retention},
     reference::{Reference, resolve},
     storage::locate,
+    unsupported::refuse_features,
 };
 use crate::{
     base,
@@ -24,20 +27,27 @@ const LARGEST_ENVIRONMENT: usize = 128 << 10;
 /// How long a create waits for the first build of `base`. The SDKs give up after a minute.
 const BASE_PATIENCE: Duration = Duration::from_secs(45);
 
-pub(super) async fn v1(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
+pub(super) async fn v1(caller: Caller, Body(body): Body<NewSandbox>) -> Result<Response, ApiError> {
     let ttl = caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?;
     create(&caller, &body, ttl, body.secure.unwrap_or(false)).await
 }
 
-pub(super) async fn v2(caller: Caller, Body(body): Body<NewSandbox>) -> Answered<rest::Sandbox> {
+pub(super) async fn v2(caller: Caller, Body(body): Body<NewSandbox>) -> Result<Response, ApiError> {
     if body.secure == Some(false) {
         return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
     }
     create(&caller, &body, caller.timeout(body.timeout, USUAL_TIMEOUT, 1)?, true).await
 }
 
-async fn create(caller: &Caller, body: &NewSandbox, ttl: Seconds, secure: bool) -> Answered<rest::Sandbox> {
+async fn create(
+    caller: &Caller,
+    body: &NewSandbox,
+    ttl: Seconds,
+    secure: bool,
+) -> Result<Response, ApiError> {
     let api = &caller.api;
+    // First, since the SDKs ask for a template that is not here when they ask for MCP.
+    refuse_features(&body.other)?;
     let key = caller.idempotency(body)?;
     let name = body.template_id.parse::<Reference>().ok().and_then(|it| it.name());
     if name.is_some_and(|it| it.name == base::NAME) {
@@ -61,9 +71,17 @@ async fn create(caller: &Caller, body: &NewSandbox, ttl: Seconds, secure: bool) 
         match caller.try_submit(create).await {
             // The name has just moved to a newer snapshot, or is gone. The state now says which.
             Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}
-            outcome => return running(caller, outcome?),
+            outcome => return created(caller, outcome?),
         }
     }
+}
+
+/// The answer to any kind of create.
+pub(super) fn created(caller: &Caller, outcome: Outcome) -> Result<Response, ApiError> {
+    let answer = running(caller, outcome);
+    caller.api.instance.count_create(answer.is_ok());
+    let (status, reply) = answer?;
+    Ok((status, [("x-agentenv-sandbox-id", reply.sandbox.sandbox_id.clone())], reply).into_response())
 }
 
 /// What the route, and the template or image, have settled.
@@ -77,7 +95,7 @@ pub(super) struct Given {
 
 /// Checks every option in the body but `templateID`, `timeout` and `secure`.
 pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<Spec, ApiError> {
-    let Given { ttl: _, secure, machine, mut env } = given;
+    let Given { ttl, secure, machine, mut env } = given;
     let mut other = body.other.clone();
     let mut spec = Spec::default();
     spec.secure = secure;
@@ -88,17 +106,48 @@ pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<S
         Some(_) => return Err(ApiError::invalid("network must be an object")),
     };
     spec.egress = egress::take(&mut network, spec.offline)?;
+    spec.ingress = ingress::take(&mut network)?;
     refuse_others(&network, |_, _| false)?;
+    take_lifecycle(caller, &mut spec, &mut other, body.auto_pause, ttl)?;
     refuse_others(&other, |name, value| happens_anyway(name, value, Some(machine)))?;
 
     spec.metadata = body.metadata.clone().unwrap_or_default();
     at_most("metadata", &spec.metadata, LARGEST_METADATA)?;
-    let auto_pause = body.auto_pause.unwrap_or(caller.api.settings.orchestrator.default_auto_pause);
-    spec.on_timeout = if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
     env.extend(body.env_vars.clone().unwrap_or_default());
     check_environment(&env)?;
     spec.env = caller.api.secrets.seal(&env);
     Ok(spec)
+}
+
+/// Settles what happens at the sandbox's deadline, and after a pause.
+fn take_lifecycle(
+    caller: &Caller,
+    spec: &mut Spec,
+    other: &mut Other,
+    auto_pause: Option<bool>,
+    ttl: Seconds,
+) -> Result<(), ApiError> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct AutoResume {
+        enabled: bool,
+    }
+    let settings = &caller.api.settings.orchestrator;
+    let auto_pause = auto_pause.unwrap_or(settings.default_auto_pause);
+    let auto_resume = take(other, "autoResume")?.is_some_and(|AutoResume { enabled }| enabled);
+    spec.on_timeout = if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
+    spec.expires_to_disk = take(other, "autoPauseMemory")? == Some(false);
+    if spec.expires_to_disk && !auto_pause {
+        return Err(ApiError::invalid("autoPauseMemory: false needs autoPause: true"));
+    }
+    if spec.expires_to_disk && auto_resume {
+        let reason = "traffic never resumes a sandbox that was paused without its memory";
+        return Err(ApiError::invalid(format!("autoPauseMemory: false cannot go with autoResume: {reason}")));
+    }
+    spec.auto_resume =
+        auto_resume.then(|| Seconds(ttl.0.max(USUAL_TIMEOUT).min(settings.max_sandbox_timeout_secs)));
+    spec.retention = take_retention(other)?;
+    Ok(())
 }
 
 fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result<(), ApiError> {

@@ -16,6 +16,7 @@ use crate::engine::EngineError;
 
 /// Messages quote what the client sent, which can be as long as a body.
 const LONGEST_MESSAGE: usize = 1000;
+const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
 
 #[derive(Debug)]
 pub(super) struct ApiError {
@@ -43,6 +44,10 @@ impl ApiError {
 
     pub(super) fn internal(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message).coded("internal_server_error")
+    }
+
+    pub(super) fn unresponsive(message: impl ToString) -> Self {
+        Self::not_ready(message).coded(UNRESPONSIVE)
     }
 
     fn coded(self, code: &'static str) -> Self {
@@ -93,9 +98,9 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let status = self.status;
+        let (status, code) = (self.status, self.code);
         let mut response = (status, Json(self.body())).into_response();
-        if status == StatusCode::SERVICE_UNAVAILABLE {
+        if status == StatusCode::SERVICE_UNAVAILABLE && code != Some(UNRESPONSIVE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         } else if status.is_server_error() {
             response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_journal::{Entries, Lsn, ReadError};
-use aenv_statemachine::Record;
+use aenv_statemachine::{Event as Change, Record, SandboxId};
 use axum::{
     Json,
     extract::State,
@@ -30,12 +30,19 @@ pub(super) async fn of_sandbox(
     query: Query,
 ) -> Result<Json<Vec<Value>>, ApiError> {
     query.finish()?;
+    let events = history(api, id).await?;
+    Ok(Json(events.iter().map(|(lsn, record)| aenv_replay::describe(*lsn, record)).collect()))
+}
+
+/// The events of a sandbox that clients may see, whether or not it has ended.
+pub(super) async fn history(api: Arc<Api>, id: SandboxId) -> Result<Vec<(Lsn, Record)>, ApiError> {
     let durable = *api.engine.committed().borrow();
     let events = blocking(move || api.history.of(id, durable)).await.map_err(ApiError::internal)?;
-    if events.is_empty() {
-        return Err(no_sandbox(id));
+    match events.first().map(|(_, record)| &record.event) {
+        Some(Change::CreateRequested { spec, .. }) if spec.recipe.is_some() => Err(no_sandbox(id)),
+        Some(_) => Ok(events),
+        None => Err(no_sandbox(id)),
     }
-    Ok(Json(events.iter().map(|(lsn, record)| aenv_replay::describe(*lsn, record)).collect()))
 }
 
 /// Every durable event after `Last-Event-ID`, or from now on. An event's ID is its position.

@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Api, ApiError};
+use super::{Api, ApiError, unsupported};
 use crate::engine::Reply;
 
 const LARGEST_BODY: usize = 1 << 20;
@@ -23,10 +23,15 @@ const KEY_NAME: &str = "default";
 #[derive(Clone, Copy)]
 pub(super) struct Peer(pub(super) SocketAddr);
 
+/// The domain of sandboxes' host names for this client, if the server knows one.
+#[derive(Clone)]
+pub(super) struct Domain(pub(super) String);
+
 /// A client that has shown the API key.
 pub(super) struct Caller {
     pub(super) api: Arc<Api>,
     pub(super) actor: Actor,
+    pub(super) domain: Option<String>,
     path: String,
     idempotency_key: Option<Vec<u8>>,
 }
@@ -45,6 +50,7 @@ impl FromRequestParts<Arc<Api>> for Caller {
         Ok(Self {
             api: api.clone(),
             actor: Actor::Client { key: KEY_NAME.into(), peer },
+            domain: parts.extensions.get().map(|Domain(domain)| domain.clone()),
             path: parts.uri.path().into(),
             idempotency_key: parts.headers.get("idempotency-key").map(|key| key.as_bytes().into()),
         })
@@ -98,15 +104,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     }
 }
 
-/// The sandbox in the path. Text that is no ID names a sandbox that does not exist.
+/// The sandbox in the path. Text that is no ID names one that does not exist, as does the ID of
+/// one that the node runs for itself.
 pub(super) struct Id(pub(super) SandboxId);
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+impl FromRequestParts<Arc<Api>> for Id {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let Segment(text) = Segment::from_request_parts(parts, state).await?;
-        text.parse().map(Self).map_err(|_| no_sandbox(text))
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
+        let Segment(text) = Segment::from_request_parts(parts, api).await?;
+        let is_hidden = |id| api.engine.state().sandbox(id).is_some_and(|it| it.spec.recipe.is_some());
+        text.parse().ok().filter(|id| !is_hidden(*id)).map(Self).ok_or_else(|| no_sandbox(text))
     }
 }
 
@@ -144,9 +152,19 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     }
 }
 
+/// Takes an option out of `other`. A null counts as absent.
+pub(super) fn take<T: DeserializeOwned>(other: &mut Other, name: &str) -> Result<Option<T>, ApiError> {
+    serde_json::from_value(other.remove(name).unwrap_or_default())
+        .map_err(|error| ApiError::invalid(format!("the body is invalid: {name}: {error}")))
+}
+
 /// Refuses every option in `other`, unless it is null or `harmless` says that it asks for what happens anyway.
 pub(super) fn refuse_others(other: &Other, harmless: impl Fn(&str, &Value) -> bool) -> Result<(), ApiError> {
-    match other.iter().find(|(name, value)| !value.is_null() && !harmless(name, value)) {
+    unsupported::refuse_features(other)?;
+    let is_refused = |name: &str, value: &Value| {
+        !value.is_null() && !unsupported::is_feature(name) && !harmless(name, value)
+    };
+    match other.iter().find(|(name, value)| is_refused(name, value)) {
         Some((name, _)) => {
             Err(ApiError::invalid(format!("aenv does not support the option {name:?}, or this value of it")))
         }

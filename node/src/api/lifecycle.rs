@@ -1,15 +1,18 @@
-//! Connect, pause, fork, set-timeout and kill.
+//! Connect, pause, fork, deadlines, retention and kill.
 
-use aenv_protocol::rest::{self, ForkResult, Lifetime, NewForks, Other};
-use aenv_statemachine::{Child, Command, Machine, Outcome, PauseCause, Refusal, SandboxId, Seconds};
+use std::{ops::RangeInclusive, time::Duration};
+
+use aenv_protocol::rest::{ErrorBody, Lifetime, NewForks, Other};
+use aenv_statemachine::{Child, Command, Machine, Outcome, PauseCause, Phase, Refusal, SandboxId, Seconds};
 use axum::Json;
 use http::StatusCode;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
 use super::{
     ApiError,
-    input::{Body, Caller, Id, no_sandbox, refuse_others, within},
-    render,
+    input::{Body, Caller, Id, no_sandbox, refuse_others, take, within},
+    render::{self, Reachable},
 };
 use crate::{engine::EngineError, secrets::new_id};
 
@@ -17,17 +20,19 @@ use crate::{engine::EngineError, secrets::new_id};
 pub(super) const SHORT_TIMEOUT: u32 = 15;
 pub(super) const USUAL_TIMEOUT: u32 = 300;
 const MOST_FORKS: u32 = 100;
+const LONGEST_REFRESH: u32 = 3600;
+const RETENTION_KEY: &str = "pausedRetentionSeconds";
+/// From an hour to a hundred years.
+const RETENTION: RangeInclusive<u32> = 3600..=36_525 * 24 * 3600;
+const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) type Answered<T> = Result<(StatusCode, Json<T>), ApiError>;
 
 /// Whether an option of E2B's that aenv lacks has the value that asks for nothing.
 pub(super) fn happens_anyway(name: &str, value: &Value, machine: Option<Machine>) -> bool {
     match name {
-        "memory" | "autoPauseMemory" => *value == true,
-        "requireHealthyGuest" => *value == false,
-        "autoResume" => *value == json!({ "enabled": false }),
+        "memory" => *value == true,
         "allow_internet_access" => value.is_boolean(),
-        "volumeMounts" => *value == json!([]),
         "cpuCount" => machine.is_some_and(|machine| *value == machine.vcpus),
         "memoryMB" => machine.is_some_and(|machine| *value == machine.memory_mib),
         _ => false,
@@ -39,30 +44,38 @@ pub(super) fn only(known: &[&str], other: &Other, machine: Option<Machine>) -> R
     refuse_others(other, |name, value| known.contains(&name) && happens_anyway(name, value, machine))
 }
 
-pub(super) fn running(caller: &Caller, outcome: Outcome) -> Answered<rest::Sandbox> {
+pub(super) fn running(caller: &Caller, outcome: Outcome) -> Answered<Reachable> {
     let (status, summary) = match outcome {
         Outcome::Failed(failure) => return Err(failure.into()),
         Outcome::Started(summary) => (StatusCode::CREATED, summary),
         Outcome::Running(summary) => (StatusCode::OK, summary),
         other => return Err(render::unexpected(&other)),
     };
-    Ok((status, Json(render::sandbox(summary, Some(&caller.api.secrets)))))
+    Ok((status, Json(render::reachable(caller, summary))))
 }
 
-fn lifetime(caller: &Caller, sandbox: SandboxId, body: &Lifetime, default: u32) -> Result<Seconds, ApiError> {
-    let machine =
-        caller.api.engine.state().sandbox(sandbox).ok_or_else(|| no_sandbox(sandbox))?.checkpoint.machine;
-    only(&["memory", "cpuCount", "memoryMB"], &body.other, Some(machine))?;
-    caller.timeout(body.timeout, default, 0)
+/// The new lifetime, and whether saved memory is to be restored.
+fn revival(
+    caller: &Caller,
+    id: SandboxId,
+    mut body: Lifetime,
+    default: u32,
+) -> Result<(Seconds, bool), ApiError> {
+    let machine = caller.api.engine.state().sandbox(id).ok_or_else(|| no_sandbox(id))?.checkpoint.machine;
+    let memory = take(&mut body.other, "memory")?.unwrap_or(true);
+    only(&["cpuCount", "memoryMB"], &body.other, Some(machine))?;
+    Ok((caller.timeout(body.timeout, default, 0)?, memory))
 }
 
 pub(super) async fn connect(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<Lifetime>,
-) -> Answered<rest::Sandbox> {
-    let ttl = lifetime(&caller, sandbox, &body, USUAL_TIMEOUT)?;
-    match caller.try_submit(Command::Connect { sandbox, op: new_id(), ttl }).await {
+) -> Answered<Reachable> {
+    let ((ttl, memory), op) = (revival(&caller, sandbox, body, USUAL_TIMEOUT)?, new_id());
+    let command =
+        if memory { Command::Connect { sandbox, op, ttl } } else { Command::Boot { sandbox, op, ttl } };
+    match caller.try_submit(command).await {
         Err(EngineError::Refused(ending @ Refusal::Killing(_))) => {
             Err(ApiError::new(StatusCode::CONFLICT, ending))
         }
@@ -74,18 +87,93 @@ pub(super) async fn resume(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<Lifetime>,
-) -> Answered<rest::Sandbox> {
-    let ttl = lifetime(&caller, sandbox, &body, SHORT_TIMEOUT)?;
-    running(&caller, caller.submit(Command::Resume { sandbox, op: new_id(), ttl }).await?)
+) -> Answered<Reachable> {
+    let ((ttl, memory), op) = (revival(&caller, sandbox, body, SHORT_TIMEOUT)?, new_id());
+    let already = || EngineError::Refused(Refusal::Running(sandbox)).into();
+    if !memory && settled(&caller, sandbox).await == Some(Phase::Running) {
+        return Err(already());
+    }
+    let command =
+        if memory { Command::Resume { sandbox, op, ttl } } else { Command::Boot { sandbox, op, ttl } };
+    match caller.submit(command).await? {
+        Outcome::Running(_) => Err(already()),
+        outcome => running(&caller, outcome),
+    }
+}
+
+/// The sandbox's phase once no operation holds it, unless it has ended by then.
+async fn settled(caller: &Caller, id: SandboxId) -> Option<Phase> {
+    let settled = caller.api.engine.until(|state| match state.sandbox(id) {
+        Some(sandbox) => sandbox.phase.op().is_none().then(|| Some(sandbox.phase.clone())),
+        None => Some(None),
+    });
+    settled.await.flatten()
 }
 
 pub(super) async fn pause(
     caller: Caller,
     Id(sandbox): Id,
-    Body(body): Body<Other>,
+    Body(mut body): Body<Other>,
 ) -> Result<StatusCode, ApiError> {
-    only(&["memory", "requireHealthyGuest"], &body, None)?;
-    caller.submit(Command::Pause { sandbox, op: new_id(), cause: PauseCause::Requested }).await?;
+    let memory = take(&mut body, "memory")?.unwrap_or(true);
+    let must_be_healthy = take(&mut body, "requireHealthyGuest")?.unwrap_or(false);
+    only(&[], &body, None)?;
+    if must_be_healthy && is_silent(&caller, sandbox).await {
+        return Err(ApiError::unresponsive(format!(
+            "the agent of sandbox {sandbox} did not answer within {HEALTH_PATIENCE:?}, so it was not paused: \
+             pause it without requireHealthyGuest, and connect with memory: false"
+        )));
+    }
+    let (op, cause) = (new_id(), PauseCause::Requested);
+    let command =
+        if memory { Command::Pause { sandbox, op, cause } } else { Command::PauseDisk { sandbox, op } };
+    caller.submit(command).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Whether the sandbox runs, and its agent does not answer.
+async fn is_silent(caller: &Caller, id: SandboxId) -> bool {
+    settled(caller, id).await;
+    let Some(vm) = caller.api.running_vm(id) else { return false };
+    // If another operation has stopped the guest meanwhile, the agent is not to blame.
+    !vm.is_healthy(HEALTH_PATIENCE).await && caller.api.running_vm(id).is_some()
+}
+
+/// Keeps a running sandbox alive for at least `duration`.
+pub(super) async fn refresh(
+    caller: Caller,
+    Id(sandbox): Id,
+    Body(mut body): Body<Other>,
+) -> Result<StatusCode, ApiError> {
+    let duration = within("duration", take(&mut body, "duration")?.unwrap_or(0), 0..=LONGEST_REFRESH)?;
+    only(&[], &body, None)?;
+    let ttl = caller.timeout(None, duration.max(SHORT_TIMEOUT), 0)?;
+    let is_running = caller.api.engine.state().sandbox(sandbox).is_some_and(|it| it.stays_running());
+    if !is_running && settled(&caller, sandbox).await != Some(Phase::Running) {
+        return Err(ApiError::not_found(format!("sandbox {sandbox} was not found, or is paused")));
+    }
+    // Only a connect never shortens a life. Should a pause slip in just before it, it is undone.
+    caller.submit(Command::Connect { sandbox, op: new_id(), ttl }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) fn take_retention(other: &mut Other) -> Result<Option<Seconds>, ApiError> {
+    take(other, RETENTION_KEY)?
+        .map(|seconds| within(RETENTION_KEY, seconds, RETENTION).map(Seconds))
+        .transpose()
+}
+
+pub(super) async fn set_retention(
+    caller: Caller,
+    Id(sandbox): Id,
+    Body(mut body): Body<Other>,
+) -> Result<StatusCode, ApiError> {
+    if !body.contains_key(RETENTION_KEY) {
+        return Err(ApiError::invalid(format!("the body has no {RETENTION_KEY}: null keeps it for ever")));
+    }
+    let retention = take_retention(&mut body)?;
+    only(&[], &body, None)?;
+    caller.submit(Command::SetRetention { sandbox, retention }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -111,6 +199,14 @@ pub(super) async fn set_timeout(
 pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<StatusCode, ApiError> {
     caller.submit(Command::Kill { sandbox, op: new_id() }).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// One slot of the answer to a fork.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum ForkResult {
+    Sandbox(Reachable),
+    Error(ErrorBody),
 }
 
 pub(super) async fn fork_running(
@@ -145,7 +241,7 @@ async fn fork(
             other => return Err(render::unexpected(&other)),
         };
     let results = children.into_iter().map(|child| match child {
-        Child::Started(summary) => ForkResult::Sandbox(render::sandbox(summary, Some(&caller.api.secrets))),
+        Child::Started(summary) => ForkResult::Sandbox(render::reachable(caller, summary)),
         Child::Failed(failure) => ForkResult::Error(ApiError::from(failure).body()),
         Child::Starting(id) => {
             ForkResult::Error(ApiError::internal(format!("sandbox {id} is still starting")).body())

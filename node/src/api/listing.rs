@@ -3,25 +3,46 @@
 use std::ops::Bound::{Excluded, Unbounded};
 
 use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
-use aenv_statemachine::{OnTimeout, Sandbox};
+use aenv_statemachine::{OnTimeout, Phase, Sandbox};
 use axum::{Json, extract::State, response::Response};
 use percent_encoding::percent_decode_str;
+use serde::Serialize;
 
 use super::{
-    ApiError, Shared,
-    input::{Id, Query, no_sandbox},
+    ApiError, Shared, ingress,
+    input::{Caller, Id, Query, no_sandbox},
     reference::Reference,
     render,
 };
 
-pub(super) async fn detail(State(api): Shared, Id(id): Id) -> Result<Json<SandboxDetail>, ApiError> {
-    let state = api.engine.state();
-    let detail = state.sandbox(id).and_then(|sandbox| {
-        let on_timeout = if sandbox.spec.on_timeout == OnTimeout::Pause { "pause" } else { "kill" };
-        let lifecycle = Lifecycle { on_timeout: on_timeout.into(), auto_resume: false };
-        Some(SandboxDetail { listed: render::listed(sandbox, Some(&api.secrets))?, lifecycle })
-    });
-    detail.map(Json).ok_or_else(|| no_sandbox(id))
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Detail {
+    #[serde(flatten)]
+    detail: SandboxDetail,
+    allow_internet_access: bool,
+    network: serde_json::Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pause_mode: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain: Option<String>,
+}
+
+pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<Detail>, ApiError> {
+    let state = caller.api.engine.state();
+    let sandbox = state.sandbox(id).ok_or_else(|| no_sandbox(id))?;
+    let listed = render::listed(sandbox, Some(&caller.api.secrets)).ok_or_else(|| no_sandbox(id))?;
+    let spec = &sandbox.spec;
+    let on_timeout = if spec.on_timeout == OnTimeout::Pause { "pause" } else { "kill" };
+    let lifecycle = Lifecycle { on_timeout: on_timeout.into(), auto_resume: spec.auto_resume.is_some() };
+    let saved = if sandbox.checkpoint.memory.is_some() { "full" } else { "filesystem" };
+    Ok(Json(Detail {
+        detail: SandboxDetail { listed, lifecycle },
+        allow_internet_access: !spec.offline,
+        network: ingress::network(spec),
+        pause_mode: (sandbox.phase == Phase::Paused).then_some(saved),
+        domain: caller.domain.clone(),
+    }))
 }
 
 /// The unversioned list: every running sandbox, in one answer.

@@ -4,9 +4,14 @@ mod create;
 mod egress;
 mod error;
 mod events;
+mod front;
+mod ingress;
 mod input;
 mod lifecycle;
 mod listing;
+mod logs;
+mod metrics;
+mod nodes;
 mod reference;
 mod render;
 mod server;
@@ -14,6 +19,8 @@ mod snapshots;
 mod storage;
 mod templates;
 mod traffic;
+mod unsupported;
+mod wake;
 
 use std::sync::Arc;
 
@@ -22,9 +29,10 @@ use axum::{
     Router,
     extract::State,
     middleware::from_extractor_with_state,
-    routing::{any, get, post},
+    routing::{get, post, put},
 };
 use error::ApiError;
+pub(crate) use front::{Front, FrontError};
 use http::{Method, StatusCode, Uri};
 pub(crate) use server::Server;
 use tokio::sync::watch;
@@ -34,20 +42,6 @@ use crate::{
     base::Readiness, build::Builds, config::Settings, engine::Handle, executor::Executor, history::History,
     home::Home, secrets::Secrets, storage::Storage,
 };
-
-/// E2B's routes for features that aenv lacks. A 404 would tell an SDK that its sandbox is gone.
-const UNSUPPORTED: [&str; 10] = [
-    "/sandboxes/metrics",
-    "/sandboxes/{id}/logs",
-    "/sandboxes/{id}/metrics",
-    "/sandboxes/{id}/paused-retention",
-    "/sandboxes/{id}/refreshes",
-    "/secrets",
-    "/secrets/{*rest}",
-    "/v2/sandboxes/{id}/logs",
-    "/volumes",
-    "/volumes/{*rest}",
-];
 
 /// What a node has recovered, for the API to work with.
 pub(crate) struct Parts {
@@ -75,6 +69,8 @@ pub(crate) struct Api {
     pub(crate) ready: watch::Receiver<Readiness>,
     /// Cancelled when the node takes no more requests.
     pub(crate) closing: CancellationToken,
+    samples: metrics::Samples,
+    instance: nodes::Instance,
 }
 
 impl Api {
@@ -92,6 +88,8 @@ impl Api {
             history,
             ready,
             closing,
+            samples: metrics::Samples::default(),
+            instance: nodes::Instance::new(&home),
         })
     }
 }
@@ -99,7 +97,7 @@ impl Api {
 type Shared = State<Arc<Api>>;
 
 fn router(api: Arc<Api>) -> Router {
-    let routes = Router::new()
+    Router::new()
         .route("/sandboxes", post(create::v1).get(listing::running))
         .route("/v2/sandboxes", post(create::v2).get(listing::page))
         .route("/sandboxes/{id}", get(listing::detail).delete(lifecycle::kill))
@@ -111,18 +109,25 @@ fn router(api: Arc<Api>) -> Router {
         .route("/sandboxes/{id}/fork", post(lifecycle::fork_running))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/sandboxes/{id}/events", get(events::of_sandbox))
+        .route("/sandboxes/{id}/refreshes", post(lifecycle::refresh))
+        .route("/sandboxes/{id}/paused-retention", put(lifecycle::set_retention))
+        .route("/sandboxes/{id}/logs", get(logs::v1))
+        .route("/v2/sandboxes/{id}/logs", get(logs::v2))
+        .route("/sandboxes/{id}/metrics", get(metrics::history))
+        .route("/sandboxes/metrics", get(metrics::latest))
+        .route("/nodes", get(nodes::list))
+        .route("/nodes/{id}", get(nodes::detail))
         .route("/snapshots", get(snapshots::list))
         .route("/aenv/sandboxes/{id}/fork", post(lifecycle::fork_any))
         .route("/aenv/sandboxes/{id}/rewind", post(snapshots::rewind))
         .route("/aenv/events", get(events::stream))
         .merge(egress::routes())
         .merge(storage::routes())
-        .merge(templates::routes());
-    UNSUPPORTED
-        .into_iter()
-        .fold(routes, |routes, path| routes.route(path, any(unsupported)))
+        .merge(templates::routes())
+        .merge(unsupported::routes())
         .route_layer(from_extractor_with_state::<input::Caller, _>(api.clone()))
         .merge(templates::open_routes())
+        .merge(unsupported::open_routes())
         .route("/health", get(health))
         .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
@@ -134,8 +139,4 @@ fn router(api: Arc<Api>) -> Router {
 async fn health(State(api): Shared) -> Result<StatusCode, ApiError> {
     api.ready.borrow().clone().map_err(ApiError::not_ready)?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-async fn unsupported(method: Method, uri: Uri) -> ApiError {
-    ApiError::invalid(format!("aenv does not support {method} {}", uri.path()))
 }

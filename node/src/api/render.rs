@@ -13,7 +13,7 @@ use axum::{
 };
 use serde::Serialize;
 
-use super::{ApiError, reference};
+use super::{ApiError, input::Caller, reference};
 use crate::secrets::Secrets;
 
 /// A sandbox as create and connect give it. Without `secrets`, it has no token.
@@ -29,6 +29,26 @@ pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> rest::Sand
         cpu_count: machine.vcpus,
         memory_mb: machine.memory_mib,
     }
+}
+
+/// A reply about a sandbox, with what a client needs in order to reach its ports.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Reachable {
+    #[serde(flatten)]
+    pub(super) sandbox: rest::Sandbox,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_access_token: Option<String>,
+}
+
+pub(super) fn reachable(caller: &Caller, summary: Summary) -> Reachable {
+    let (id, secrets) = (summary.id, &caller.api.secrets);
+    let is_private = caller.api.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private);
+    let traffic_access_token = is_private.then(|| secrets.traffic_token(id));
+    let sandbox = sandbox(summary, Some(secrets));
+    Reachable { sandbox, domain: caller.domain.clone(), traffic_access_token }
 }
 
 /// What clients see of a sandbox: its last settled state, between its start and its kill.
@@ -49,8 +69,8 @@ pub(super) fn listed(of: &Sandbox, secrets: Option<&Secrets>) -> Option<rest::Li
         end_at: time(of.deadline),
         disk_size_mb: of.checkpoint.disks.first().map_or(0, |root| root.bytes >> 20),
         metadata: of.spec.metadata.clone(),
-        paused_retention_seconds: None,
-        expires_at: None,
+        paused_retention_seconds: of.spec.retention.map(|retention| retention.0.into()),
+        expires_at: of.kept_until().map(time),
     })
 }
 

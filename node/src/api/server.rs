@@ -2,38 +2,51 @@
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
+use aenv_proxy::Accepted;
 use axum::{Router, body::Body};
-use http::{HeaderValue, Request, Response, StatusCode, header};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
-use super::{Api, input::Peer, router, traffic};
+use super::{
+    Api, Front,
+    input::{Domain, Peer},
+    router,
+    traffic::{Client, Traffic},
+};
 
 /// Longer than the SDKs keep an idle connection, so that it is they who close it.
 const IDLE: Duration = Duration::from_secs(610);
-const LARGEST_HEAD: usize = 128 << 10;
+const LARGEST_HEAD: u32 = 128 << 10;
+const MOST_STREAMS: u32 = 1024;
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Room for every stream's window, so that a guest that reads nothing holds up no other.
+const CONNECTION_WINDOW: u32 = MOST_STREAMS * STREAM_WINDOW;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(crate) struct Server {
     api: Arc<Api>,
+    front: Arc<Front>,
     router: Router,
+    traffic: Arc<Traffic>,
     connections: TaskTracker,
     /// Requests to the API itself, which need the engine. Closed when answers start saying `Connection: close`.
     requests: TaskTracker,
 }
 
 impl Server {
-    pub(crate) fn new(api: Arc<Api>) -> Self {
-        Self {
-            router: router(api.clone()),
-            api,
-            connections: TaskTracker::new(),
-            requests: TaskTracker::new(),
-        }
+    pub(crate) fn new(api: Arc<Api>, front: Front) -> Self {
+        let (connections, requests) = (TaskTracker::new(), TaskTracker::new());
+        let traffic = Arc::new(Traffic::new(api.clone(), connections.clone(), requests.clone()));
+        Self { router: router(api.clone()), api, front: Arc::new(front), traffic, connections, requests }
     }
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
@@ -67,37 +80,69 @@ impl Server {
     async fn serve(self, stream: TcpStream, peer: SocketAddr) {
         // Streamed frames are small, and must not wait for each other.
         let _ = stream.set_nodelay(true);
-        let service = service_fn(|request| self.answer(request, peer));
-        let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(LARGEST_HEAD);
-        let mut connection =
-            std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+        let Some(Accepted { stream, tls, http2, .. }) = self.greet(stream).await else { return };
+        let (io, closing) = (TokioIo::new(stream), self.api.closing.clone());
+        let service = service_fn(move |request| self.clone().answer(request, Client { address: peer, tls }));
         // A connection's error is its client's or its guest's, and has been shown to the other by closing it.
-        if self.api.closing.run_until_cancelled(connection.as_mut()).await.is_none() {
-            connection.as_mut().graceful_shutdown();
-            let _ = connection.await;
+        if http2 {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder.timer(TokioTimer::new()).keep_alive_interval(IDLE).max_header_list_size(LARGEST_HEAD);
+            builder.max_concurrent_streams(MOST_STREAMS).initial_stream_window_size(STREAM_WINDOW);
+            builder.initial_connection_window_size(CONNECTION_WINDOW);
+            let mut connection = Box::pin(builder.serve_connection(io, service));
+            if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        } else {
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(LARGEST_HEAD as usize);
+            let mut connection = std::pin::pin!(builder.serve_connection(io, service).with_upgrades());
+            if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
         }
     }
 
+    async fn greet(&self, stream: TcpStream) -> Option<Accepted> {
+        let Some(tls) = &self.front.tls else { return Some(stream.into()) };
+        let accepting = tokio::time::timeout(IDLE, Box::pin(tls.accept(stream)));
+        self.api.closing.run_until_cancelled(accepting).await?.ok()?.ok()
+    }
+
     async fn answer(
-        &self,
+        mut self,
         mut request: Request<Incoming>,
-        peer: SocketAddr,
+        client: Client,
     ) -> Result<Response<Body>, Infallible> {
-        let mut response = match aenv_proxy::route(request.headers()) {
+        aenv_proxy::as_http1(&mut request);
+        let (version, uri) = (request.version(), request.uri().clone());
+        let mut response = match self.front.domains.route(&mut request) {
             Ok(None) => {
-                request.extensions_mut().insert(Peer(peer));
-                self.requests.track_future(self.router.clone().call(request)).await?
+                self.annotate(&mut request, client);
+                self.requests.track_future(self.router.call(request)).await?
             }
-            Ok(Some(target)) => match traffic::forward(&self.api, &target, request).await {
-                Ok(response) => response.map(Body::new),
-                Err(refusal) => refusal.response(Some(&target)).map(Body::new),
-            },
+            Ok(Some(route)) => self.traffic.answer(route, request, &uri, client).await,
             Err(refusal) => refusal.response(None).map(Body::new),
         };
-        if self.requests.is_closed() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        let can_say_close =
+            version != Version::HTTP_2 && response.status() != StatusCode::SWITCHING_PROTOCOLS;
+        if self.requests.is_closed() && can_say_close {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
+    }
+
+    /// Tells the API's handlers how the client reached the node.
+    fn annotate(&self, request: &mut Request<Incoming>, client: Client) {
+        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+        if let Some(domain) = self.front.domains.told_to(host.unwrap_or_default()) {
+            request.extensions_mut().insert(Domain(domain));
+        }
+        request.extensions_mut().insert(Peer(client.address));
+        if client.tls {
+            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+        }
     }
 }

@@ -1,50 +1,217 @@
-//! Requests for a guest: finding its VM, and keeping the platform's credentials from it.
+//! Requests for a guest: who may send them, finding its VM, and keeping the platform's credentials from it.
+//!
+//! | The sandbox | The request |
+//! |---|---|
+//! | Is private, and the port is not the agent's | needs the traffic token, before anything else happens |
+//! | Runs | is carried |
+//! | Is changing state | waits |
+//! | Is paused with its memory, and resumes on traffic | resumes it, unless the agent would refuse it |
+//! | Is otherwise paused, has ended, or is the node's own | is told that it was not found |
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT};
-use aenv_proxy::{Refusal, Target};
-use aenv_statemachine::{Phase, SandboxId, State, VmId};
-use http::{Request, Response};
+use aenv_proxy::{Passage, Preflight, Refusal, Route, Signature, TRAFFIC_TOKEN, Target};
+use aenv_statemachine::{Ingress, Phase, SandboxId, Seconds, State, VmId};
+use axum::body::Body;
+use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::body::Incoming;
+use subtle::ConstantTimeEq;
+use tokio::{sync::Semaphore, time::timeout};
+use tokio_util::task::TaskTracker;
 
-use super::Api;
-use crate::executor::Vm;
+use super::{Api, ingress::masked, wake::Waker};
+use crate::executor::{Vm, blocking};
 
 /// How long a request waits for a sandbox that is starting or pausing.
 const SETTLE: Duration = Duration::from_secs(30);
+/// The same for a sandbox that resumes on traffic, which may have to finish pausing first.
+const WAKE: Duration = Duration::from_secs(60);
+/// How long a signed URL waits for its turn to be tried against every token.
+const SEARCH_TURN: Duration = Duration::from_secs(10);
+const ACCESS_TOKEN: &str = "x-access-token";
+/// What E2B's envd serves to its orchestrator alone. Our agent has such routes on another port.
+const PRIVATE_ROUTES: [&str; 6] = ["/init", "/freeze", "/unfreeze", "/collapse", "/fsfreeze", "/fsthaw"];
 
-pub(super) async fn forward(
-    api: &Api,
-    target: &Target,
-    mut request: Request<Incoming>,
-) -> Result<Response<Incoming>, Refusal> {
-    if target.port == CONTROL_PORT {
-        return Err(Refusal::PrivatePort);
-    }
-    let vm = vm_of(api, target.sandbox.parse().map_err(|_| Refusal::NotFound)?).await?;
-    let headers = request.headers_mut();
-    if headers.get_all("x-api-key").iter().any(|key| api.secrets.is_api_key(key.as_bytes())) {
-        headers.remove("x-api-key");
-    }
-    if target.port != ENVD_PORT {
-        headers.remove("x-access-token");
-    }
-    vm.upstream.forward(target.port, request).await
+/// Where a connection comes from, and how.
+#[derive(Clone, Copy)]
+pub(super) struct Client {
+    pub(super) address: SocketAddr,
+    pub(super) tls: bool,
 }
 
-async fn vm_of(api: &Api, sandbox: SandboxId) -> Result<Arc<Vm>, Refusal> {
-    let settled = tokio::time::timeout(SETTLE, api.engine.until(|state| settled_vm(state, sandbox))).await;
-    let vm = settled.ok().flatten().ok_or(Refusal::Changing)?;
-    vm.and_then(|vm| api.executor.vm(vm)).ok_or(Refusal::NotFound)
+pub(super) struct Traffic {
+    api: Arc<Api>,
+    tunnels: TaskTracker,
+    waker: Waker,
+    /// Anyone can send a signature, so the searches get one core at most.
+    searching: Arc<Semaphore>,
 }
 
-/// Once it is known whether the sandbox takes traffic, the VM that does.
-fn settled_vm(state: &State, id: SandboxId) -> Option<Option<VmId>> {
-    let Some(sandbox) = state.sandbox(id) else { return Some(None) };
+/// What a sandbox's creator chose for its traffic, which never changes.
+struct Rules {
+    ingress: Ingress,
+    secure: bool,
+    resumes: bool,
+}
+
+enum Found {
+    Running(VmId),
+    Asleep(Seconds),
+    Gone,
+}
+
+impl Traffic {
+    pub(super) fn new(api: Arc<Api>, tunnels: TaskTracker, requests: TaskTracker) -> Self {
+        Self {
+            waker: Waker::new(api.clone(), requests),
+            api,
+            tunnels,
+            searching: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    /// `uri` is the request's as the client sent it.
+    pub(super) async fn answer(
+        &self,
+        route: Route,
+        request: Request<Incoming>,
+        uri: &Uri,
+        client: Client,
+    ) -> Response<Body> {
+        let target = match route {
+            Route::Sandbox(target) => Ok(target),
+            Route::Signed(signature) => self.signer(signature).await,
+            Route::Preflight(preflight) => return preflight.response().map(Body::new),
+            _ => Err(Refusal::BadRoute("a node does not route this kind of request")),
+        };
+        let target = match target {
+            Ok(target) => target,
+            Err(refusal) => return refusal.response(None).map(Body::new),
+        };
+        let preflight = Preflight::of(&request);
+        match (self.forward(&target, request, uri, client).await, preflight) {
+            (Ok(response), _) => response.map(Body::new),
+            // The request that follows may have the token, or else deserves to read its refusal.
+            (Err(Refusal::BadTrafficToken | Refusal::MayNotResume | Refusal::NotFound), Some(preflight)) => {
+                preflight.response().map(Body::new)
+            }
+            (Err(refusal), _) => refusal.response(Some(&target)).map(Body::new),
+        }
+    }
+
+    /// Finds the sandbox whose token made a signature, at three small hashes for each that did not.
+    async fn signer(&self, signature: Box<Signature>) -> Result<Target, Refusal> {
+        let turn =
+            timeout(SEARCH_TURN, self.searching.clone().acquire_owned()).await.map_err(|_| Refusal::Busy)?;
+        let api = self.api.clone();
+        let search = move || {
+            let _turn = turn;
+            let secure: Vec<_> = api
+                .engine
+                .state()
+                .sandboxes_by_age(..)
+                .rev()
+                .filter(|it| it.spec.secure)
+                .map(|it| it.id)
+                .collect();
+            secure.into_iter().find(|id| signature.is_from(&api.secrets.access_token(*id)))
+        };
+        let sandbox = blocking(search).await.ok_or(Refusal::BadSignature)?;
+        Ok(Target { sandbox: sandbox.to_string(), port: ENVD_PORT })
+    }
+
+    async fn forward(
+        &self,
+        target: &Target,
+        mut request: Request<Incoming>,
+        uri: &Uri,
+        client: Client,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let (port, secrets) = (target.port, &self.api.secrets);
+        match port {
+            CONTROL_PORT => return Err(Refusal::PrivatePort),
+            ENVD_PORT if PRIVATE_ROUTES.contains(&request.uri().path()) => return Err(Refusal::PrivateRoute),
+            _ => {}
+        }
+        let id = target.sandbox.parse().map_err(|_| Refusal::NotFound)?;
+        let Rules { ingress, secure, resumes } =
+            rules(&self.api.engine.state(), id).ok_or(Refusal::NotFound)?;
+        if ingress.private
+            && port != ENVD_PORT
+            && !is(request.headers().get(TRAFFIC_TOKEN), &secrets.traffic_token(id))
+        {
+            return Err(Refusal::BadTrafficToken);
+        }
+        let may_wake =
+            resumes && (port != ENVD_PORT || !secure || opens_envd(&request, &secrets.access_token(id)));
+        let finding = self.vm_of(id, may_wake.then_some(client.address));
+        let vm =
+            timeout(if resumes { WAKE } else { SETTLE }, finding).await.map_err(|_| Refusal::Changing)??;
+
+        let mut passage = Passage::default();
+        if request.headers().get_all("x-api-key").iter().any(|key| secrets.is_api_key(key.as_bytes())) {
+            request.headers_mut().remove("x-api-key");
+        }
+        if port != ENVD_PORT {
+            request.headers_mut().remove(ACCESS_TOKEN);
+            passage.tls = ingress.https_ports.contains(&port);
+            passage.loopback = !ingress.hide_loopback;
+            passage.headers = aenv_proxy::forwarded(&request, uri, client.address.ip(), client.tls);
+            passage
+                .headers
+                .extend(ingress.mask_host.and_then(|mask| Some((header::HOST, masked(&mask, port)?))));
+            passage.tunnels = Some(self.tunnels.clone());
+        }
+        vm.upstream.carry(port, passage, request).await
+    }
+
+    /// `waking` is the client in whose name the sandbox may be resumed.
+    async fn vm_of(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Arc<Vm>, Refusal> {
+        loop {
+            match self.api.engine.until(|state| settled(state, id)).await.ok_or(Refusal::Changing)? {
+                Found::Running(vm) => return self.api.executor.vm(vm).ok_or(Refusal::NotFound),
+                Found::Asleep(ttl) => self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?,
+                Found::Gone => return Err(Refusal::NotFound),
+            }
+        }
+    }
+}
+
+impl Api {
+    /// The VM of a sandbox that runs, with no operation under way.
+    pub(super) fn running_vm(&self, id: SandboxId) -> Option<Arc<Vm>> {
+        let vm = self.engine.state().sandbox(id).filter(|it| it.phase == Phase::Running)?.vm?;
+        self.executor.vm(vm)
+    }
+}
+
+fn rules(state: &State, id: SandboxId) -> Option<Rules> {
+    let spec = &state.sandbox(id).filter(|it| it.spec.recipe.is_none())?.spec;
+    Some(Rules { ingress: spec.ingress.clone(), secure: spec.secure, resumes: spec.auto_resume.is_some() })
+}
+
+/// Nothing, until it is known whether the sandbox takes traffic.
+fn settled(state: &State, id: SandboxId) -> Option<Found> {
+    let Some(sandbox) = state.sandbox(id) else { return Some(Found::Gone) };
+    let ttl = sandbox.spec.auto_resume.filter(|_| sandbox.checkpoint.memory.is_some());
     match sandbox.phase {
-        _ if sandbox.stays_running() => Some(sandbox.vm),
-        Phase::Paused | Phase::Pausing { captured: true, .. } | Phase::Killing { .. } => Some(None),
+        _ if sandbox.stays_running() => Some(sandbox.vm.map_or(Found::Gone, Found::Running)),
+        Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Asleep)),
+        Phase::Pausing { captured: true, .. } if ttl.is_none() => Some(Found::Gone),
+        Phase::Killing { .. } => Some(Found::Gone),
         _ => None,
+    }
+}
+
+fn is(sent: Option<&HeaderValue>, token: &str) -> bool {
+    sent.is_some_and(|sent| sent.as_bytes().ct_eq(token.as_bytes()).into())
+}
+
+fn opens_envd(request: &Request<Incoming>, token: &str) -> bool {
+    let is_valid = |it: Signature| it.is_from(token) && !it.is_expired(jiff::Timestamp::now().as_second());
+    match request.headers().get(ACCESS_TOKEN) {
+        None => Signature::of(request).is_some_and(is_valid),
+        sent => is(sent, token),
     }
 }

@@ -1,22 +1,31 @@
 //! Settings for the proxy.
 
+use std::{env, path::PathBuf};
+
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct SandboxProxy {}
-
-impl SandboxProxy {
-    pub(super) fn check(&self) -> Result<(), String> {
-        Ok(())
-    }
+pub(crate) struct SandboxProxy {
+    pub(crate) domains: Vec<String>,
+    pub(crate) tls_cert_path: Option<PathBuf>,
+    pub(crate) tls_key_path: Option<PathBuf>,
 }
 
 impl SandboxProxy {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let domains = aenv_proxy::Domains::new(&self.domains);
+        domains.map(drop).map_err(|error| format!("sandbox_proxy.domains: {error}"))
+    }
+
     /// Applies variables, and makes paths absolute with `resolve(variable, configured)`.
-    pub(super) fn resolve(
-        &mut self,
-        _resolve: impl Fn(&'static str, Option<std::path::PathBuf>) -> Option<std::path::PathBuf>,
-    ) {
+    pub(super) fn resolve(&mut self, resolve: impl Fn(&'static str, Option<PathBuf>) -> Option<PathBuf>) {
+        if let Some(list) = env::var_os("AENV_SANDBOX_PROXY_DOMAINS").filter(|list| !list.is_empty()) {
+            let list = list.to_string_lossy();
+            self.domains =
+                list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
+        }
+        self.tls_cert_path = resolve("AENV_SANDBOX_PROXY_TLS_CERT_PATH", self.tls_cert_path.take());
+        self.tls_key_path = resolve("AENV_SANDBOX_PROXY_TLS_KEY_PATH", self.tls_key_path.take());
     }
 }

@@ -5,22 +5,22 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_protocol::agent::{CONTROL_PORT, Init, Setup};
+use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, Init, Metrics, Setup};
 use aenv_statemachine::Context;
 use bytes::Bytes;
-use http::{Request, StatusCode, header};
+use http::{Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time};
 
-use super::network::Network;
+use super::{Vm, network::Network};
 
 /// A lost SYN is sent again only after a second. Starting afresh is quicker.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
 const CLOCK_PATIENCE: Duration = Duration::from_secs(5);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(45);
-const LONGEST_ERROR: usize = 1024;
+const LONGEST_ANSWER: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum AgentError {
@@ -88,6 +88,25 @@ pub(super) async fn advance_clock(network: Network) {
     let _ = time::timeout(CLOCK_PATIENCE, tell).await;
 }
 
+impl Vm {
+    /// What the guest says that it uses, if it answers within `patience`. An old agent never does.
+    pub(crate) async fn metrics(&self, patience: Duration) -> Option<Metrics> {
+        serde_json::from_slice(&self.get(CONTROL_PORT, "/metrics", patience).await?).ok()
+    }
+
+    /// Whether the agent answers within `patience`.
+    pub(crate) async fn is_healthy(&self, patience: Duration) -> bool {
+        self.get(ENVD_PORT, "/health", patience).await.is_some()
+    }
+
+    async fn get(&self, port: u16, path: &'static str, patience: Duration) -> Option<Bytes> {
+        let get = async {
+            exchange(self.network.clone().connect(port).await.ok()?, Method::GET, path, Vec::new()).await.ok()
+        };
+        self.gone.run_until_cancelled(time::timeout(patience, get)).await?.ok()?
+    }
+}
+
 async fn connect(network: &Network) -> Result<TcpStream, AgentError> {
     loop {
         match time::timeout(CONNECT_ATTEMPT, network.clone().connect(CONTROL_PORT)).await {
@@ -105,20 +124,29 @@ fn is_not_up_yet(error: &io::Error) -> bool {
 }
 
 async fn post(stream: TcpStream, path: &'static str, body: Vec<u8>) -> Result<(), AgentError> {
+    exchange(stream, Method::POST, path, body).await.map(drop)
+}
+
+/// Returns the answer's body, which is empty if it is too long.
+async fn exchange(
+    stream: TcpStream,
+    method: Method,
+    path: &'static str,
+    body: Vec<u8>,
+) -> Result<Bytes, AgentError> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let request =
-        Request::post(path).header(header::HOST, "agent").header(header::CONTENT_TYPE, "application/json");
-    let request = request.body(Full::<Bytes>::from(body)).expect("the path and headers are constants");
+    let request = Request::builder().method(method).uri(path).header(header::HOST, "agent");
+    let request = request.header(header::CONTENT_TYPE, "application/json").body(Full::<Bytes>::from(body));
+    let request = request.expect("the path and headers are constants");
     let exchange = async move {
         let response = sender.send_request(request).await?;
         let status = response.status();
+        let body = Limited::new(response.into_body(), LONGEST_ANSWER).collect().await;
+        let body = body.map(|body| body.to_bytes()).unwrap_or_default();
         if status.is_success() {
-            return Ok(());
+            return Ok(body);
         }
-        let body = Limited::new(response.into_body(), LONGEST_ERROR).collect().await;
-        let message =
-            body.map(|body| String::from_utf8_lossy(&body.to_bytes()).into_owned()).unwrap_or_default();
-        Err(AgentError::Refused { status, message })
+        Err(AgentError::Refused { status, message: String::from_utf8_lossy(&body).into_owned() })
     };
     // The connection ends when the exchange drops its sender, and its errors surface there.
     tokio::join!(exchange, connection).0

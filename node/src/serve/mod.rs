@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::{
     Config,
-    api::{Api, Server},
+    api::{Api, Front, FrontError, Server},
     engine::RecoverError,
     executor::{BlockError, HostError, Unfinished, blocking},
     secrets::SecretsError,
@@ -48,6 +48,8 @@ enum Cause {
     Read { path: PathBuf, cause: io::Error },
     #[error(transparent)]
     Deps(#[from] aenv_image::DepsError),
+    #[error(transparent)]
+    Front(#[from] FrontError),
     #[error(transparent)]
     Host(#[from] HostError),
     #[error(transparent)]
@@ -111,9 +113,11 @@ impl Node {
     /// Serves until SIGINT or SIGTERM, which pause every sandbox, or until a successor takes over.
     pub async fn serve(self, listen: SocketAddr) -> Result<(), ServeError> {
         let mut signals = Signals::new().map_err(Cause::Runtime)?;
+        let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let Running { api, listener, door, mut chores } = self.start(listen).await?;
         chores.spawn(index_history(api.clone()));
-        let server = Server::new(api.clone());
+        chores.spawn(api.clone().sample_metrics());
+        let server = Server::new(api.clone(), front);
         let successor = tokio::select! {
             () = server.accept(&listener) => None,
             () = signals.next() => None,

@@ -1,0 +1,114 @@
+//! A sandbox's logs: its history, in the shapes of E2B's two log routes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use aenv_journal::Lsn;
+use aenv_statemachine::{Event, Record, SandboxId};
+use axum::{Json, extract::State};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Api, ApiError, Shared, events,
+    input::{Id, Query, within},
+    render,
+};
+
+const MOST_ENTRIES: u32 = 1000;
+const LONGEST_SEARCH: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    timestamp: Timestamp,
+    level: Level,
+    message: String,
+    fields: BTreeMap<String, String>,
+}
+
+pub(super) async fn v1(State(api): Shared, Id(id): Id, mut query: Query) -> Result<Json<Value>, ApiError> {
+    let start = query.take("start", millis)?;
+    let limit = take_limit(&mut query)?;
+    query.finish()?;
+    let entries = entries(api, id).await?.into_iter();
+    let entries: Vec<_> =
+        entries.filter(|it| start.is_none_or(|start| it.timestamp >= start)).take(limit).collect();
+    let lines = entries.iter().map(|entry| {
+        let mut line = json!(entry.fields);
+        (line["level"], line["message"]) = (json!(entry.level), json!(entry.message));
+        json!({ "timestamp": entry.timestamp, "line": line.to_string() })
+    });
+    Ok(Json(json!({ "logs": lines.collect::<Vec<_>>(), "logEntries": entries })))
+}
+
+pub(super) async fn v2(State(api): Shared, Id(id): Id, mut query: Query) -> Result<Json<Value>, ApiError> {
+    let cursor = query.take("cursor", millis)?;
+    let backward =
+        query.take("direction", |it| ["forward", "backward"].contains(&it).then_some(it == "backward"))?;
+    let level = query.take("level", |text| serde_json::from_value(text.into()).ok())?.unwrap_or(Level::Debug);
+    let search =
+        query.take("search", |text| (text.chars().count() <= LONGEST_SEARCH).then(|| text.to_owned()))?;
+    let limit = take_limit(&mut query)?;
+    query.finish()?;
+
+    let (mut entries, backward) = (entries(api, id).await?, backward.unwrap_or(false));
+    entries.retain(|it| {
+        it.level >= level
+            && search.as_ref().is_none_or(|search| it.message.contains(search))
+            && cursor
+                .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
+    });
+    if backward {
+        entries.reverse();
+    }
+    entries.truncate(limit);
+    Ok(Json(json!({ "logs": entries })))
+}
+
+fn millis(text: &str) -> Option<Timestamp> {
+    Some(render::time(aenv_statemachine::Timestamp(text.parse::<i64>().ok()?.try_into().ok()?)))
+}
+
+fn take_limit(query: &mut Query) -> Result<usize, ApiError> {
+    let limit = query.take("limit", |text| text.parse().ok())?.unwrap_or(MOST_ENTRIES.into());
+    Ok(within("limit", limit, 0..=MOST_ENTRIES)? as usize)
+}
+
+async fn entries(api: Arc<Api>, id: SandboxId) -> Result<Vec<Entry>, ApiError> {
+    Ok(events::history(api, id).await?.iter().map(|(lsn, record)| entry(*lsn, record)).collect())
+}
+
+fn entry(lsn: Lsn, record: &Record) -> Entry {
+    let described = aenv_replay::describe(lsn, record);
+    let mut fields = BTreeMap::from([("logger".to_owned(), "lifecycle".to_owned())]);
+    for name in ["kind", "cause", "reason", "detail", "deadline", "snapshot"] {
+        fields.extend(described[name].as_str().map(|text| (name.into(), text.into())));
+    }
+    let (level, message) = match &record.event {
+        Event::Started { .. } => (Level::Info, "Sandbox started".into()),
+        Event::Paused { .. } => (Level::Info, "Sandbox paused".into()),
+        Event::Resumed { .. } => (Level::Info, "Sandbox resumed".into()),
+        Event::SnapshotTaken { .. } => (Level::Info, "Snapshot taken".into()),
+        Event::Forked { .. } => (Level::Info, "Sandbox forked".into()),
+        Event::Rewound { .. } => (Level::Info, "Sandbox rewound".into()),
+        Event::EgressSet { .. } => (Level::Info, "Network policy replaced".into()),
+        Event::Killed { reason, .. } => {
+            let level = if reason.is_platform_fault() { Level::Error } else { Level::Info };
+            (level, format!("Sandbox ended: {}", described["reason"].as_str().unwrap_or_default()))
+        }
+        Event::StartFailed { failure, .. }
+        | Event::ResumeFailed { failure, .. }
+        | Event::CaptureFailed { failure, .. } => (Level::Error, failure.message.clone()),
+        other => (Level::Debug, other.kind().replace('_', " ")),
+    };
+    Entry { timestamp: render::time(record.at), level, message, fields }
+}

@@ -1,0 +1,241 @@
+//! What guests use, sampled from their agents and kept in memory for an hour.
+//!
+//! A sample wakes its guest, so the node takes twenty a second at most, however many sandboxes it
+//! has, and asks an idle one ever less often. A client that asks gets a fresh sample.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_protocol::agent::Metrics;
+use aenv_statemachine::{Machine, Phase, SandboxId};
+use axum::{Json, extract::State};
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Api, ApiError, Shared,
+    input::{Id, Query, no_sandbox},
+    render,
+};
+
+const INTERVAL: Duration = Duration::from_secs(5);
+const IDLE_INTERVAL: Duration = Duration::from_secs(80);
+/// A guest whose processors are used less than this is idle.
+const IDLE_PERCENT: f64 = 3.0;
+/// The least time between two samples that nobody asked for.
+const PACE: Duration = Duration::from_millis(50);
+const ROUND_PAUSE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(3);
+const KEPT_SECONDS: i64 = 3600;
+/// An hour at the shortest interval. Age alone would be no limit if the clock were set back.
+const MOST_SAMPLES: usize = 720;
+const MOST_SANDBOXES: usize = 100;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Sample {
+    timestamp: Timestamp,
+    timestamp_unix: i64,
+    cpu_count: u32,
+    cpu_used_pct: f64,
+    mem_used: u64,
+    mem_total: u64,
+    mem_cache: u64,
+    disk_used: u64,
+    disk_total: u64,
+}
+
+impl Sample {
+    /// Takes the guest's word only within what it was given. The time is the host's.
+    fn new(told: Metrics, machine: Machine, disk_bytes: u64, second: i64) -> Self {
+        let mem_total = told.mem_total.min(u64::from(machine.memory_mib) << 20);
+        let disk_total = told.disk_total.min(disk_bytes);
+        Self {
+            timestamp: Timestamp::from_second(second).unwrap_or_default(),
+            timestamp_unix: second,
+            cpu_count: machine.vcpus,
+            cpu_used_pct: told.cpu_used_pct.clamp(0.0, 100.0),
+            mem_used: told.mem_used.min(mem_total),
+            mem_total,
+            mem_cache: told.mem_cache.min(mem_total),
+            disk_used: told.disk_used.min(disk_total),
+            disk_total,
+        }
+    }
+}
+
+struct Series {
+    samples: VecDeque<Sample>,
+    asked: Option<Instant>,
+    /// When the next sample is due, if no client asks for one.
+    due: Instant,
+    interval: Duration,
+}
+
+impl Default for Series {
+    fn default() -> Self {
+        Self { samples: VecDeque::new(), asked: None, due: Instant::now() + INTERVAL, interval: INTERVAL }
+    }
+}
+
+impl Series {
+    /// Whether the caller is the one to take a sample now.
+    fn claim(&mut self) -> bool {
+        let is_stale = self.asked.is_none_or(|asked| asked.elapsed() >= INTERVAL);
+        if is_stale {
+            (self.asked, self.due) = (Some(Instant::now()), Instant::now() + self.interval);
+        }
+        is_stale
+    }
+
+    fn record(&mut self, sample: Option<Sample>) {
+        let is_busy = sample.is_some_and(|sample| sample.cpu_used_pct >= IDLE_PERCENT);
+        self.interval = if is_busy { INTERVAL } else { IDLE_INTERVAL.min(self.interval * 2) };
+        self.due = Instant::now() + self.interval;
+        self.samples.extend(sample);
+        self.samples.drain(..self.samples.len().saturating_sub(MOST_SAMPLES));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Samples(Mutex<HashMap<SandboxId, Series>>);
+
+impl Samples {
+    /// Forgets what is old, and returns those of `running` that are due. `running` is in order.
+    fn due(&self, running: &[SandboxId], second: i64) -> Vec<SandboxId> {
+        let mut all = self.0.lock();
+        all.retain(|id, series| {
+            let old =
+                series.samples.iter().take_while(|it| it.timestamp_unix < second - KEPT_SECONDS).count();
+            series.samples.drain(..old);
+            !series.samples.is_empty() || running.binary_search(id).is_ok()
+        });
+        let now = Instant::now();
+        running.iter().copied().filter(|id| all.entry(*id).or_default().due <= now).collect()
+    }
+}
+
+impl Api {
+    pub(crate) async fn sample_metrics(self: Arc<Self>) {
+        loop {
+            sleep(ROUND_PAUSE).await;
+            let mut running: Vec<_> = {
+                let state = self.engine.state();
+                let running =
+                    state.sandboxes().filter(|it| it.phase == Phase::Running && it.spec.recipe.is_none());
+                running.map(|it| it.id).collect()
+            };
+            running.sort_unstable();
+            for id in self.samples.due(&running, Timestamp::now().as_second()) {
+                let api = self.clone();
+                tokio::spawn(async move { api.sample(id).await });
+                sleep(PACE).await;
+            }
+        }
+    }
+
+    /// Takes a sample, unless the sandbox does not run or has a fresh one.
+    async fn sample(&self, id: SandboxId) {
+        let size = self
+            .engine
+            .state()
+            .sandbox(id)
+            .filter(|it| it.spec.recipe.is_none())
+            .map(|it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
+        let Some(((machine, disk_bytes), vm)) = size.zip(self.running_vm(id)) else { return };
+        if !self.samples.0.lock().entry(id).or_default().claim() {
+            return;
+        }
+        let told = vm.metrics(PATIENCE).await;
+        let sample = told.map(|told| Sample::new(told, machine, disk_bytes, Timestamp::now().as_second()));
+        self.samples.0.lock().entry(id).or_default().record(sample);
+    }
+}
+
+pub(super) async fn history(
+    State(api): Shared,
+    Id(id): Id,
+    mut query: Query,
+) -> Result<Json<Vec<Sample>>, ApiError> {
+    let mut second = |name| query.take(name, |text| text.parse::<i64>().ok().filter(|second| *second >= 0));
+    let range = second("start")?.unwrap_or(0)..=second("end")?.unwrap_or(i64::MAX);
+    query.finish()?;
+    if range.is_empty() {
+        return Err(ApiError::invalid("start must not be after end"));
+    }
+    api.sample(id).await;
+    let is_known = api.engine.state().sandbox(id).and_then(render::visible_state).is_some();
+    let all = api.samples.0.lock();
+    let series = all.get(&id).filter(|series| !series.samples.is_empty());
+    if series.is_none() && !is_known {
+        return Err(no_sandbox(id));
+    }
+    let samples = series.into_iter().flat_map(|series| &series.samples);
+    Ok(Json(samples.filter(|it| range.contains(&it.timestamp_unix)).copied().collect()))
+}
+
+/// The latest sample of each of the named sandboxes that runs.
+pub(super) async fn latest(State(api): Shared, mut query: Query) -> Result<Json<Value>, ApiError> {
+    let names =
+        query.take("sandbox_ids", |list| Some(list.split(',').map(str::parse).collect::<Vec<_>>()))?;
+    query.finish()?;
+    let names = names.filter(|names| names.len() <= MOST_SANDBOXES);
+    let names = names
+        .ok_or_else(|| ApiError::invalid(format!("sandbox_ids must name 1 to {MOST_SANDBOXES} sandboxes")))?;
+    let runs = |id: &SandboxId| api.engine.state().sandbox(*id).is_some_and(|it| it.stays_running());
+    let ids: Vec<_> = names.into_iter().flatten().filter(runs).collect();
+    join_all(ids.iter().map(|id| api.sample(*id))).await;
+    let all = api.samples.0.lock();
+    let latest: BTreeMap<_, _> =
+        ids.iter().filter_map(|id| Some((id.to_string(), *all.get(id)?.samples.back()?))).collect();
+    Ok(Json(json!({ "sandboxes": latest })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample(told: Value, second: i64) -> Sample {
+        Sample::new(serde_json::from_value(told).unwrap(), Machine { vcpus: 2, memory_mib: 1 }, 4096, second)
+    }
+
+    #[test]
+    fn guest_cannot_claim_more_than_it_was_given() {
+        let most = u64::MAX;
+        let told = json!({ "cpu_count": 99, "cpu_used_pct": 1e300, "mem_used": most, "mem_total": most,
+            "mem_cache": most, "disk_used": most, "disk_total": most });
+        let it = sample(told, 0);
+        assert_eq!((it.cpu_count, it.cpu_used_pct), (2, 100.0));
+        assert_eq!([it.mem_used, it.mem_total, it.mem_cache], [1 << 20; 3]);
+        assert_eq!([it.disk_used, it.disk_total], [4096; 2]);
+    }
+
+    #[test]
+    fn idle_guest_is_asked_ever_less_often_until_it_is_busy() {
+        let mut series = Series::default();
+        let intervals = [0, 0, 0, 0, 0, 50].map(|percent| {
+            series.record(Some(sample(json!({ "cpu_used_pct": percent }), 0)));
+            series.interval.as_secs()
+        });
+        assert_eq!(intervals, [10, 20, 40, 80, 80, 5]);
+        assert_eq!([series.claim(), series.claim()], [true, false]);
+    }
+
+    #[test]
+    fn history_is_bounded_in_count_and_age() {
+        let (samples, id) = (Samples::default(), SandboxId::from(1));
+        (0..1000).for_each(|at| samples.0.lock().entry(id).or_default().record(Some(sample(json!({}), at))));
+        assert_eq!(samples.0.lock()[&id].samples.len(), MOST_SAMPLES);
+        samples.due(&[], KEPT_SECONDS + 990);
+        assert_eq!(samples.0.lock()[&id].samples.len(), 10);
+        samples.due(&[], KEPT_SECONDS + 1000);
+        assert!(samples.0.lock().is_empty());
+    }
+}

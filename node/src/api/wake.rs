@@ -1,0 +1,61 @@
+//! Resuming a paused sandbox for its traffic. All the requests that find it paused share one attempt.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+
+use aenv_proxy::Refusal;
+use aenv_statemachine::{Actor, Command, Outcome, SandboxId, Seconds};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use super::Api;
+use crate::{engine::EngineError, secrets::new_id};
+
+/// What the journal has in place of an API key's name.
+const KEY_NAME: &str = "traffic";
+
+type Attempt = Shared<BoxFuture<'static, Result<(), Refusal>>>;
+
+pub(super) struct Waker {
+    api: Arc<Api>,
+    /// A stopping node waits for these before it pauses everything.
+    requests: TaskTracker,
+    attempts: Arc<Mutex<HashMap<SandboxId, Attempt>>>,
+}
+
+impl Waker {
+    pub(super) fn new(api: Arc<Api>, requests: TaskTracker) -> Self {
+        Self { api, requests, attempts: Arc::default() }
+    }
+
+    /// Succeeds once the sandbox is worth another look. The attempt goes on if its callers hang up.
+    pub(super) fn wake(&self, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -> Attempt {
+        let begin = || {
+            let (api, attempts) = (self.api.clone(), self.attempts.clone());
+            let attempt = self.requests.spawn(async move {
+                let result = resume(&api, sandbox, ttl, peer).await;
+                attempts.lock().remove(&sandbox);
+                result
+            });
+            attempt.map(|result| result.unwrap_or(Err(Refusal::Changing))).boxed().shared()
+        };
+        self.attempts.lock().entry(sandbox).or_insert_with(begin).clone()
+    }
+}
+
+async fn resume(api: &Api, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -> Result<(), Refusal> {
+    // It would undo the pauses with which a node stops.
+    if api.closing.is_cancelled() {
+        return Err(Refusal::Changing);
+    }
+    let actor = Actor::Client { key: KEY_NAME.into(), peer: peer.to_string() };
+    match api.engine.submit(actor, Command::Resume { sandbox, op: new_id(), ttl }).await {
+        Ok(Outcome::Failed(_)) | Err(EngineError::Journal(_)) => Err(Refusal::ResumeFailed),
+        Err(EngineError::Stopped) => Err(Refusal::Changing),
+        // A refusal means that somebody else has resumed or killed it.
+        Ok(_) | Err(EngineError::Refused(_)) => Ok(()),
+    }
+}

@@ -1,0 +1,126 @@
+//! Host names of the form `{port}-{sandbox}.{domain}`.
+
+use crate::{Refusal, Target};
+
+const MOST_DOMAINS: usize = 64;
+/// What a DNS name's 253 bytes leave after the longest first label.
+const LONGEST_DOMAIN: usize = 214;
+/// Browsers and curl resolve every name under it to loopback, so it needs no DNS.
+const LOCALHOST: &str = "localhost";
+
+/// A list of domains that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BadDomain {
+    /// One is malformed.
+    #[error("{0:?} is not a domain, which looks like sandboxes.example.com or sandboxes.example.com:8443")]
+    Malformed(String),
+    /// There are too many.
+    #[error("there are more than {MOST_DOMAINS} domains")]
+    TooMany,
+}
+
+/// The domains under which sandboxes have host names. With none, any domain will do.
+#[derive(Clone, Debug, Default)]
+pub struct Domains(Vec<String>);
+
+impl Domains {
+    /// Each may end in the `:port` at which clients reach it, which routing ignores.
+    pub fn new(domains: &[String]) -> Result<Self, BadDomain> {
+        if domains.len() > MOST_DOMAINS {
+            return Err(BadDomain::TooMany);
+        }
+        match domains.iter().find(|domain| !is_domain(domain)) {
+            Some(bad) => Err(BadDomain::Malformed(bad.clone())),
+            None => Ok(Self(domains.iter().map(|domain| domain.to_ascii_lowercase()).collect())),
+        }
+    }
+
+    /// The domain to tell a client that reached the API at `host`, if one is known to work for it.
+    pub fn told_to(&self, host: &str) -> Option<String> {
+        self.0.first().cloned().or_else(|| {
+            let (name, port) = split_port(host);
+            let is_loopback = [LOCALHOST, "127.0.0.1", "[::1]"].contains(&name);
+            is_loopback.then(|| port.map_or(LOCALHOST.into(), |port| format!("{LOCALHOST}:{port}")))
+        })
+    }
+
+    pub(crate) fn target(&self, host: &str) -> Result<Option<Target>, Refusal> {
+        let name = split_port(host).0.trim_end_matches('.').to_ascii_lowercase();
+        let parts = name.split_once('.').and_then(|(label, domain)| Some((label.split_once('-')?, domain)));
+        let Some(((port, sandbox), domain)) = parts else { return Ok(None) };
+        let is_listed = domain == LOCALHOST || self.0.iter().any(|ours| split_port(ours).0 == domain);
+        // The node's own name may be `10-0-0-7.example.com`, but will not hold a sandbox's ID.
+        let is_unmistakable = sandbox.len() == 32 && sandbox.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_number = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());
+        if !is_number || !(is_listed || (self.0.is_empty() && is_unmistakable)) {
+            return Ok(None);
+        }
+        let port = port.parse().ok().filter(|port| *port != 0);
+        let bad = Refusal::BadRoute("a sandbox's host is PORT-ID.DOMAIN, with a port from 1 to 65535");
+        let port = port.filter(|_| is_label(sandbox)).ok_or(bad)?;
+        Ok(Some(Target { sandbox: sandbox.into(), port }))
+    }
+}
+
+fn split_port(host: &str) -> (&str, Option<u16>) {
+    let split = host.rsplit_once(':').and_then(|(name, port)| Some((name, Some(port.parse().ok()?))));
+    split.unwrap_or((host, None))
+}
+
+fn is_label(text: &str) -> bool {
+    (1..=63).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
+fn is_domain(text: &str) -> bool {
+    let (name, port) = split_port(text);
+    name.len() <= LONGEST_DOMAIN && name.split('.').all(is_label) && port != Some(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: &str = "0123456789abcdef0123456789abcdef";
+
+    fn port(domains: &Domains, host: &str) -> Option<u16> {
+        domains.target(&host.replace("ID", ID)).unwrap().map(|target| target.port)
+    }
+
+    #[test]
+    fn listed_domains_route_whatever_their_case_and_port_and_others_do_not() {
+        let domains = Domains::new(&["Sbx.example:8443".into()]).unwrap();
+        for host in ["80-ID.sbx.example", "80-ID.SBX.example.:1", "80-ID.localhost:8000"] {
+            assert_eq!(port(&domains, host), Some(80), "{host}");
+        }
+        for host in ["80-ID.other.example", "80-ID.a.sbx.example", "api.sbx.example", "my-api.sbx.example"] {
+            assert_eq!(port(&domains, host), None, "{host}");
+        }
+        for host in ["0-a.sbx.example", "65536-a.sbx.example", "80-.sbx.example"] {
+            assert!(domains.target(host).is_err(), "{host}");
+        }
+    }
+
+    #[test]
+    fn without_a_list_any_domain_routes_but_a_nodes_own_name_does_not() {
+        assert_eq!(port(&Domains::default(), "80-ID.any.example"), Some(80));
+        for host in ["10-0-0-7.any.example", "127.0.0.1:8000", "[::1]:8000", ""] {
+            assert_eq!(port(&Domains::default(), host), None, "{host}");
+        }
+    }
+
+    #[test]
+    fn clients_are_told_the_first_domain_or_localhost_if_they_are_local() {
+        let listed = Domains::new(&["a.example:8443".into(), "b.example".into()]).unwrap();
+        assert_eq!(listed.told_to("127.0.0.1:8000").unwrap(), "a.example:8443");
+        assert_eq!(Domains::default().told_to("[::1]:8000").unwrap(), "localhost:8000");
+        assert_eq!(Domains::default().told_to("10.0.0.7:8000"), None);
+    }
+
+    #[test]
+    fn url_or_wildcard_is_not_a_domain() {
+        for text in ["", "https://a.example", "*.a.example", "a..example", "a.example:0", "a.example:x"] {
+            assert!(Domains::new(&[text.into()]).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,96 @@
+"""Metrics, logs and the node's own description."""
+
+import json
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from e2b import Sandbox
+
+from harness import wait_until
+
+
+def test_metrics_are_the_guests_and_outlast_a_pause(node, sandbox):
+    info = sandbox.get_info()
+    sample = wait_until(sandbox.get_metrics, "there is a sample")[-1]
+    assert sample.cpu_count == info.cpu_count
+    assert 0 < sample.mem_used < sample.mem_total <= info.memory_mb << 20
+    assert sample.mem_total > info.memory_mb << 19
+    assert 0 < sample.disk_used < sample.disk_total
+    assert abs(sample.timestamp - datetime.now(UTC)) < timedelta(minutes=1)
+    assert sandbox.get_metrics(end=info.started_at - timedelta(seconds=2)) == []
+
+    route = f"/sandboxes/metrics?sandbox_ids={sandbox.sandbox_id},{'0' * 32},nonesuch"
+    latest = node.request("GET", route).json()["sandboxes"]
+    assert {key: row["memTotal"] for key, row in latest.items()} == {
+        sandbox.sandbox_id: sample.mem_total
+    }
+    sandbox.pause()
+    assert sample in sandbox.get_metrics()
+    assert node.request("GET", route).json() == {"sandboxes": {}}
+
+
+@pytest.mark.full
+def test_a_busy_guest_is_sampled_though_nobody_asks(sandbox):
+    sandbox.commands.run("head -c 64M /dev/zero >/dev/shm/held")
+    began = time.time()
+    sandbox.commands.run("while ((SECONDS < 25)); do :; done", timeout=0)
+    sandbox.pause()
+    samples = [it for it in sandbox.get_metrics() if it.timestamp.timestamp() > began]
+    assert len(samples) >= 2
+    assert max(sample.cpu_used_pct for sample in samples) > 25
+    assert samples[-1].mem_used > 64 << 20
+
+
+def test_logs_tell_a_sandboxs_life_also_after_its_end(node, sandbox):
+    def messages(query):
+        reply = node.request("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs?{query}")
+        return [entry["message"] for entry in reply.json()["logs"]]
+
+    sandbox.pause()
+    sandbox.kill()
+    life = ["Sandbox started", "Sandbox paused", "Sandbox ended: requested"]
+    assert messages("level=info") == life
+    assert messages("level=info&direction=backward&limit=2") == life[:0:-1]
+    assert messages("search=paused") == ["Sandbox paused"]
+
+    route = f"/sandboxes/{sandbox.sandbox_id}/logs"
+    logs = node.request("GET", route).json()
+    assert [json.loads(row["line"])["message"] for row in logs["logs"]] == messages("")
+    paused = next(entry for entry in logs["logEntries"] if entry["message"] == life[1])
+    millis = round(datetime.fromisoformat(paused["timestamp"]).timestamp() * 1000)
+    assert messages(f"level=info&cursor={millis}") == life[1:]
+    assert node.request("GET", f"{route}?start={millis}").json()["logEntries"][-1]["fields"] == {
+        "kind": "killed",
+        "logger": "lifecycle",
+        "reason": "requested",
+    }
+    assert node.request("GET", f"{route}?start={millis + 3_600_000}").json()["logs"] == []
+
+
+def test_the_node_describes_itself_and_counts_its_sandboxes(node):
+    (before,) = node.request("GET", "/nodes").json()
+    running, paused = Sandbox.create(), Sandbox.create()
+    paused.pause()
+    detail = node.request("GET", f"/nodes/{before['id']}").json()
+    assert (detail["status"], detail["sandboxCount"], detail["sandboxPausedCount"]) == (
+        "ready",
+        1,
+        1,
+    )
+    assert detail["createSuccesses"] == before["createSuccesses"] + 2
+    metrics, size = detail["metrics"], running.get_info().memory_mb << 20
+    assert metrics["allocatedMemoryBytes"] == metrics["pausedAllocatedMemoryBytes"] == size
+    assert 0 < metrics["memoryUsedBytes"] < metrics["memoryTotalBytes"]
+    assert 0 < metrics["disks"][0]["usedBytes"] < metrics["disks"][0]["totalBytes"]
+    assert node.request("GET", "/nodes/nonesuch").status == 404
+    assert node.request("GET", f"/nodes?clusterID={'1' * 32}").json() == []
+
+
+def test_without_configuration_a_local_client_is_given_names_under_localhost(node, sandbox):
+    detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
+    assert detail["domain"] == f"localhost:{node.port}"
+    for host in (sandbox.get_host(49983), f"49983-{sandbox.sandbox_id}.any.test"):
+        assert node.request("GET", "/envs", headers={"Host": host}).status == 401
+    remote = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}", headers={"Host": "node.test"})
+    assert "domain" not in remote.json()
