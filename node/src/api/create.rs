@@ -105,6 +105,7 @@ pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<S
         Some(Value::Object(fields)) => fields.into_iter().collect(),
         Some(_) => return Err(ApiError::invalid("network must be an object")),
     };
+    refuse_features(&network)?;
     spec.egress = egress::take(&mut network, spec.offline)?;
     spec.ingress = ingress::take(&mut network)?;
     refuse_others(&network, |_, _| false)?;
