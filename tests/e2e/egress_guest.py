@@ -65,6 +65,13 @@ def hammer(*hosts, until):
     return outcomes
 
 
+def tell_the_year(host):
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        while True:
+            sender.sendto(time.strftime("%Y").encode(), (host, 7))
+            time.sleep(0.001)
+
+
 def ask(name, server=GATEWAY, by_tcp=False, extra=b""):
     """One raw query, whose answer is an address or an error code."""
     labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))

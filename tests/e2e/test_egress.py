@@ -110,6 +110,7 @@ def test_by_default_a_guest_reaches_the_internet_and_nothing_near(node, internet
             "ask('two.test', by_tcp=True)": TWO,
             **{f"tcp('{host}')": REFUSED for host in near},
             f"tcp('{GATEWAY}', {node.port})": REFUSED,
+            "tcp('192.0.2.1')": REFUSED,  # The host has no route there.
             f"udp('{PRIVATE}')": PROHIBITED,
             f"udp('{NODE}')": PROHIBITED,
         }
@@ -303,6 +304,22 @@ def test_racing_updates_open_no_gap_and_end_with_the_journals_last(node, interne
     assert f"{last}," in run("nsenter", namespace, "nft", "list", "ruleset")
     guest.sandbox.update_network(only(ONE, RESOLVER))
     assert guest.receive(1) == [str({("ok", PROHIBITED)})]
+
+
+@pytest.mark.full
+def test_a_restored_guest_sends_nothing_before_it_is_initialised(node, internet):
+    guest = Guest()
+    # The clock is set together with the identity and the entropy.
+    guest.run("date --set 2001-06-01")
+    guest.send(f"tell_the_year('{ONE}')")
+    wait_until(lambda: b"2001" in internet.datagrams, "the guest is sending")
+    guest.sandbox.pause()
+    wait_until(lambda: not addresses(), "its link is gone")
+    internet.forget()
+    guest.sandbox.connect()
+    wait_until(lambda: len(internet.datagrams) > 50, "it is sending again")
+    # It may have been stopped between reading the clock and sending.
+    assert b"2001" not in internet.datagrams[1:]
 
 
 @pytest.mark.full

@@ -170,9 +170,59 @@ impl Gateway {
             fs::write(FORWARDING, "1")
         };
         network.inside(tune).map_err(EgressError::Forwarding)?;
-        // A crash may have left half of one.
-        link::disconnect(network)
-            .and_then(|()| self.pool.connect(network, self.group))
-            .map_err(EgressError::Link)
+        self.pool.connect(network, self.group).map_err(EgressError::Link)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use aenv_statemachine::Egress;
+    use rustix::process::{Resource, Rlimit};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root, and prints the figures of docs/network.md"]
+    fn thousands_of_sandboxes_each_get_a_link_that_ends_with_its_namespace() {
+        const COUNT: usize = 2000;
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(4096), maximum: Some(4096) })
+            .unwrap();
+        let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(PREFIX).count();
+        let measure = || {
+            let gateway = Gateway::new(&config::Network::default(), Path::new("/"));
+            gateway.load_table(&mut Socket::netfilter()?)?;
+            let policy = Policy::parse(&Egress::default(), false).unwrap();
+            let (mut networks, mut preparing, mut opening) = (Vec::new(), Vec::new(), Vec::new());
+            for _ in 0..COUNT {
+                let (network, start) = (Network::create()?, Instant::now());
+                let mut socket = network.inside(Socket::netfilter)?;
+                rules::sandbox(&gateway.routing(&policy), true).commit(&mut socket)?;
+                gateway.connect(&network).unwrap();
+                preparing.push(start.elapsed());
+                let start = Instant::now();
+                rules::open_gate().commit(&mut socket)?;
+                opening.push(start.elapsed());
+                networks.push(network);
+            }
+            for (step, times) in [("prepare", preparing), ("open", opening)] {
+                for (which, part) in [("first", &times[..200]), ("last", &times[COUNT - 200..])] {
+                    let mut part = part.to_vec();
+                    part.sort();
+                    println!("{step}, {which} 200: median {:?}, p95 {:?}", part[100], part[190]);
+                }
+            }
+            assert_eq!(links(), COUNT);
+            drop(networks);
+            let start = Instant::now();
+            while links() > 0 {
+                assert!(start.elapsed() < Duration::from_secs(300), "links outlive their namespaces");
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            Ok(())
+        };
+        // A namespace of the test's own stands for the host's.
+        Network::create().unwrap().inside(measure).unwrap();
     }
 }

@@ -32,7 +32,7 @@ use policy::Lookups;
 pub(crate) use policy::Policy;
 pub(crate) use ranges::Cidr;
 use relay::Relay;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Executor, Vm, blocking, failpoint, network::Network};
@@ -163,7 +163,11 @@ impl Outlet {
             held.relay = Some(Relay { gateway, network, policy }.start().map_err(EgressError::Relay)?);
         }
         rules::sandbox(&routing, gated).commit(socket).map_err(EgressError::Rules)?;
-        if gated || !link::is_connected(&self.network).map_err(EgressError::Link)? {
+        if gated {
+            gateway.connect(&self.network)?;
+        } else if !link::is_connected(&self.network).map_err(EgressError::Link)? {
+            // A crash may have left half of a link.
+            link::disconnect(&self.network).map_err(EgressError::Link)?;
             gateway.connect(&self.network)?;
         }
         Ok(routing)
@@ -172,6 +176,9 @@ impl Outlet {
     /// Ends the relay and the link of a VM that is gone. A namespace takes its link with it, but
     /// the node's last connections to a dead guest can keep a namespace for minutes.
     pub(super) async fn close(self: Arc<Self>) {
+        /// Each removal takes the kernel's lock on all links, for which launches must not queue long.
+        static REMOVING: Semaphore = Semaphore::const_new(4);
+        let _turn = REMOVING.acquire().await;
         blocking(move || {
             let mut held = self.held.lock();
             (held.relay, held.is_over) = (None, true);

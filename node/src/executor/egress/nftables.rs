@@ -77,6 +77,8 @@ pub(super) enum Step<'a> {
     PeerIn(&'a Ranges),
     /// It is for this host, or is a broadcast.
     NotForAnotherHost,
+    /// It is for another host, to which there is no route.
+    Unroutable,
     HasIpOptions,
     Protocol(u8),
     Port(u16),
@@ -84,7 +86,8 @@ pub(super) enum Step<'a> {
     State(u32),
     NotState(u32),
     Redirected,
-    Masqueraded,
+    /// Its connection began on a link that has [`Step::ZoneOfLink`].
+    Zoned,
 
     Accept,
     Discard,
@@ -198,6 +201,9 @@ impl Code {
         const TRANSPORT: u32 = 2;
         const STATE: u32 = 0;
         const STATUS: u32 = 2;
+        const LINK: u32 = 1;
+        const KIND: u32 = 3;
+        let unicast = u32::from(libc::RTN_UNICAST).to_ne_bytes();
         match step {
             Step::From(link) => self.meta(6).is(format!("{link:\0<16}").as_bytes()),
             Step::FromGroup(group) => self.meta(21).is(&group.to_ne_bytes()),
@@ -208,9 +214,8 @@ impl Code {
             Step::DestinationIsNot(address) => self.header(NETWORK, 16, 4).is_not(&address.octets()),
             Step::DestinationIn(_) => self.header(NETWORK, 16, 4).is_in(set),
             Step::PeerIn(_) => self.add("ct", |it| it.big(1, REGISTER).big(2, 20).bytes(3, &[0])).is_in(set),
-            Step::NotForAnotherHost => self
-                .add("fib", |it| it.big(1, REGISTER).big(2, 3).big(3, 2))
-                .is_not(&u32::from(libc::RTN_UNICAST).to_ne_bytes()),
+            Step::NotForAnotherHost => self.route(KIND).is_not(&unicast),
+            Step::Unroutable => self.route(KIND).is(&unicast).route(LINK).is(&[0; 4]),
             Step::HasIpOptions => self.header(NETWORK, 0, 1).is_not(&[0x45]),
             Step::Protocol(protocol) => self.meta(16).is(&[protocol]),
             Step::Port(port) => self.header(TRANSPORT, 2, 2).is(&port.to_be_bytes()),
@@ -218,7 +223,7 @@ impl Code {
             Step::State(any) => self.connection(STATE, any).is_not(&[0; 4]),
             Step::NotState(any) => self.connection(STATE, any).is(&[0; 4]),
             Step::Redirected => self.connection(STATUS, 32).is_not(&[0; 4]),
-            Step::Masqueraded => self.connection(STATUS, 16).is_not(&[0; 4]),
+            Step::Zoned => self.add("ct", |it| it.big(1, REGISTER).big(2, 17).bytes(3, &[0])).is_not(&[0; 2]),
             Step::Accept => self.verdict(1),
             Step::Discard => self.verdict(0),
             Step::Reset => self.add("reject", |it| it.big(1, 1)),
@@ -244,6 +249,11 @@ impl Code {
 
     fn header(&mut self, layer: u32, offset: u32, length: u32) -> &mut Self {
         self.add("payload", |it| it.big(1, REGISTER).big(2, layer).big(3, offset).big(4, length))
+    }
+
+    fn route(&mut self, result: u32) -> &mut Self {
+        const OF_DESTINATION: u32 = 2;
+        self.add("fib", |it| it.big(1, REGISTER).big(2, result).big(3, OF_DESTINATION))
     }
 
     fn connection(&mut self, key: u32, bits: u32) -> &mut Self {

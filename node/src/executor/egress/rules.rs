@@ -107,6 +107,8 @@ pub(super) fn host<'a>(name: &'a str, group: u32, pool: &Ranges, opened: &Ranges
     table.chain("guard", Hook::Prerouting, Stage::Raw);
     table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Protocol(TCP), Reset]);
     table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Prohibit]);
+    // The host's own ICMP is rationed, so without this a guest would retry for seconds.
+    table.rule(&[ours, Protocol(TCP), Unroutable, Reset]);
     // An address is used again, but a link's index is not: no sandbox inherits another's connections.
     table.rule(&[ours, ZoneOfLink]);
 
@@ -114,7 +116,7 @@ pub(super) fn host<'a>(name: &'a str, group: u32, pool: &Ranges, opened: &Ranges
     table.rule(&[ToGroup(group), NotState(KNOWN), Discard]);
     table.rule(&[ours, State(INVALID), Discard]);
     // Replies to a sandbox that has ended would follow the default route.
-    table.rule(&[DestinationIn(pool), Masqueraded, NotToAny(PREFIX), Discard]);
+    table.rule(&[DestinationIn(pool), Zoned, NotToAny(PREFIX), Discard]);
 
     table.chain("source", Hook::Postrouting, Stage::SourceNat);
     table.rule(&[ours, Masquerade]);
