@@ -36,7 +36,15 @@ pub(crate) fn grow(device: &Path, mounted: &Path) -> io::Result<()> {
     let is_64_bit = word(0x60) & 0x80 != 0;
     let blocks = word(0x04) | if is_64_bit { word(0x150) << 32 } else { 0 };
     let room = device.seek(SeekFrom::End(0))? >> (10 + word(0x18).min(6));
-    if room > blocks { ext4::resize(&File::open(mounted)?, room) } else { Ok(()) }
+    if room <= blocks {
+        return Ok(());
+    }
+    // Unless it may zero the new inode tables later, Linux does so now: 1 GiB for every 64.
+    let remount = |options| rustix::mount::mount_remount(mounted, MountFlags::NOATIME, options);
+    remount(c"init_itable")?;
+    let grown = ext4::resize(&File::open(mounted)?, room);
+    remount(c"noinit_itable")?;
+    grown
 }
 
 /// Mounts all of the drives or none. `devices` is the directory that holds `vdb` and the rest.

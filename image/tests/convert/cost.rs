@@ -114,6 +114,16 @@ fn the_same_archives_give_the_bytes_of_the_fixtures() {
 }
 
 #[test]
+fn the_same_archives_give_the_same_files() {
+    let files = || {
+        let mut chain = Chain::new();
+        fixture_archives().iter().for_each(|archive| _ = chain.add(archive));
+        Vec::from_iter(chain.layers.iter().map(|layer| std::fs::read(layer).unwrap()))
+    };
+    assert!(files() == files());
+}
+
+#[test]
 fn the_fixtures_take_a_further_layer() {
     let mut chain = Chain::new();
     fixture_archives().iter().for_each(|archive| _ = chain.add(archive));

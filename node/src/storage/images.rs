@@ -144,7 +144,9 @@ impl Storage {
             let mut incoming = storage.incoming();
             let config = root.image.config.clone();
             let mut context = Context::default();
-            (context.image, context.user) = (Some(root.image.name.clone()), config.user);
+            context.image = Some(root.image.name.clone());
+            // An image that names no user runs as root, even if it has the account that the agent prefers.
+            context.user = config.user.or_else(|| Some("root".into()));
             (context.workdir, context.labels) = (config.workdir, config.labels);
             (context.ports, context.volumes) = (config.ports, config.volumes);
 

@@ -1,12 +1,13 @@
 //! The disk beneath the filesystem: the parents' blocks, and the layer that takes the changes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_overlaybd::{Disk, Stack};
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::{BLOCK, BLOCK_LEN, Block, ZEROS};
@@ -33,6 +34,8 @@ pub(super) struct Blocks {
     /// File data that belongs at block `batch_start`. It is never read back.
     batch: Vec<u8>,
     batch_start: u64,
+    /// What names the layer: its metadata, and the places and checksums of its files' data.
+    written: Sha256,
 }
 
 impl Blocks {
@@ -49,6 +52,7 @@ impl Blocks {
             cache: BTreeMap::new(),
             batch: Vec::new(),
             batch_start: 0,
+            written: Sha256::new(),
         })
     }
 
@@ -83,7 +87,10 @@ impl Blocks {
         self.store_cache()?;
         let sealed = self.scratch.path().join("layer");
         self.disk.seal(&sealed)?;
-        let published = restate_size(&sealed, size).and_then(|()| fs::rename(&sealed, &self.output));
+        let identity = *self.written.finalize().first_chunk().expect("SHA-256 is longer");
+        aenv_overlaybd::restate(&sealed, size, identity)?;
+        let published = fs::set_permissions(&sealed, Permissions::from_mode(0o644))
+            .and_then(|()| fs::rename(&sealed, &self.output));
         published.map_err(|cause| ConvertError::Output { path: self.output.clone(), cause })
     }
 
@@ -106,6 +113,8 @@ impl Blocks {
         let mut stored = ZEROS;
         for (number, cached) in std::mem::take(&mut self.cache).into_iter().filter(|(_, it)| it.changed) {
             self.disk.read_at(&mut stored, number * BLOCK)?;
+            self.written.update(number.to_le_bytes());
+            self.written.update(&cached.bytes[..]);
             match *cached.bytes {
                 bytes if bytes == stored => {}
                 bytes if bytes == ZEROS => self.disk.discard(number * BLOCK, BLOCK)?,
@@ -117,20 +126,10 @@ impl Blocks {
 
     fn store_batch(&mut self) -> Result<()> {
         self.disk.write_at(&self.batch, self.batch_start * BLOCK)?;
+        self.written.update(self.batch_start.to_le_bytes());
+        self.written.update(crc32c::crc32c(&self.batch).to_le_bytes());
         self.disk.write_back();
         self.batch.clear();
         Ok(())
     }
-}
-
-/// A [`Disk`] takes its size before the first write, and the filesystem's is known after the last.
-/// Correcting it in the layer's header and trailer saves copying the data.
-fn restate_size(layer: &Path, size: u64) -> std::io::Result<()> {
-    const LABEL_LEN: u64 = 4096;
-    const VIRTUAL_SIZE: u64 = 48;
-    let file = File::options().write(true).open(layer)?;
-    for label in [0, file.metadata()?.len() - LABEL_LEN] {
-        file.write_all_at(&size.to_le_bytes(), label + VIRTUAL_SIZE)?;
-    }
-    file.set_permissions(Permissions::from_mode(0o644))
 }
