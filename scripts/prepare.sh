@@ -7,11 +7,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
-export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/registry/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(build-essential libclang-dev)
 RUN_PACKAGES=(debian-archive-keyring e2fsprogs iproute2 mmdebstrap python3-venv qemu-system-x86 xz-utils)
 LAB_PACKAGES=(kmod procps)
+TEST_PACKAGES=(busybox-static nftables openssl skopeo umoci)
 
 announce() {
     printf '\n==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
@@ -74,6 +75,27 @@ install_javascript() {
     quietly npm ci --ignore-scripts
 }
 
+# Unpacked, not installed: Debian's package would start a registry on this host's port 5000.
+install_registry() {
+    command -v docker-registry >/dev/null && return 0
+    announce "Unpacking docker-registry in $target/registry"
+    mkdir -p "$target/registry"
+    (
+        cd "$target/registry"
+        apt-get download -qq docker-registry 2>/dev/null || { apt-get update -qq && quietly apt-get download docker-registry; }
+        dpkg-deb --extract docker-registry_*.deb .
+    )
+}
+
+# The S3 server of the tests. Debian has none, so it comes from conda-forge where that is at hand.
+install_seaweedfs() {
+    if command -v "${AENV_WEED:-weed}" >/dev/null || ! command -v micromamba >/dev/null; then
+        return 0
+    fi
+    announce "Installing SeaweedFS"
+    quietly micromamba create --yes --prefix "$target/seaweedfs" --channel conda-forge seaweedfs
+}
+
 # Runs a command while the script goes on, until `finish_background`.
 in_background() {
     "$@" &
@@ -116,7 +138,9 @@ install_for_examples() {
 }
 
 install_for_tests() {
-    install_packages "${RUN_PACKAGES[@]}" "${LAB_PACKAGES[@]}"
+    install_packages "${RUN_PACKAGES[@]}" "${LAB_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
+    install_registry
+    install_seaweedfs
     install_python tests/requirements.txt
     install_javascript
 }
