@@ -22,7 +22,8 @@ def start_cold(node: Api, image: str, **options: object) -> Sandbox:
     reply = node.request("POST", "/sandboxes-cold", body)
     assert reply.status == 201, reply
     node.use()
-    return Sandbox.connect(reply.json()["sandboxID"], timeout=LIFETIME)
+    sandbox: Sandbox = Sandbox.connect(reply.json()["sandboxID"], timeout=LIFETIME)
+    return sandbox
 
 
 def pull(node: Api, image: str) -> dict[str, Any]:
