@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,16 +38,17 @@ class Guest:
     def run(self, command):
         return self.sandbox.commands.run(command, user="root", cwd="/tmp", timeout=300).stdout
 
-    def send(self, *calls):
-        self.run("cat >in <<'END'\n" + "\n".join(calls) + "\nEND")
+    def send(self, *calls, results=0):
+        """Makes `calls`, and waits for so many of the results that have not been read yet."""
+        write = "".join(f"echo {shlex.quote(call)} >in; " for call in calls)
+        read = f'for ((n = {results}; n; n--)); do read -r; echo "$REPLY"; done <out'
+        return self.run(write + read).splitlines()
 
     def receive(self, count):
-        lines = self.run(f'for _ in {{1..{count}}}; do read -r; echo "$REPLY"; done <out')
-        return lines.splitlines()
+        return self.send(results=count)
 
     def expect(self, results):
-        self.send(*results)
-        assert dict(zip(results, self.receive(len(results)), strict=True)) == results
+        assert dict(zip(results, self.send(*results, results=len(results)), strict=True)) == results
 
 
 def run(*command):

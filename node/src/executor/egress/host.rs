@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     EgressError,
     dns::Resolvers,
-    link::{self, PREFIX, Pool},
+    link::{PREFIX, Pool},
     netlink::Socket,
     nftables,
     policy::{Lookups, Policy},
