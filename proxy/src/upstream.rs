@@ -69,6 +69,8 @@ impl Upstream {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            // As E2B's proxy writes them. Some servers in guests read `Host` and not `host`.
+            .http1_title_case_headers(true)
             .build(connector);
         Self { client, gone }
     }
@@ -186,7 +188,7 @@ mod tests {
     async fn stream_is_aborted_and_not_ended_when_the_vm_is_gone() {
         let request = "GET /a//b?c=%2F HTTP/1.1\r\nhost: h\r\ne2b-sandbox-id: x\r\n\r\n";
         let (mut client, mut guest, gone) = through_proxy(request).await;
-        assert_eq!(read_until(&mut guest, "\r\n\r\n").await, "GET /a//b?c=%2F HTTP/1.1\r\nhost: h\r\n\r\n");
+        assert_eq!(read_until(&mut guest, "\r\n\r\n").await, "GET /a//b?c=%2F HTTP/1.1\r\nHost: h\r\n\r\n");
         guest
             .write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nfirst\r\n")
             .await
@@ -203,7 +205,7 @@ mod tests {
         let headers = "connection: Upgrade\r\nupgrade: websocket\r\n\r\n";
         let (mut client, mut guest, _gone) =
             through_proxy(&format!("GET / HTTP/1.1\r\nhost: h\r\n{headers}")).await;
-        assert!(read_until(&mut guest, "\r\n\r\n").await.contains("upgrade: websocket"));
+        assert!(read_until(&mut guest, "\r\n\r\n").await.contains("Upgrade: websocket"));
         guest.write_all(format!("HTTP/1.1 101 Switching Protocols\r\n{headers}").as_bytes()).await.unwrap();
         assert!(read_until(&mut client, "\r\n\r\n").await.starts_with("HTTP/1.1 101"));
         client.write_all(b"ping").await.unwrap();
