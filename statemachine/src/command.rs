@@ -19,6 +19,7 @@ pub enum Source {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for their types")]
+#[allow(clippy::large_enum_variant, reason = "boxing `Create`'s fields would break its callers")]
 pub enum Command {
     /// Start a new sandbox, which lives for `ttl` once it runs.
     Create {

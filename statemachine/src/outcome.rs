@@ -98,4 +98,6 @@ pub enum FailureKind {
     Incompatible,
     /// Anything else.
     Internal,
+    /// The guest cannot be set up as its client asked.
+    Invalid,
 }

@@ -152,7 +152,7 @@ fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
         Event::Paused { sandbox, op } => pause::paused(state, at, sandbox, op),
         Event::ResumeRequested { sandbox, op, ttl } => resume::requested(state, sandbox, op, ttl),
         Event::Resumed { sandbox, op, deadline } => resume::resumed(state, sandbox, op, deadline),
-        Event::ResumeFailed { sandbox, op, ref failure } => resume::failed(state, sandbox, op, failure),
+        Event::ResumeFailed { sandbox, op, ref failure } => resume::failed(state, at, sandbox, op, failure),
         Event::SnapshotRequested { sandbox, op, ref name, .. } => {
             state.enter(sandbox, Phase::Snapshotting { op, name: name.clone() })
         }

@@ -1,6 +1,7 @@
 """Snapshots are committed to a repository that nodes share, and what nothing needs is freed."""
 
 import json
+import shutil
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -181,3 +182,20 @@ def test_kill_in_a_commit_a_collection_or_a_compaction_loses_and_leaves_nothing(
     node.delete_everything()
     node.assert_no_leaks()
     node.cli("journal", "verify")
+
+
+@pytest.mark.full
+def test_share_that_is_not_mounted_is_not_taken_for_a_new_repository(new_node, tmp_path):
+    store = tmp_path / "store"
+    node = new_node(config=f'[backend.posix_fs]\nsnapshot_store = "{store}"\n')
+    snapshot = Sandbox.create().create_snapshot().snapshot_id
+    assert node.stop() == 0
+    store.rename(tmp_path / "away")
+    node.start()
+    wait_until(lambda: "it is not mounted" in node.log(), "the node complains")
+    assert output(Sandbox.create(snapshot), "echo local") == "local"
+    delete(node, snapshot)
+    assert not [path for path in store.rglob("*") if path.is_file()]
+    shutil.rmtree(store, ignore_errors=True)
+    (tmp_path / "away").rename(store)
+    wait_until(lambda: not list(store.glob("snapshots/*/*")), "the deletion has reached it")

@@ -23,6 +23,8 @@ pub enum RepositoryError {
     Newer { object: String, version: u32 },
     #[error("snapshot {id} has been deleted, or a newer one has taken its name")]
     Withdrawn { id: String },
+    #[error("the snapshot repository is not the one with the ID {id}: it is not mounted, or was emptied")]
+    Replaced { id: String },
     #[error("cannot read the layer {}: {cause}", path.display())]
     Layer { path: PathBuf, cause: io::Error },
     #[error("cannot list the layers and snapshots that this node holds: {0}")]
@@ -37,7 +39,11 @@ impl RepositoryError {
     /// Whether the same call would fail again, however long the caller waited.
     pub fn is_permanent(&self) -> bool {
         match self {
-            Self::Request { .. } | Self::Holdings(_) | Self::Slow | Self::Stopping => false,
+            Self::Request { .. }
+            | Self::Holdings(_)
+            | Self::Slow
+            | Self::Stopping
+            | Self::Replaced { .. } => false,
             Self::Layer { cause, .. } => matches!(
                 cause.kind(),
                 io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::IsADirectory

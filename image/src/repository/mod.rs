@@ -36,7 +36,7 @@ use std::{
     collections::BTreeSet,
     fmt, io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -49,6 +49,7 @@ pub use record::Record;
 use serde::{Deserialize, Serialize};
 pub use survey::Usage;
 use tokio::sync::{Mutex, OnceCell};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{condemned::Leases, error::Result, memo::Memo, pins::Pins, source::Sources, store::Store};
 use crate::{Digest, RepositorySettings, digest::ChunkHashes};
@@ -68,6 +69,10 @@ struct Inner {
     node: String,
     /// The repository's, once this run has recovered.
     id: OnceCell<String>,
+    /// The ID that it must have, if this node has used it before.
+    expected: OnceLock<String>,
+    calls: TaskTracker,
+    closed: CancellationToken,
     pins: Pins,
     leases: Leases,
     sources: Sources,
@@ -92,6 +97,9 @@ impl Repository {
             store: Store::new(settings, node, REQUEST_TIMEOUT)?,
             node: node.into(),
             id: OnceCell::new(),
+            expected: OnceLock::new(),
+            calls: TaskTracker::new(),
+            closed: CancellationToken::new(),
             pins: Pins::new(node),
             leases: Leases::default(),
             sources: Sources::default(),
@@ -99,6 +107,18 @@ impl Repository {
             chunk_hashes: Memo::new(32 << 20),
             manifests: Mutex::default(),
         })))
+    }
+
+    /// Refuses any repository but the one with this ID, and creates none. Call it before the others.
+    pub fn expect(&self, id: &str) {
+        self.0.expected.get_or_init(|| id.into());
+    }
+
+    /// Cuts every call short, as a kill would, and refuses later ones, so that a successor can start.
+    pub async fn close(&self) {
+        self.0.closed.cancel();
+        self.0.calls.close();
+        self.0.calls.wait().await;
     }
 
     /// Creates or checks the repository, removes what this node's killed uploads and collections
@@ -109,7 +129,7 @@ impl Repository {
             None => {
                 let inner = self.0.clone();
                 let once = async move { inner.id.get_or_try_init(|| inner.recover()).await.cloned() };
-                error::joined(tokio::spawn(once)).await?
+                self.spawn(once).await
             }
         }
     }
@@ -139,9 +159,18 @@ impl Repository {
         }
     }
 
-    /// The pointers that may take the place of this node's copies of a snapshot's layers.
+    /// The pointers that may take the place of this node's copies of a snapshot's layers. Those may
+    /// be the last good ones, so each stored layer is looked for.
     pub async fn pointers(&self, id: &str) -> Result<Option<Found>> {
-        self.find(Key::Id(id)).await
+        let Some(found) = self.find(Key::Id(id)).await? else { return Ok(None) };
+        self.0.read_marker().await?;
+        for pointer in found.record.chains.values().flatten().filter(|it| it.is_in_repository()) {
+            let object = layout::layer(pointer.digest);
+            if self.0.store.size(&object).await? != Some(pointer.size) {
+                return Err(RepositoryError::damaged(&object, "it is missing or has the wrong size"));
+            }
+        }
+        Ok(Some(found))
     }
 
     /// Whether the snapshot has a tombstone. It takes one request.
@@ -195,7 +224,15 @@ impl Repository {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         self.recover().await?;
-        error::joined(tokio::spawn(call(self.0.clone()))).await?
+        self.spawn(call(self.0.clone())).await
+    }
+
+    async fn spawn<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let call = self.0.closed.clone().run_until_cancelled_owned(call);
+        error::joined(self.0.calls.spawn(call)).await?.ok_or(RepositoryError::Stopping)?
     }
 }
 
@@ -208,7 +245,7 @@ impl fmt::Debug for Repository {
 impl Inner {
     async fn recover(&self) -> Result<String> {
         self.store.prepare().await?;
-        if !self.store.exists(layout::MARKER).await? {
+        if self.expected.get().is_none() && !self.store.exists(layout::MARKER).await? {
             let marker = Marker { id: layout::random_id() };
             self.store.create(layout::MARKER, document::encode(&marker).into()).await?;
         }
@@ -221,6 +258,10 @@ impl Inner {
 
     async fn read_marker(&self) -> Result<String> {
         let marker: Option<Marker> = self.store.read(layout::MARKER).await?;
-        marker.map(|it| it.id).ok_or_else(|| RepositoryError::Missing { object: layout::MARKER.into() })
+        match (marker.map(|it| it.id), self.id.get().or(self.expected.get())) {
+            (Some(id), known) if known.is_none_or(|known| *known == id) => Ok(id),
+            (_, Some(known)) => Err(RepositoryError::Replaced { id: known.clone() }),
+            (_, None) => Err(RepositoryError::Missing { object: layout::MARKER.into() }),
+        }
     }
 }

@@ -88,6 +88,7 @@ impl From<Failure> for ApiError {
     fn from(Failure { kind, message }: Failure) -> Self {
         match kind {
             FailureKind::DiskFull => Self::new(StatusCode::INSUFFICIENT_STORAGE, message),
+            FailureKind::Invalid => Self::invalid(message),
             FailureKind::Incompatible => {
                 Self::new(StatusCode::CONFLICT, message).coded("sandbox_no_compatible_node")
             }

@@ -29,7 +29,7 @@ pub(super) async fn create(
     };
     match caller.submit(command).await? {
         Outcome::Snapshot(id, name) => {
-            caller.api.closing.run_until_cancelled(caller.api.storage.await_commit(id)).await;
+            caller.api.storage.await_commit(id).await;
             Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref()))))
         }
         other => Err(render::unexpected(&other)),
@@ -102,10 +102,12 @@ pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result
 pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
     let reference: Reference = text.parse().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
-    locate(&caller.api, &text).await?;
+    let located = locate(&caller.api, &text).await?;
     let snapshots: Vec<_> = {
         let state = caller.api.engine.state();
-        state.snapshots().filter(|it| reference.covers(it.id, it.name.as_ref())).map(|it| it.id).collect()
+        let located = resolve(&state, &located).ok().filter(|it| it.name.is_none()).map(|it| it.id);
+        let is_meant = |it: &&Snapshot| reference.covers(it.id, it.name.as_ref()) || Some(it.id) == located;
+        state.snapshots().filter(is_meant).map(|it| it.id).collect()
     };
     if snapshots.is_empty() {
         return Err(no_template(&text));

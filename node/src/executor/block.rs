@@ -64,20 +64,28 @@ pub(crate) struct Block {
     dir: PathBuf,
     /// Reads layers in this process, through the daemon's cache.
     pub(crate) lazy: Arc<Lazy>,
-    access: Access,
+    access: Option<Access>,
     spawn: SpawnDaemon,
     daemon: watch::Sender<Arc<Daemon>>,
 }
 
 impl Block {
+    /// Without `access`, a running daemon's settings are left as they are.
     pub(crate) async fn attach(
         dir: PathBuf,
         spawn: SpawnDaemon,
         frontends: Frontends,
-        access: Access,
+        access: Option<Access>,
     ) -> Result<Self, BlockError> {
-        let daemon = watch::Sender::new(Daemon::attach(&dir, spawn, &access).await?);
-        Ok(Self { frontends, dir, lazy: Arc::new(Lazy::reading(access.clone())), access, spawn, daemon })
+        let daemon = watch::Sender::new(Daemon::attach(&dir, spawn, access.as_ref()).await?);
+        Ok(Self {
+            frontends,
+            dir,
+            lazy: Arc::new(Lazy::reading(access.clone().unwrap_or_default())),
+            access,
+            spawn,
+            daemon,
+        })
     }
 
     /// A daemon outlives upgrades, and that of the first release reads local layers only.
@@ -107,7 +115,7 @@ impl Block {
             tracing::error!("the block daemon is gone, with the disks of all running sandboxes");
             daemon.lost.cancel();
             let successor = loop {
-                match Daemon::attach(&self.dir, self.spawn, &self.access).await {
+                match Daemon::attach(&self.dir, self.spawn, self.access.as_ref()).await {
                     Ok(successor) => break successor,
                     Err(error) => tracing::error!(%error, "cannot replace the block daemon"),
                 }
@@ -135,10 +143,17 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    async fn attach(dir: &Path, spawn: SpawnDaemon, access: &Access) -> Result<Arc<Self>, ClientError> {
+    async fn attach(
+        dir: &Path,
+        spawn: SpawnDaemon,
+        access: Option<&Access>,
+    ) -> Result<Arc<Self>, ClientError> {
         let client = Client::attach(dir, spawn(dir)).await?;
         Ok(Arc::new(Self {
-            reads_remote_layers: client.configure(access).await?,
+            reads_remote_layers: match access {
+                Some(access) => client.configure(access).await?,
+                None => false,
+            },
             client,
             lost: CancellationToken::new(),
             users: Mutex::default(),

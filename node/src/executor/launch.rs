@@ -9,6 +9,7 @@ use aenv_protocol::agent::{Init, VERSION};
 use aenv_statemachine::{Command, Failure, FailureKind, Launch, LayerId, VmId, VmmStamp};
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use futures_util::future::join_all;
+use http::StatusCode;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -75,8 +76,12 @@ impl Executor {
             Err(error) => error,
         };
         let Failure { mut kind, message } = failure(&error);
-        if matches!(error, LaunchError::Incompatible(_)) {
-            kind = FailureKind::Incompatible;
+        match error {
+            LaunchError::Incompatible(_) => kind = FailureKind::Incompatible,
+            LaunchError::Agent(AgentError::Refused { status: StatusCode::BAD_REQUEST, .. }) => {
+                kind = FailureKind::Invalid
+            }
+            _ => {}
         }
         let message = format!("cannot start the sandbox: {message}{}", ending::last_words(&self.home.vm(id)));
         tracing::warn!(%sandbox, "{message}");

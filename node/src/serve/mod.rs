@@ -126,6 +126,7 @@ impl Node {
         };
         drop(listener);
         chores.shutdown().await;
+        api.storage.stop().await;
         let stopping = async {
             match successor {
                 Some(successor) => stop::hand_over(&api, &server, successor).await,

@@ -58,17 +58,18 @@ impl Node {
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
         let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
-        let prepare = async || -> Result<Block, Cause> {
+        let prepare = async |access| -> Result<Block, Cause> {
             // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
             if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
                 write_durably(&boot.initramfs, &initramfs, 0o600).map_err(unwritable(&boot.initramfs))?;
             }
-            Ok(Block::attach(home.block(), self.block_daemon, frontends, settings.access(&home)).await?)
+            Ok(Block::attach(home.block(), self.block_daemon, frontends, access).await?)
         };
         let mut inherited = None;
         if self.takeover {
             // A rehearsal: if it fails, the running node has not been told to go.
-            prepare().await?;
+            prepare(None).await?;
+            Storage::check_settings(&home, settings)?;
             inherited = self.take_over(&home, address).await?;
         }
         let engine = self.recover(&home).await?;
@@ -82,7 +83,7 @@ impl Node {
         let backends = format!("vmm={kind:?} accelerator={accelerator} disks={disks:?} memory={memory:?}");
         tracing::info!("backends: {}", backends.to_lowercase());
 
-        let block = prepare().await?;
+        let block = prepare(Some(settings.access(&home))).await?;
         let (driver, engine) = engine.into_driver();
         let executor = Executor::new(
             home.clone(),

@@ -23,7 +23,6 @@ const RECHECK_AWAY: Duration = Duration::from_secs(10);
 const FIND_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How a client named a snapshot.
-
 pub(crate) enum Wanted {
     Id(SnapshotId),
     Name(SnapshotName),
@@ -125,6 +124,12 @@ impl Storage {
         })
         .await?;
         let id = snapshot.id;
+        // The one that has its name here has most likely been displaced by it.
+        let holder =
+            snapshot.name.as_ref().and_then(|name| Some(self.engine.state().snapshot_named(name)?.id));
+        if let Some(holder) = holder {
+            self.check(holder).await?;
+        }
         match incoming.submit(Actor::Node, Command::Adopt { snapshot: Box::new(snapshot), repository }).await
         {
             // The second is a request that named it in the other way, and came first.

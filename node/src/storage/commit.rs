@@ -3,8 +3,9 @@
 //! One task does these in turn, so a withdrawal never overtakes its snapshot's commit.
 
 use std::{
-    collections::BTreeSet,
+    collections::HashMap,
     fs, io,
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,7 +15,7 @@ use aenv_image::{
     repository::{Holdings, RepositoryError},
 };
 use aenv_statemachine::{Actor, Command, Publication, SnapshotId};
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, future::select, stream};
 
 use super::{Storage, StorageError, pace::Pace};
 use crate::{
@@ -29,6 +30,8 @@ const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// How many snapshots are committed before deletions get their turn.
 const BATCH: usize = 32;
 const WITHDRAWALS_AT_ONCE: usize = 8;
+const RETRY_TRANSIENT: Duration = Duration::from_secs(2);
+const RETRY_PERMANENT: Duration = Duration::from_secs(600);
 /// The SDKs give up on a request after a minute.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(40);
 /// Deleting from a repository starts with small writes, for which this is given up on a full disk.
@@ -42,8 +45,8 @@ struct Backlog {
     /// Something may have become garbage.
     collect: bool,
     swept: Option<Instant>,
-    /// Snapshots whose commit failed. They go last, so that they hold up no other.
-    failing: BTreeSet<SnapshotId>,
+    /// When each snapshot whose commit failed is tried again, so that it holds up no other.
+    retry_at: HashMap<SnapshotId, Instant>,
 }
 
 impl Storage {
@@ -55,7 +58,7 @@ impl Storage {
                 let is_there = matches!(state.publication(id), Some(Publication::Committed(_)));
                 (is_there || state.snapshot(id).is_none()).then_some(())
             });
-            let _ = tokio::time::timeout(COMMIT_PATIENCE, committed).await;
+            let _ = tokio::time::timeout(COMMIT_PATIENCE, self.stopping.run_until_cancelled(committed)).await;
         }
     }
 
@@ -66,7 +69,7 @@ impl Storage {
             let gone = self
                 .engine
                 .until(|state| ids.iter().all(|id| state.publication(*id).is_none()).then_some(()));
-            let _ = tokio::time::timeout(SETTLE * 25, gone).await;
+            let _ = tokio::time::timeout(SETTLE * 25, self.stopping.run_until_cancelled(gone)).await;
         }
     }
 
@@ -75,11 +78,15 @@ impl Storage {
         let mut backlog = Backlog::default();
         loop {
             match self.catch_up(&mut backlog).await {
-                Ok(true) => pace.next(self.hurry.notified()).await,
+                Ok(true) => {
+                    let retry = backlog.retry_at.values().min().copied();
+                    let retry =
+                        tokio::time::sleep_until(retry.unwrap_or(Instant::now() + SWEEP_EVERY).into());
+                    pace.next(select(pin!(self.hurry.notified()), pin!(retry)).map(drop)).await;
+                }
                 Ok(false) => {}
                 Err(error) => {
                     tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
-                    let _ = fs::remove_file(self.home.reserve());
                     tokio::select! {
                         () = pace.back_off() => {}
                         () = self.hurry.notified() => {}
@@ -96,31 +103,44 @@ impl Storage {
             self.follow_deletions().await?;
             (backlog.swept, backlog.hold, backlog.collect) = (Some(Instant::now()), true, true);
         }
-        let withdrawn = self.withdraw_all(backlog).await;
-
-        let mut owed: Vec<_> = {
+        let (mut owed, deleted): (Vec<_>, Vec<_>) = {
             let state = self.engine.state();
-            state
-                .owed_commits(repository)
-                .map(|it| (backlog.failing.contains(&it.id), it.created_at, it.id))
-                .collect()
+            let owed = state.owed_commits(repository).map(|it| (it.name.is_none(), it.created_at, it.id));
+            (owed.collect(), state.owed_withdrawals().collect())
         };
+        backlog.retry_at.retain(|id, at| *at > Instant::now() && owed.iter().any(|owed| owed.2 == *id));
+        owed.retain(|(_, _, id)| !backlog.retry_at.contains_key(id));
         owed.sort_unstable();
-        backlog.failing.retain(|id| owed.iter().any(|owed| owed.2 == *id));
-        let mut committed = Ok(());
-        for &(_, _, id) in owed.iter().take(BATCH) {
+        // Named snapshots go before deletions, so that a name that moves is never without a holder.
+        for &(_, _, snapshot) in owed.iter().take(BATCH) {
             backlog.hold = true;
-            committed = self.commit(id, repository).await;
-            if committed.is_err() {
-                backlog.failing.insert(id);
-                break;
+            let Err(error) = self.commit(snapshot, repository).await else { continue };
+            let is_permanent = matches!(&error, StorageError::Repository(cause) if cause.is_permanent());
+            let wait = if is_permanent { RETRY_PERMANENT } else { RETRY_TRANSIENT };
+            backlog.retry_at.insert(snapshot, Instant::now() + wait);
+            if !is_permanent {
+                // The next one would most likely fail too.
+                self.free(&deleted, backlog).await?;
+                return Err(error);
+            }
+            tracing::error!(%snapshot, %error, "cannot commit a snapshot, which stays usable on this node");
+        }
+        self.free(&deleted, backlog).await.map(|()| owed.len() <= BATCH)
+    }
+
+    async fn free(
+        self: &Arc<Self>,
+        deleted: &[SnapshotId],
+        backlog: &mut Backlog,
+    ) -> Result<(), StorageError> {
+        let reserve = self.home.reserve();
+        loop {
+            match self.withdraw_all(deleted, backlog).await.and(self.release(backlog).await) {
+                Err(_) if (backlog.collect || !deleted.is_empty()) && fs::remove_file(&reserve).is_ok() => {}
+                Ok(()) if !reserve.exists() => return fs::write(&reserve, vec![1; RESERVE]).or(Ok(())),
+                result => return result,
             }
         }
-        withdrawn.and(self.release(backlog).await).and(committed)?;
-        if !self.home.reserve().exists() {
-            let _ = fs::write(self.home.reserve(), vec![1; RESERVE]);
-        }
-        Ok(owed.len() <= BATCH)
     }
 
     async fn recover(self: &Arc<Self>) -> Result<&str, StorageError> {
@@ -130,6 +150,7 @@ impl Storage {
         let storage = self.clone();
         blocking(move || storage.find_pointers()).await.map_err(StorageError::at("look through layers/"))?;
         let id = self.repository.recover().await?;
+        self.acquaintance.iter().try_for_each(|acquaintance| acquaintance.remember(&id))?;
         Ok(self.repository_id.get_or_init(|| id))
     }
 
@@ -170,8 +191,7 @@ impl Storage {
         }
     }
 
-    async fn withdraw_all(&self, backlog: &mut Backlog) -> Result<(), StorageError> {
-        let owed: Vec<_> = self.engine.state().owed_withdrawals().collect();
+    async fn withdraw_all(&self, owed: &[SnapshotId], backlog: &mut Backlog) -> Result<(), StorageError> {
         (backlog.hold, backlog.collect) =
             (backlog.hold || !owed.is_empty(), backlog.collect || !owed.is_empty());
         let withdraw = |snapshot: SnapshotId| async move {
@@ -182,7 +202,7 @@ impl Storage {
             Ok(())
         };
         let results: Vec<_> =
-            stream::iter(owed).map(withdraw).buffer_unordered(WITHDRAWALS_AT_ONCE).collect().await;
+            stream::iter(owed.to_vec()).map(withdraw).buffer_unordered(WITHDRAWALS_AT_ONCE).collect().await;
         results.into_iter().collect()
     }
 
@@ -228,11 +248,9 @@ impl Storage {
     }
 
     fn holdings(&self) -> Holdings {
-        let mut holdings = Holdings::default();
-        holdings.layers = self.pointers.lock().values().copied().collect();
+        let layers = self.pointers.lock().values().copied().collect();
         let state = self.engine.state();
         let published = state.snapshots().filter(|snapshot| state.publication(snapshot.id).is_some());
-        holdings.snapshots = published.map(|snapshot| snapshot.id.to_string()).collect();
-        holdings
+        Holdings { layers, snapshots: published.map(|snapshot| snapshot.id.to_string()).collect() }
     }
 }

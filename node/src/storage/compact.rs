@@ -3,16 +3,12 @@
 //! A layer joins a merge only if it is no larger than all that lies above it, so each byte is
 //! rewritten a logarithmic number of times, and large shared layers are left alone.
 
-use std::{
-    collections::{HashMap, HashSet},
-    io,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
-use aenv_statemachine::{Actor, Command, LayerId, Part, SandboxId, Stretch};
+use aenv_statemachine::{Actor, Command, LayerId, Part, Phase, SandboxId, Stretch};
+use tokio::time::timeout;
 
-use super::{Storage, StorageError, measure, pace::Pace};
+use super::{Incoming, Storage, StorageError, measure, pace::Pace};
 use crate::{
     engine::EngineError,
     executor::{blocking, failpoint},
@@ -20,8 +16,10 @@ use crate::{
 
 /// A stretch of this many layers is compacted.
 const LONG: usize = 24;
-/// A merge takes at least this many.
-const LEAST_RUN: usize = 12;
+/// A merge begins with this many, and then takes more or fewer by their sizes.
+const USUAL_RUN: usize = 12;
+/// How long a busy sandbox may hold up the compaction of others.
+const PATIENCE: Duration = Duration::from_secs(20);
 const SETTLE: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -36,27 +34,28 @@ impl Storage {
             let long: Vec<_> = {
                 let state = self.engine.state();
                 merged.retain(|_, layer| state.needs(*layer));
-                let stretches = state
-                    .sandboxes()
-                    .flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
+                let lasting = state.sandboxes().filter(|it| !matches!(it.phase, Phase::Killing { .. }));
+                let stretches =
+                    lasting.flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
                 stretches.filter(|(_, stretch)| stretch.layers.len() >= LONG).collect()
             };
-            let mut failed = HashSet::new();
+            let (mut progressed, mut failed) = (false, false);
             for (sandbox, stretch) in &long {
                 match self.compact(*sandbox, stretch, &mut merged).await {
+                    Ok(()) => progressed = true,
                     // The sandbox has ended or been rewound meanwhile.
-                    Ok(()) | Err(StorageError::Engine(EngineError::Refused(_))) => {}
+                    Err(StorageError::Engine(EngineError::Refused(_))) => {}
                     Err(_) if self.engine.state().sandbox(*sandbox).is_none() => {}
-                    Err(error) if failed.insert(*sandbox) => {
-                        tracing::warn!(%sandbox, %error, "cannot compact")
+                    Err(error) => {
+                        failed = true;
+                        tracing::warn!(%sandbox, %error, "cannot compact a chain");
                     }
-                    Err(_) => {}
                 }
             }
-            if !failed.is_empty() {
-                pace.back_off().await;
-            } else if long.is_empty() {
-                pace.next(std::future::pending()).await;
+            match (progressed, failed) {
+                (true, _) => {}
+                (false, true) => pace.back_off().await,
+                (false, false) => pace.next(std::future::pending()).await,
             }
         }
     }
@@ -70,33 +69,43 @@ impl Storage {
         let (storage, paths, part) = (self.clone(), self.home.chain(&stretch.layers), stretch.part);
         let failed = StorageError::at("merge layers");
         let sizes = blocking(move || paths.iter().map(|path| measure(path)).collect::<io::Result<Vec<_>>>());
-        let run = stretch.layers[first_of_run(&sizes.await.map_err(&failed)?)..].to_vec();
+        let sizes = sizes.await.map_err(&failed)?;
+        let first = first_of_run(&sizes);
+        let run = stretch.layers[first..].to_vec();
 
-        if let Some(merged) = done.remove(&run) {
-            self.engine
-                .submit(Actor::Node, Command::Compact { sandbox, run: run.clone(), merged, shared: true })
-                .await?;
-            done.insert(run, merged);
-        } else {
-            let paths = self.home.chain(&run);
-            let merge = move || {
-                let stack = storage.executor.block.lazy.stack(&paths).map_err(io::Error::other)?;
-                let mut incoming = storage.incoming();
-                let merged = incoming
-                    .add(part, |to| aenv_overlaybd::merge(stack.layers(), to).map_err(io::Error::other))?;
-                incoming.place().map(|()| (merged, incoming))
-            };
-            let (merged, incoming) = blocking(merge).await.map_err(&failed)?;
-            incoming
-                .submit(Actor::Node, Command::Compact { sandbox, run: run.clone(), merged, shared: false })
-                .await?;
-            done.insert(run, merged);
-        }
+        let command = |merged, shared| Command::Compact { sandbox, run: run.clone(), merged, shared };
+        let (merged, reply) = match done.remove(&run) {
+            Some(merged) => {
+                (merged, timeout(PATIENCE, self.engine.submit(Actor::Node, command(merged, true))).await)
+            }
+            None => {
+                let (paths, bytes) =
+                    (self.home.chain(&run), sizes[first..].iter().map(|(bytes, _)| bytes).sum());
+                let (merged, incoming) =
+                    blocking(move || storage.merge(&paths, bytes, part)).await.map_err(&failed)?;
+                (merged, timeout(PATIENCE, incoming.submit(Actor::Node, command(merged, false))).await)
+            }
+        };
+        // It may yet take effect. The VM then keeps the old layers until the next compaction.
+        reply.map_err(|_| StorageError::Guest("its sandbox stays busy".into()))??;
+        done.insert(run, merged);
         failpoint::reached("compact-journalled");
         if let Part::Disk(disk) = part {
             self.rebase(sandbox, disk).await;
         }
         Ok(())
+    }
+
+    fn merge(&self, paths: &[PathBuf], bytes: u64, part: Part) -> io::Result<(LayerId, Incoming)> {
+        let disk = rustix::fs::statvfs(self.home.incoming())?;
+        if disk.f_bavail.saturating_mul(disk.f_frsize) < bytes.saturating_mul(2) {
+            return Err(io::Error::other("it would take most of the free space, which guests need"));
+        }
+        let stack = self.executor.block.lazy.stack(paths).map_err(io::Error::other)?;
+        let mut incoming = self.incoming();
+        let merged =
+            incoming.add(part, |to| aenv_overlaybd::merge(stack.layers(), to).map_err(io::Error::other))?;
+        incoming.place().map(|()| (merged, incoming))
     }
 
     /// If this does not succeed, the old layers stay until the next compaction, or the VM's end.
@@ -117,8 +126,13 @@ impl Storage {
 
 /// Where the run to merge begins, among layers with these sizes, of which some are remote.
 fn first_of_run(layers: &[(u64, bool)]) -> usize {
-    let mut first = layers.len().saturating_sub(LEAST_RUN);
+    let mut first = layers.len().saturating_sub(USUAL_RUN);
     let mut total: u64 = layers[first..].iter().map(|(bytes, _)| bytes).sum();
+    while let [(lowest, _), _, _, ..] = layers[first..]
+        && lowest > total - lowest
+    {
+        (first, total) = (first + 1, total - lowest);
+    }
     while let Some(&(bytes, false)) = layers[..first].last()
         && bytes <= total
     {
@@ -133,17 +147,18 @@ mod tests {
 
     #[test]
     fn a_thousand_steps_keep_the_chain_short_and_rewrite_each_byte_a_few_times() {
-        let (mut chain, mut rewritten) = (vec![(1 << 20, false)], 0);
-        for _ in 0..1000 {
-            chain.push((1, false));
-            if chain.len() >= LONG {
-                let merged = chain.drain(first_of_run(&chain)..).map(|(bytes, _)| bytes).sum();
-                chain.push((merged, false));
-                rewritten += merged;
+        for below in [vec![(1 << 20, false)], vec![(1 << 20, true); 12], vec![(1 << 20, true); 8]] {
+            let (mut chain, mut rewritten) = (below.clone(), 0);
+            for _ in 0..1000 {
+                chain.push((1, false));
+                while chain.len() >= LONG {
+                    let merged = chain.drain(first_of_run(&chain)..).map(|(bytes, _)| bytes).sum();
+                    chain.push((merged, false));
+                    rewritten += merged;
+                }
             }
-            assert!(chain.len() < LONG);
+            assert!(chain.starts_with(&below), "the large layers were left alone");
+            assert!(rewritten < 7 * 1000, "{rewritten}");
         }
-        assert_eq!(chain[0].0, 1 << 20, "the large layer was left alone");
-        assert!(rewritten < 5 * 1000, "{rewritten}");
     }
 }

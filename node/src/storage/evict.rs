@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::{Pointer, repository::Key};
+use aenv_image::Pointer;
 use aenv_statemachine::{Image, LayerId, Publication, SnapshotId};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 
@@ -52,15 +52,23 @@ impl Storage {
         let failed = StorageError::at("evict layers");
         let storage = self.clone();
         let (victims, staying) = blocking(move || storage.choose_victims()).await.map_err(&failed)?;
+        let trim = || {
+            let storage = self.clone();
+            blocking(move || storage.images.trim(storage.capacity.saturating_sub(staying)))
+        };
+        // This part needs no repository.
+        trim().await.map_err(&failed)?;
+        if victims.is_empty() {
+            return Ok(());
+        }
         let mut swapped = Ok(());
         for victim in victims {
-            swapped = swapped.and(self.swap_for_pointers(victim).await);
+            match self.swap_for_pointers(victim).await {
+                Err(StorageError::Repository(cause)) if !cause.is_permanent() => return Err(cause.into()),
+                result => swapped = swapped.and(result),
+            }
         }
-        let storage = self.clone();
-        blocking(move || storage.images.trim(storage.capacity.saturating_sub(staying)))
-            .await
-            .map_err(&failed)?;
-        swapped
+        trim().await.map_err(&failed).and(swapped)
     }
 
     /// Also returns the size of the committed layers that stay.
@@ -111,11 +119,14 @@ impl Storage {
     }
 
     async fn swap_for_pointers(self: &Arc<Self>, (id, image, going): Victim) -> Result<(), StorageError> {
-        let Some(found) = self.repository.find(Key::Id(&id.to_string())).await? else { return Ok(()) };
+        let Some(found) = self.repository.pointers(&id.to_string()).await? else { return Ok(()) };
         let storage = self.clone();
         // `found` pins the layers until the pointers to them have been noted.
         let swap = move || {
-            let found = found;
+            let (found, _swapping) = (found, storage.swapping.lock());
+            if storage.stopping.is_cancelled() {
+                return Ok(());
+            }
             for (name, layers) in chains(&image) {
                 let pointers = found.record.chains.get(&name).filter(|chain| chain.len() == layers.len());
                 let pairs = layers.iter().zip(pointers.into_iter().flatten());

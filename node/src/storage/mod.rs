@@ -16,6 +16,7 @@ mod adopt;
 mod commit;
 mod compact;
 mod evict;
+mod identity;
 mod images;
 mod incoming;
 mod pace;
@@ -37,17 +38,19 @@ use aenv_image::{
     repository::{Repository, RepositoryError},
 };
 use aenv_statemachine::LayerId;
+use identity::Acquaintance;
 pub(crate) use images::{Attached, Root, Size, Staged};
 pub(crate) use incoming::Incoming;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::Settings,
     engine::{EngineError, Handle},
-    executor::Executor,
-    home::{Home, write_durably},
-    secrets::{Secrets, SecretsError, random},
+    executor::{Executor, blocking},
+    home::Home,
+    secrets::{Secrets, SecretsError},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -99,6 +102,8 @@ pub(crate) struct Storage {
     repository: Repository,
     /// Whether other nodes may be using the repository.
     is_shared: bool,
+    /// Absent for the home's own repository, which has nothing that the home lacks.
+    acquaintance: Option<Acquaintance>,
     /// Known once the repository has answered.
     repository_id: OnceLock<String>,
     /// The files in `layers/` that point into the repository, and so pin its layers.
@@ -108,9 +113,17 @@ pub(crate) struct Storage {
     hurry: Notify,
     /// Has the eviction chore look, after a change that the journal does not see.
     pulled: Notify,
+    stopping: CancellationToken,
+    /// Held while layers are swapped for pointers.
+    swapping: Mutex<()>,
 }
 
 impl Storage {
+    /// Refuses settings that `open` would, and touches nothing.
+    pub(crate) fn check_settings(home: &Home, settings: &Settings) -> Result<(), StorageError> {
+        Ok(Repository::new(&settings.access(home).repository, "any").map(drop)?)
+    }
+
     /// The journal's lock must be held.
     pub(crate) fn open(
         home: &Home,
@@ -123,10 +136,18 @@ impl Storage {
             .recover()
             .map_err(StorageError::at("clear up incoming/"))?;
         let access = settings.access(home);
-        let node_id = node_id(&home.node_id()).map_err(StorageError::at("read or write node-id"))?;
+        let node_id = identity::node_id(home).map_err(StorageError::at("read or write node-id"))?;
+        let repository = Repository::new(&access.repository, &node_id)?;
+        let acquaintance = settings.shares_repository().then(|| Acquaintance::with(home, &access.repository));
+        if let Some(id) = acquaintance.as_ref().map(Acquaintance::recall).transpose()?.flatten() {
+            repository.expect(&id);
+        }
         Ok(Arc::new(Self {
             images: Images::open(&home.images(), access.registries)?,
-            repository: Repository::new(&access.repository, &node_id)?,
+            repository,
+            acquaintance,
+            stopping: CancellationToken::new(),
+            swapping: Mutex::default(),
             is_shared: settings.shares_repository(),
             capacity: settings.cache_capacity(),
             home: home.clone(),
@@ -150,6 +171,14 @@ impl Storage {
         self.end_old_pushes();
     }
 
+    /// Ends what the chores have left running, since a successor has the same name in the repository.
+    pub(crate) async fn stop(self: &Arc<Self>) {
+        self.stopping.cancel();
+        self.repository.close().await;
+        let storage = self.clone();
+        blocking(move || drop(storage.swapping.lock())).await;
+    }
+
     /// What this node is called in a repository, for as long as its home lasts.
     pub(crate) fn node_id(&self) -> &str {
         &self.node_id
@@ -166,16 +195,6 @@ impl Storage {
     /// Notes a pointer that has been put in `layers/`.
     fn note_pointer(&self, layer: LayerId, pointer: &Pointer) {
         self.pointers.lock().extend(pointer.is_in_repository().then(|| (layer, pointer.digest())));
-    }
-}
-
-fn node_id(path: &Path) -> io::Result<String> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let id = hex::encode(random::<16>());
-            write_durably(path, format!("{id}\n").as_bytes(), 0o644).map(|()| id)
-        }
-        text => Ok(text?.trim_start_matches('\u{feff}').trim().to_owned()),
     }
 }
 

@@ -17,6 +17,8 @@ const MANIFEST: &str = "manifest.json";
 const VM_STATE: &str = "vmstate";
 /// A file of its own, so that `snapshot.json` holds no secret.
 const ENVIRONMENT: &str = "environment";
+/// A repository's limit. A snapshot with a longer name is known to other nodes by its ID alone.
+const LONGEST_NAME: usize = 255;
 const MEMORY: &str = "memory";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -78,7 +80,8 @@ impl Storage {
         }
         let mut record = Record::default();
         (record.id, record.created_at_ms) = (snapshot.id.to_string(), snapshot.created_at.0);
-        record.name = snapshot.name.as_ref().map(ToString::to_string);
+        record.name =
+            snapshot.name.as_ref().map(ToString::to_string).filter(|name| name.len() <= LONGEST_NAME);
         record.chains = chains(image).map(|(name, layers)| (name, self.home.chain(layers))).collect();
         (record.description, record.files) = (serde_json::to_value(description).expect(IS_JSON), files);
         Ok(record)

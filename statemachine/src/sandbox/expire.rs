@@ -73,9 +73,9 @@ impl Sandbox {
 
     pub(crate) fn set_retention(&mut self, retention: Option<Seconds>, now: Timestamp) {
         self.spec.retention = retention;
-        // A checkpoint of version 1 does not say when it was paused.
+        // Counting from the pause could delete it the moment that its client asks to keep it.
         if self.phase == Phase::Paused {
-            self.paused_at.get_or_insert(now);
+            self.paused_at = Some(now);
         }
     }
 
@@ -99,14 +99,16 @@ mod tests {
     use crate::{testing::*, *};
 
     #[test]
-    fn paused_sandbox_is_kept_for_its_retention_counted_from_the_pause() {
+    fn retention_counts_from_the_pause_or_from_its_own_change() {
         let mut world = World::new();
+        world.spec.retention = Some(Seconds(1000));
         let (sandbox, paused_at) = (world.create_paused(), world.now);
-        world.tick(paused_at + Seconds(90));
+        assert_eq!(world.sandbox(sandbox).kept_until(), Some(paused_at + Seconds(1000)));
+        world.tick(paused_at + Seconds(900));
         world.finish(crate::Command::SetRetention { sandbox, retention: Some(Seconds(100)) });
-        world.tick(paused_at + Seconds(99));
-        assert_eq!(world.sandbox(sandbox).kept_until(), Some(paused_at + Seconds(100)));
-        world.tick(paused_at + Seconds(100));
+        world.tick(paused_at + Seconds(999));
+        assert!(world.state.sandbox(sandbox).is_some());
+        world.tick(paused_at + Seconds(1000));
         assert!(matches!(
             world.journal.last().unwrap().event,
             Event::Killed { reason: EndReason::Expired, .. }

@@ -189,7 +189,7 @@ pub struct Sandbox {
     pub(crate) deferred_ttl: Option<Seconds>,
     /// How often pausing it has failed since its deadline, and when to try again.
     pub(crate) backoff: Option<expire::Backoff>,
-    /// When it was last paused.
+    /// When it was last paused, or its retention changed since.
     pub paused_at: Option<Timestamp>,
     /// Layers that have left its chains, and that its VM's devices may still read.
     pub(crate) pinned: Vec<LayerId>,

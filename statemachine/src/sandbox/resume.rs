@@ -39,8 +39,20 @@ pub(crate) fn resumed(state: &mut State, id: SandboxId, op: OpId, deadline: Time
     Some((op, Outcome::Started(summary)))
 }
 
-pub(crate) fn failed(state: &mut State, id: SandboxId, op: OpId, failure: &Failure) -> Finished {
-    state.update(id, Sandbox::lose_vm)?;
+pub(crate) fn failed(
+    state: &mut State,
+    at: Timestamp,
+    id: SandboxId,
+    op: OpId,
+    failure: &Failure,
+) -> Finished {
+    state.update(id, |sandbox| {
+        // After a rewind it had been running until now.
+        if matches!(sandbox.phase, Phase::Resuming { ttl: None, .. }) {
+            sandbox.paused_at = Some(at);
+        }
+        sandbox.lose_vm();
+    })?;
     Some((op, Outcome::Failed(failure.clone())))
 }
 

@@ -45,6 +45,18 @@ mod tests {
     use crate::{testing::*, *};
 
     #[test]
+    fn retention_after_a_failed_rewind_counts_from_the_failure() {
+        let mut world = World::new();
+        world.spec.retention = Some(crate::Seconds(100));
+        let sandbox = world.create();
+        let (snapshot, op) = (world.snapshot(sandbox, None), world.id());
+        world.submit(Command::Rewind { sandbox, op, snapshot }).unwrap();
+        world.succeed(sandbox);
+        world.fail(sandbox);
+        assert_eq!(world.sandbox(sandbox).kept_until(), Some(world.now + crate::Seconds(100)));
+    }
+
+    #[test]
     fn rewind_survives_the_deletion_of_its_snapshot_and_keeps_the_deadline() {
         let mut world = World::new();
         let sandbox = world.create();

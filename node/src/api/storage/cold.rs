@@ -16,7 +16,7 @@ use crate::{
         ApiError,
         create::{self, Given},
         input::{Body, Caller, within},
-        lifecycle::{SHORT_TIMEOUT, only, running},
+        lifecycle::{SHORT_TIMEOUT, only},
     },
     secrets::new_id,
     storage::{Attached, Root, Size, Staged},
@@ -111,7 +111,7 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
     };
-    running(&caller, outcome).map(IntoResponse::into_response)
+    create::created(&caller, outcome).map(IntoResponse::into_response)
 }
 
 fn size(mib: Option<i64>) -> Result<Option<Size>, ApiError> {

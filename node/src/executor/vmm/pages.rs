@@ -9,9 +9,10 @@ use std::{
     io,
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
+use aenv_image::Pointer;
 use aenv_overlaybd::LayerWriter;
 
 use super::{MEMORY, SAVED_MEMORY, Save, VmmError};
@@ -27,7 +28,10 @@ pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
         mapping(save.pid, &save.dir.join(MEMORY), save.memory_bytes).map_err(VmmError::ReadMemory)?;
     let runs = written_runs(save.pid, address, save.memory_bytes).map_err(VmmError::ReadMemory)?;
     let memory = File::open(format!("/proc/{}/mem", save.pid)).map_err(VmmError::ReadMemory)?;
-    let below = save.lazy.stack(&save.below)?;
+    // A stopped guest must not wait for a network, so only the local top of the chain is compared.
+    let is_local = |path: &&PathBuf| Pointer::read(path).is_ok_and(|pointer| pointer.is_none());
+    let remote = save.below.len() - save.below.iter().rev().take_while(is_local).count();
+    let below = save.lazy.stack(&save.below[remote..])?;
     let mut layer = LayerWriter::create(save.dir.join(SAVED_MEMORY), save.memory_bytes)?;
     let (mut now, mut then) = (Vec::new(), Vec::new());
     for run in runs {
@@ -37,7 +41,8 @@ pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
         memory.read_exact_at(&mut now, address + run.start).map_err(VmmError::ReadMemory)?;
         below.read_at(&mut then, run.start)?;
         for ((now, then), offset) in now.chunks(PAGE).zip(then.chunks(PAGE)).zip(run.step_by(PAGE)) {
-            if now == then {
+            // Zeros in a part of the chain may be a gap in it.
+            if now == then && (remote == 0 || now != [0; PAGE]) {
                 continue;
             }
             if now == [0; PAGE] {
