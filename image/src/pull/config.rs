@@ -166,6 +166,12 @@ mod tests {
     }
 
     #[test]
+    fn an_image_cannot_put_control_characters_into_an_error() {
+        let error = Config::parse(br#"{"os": "\u001b[2J\nx"}"#, "x").err().unwrap();
+        assert_eq!(error.to_string(), "cannot use x: it is for [2Jx/amd64, not linux/amd64");
+    }
+
+    #[test]
     fn nulls_and_odd_variables_are_read_as_docker_reads_them() {
         let text = r#"{"config": {"Env": ["A=1", "B", "A=x=y"], "Cmd": "sh", "Labels": null, "User": ""},
                        "rootfs": {"diff_ids": null}}"#;

@@ -90,8 +90,8 @@ impl PullError {
     }
 
     pub(super) fn invalid(what: impl fmt::Display, problem: impl fmt::Display) -> Self {
-        // The problem may quote the image, at any length.
-        let problem = problem.to_string().chars().take(1000).collect();
+        // The problem may quote the image, at any length, and goes to a terminal.
+        let problem = problem.to_string().chars().filter(|c| !c.is_control()).take(1000).collect();
         Cause::Invalid { what: what.to_string(), problem }.into()
     }
 

@@ -48,7 +48,12 @@ impl Repository {
         }
         let host = canonical_host(host);
         let library = if host == HUB && !path.contains('/') { "library/" } else { "" };
-        Ok(Self { host, path: format!("{library}{path}") })
+        let repository = Self { host, path: format!("{library}{path}") };
+        // A pointer keeps the full form, which must parse too.
+        if repository.to_string().len() > LONGEST_REPOSITORY {
+            return Err(bad(name, "in full, it is longer than 255 characters"));
+        }
+        Ok(repository)
     }
 
     pub(crate) fn at(&self, version: Version) -> Reference {
@@ -183,6 +188,13 @@ mod tests {
             let error = meanings(name, &RegistrySettings::default()).unwrap_err();
             assert!(error.contains("is not an image's name") && !error.contains("secret"), "{error}");
         }
+    }
+
+    #[test]
+    fn the_limit_on_a_name_counts_its_full_form() {
+        let longest = Repository::parse(&format!("docker.io/{}", "a".repeat(237))).unwrap();
+        assert_eq!(Repository::parse(&longest.to_string()).unwrap(), longest);
+        assert!(meanings(&"a".repeat(238), &RegistrySettings::default()).unwrap_err().contains("255"));
     }
 
     #[test]
