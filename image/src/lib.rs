@@ -32,6 +32,13 @@ mod settings;
 mod setup;
 mod tool;
 
+/// Each function panics if its input makes a private parser break a promise.
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::{lazy::fuzz::*, pull::fuzz::*, registry::fuzz::*, repository::fuzz::*};
+}
+
 pub use deps::Deps;
 pub use digest::{BadDigest, Digest};
 pub use error::{DepsError, SetupError};

@@ -15,6 +15,8 @@ mod blob;
 mod cache;
 mod chunk;
 mod flight;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod memory;
 mod origins;
 mod remote;

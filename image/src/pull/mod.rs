@@ -13,6 +13,8 @@ mod archive;
 mod cache;
 mod config;
 mod error;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod layout;
 mod manifest;
 mod native;

@@ -173,7 +173,7 @@ fn basic(login: &Login) -> HeaderValue {
 }
 
 #[derive(Debug, PartialEq)]
-enum Challenge {
+pub(super) enum Challenge {
     Basic,
     Bearer { realm: Url, service: Option<String> },
 }
@@ -185,7 +185,7 @@ impl Challenge {
     }
 
     /// Picks from a list such as `Basic realm="a", Bearer realm="b",service=c`.
-    fn parse(list: &str) -> Option<Self> {
+    pub(super) fn parse(list: &str) -> Option<Self> {
         let (mut items, mut item, mut quoted) = (Vec::new(), String::new(), false);
         let mut chars = list.chars().chain([',']);
         while let Some(c) = chars.next() {

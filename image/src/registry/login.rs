@@ -44,7 +44,7 @@ pub(super) enum Credential {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Config {
+pub(super) struct Config {
     auths: Option<BTreeMap<String, Entry>>,
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
@@ -82,14 +82,14 @@ pub(super) async fn find(config: &Path, host: &str) -> Result<Option<Credential>
             Err(problem) => helper_error = Some(failed(format!("docker-credential-{helper}: {problem}"))),
         }
     }
-    match for_host(&config.auths, host).map(Entry::credential).transpose().map_err(in_file)?.flatten() {
+    match config.stored(host).map_err(in_file)? {
         None => helper_error.map_or(Ok(None), Err),
         found => Ok(found),
     }
 }
 
 /// serde's own message may quote a secret.
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))
         .map_err(|error| format!("unexpected JSON at line {}, column {}", error.line(), error.column()))
 }
@@ -102,6 +102,13 @@ fn for_host<'a, T>(map: &'a Option<BTreeMap<String, T>>, host: &str) -> Option<&
     };
     let map = map.as_ref()?;
     map.get(host).or_else(|| map.iter().find(|(key, _)| names_host(key)).map(|(_, value)| value))
+}
+
+impl Config {
+    /// The login that the file itself holds for `host`.
+    pub(super) fn stored(&self, host: &str) -> Result<Option<Credential>, String> {
+        for_host(&self.auths, host).map_or(Ok(None), Entry::credential)
+    }
 }
 
 impl Entry {

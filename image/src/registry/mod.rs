@@ -11,6 +11,8 @@
 mod auth;
 mod error;
 mod fetch;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod login;
 mod range;
 mod reference;

@@ -20,6 +20,8 @@ mod condemned;
 mod document;
 mod error;
 mod find;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod layout;
 mod memo;
 mod names;
