@@ -105,7 +105,11 @@ impl Api {
         self.exchange(self.request(Method::POST, path).header("x-api-key", &self.key), body).await
     }
 
-    async fn exchange(&self, request: request::Builder, body: Outgoing) -> Result<Response<Incoming>> {
+    pub(super) async fn exchange(
+        &self,
+        request: request::Builder,
+        body: Outgoing,
+    ) -> Result<Response<Incoming>> {
         let reply = self.http.request(request.body(body)?).await;
         let reply = reply.map_err(|error| {
             let cause = anyhow!(error).root_cause().to_string();

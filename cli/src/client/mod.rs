@@ -10,6 +10,7 @@ macro_rules! say {
 
 mod api;
 mod credentials;
+mod dockerfile;
 mod envd;
 mod exec;
 mod image;
@@ -49,7 +50,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Auth => credentials::ask_and_save()?,
         Command::Sandbox(command) => return runtime.block_on(sandbox::run(&api()?, command)),
         Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
-        Command::Template(command) => runtime.block_on(template::run(&api()?, command))?,
+        Command::Template(command) => runtime.block_on(template::run(api, command))?,
         Command::Image(command) => runtime.block_on(image::run(&api()?, command))?,
     }
     Ok(ExitCode::SUCCESS)

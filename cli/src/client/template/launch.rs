@@ -39,6 +39,17 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// The options take the place of what `body` says about starting.
+    pub(super) fn apply(&self, body: &mut StartBuild) {
+        body.unmodified = Some(true);
+        if self.start_cmd.is_some() {
+            (body.start_cmd, body.start_args) = (self.start_cmd.clone(), None);
+        }
+        if self.ready_cmd.is_some() || self.probe.is_some() {
+            (body.ready_cmd, body.ready_port) = (self.ready_cmd.clone(), self.probe);
+        }
+    }
+
     pub(super) fn name(&self, default: impl FnOnce() -> Option<String>) -> Result<String> {
         self.name.clone().or_else(default).context("cannot make up a name for the template: give --name")
     }
@@ -54,7 +65,7 @@ struct Requested {
 
 /// A build that waits for its files and its steps.
 pub(super) struct Launch<'a> {
-    pub(super) api: &'a Api,
+    api: &'a Api,
     pub(super) template: String,
     build: String,
     options: &'a Options,
@@ -70,16 +81,8 @@ impl<'a> Launch<'a> {
         Ok(Self { api, template, build, options })
     }
 
-    /// The options take the place of what `body` says about starting.
-    pub(super) async fn start(self, mut body: StartBuild) -> Result<()> {
+    pub(super) async fn start(self, body: StartBuild) -> Result<()> {
         let Self { api, template, build, options } = self;
-        body.unmodified = Some(true);
-        if options.start_cmd.is_some() {
-            (body.start_cmd, body.start_args) = (options.start_cmd.clone(), None);
-        }
-        if options.ready_cmd.is_some() || options.probe.is_some() {
-            (body.ready_cmd, body.ready_port) = (options.ready_cmd.clone(), options.probe);
-        }
         api.post::<()>(&format!("/v2/templates/{}/builds/{}", escape(&template), escape(&build)), &body)
             .await?;
         let hint = format!("follow it with `aenv template watch {template}`");

@@ -1,5 +1,7 @@
 //! `aenv pull`, `aenv build` and `aenv template`.
 
+mod build;
+mod context;
 mod launch;
 mod name;
 mod watch;
@@ -23,6 +25,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Make a template from a Dockerfile
+    Build(build::Build),
     /// List, watch and delete templates
     #[command(subcommand, visible_alias = "templates")]
     Template(Manage),
@@ -61,15 +65,27 @@ struct Row {
     updated_at: jiff::Timestamp,
 }
 
-pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
+/// `api` is called only if a node is needed.
+pub(super) async fn run(api: impl Fn() -> Result<Api>, command: Command) -> Result<()> {
     match command {
         Command::Pull { image, options } => {
-            let name = options.name(|| name::of_image(&image))?;
-            let mut start = StartBuild::default();
-            start.from_image = Some(image::fetch(api, &image).await?);
-            Launch::request(api, &name, &options).await?.start(start).await?;
+            let (api, name) = (api()?, options.name(|| name::of_image(&image))?);
+            let mut body = StartBuild::default();
+            body.from_image = Some(image::fetch(&api, &image).await?);
+            options.apply(&mut body);
+            Launch::request(&api, &name, &options).await?.start(body).await
         }
-        Command::Template(Manage::List(listing)) => {
+        Command::Build(build) if build.dry_run => {
+            Ok(say!("{}", serde_json::to_string_pretty(&build.prepare()?.body)?)?)
+        }
+        Command::Build(build) => build.run(&api()?, build.prepare()?).await,
+        Command::Template(command) => manage(&api()?, command).await,
+    }
+}
+
+async fn manage(api: &Api, command: Manage) -> Result<()> {
+    match command {
+        Manage::List(listing) => {
             let headings = ["NAME", "TEMPLATE ID", "STATUS", "CPU", "MEM (MiB)", "DISK (MiB)", "UPDATED"];
             listing.print(&api.list::<Row>("/v2/templates", &[]).await?, headings, |it| {
                 [
@@ -83,12 +99,12 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
                 ]
             })?;
         }
-        Command::Template(Manage::Watch { template }) => watch::latest(api, &template).await?,
-        Command::Template(Manage::Delete { template }) => {
+        Manage::Watch { template } => watch::latest(api, &template).await?,
+        Manage::Delete { template } => {
             api.delete(&format!("/templates/{}", escape(&template))).await?;
             say!("Deleted template {template}")?;
         }
-        Command::Template(Manage::Prune) => {
+        Manage::Prune => {
             api.delete("/aenv/build-cache").await?;
             say!("Emptied the cache of build steps")?;
         }

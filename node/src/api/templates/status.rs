@@ -3,6 +3,7 @@
 use aenv_protocol::templates::LogEntry;
 use aenv_statemachine::{BuildId, BuildStatus};
 use axum::{Json, extract::State};
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{Segments, builds, catalog::status_word};
@@ -68,7 +69,5 @@ pub(super) async fn get(
 async fn await_commits(api: &Api, build: BuildId) {
     let made: Vec<_> =
         api.engine.state().snapshots().filter(|it| it.build == Some(build)).map(|it| it.id).collect();
-    for snapshot in made {
-        let _ = api.storage.await_commit(snapshot).await;
-    }
+    join_all(made.into_iter().map(|snapshot| api.storage.await_commit(snapshot))).await;
 }

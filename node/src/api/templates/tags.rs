@@ -3,6 +3,7 @@
 use aenv_protocol::rest::Other;
 use aenv_statemachine::{Command, SnapshotName};
 use axum::{Json, extract::State};
+use futures_util::future::join_all;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -79,12 +80,8 @@ pub(super) async fn assign(
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
     let names = body.names(&called.name)?;
     caller.submit(Command::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
-    for name in &names {
-        let tagged = api.engine.state().snapshot_named(name).map(|it| it.id);
-        if let Some(tagged) = tagged {
-            let _ = api.storage.await_commit(tagged).await;
-        }
-    }
+    let tagged = names.iter().filter_map(|name| api.engine.state().snapshot_named(name).map(|it| it.id));
+    join_all(Vec::from_iter(tagged).into_iter().map(|it| api.storage.await_commit(it))).await;
     let tags = Vec::from_iter(names.into_iter().map(|it| it.tag));
     Ok((StatusCode::CREATED, Json(json!({ "buildID": as_uuid(build), "tags": tags }))))
 }
@@ -107,7 +104,8 @@ pub(super) async fn remove(caller: Caller, Body(body): Body<Change>) -> Result<S
             );
         }
     }
-    caller.submit(Command::DeleteSnapshots { snapshots }).await?;
+    caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
+    api.storage.await_withdrawal(&snapshots).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

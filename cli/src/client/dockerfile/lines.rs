@@ -1,0 +1,104 @@
+//! From a Dockerfile's bytes to its instructions: comments, continuations and here-documents.
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub(super) struct Instruction {
+    /// Where it begins, counted from 1.
+    pub(super) line: usize,
+    /// In upper case.
+    pub(super) keyword: String,
+    pub(super) rest: String,
+    pub(super) documents: Vec<Document>,
+}
+
+/// A here-document.
+pub(super) struct Document {
+    /// What opened it, such as `<<-"END"`.
+    pub(super) opening: String,
+    pub(super) body: String,
+    pub(super) end: String,
+}
+
+/// Text as editors and shells save it, with `\n` for every end of line.
+pub(in crate::client) fn decode(bytes: &[u8]) -> Result<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok().filter(|_| odd.is_empty())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
+    };
+    let text = text.filter(|text| !text.contains('\0')).context("it is not UTF-8 text: save it as that")?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub(super) fn split(text: &str) -> Result<Vec<Instruction>> {
+    check_directives(text)?;
+    let is_nothing = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
+    let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
+    while let Some((line, first)) = lines.find(|(_, text)| !is_nothing(text)) {
+        let (mut whole, mut part) = (String::new(), first);
+        while let Some(continued) = part.trim_end().strip_suffix('\\') {
+            whole.push_str(continued);
+            part = lines.find(|(_, text)| !is_nothing(text)).map_or("", |(_, text)| text);
+        }
+        whole.push_str(part);
+        let (keyword, rest) = whole.trim().split_once(char::is_whitespace).unwrap_or((whole.trim(), ""));
+        let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.trim().to_owned());
+        let mut documents =
+            if matches!(&*keyword, "RUN" | "COPY" | "ADD") { openings(&rest) } else { Vec::new() };
+        for document in &mut documents {
+            let tabs: &[char] = if document.opening.starts_with("<<-") { &['\t'] } else { &[] };
+            loop {
+                match lines.next().map(|(_, text)| text.trim_start_matches(tabs)) {
+                    Some(text) if text.trim_end() == document.end => break,
+                    Some(text) => document.body.extend([text, "\n"]),
+                    None => bail!("line {line}: the here-document has no line that says {}", document.end),
+                }
+            }
+        }
+        instructions.push(Instruction { line, keyword, rest, documents });
+    }
+    Ok(instructions)
+}
+
+/// `syntax` and `check` choose BuildKit's parser and its warnings, and change no meaning here.
+fn check_directives(text: &str) -> Result<()> {
+    let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    for (line, (name, value)) in (1..).zip(directives) {
+        let is_other_escape = name.trim().eq_ignore_ascii_case("escape") && value.trim() != "\\";
+        ensure!(!is_other_escape, "line {line}: aenv does not support the escape directive");
+    }
+    Ok(())
+}
+
+/// The here-documents that a command opens, outside its quotes and its arithmetic.
+fn openings(command: &str) -> Vec<Document> {
+    let (mut documents, mut quote, mut arithmetic, mut rest) = (Vec::new(), None, 0_u32, command);
+    while let Some(c) = rest.chars().next() {
+        let mut taken = c.len_utf8();
+        match (quote, c) {
+            (Some(open), _) if open == c => quote = None,
+            (None | Some('"'), '\\') => taken += rest[1..].chars().next().map_or(0, char::len_utf8),
+            (Some(_), _) => {}
+            (None, '"' | '\'') => quote = Some(c),
+            (None, _) if rest.starts_with("((") => (arithmetic, taken) = (arithmetic + 1, 2),
+            (None, _) if rest.starts_with("))") => (arithmetic, taken) = (arithmetic.saturating_sub(1), 2),
+            (None, _) if rest.starts_with("<<<") => taken = 3,
+            (None, _) if rest.starts_with("<<") && arithmetic == 0 => {
+                let word = rest[2..].strip_prefix('-').unwrap_or(&rest[2..]).trim_start();
+                let length =
+                    word.find(|c: char| c.is_whitespace() || ";&|<>()".contains(c)).unwrap_or(word.len());
+                taken = rest.len() - word.len() + length;
+                let end = word[..length].replace(['"', '\'', '\\'], "");
+                let document = Document { opening: rest[..taken].into(), body: String::new(), end };
+                documents.extend((length > 0).then_some(document));
+            }
+            (None, _) => {}
+        }
+        rest = &rest[taken..];
+    }
+    documents
+}
