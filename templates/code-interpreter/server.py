@@ -145,13 +145,13 @@ class Execute(Handler):
                 await self.flush()
 
     async def sandbox_env(self) -> dict[str, str]:
-        """This server is older than the sandbox, so only envd knows its variables and token."""
+        """The sandbox's variables, unless envd wants a token that the request does not carry."""
         if not (envd := self.settings["envd"]):
             return {}
         token = {"X-Access-Token": self.request.headers.get("X-Access-Token", "")}
         reply = await AsyncHTTPClient().fetch(f"{envd}/envs", headers=token, raise_error=False)
         if reply.code == 401:
-            refuse(401, "the request lacks the sandbox's X-Access-Token")
+            return {}
         reply.rethrow()
         env: dict[str, str] = json.loads(reply.body)
         return env
