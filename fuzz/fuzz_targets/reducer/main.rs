@@ -169,6 +169,10 @@ impl World {
                 Command::FailBuild { build: build(n)?, step: None, message: "failed".into() }
             }
             Step::ForgetBuilds(a, b) => Command::ForgetBuilds { builds: vec![build(a)?, build(b)?] },
+            Step::Deepen(n, disk_only) => {
+                self.deepen(sandbox(n)?, disk_only);
+                return None;
+            }
             Step::Unlink => match self.state.owed_unlink()? {
                 Effect::Unlink(layers) => Command::Unlinked { layers },
                 other => panic!("{other:?} is not an unlink"),
@@ -229,6 +233,21 @@ impl World {
         self.state.check_invariants().unwrap();
         assert_eq!(self.state, self.replica);
         self.devices.check(&self.state);
+    }
+
+    fn deepen(&mut self, sandbox: SandboxId, disk_only: bool) {
+        let known = self.snapshots.len();
+        for _ in 0..3 {
+            self.settle();
+            let op = self.id();
+            self.submit(match disk_only {
+                true => Command::SnapshotDisk { sandbox, op, name: None, key: None },
+                false => Command::Snapshot { sandbox, op, name: None, key: None },
+            });
+        }
+        self.settle();
+        let snapshots = self.snapshots.split_off(known);
+        self.submit(Command::DeleteSnapshots { snapshots });
     }
 
     /// Every step that is owed succeeds. Long chains would be rare without this.

@@ -87,6 +87,8 @@ pub enum Step {
     FinishBuild(Pick, Pick),
     FailBuild(Pick),
     ForgetBuilds(Pick, Pick),
+    /// Gives a sandbox layers that nothing else holds, so that a compaction can make garbage.
+    Deepen(Pick, bool),
     Unlink,
     Checkpoint,
 }
