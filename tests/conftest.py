@@ -1,6 +1,7 @@
 """What the end-to-end tests and the lab's tests share: isolation, `node`, and logs on failure."""
 
 import os
+from functools import cache
 
 import pytest
 
@@ -21,6 +22,31 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--claims",
+        metavar="DIR",
+        help="share the files with other runs that name this directory. pytest-xdist will not do, "
+        "as each run needs namespaces of its own",
+    )
+
+
+@cache
+def claim(path):
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    claims = item.config.getoption("--claims")
+    # True tells pytest that the test has been dealt with.
+    return True if claims and not claim(f"{claims}/{item.path.name}") else None
 
 
 @pytest.hookimpl(wrapper=True)

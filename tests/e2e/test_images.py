@@ -208,7 +208,9 @@ def test_kill_during_a_pull_leaves_nothing_and_unused_layers_stay_within_capacit
 
 @pytest.mark.full
 def test_empty_image_boots_and_a_missing_sub_path_is_the_clients_error(node, registry, tmp_path):
-    image = registry.push(build_layout(tmp_path / "layout", [tree(tmp_path / "a", {"a": ""})]), "a:1")
+    image = registry.push(
+        build_layout(tmp_path / "layout", [tree(tmp_path / "a", {"a": ""})]), "a:1"
+    )
     sandbox = start_cold(node, image)
     sandbox.files.write("/made", "here")
     assert sandbox.files.read("/made") == "here"

@@ -63,7 +63,8 @@ def test_second_node_starts_a_snapshot_lazily_and_keeps_it_alive(new_node, share
     own = [first.home / "layers" / name for name in first.layers() - first.base_layers]
     if "oss" in config:
         wait_until(lambda: sum(path.stat().st_size for path in own) < MIB, "its layers are evicted")
-    assert output(again := Sandbox.create("shared"), "pgrep -c sleep") == "1"
+    again = Sandbox.create("shared")
+    assert output(again, "pgrep -c sleep") == "1"
     again.kill()
 
     second.use()

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aenv_image::pull::Progress;
 use aenv_protocol::rest::{NewSandbox, Other};
 use aenv_statemachine::{Command, Drive, Machine, SnapshotId, Source, Spec};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -111,7 +111,7 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
     };
-    create::created(&caller, outcome).map(IntoResponse::into_response)
+    create::created(&caller, outcome)
 }
 
 fn size(mib: Option<i64>) -> Result<Option<Size>, ApiError> {
