@@ -36,13 +36,9 @@ impl Domains {
         }
     }
 
-    /// The domain to tell a client that reached the API at `host`, if one is known to work for it.
-    pub fn told_to(&self, host: &str) -> Option<String> {
-        self.0.first().cloned().or_else(|| {
-            let (name, port) = split_port(host);
-            let is_loopback = [LOCALHOST, "127.0.0.1", "[::1]"].contains(&name);
-            is_loopback.then(|| port.map_or(LOCALHOST.into(), |port| format!("{LOCALHOST}:{port}")))
-        })
+    /// The domain to tell clients. None is guessed, since it would override the one that they chose.
+    pub fn told(&self) -> Option<&str> {
+        self.0.first().map(String::as_str)
     }
 
     pub(crate) fn target(&self, host: &str) -> Result<Option<Target>, Refusal> {
@@ -112,9 +108,7 @@ mod tests {
     #[test]
     fn clients_are_told_the_first_domain_or_localhost_if_they_are_local() {
         let listed = Domains::new(&["a.example:8443".into(), "b.example".into()]).unwrap();
-        assert_eq!(listed.told_to("127.0.0.1:8000").unwrap(), "a.example:8443");
-        assert_eq!(Domains::default().told_to("[::1]:8000").unwrap(), "localhost:8000");
-        assert_eq!(Domains::default().told_to("10.0.0.7:8000"), None);
+        assert_eq!((listed.told(), Domains::default().told()), (Some("a.example:8443"), None));
     }
 
     #[test]

@@ -89,7 +89,7 @@ def test_the_node_describes_itself_and_counts_its_sandboxes(node):
 
 def test_without_configuration_a_local_client_is_given_names_under_localhost(node, sandbox):
     detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
-    assert detail["domain"] == f"localhost:{node.port}"
+    assert "domain" not in detail, "none is configured, so the client keeps its own"
     for host in (sandbox.get_host(49983), f"49983-{sandbox.sandbox_id}.any.test"):
         assert node.request("GET", "/envs", headers={"Host": host}).status == 401
     remote = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}", headers={"Host": "node.test"})

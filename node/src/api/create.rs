@@ -108,6 +108,11 @@ pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<S
     refuse_features(&network)?;
     spec.egress = egress::take(&mut network, spec.offline)?;
     spec.ingress = ingress::take(&mut network)?;
+    if spec.ingress.private && !secure {
+        return Err(ApiError::invalid(
+            "allowPublicTraffic: false needs secure: true, or the agent would be open",
+        ));
+    }
     refuse_others(&network, |_, _| false)?;
     take_lifecycle(caller, &mut spec, &mut other, body.auto_pause, ttl)?;
     refuse_others(&other, |name, value| happens_anyway(name, value, Some(machine)))?;

@@ -1,6 +1,14 @@
 //! Connections: one port for the API and for guests' traffic, and closing them without losing a request.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use aenv_proxy::Accepted;
 use axum::{Router, body::Body};
@@ -82,7 +90,11 @@ impl Server {
         let _ = stream.set_nodelay(true);
         let Some(Accepted { stream, tls, http2, .. }) = self.greet(stream).await else { return };
         let (io, closing) = (TokioIo::new(stream), self.api.closing.clone());
-        let service = service_fn(move |request| self.clone().answer(request, Client { address: peer, tls }));
+        let asked = &AtomicBool::new(false);
+        let service = service_fn(move |request| {
+            asked.store(true, Ordering::Relaxed);
+            self.clone().answer(request, Client { address: peer, tls })
+        });
         // A connection's error is its client's or its guest's, and has been shown to the other by closing it.
         if http2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -90,7 +102,18 @@ impl Server {
             builder.max_concurrent_streams(MOST_STREAMS).initial_stream_window_size(STREAM_WINDOW);
             builder.initial_connection_window_size(CONNECTION_WINDOW);
             let mut connection = Box::pin(builder.serve_connection(io, service));
-            if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+            // Keep-alive starts only after the client's preface, and so does a graceful shutdown.
+            let unasked = async {
+                tokio::time::sleep(IDLE).await;
+                if asked.load(Ordering::Relaxed) {
+                    std::future::pending().await
+                }
+            };
+            let ended = tokio::select! {
+                ended = closing.run_until_cancelled(connection.as_mut()) => ended.is_some(),
+                () = unasked => true,
+            };
+            if !ended && asked.load(Ordering::Relaxed) {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
@@ -136,9 +159,8 @@ impl Server {
 
     /// Tells the API's handlers how the client reached the node.
     fn annotate(&self, request: &mut Request<Incoming>, client: Client) {
-        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-        if let Some(domain) = self.front.domains.told_to(host.unwrap_or_default()) {
-            request.extensions_mut().insert(Domain(domain));
+        if let Some(domain) = self.front.domains.told() {
+            request.extensions_mut().insert(Domain(domain.into()));
         }
         request.extensions_mut().insert(Peer(client.address));
         if client.tls {

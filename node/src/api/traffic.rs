@@ -23,6 +23,8 @@ use tokio_util::task::TaskTracker;
 use super::{Api, ingress::masked, wake::Waker};
 use crate::executor::{Vm, blocking};
 
+/// The code interpreter needs the access token, to ask the agent for the sandbox's variables.
+const INTERPRETER_PORT: u16 = 49999;
 /// How long a request waits for a sandbox that is starting or pausing.
 const SETTLE: Duration = Duration::from_secs(30);
 /// The same for a sandbox that resumes on traffic, which may have to finish pausing first.
@@ -153,8 +155,10 @@ impl Traffic {
         if request.headers().get_all("x-api-key").iter().any(|key| secrets.is_api_key(key.as_bytes())) {
             request.headers_mut().remove("x-api-key");
         }
-        if port != ENVD_PORT {
+        if ![ENVD_PORT, INTERPRETER_PORT].contains(&port) {
             request.headers_mut().remove(ACCESS_TOKEN);
+        }
+        if port != ENVD_PORT {
             passage.tls = ingress.https_ports.contains(&port);
             passage.loopback = !ingress.hide_loopback;
             passage.headers = aenv_proxy::forwarded(&request, uri, client.address.ip(), client.tls);

@@ -70,6 +70,8 @@ impl Network {
         // Router solicitations would only wake the guest. A kernel without IPv6 has no such file.
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         create_tap()?;
+        // Where this cannot be set, neither can a way out be made.
+        let _ = ignore_forged_arp();
         File::open(THIS_THREAD).map(Self::from)
     }
 
@@ -85,6 +87,12 @@ impl Network {
         stream.set_nodelay(true)?;
         Ok(stream)
     }
+}
+
+/// Each sender of a request that is answered enters a table of neighbours that all namespaces share,
+/// and that a guest could fill. This answers the link's own addresses only.
+pub(super) fn ignore_forged_arp() -> io::Result<()> {
+    fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/arp_ignore"), "2")
 }
 
 fn create_tap() -> io::Result<()> {

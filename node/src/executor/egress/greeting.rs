@@ -5,6 +5,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::policy::Name;
 
 const LONGEST: usize = 64 << 10;
+/// Each read parses all that came before, so a guest may not send a byte at a time.
+const MOST_READS: usize = 64;
 const MOST_HEADERS: usize = 256;
 
 enum Progress {
@@ -15,7 +17,8 @@ enum Progress {
 /// Returns the name, and all that was read to find it.
 pub(super) async fn read(stream: &mut (impl AsyncRead + Unpin), is_tls: bool) -> Option<(Name, Vec<u8>)> {
     let (mut bytes, mut chunk) = (Vec::new(), vec![0; 4096]);
-    while bytes.len() < LONGEST {
+    for _ in 0..MOST_READS {
+        (bytes.len() < LONGEST).then_some(())?;
         let length = stream.read(&mut chunk).await.ok().filter(|&length| length > 0)?;
         bytes.extend(&chunk[..length]);
         if let Progress::Complete(name) = if is_tls { server_name(&bytes) } else { host(&bytes) } {
@@ -64,6 +67,12 @@ mod tests {
             read(&mut first.chain(second), false).await.map(|(name, _)| name)
         };
         assert_eq!(name("GET / HTTP/1.1\r\nhOST: A.test:80\r\n\r\n").await, Name::parse("a.test"));
+        let (mut guest, mut node) = tokio::io::duplex(1);
+        let dribbled = format!("GET /{} HTTP/1.1\r\nHost: a.test\r\n\r\n", "a".repeat(MOST_READS));
+        tokio::spawn(
+            async move { tokio::io::AsyncWriteExt::write_all(&mut guest, dribbled.as_bytes()).await },
+        );
+        assert_eq!(read(&mut node, false).await, None);
         for bad in [
             "GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test\r\n\r\n",
             "GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n",

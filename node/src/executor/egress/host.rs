@@ -3,7 +3,9 @@
 use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
 use aenv_protocol::agent::{HOST_ADDRESS, PREFIX_LEN};
+use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -22,6 +24,7 @@ use crate::{
     executor::{blocking, network::Network},
 };
 
+const MOST_STREAMS: usize = 16_384;
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// No setting opens these: they are no other host's addresses.
@@ -44,6 +47,10 @@ pub(in crate::executor) struct Gateway {
     opened: Ranges,
     pub(super) denied: Ranges,
     pub(super) resolvers: Resolvers,
+    /// Whether the operator denies everything and names no resolver, so that DNS is off too.
+    pub(super) is_closed: bool,
+    /// For the connections that the node carries for all sandboxes, each of which takes two descriptors.
+    pub(super) streams: Semaphore,
     /// Cancelled when the node has let go of the journal.
     pub(super) retired: CancellationToken,
 }
@@ -82,6 +89,7 @@ impl Gateway {
         let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
         let is_single = |cidr: &&Cidr| cidr.bounds().is_some_and(|(first, last)| first == last);
         let configured = Ranges::of(&egress.always_denied_cidrs).without(&Ranges::of(&egress.allowed_cidrs));
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             group,
             table: format!("aenv-{group:08x}"),
@@ -90,6 +98,11 @@ impl Gateway {
             opened: Ranges::of(egress.allowed_cidrs.iter().filter(is_single)),
             denied: configured.with(&Ranges::of(NOWHERE.iter().chain([&internal]))),
             resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
+            is_closed: egress.resolvers.is_empty()
+                && Ranges::of(&egress.always_denied_cidrs).others().as_slice().is_empty(),
+            streams: Semaphore::new(
+                usize::try_from(descriptors / 8).unwrap_or(MOST_STREAMS).min(MOST_STREAMS),
+            ),
             retired: CancellationToken::new(),
         }
     }
@@ -167,6 +180,8 @@ impl Gateway {
             fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
             // The two ends judge sequence numbers. A tracker that has missed a packet cannot.
             fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1")?;
+            // An adopted namespace may be from a release that did not do this.
+            crate::executor::network::ignore_forged_arp()?;
             fs::write(FORWARDING, "1")
         };
         network.inside(tune).map_err(EgressError::Forwarding)?;

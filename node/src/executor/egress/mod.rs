@@ -140,7 +140,11 @@ impl Outlet {
     fn journalled(&self) -> Result<Option<Arc<Policy>>, EgressError> {
         let state = self.engine.state();
         let Some(sandbox) = state.sandbox(self.sandbox) else { return Ok(None) };
-        Ok(Some(Arc::new(Policy::parse(&sandbox.spec.egress, sandbox.spec.offline)?)))
+        let mut policy = Policy::parse(&sandbox.spec.egress, sandbox.spec.offline)?;
+        if self.gateway.as_ref().is_some_and(|gateway| gateway.is_closed) {
+            policy.lookups = Lookups::None;
+        }
+        Ok(Some(Arc::new(policy)))
     }
 
     fn load(

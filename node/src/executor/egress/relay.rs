@@ -107,6 +107,7 @@ impl Relay {
 
     async fn carry(self, mut guest: TcpStream) -> Option<()> {
         abruptly(&guest, true)?;
+        let _room = self.gateway.streams.try_acquire().ok()?;
         let dialled =
             sockopt::ip_original_dst(&guest).ok().filter(|it| [HTTP, HTTPS].contains(&it.port()))?;
         let greeting = greeting::read(&mut guest, dialled.port() == HTTPS);
