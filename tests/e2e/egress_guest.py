@@ -97,6 +97,16 @@ def frame(source, host, message):
     return "sent"
 
 
+def arp(count):
+    """Asks for the gateway in the names of many hosts."""
+    head = bytes.fromhex("ffffffffffff 020000000099 0806 0001 0800 0604 0001 020000000099")
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as link:
+        link.bind(("eth0", 0))
+        for host in range(1, count + 1):
+            link.send(head + bytes([192, 0, 2, host, *bytes(6)]) + socket.inet_aton(GATEWAY))
+    return "sent"
+
+
 def attempt(call):
     try:
         return call()

@@ -98,9 +98,8 @@ def test_recipe_builds_offline_plots_and_keeps_variables_across_a_fork(new_node,
     assert child.run_code("x += 1; x").text == "42"
     assert sandbox.run_code("x").text == "41"
 
-    body = {"templateID": "code-interpreter-v1", "timeout": 1800, "envVars": {"GIVEN": "yes"}}
-    tokenless = Sandbox.connect(node.request("POST", "/sandboxes", body).json()["sandboxID"])
-    given = tokenless.run_code("import os; os.environ['GIVEN'], os.getcwd()")
+    other = Sandbox.create(timeout=1800, envs={"GIVEN": "yes"})
+    given = other.run_code("import os; os.environ['GIVEN'], os.getcwd()")
     assert given.text == "('yes', '/home/user')"
     draw = "import random; random.random()"
-    assert sandbox.run_code(draw).text != tokenless.run_code(draw).text
+    assert sandbox.run_code(draw).text != other.run_code(draw).text

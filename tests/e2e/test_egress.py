@@ -150,6 +150,7 @@ def test_nothing_leaves_an_offline_guest_whatever_root_sends(node, internet):
             f"udp('{ONE}', bytes(5000))": PROHIBITED,
             f"frame('{GUEST}', '{ONE}', b'raw')": "sent",
             f"frame('{NODE}', '{ONE}', b'forged')": "sent",
+            "arp(20)": "sent",
         }
     )
     guest.sandbox.update_network(only(ONE))
@@ -166,6 +167,7 @@ def test_nothing_leaves_an_offline_guest_whatever_root_sends(node, internet):
     assert seen == ([b"allowed", b"last"], [], [])
     vmm = node.vm_pid(guest.sandbox.sandbox_id)
     assert Path(f"/proc/{vmm}/net/if_inet6").read_text() == "", "neither link speaks IPv6"
+    assert "192.0.2." not in Path(f"/proc/{vmm}/net/arp").read_text(), "the table is the host's"
 
 
 def test_domains_pass_by_name_and_only_to_where_the_name_leads(node, internet):
@@ -256,6 +258,9 @@ def test_an_operator_opens_ranges_and_names_a_resolver_on_loopback(node):
     guest.expect({f"tcp('{NODE}')": "ok", f"tcp('{PRIVATE}')": "ok", f"tcp('{TWO}')": REFUSED})
     guest.sandbox.update_network({"allow_internet_access": False})
     guest.expect({f"tcp('{NODE}')": REFUSED, "ask('one.test')": "code 5"})
+    guest.sandbox.update_network({})
+    reconfigure(node, f"[network.egress]\nalways_denied_cidrs = ['{ALL_TRAFFIC}']")
+    guest.expect({f"tcp('{ONE}')": REFUSED, "ask('one.test', by_tcp=True)": REFUSED})
 
 
 def test_bad_policies_are_refused_by_name_and_the_largest_is_enforced(node):

@@ -91,6 +91,7 @@ def test_bad_cold_request_is_refused_by_name(node, registry):
         ({"image": "UPPER case"}, "UPPER case"),
         ({"image": "upload:00"}, "send it again"),
         ({"diskSizeMB": 1500}, "multiple of 1024"),
+        ({"network": {"allowPublicTraffic": False}}, "secure"),
         ({"memoryMB": 64}, "memoryMB"),
         ({"extraBootArgs": "quiet"}, "extraBootArgs"),
         ({"attachedDrives": [{**drive, "mountPath": "/proc/x"}]}, "/proc"),

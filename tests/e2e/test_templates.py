@@ -361,3 +361,14 @@ def test_builds_end_at_their_limits(new_node, registry, image):
     node.restart()
     assert "longer than 5 s" in reason(started("slow", **endless))
     node.assert_no_leaks()
+
+
+@pytest.mark.full
+def test_build_from_a_snapshot_has_its_unflushed_files_and_copy_spares_other_names(node, tmp_path):
+    source = Sandbox.create(timeout=900)
+    output(source, "echo old > one; ln one two")
+    source.create_snapshot(name="unflushed")
+    tree(tmp_path, {"new": "new"})
+    template = Template(file_context_path=tmp_path).from_template("unflushed")
+    build(template.copy("new", "/home/user/one"), "from-unflushed")
+    assert output(Sandbox.create("from-unflushed"), "cat two one") == "old\nnew"

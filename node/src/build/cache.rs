@@ -80,13 +80,23 @@ impl Cache {
         index.is_changed = true;
     }
 
-    /// Keeps the `most` entries that were used last, none from before `oldest`, and returns their snapshots.
-    pub(super) fn trim(&self, most: usize, oldest: Timestamp) -> BTreeSet<SnapshotId> {
+    /// Keeps the entries that were used last, up to `most`, none from before `oldest`, and for as
+    /// long as each one's snapshot still `fits`. Returns their snapshots.
+    pub(super) fn trim(
+        &self,
+        most: usize,
+        oldest: Timestamp,
+        mut fits: impl FnMut(SnapshotId) -> bool,
+    ) -> BTreeSet<SnapshotId> {
         let mut index = self.index.lock();
         let before = index.steps.len();
         let mut steps: Vec<_> = std::mem::take(&mut index.steps).into_iter().collect();
         steps.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.used));
-        index.steps = steps.into_iter().take(most).filter(|(_, entry)| entry.used >= oldest.0).collect();
+        index.steps = steps
+            .into_iter()
+            .take(most)
+            .take_while(|(_, entry)| entry.used >= oldest.0 && entry.snapshot.parse().is_ok_and(&mut fits))
+            .collect();
         index.is_changed |= index.steps.len() != before;
         index.steps.values().filter_map(|entry| entry.snapshot.parse().ok()).collect()
     }
@@ -136,7 +146,8 @@ mod tests {
         let cache = Cache::open(dir.path().join("cache.json")).unwrap();
         (1..=3).for_each(|n: u64| cache.put(n.to_string(), layer(n.into()), Timestamp(n)));
         cache.get("1", Timestamp(4));
-        assert_eq!(cache.trim(2, Timestamp(0)), [1.into(), 3.into()].into());
-        assert_eq!(cache.trim(2, Timestamp(4)), [1.into()].into());
+        assert_eq!(cache.trim(2, Timestamp(0), |_| true), [1.into(), 3.into()].into());
+        assert_eq!(cache.trim(2, Timestamp(4), |_| true), [1.into()].into());
+        assert_eq!(cache.trim(2, Timestamp(0), |_| false), [].into());
     }
 }

@@ -17,7 +17,8 @@ use super::{
     scope::{Scope, account, components},
 };
 
-const UNLINK: &str = r#"for path; do [ ! -L "$path" ] || rm -f "$path"; done"#;
+/// An upload writes in place, which would change a link's target, and a file's other names.
+const UNLINK: &str = r#"for path; do if [ -L "$path" ] || [ -f "$path" ]; then rm -f "$path"; fi; done"#;
 const LINK: &str = r#"flags=$1; shift
 while [ $# -gt 0 ]; do
     if [ -d "$2" ]; then echo "$2 is a directory"; exit 1; fi

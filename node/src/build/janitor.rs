@@ -6,7 +6,9 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_statemachine::{Actor, Build, BuildId, BuildStatus, Command, Seconds, State, Timestamp};
+use aenv_statemachine::{
+    Actor, Build, BuildId, BuildStatus, Command, LayerId, Seconds, Snapshot, State, Timestamp,
+};
 
 use super::RECIPE;
 use crate::{api::Api, engine::EngineError, executor::blocking, secrets::new_id};
@@ -40,12 +42,28 @@ pub(super) async fn run(api: Arc<Api>) {
     }
 }
 
+/// The layers of a step's root disk that are not its image's.
+fn own_layers(snapshot: &Snapshot) -> impl Iterator<Item = LayerId> {
+    let shared =
+        snapshot.context.as_ref().and_then(|it| it.image_layers.first()).map_or(1, |count| *count as usize);
+    snapshot.image.disks.iter().take(1).flat_map(move |root| root.layers.iter().skip(shared).copied())
+}
+
 fn owed(api: &Api) -> Vec<Command> {
     let (settings, now) = (&api.settings.build, now());
     // While this is held no task begins or ends, so the cache has all that the ended ones made.
     let active = api.builds.active.lock();
     let oldest = Timestamp(now.0.saturating_sub(u64::from(settings.keep_secs) * 1000));
-    let cached = api.builds.cache.trim(settings.cache_max_steps as usize, oldest);
+    let (mut counted, mut bytes) = (BTreeSet::new(), 0);
+    let cached = api.builds.cache.trim(settings.cache_max_steps as usize, oldest, |id| {
+        let layers: Vec<_> = api.engine.state().snapshot(id).iter().flat_map(|it| own_layers(it)).collect();
+        bytes += layers
+            .into_iter()
+            .filter(|it| counted.insert(*it))
+            .map(|it| api.storage.size_of(it))
+            .sum::<u64>();
+        bytes <= u64::from(settings.cache_max_mib) << 20
+    });
     let state = api.engine.state();
     let is_orphan = |recipe: &Option<String>| {
         let build = recipe.as_ref().and_then(|recipe| recipe.strip_prefix(RECIPE)?.parse().ok());

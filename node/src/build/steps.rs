@@ -22,7 +22,7 @@ use super::{
 use crate::{
     api::Api,
     secrets::Environment,
-    storage::{Incoming, Root, Size},
+    storage::{Flushed, Incoming, Root, Size},
 };
 
 /// Raised when a step's result changes, so that what older releases cached is not used.
@@ -44,6 +44,7 @@ struct Start {
     identity: String,
     disks: Image,
     incoming: Option<Incoming>,
+    flushed: Option<Flushed>,
     context: Context,
     env: Environment,
 }
@@ -56,7 +57,8 @@ pub(super) async fn build(
     log: &Log,
 ) -> Result<(), BuildError> {
     let began = Instant::now();
-    let Start { identity, disks, incoming, context, env } = start(api, order, &plan.origin, log).await?;
+    let Start { identity, disks, incoming, flushed: _flushed, context, env } =
+        start(api, order, &plan.origin, log).await?;
     let scope = first_scope(&plan, &context, env);
     let parent = format!("{identity} {:?}", Vec::from_iter(disks.disks.iter().map(|disk| disk.bytes)));
     let shop = Workshop::new(api, id, order.machine, disks, incoming, context);
@@ -83,18 +85,22 @@ async fn start(api: &Api, order: &Order, origin: &Origin, log: &Log) -> Result<S
             let size = order.free_disk_mib.map_or(Size::Default, |mib| Size::Free(u64::from(mib) << 20));
             let staged = api.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
             let (disks, incoming) = (staged.image, Some(staged.incoming));
-            Ok(Start { identity, disks, incoming, context: staged.context, env: staged.env })
+            Ok(Start { identity, disks, incoming, flushed: None, context: staged.context, env: staged.env })
         }
         Origin::Template { id, name } => {
             let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
             log.info(format!("FROM the template {shown}"));
-            let state = api.engine.state();
-            let template = name.as_ref().map_or(state.snapshot(*id), |name| state.snapshot_named(name));
+            let template = {
+                let state = api.engine.state();
+                name.as_ref().map_or(state.snapshot(*id), |name| state.snapshot_named(name)).cloned()
+            };
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
+            let (disks, flushed) = api.storage.disks_of(&template).await?;
             Ok(Start {
                 identity: template.id.to_string(),
-                disks: template.image.clone(),
+                disks,
                 incoming: None,
+                flushed,
                 context: template.context.as_deref().cloned().unwrap_or_default(),
                 env: api.secrets.unseal(template.env.as_ref())?,
             })

@@ -12,6 +12,7 @@ pub(crate) struct Build {
     /// How long a build may wait for its client to start it.
     pub(crate) waiting_timeout_secs: u32,
     pub(crate) cache_max_steps: u32,
+    pub(crate) cache_max_mib: u32,
     /// How long an unused step or upload, and the record and log of an ended build, are kept.
     pub(crate) keep_secs: u32,
     /// All uploads together.
@@ -28,6 +29,7 @@ impl Default for Build {
             ready_timeout_secs: 600,
             waiting_timeout_secs: 3600,
             cache_max_steps: 256,
+            cache_max_mib: 50 << 10,
             keep_secs: 7 * 24 * 3600,
             files_max_mib: 20 << 10,
             public_url: None,

@@ -8,7 +8,7 @@ use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 use aenv_statemachine::{Actor, Command, LayerId, Part, Phase, SandboxId, Stretch};
 use tokio::time::timeout;
 
-use super::{Incoming, Storage, StorageError, measure, pace::Pace};
+use super::{Incoming, Storage, StorageError, flush::is_flush, measure, pace::Pace};
 use crate::{
     engine::EngineError,
     executor::{blocking, failpoint},
@@ -34,7 +34,9 @@ impl Storage {
             let long: Vec<_> = {
                 let state = self.engine.state();
                 merged.retain(|_, layer| state.needs(*layer));
-                let lasting = state.sandboxes().filter(|it| !matches!(it.phase, Phase::Killing { .. }));
+                let lasting = state.sandboxes().filter(|it| {
+                    !matches!(it.phase, Phase::Killing { .. }) && !is_flush(it.spec.recipe.as_deref())
+                });
                 let stretches =
                     lasting.flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
                 stretches.filter(|(_, stretch)| stretch.layers.len() >= LONG).collect()

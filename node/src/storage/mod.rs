@@ -16,6 +16,7 @@ mod adopt;
 mod commit;
 mod compact;
 mod evict;
+mod flush;
 mod identity;
 mod images;
 mod incoming;
@@ -38,6 +39,7 @@ use aenv_image::{
     repository::{Repository, RepositoryError},
 };
 use aenv_statemachine::LayerId;
+pub(crate) use flush::Flushed;
 use identity::Acquaintance;
 pub(crate) use images::{Attached, Root, Size, Staged};
 pub(crate) use incoming::Incoming;
@@ -168,7 +170,7 @@ impl Storage {
         chores.spawn(self.clone().keep_committed());
         chores.spawn(self.clone().keep_compact());
         chores.spawn(self.clone().keep_within_capacity());
-        self.end_old_pushes();
+        self.end_old_flushes();
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.
@@ -182,6 +184,11 @@ impl Storage {
     /// What this node is called in a repository, for as long as its home lasts.
     pub(crate) fn node_id(&self) -> &str {
         &self.node_id
+    }
+
+    /// How much of the local disk a layer takes. Blocks.
+    pub(crate) fn size_of(&self, layer: LayerId) -> u64 {
+        fs::metadata(self.home.layer(layer)).map_or(0, |file| file.len())
     }
 
     fn incoming(&self) -> Incoming {
