@@ -190,3 +190,11 @@ def test_a_strict_pause_leaves_a_silent_guest_running(node, sandbox):
         os.kill(vmm, signal.SIGCONT)
     assert node.state(sandbox.sandbox_id) == "running"
     assert sandbox.commands.run("echo alive").stdout == "alive\n"
+
+
+def test_an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong(node, sandbox):
+    """With `cmpxchg16b` in the kernel's allocator, a restore now and then ends in a panic."""
+    kernel_uses_it = "cx16" in sandbox.files.read("/proc/cpuinfo").split()
+    assert kernel_uses_it == ("accelerator=kvm" in node.backends())
+    loader = sandbox.commands.run("/lib64/ld-linux-x86-64.so.2 --help").stdout
+    assert "x86-64-v2 (supported" in loader

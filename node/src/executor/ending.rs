@@ -42,8 +42,7 @@ pub(super) fn explain(
         return (EndReason::HostOutOfMemory, None);
     }
     let signalled = status.as_ref().is_some_and(|status| status.contains("signal"));
-    if let Some(line) =
-        last_line(&dir.join(CONSOLE), |line| LAST_WORDS.iter().any(|words| line.contains(words)))
+    if let Some(line) = last_line(&dir.join(CONSOLE), is_farewell)
         && !signalled
     {
         return (EndReason::GuestStopped, Some(line));
@@ -56,11 +55,16 @@ pub(super) fn explain(
 }
 
 /// The last thing that the VMM and the guest each said, for the message of a failed start.
+/// A kernel gives the cause of a panic some lines before its last.
 pub(super) fn last_words(dir: &Path) -> String {
-    let said = [("VMM", LOG), ("console", CONSOLE)].into_iter().filter_map(|(who, file)| {
-        last_line(&dir.join(file), |_| true).map(|line| format!("; {who}: {line}"))
-    });
-    said.collect()
+    let console = dir.join(CONSOLE);
+    let guest = last_line(&console, is_farewell).or_else(|| last_line(&console, |_| true));
+    let said = [("VMM", last_line(&dir.join(LOG), |_| true)), ("console", guest)];
+    said.into_iter().filter_map(|(who, line)| Some(format!("; {who}: {}", line?))).collect()
+}
+
+fn is_farewell(line: &str) -> bool {
+    LAST_WORDS.iter().any(|words| line.contains(words))
 }
 
 /// The guest writes these bytes, so they are bounded and stripped of control characters.
@@ -137,6 +141,15 @@ mod tests {
         trim_console(dir.path());
         assert!(dir.path().join(CONSOLE).metadata().unwrap().blocks() * 512 < 2 * CONSOLE_BYTES);
         assert_eq!(last_words(dir.path()), "; console: last");
+    }
+
+    #[test]
+    fn failed_start_quotes_the_cause_of_a_panic() {
+        let dir = tempfile::tempdir().unwrap();
+        let cause = "[ 2.1] Kernel panic - not syncing: Fatal exception";
+        std::fs::write(dir.path().join(CONSOLE), format!("{cause}\r\n[ 2.2] Kernel Offset: disabled\r\n"))
+            .unwrap();
+        assert_eq!(last_words(dir.path()), format!("; console: {cause}"));
     }
 
     #[test]

@@ -27,6 +27,11 @@ use crate::{executor::network::TAP, home::socket_in};
 /// The oldest model with the x86-64-v2 instructions and AES. Newer ones are slower to emulate.
 pub(super) const EMULATED_CPU: &str = "Westmere";
 
+/// QEMU 7.2 can leave rubbish in the flags after it emulates `cmpxchg16b`, and an interrupt just then
+/// is a double fault. The kernel's allocator uses the instruction all the time, unless it is told
+/// not to. Programs still see it in `cpuid`, as x86-64-v2 demands.
+const AVOID_CMPXCHG16B: &str = " clearcpuid=cx16";
+
 pub(super) struct Qemu;
 
 impl Vmm for Qemu {
@@ -86,6 +91,7 @@ impl Vmm for Qemu {
                     // An emulated guest cannot calibrate its clock reliably, and has no speculation to mitigate.
                     arguments +=
                         &format!(" mitigations=off no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz());
+                    arguments += AVOID_CMPXCHG16B;
                 }
                 command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
                 command.args(["-append", &arguments]).stdout(Stdio::null())
