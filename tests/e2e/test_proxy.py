@@ -259,6 +259,16 @@ def test_events_arrive_at_once_and_their_streams_are_aborted_with_the_vm(node, s
                 list(lines)
 
 
+def test_a_plain_connection_is_reset_with_the_vm_and_not_closed(node, sandbox):
+    with socket.create_connection(("127.0.0.1", node.port), timeout=120) as client:
+        client.sendall(f"GET /events HTTP/1.1\r\nHost: {sandbox.get_host(8000)}\r\n\r\n".encode())
+        lines = client.makefile("rb")
+        assert b"data: first\n" in lines
+        sandbox.kill()
+        with pytest.raises(ConnectionResetError):
+            lines.read()
+
+
 PYTHON_CLIENT = """
 from e2b import Sandbox
 sandbox = Sandbox.create("servers")

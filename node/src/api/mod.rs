@@ -14,6 +14,7 @@ mod metrics;
 mod nodes;
 mod reference;
 mod render;
+mod reset;
 mod server;
 mod snapshots;
 mod storage;

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     net::SocketAddr,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -26,6 +27,7 @@ use tower_service::Service;
 use super::{
     Api, Front,
     input::{Domain, Peer},
+    reset::reset,
     router,
     traffic::{Client, Traffic},
 };
@@ -120,10 +122,19 @@ impl Server {
         } else {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(LARGEST_HEAD as usize);
-            let mut connection = std::pin::pin!(builder.serve_connection(io, service).with_upgrades());
-            if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
+            let mut connection = builder.serve_connection(io, service).with_upgrades();
+            let end = match closing.run_until_cancelled(&mut connection).await {
+                Some(end) => end,
+                None => {
+                    Pin::new(&mut connection).graceful_shutdown();
+                    (&mut connection).await
+                }
+            };
+            // The service never fails, so an error on our side is a body's.
+            if end.is_err_and(|error| error.is_user())
+                && let Some(stream) = connection.into_parts().map(|parts| parts.io.into_inner())
+            {
+                reset(stream).await;
             }
         }
     }
