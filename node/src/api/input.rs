@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use aenv_protocol::rest::Other;
-use aenv_statemachine::{Actor, Command, Idempotency, Outcome, SandboxId, Seconds};
+use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use http::{StatusCode, request::Parts};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -16,6 +16,7 @@ use crate::engine::Reply;
 const LARGEST_BODY: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 const LARGEST_PAGE: usize = 100;
+const LONGEST_IMAGE_NAME: usize = 1024;
 /// The name under which the node's one API key appears in the journal.
 const KEY_NAME: &str = "default";
 
@@ -91,6 +92,31 @@ impl Caller {
 pub(super) fn within(name: &str, value: i64, range: RangeInclusive<u32>) -> Result<u32, ApiError> {
     let refusal = || ApiError::invalid(format!("{name} must be from {} to {}", range.start(), range.end()));
     u32::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(refusal)
+}
+
+/// In MiB. Processors can be shared without end, but a guest that is larger than its host cannot be mapped.
+pub(super) fn memory_range() -> RangeInclusive<u32> {
+    let host = rustix::system::sysinfo();
+    let mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
+    128..=u32::try_from(mib).unwrap_or(u32::MAX).min(1 << 20)
+}
+
+/// The size that `cpuCount` and `memoryMB` ask for.
+pub(super) fn machine(api: &Api, vcpus: Option<i64>, memory_mib: Option<i64>) -> Result<Machine, ApiError> {
+    let sized = |name, given: Option<i64>, range| given.map(|given| within(name, given, range)).transpose();
+    Ok(Machine {
+        vcpus: sized("cpuCount", vcpus, 1..=32)?.unwrap_or(api.machine.vcpus),
+        memory_mib: sized("on this host, memoryMB", memory_mib, memory_range())?
+            .unwrap_or(api.machine.memory_mib),
+    })
+}
+
+/// Only its length: the rest depends on the node's registries, and is checked by the pull or push.
+pub(super) fn check_image_name(name: &str) -> Result<(), ApiError> {
+    if !(1..=LONGEST_IMAGE_NAME).contains(&name.len()) {
+        return Err(ApiError::invalid(format!("an image's name is 1 to {LONGEST_IMAGE_NAME} bytes")));
+    }
+    Ok(())
 }
 
 /// The one variable segment of the path, decoded.

@@ -12,6 +12,7 @@ mod listing;
 mod logs;
 mod metrics;
 mod nodes;
+mod openapi;
 mod reference;
 mod render;
 mod reset;
@@ -23,7 +24,7 @@ mod traffic;
 mod unsupported;
 mod wake;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aenv_statemachine::Machine;
 use axum::{
@@ -72,6 +73,7 @@ pub(crate) struct Api {
     pub(crate) closing: CancellationToken,
     samples: metrics::Samples,
     instance: nodes::Instance,
+    document: OnceLock<Result<serde_json::Value, toml::de::Error>>,
 }
 
 impl Api {
@@ -91,13 +93,14 @@ impl Api {
             closing,
             samples: metrics::Samples::default(),
             instance: nodes::Instance::new(&home),
+            document: OnceLock::new(),
         })
     }
 }
 
 type Shared = State<Arc<Api>>;
 
-fn router(api: Arc<Api>) -> Router {
+fn keyed_routes() -> Router<Arc<Api>> {
     Router::new()
         .route("/sandboxes", post(create::v1).get(listing::running))
         .route("/v2/sandboxes", post(create::v2).get(listing::page))
@@ -126,10 +129,20 @@ fn router(api: Arc<Api>) -> Router {
         .merge(storage::routes())
         .merge(templates::routes())
         .merge(unsupported::routes())
-        .route_layer(from_extractor_with_state::<input::Caller, _>(api.clone()))
+}
+
+fn open_routes() -> Router<Arc<Api>> {
+    Router::new()
         .merge(templates::open_routes())
         .merge(unsupported::open_routes())
         .route("/health", get(health))
+        .route("/openapi.json", get(openapi::get))
+}
+
+fn router(api: Arc<Api>) -> Router {
+    keyed_routes()
+        .route_layer(from_extractor_with_state::<input::Caller, _>(api.clone()))
+        .merge(open_routes())
         .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))

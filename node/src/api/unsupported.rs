@@ -22,6 +22,7 @@ const ROUTES: [(&str, &str); 5] = [
     ("/volumes", VOLUMES),
     ("/volumes/{*rest}", VOLUMES),
 ];
+const OPEN_ROUTE: &str = "/volumecontent/{*rest}";
 
 const OPTIONS: [(&str, &str); 7] = [
     ("customExtensionParams", HOOKS),
@@ -39,7 +40,11 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 
 /// The routes that clients call without the API key.
 pub(super) fn open_routes() -> Router<Arc<Api>> {
-    Router::new().route("/volumecontent/{*rest}", refusal(VOLUMES))
+    Router::new().route(OPEN_ROUTE, refusal(VOLUMES))
+}
+
+pub(super) fn paths() -> impl Iterator<Item = &'static str> {
+    ROUTES.into_iter().map(|(path, _)| path).chain([OPEN_ROUTE])
 }
 
 fn refusal(feature: &'static str) -> MethodRouter<Arc<Api>> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_image::pull::Progress;
 use aenv_protocol::rest::{NewSandbox, Other};
-use aenv_statemachine::{Command, Drive, Machine, SnapshotId, Source, Spec};
+use aenv_statemachine::{Command, Drive, SnapshotId, Source, Spec};
 use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::{
     api::{
         ApiError,
         create::{self, Given},
-        input::{Body, Caller, within},
+        input::{Body, Caller, check_image_name, machine, within},
         lifecycle::{SHORT_TIMEOUT, only},
     },
     secrets::new_id,
@@ -73,17 +73,12 @@ struct DriveSource {
 pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<Response, ApiError> {
     let (api, key) = (&caller.api, caller.idempotency(&body)?);
     let ttl = caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?;
-    let machine = Machine {
-        vcpus: within("cpuCount", body.cpu_count.unwrap_or(api.machine.vcpus.into()), 1..=32)?,
-        memory_mib: within(
-            "memoryMB",
-            body.memory_mb.unwrap_or(api.machine.memory_mib.into()),
-            128..=1 << 20,
-        )?,
-    };
+    let machine = machine(api, body.cpu_count, body.memory_mb)?;
     let root_size = size(body.disk_size_mb)?.unwrap_or(Size::Default);
     let wanted = body.attached_drives.as_deref().unwrap_or_default();
     let drives = drives(wanted)?;
+    let names = [&body.image].into_iter().chain(wanted.iter().map(|drive| &drive.source.image));
+    names.clone().try_for_each(|name| check_image_name(name))?;
     let mut other = body.other.clone();
     other.extend(body.allow_internet_access.map(|allow| ("allow_internet_access".into(), allow.into())));
     let (metadata, env_vars) = (body.metadata.clone(), body.env_vars.clone());
@@ -99,7 +94,6 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
     let outcome = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
-        let names = [&body.image].into_iter().chain(wanted.iter().map(|drive| &drive.source.image));
         let pulls = names.map(|name| api.storage.pull(name, None, watch::Sender::new(Progress::default())));
         let mut images = until_closing(api, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };

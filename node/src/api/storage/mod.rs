@@ -21,7 +21,7 @@ use tokio::{io::AsyncWriteExt, sync::watch, time::timeout};
 
 use super::{
     Api, ApiError, Shared,
-    input::{Body, Query, Segment},
+    input::{Body, Query, Segment, check_image_name},
     lifecycle::only,
     reference::{Reference, resolve},
 };
@@ -62,8 +62,15 @@ struct Named {
     other: Other,
 }
 
+impl Named {
+    fn check(&self) -> Result<(), ApiError> {
+        check_image_name(&self.image)?;
+        only(&[], &self.other, None)
+    }
+}
+
 async fn pull(State(api): Shared, Body(body): Body<Named>) -> Result<Response, ApiError> {
-    only(&[], &body.other, None)?;
+    body.check()?;
     let storage = api.storage.clone();
     Ok(with_progress(api, |progress| async move { storage.pull_ahead(&body.image, progress).await }))
 }
@@ -98,7 +105,7 @@ async fn push(
     Segment(text): Segment,
     Body(body): Body<Named>,
 ) -> Result<Response, ApiError> {
-    only(&[], &body.other, None)?;
+    body.check()?;
     let reference = locate(&api, &text).await?;
     let (snapshot, storage) = (resolve(&api.engine.state(), &reference)?.clone(), api.storage.clone());
     Ok(with_progress(api, |progress| async move { storage.push(&snapshot, &body.image, progress).await }))

@@ -1,7 +1,7 @@
 //! Asking for a build, starting it, and deleting a template.
 
 use aenv_protocol::templates::{NewBuild, StartBuild};
-use aenv_statemachine::{BuildId, BuildStatus, Command, Machine, Order, Refusal};
+use aenv_statemachine::{BuildId, BuildStatus, Command, Order, Refusal};
 use axum::Json;
 use http::{HeaderName, StatusCode, header};
 use serde_json::{Value, json};
@@ -10,18 +10,21 @@ use super::{Segments, as_uuid, refuse_key, tags};
 use crate::{
     api::{
         Api, ApiError,
-        input::{Body, Caller, Segment, refuse_others, within},
+        input::{Body, Caller, Segment, check_image_name, machine, refuse_others, within},
         reference::{Reference, parse_build, qualified, resolve},
         snapshots,
         storage::locate,
     },
     base::{self, DEFAULT_TAG},
-    build::{Origin, Plan},
+    build::{FilesHash, Origin, Plan},
     engine::EngineError,
     secrets::new_id,
 };
 
 const MOST_UNFINISHED: usize = 1000;
+const MOST_ARGUMENTS: usize = 10_000;
+/// Cloud registries' tokens and keys run to several KiB.
+const LONGEST_CREDENTIAL: usize = 64 << 10;
 /// Routes under `/templates/` have these names.
 const RESERVED: [&str; 2] = ["aliases", "tags"];
 
@@ -80,18 +83,15 @@ fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
     if tags.is_empty() {
         tags.push(DEFAULT_TAG.into());
     }
-    let sized = |what, given: Option<i64>, range| given.map(|given| within(what, given, range)).transpose();
-    let machine = Machine {
-        vcpus: sized("cpuCount", body.cpu_count, 1..=32)?.unwrap_or(api.machine.vcpus),
-        memory_mib: sized("memoryMB", body.memory_mb, 128..=1 << 20)?.unwrap_or(api.machine.memory_mib),
-    };
+    let machine = machine(api, body.cpu_count, body.memory_mb)?;
     refuse_others(&body.other, |name, value| match name {
         "maxCpuCount" => *value == machine.vcpus,
         "maxMemoryMB" => *value == machine.memory_mib,
         name => name == "teamID",
     })?;
     let mut order = Order::new(name, tags, machine);
-    order.free_disk_mib = sized("minFreeDiskMb", body.min_free_disk_mb, 0..=1 << 20)?.filter(|mib| *mib > 0);
+    let free_mib = within("minFreeDiskMb", body.min_free_disk_mb.unwrap_or(0), 0..=1 << 20)?;
+    order.free_disk_mib = (free_mib > 0).then_some(free_mib);
     Ok(order)
 }
 
@@ -112,6 +112,7 @@ pub(super) async fn start(
     let api = &caller.api;
     refuse_key(&caller)?;
     refuse_others(&body.other, |_, _| false)?;
+    check_sizes(&body)?;
     let build = in_path(api, &template, &build)?;
     let plan = Plan::new(origin(api, &body).await?, body).map_err(ApiError::invalid)?;
     if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
@@ -122,14 +123,26 @@ pub(super) async fn start(
     Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
 }
 
+fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
+    let steps = body.steps.as_deref().unwrap_or_default();
+    if steps.iter().map(|step| &step.args).chain(&body.start_args).any(|args| args.len() > MOST_ARGUMENTS) {
+        return Err(ApiError::invalid(format!("a step or command has at most {MOST_ARGUMENTS} args")));
+    }
+    for hash in steps.iter().filter_map(|step| step.files_hash.as_ref()).filter(|hash| !hash.is_empty()) {
+        hash.parse::<FilesHash>().map_err(ApiError::invalid)?;
+    }
+    let mut credentials = body.from_image_registry.iter().flatten().filter_map(|(_, value)| value.as_str());
+    if credentials.any(|text| text.len() > LONGEST_CREDENTIAL) {
+        return Err(ApiError::invalid("a username or password in fromImageRegistry is at most 64 KiB"));
+    }
+    Ok(())
+}
+
 async fn origin(api: &Api, body: &StartBuild) -> Result<Origin, ApiError> {
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
     let login = body.from_image_registry.as_ref().map(Plan::login).transpose().map_err(ApiError::invalid)?;
     match (given(&body.from_image), given(&body.from_template), login) {
-        (Some(name), None, _) if name.len() > 1024 => {
-            Err(ApiError::invalid("fromImage is longer than 1024 bytes"))
-        }
-        (Some(name), None, login) => Ok(Origin::Image { name, login }),
+        (Some(name), None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
         (None, Some(text), None) => {
             if text.parse::<Reference>().ok().and_then(|it| it.name()).is_some_and(|it| it.name == base::NAME)
             {
