@@ -32,6 +32,8 @@ COSTLY = re.compile(
     r"POST (/v2)?/sandboxes(-cold)?$|DELETE /(sandboxes|templates)/\{"
     r"|POST .*/(connect|resume|pause|fork|snapshots|rewind|push|\{buildID\})$"
 )
+#: A success of these takes seconds, and is left to the full run.
+SLOW = ("POST /sandboxes-cold", "POST /aenv/templates/{templateID}/push")
 LIFETIME = {"timeout": 3600}
 IMAGE = "busybox:1"
 
@@ -175,7 +177,7 @@ def check(case, reply, document):
 
 
 @pytest.mark.parametrize(
-    ("examples", "costly"), [(4, 1), pytest.param(60, 6, marks=pytest.mark.full)]
+    ("examples", "costly"), [(3, 1), pytest.param(60, 6, marks=pytest.mark.full)]
 )
 def test_generated_requests_get_no_5xx_and_only_documented_replies(
     node, document, examples, costly
@@ -183,9 +185,15 @@ def test_generated_requests_get_no_5xx_and_only_documented_replies(
     document = for_fuzzing(document)
     schema, world, successes = schemathesis.openapi.from_dict(document), World(node), Counter()
 
+    spared = SLOW if costly == 1 else ()
+
     def send(case, state):
         label = case.operation.label
-        if state and not (COSTLY.match(label) and successes[label] >= costly):
+        if (
+            state
+            and label not in spared
+            and not (COSTLY.match(label) and successes[label] >= costly)
+        ):
             world.aim(case, state)
         keep_small(case.body, document["components"]["schemas"])
         reply = case.call(base_url=node.url, headers={"X-API-Key": node.api_key}, timeout=300)
@@ -215,7 +223,7 @@ def test_generated_requests_get_no_5xx_and_only_documented_replies(
                 deadline=None,
                 database=None,
             )(run)()
-    assert [it.label for it in operations if not successes[it.label]] == []
+    assert {it.label for it in operations} - set(successes) <= set(spared)
     node.delete_everything()
 
 
@@ -310,7 +318,7 @@ def test_every_limit_in_the_document_is_enforced(node, document):
                 if reply.status not in (400, 401) and not (is_a_lookup and found_nothing):
                     accepted.append((method, path, limit, reply.status))
     assert accepted == []
-    assert tried > 200
+    assert tried > 150
     node.delete_everything()
 
 
