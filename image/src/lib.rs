@@ -1,7 +1,10 @@
-//! What a guest boots from: Debian's kernel, an initramfs, and the root filesystem of `base`.
+//! What a guest boots from, and where layers are kept besides the node.
 //!
-//! [`setup`] fetches and builds them once, and is the only step of aenv that needs the network.
-//! [`Deps`] reads the result.
+//! [`pull`] takes OCI images in through [`convert`], and pushes them. [`repository`] keeps
+//! snapshots. [`lazy`] reads the layers that stay in either place, for which a [`Pointer`] stands.
+//!
+//! [`setup`] fetches and builds Debian's kernel, an initramfs and the root filesystem of `base`,
+//! once. [`Deps`] reads the result:
 //!
 //! ```text
 //! kernel/vmlinux                 the kernel as an ELF file, which is what the VMMs load

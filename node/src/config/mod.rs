@@ -11,8 +11,8 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-#[allow(unused_imports)]
-pub(crate) use self::{build::*, network::*, proxy::*};
+use self::build::Build;
+pub(crate) use self::{network::Network, proxy::SandboxProxy};
 use serde::Deserialize;
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
