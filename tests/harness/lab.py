@@ -135,7 +135,8 @@ class Lab:
     def _qemu(self, serial_fd: int) -> list[str]:
         kernel_options = (
             "root=root rootfstype=virtiofs rw init=/lab/init console=ttyS0 quiet panic=-1 "
-            "mitigations=off init_on_alloc=0"
+            # See AVOID_CMPXCHG16B in node/src/executor/vmm/qemu.rs.
+            "mitigations=off init_on_alloc=0 clearcpuid=cx16"
         )
         options = f"""
             -M q35,memory-backend=ram -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m {self.memory_mib}
