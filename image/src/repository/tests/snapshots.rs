@@ -151,11 +151,22 @@ async fn requests_do_not_grow_with_the_chain_or_the_number_of_snapshots() {
         chain.extend([site.layer(format!("disk {step}")), site.layer(format!("memory {step}"))]);
         let chains = [("disk0".into(), chain.clone())].into();
         a.commit(&Record { chains, ..site.record(&format!("s{step}"), &[]) }).await.unwrap();
-        a.pointers(&format!("s{step}")).await.unwrap().unwrap();
+        a.find(Key::Id(&format!("s{step}"))).await.unwrap().unwrap();
         tidy(&a).await;
         counts.push(gate(&a).take_log().len());
     }
     assert!(counts[2..].iter().all(|count| *count == counts[1]), "{counts:?}");
+}
+
+#[tokio::test]
+async fn a_local_copy_gets_no_pointer_to_a_layer_that_is_gone() {
+    let site = Site::directory();
+    let a = site.node("a").await;
+    a.commit(&site.record("s", &["layer"])).await.unwrap();
+    let found = a.pointers("s").await.unwrap().unwrap();
+    let stored = found.record.chains.values().flatten().map(|it| layout::layer(it.digest()));
+    a.0.store.delete(stored.collect()).await.unwrap();
+    assert!(a.pointers("s").await.unwrap_err().to_string().contains("missing"));
 }
 
 #[tokio::test]
