@@ -128,8 +128,10 @@ fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
     if steps.iter().map(|step| &step.args).chain(&body.start_args).any(|args| args.len() > MOST_ARGUMENTS) {
         return Err(ApiError::invalid(format!("a step or command has at most {MOST_ARGUMENTS} args")));
     }
-    for hash in steps.iter().filter_map(|step| step.files_hash.as_ref()).filter(|hash| !hash.is_empty()) {
-        hash.parse::<FilesHash>().map_err(ApiError::invalid)?;
+    for (number, step) in (1..).zip(steps) {
+        if let Some(hash) = step.files_hash.as_ref().filter(|hash| !hash.is_empty()) {
+            hash.parse::<FilesHash>().map_err(|rule| ApiError::invalid(format!("step {number}: {rule}")))?;
+        }
     }
     let mut credentials = body.from_image_registry.iter().flatten().filter_map(|(_, value)| value.as_str());
     if credentials.any(|text| text.len() > LONGEST_CREDENTIAL) {
