@@ -1,6 +1,8 @@
 //! Wire types: E2B's REST API, E2B's envd protocol, and the node's private protocol with its agent.
 
 pub mod agent;
+#[cfg(feature = "cluster")]
+pub mod cluster;
 pub mod connect;
 pub mod envd;
 pub mod rest;

@@ -1,0 +1,1 @@
+//! The settings of a gateway and of a scheduler.

@@ -1,0 +1,1 @@
+//! Finding nodes, and keeping the fleet up with them.

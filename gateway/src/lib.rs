@@ -1,0 +1,14 @@
+//! Many nodes behind one URL.
+//!
+//! ```text
+//! client --> front --asks--> scheduler <--feeds-- discovery <-- nodes, etcd, Kubernetes
+//!              \------------------ forwards ------------------> node
+//! ```
+//!
+//! Nothing here is the truth about a sandbox: its node's journal is. All that is kept can be rebuilt.
+
+mod config;
+mod discovery;
+mod front;
+mod nodes;
+mod scheduler;

@@ -1,0 +1,1 @@
+//! Which node gets new work, and which has a sandbox.

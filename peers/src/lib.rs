@@ -1,0 +1,1 @@
+//! Nodes fetch layers from each other.

@@ -1,0 +1,198 @@
+//! What a node tells the rest of its cluster, and what it can be asked.
+//!
+//! These routes are on the node's one port, and need [`KEY_HEADER`]. Bodies are JSON, and errors
+//! have the API's shape. Releases differ while a fleet is upgraded, so unknown fields are ignored.
+//!
+//! | Route under `/aenv/cluster` | Takes | Gives |
+//! |---|---|---|
+//! | `GET /status` | | [`Status`] |
+//! | `GET /feed?journal=ID&after=POSITION` | | [`Feed`], one a line, for ever |
+//! | `GET /sandboxes/{id}` | | [`Whereabouts`] |
+//! | `POST /claims` | [`Claim`] | the [`Claim`] that holds |
+//! | `PUT /draining` | [`Draining`] | 204, once it is durable and in the [`Status`] |
+//! | `POST /sandboxes/{id}/move` | [`Move`] | 204, once the other node owns the sandbox |
+//! | `POST /sandboxes/{id}/fork` | [`Spread`], and `Idempotency-Key` | as E2B's fork |
+
+use serde::{Deserialize, Serialize};
+
+/// The version of these messages.
+pub const VERSION: u32 = 1;
+/// Carries the secret that a cluster's nodes, gateways and schedulers share.
+pub const KEY_HEADER: &str = "x-aenv-cluster-key";
+/// The `error_code` of a 503 from a node that is full or draining, and so has done nothing.
+pub const NO_ROOM: &str = "sandbox_capacity_unavailable";
+
+/// An amount of running sandboxes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Load {
+    /// How many.
+    pub sandboxes: u64,
+    /// The memory that is promised to them.
+    pub memory_mib: u64,
+}
+
+/// A VMM, in the terms that decide whether one node can restore what another saved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Platform(pub String);
+
+/// A template or snapshot that a node can start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Template {
+    /// Its ID.
+    pub id: String,
+    /// Its `name:tag`, if it has one.
+    pub name: Option<String>,
+    /// The memory of a sandbox from it.
+    pub memory_mib: u64,
+    /// What its memory needs. Without one, it boots anywhere.
+    pub platform: Option<Platform>,
+}
+
+/// A node as it is now.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    /// The [`VERSION`] that it speaks.
+    pub version: u32,
+    /// Its ID, which lasts as long as its home.
+    pub node: String,
+    /// Its release of aenv.
+    pub release: String,
+    /// Whether `base` can start, and it is not stopping.
+    pub ready: bool,
+    /// Whether it is to be given nothing new.
+    pub draining: bool,
+    /// The most that it will run.
+    pub capacity: Load,
+    /// What counts against that: every sandbox that is not paused.
+    pub load: Load,
+    /// How many of its sandboxes are paused.
+    pub paused: u64,
+    /// The memory of a sandbox that asks for no size.
+    pub default_memory_mib: u64,
+    /// What it can restore.
+    pub platforms: Vec<Platform>,
+    /// The ID of its shared repository. Sandboxes move only between nodes with the same one.
+    pub repository: Option<String>,
+    /// Where it serves layers to its peers, in the words of `aenv_peers`.
+    pub peer: Option<String>,
+}
+
+/// A sandbox that a node owns.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Owned {
+    /// Its ID.
+    pub id: String,
+    /// How often it has moved. Of two nodes that name a sandbox, the higher epoch is the newer word.
+    pub epoch: u64,
+}
+
+/// One line of a node's feed. The first has `status`, and a line comes at least once a second.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Feed {
+    /// Names the sequence that `position` counts in.
+    pub journal: String,
+    /// With this line, the reader knows the node's journal up to here.
+    pub position: u64,
+    /// Whether this line lists all of the node's sandboxes and templates, in place of what is known.
+    /// A feed begins so unless the node can go on from the position that was asked for.
+    pub reset: bool,
+    /// The node at `position`, in the first line and whenever it has changed.
+    pub status: Option<Status>,
+    /// Sandboxes that it has come to own.
+    pub added: Vec<Owned>,
+    /// Sandboxes that have ended, or that it has released, with the epoch that it had them at.
+    pub removed: Vec<Owned>,
+    /// Templates that it has come to hold.
+    pub templates: Vec<Template>,
+    /// The IDs of templates that it no longer holds.
+    pub dropped_templates: Vec<String>,
+}
+
+/// What a node knows of one sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Whereabouts {
+    /// The node owns it.
+    Here {
+        /// As in [`Owned`].
+        epoch: u64,
+        /// Whether it is paused.
+        paused: bool,
+        /// Its memory.
+        memory_mib: u64,
+        /// What its saved memory needs.
+        platform: Option<Platform>,
+    },
+    /// The node has released it to another, which has not yet said that it has it.
+    Leaving {
+        /// The epoch that it has there.
+        epoch: u64,
+        /// Its new owner.
+        to: Address,
+    },
+    /// It is not here. It may have ended, have moved, or never have been.
+    Absent,
+}
+
+/// How to reach a node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Address {
+    /// Its ID, which whoever answers at `url` must have.
+    pub node: String,
+    /// Its scheme, host and port.
+    pub url: String,
+}
+
+/// Binds an idempotency key to a node, where no etcd does. The first claim holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Claim {
+    /// The `Idempotency-Key`.
+    pub key: String,
+    /// The ID of the node that is to serve it.
+    pub node: String,
+    /// A node that has refused the request untouched, and whose claim this one may replace.
+    #[serde(default)]
+    pub replaces: Option<String>,
+}
+
+/// Whether a node is to be given nothing new.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Draining {
+    /// The new setting.
+    pub draining: bool,
+}
+
+/// Hands a sandbox to another node. A running one is paused here, and runs on there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    /// Its new owner.
+    pub to: Address,
+}
+
+/// A fork whose children start on several nodes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spread {
+    /// The client's body, with the whole `count`.
+    pub request: serde_json::Value,
+    /// Whether the client's route takes a paused parent.
+    pub allow_paused: bool,
+    /// The children that go to other nodes. The rest start beside their parent.
+    pub shares: Vec<Share>,
+}
+
+/// One node's part of a [`Spread`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The node.
+    pub to: Address,
+    /// How many children it gets.
+    pub count: u32,
+}
