@@ -5,6 +5,7 @@ KVM and ublk inside an emulated host. Both kinds of node are an `Api`.
 """
 
 from .api import Api, Reply
+from .cluster import Cluster, Member
 from .isolation import isolate
 from .lab import Lab, LabNode
 from .node import Node
@@ -15,8 +16,10 @@ from .waiting import wait_until
 __all__ = [
     "S3",
     "Api",
+    "Cluster",
     "Lab",
     "LabNode",
+    "Member",
     "Node",
     "Reply",
     "aenv_binary",

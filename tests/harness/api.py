@@ -27,9 +27,10 @@ class Reply:
 class Api(ABC):
     """The address and key of a node, and raw HTTP to it, with no retries."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, address: str = "127.0.0.1") -> None:
+        self.address = address
         self.port = port
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{address}:{port}"
         self.api_key = f"e2b_{secrets.token_hex(20)}"
 
     @abstractmethod
@@ -82,7 +83,7 @@ class Api(ABC):
             sent["Content-Type"] = "application/json"
         sent.update(headers or {})
         payload = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=timeout)
         try:
             connection.request(
                 method, path, payload, {k: v for k, v in sent.items() if v is not None}

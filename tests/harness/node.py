@@ -25,9 +25,14 @@ class Node(Api):
     """
 
     def __init__(
-        self, directory: Path, *, config: str = "", env: Mapping[str, str] | None = None
+        self,
+        directory: Path,
+        *,
+        config: str = "",
+        env: Mapping[str, str] | None = None,
+        address: str = "127.0.0.1",
     ) -> None:
-        super().__init__(free_port())
+        super().__init__(free_port(), address)
         self.directory = directory.resolve()
         self.home = self.directory / "home"
         self.home.mkdir(parents=True, exist_ok=True)
@@ -55,7 +60,7 @@ class Node(Api):
         (self.directory / "config.toml").write_text(self.config)
         with (self.directory / "node.log").open("ab") as log:
             return subprocess.Popen(
-                [aenv_binary(), "serve", "--listen", f"127.0.0.1:{self.port}", *args],
+                [*self._program(), "serve", "--listen", f"{self.address}:{self.port}", *args],
                 env=self._environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -215,6 +220,9 @@ class Node(Api):
                 and link.endswith(" (deleted)")
             ),
         ]
+
+    def _program(self) -> list[str]:
+        return [str(aenv_binary())]
 
     def _list(self, directory: str) -> list[str]:
         try:

@@ -1,4 +1,4 @@
-"""A real registry on loopback, and small images to put in it."""
+"""A real registry, and small images to put in it."""
 
 import gzip
 import hashlib
@@ -32,10 +32,11 @@ class Registry:
     With `login`, it wants `USERNAME` and `PASSWORD`.
     """
 
-    def __init__(self, directory: Path, *, login: bool = False) -> None:
+    def __init__(self, directory: Path, *, login: bool = False, address: str = "127.0.0.1") -> None:
+        self.address = address
         self.directory = directory.resolve()
         self.login = login
-        #: `127.0.0.1:PORT`, once entered. It is the first part of an image's name.
+        #: `ADDRESS:PORT`, once entered. It is the first part of an image's name.
         self.host = ""
         #: Blob bytes served, by digest.
         self._served: dict[str, int] = {}
@@ -65,7 +66,7 @@ class Registry:
             self._process.kill()
             self._process.wait()
             raise
-        self.host = f"127.0.0.1:{self._proxy.server_port}"
+        self.host = f"{self.address}:{self._proxy.server_port}"
         threading.Thread(target=self._proxy.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
@@ -138,7 +139,7 @@ class _Proxy(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, registry: Registry) -> None:
-        super().__init__(("127.0.0.1", 0), _Forward)
+        super().__init__((registry.address, 0), _Forward)
         self.registry = registry
 
 

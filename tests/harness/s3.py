@@ -1,4 +1,4 @@
-"""An S3 server on loopback: SeaweedFS."""
+"""An S3 server: SeaweedFS."""
 
 import hashlib
 import hmac
@@ -48,7 +48,8 @@ class S3:
     bucket = "aenv-test"
     region = "us-east-1"
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, address: str = "127.0.0.1") -> None:
+        self.address = address
         self.directory = directory.resolve()
         self.directory.mkdir(parents=True, exist_ok=True)
         self.access_key_id = secrets.token_hex(10)
@@ -56,7 +57,7 @@ class S3:
         names = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
         self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
         self.port = self._ports["s3.port"]
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"http://{address}:{self.port}"
         self.process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -93,7 +94,7 @@ class S3:
             "filer.localSocket": "filer.sock",
             "s3": "true",
             "s3.config": "s3.json",
-            "s3.ip.bind": "127.0.0.1",
+            "s3.ip.bind": self.address,
             "s3.localSocket": "s3.sock",
             "s3.port.iceberg": 0,
         }
@@ -116,6 +117,15 @@ class S3:
             for port in self._ports.values():
                 for path in _sockets(port):
                     path.unlink()
+
+    def node_config(self) -> str:
+        """The settings that make this a node's repository."""
+        return (
+            '[snapshot]\nrepository_backend = "oss"\n[backend.oss]\n'
+            f'endpoint = "{self.endpoint}"\nbucket = "{self.bucket}"\nregion = "{self.region}"\n'
+            f'access_key_id = "{self.access_key_id}"\n'
+            f'access_key_secret = "{self.access_key_secret}"\n'
+        )
 
     def objects(self, prefix: str = "") -> dict[str, int]:
         """The size of each object whose key starts with `prefix`."""
@@ -143,7 +153,7 @@ class S3:
         """Sends a signed request for an object, or for the bucket. Returns the status and body."""
         path = quote(f"/{self.bucket}/{key}" if key else f"/{self.bucket}")
         search = "&".join(f"{k}={quote(v, safe='')}" for k, v in sorted((query or {}).items()))
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=120)
         try:
             headers = self._sign(method, path, search, body)
             connection.request(method, f"{path}?{search}" if search else path, body, headers)
@@ -157,7 +167,7 @@ class S3:
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         payload = hashlib.sha256(body).hexdigest()
         headers = {
-            "host": f"127.0.0.1:{self.port}",
+            "host": f"{self.address}:{self.port}",
             "x-amz-content-sha256": payload,
             "x-amz-date": now,
         }
