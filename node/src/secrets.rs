@@ -8,10 +8,11 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::home::write_durably;
+use crate::{config::Settings, home::write_durably};
 
 const SEALED_VERSION: u8 = 1;
 const NONCE_BYTES: usize = 24;
+const SEED_FILE: &str = "token-seed";
 
 pub(crate) type Environment = BTreeMap<String, String>;
 
@@ -25,6 +26,65 @@ pub(crate) enum SecretsError {
     BadApiKey,
     #[error("a sandbox's environment cannot be decrypted with secrets/journal-key")]
     Unseal,
+    #[error(
+        "this home's sandboxes hold tokens from the seed in {}, which another seed would void: set \
+         AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED on every node to that file's contents, or start this node as \
+         before and kill its sandboxes first", .0.display()
+    )]
+    SeedInUse(PathBuf),
+    #[error(
+        "a takeover cannot change the token seed: set AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED on every node to \
+         the contents of {}, or stop the running node first", .0.display()
+    )]
+    SeedAtTakeover(PathBuf),
+}
+
+/// The seed that a cluster's nodes share, so that a sandbox's tokens are good on each of them.
+pub(crate) struct SharedSeed([u8; 32]);
+
+impl SharedSeed {
+    /// The configured seed, or else one from the cluster's key.
+    pub(crate) fn of(settings: &Settings) -> Option<Self> {
+        let seed = settings.sandbox.access_token_hash_seed.as_ref().map(|seed| Self::given(seed.expose()));
+        seed.or_else(|| settings.cluster.key.as_ref().map(|key| Self::derived("cluster key", key.expose())))
+    }
+
+    /// Text in the form of the seed's file is that seed, so that a cluster can grow around one home.
+    fn given(text: &str) -> Self {
+        hex::FromHex::from_hex(text).map_or_else(|_| Self::derived("seed", text), Self)
+    }
+
+    fn derived(from: &str, text: &str) -> Self {
+        Self(Sha256::digest(format!("aenv token seed\0{from}\0{text}")).into())
+    }
+
+    /// Whether the seed in `dir`, if it has one, is this one.
+    fn compare(&self, dir: &Path) -> Result<Option<bool>, SecretsError> {
+        match read_or_create(&dir.join(SEED_FILE), || None) {
+            Err(SecretsError::Lost(_)) => Ok(None),
+            stored => Ok(Some(stored?.eq_ignore_ascii_case(&hex::encode(self.0)))),
+        }
+    }
+
+    /// Refuses, before a running node is disturbed, a seed that its sandboxes might not survive.
+    pub(crate) fn check_takeover(&self, dir: &Path) -> Result<(), SecretsError> {
+        match self.compare(dir)? {
+            Some(false) => Err(SecretsError::SeedAtTakeover(dir.join(SEED_FILE))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes it the seed in `dir`, unless sandboxes hold tokens from another.
+    pub(crate) fn adopt(&self, dir: &Path, has_sandboxes: bool) -> Result<(), SecretsError> {
+        let path = dir.join(SEED_FILE);
+        match self.compare(dir)? {
+            Some(true) => Ok(()),
+            Some(false) if has_sandboxes => Err(SecretsError::SeedInUse(path)),
+            None if has_sandboxes => Err(SecretsError::Lost(path)),
+            _ => write_durably(&path, format!("{}\n", hex::encode(self.0)).as_bytes(), 0o600)
+                .map_err(|cause| SecretsError::File { path, cause }),
+        }
+    }
 }
 
 /// The API key's hash.
@@ -63,7 +123,7 @@ impl Secrets {
         };
         Ok(Self {
             api_key,
-            token_seed: key("token-seed")?,
+            token_seed: key(SEED_FILE)?,
             cipher: chacha20poly1305::KeyInit::new(&key("journal-key")?.into()),
         })
     }
@@ -168,6 +228,22 @@ mod tests {
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), environment);
         sealed.0[30] ^= 1;
         assert!(secrets.unseal(Some(&sealed)).is_err());
+    }
+
+    #[test]
+    fn seed_changes_only_in_a_home_without_sandboxes() {
+        let dir = tempfile::tempdir().unwrap();
+        let token = || Secrets::open(dir.path(), ApiKey([0; 32]), true).unwrap().access_token(7.into());
+        let (own, shared) = (token(), SharedSeed::given("the seed of a cluster"));
+        assert!(matches!(shared.adopt(dir.path(), true), Err(SecretsError::SeedInUse(_))));
+        assert!(matches!(shared.check_takeover(dir.path()), Err(SecretsError::SeedAtTakeover(_))));
+        // What the error advises.
+        let advised = SharedSeed::given(fs::read_to_string(dir.path().join(SEED_FILE)).unwrap().trim());
+        advised.adopt(dir.path(), true).unwrap();
+        assert_eq!(token(), own);
+        shared.adopt(dir.path(), false).unwrap();
+        shared.adopt(dir.path(), true).unwrap();
+        assert_ne!(token(), own);
     }
 
     #[test]

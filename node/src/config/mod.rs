@@ -1,6 +1,7 @@
 //! A node's settings: defaults, then one TOML file, then `AENV_*` variables.
 
 mod build;
+mod cluster;
 mod network;
 mod proxy;
 mod storage;
@@ -38,6 +39,14 @@ pub enum ConfigError {
         /// What is wrong, and where.
         reason: String,
     },
+    /// A variable has a value that cannot be used.
+    #[error("{name} must be {rule}")]
+    Variable {
+        /// The variable.
+        name: &'static str,
+        /// What its value must be.
+        rule: &'static str,
+    },
 }
 
 /// A node's settings.
@@ -63,6 +72,8 @@ pub(crate) struct Settings {
     pub(crate) network: Network,
     pub(crate) sandbox_proxy: SandboxProxy,
     pub(crate) build: Build,
+    pub(crate) cluster: cluster::Cluster,
+    pub(crate) sandbox: cluster::Sandbox,
     image: storage::Image,
     ublk: storage::Ublk,
     snapshot: storage::Snapshot,
@@ -192,6 +203,8 @@ impl Config {
         let store = &mut settings.backend.posix_fs.snapshot_store;
         *store = resolve("AENV_SNAPSHOT_STORE", store.take());
         settings.sandbox_proxy.resolve(resolve);
+        settings.cluster.resolve(resolve)?;
+        settings.sandbox.resolve()?;
         Ok(Self { home, deps, settings })
     }
 
@@ -222,6 +235,7 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.network.check()?;
     settings.sandbox_proxy.check()?;
     settings.build.check()?;
+    settings.sandbox.check()?;
     let ranges: [(&str, u32, RangeInclusive<u32>); 5] = [
         ("machine.vcpu_count", settings.machine.vcpu_count.unwrap_or(1), 1..=32),
         ("machine.mem_size_mib", settings.machine.mem_size_mib, 128..=1 << 20),

@@ -27,7 +27,7 @@ use crate::{
     engine::{Engine, RecoverError},
     executor::{Block, Boot, Executor, Frontends, Host, blocking},
     home::{Home, write_durably},
-    secrets::{ApiKey, Secrets},
+    secrets::{ApiKey, Secrets, SharedSeed},
     storage::Storage,
     takeover::{self, Door},
 };
@@ -55,6 +55,7 @@ impl Node {
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
         let api_key = ApiKey::open(&home.secrets())?;
+        let seed = SharedSeed::of(settings);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
         let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
@@ -70,13 +71,15 @@ impl Node {
             // A rehearsal: if it fails, the running node has not been told to go.
             prepare(None).await?;
             Storage::check_settings(&home, settings)?;
+            seed.as_ref().map_or(Ok(()), |seed| seed.check_takeover(&home.secrets()))?;
             inherited = self.take_over(&home, address).await?;
         }
         let engine = self.recover(&home).await?;
         let listener =
             inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
-        let is_empty =
-            engine.state().sandboxes().next().is_none() && engine.state().snapshots().next().is_none();
+        let has_sandboxes = engine.state().sandboxes().next().is_some();
+        seed.map_or(Ok(()), |seed| seed.adopt(&home.secrets(), has_sandboxes))?;
+        let is_empty = !has_sandboxes && engine.state().snapshots().next().is_none();
         let secrets = Arc::new(Secrets::open(&home.secrets(), api_key, is_empty)?);
         let accelerator = if vmm.kvm { "kvm" } else { "emulated" };
         let (kind, Frontends { disks, memory }) = (vmm.kind, frontends);
