@@ -1,36 +1,95 @@
-"""Runs the named benchmarks, or all."""
+"""Runs the named benchmarks or groups of them, or all."""
 
 import argparse
-import dataclasses
-import json
+import sys
 import tempfile
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import harness
 
-from . import lifecycle
+from . import lifecycle, running
+from .measure import Row
+from .programs import program
 
-BENCHMARKS = {"lifecycle": lifecycle.rows}
+#: Each is given a directory of its own, and yields the row of its name, or that row's cases.
+Benchmark = Callable[[Path], Iterator[Row]]
+
+GROUPS: dict[str, dict[str, Benchmark]] = {
+    "start": {
+        "create_warm": lifecycle.create_warm,
+        "create_unpooled": lifecycle.create_unpooled,
+        "resume": lifecycle.resume,
+        "resume_cold": lifecycle.resume_cold,
+        "resume_deep": lifecycle.resume_deep,
+        "concurrent_resume": lifecycle.concurrent_resume,
+        "fork_16": lifecycle.fork_16,
+        "fork_stall": running.fork_stall,
+        "exec": running.exec_true,
+    },
+    "capture": {
+        "pause": lifecycle.pause,
+    },
+    "density": {},
+    "control": {
+        row: program("control", row)
+        for row in ("overhead", "journal_append", "restart", "control_10k")
+    },
+    "storage": {
+        row: program("storage", row)
+        for row in ("layer_read", "layer_write", "layer_zstd", "device")
+    },
+    "cluster": {
+        "cluster_schedule": program("cluster", "cluster_schedule"),
+        "cluster_lookup": program("cluster", "cluster_lookup"),
+    },
+}
+#: These run only when they are named.
+EXTRAS: dict[str, Benchmark] = {"lifecycle": lifecycle.summary}
+
+
+def choose(names: list[str]) -> dict[str, Benchmark]:
+    single = {name: run for group in GROUPS.values() for name, run in group.items()} | EXTRAS
+    chosen: dict[str, Benchmark] = {}
+    for name in names or GROUPS:
+        if name not in GROUPS and name not in single:
+            raise LookupError(f"no benchmark {name!r}: choose from {', '.join([*GROUPS, *single])}")
+        chosen |= GROUPS[name] if name in GROUPS else {name: single[name]}
+    return chosen
+
+
+def as_text(row: Row) -> str:
+    line = f"{row.name:48} {row.ours:10.5g} {row.baseline:10.5g} {row.unit:6} {row.ratio:6.2f}"
+    tails = f"  p99 {row.ours_p99:.4g} and {row.baseline_p99:.4g}" if row.ours_p99 else ""
+    return line + tails + (f"  {row.note}" if row.note else "")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"a row, or {', '.join(GROUPS)}")
     parser.add_argument("--json", action="store_true", help="print one JSON line per row")
     options = parser.parse_intermixed_args()
-    if unknown := [name for name in options.names if name not in BENCHMARKS]:
-        parser.error(f"no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
+    try:
+        chosen = choose(options.names)
+    except LookupError as error:
+        parser.error(str(error))
 
     harness.isolate()
     if not options.json:
-        print(f"{'':20} {'aenv':>12} {'baseline':>12} {'ratio':>6}", flush=True)
-    for name in options.names or BENCHMARKS:
-        # /tmp may be in memory, where an fsync costs nothing.
-        with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
-            for row in BENCHMARKS[name](Path(directory)):
-                times = f"{row.ours:9} {row.unit} {row.baseline:9} {row.unit}"
-                line = f"{row.name:20} {times} {row.ratio:6.2f}"
-                print(json.dumps(dataclasses.asdict(row)) if options.json else line, flush=True)
+        print(f"{'':48} {'aenv':>10} {'baseline':>10} {'':6} {'ratio':>6}", flush=True)
+    failed = []
+    for name, run in chosen.items():
+        try:
+            # /tmp may be in memory, where an fsync costs nothing.
+            with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+                for row in run(Path(directory)):
+                    print(row.json() if options.json else as_text(row), flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"these did not finish: {', '.join(failed)}")
 
 
 main()

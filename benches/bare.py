@@ -5,16 +5,20 @@ disk, and reading the files into the page cache. The guest gets no new identity,
 """
 
 import ctypes
+import http.client
 import json
 import os
 import shutil
 import socket
 import subprocess
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TextIO
 
 from harness import Node
 from harness.isolation import CLONE_NEWNET
@@ -52,6 +56,25 @@ class PlainSnapshot:
         command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
         return cls(directory, command)
 
+    @contextmanager
+    def vms(self, count: int, *, in_memory: bool = True) -> Iterator[list["BareVm"]]:
+        """Readies `count` restores. They share one copy of the disk, as aenv's share its layers.
+
+        That is sound only while they write next to nothing. The copy is in memory by default,
+        where its write-back cannot run during someone's measurement.
+        """
+        kind = BareFirecracker if Path(self.command[0]).name == "firecracker" else BareQemu
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(TemporaryDirectory(dir=self.directory)))
+            disk = scratch / "disk0"
+            if in_memory:
+                descriptor = os.memfd_create("disk0")
+                stack.callback(os.close, descriptor)
+                disk = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+            subprocess.run(["cp", self.directory / "disk0", disk], check=True)
+            subprocess.run(["sync", disk], check=True)
+            yield [stack.enter_context(kind(self, scratch / str(n), disk)) for n in range(count)]
+
 
 @contextmanager
 def leaving_this_namespace() -> Iterator[None]:
@@ -67,23 +90,18 @@ def checked(result: int) -> None:
         raise OSError(ctypes.get_errno(), "cannot change network namespace")
 
 
-class BareVm:
+class BareVm(ABC):
     """A directory and a network, ready for one restore."""
 
-    def __init__(self, snapshot: PlainSnapshot, directory: Path) -> None:
+    def __init__(self, snapshot: PlainSnapshot, directory: Path, disk: Path) -> None:
         self.snapshot = snapshot
         self.directory = directory
         self.process: subprocess.Popen[bytes] | None = None
-        self.monitor = socket.socket(socket.AF_UNIX)
-        self.monitor.settimeout(PATIENCE)
-        self.replies = self.monitor.makefile()
+        self.control = socket.socket(socket.AF_UNIX)
+        self.control.settimeout(PATIENCE)
         directory.mkdir()
         (directory / "memory").symlink_to(snapshot.directory / "memory")
-        # On a real disk, the copy's write-back would run during someone's measurement.
-        self.disk = os.memfd_create("disk0")
-        in_memory = f"/proc/{os.getpid()}/fd/{self.disk}"
-        subprocess.run(["cp", snapshot.directory / "disk0", in_memory], check=True)
-        (directory / "disk0").symlink_to(in_memory)
+        (directory / "disk0").symlink_to(disk)
         with leaving_this_namespace():
             checked(LIBC.unshare(CLONE_NEWNET))
             subprocess.run(["ip", "-batch", "-"], input=LINK, text=True, check=True)
@@ -94,60 +112,109 @@ class BareVm:
 
     def __exit__(self, *_: object) -> None:
         self.end()
-        self.replies.close()
-        self.monitor.close()
+        self.control.close()
         os.close(self.namespace)
-        os.close(self.disk)
-        shutil.rmtree(self.directory)
 
     def restore(self, port: int) -> socket.socket:
         """Starts the VMM, and returns a connection to a port of the guest."""
-        with (
-            leaving_this_namespace(),
-            socket.socket(socket.AF_UNIX) as listener,
-            (self.snapshot.directory / "vmstate").open("rb") as state,
-        ):
+        with leaving_this_namespace():
             checked(LIBC.setns(self.namespace, CLONE_NEWNET))
-            listener.bind(str(self.directory / "qmp"))
-            listener.listen()
-            self.process = subprocess.Popen(
-                self.snapshot.command,
-                cwd=self.directory,
-                stdin=listener.fileno(),
-                stdout=state,
-            )
-            self.monitor.connect(str(self.directory / "qmp"))
-            # With our copy closed, a VMM that fails to start is an error and not a hang.
-            listener.close()
-            self.execute("qmp_capabilities")
+            self._start()
             return socket.create_connection((GUEST, port), timeout=PATIENCE)
 
-    def save_and_end(self) -> None:
-        """The VMM's own pause: a full snapshot, synced, and then its exit."""
-        with (self.directory / "saved").open("wb") as saved:
-            self.execute("stop")
-            self.execute("migrate-set-parameters", {"max-bandwidth": 1 << 40})
-            events = [{"capability": "events", "state": True}]
-            self.execute("migrate-set-capabilities", {"capabilities": events})
-            self.execute("getfd", {"fdname": "saved"}, saved.fileno())
-            self.execute("migrate", {"uri": "fd:saved"})
-            while (status := self.next_message().get("data", {}).get("status")) != "completed":
-                if status == "failed":
-                    raise RuntimeError("the bare VMM could not save its guest")
-            os.fsync(saved.fileno())
-        self.end()
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None:
+        """Stops the guest, and takes the VMM's own full snapshot, synced."""
 
     def end(self) -> None:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
 
-    def execute(self, command: str, arguments: object = None, *descriptors: int) -> None:
+
+def connect_to_guest(vmm: int, port: int) -> socket.socket:
+    """A connection straight to the guest of the VMM with this process ID."""
+    with leaving_this_namespace(), open(f"/proc/{vmm}/ns/net") as namespace:
+        checked(LIBC.setns(namespace.fileno(), CLONE_NEWNET))
+        return socket.create_connection((GUEST, port), timeout=PATIENCE)
+
+
+class BareQemu(BareVm):
+    replies: TextIO | None = None
+
+    def end(self) -> None:
+        super().end()
+        if self.replies is not None:
+            self.replies.close()
+
+    def _start(self) -> None:
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            (self.snapshot.directory / "vmstate").open("rb") as state,
+        ):
+            listener.bind(str(self.directory / "qmp"))
+            listener.listen()
+            self.process = subprocess.Popen(
+                self.snapshot.command, cwd=self.directory, stdin=listener.fileno(), stdout=state
+            )
+            self.control.connect(str(self.directory / "qmp"))
+        # With our copy of the listener closed, a VMM that fails is an error and not a hang.
+        self.replies = self.control.makefile()
+        self._execute("qmp_capabilities")
+
+    def save(self) -> None:
+        with (self.directory / "saved").open("wb") as saved:
+            self._execute("stop")
+            self._execute("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+            events = [{"capability": "events", "state": True}]
+            self._execute("migrate-set-capabilities", {"capabilities": events})
+            self._execute("getfd", {"fdname": "saved"}, saved.fileno())
+            self._execute("migrate", {"uri": "fd:saved"})
+            while (status := self._next_message().get("data", {}).get("status")) != "completed":
+                if status == "failed":
+                    raise RuntimeError("the bare VMM could not save its guest")
+            os.fsync(saved.fileno())
+
+    def _execute(self, command: str, arguments: object = None, *descriptors: int) -> None:
         request = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
-        socket.send_fds(self.monitor, [request], descriptors)
-        while "return" not in (reply := self.next_message()):
+        socket.send_fds(self.control, [request], descriptors)
+        while "return" not in (reply := self._next_message()):
             if "error" in reply:
                 raise RuntimeError(f"the bare VMM refused {command}: {reply}")
 
-    def next_message(self) -> Any:
+    def _next_message(self) -> Any:
+        assert self.replies is not None
         return json.loads(self.replies.readline())
+
+
+class BareFirecracker(BareVm):
+    def _start(self) -> None:
+        command = [self.snapshot.command[0], "--api-sock", "api", "--level", "off"]
+        self.process = subprocess.Popen(
+            command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
+        while self.control.connect_ex(str(self.directory / "api")) != 0:
+            if self.process.poll() is not None:
+                raise RuntimeError("the bare VMM exited")
+            time.sleep(0.0002)
+        memory = {"backend_type": "File", "backend_path": "memory"}
+        state = str(self.snapshot.directory / "vmstate")
+        load = {"snapshot_path": state, "mem_backend": memory, "resume_vm": True}
+        self._call("PUT", "/snapshot/load", load)
+
+    def save(self) -> None:
+        self._call("PATCH", "/vm", {"state": "Paused"})
+        # Firecracker syncs both files itself.
+        files = {"snapshot_path": "saved.vmstate", "mem_file_path": "saved"}
+        self._call("PUT", "/snapshot/create", {"snapshot_type": "Full", **files})
+
+    def _call(self, method: str, path: str, body: object) -> None:
+        client = http.client.HTTPConnection("localhost")
+        client.sock = self.control
+        client.request(method, path, json.dumps(body), {"Content-Type": "application/json"})
+        reply = client.getresponse()
+        if (fault := reply.read()) or reply.status != 204:
+            raise RuntimeError(f"the bare VMM refused {path}: {fault!r}")

@@ -1,0 +1,23 @@
+"""The benchmarks that are Rust programs, built beside `aenv` from the folders here."""
+
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from harness import aenv_binary
+
+from .measure import Row
+
+
+def program(crate: str, row: str) -> Callable[[Path], Iterator[Row]]:
+    def rows(directory: Path) -> Iterator[Row]:
+        path = aenv_binary().with_name(f"aenv-bench-{crate}")
+        if not path.exists():
+            raise FileNotFoundError(f"no {path}: run `cargo build --release --workspace`")
+        with subprocess.Popen([path, directory, row], stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout is not None
+            yield from map(Row.parse, process.stdout)
+        if process.returncode != 0:
+            raise RuntimeError(f"{path.name} {row} ended with status {process.returncode}")
+
+    return rows
