@@ -3,6 +3,7 @@
 mod build;
 mod cluster;
 mod network;
+mod pool;
 mod proxy;
 mod storage;
 
@@ -13,7 +14,7 @@ use std::{
 };
 
 use self::build::Build;
-pub(crate) use self::{network::Network, proxy::SandboxProxy};
+pub(crate) use self::{network::Network, pool::Pool, proxy::SandboxProxy};
 use serde::Deserialize;
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
@@ -72,6 +73,7 @@ pub(crate) struct Settings {
     pub(crate) network: Network,
     pub(crate) sandbox_proxy: SandboxProxy,
     pub(crate) build: Build,
+    pub(crate) pool: Pool,
     pub(crate) cluster: cluster::Cluster,
     pub(crate) sandbox: cluster::Sandbox,
     image: storage::Image,
@@ -235,6 +237,7 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.network.check()?;
     settings.sandbox_proxy.check()?;
     settings.build.check()?;
+    settings.pool.check()?;
     settings.sandbox.check()?;
     let ranges: [(&str, u32, RangeInclusive<u32>); 5] = [
         ("machine.vcpu_count", settings.machine.vcpu_count.unwrap_or(1), 1..=32),
