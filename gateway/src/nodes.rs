@@ -1,1 +1,148 @@
-//! Calls to nodes.
+//! Calls to nodes, over one pool of connections.
+
+mod error;
+mod feed;
+mod key;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use aenv_protocol::cluster::KEY_HEADER;
+use axum::body::Body;
+use bytes::Bytes;
+use http::{Method, Request, Response, Version, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+pub(crate) use self::{
+    error::{AuthorityError, NodeError},
+    key::ClusterKey,
+};
+
+const ROUTES: &str = "/aenv/cluster";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Ends a stream to a host that has vanished, after four of these.
+const KEEPALIVE: Duration = Duration::from_secs(5);
+const LONGEST_ANSWER: usize = 16 << 20;
+
+/// The `body` of a [`Nodes::call`] that has none.
+pub(crate) const NO_BODY: Option<&()> = None;
+
+/// The HTTP client for all nodes. Cheap to clone.
+#[derive(Clone)]
+pub(crate) struct Nodes {
+    client: Client<HttpsConnector<HttpConnector>, Body>,
+    key: ClusterKey,
+}
+
+impl Nodes {
+    /// An `https` node needs a certificate from the PEM file `ca`, or without one from the system's roots.
+    pub(crate) fn new(key: ClusterKey, ca: Option<&Path>) -> Result<Self, AuthorityError> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
+        tcp.set_keepalive_retries(Some(3));
+        let tls = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+            .with_safe_default_protocol_versions()
+            .expect("ring has the default versions")
+            .with_root_certificates(roots(ca)?)
+            .with_no_client_auth();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(tcp);
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .build(connector);
+        Ok(Self { client, key })
+    }
+
+    /// For a request to a cluster route that goes through [`Self::send`].
+    pub(crate) fn key(&self) -> &ClusterKey {
+        &self.key
+    }
+
+    /// Sends a request's path, query, headers and body as they are, over HTTP/1.1, upgrades too.
+    /// It adds no key, and has no deadline but that for connecting.
+    pub(crate) async fn send(
+        &self,
+        url: &str,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>, NodeError> {
+        // Anything but a path, such as the `*` of OPTIONS, would become part of the host.
+        let path = request.uri().path_and_query().map(|it| it.as_str()).filter(|it| it.starts_with('/'));
+        let target = format!("{}{}", url.trim_end_matches('/'), path.unwrap_or("/"));
+        *request.uri_mut() = target.parse().map_err(|error| NodeError::unsent(url, &error))?;
+        *request.version_mut() = Version::HTTP_11;
+        self.client.request(request).await.map_err(|error| {
+            if error.is_connect() { NodeError::unsent(url, &error) } else { NodeError::broken(url, &error) }
+        })
+    }
+
+    /// Calls a cluster route, with the key. `path` is what follows `/aenv/cluster`, and `T` is `()`
+    /// for a 204. The caller sets the deadline, since a move takes as long as its upload.
+    pub(crate) async fn call<T: DeserializeOwned>(
+        &self,
+        url: &str,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T, NodeError> {
+        let body =
+            body.map(serde_json::to_vec).transpose().map_err(|error| NodeError::unsent(url, &error))?;
+        let answer = self.open(url, method, path, body.map_or_else(Body::empty, Body::from)).await?;
+        let answer = read(url, answer).await?;
+        serde_json::from_slice(if answer.is_empty() { b"null" } else { &answer })
+            .map_err(|error| NodeError::malformed(url, error))
+    }
+
+    /// The body of a cluster route's successful answer.
+    async fn open(&self, url: &str, method: Method, path: &str, body: Body) -> Result<Incoming, NodeError> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{ROUTES}{}", path.strip_prefix(ROUTES).unwrap_or(path)))
+            .header(KEY_HEADER, self.key.header())
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(body)
+            .map_err(|error| NodeError::unsent(url, &error))?;
+        let (head, body) = self.send(url, request).await?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        Err(NodeError::refused(url, head.status, &read(url, body).await?))
+    }
+}
+
+async fn read(url: &str, body: Incoming) -> Result<Bytes, NodeError> {
+    let whole = Limited::new(body, LONGEST_ANSWER).collect().await;
+    Ok(whole.map_err(|error| NodeError::broken(url, &*error))?.to_bytes())
+}
+
+fn roots(ca: Option<&Path>) -> Result<RootCertStore, AuthorityError> {
+    let mut roots = RootCertStore::empty();
+    let Some(path) = ca else {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        return Ok(roots);
+    };
+    let failed = |problem: &dyn ToString| AuthorityError { path: path.into(), problem: problem.to_string() };
+    let pem = std::fs::read(path).map_err(|error| failed(&error))?;
+    for certificate in CertificateDer::pem_slice_iter(pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem)) {
+        roots.add(certificate.map_err(|error| failed(&error))?).map_err(|error| failed(&error))?;
+    }
+    if roots.is_empty() { Err(failed(&"it holds no PEM certificate")) } else { Ok(roots) }
+}

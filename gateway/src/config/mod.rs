@@ -1,1 +1,5 @@
 //! The settings of a gateway and of a scheduler.
+
+pub(crate) mod discovery;
+
+pub(crate) use discovery::Discovery;

@@ -1,0 +1,63 @@
+//! How a call to a node fails.
+
+use std::{error::Error, path::PathBuf};
+
+use aenv_protocol::rest::ErrorBody;
+use http::StatusCode;
+
+/// Why the client for nodes could not be made.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the certificate authority in {}: {problem}", path.display())]
+pub(crate) struct AuthorityError {
+    pub(super) path: PathBuf,
+    pub(super) problem: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NodeError {
+    /// Nothing of the request left this process.
+    #[error("cannot connect to {url}: {cause}")]
+    Unsent { url: String, cause: String },
+    /// The node may have acted on the request.
+    #[error("the connection to {url} broke: {cause}")]
+    Broken { url: String, cause: String },
+    #[error("{url} did not answer in time")]
+    Silent { url: String },
+    /// A cluster route answered with an error.
+    #[error("{url} answered {status}: {message}")]
+    Refused { url: String, status: StatusCode, message: String, error_code: Option<String> },
+    #[error("cannot read the answer of {url}: {cause}")]
+    Malformed { url: String, cause: String },
+}
+
+impl NodeError {
+    /// Whether the node cannot have seen the request.
+    pub(crate) fn is_unsent(&self) -> bool {
+        matches!(self, Self::Unsent { .. })
+    }
+
+    pub(super) fn unsent(url: &str, error: &dyn Error) -> Self {
+        Self::Unsent { url: url.into(), cause: root_cause(error) }
+    }
+
+    pub(super) fn broken(url: &str, error: &dyn Error) -> Self {
+        Self::Broken { url: url.into(), cause: root_cause(error) }
+    }
+
+    pub(super) fn malformed(url: &str, cause: impl ToString) -> Self {
+        Self::Malformed { url: url.into(), cause: cause.to_string() }
+    }
+
+    pub(super) fn refused(url: &str, status: StatusCode, body: &[u8]) -> Self {
+        let (message, error_code) = match serde_json::from_slice::<ErrorBody>(body) {
+            Ok(body) => (body.message, body.error_code),
+            Err(_) => (String::from_utf8_lossy(body).chars().take(200).collect(), None),
+        };
+        Self::Refused { url: url.into(), status, message, error_code }
+    }
+}
+
+/// hyper's own messages name only the stage that failed.
+fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
