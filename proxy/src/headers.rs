@@ -45,7 +45,8 @@ pub fn forwarded<B>(request: &Request<B>, uri: &Uri, client: IpAddr, tls: bool) 
     headers
 }
 
-pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap, upgrading: bool) {
+/// Removes the headers that belong to one connection. An upgrade keeps those that ask for it.
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, upgrading: bool) {
     let protocol = headers.get(header::UPGRADE).filter(|_| upgrading).cloned();
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<_> =

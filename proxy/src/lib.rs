@@ -2,14 +2,16 @@
 //!
 //! [`Domains::route`] says which sandbox and port a request is for. An [`Upstream`] carries
 //! requests to one VM, and fails them all when that VM is gone. [`Refusal`] is what the proxy
-//! answers itself. [`Tls`] ends clients' TLS.
+//! answers itself. [`Tls`] ends clients' TLS, and [`serve`] speaks HTTP to them.
 
 mod connection;
 mod cors;
 mod domains;
 mod headers;
 mod refusal;
+mod reset;
 mod route;
+mod server;
 mod signature;
 mod tls;
 mod upstream;
@@ -17,9 +19,10 @@ mod upstream;
 pub use connection::Stream;
 pub use cors::Preflight;
 pub use domains::{BadDomain, Domains};
-pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded};
+pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, strip_hop_by_hop};
 pub use refusal::Refusal;
 pub use route::{Route, Target, route};
+pub use server::serve;
 pub use signature::Signature;
 pub use tls::{Accepted, Tls, TlsError};
 pub use upstream::{Passage, Upstream};

@@ -15,7 +15,6 @@ mod nodes;
 mod openapi;
 mod reference;
 mod render;
-mod reset;
 mod server;
 mod snapshots;
 mod storage;

@@ -5,14 +5,15 @@
 
 use std::{os::fd::AsRawFd, time::Duration};
 
-use aenv_proxy::Stream;
 use tokio::{net::TcpStream, time};
+
+use crate::Stream;
 
 const DELIVERY: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
 /// A reset discards what the client has not yet received, so one that reads too slowly gets a close.
-pub(super) async fn reset(stream: Stream) {
+pub(crate) async fn reset(stream: Stream) {
     let socket = match &stream {
         Stream::Left(plain) => plain,
         Stream::Right(tls) => tls.get_ref().0,
