@@ -49,5 +49,6 @@ fn block_daemon(dir: &Path) -> Command {
         env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut command = Command::new(program);
     command.arg("block-daemon").arg(dir).env_remove("AENV_API_KEY").env_remove("AENV_CONFIG_PATH");
+    command.env_remove("AENV_CLUSTER_KEY").env_remove("AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED");
     command
 }

@@ -80,6 +80,11 @@ impl Home {
         self.0.join("node-id")
     }
 
+    /// There, and empty, while the node is to be given nothing new.
+    pub(crate) fn draining(&self) -> PathBuf {
+        self.0.join("draining")
+    }
+
     /// A little space, which is given up so that snapshots can be deleted from a full disk.
     pub(crate) fn reserve(&self) -> PathBuf {
         self.run().join("reserve")

@@ -54,6 +54,9 @@ pub enum Refusal {
     /// Too many signatures are waiting to be tried.
     #[error("Too many signed URLs are being checked: try again, or use the sandbox's own host name")]
     Busy,
+    /// Traffic would have resumed the sandbox, on a node that is full or draining.
+    #[error("The sandbox is paused, and its node has no room to resume it")]
+    NoRoom,
 }
 
 impl Refusal {
@@ -68,8 +71,12 @@ impl Refusal {
             Self::BadTrafficToken | Self::MayNotResume => StatusCode::FORBIDDEN,
             Self::BadSignature => StatusCode::UNAUTHORIZED,
             Self::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Self::NoRoom => StatusCode::SERVICE_UNAVAILABLE,
         };
         let mut body = serde_json::json!({ "message": self.to_string(), "code": status.as_u16() });
+        if self == Self::NoRoom {
+            body["error_code"] = "sandbox_capacity_unavailable".into();
+        }
         let (kind, body) = match target {
             None if matches!(self, Self::BadSignature | Self::Busy) => ("application/json", body.to_string()),
             None => ("text/plain; charset=utf-8", self.to_string()),
@@ -85,6 +92,9 @@ impl Refusal {
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+        if self == Self::NoRoom {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
         response
     }
 }

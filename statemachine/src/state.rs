@@ -11,7 +11,7 @@ use std::{
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    Build, BuildId, Child, LayerId, OpId, Publication, Sandbox, SandboxId, Snapshot, SnapshotId,
+    Build, BuildId, Child, LayerId, Occupancy, OpId, Publication, Sandbox, SandboxId, Snapshot, SnapshotId,
     SnapshotName, Timestamp, receipt::Receipt,
 };
 
@@ -43,6 +43,7 @@ pub(crate) struct Index {
     pub(crate) due: BTreeSet<(Timestamp, SandboxId)>,
     ages: BTreeSet<(Timestamp, SandboxId)>,
     names: BTreeMap<SnapshotName, SnapshotId>,
+    pub(crate) occupancy: Occupancy,
     pub(crate) keys: BTreeMap<String, OpId>,
     pub(crate) receipt_ages: BTreeSet<(Timestamp, OpId)>,
 }
@@ -57,6 +58,7 @@ impl Index {
         self.retain(sandbox.layers());
         self.ages.insert((sandbox.created_at, sandbox.id));
         self.due.extend(sandbox.due());
+        self.occupancy.add(sandbox);
     }
 
     fn add_snapshot(&mut self, snapshot: &Snapshot) {
@@ -142,7 +144,9 @@ impl State {
         if let Some(due) = sandbox.due() {
             self.index.due.remove(&due);
         }
+        self.index.occupancy.remove(sandbox);
         let result = change(sandbox);
+        self.index.occupancy.add(sandbox);
         self.index.due.extend(sandbox.due());
         let after = sandbox.layers();
         if after != before {
@@ -155,6 +159,7 @@ impl State {
     pub(crate) fn remove_sandbox(&mut self, id: SandboxId) -> Option<Sandbox> {
         let sandbox = self.stored.sandboxes.remove(&id)?;
         self.index.ages.remove(&(sandbox.created_at, id));
+        self.index.occupancy.remove(&sandbox);
         if let Some(due) = sandbox.due() {
             self.index.due.remove(&due);
         }

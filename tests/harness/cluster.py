@@ -92,8 +92,8 @@ class Cluster:
     """Nodes that share their keys and a repository. Call `isolate()` first.
 
     As a context manager, it starts them on entry, and ends everything on exit. `config` is TOML for
-    every node, and `env` is added to their environment. For nodes that differ, or that need a server
-    on the bridge first, begin with none and `add` them.
+    every node, and `env` is added to their environment. For nodes that differ, or that need a
+    server on the bridge first, begin with none and `add` them.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ def open_files(pid: int) -> list[str]:
 
 def foreign_network_holds(pid: int) -> list[str]:
     """The threads and descriptors by which `pid` keeps another network namespace alive."""
-    ours = os.readlink("/proc/self/ns/net")
+    ours = os.readlink(f"/proc/{pid}/ns/net")
     listed = "".join(read(pid, f"net/{t}") for t in ("tcp", "tcp6", "udp", "unix", "netlink"))
     our_sockets = {f"socket:[{word}]" for word in listed.split()}
     return [

@@ -4,7 +4,7 @@
 //! only when nothing was done, and every other failure of ours says not to retry.
 
 use aenv_journal::AppendError;
-use aenv_protocol::rest::ErrorBody;
+use aenv_protocol::{cluster::NO_ROOM, rest::ErrorBody};
 use aenv_statemachine::{Failure, FailureKind, Refusal};
 use axum::{
     Json,
@@ -76,6 +76,7 @@ impl From<EngineError> for ApiError {
                 Self::new(StatusCode::CONFLICT, error).coded("idempotency_request_mismatch")
             }
             EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
+            EngineError::NoRoom(_) => Self::not_ready(error).coded(NO_ROOM),
             EngineError::Journal(cause) if matches!(**cause, AppendError::Full) => {
                 Self::new(StatusCode::INSUFFICIENT_STORAGE, error)
             }

@@ -43,22 +43,26 @@ impl FromRequestParts<Arc<Api>> for Caller {
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
         let refuse = |message| Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
         match parts.headers.get("x-api-key") {
-            None => return refuse("the request has no X-API-Key header"),
-            Some(key) if !api.secrets.is_api_key(key.as_bytes()) => return refuse("the API key is wrong"),
-            Some(_) => {}
+            None => refuse("the request has no X-API-Key header"),
+            Some(key) if !api.secrets.is_api_key(key.as_bytes()) => refuse("the API key is wrong"),
+            Some(_) => Ok(Self::admitted(parts, api, KEY_NAME)),
         }
-        let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
-        Ok(Self {
-            api: api.clone(),
-            actor: Actor::Client { key: KEY_NAME.into(), peer },
-            domain: parts.extensions.get().map(|Domain(domain)| domain.clone()),
-            path: parts.uri.path().into(),
-            idempotency_key: parts.headers.get("idempotency-key").map(|key| key.as_bytes().into()),
-        })
     }
 }
 
 impl Caller {
+    /// The sender of a request that has shown the key of this name.
+    pub(super) fn admitted(parts: &Parts, api: &Arc<Api>, key_name: &str) -> Self {
+        let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
+        Self {
+            api: api.clone(),
+            actor: Actor::Client { key: key_name.into(), peer },
+            domain: parts.extensions.get().map(|Domain(domain)| domain.clone()),
+            path: parts.uri.path().into(),
+            idempotency_key: parts.headers.get("idempotency-key").map(|key| key.as_bytes().into()),
+        }
+    }
+
     pub(super) async fn try_submit(&self, command: Command) -> Reply {
         self.api.engine.submit(self.actor.clone(), command).await
     }

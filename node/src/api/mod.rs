@@ -1,5 +1,6 @@
 //! The HTTP API. A handler parses, submits a command and renders the answer.
 
+mod cluster;
 mod create;
 mod egress;
 mod error;
@@ -32,6 +33,7 @@ use axum::{
     middleware::from_extractor_with_state,
     routing::{get, post, put},
 };
+pub(crate) use cluster::Membership;
 use error::ApiError;
 pub(crate) use front::{Front, FrontError};
 use http::{Method, StatusCode, Uri};
@@ -55,6 +57,7 @@ pub(crate) struct Parts {
     pub(crate) builds: Builds,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) ready: watch::Receiver<Readiness>,
+    pub(crate) membership: Option<Arc<Membership>>,
 }
 
 pub(crate) struct Api {
@@ -70,6 +73,7 @@ pub(crate) struct Api {
     pub(crate) ready: watch::Receiver<Readiness>,
     /// Cancelled when the node takes no more requests.
     pub(crate) closing: CancellationToken,
+    membership: Option<Arc<Membership>>,
     samples: metrics::Samples,
     instance: nodes::Instance,
     document: OnceLock<Result<serde_json::Value, toml::de::Error>>,
@@ -77,7 +81,8 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(parts: Parts) -> Arc<Self> {
-        let Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready } = parts;
+        let Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready, membership } =
+            parts;
         let (history, closing) = (History::new(&home), CancellationToken::new());
         Arc::new(Self {
             settings,
@@ -90,6 +95,7 @@ impl Api {
             history,
             ready,
             closing,
+            membership,
             samples: metrics::Samples::default(),
             instance: nodes::Instance::new(&home),
             document: OnceLock::new(),
@@ -142,6 +148,7 @@ fn router(api: Arc<Api>) -> Router {
     keyed_routes()
         .route_layer(from_extractor_with_state::<input::Caller, _>(api.clone()))
         .merge(open_routes())
+        .merge(cluster::routes(&api))
         .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))

@@ -1,6 +1,15 @@
 //! Connections: one port for the API and for guests' traffic, and closing them without losing a request.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use axum::{Router, body::Body};
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
@@ -17,6 +26,13 @@ use super::{
 };
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// How long an [`Endless`] answer's reader has to take its end.
+const LAST_READ: Duration = Duration::from_secs(1);
+
+/// Marks an answer that ends only when the node closes, and whose reader is not waited for then.
+#[derive(Clone)]
+pub(super) struct Endless;
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -66,21 +82,40 @@ impl Server {
 
     async fn serve(self, stream: TcpStream, peer: SocketAddr) {
         let (front, closing) = (self.front.clone(), self.api.closing.clone());
-        let answer = move |request, tls| self.clone().answer(request, Client { address: peer, tls });
-        aenv_proxy::serve(stream, front.tls.as_ref(), &closing, answer).await;
+        let (requests, is_endless) = (self.requests.clone(), &Arc::new(AtomicBool::new(false)));
+        let answer = move |request, tls| {
+            self.clone().answer(request, Client { address: peer, tls }, is_endless.clone())
+        };
+        let mut serving = pin!(aenv_proxy::serve(stream, front.tls.as_ref(), &closing, answer));
+        if closing.run_until_cancelled(&mut serving).await.is_some() {
+            return;
+        }
+        let abandoned = async {
+            // On HTTP/2, other requests may share the connection.
+            requests.wait().await;
+            tokio::time::sleep(LAST_READ).await;
+            is_endless.load(Ordering::Relaxed).then_some(())
+        };
+        tokio::select! {
+            () = serving => {}
+            Some(()) = abandoned => {}
+        }
     }
 
     async fn answer(
         mut self,
         mut request: Request<Incoming>,
         client: Client,
+        is_endless: Arc<AtomicBool>,
     ) -> Result<Response<Body>, Infallible> {
         aenv_proxy::as_http1(&mut request);
         let (version, uri) = (request.version(), request.uri().clone());
         let mut response = match self.front.domains.route(&mut request) {
             Ok(None) => {
                 self.annotate(&mut request, client);
-                self.requests.track_future(self.router.call(request)).await?
+                let response = self.requests.track_future(self.router.call(request)).await?;
+                is_endless.fetch_or(response.extensions().get::<Endless>().is_some(), Ordering::Relaxed);
+                response
             }
             Ok(Some(route)) => self.traffic.answer(route, request, &uri, client).await,
             Err(refusal) => refusal.response(None).map(Body::new),

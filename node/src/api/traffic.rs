@@ -10,7 +10,10 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT};
+use aenv_protocol::{
+    agent::{CONTROL_PORT, ENVD_PORT},
+    cluster::KEY_HEADER,
+};
 use aenv_proxy::{Passage, Preflight, Refusal, Route, Signature, TRAFFIC_TOKEN, Target};
 use aenv_statemachine::{Ingress, Phase, SandboxId, Seconds, State, VmId};
 use axum::body::Body;
@@ -155,6 +158,7 @@ impl Traffic {
         if request.headers().get_all("x-api-key").iter().any(|key| secrets.is_api_key(key.as_bytes())) {
             request.headers_mut().remove("x-api-key");
         }
+        request.headers_mut().remove(KEY_HEADER);
         if ![ENVD_PORT, INTERPRETER_PORT].contains(&port) {
             request.headers_mut().remove(ACCESS_TOKEN);
         }

@@ -54,6 +54,7 @@ async fn resume(api: &Api, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -
     let actor = Actor::Client { key: KEY_NAME.into(), peer: peer.to_string() };
     match api.engine.submit(actor, Command::Resume { sandbox, op: new_id(), ttl }).await {
         Ok(Outcome::Failed(_)) | Err(EngineError::Journal(_)) => Err(Refusal::ResumeFailed),
+        Err(EngineError::NoRoom(_)) => Err(Refusal::NoRoom),
         Err(EngineError::Stopped) => Err(Refusal::Changing),
         // A refusal means that somebody else has resumed or killed it.
         Ok(_) | Err(EngineError::Refused(_)) => Ok(()),

@@ -101,11 +101,18 @@ impl Default for Machine {
 pub(crate) struct Orchestrator {
     pub(crate) default_auto_pause: bool,
     pub(crate) max_sandbox_timeout_secs: u32,
+    pub(crate) max_sandboxes: Option<u32>,
+    pub(crate) max_memory_mib: Option<u32>,
 }
 
 impl Default for Orchestrator {
     fn default() -> Self {
-        Self { default_auto_pause: true, max_sandbox_timeout_secs: 30 * 24 * 60 * 60 }
+        Self {
+            default_auto_pause: true,
+            max_sandbox_timeout_secs: 30 * 24 * 60 * 60,
+            max_sandboxes: None,
+            max_memory_mib: None,
+        }
     }
 }
 
@@ -239,7 +246,7 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.build.check()?;
     settings.pool.check()?;
     settings.sandbox.check()?;
-    let ranges: [(&str, u32, RangeInclusive<u32>); 5] = [
+    let ranges: [(&str, u32, RangeInclusive<u32>); _] = [
         ("machine.vcpu_count", settings.machine.vcpu_count.unwrap_or(1), 1..=32),
         ("machine.mem_size_mib", settings.machine.mem_size_mib, 128..=1 << 20),
         (
@@ -247,6 +254,8 @@ fn parse(text: &str) -> Result<Settings, String> {
             settings.orchestrator.max_sandbox_timeout_secs,
             1..=u32::MAX,
         ),
+        ("orchestrator.max_sandboxes", settings.orchestrator.max_sandboxes.unwrap_or(1), 1..=u32::MAX),
+        ("orchestrator.max_memory_mib", settings.orchestrator.max_memory_mib.unwrap_or(128), 128..=u32::MAX),
         ("envd.init_timeout_secs", settings.envd.init_timeout_secs, 1..=3600),
         ("journal.checkpoint_records", settings.journal.checkpoint_records, 1..=u32::MAX),
     ];

@@ -17,7 +17,7 @@ use aenv_statemachine::{Actor, Command, Effect, State, Timestamp};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
-use super::{Engine, EngineError, Reply, Request};
+use super::{Admission, Engine, EngineError, Reply, Request};
 use crate::secrets::new_id;
 
 /// Keeps a batch of the largest requests within the journal's limit.
@@ -42,6 +42,7 @@ pub(crate) struct Handle {
     messages: Sender<Message>,
     durable: Arc<RwLock<State>>,
     committed: watch::Receiver<Lsn>,
+    admission: Arc<Admission>,
 }
 
 /// An engine that takes requests, and decides none until it is started.
@@ -55,8 +56,12 @@ impl Engine<Caller, FsDisk> {
     pub(crate) fn into_driver(self) -> (Driver, Handle) {
         let (sender, messages) = mpsc::channel();
         let committed = watch::Sender::new(self.last());
-        let handle =
-            Handle { messages: sender, durable: self.durable.clone(), committed: committed.subscribe() };
+        let handle = Handle {
+            messages: sender,
+            durable: self.durable.clone(),
+            committed: committed.subscribe(),
+            admission: self.admission(),
+        };
         (Driver { engine: self, messages, committed }, handle)
     }
 }
@@ -130,6 +135,10 @@ impl Handle {
     /// The position of the last durable record. It closes when the engine ends.
     pub(crate) fn committed(&self) -> watch::Receiver<Lsn> {
         self.committed.clone()
+    }
+
+    pub(crate) fn admission(&self) -> &Admission {
+        &self.admission
     }
 
     /// Submits a command now. The future resolves when its outcome is durable.

@@ -5,7 +5,11 @@
 //! the steps that are owed. It has no clock, thread or executor of its own: `driver` gives it the
 //! real ones, and `simulation` gives it ones that a seed controls.
 
+mod admission;
+mod changes;
 mod driver;
+#[cfg(test)]
+pub(crate) mod rig;
 #[cfg(test)]
 mod simulation;
 
@@ -15,11 +19,14 @@ use std::{
     sync::Arc,
 };
 
+pub(crate) use admission::{Admission, NoRoom};
 use aenv_journal::{AppendError, Checkpointer, Disk, Journal, Lsn, OpenError, Options, Space};
 use aenv_statemachine::{
     Actor, Answer, Command, DecodeError, Effect, Event, OnTimeout, OpId, Outcome, Record, Refusal, SandboxId,
     State, Timestamp, apply, decide,
 };
+use changes::Holding;
+pub(crate) use changes::{Changes, is_template, listed_epoch};
 pub(crate) use driver::Handle;
 use parking_lot::RwLock;
 
@@ -38,6 +45,8 @@ pub(crate) enum RecoverError {
 pub(crate) enum EngineError {
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
     #[error("the change was not made: {0}")]
     Journal(Arc<AppendError>),
     #[error("the node stopped before it could answer")]
@@ -83,7 +92,7 @@ struct Batch<C> {
 
 struct Decided<C> {
     request: Request<C>,
-    answer: Result<Answer, Refusal>,
+    answer: Result<Answer, EngineError>,
     has_events: bool,
 }
 
@@ -107,6 +116,8 @@ pub(crate) struct Engine<C, D: Disk> {
     changed: BTreeSet<SandboxId>,
     checkpoint_records: usize,
     since_checkpoint: usize,
+    admission: Arc<Admission>,
+    changes: Option<Arc<Changes>>,
 }
 
 impl<C, D: Disk> Engine<C, D> {
@@ -153,7 +164,22 @@ impl<C, D: Disk> Engine<C, D> {
             unlinking: false,
             checkpoint_records,
             since_checkpoint: recovered.records.len(),
+            admission: Arc::default(),
+            changes: None,
         })
+    }
+
+    pub(crate) fn admit_by(&mut self, admission: Admission) {
+        self.admission = Arc::new(admission);
+    }
+
+    pub(crate) fn admission(&self) -> Arc<Admission> {
+        self.admission.clone()
+    }
+
+    /// From now on, remembers the latest `most` comings and goings.
+    pub(crate) fn keep_changes(&mut self, most: usize) -> Arc<Changes> {
+        self.changes.insert(Arc::new(Changes::new(self.journal.last(), most))).clone()
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -215,13 +241,18 @@ impl<C, D: Disk> Engine<C, D> {
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
         let mut batch = Batch { decided: Vec::new(), records: Vec::new() };
         while let Some(request) = queue.pop_front() {
+            let is_governed = Admission::governs(&request.actor, &request.command);
             let (answer, events) = match decide(&self.working, now, request.command.clone()) {
+                Ok(decision) if is_governed => match self.admission.check(&self.working, &decision.events) {
+                    Ok(()) => (Ok(decision.answer), decision.events),
+                    Err(no_room) => (Err(no_room.into()), Vec::new()),
+                },
                 Ok(decision) => (Ok(decision.answer), decision.events),
                 Err(Refusal::Busy(sandbox)) => {
                     self.parked.entry(sandbox).or_default().push(request);
                     continue;
                 }
-                Err(refusal) => (Err(refusal), Vec::new()),
+                Err(refusal) => (Err(refusal.into()), Vec::new()),
             };
             let has_events = !events.is_empty();
             for event in events {
@@ -252,7 +283,7 @@ impl<C, D: Disk> Engine<C, D> {
             match answer {
                 Ok(Answer::When(op)) => self.waiting.entry(op).or_default().push(caller),
                 Ok(Answer::Now(outcome)) => replies.push((caller, Ok(outcome))),
-                Err(refusal) => replies.push((caller, Err(refusal.into()))),
+                Err(refusal) => replies.push((caller, Err(refusal))),
             }
         }
         self.since_checkpoint += batch.records.len();
@@ -260,7 +291,12 @@ impl<C, D: Disk> Engine<C, D> {
         for record in &batch.records {
             self.changed.extend(record.event.sandboxes());
             self.unlinking &= !matches!(record.event, Event::LayersUnlinked { .. });
-            if let Some((op, outcome)) = apply(&mut durable, record) {
+            let watched = self.changes.as_ref().map(|it| (it, Holding::at_stake(&durable, &record.event)));
+            let finished = apply(&mut durable, record);
+            if let Some((changes, before)) = watched {
+                changes.note(self.journal.last(), before, &durable);
+            }
+            if let Some((op, outcome)) = finished {
                 let callers = self.waiting.remove(&op).unwrap_or_default();
                 replies.extend(callers.into_iter().map(|caller| (caller, Ok(outcome.clone()))));
             }

@@ -21,10 +21,10 @@ use tokio::{
 
 use super::{Cause, Node, Running};
 use crate::{
-    api::{Api, Parts},
+    api::{Api, Membership, Parts},
     base::{Builder, Recipe},
     build::Builds,
-    engine::{Engine, RecoverError},
+    engine::{Admission, Engine, RecoverError},
     executor::{Block, Boot, Executor, Frontends, Host, blocking},
     home::{Home, write_durably},
     secrets::{ApiKey, Secrets, SharedSeed},
@@ -74,7 +74,11 @@ impl Node {
             seed.as_ref().map_or(Ok(()), |seed| seed.check_takeover(&home.secrets()))?;
             inherited = self.take_over(&home, address).await?;
         }
-        let engine = self.recover(&home).await?;
+        let mut engine = self.recover(&home).await?;
+        let limits = &settings.orchestrator;
+        engine.admit_by(Admission::new(limits.max_sandboxes, limits.max_memory_mib));
+        let membership = Membership::open(&home, settings, &host, &mut engine)
+            .map_err(|cause| Cause::Read { path: home.draining(), cause })?;
         let listener =
             inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
         let has_sandboxes = engine.state().sandboxes().next().is_some();
@@ -115,8 +119,18 @@ impl Node {
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         storage.spawn_chores(&mut chores);
         let settings = settings.clone();
-        let api =
-            Api::new(Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready });
+        let api = Api::new(Parts {
+            home,
+            settings,
+            machine,
+            engine,
+            executor,
+            storage,
+            builds,
+            secrets,
+            ready,
+            membership,
+        });
         chores.spawn(crate::build::run(api.clone()));
         Ok(Running { api, listener, door, chores })
     }

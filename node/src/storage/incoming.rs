@@ -81,7 +81,7 @@ impl Incoming {
         let submitting = tokio::spawn(async move {
             let reply = self.engine.submit(actor, command).await;
             let is_known = match &reply {
-                Ok(_) | Err(EngineError::Refused(_)) => true,
+                Ok(_) | Err(EngineError::Refused(_) | EngineError::NoRoom(_)) => true,
                 Err(EngineError::Journal(cause)) => matches!(**cause, AppendError::Full),
                 Err(EngineError::Stopped) => false,
             };

@@ -186,6 +186,11 @@ impl Storage {
         &self.node_id
     }
 
+    /// The ID of a repository that other nodes may be using, once it has answered.
+    pub(crate) fn shared_repository_id(&self) -> Option<&str> {
+        self.repository_id.get().filter(|_| self.is_shared).map(String::as_str)
+    }
+
     /// How much of the local disk a layer takes. Blocks.
     pub(crate) fn size_of(&self, layer: LayerId) -> u64 {
         fs::metadata(self.home.layer(layer)).map_or(0, |file| file.len())

@@ -18,6 +18,7 @@ use crate::{
         input::{Body, Caller, check_image_name, machine, within},
         lifecycle::{SHORT_TIMEOUT, only},
     },
+    engine::EngineError,
     secrets::new_id,
     storage::{Attached, Root, Size, Staged},
 };
@@ -94,6 +95,11 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
     let outcome = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
+        // A node that is full pulls nothing. The engine has the last word.
+        api.engine
+            .admission()
+            .has_room(&api.engine.state(), 1, machine.memory_mib)
+            .map_err(EngineError::from)?;
         let pulls = names.map(|name| api.storage.pull(name, None, watch::Sender::new(Progress::default())));
         let mut images = until_closing(api, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };

@@ -1,11 +1,13 @@
 //! Which VMMs this host has, which one new guests get, and which saved guests it can run.
 
 use std::{
+    collections::BTreeSet,
     env, fs, io,
     path::{Path, PathBuf},
     process::Command,
 };
 
+use aenv_protocol::cluster::Platform;
 use aenv_statemachine::VmmStamp;
 use sha2::{Digest, Sha256};
 
@@ -104,6 +106,26 @@ impl Host {
             _ => None,
         }
     }
+
+    /// The [`platform`] of every stamp that has a [`Host::restorer`].
+    pub(crate) fn platforms(&self) -> Vec<Platform> {
+        let kvm_cpu = self.kvm_cpu.as_deref();
+        let qemus = self.qemu.iter().flat_map(|qemu| [qemu_on(qemu, None), qemu_on(qemu, kvm_cpu)]);
+        let firecrackers = fs::read_dir(&self.kept).into_iter().flatten().filter_map(|kept| {
+            Some(kept_firecracker(&self.kept, kept.ok()?.file_name().to_str()?, kvm_cpu?))
+        });
+        let usable = qemus.chain(firecrackers).filter(|it| self.restorer(&it.stamp).is_some());
+        let names = BTreeSet::from_iter(usable.map(|it| platform(&it.stamp).0));
+        names.into_iter().map(Platform).collect()
+    }
+}
+
+/// As much of a stamp as [`Host::restorer`] goes by.
+pub(crate) fn platform(VmmStamp { kind, version, cpu }: &VmmStamp) -> Platform {
+    Platform(match series(version).filter(|_| kind != FIRECRACKER) {
+        Some((major, minor)) => format!("{kind}/{major}.{minor}/{cpu}"),
+        None => format!("{kind}/{version}/{cpu}"),
+    })
 }
 
 fn qemu_on((binary, version): &(PathBuf, String), kvm_cpu: Option<&str>) -> Installed {
@@ -190,6 +212,7 @@ mod tests {
         ] {
             let saved = VmmStamp { kind: kind.into(), version: version.into(), cpu: cpu.into() };
             assert_eq!(host.restorer(&saved).is_some(), runs, "{saved:?}");
+            assert_eq!(host.platforms().contains(&platform(&saved)), runs, "{saved:?}");
         }
     }
 }

@@ -20,7 +20,7 @@ use std::{
 
 use aenv_image::lazy::Lazy;
 use aenv_statemachine::Machine;
-pub(crate) use host::{Host, HostError, Installed};
+pub(crate) use host::{Host, HostError, Installed, platform};
 use serde::{Deserialize, Serialize};
 
 pub(super) const MEMORY: &str = "memory";

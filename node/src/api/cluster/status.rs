@@ -1,0 +1,52 @@
+//! The node as a scheduler sees it. Nothing here looks at each sandbox.
+
+use aenv_protocol::cluster::{Load, Platform, Status, VERSION};
+use aenv_statemachine::State;
+use axum::Json;
+
+use super::{Insider, Membership};
+use crate::{
+    api::{Api, input::memory_range},
+    config::Settings,
+    executor::Host,
+};
+
+/// Guests share their template's pages, and touch little of the rest.
+const OVERCOMMIT: u64 = 10;
+
+/// What does not change while the node runs.
+pub(super) struct Fixed {
+    capacity: Load,
+    platforms: Vec<Platform>,
+}
+
+impl Fixed {
+    pub(super) fn new(settings: &Settings, host: &Host) -> Self {
+        let (limits, (smallest, host_mib)) = (&settings.orchestrator, memory_range().into_inner());
+        let memory_mib = limits.max_memory_mib.map_or(u64::from(host_mib) * OVERCOMMIT, u64::from);
+        let sandboxes = limits.max_sandboxes.map_or(memory_mib / u64::from(smallest), u64::from);
+        Self { capacity: Load { sandboxes, memory_mib }, platforms: host.platforms() }
+    }
+}
+
+pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
+    let occupancy = state.occupancy();
+    Status {
+        version: VERSION,
+        node: api.storage.node_id().into(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        ready: api.ready.borrow().is_ok() && !api.closing.is_cancelled(),
+        draining: api.engine.admission().is_draining(),
+        capacity: membership.fixed.capacity,
+        load: Load { sandboxes: occupancy.active, memory_mib: occupancy.memory_mib },
+        paused: occupancy.paused,
+        default_memory_mib: api.machine.memory_mib.into(),
+        platforms: membership.fixed.platforms.clone(),
+        repository: api.storage.shared_repository_id().map(String::from),
+        peer: None,
+    }
+}
+
+pub(super) async fn get(Insider { caller, membership }: Insider) -> Json<Status> {
+    Json(of(&caller.api, &membership, &caller.api.engine.state()))
+}

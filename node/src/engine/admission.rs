@@ -1,0 +1,155 @@
+//! Whether a client may start one more guest here.
+//!
+//! The engine asks between deciding a command and applying it, so a burst cannot overfill the node.
+//! Only a decision that starts a guest is looked at: a repeated idempotency key, or a connect to a
+//! running sandbox, has no such event. What the node starts for itself, such as a build, counts and
+//! is never refused.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use aenv_statemachine::{Actor, Command, Event, Image, State};
+
+/// Why a guest was not started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum NoRoom {
+    #[error("this node is draining, and starts no sandbox")]
+    Draining,
+    #[error("this node has no room for {wanted} more: it runs {used} sandboxes, and max_sandboxes is {most}")]
+    Sandboxes { wanted: u64, used: u64, most: u64 },
+    #[error(
+        "this node has no room for {wanted} MiB: its sandboxes have {used}, and max_memory_mib is {most}"
+    )]
+    Memory { wanted: u64, used: u64, most: u64 },
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Admission {
+    most_sandboxes: Option<u32>,
+    most_memory_mib: Option<u32>,
+    draining: AtomicBool,
+}
+
+impl Admission {
+    pub(crate) fn new(most_sandboxes: Option<u32>, most_memory_mib: Option<u32>) -> Self {
+        Self { most_sandboxes, most_memory_mib, draining: false.into() }
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining.load(SeqCst)
+    }
+
+    pub(crate) fn set_draining(&self, draining: bool) {
+        self.draining.store(draining, SeqCst);
+    }
+
+    /// Whether `count` more guests of `memory_mib` each fit. Outside the engine, this is only a forecast.
+    pub(crate) fn has_room(&self, state: &State, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
+        let (used, wanted) = (state.occupancy(), count * u64::from(memory_mib));
+        let passed = |most: Option<u32>, sum| most.map(u64::from).filter(|most| sum > *most);
+        if self.is_draining() {
+            Err(NoRoom::Draining)
+        } else if let Some(most) = passed(self.most_sandboxes, used.active + count) {
+            Err(NoRoom::Sandboxes { wanted: count, used: used.active, most })
+        } else if let Some(most) = passed(self.most_memory_mib, used.memory_mib + wanted) {
+            Err(NoRoom::Memory { wanted, used: used.memory_mib, most })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether a command is one that [`Admission::check`] may refuse.
+    pub(super) fn governs(actor: &Actor, command: &Command) -> bool {
+        *actor != Actor::Node
+            && matches!(
+                command,
+                Command::Create { .. }
+                    | Command::Connect { .. }
+                    | Command::Resume { .. }
+                    | Command::Boot { .. }
+                    | Command::Fork { .. }
+            )
+    }
+
+    /// `events` are a decision's, and `state` is yet without them.
+    pub(super) fn check(&self, state: &State, events: &[Event]) -> Result<(), NoRoom> {
+        let started = events.iter().find_map(|event| started(state, event));
+        started.map_or(Ok(()), |(count, image)| self.has_room(state, count, image.machine.memory_mib))
+    }
+}
+
+/// How many guests an event asks for, and from what.
+fn started<'a>(state: &'a State, event: &'a Event) -> Option<(u64, &'a Image)> {
+    Some(match event {
+        Event::CreateRequested { image: Some(image), .. } => (1, image),
+        Event::CreateRequested { template: Some(template), .. } => (1, &state.snapshot(template.id)?.image),
+        Event::ResumeRequested { sandbox, .. } => (1, &state.sandbox(*sandbox)?.checkpoint),
+        Event::ForkRequested { sandbox, children, .. } => {
+            (children.len() as u64, &state.sandbox(*sandbox)?.checkpoint)
+        }
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use aenv_statemachine::{Idempotency, Outcome, PauseCause, Seconds};
+
+    use super::*;
+    use crate::{
+        engine::{
+            EngineError, Reply,
+            rig::{MEMORY_MIB, Rig, TTL, create},
+        },
+        secrets::new_id,
+    };
+
+    fn refusal(reply: &Reply) -> Option<NoRoom> {
+        if let Err(EngineError::NoRoom(why)) = reply { Some(*why) } else { None }
+    }
+
+    #[test]
+    fn burst_fills_the_node_exactly_and_journals_nothing_for_the_rest() {
+        for admission in [Admission::new(Some(3), None), Admission::new(None, Some(4 * MEMORY_MIB - 1))] {
+            let mut rig = Rig::new(admission);
+            let replies = rig.ask_all((0..20).map(|_| create(new_id(), None)));
+            assert_eq!(replies.iter().filter_map(refusal).count(), 17);
+            assert_eq!((rig.state().sandboxes().count(), rig.engine.last().0), (3, 6));
+        }
+    }
+
+    #[test]
+    fn fork_is_refused_whole_and_keeps_room_for_its_children_while_it_captures() {
+        let mut rig = Rig::new(Admission::new(Some(3), None));
+        let sandbox = rig.start();
+        let fork = |count| {
+            let children = (0..count).map(|_| new_id()).collect();
+            Command::Fork { sandbox, op: new_id(), children, ttl: TTL, allow_paused: false, key: None }
+        };
+        assert_eq!(refusal(&rig.ask(fork(3))), Some(NoRoom::Sandboxes { wanted: 3, used: 1, most: 3 }));
+        let replies = rig.ask_all([fork(2), create(new_id(), None)]);
+        assert_eq!(replies.iter().filter_map(refusal).count(), 1);
+        assert_eq!(rig.state().sandboxes().count(), 3);
+    }
+
+    #[test]
+    fn draining_node_answers_repeats_and_winds_down_but_starts_guests_only_for_itself() {
+        let mut rig = Rig::new(Admission::default());
+        let key = || Some(Idempotency { key: "k".into(), fingerprint: [0; 32] });
+        let sandbox = new_id();
+        let first = rig.ask(create(sandbox, key())).unwrap();
+        rig.admission.set_draining(true);
+        assert_eq!(rig.ask(create(new_id(), key())).unwrap(), first);
+        assert_eq!(refusal(&rig.ask(create(new_id(), None))), Some(NoRoom::Draining));
+
+        let connect = || Command::Connect { sandbox, op: new_id(), ttl: Seconds(9999) };
+        assert!(matches!(rig.ask(connect()), Ok(Outcome::Running(_))));
+        rig.ask(Command::Snapshot { sandbox, op: new_id(), name: None, key: None }).unwrap();
+        rig.ask(Command::Pause { sandbox, op: new_id(), cause: PauseCause::Requested }).unwrap();
+        let resume = || Command::Resume { sandbox, op: new_id(), ttl: TTL };
+        for wake in [connect(), resume(), Command::Boot { sandbox, op: new_id(), ttl: TTL }] {
+            assert_eq!(refusal(&rig.ask(wake)), Some(NoRoom::Draining));
+        }
+        rig.ask_as(&Actor::Node, [resume()]).remove(0).unwrap();
+        rig.ask(Command::Kill { sandbox, op: new_id() }).unwrap();
+    }
+}
