@@ -78,6 +78,11 @@ impl<D: Disk> Entries<D> {
     pub fn head(&self) -> Head {
         self.head
     }
+
+    /// Whether the last record given was the last of its batch, and so of its commit.
+    pub fn ends_batch(&self) -> bool {
+        self.batch.len() == 0
+    }
 }
 
 impl<D: Disk> Iterator for Entries<D> {

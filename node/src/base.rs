@@ -119,6 +119,11 @@ impl Builder {
         let mut spec = Spec::default();
         (spec.on_timeout, spec.secure, spec.recipe) = (OnTimeout::Kill, true, Some(fingerprint.clone()));
         self.ask(Command::Create { sandbox, op: new_id(), source, spec, ttl: BUILD_TTL, key: None }).await?;
+        #[cfg(feature = "simulated")]
+        if self.executor.host.is_simulated() {
+            self.ask(Command::Snapshot { sandbox, op: new_id(), name: Some(name()), key: None }).await?;
+            return self.end_builds().await;
+        }
         let vm = self.engine.state().sandbox(sandbox).and_then(|sandbox| self.executor.vm(sandbox.vm?));
         let vm = vm.ok_or_else(|| BuildError::Guest("its VM is gone".into()))?;
         vm.warm().await.map_err(|error| BuildError::Guest(error.to_string()))?;

@@ -19,6 +19,9 @@ mod history;
 mod home;
 mod secrets;
 mod serve;
+#[cfg(feature = "simulated")]
+#[doc(hidden)]
+pub mod simulated;
 mod storage;
 mod takeover;
 

@@ -121,6 +121,9 @@ impl Default for Orchestrator {
 pub(crate) struct Vmm {
     pub(crate) kind: VmmChoice,
     pub(crate) accelerator: AcceleratorChoice,
+    #[cfg(feature = "simulated")]
+    #[serde(skip)]
+    pub(crate) simulated: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

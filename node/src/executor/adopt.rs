@@ -29,6 +29,10 @@ impl Executor {
             let live = state.sandboxes().filter(|sandbox| sandbox.phase.is_live());
             live.filter_map(|sandbox| Some((sandbox.vm?, sandbox.id))).collect()
         };
+        #[cfg(feature = "simulated")]
+        if self.host.is_simulated() {
+            return Ok(live.len());
+        }
         let mut adopted = Vec::new();
         for (&vm, &sandbox) in &live {
             match self.find(sandbox, vm).map_err(Unfinished::at("adopt a VM"))? {

@@ -118,6 +118,10 @@ impl Executor {
     }
 
     async fn perform(self: Arc<Self>, effect: Effect) {
+        #[cfg(feature = "simulated")]
+        if self.host.is_simulated() {
+            return crate::simulated::perform(effect, &self.engine, &self.home, &self.host.preferred.stamp);
+        }
         let mut wait = FIRST_RETRY;
         loop {
             let attempt = match effect {

@@ -62,6 +62,16 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn probe(settings: &Settings, home: &Home) -> Result<Self, HostError> {
+        #[cfg(feature = "simulated")]
+        if settings.vmm.simulated {
+            let qemu = (PathBuf::new(), "0.0.simulated".into());
+            return Ok(Self {
+                preferred: qemu_on(&qemu, None),
+                qemu: Some(qemu),
+                kvm_cpu: None,
+                kept: home.vmms(),
+            });
+        }
         let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let open_kvm = || fs::File::options().read(true).write(true).open("/dev/kvm");
         let kvm = match settings.vmm.accelerator {
@@ -90,6 +100,11 @@ impl Host {
             _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()),
         };
         Ok(Self { preferred, qemu, kvm_cpu, kept })
+    }
+
+    #[cfg(feature = "simulated")]
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.preferred.binary.as_os_str().is_empty()
     }
 
     /// The VMM that can restore a guest saved under `saved`.
