@@ -1,8 +1,8 @@
 //! What the reducer can be asked, and how it says no.
 
 use crate::{
-    BuildId, Egress, EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId, Order, PauseCause,
-    Product, SandboxId, Seconds, Snapshot, SnapshotId, SnapshotName, Spec, VmId, VmmStamp,
+    Arrival, BuildId, Destination, Egress, EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId,
+    Order, PauseCause, Product, SandboxId, Seconds, Snapshot, SnapshotId, SnapshotName, Spec, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.
@@ -105,6 +105,34 @@ pub enum Command {
     FailBuild { build: BuildId, step: Option<String>, message: String },
     /// Drop the records of builds. Their snapshots stay.
     ForgetBuilds { builds: Vec<BuildId> },
+    /// Make a running sandbox's present its checkpoint.
+    Save { sandbox: SandboxId, op: OpId },
+    /// Hand a sandbox to another node. The operation ends with the release.
+    Move { sandbox: SandboxId, op: OpId, to: Destination },
+    /// As `Fork`, but those of its `children` that are in `moves` start on other nodes.
+    Spread {
+        sandbox: SandboxId,
+        op: OpId,
+        children: Vec<SandboxId>,
+        moves: Vec<(SandboxId, Destination)>,
+        ttl: Seconds,
+        allow_paused: bool,
+        key: Option<Idempotency>,
+    },
+    /// Pause a sandbox that is to move, unless it is paused, and let nothing change it.
+    Hold { sandbox: SandboxId, op: OpId },
+    /// The repository has all of a held sandbox: give it up, for good.
+    Release { sandbox: SandboxId, op: OpId },
+    /// Give up a move before its release.
+    Abandon { sandbox: SandboxId, op: OpId, failure: Failure },
+    /// A released sandbox is in its new owner's journal. With a `failure`, it did not start there.
+    Confirmed { sandbox: SandboxId, op: OpId, failure: Option<Failure> },
+    /// A fork waits no longer for the confirmation of this child.
+    Overdue { sandbox: SandboxId },
+    /// Nothing of an operation's moves is in the repository any more.
+    Cleared { op: OpId },
+    /// Take a sandbox that was released to this node. Its layers are in place, and new unless `shared`.
+    Arrive { op: OpId, arrival: Box<Arrival>, shared: Vec<LayerId> },
 }
 
 /// Why a command changed nothing.

@@ -3,8 +3,8 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    BuildId, Egress, Failure, Idempotency, Image, LayerId, OpId, Order, SandboxId, Seconds, Snapshot,
-    SnapshotId, SnapshotName, Spec, Template, Timestamp, VmmStamp,
+    Arrival, BuildId, Destination, Egress, Failure, Idempotency, Image, LayerId, OpId, Order, SandboxId,
+    Seconds, Snapshot, SnapshotId, SnapshotName, Spec, Template, Timestamp, VmmStamp,
 };
 
 /// One entry of the journal.
@@ -45,6 +45,8 @@ pub enum PauseCause {
     Expired,
     /// The node was told to stop.
     Shutdown,
+    /// It is moving to another node.
+    Move,
 }
 
 /// Why a sandbox ended.
@@ -183,6 +185,34 @@ pub enum Event {
     BuildFailed { build: BuildId, step: Option<String>, message: String },
     /// The records of builds are dropped.
     BuildsForgotten { builds: Vec<BuildId> },
+    /// A save begins.
+    SaveRequested { sandbox: SandboxId, op: OpId },
+    /// The sandbox has a new checkpoint, and runs on.
+    Saved { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// A move begins. The sandbox goes on as it was.
+    MoveRequested { sandbox: SandboxId, op: OpId, to: Destination },
+    /// These children of the fork that was just requested are to start on other nodes.
+    SpreadRequested { sandbox: SandboxId, op: OpId, moves: Vec<(SandboxId, Destination)> },
+    /// A paused sandbox is held for its move. A running one is, from the move's own `Paused`.
+    MoveHeld { sandbox: SandboxId, op: OpId },
+    /// The sandbox stays here. If the move had paused it, it now resumes.
+    MoveFailed { sandbox: SandboxId, op: OpId, failure: Failure },
+    /// The node that the sandbox goes to has another URL.
+    MoveReaddressed { sandbox: SandboxId, op: OpId, url: String },
+    /// The release: the sandbox is no longer this node's, and node `to` alone may take it, at `epoch`.
+    MovedOut { sandbox: SandboxId, op: OpId, epoch: u64, to: String, serial: u64 },
+    /// A fork names this child, though its node has not yet confirmed it.
+    MoveOverdue { sandbox: SandboxId, op: OpId },
+    /// The new owner has journalled the sandbox. With a `failure`, it did not start there.
+    MoveConfirmed { sandbox: SandboxId, op: OpId, failure: Option<Failure> },
+    /// Nothing of an operation's moves is in the repository any more.
+    MoveCleared { op: OpId },
+    /// A sandbox has come from another node. Unless it was paused there, it now starts.
+    MovedIn {
+        op: OpId,
+        #[serde(flatten)]
+        arrival: Box<Arrival>,
+    },
 }
 
 impl Event {
@@ -237,6 +267,18 @@ impl Event {
             Self::BuildFinished { .. } => ("build_finished", None),
             Self::BuildFailed { .. } => ("build_failed", None),
             Self::BuildsForgotten { .. } => ("builds_forgotten", None),
+            Self::SaveRequested { sandbox, .. } => ("save_requested", Some(sandbox)),
+            Self::Saved { sandbox, .. } => ("saved", Some(sandbox)),
+            Self::MoveRequested { sandbox, .. } => ("move_requested", Some(sandbox)),
+            Self::SpreadRequested { sandbox, .. } => ("spread_requested", Some(sandbox)),
+            Self::MoveHeld { sandbox, .. } => ("move_held", Some(sandbox)),
+            Self::MoveFailed { sandbox, .. } => ("move_failed", Some(sandbox)),
+            Self::MoveReaddressed { sandbox, .. } => ("move_readdressed", Some(sandbox)),
+            Self::MovedOut { sandbox, .. } => ("moved_out", Some(sandbox)),
+            Self::MoveOverdue { sandbox, .. } => ("move_overdue", Some(sandbox)),
+            Self::MoveConfirmed { sandbox, .. } => ("move_confirmed", Some(sandbox)),
+            Self::MoveCleared { .. } => ("move_cleared", None),
+            Self::MovedIn { arrival, .. } => ("moved_in", Some(&arrival.passport.sandbox)),
         }
     }
 }

@@ -13,9 +13,9 @@ impl State {
 
         let mut vms = BTreeSet::new();
         for sandbox in self.sandboxes() {
-            let paused = sandbox.phase == Phase::Paused;
+            let paused = matches!(sandbox.phase, Phase::Paused | Phase::Moving { .. });
             let settled = paused || sandbox.phase == Phase::Running;
-            require(sandbox.vm.is_none() == paused, "exactly the paused sandboxes have no VM")?;
+            require(sandbox.vm.is_none() == paused, "exactly the paused and held sandboxes have no VM")?;
             require(sandbox.vm.is_none_or(|vm| vms.insert(vm)), "no two sandboxes share a VM")?;
             require(
                 self.owed(sandbox.id).is_none() == settled,
@@ -30,8 +30,31 @@ impl State {
             let mut starting = children.iter().filter_map(Child::starting).peekable();
             require(starting.peek().is_some(), "an open fork has a child that is starting")?;
             let creating = |id| self.sandbox(id).is_some_and(|child| child.phase.op() == Some(*op));
-            require(starting.all(creating), "a starting child is being created by its fork")?;
+            let moving = |id| self.move_of(id).is_some_and(|it| it.op == *op);
+            require(
+                starting.all(|id| creating(id) || moving(id)),
+                "a starting child is its fork's to start",
+            )?;
         }
+
+        let mobility = &self.stored.mobility;
+        for open in self.moves() {
+            let here = self.sandbox(open.sandbox);
+            let unborn = || self.sandboxes().any(|parent| parent.phase.capture() == Some(open.op));
+            require(mobility.parcels.contains(&open.op), "a move has a parcel")?;
+            match &open.departure {
+                None => require(here.is_some() || unborn(), "a sandbox is here until it is released")?,
+                Some(departure) => {
+                    require(here.is_none(), "a released sandbox is not here")?;
+                    require(departure.serial <= mobility.last_serial, "no serial is given twice")?;
+                }
+            }
+        }
+        for sandbox in self.sandboxes() {
+            let Phase::Moving { op, .. } = sandbox.phase else { continue };
+            require(self.move_of(sandbox.id).is_some_and(|it| it.op == op), "a held sandbox has a move")?;
+        }
+        require(mobility.epochs.keys().all(|id| self.sandbox(*id).is_some()), "only an owner has an epoch")?;
         Ok(())
     }
 }

@@ -15,7 +15,8 @@
 //!        Paused -> Resuming <+
 //! ```
 //!
-//! An ended sandbox leaves the state. Its history stays in the journal.
+//! An ended sandbox leaves the state. Its history stays in the journal. So does one that is
+//! released to another node, from `Moving`, which it enters when it is paused.
 
 mod build;
 mod codec;
@@ -26,6 +27,7 @@ mod event;
 mod ids;
 mod image;
 mod invariants;
+mod mobility;
 mod occupancy;
 mod outcome;
 mod publish;
@@ -47,6 +49,7 @@ pub use effect::{Capture, Effect, Launch};
 pub use event::{Actor, EndReason, Event, PauseCause, Record};
 pub use ids::{BadId, BuildId, OpId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
+pub use mobility::{Afterwards, Departure, Destination, Move, Passport, Release, arrive::Arrival};
 pub use occupancy::Occupancy;
 pub use outcome::{Answer, Child, Decision, Failure, FailureKind, Outcome, Summary};
 pub use publish::Publication;

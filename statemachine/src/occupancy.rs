@@ -1,6 +1,6 @@
 //! Running totals of what a node's sandboxes take.
 
-use crate::{Phase, Sandbox, State};
+use crate::{Afterwards, Phase, Sandbox, State};
 
 /// What a node's sandboxes take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Occupancy {
 impl Occupancy {
     fn of(sandbox: &Sandbox) -> Self {
         let active = match &sandbox.phase {
-            Phase::Paused => 0,
+            Phase::Paused | Phase::Moving { afterwards: Afterwards::Rest | Afterwards::Start(_), .. } => 0,
             Phase::Forking { children, .. } => 1 + children.len() as u64,
             _ => 1,
         };

@@ -100,4 +100,10 @@ pub enum FailureKind {
     Internal,
     /// The guest cannot be set up as its client asked.
     Invalid,
+    /// The node that the sandbox was to move to is full, or draining.
+    NoRoom,
+    /// That node, or the repository, does not answer.
+    Unreachable,
+    /// The sandbox ended before it could move.
+    Ended,
 }

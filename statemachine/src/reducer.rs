@@ -1,10 +1,13 @@
 //! Dispatch from commands and events to the file that holds each transition's rule.
 
 use crate::{
-    BuildStatus, Command, Decision, Event, OpId, Outcome, Part, PauseCause, Phase, Publication, Record,
-    Refusal, Sandbox, SandboxId, State, Timestamp, VmId, build, publish,
+    Afterwards, BuildStatus, Command, Decision, Event, OpId, Outcome, Part, PauseCause, Phase, Publication,
+    Record, Refusal, Sandbox, SandboxId, State, Timestamp, VmId, build,
+    mobility::{arrive, leave, spread},
+    publish,
     sandbox::{
-        capture, compact, create, disk_only, expire, fork, kill, network, pause, resume, rewind, snapshot,
+        capture, compact, create, disk_only, expire, fork, kill, network, pause, resume, rewind, save,
+        snapshot,
     },
 };
 
@@ -16,11 +19,16 @@ pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decisio
     if let Command::Create { key: Some(key), .. }
     | Command::Snapshot { key: Some(key), .. }
     | Command::SnapshotDisk { key: Some(key), .. }
-    | Command::Fork { key: Some(key), .. } = &command
+    | Command::Fork { key: Some(key), .. }
+    | Command::Spread { key: Some(key), .. } = &command
         && let Some(repeat) = state.repeat(key)
     {
         return repeat;
     }
+    dispatch(state, now, command).map(|decision| leave::fail_ended(state, decision))
+}
+
+fn dispatch(state: &State, now: Timestamp, command: Command) -> Result<Decision, Refusal> {
     match command {
         Command::Create { sandbox, op, source, spec, ttl, key } => {
             create::decide(state, sandbox, op, source, spec, ttl, key)
@@ -88,6 +96,20 @@ pub fn decide(state: &State, now: Timestamp, command: Command) -> Result<Decisio
         }
         Command::FailBuild { build, step, message } => build::decide_fail(state, build, step, message),
         Command::ForgetBuilds { builds } => Ok(build::decide_forget(state, builds)),
+        Command::Save { sandbox, op } => save::decide(state, sandbox, op),
+        Command::Move { sandbox, op, to } => leave::decide(state, sandbox, op, to),
+        Command::Spread { sandbox, op, children, moves, ttl, allow_paused, key } => {
+            spread::decide(fork::decide(state, sandbox, op, children, ttl, allow_paused, key)?, moves)
+        }
+        Command::Hold { sandbox, op } => leave::decide_hold(state, sandbox, op),
+        Command::Release { sandbox, op } => leave::decide_release(state, now, sandbox, op),
+        Command::Abandon { sandbox, op, failure } => leave::decide_abandon(state, sandbox, op, failure),
+        Command::Confirmed { sandbox, op, failure } => {
+            report(leave::decide_confirm(state, sandbox, op, failure))
+        }
+        Command::Overdue { sandbox } => report(spread::decide_overdue(state, sandbox)),
+        Command::Cleared { op } => report(leave::decide_clear(state, op)),
+        Command::Arrive { op, arrival, shared } => arrive::decide(state, op, arrival, &shared),
     }
 }
 
@@ -206,6 +228,28 @@ fn transition(state: &mut State, at: Timestamp, event: &Event) -> Finished {
         Event::BuildsForgotten { ref builds } => {
             unfinished(|| state.stored.builds.retain(|id, _| !builds.contains(id)))
         }
+        Event::SaveRequested { sandbox, op } => state.enter(sandbox, Phase::Saving { op }),
+        Event::Saved { sandbox, op, ref vmm } => save::saved(state, sandbox, op, vmm),
+        Event::MoveRequested { sandbox, op, ref to } => {
+            unfinished(|| leave::requested(state, sandbox, op, to))
+        }
+        Event::SpreadRequested { op, ref moves, .. } => {
+            unfinished(|| moves.iter().for_each(|(child, to)| leave::requested(state, *child, op, to)))
+        }
+        Event::MoveHeld { sandbox, op } => {
+            state.enter(sandbox, Phase::Moving { op, afterwards: Afterwards::Rest })
+        }
+        Event::MoveFailed { sandbox, op, ref failure } => leave::failed(state, at, sandbox, op, failure),
+        Event::MoveReaddressed { sandbox, ref url, .. } => {
+            unfinished(|| state.stored.mobility.moves.get_mut(&sandbox).map(|it| it.to.url.clone_from(url)))
+        }
+        Event::MovedOut { sandbox, op, serial, .. } => leave::moved_out(state, sandbox, op, serial),
+        Event::MoveOverdue { sandbox, op } => spread::overdue(state, at, sandbox, op),
+        Event::MoveConfirmed { sandbox, op, ref failure } => {
+            leave::confirmed(state, at, sandbox, op, failure.as_ref())
+        }
+        Event::MoveCleared { op } => unfinished(|| state.stored.mobility.parcels.remove(&op)),
+        Event::MovedIn { op, ref arrival } => arrive::moved_in(state, at, op, arrival),
     }
 }
 

@@ -29,6 +29,14 @@ impl serde::Serialize for SnapshotName {
     }
 }
 
+impl<'de> serde::Deserialize<'de> for SnapshotName {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = <String as serde::Deserialize>::deserialize(deserializer)?;
+        let (name, tag) = text.split_once(':').ok_or_else(|| serde::de::Error::custom("a name has a tag"))?;
+        Ok(Self { name: name.into(), tag: tag.into() })
+    }
+}
+
 /// A saved guest that sandboxes can start from.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

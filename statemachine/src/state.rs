@@ -12,7 +12,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
     Build, BuildId, Child, LayerId, Occupancy, OpId, Publication, Sandbox, SandboxId, Snapshot, SnapshotId,
-    SnapshotName, Timestamp, receipt::Receipt,
+    SnapshotName, Timestamp, mobility::Mobility, receipt::Receipt,
 };
 
 /// Everything a node knows: the fold of its journal.
@@ -35,6 +35,8 @@ pub(crate) struct Stored {
     pub(crate) garbage: BTreeSet<LayerId>,
     pub(crate) published: BTreeMap<SnapshotId, Publication>,
     pub(crate) builds: BTreeMap<BuildId, Build>,
+    #[serde(skip_serializing_if = "Mobility::is_unused")]
+    pub(crate) mobility: Mobility,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -66,7 +68,7 @@ impl Index {
         self.names.extend(snapshot.name.clone().map(|name| (name, snapshot.id)));
     }
 
-    fn retain(&mut self, layers: impl IntoIterator<Item = LayerId>) {
+    pub(crate) fn retain(&mut self, layers: impl IntoIterator<Item = LayerId>) {
         for layer in layers {
             *self.references.entry(layer).or_default() += 1;
         }
@@ -79,6 +81,7 @@ impl From<Stored> for State {
         stored.sandboxes.values().for_each(|sandbox| index.add_sandbox(sandbox));
         stored.snapshots.values().for_each(|snapshot| index.add_snapshot(snapshot));
         stored.receipts.iter().for_each(|(op, receipt)| index.add_receipt(*op, receipt));
+        index.retain(stored.mobility.layers());
         Self { stored, index }
     }
 }
@@ -158,6 +161,7 @@ impl State {
 
     pub(crate) fn remove_sandbox(&mut self, id: SandboxId) -> Option<Sandbox> {
         let sandbox = self.stored.sandboxes.remove(&id)?;
+        self.stored.mobility.epochs.remove(&id);
         self.index.ages.remove(&(sandbox.created_at, id));
         self.index.occupancy.remove(&sandbox);
         if let Some(due) = sandbox.due() {
@@ -189,7 +193,7 @@ impl State {
         self.release(snapshot.image.layers());
     }
 
-    fn release(&mut self, layers: impl IntoIterator<Item = LayerId>) {
+    pub(crate) fn release(&mut self, layers: impl IntoIterator<Item = LayerId>) {
         for layer in layers {
             let Entry::Occupied(mut count) = self.index.references.entry(layer) else { continue };
             *count.get_mut() -= 1;

@@ -16,6 +16,10 @@ pub(crate) fn name(name: &str) -> SnapshotName {
     SnapshotName { name: name.into(), tag: "default".into() }
 }
 
+pub(crate) fn node(name: &str) -> Destination {
+    Destination { node: name.into(), url: format!("http://{name}") }
+}
+
 pub(crate) struct World {
     pub(crate) state: State,
     pub(crate) now: Timestamp,
@@ -29,6 +33,11 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new() -> Self {
+        Self::numbered(0)
+    }
+
+    /// One of several nodes, which have no ID in common.
+    pub(crate) fn numbered(n: u128) -> Self {
         let mut world = Self {
             state: State::default(),
             now: Timestamp(1_000_000),
@@ -36,7 +45,7 @@ impl World {
             spec: Spec::default(),
             journal: Vec::new(),
             outcomes: Vec::new(),
-            ids: 0,
+            ids: n << 64,
         };
         let (sandbox, op): (SandboxId, OpId) = (world.id(), world.id());
         let disks = vec![Disk { bytes: 1 << 30, layers: vec![op.layer(Part::Disk(0))] }];
@@ -184,6 +193,49 @@ impl World {
         let drives = vec![Drive { id: "data".into(), read_only: true, ..Drive::default() }];
         let context = Context { user: Some("app".into()), drives, ..Context::default() };
         Command::FinishBuild { build, seed: self.id(), product: Product::new(self.base, context, None) }
+    }
+
+    /// A fork with one child here, and one for each of `nodes`, which are returned.
+    pub(crate) fn spread_command(
+        &mut self,
+        sandbox: SandboxId,
+        nodes: &[&str],
+        key: Option<Idempotency>,
+    ) -> (OpId, Vec<SandboxId>, Command) {
+        let (op, children): (_, Vec<_>) = (self.id(), (0..=nodes.len()).map(|_| self.id()).collect());
+        let away = children[1..].to_vec();
+        let moves = away.iter().copied().zip(nodes.iter().copied().map(node)).collect();
+        (op, away, Command::Spread { sandbox, op, children, moves, ttl: TTL, allow_paused: true, key })
+    }
+
+    /// Another node's sandbox, on new layers.
+    pub(crate) fn arrive_command(&mut self, release: &Release, departure: &Departure) -> Command {
+        let mut image = departure.image.clone();
+        let disks = image.disks.iter_mut().flat_map(|disk| &mut disk.layers);
+        let memory = image.memory.iter_mut().flat_map(|it| it.layers.iter_mut().chain([&mut it.vm_state]));
+        disks.chain(memory).for_each(|layer| layer.op = self.id());
+        let arrival = Arrival { release: release.clone(), passport: departure.passport.clone(), image };
+        Command::Arrive { op: self.id(), arrival: Box::new(arrival), shared: Vec::new() }
+    }
+
+    /// Takes a move as far as it can go and still be given up.
+    pub(crate) fn hold(&mut self, sandbox: SandboxId, to: &str) -> OpId {
+        let op = self.id();
+        self.submit(Command::Move { sandbox, op, to: node(to) }).unwrap();
+        self.finish(Command::Hold { sandbox, op });
+        op
+    }
+
+    /// The state after a restart, from a checkpoint at the `pick`th record.
+    pub(crate) fn replayed(&self, pick: usize) -> State {
+        let mut state = State::default();
+        for (n, record) in self.journal.iter().enumerate() {
+            apply(&mut state, record);
+            if n == pick % self.journal.len() {
+                state = State::decode(&state.encode()).unwrap();
+            }
+        }
+        state
     }
 
     pub(crate) fn create(&mut self) -> SandboxId {

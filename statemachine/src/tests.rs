@@ -9,7 +9,7 @@ use proptest::{
 
 use crate::{testing::*, *};
 
-const ACTIONS: u8 = 36;
+const ACTIONS: u8 = 48;
 
 /// Does one of the things that can happen to a node, to the `pick`th sandbox or snapshot.
 fn act(world: &mut World, action: u8, pick: usize) {
@@ -66,10 +66,37 @@ fn act(world: &mut World, action: u8, pick: usize) {
             (build, 1) => Command::ForgetBuilds { builds: vec![build] },
             (build, _) => world.finish_command(build),
         },
+        29 => Command::Save { sandbox, op },
+        30 => Command::Move { sandbox, op, to: node(["b", "c"][pick % 2]) },
+        31 => world.spread_command(sandbox, &["b"], key).2,
+        32..=38 => match move_step(world, pick) {
+            Some(command) => command,
+            None => return,
+        },
         _ => return world.succeed(sandbox),
     };
     // A refusal is as good as a decision: `submit` checks the invariants either way.
     let _ = world.submit(command);
+}
+
+/// Something that can happen to one of the moves under way.
+fn move_step(world: &mut World, pick: usize) -> Option<Command> {
+    let Some(open) = world.state.moves().nth(pick / 8 % 2).cloned() else {
+        return world.state.parcels().next().map(|op| Command::Cleared { op });
+    };
+    let Move { sandbox, op, to, departure } = open;
+    Some(match (departure, pick % 8) {
+        (None, 0) => Command::Abandon { sandbox, op, failure: failure() },
+        (None, 1..=3) => Command::Hold { sandbox, op },
+        (None, _) => Command::Release { sandbox, op },
+        (Some(_), 0 | 1) => Command::Overdue { sandbox },
+        (Some(_), 2) => Command::Move { sandbox, op, to: Destination { url: "http://new".into(), ..to } },
+        (Some(_), 3 | 4) => Command::Confirmed { sandbox, op, failure: None },
+        (Some(mut back), _) => {
+            back.passport.epoch += 1;
+            world.arrive_command(&Release { from: to.node, serial: back.serial, confirmed_below: 0 }, &back)
+        }
+    })
 }
 
 fn history(steps: &[(u8, usize)]) -> World {
@@ -106,6 +133,12 @@ proptest! {
     fn deleting_everything_frees_every_layer_but_the_templates(steps in steps()) {
         let mut world = history(&steps);
         world.settle();
+        for Move { sandbox, op, departure, .. } in world.state.moves().cloned().collect::<Vec<_>>() {
+            world.finish(match departure {
+                Some(_) => Command::Confirmed { sandbox, op, failure: None },
+                None => Command::Abandon { sandbox, op, failure: failure() },
+            });
+        }
         for sandbox in world.state.sandboxes().map(|sandbox| sandbox.id).collect::<Vec<_>>() {
             world.kill(sandbox);
         }
@@ -126,8 +159,11 @@ proptest! {
 }
 
 /// For each version: one record per line in hexadecimal, then the state that they lead to.
-const FIXTURES: [(&str, usize); 2] =
-    [(include_str!("../fixtures/v1.hex"), 21), (include_str!("../fixtures/v2.hex"), 35)];
+const FIXTURES: [(&str, usize); 3] = [
+    (include_str!("../fixtures/v1.hex"), 21),
+    (include_str!("../fixtures/v2.hex"), 35),
+    (include_str!("../fixtures/v3.hex"), 47),
+];
 
 #[test]
 fn records_of_every_version_replay_to_their_checkpoint() {
@@ -148,5 +184,5 @@ fn newer_and_damaged_records_are_refused() {
     let mut bytes = World::new().journal[0].encode();
     assert!(matches!(Record::decode(&bytes[..bytes.len() / 4]), Err(DecodeError::Malformed(_))));
     bytes[..2].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
-    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(3))));
+    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(4))));
 }

@@ -5,6 +5,7 @@
 //! The fixtures of every older version must go on decoding.
 
 mod v1;
+mod v2;
 
 use rkyv::{
     Archive, Deserialize, Serialize,
@@ -18,7 +19,7 @@ use rkyv::{
 use crate::{Record, State, state::Stored};
 
 /// The version of records and checkpoints that this release writes.
-pub const FORMAT_VERSION: u16 = 2;
+pub const FORMAT_VERSION: u16 = 3;
 
 /// Bytes that are not a record or checkpoint of this release.
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +41,7 @@ impl Record {
 
     /// Reads a record of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        decode::<v1::Record, _>(bytes)
+        decode::<v1::Record, Self, _>(bytes)
     }
 }
 
@@ -52,7 +53,7 @@ impl State {
 
     /// Reads a checkpoint of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        decode::<v1::Stored, Stored>(bytes).map(Self::from)
+        decode::<v1::Stored, v2::Stored, Stored>(bytes).map(Self::from)
     }
 
     /// Whether this, the result of a replay, is what a checkpoint holds. One of version 1 does not
@@ -92,12 +93,15 @@ where
     }
 }
 
-fn decode<V1: Readable + Into<T>, T: Readable>(bytes: &[u8]) -> Result<T, DecodeError> {
+fn decode<V1: Readable + Into<T>, V2: Readable + Into<T>, T: Readable>(
+    bytes: &[u8],
+) -> Result<T, DecodeError> {
     let (version, body) =
         bytes.split_first_chunk().ok_or_else(|| DecodeError::Malformed("no version".into()))?;
     match u16::from_le_bytes(*version) {
         0 => Err(DecodeError::Malformed("version 0".into())),
         1 => V1::read(body).map(V1::into),
+        2 => V2::read(body).map(V2::into),
         FORMAT_VERSION => T::read(body),
         newer => Err(DecodeError::Newer(newer)),
     }

@@ -1,6 +1,7 @@
 //! Version 1 of the types that have changed since, frozen, and their upgrade.
 //!
-//! The types named from `crate` are as they were. Before changing one, copy it here.
+//! The types named from `crate` are as they were, but for appended variants (see `v2`). Before
+//! changing one otherwise, copy it here.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,8 +1,8 @@
-//! Saving a guest: the step that pause, snapshot and fork share.
+//! Saving a guest: the step that pause, snapshot, fork and save share.
 
 use crate::{
     Event, Failure, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxId, State, Timestamp,
-    VmmStamp, reducer::Finished,
+    VmmStamp, mobility::leave, reducer::Finished,
 };
 
 fn capturing(state: &State, id: SandboxId, op: OpId) -> Option<&Sandbox> {
@@ -17,6 +17,7 @@ pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmSta
         Phase::Forking { children, .. } => {
             Event::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
         }
+        Phase::Saving { .. } => Event::Saved { sandbox, op, vmm },
         _ => Event::PauseCaptured { sandbox, op, vmm },
     })
 }
@@ -50,6 +51,7 @@ pub(crate) fn undo(
         sandbox.capture_full |= !std::mem::take(&mut sandbox.disk_only);
         sandbox.back_off(at);
     })?;
+    leave::capture_failed(state, op);
     Some((op, Outcome::Failed(failure.clone())))
 }
 

@@ -59,15 +59,32 @@ pub(crate) fn requested(
         spec.context = template.as_ref().and_then(|template| state.snapshot(template.id)?.context.clone());
     }
     state.insert_sandbox(Sandbox {
-        id,
         phase: Phase::Creating { op, ttl },
-        template,
-        spec,
-        created_at: at,
         deadline: at + ttl,
         vm: Some(id.first_vm()),
-        checkpoint,
         saved,
+        ..without_vm(id, at, template, spec, checkpoint)
+    });
+    None
+}
+
+pub(crate) fn without_vm(
+    id: SandboxId,
+    created_at: Timestamp,
+    template: Option<Template>,
+    spec: Spec,
+    checkpoint: Image,
+) -> Sandbox {
+    Sandbox {
+        id,
+        phase: Phase::Paused,
+        template,
+        spec,
+        created_at,
+        deadline: created_at,
+        vm: None,
+        checkpoint,
+        saved: false,
         loose: Vec::new(),
         capture_full: false,
         deferred_ttl: None,
@@ -75,8 +92,7 @@ pub(crate) fn requested(
         paused_at: None,
         pinned: Vec::new(),
         disk_only: false,
-    });
-    None
+    }
 }
 
 pub(crate) fn started(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     Child, Decision, Event, Idempotency, OpId, Outcome, Phase, Refusal, SandboxId, Seconds, State, Timestamp,
-    VmmStamp, reducer::Finished, sandbox::create,
+    VmmStamp, mobility::spread, reducer::Finished, sandbox::create,
 };
 
 pub(crate) fn decide(
@@ -52,6 +52,7 @@ pub(crate) fn forked(
         let origin =
             create::Origin { template: parent.template.clone(), image: Some(parent.checkpoint.clone()) };
         create::requested(state, at, child, op, origin, &parent.spec, ttl);
+        spread::hold(state, child);
     }
     state.stored.forks.insert(op, children.into_iter().map(Child::Starting).collect());
     None

@@ -11,6 +11,7 @@ pub(crate) mod network;
 pub(crate) mod pause;
 pub(crate) mod resume;
 pub(crate) mod rewind;
+pub(crate) mod save;
 pub(crate) mod snapshot;
 
 use std::{collections::BTreeMap, fmt};
@@ -18,8 +19,8 @@ use std::{collections::BTreeMap, fmt};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Refusal, SandboxId, Seconds, SnapshotId,
-    SnapshotName, State, Summary, Timestamp, VmId, reducer::Finished,
+    Afterwards, Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Refusal, SandboxId, Seconds,
+    SnapshotId, SnapshotName, State, Summary, Timestamp, VmId, reducer::Finished,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
@@ -39,7 +40,19 @@ impl serde::Serialize for Sealed {
 }
 
 /// What happens when a sandbox's time runs out.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    serde::Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum OnTimeout {
     /// It is paused, and kept.
@@ -50,12 +63,25 @@ pub enum OnTimeout {
 }
 
 /// What its creator chose for a sandbox. Forks inherit it.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    serde::Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Spec {
     /// The client's labels.
     pub metadata: BTreeMap<String, String>,
     /// Its commands' environment.
+    #[serde(deserialize_with = "left_out")]
     pub env: Option<Sealed>,
     /// What expiry does.
     pub on_timeout: OnTimeout,
@@ -90,8 +116,15 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// JSON only ever says that there is a secret.
+fn left_out<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Sealed>, D::Error> {
+    <serde::de::IgnoredAny as serde::Deserialize>::deserialize(deserializer).map(|_| None)
+}
+
 /// The snapshot that a sandbox was created from, which may since have been deleted.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
+)]
 pub struct Template {
     /// Its ID.
     pub id: SnapshotId,
@@ -99,7 +132,7 @@ pub struct Template {
     pub name: Option<SnapshotName>,
 }
 
-/// Where a sandbox is in its life. Every phase but `Running` and `Paused` owes a step.
+/// Where a sandbox is in its life. Every phase but `Running`, `Paused` and `Moving` owes a step.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "state", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -123,6 +156,10 @@ pub enum Phase {
     Rewinding { op: OpId, target: Box<Image> },
     /// Its VM is being removed for good.
     Killing { op: OpId, reason: EndReason, detail: Option<String> },
+    /// Its guest is being saved as its checkpoint.
+    Saving { op: OpId },
+    /// It has no VM, and is held as it is until it is released to another node, or its move fails.
+    Moving { op: OpId, afterwards: Afterwards },
 }
 
 impl Phase {
@@ -136,7 +173,9 @@ impl Phase {
             | Self::Snapshotting { op, .. }
             | Self::Forking { op, .. }
             | Self::Rewinding { op, .. }
-            | Self::Killing { op, .. } => Some(op),
+            | Self::Killing { op, .. }
+            | Self::Saving { op }
+            | Self::Moving { op, .. } => Some(op),
         }
     }
 
@@ -150,7 +189,8 @@ impl Phase {
         match *self {
             Self::Pausing { op, captured: false }
             | Self::Snapshotting { op, .. }
-            | Self::Forking { op, .. } => Some(op),
+            | Self::Forking { op, .. }
+            | Self::Saving { op } => Some(op),
             _ => None,
         }
     }

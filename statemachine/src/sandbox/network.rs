@@ -5,7 +5,19 @@ use rkyv::{Archive, Deserialize, Serialize};
 use crate::{Decision, Event, Refusal, SandboxId, State};
 
 /// A guest's way out. By default it is open, within what the node allows.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    serde::Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Egress {
     /// Addresses, CIDRs and domains that pass whatever is denied.
@@ -17,7 +29,19 @@ pub struct Egress {
 }
 
 /// The proxy's way in.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    serde::Deserialize,
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Ingress {
     /// Whether its ports demand the traffic token.

@@ -2,7 +2,7 @@
 
 use crate::{
     Decision, Event, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxId, State, Timestamp,
-    VmmStamp, reducer::Finished,
+    VmmStamp, mobility::leave, reducer::Finished,
 };
 
 pub(crate) fn decide(
@@ -11,6 +11,10 @@ pub(crate) fn decide(
     op: OpId,
     cause: PauseCause,
 ) -> Result<Decision, Refusal> {
+    // A node that is stopping drives no move, so it would wait for ever.
+    if cause == PauseCause::Shutdown && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
+        return Err(Refusal::Paused(sandbox));
+    }
     state.running(sandbox)?;
     Ok(Decision::begin(op, [Event::PauseRequested { sandbox, op, cause }]))
 }
@@ -33,7 +37,7 @@ pub(crate) fn paused(state: &mut State, at: Timestamp, id: SandboxId, op: OpId) 
         sandbox.lose_vm();
         sandbox.paused_at = Some(at);
     })?;
-    Some((op, Outcome::Done))
+    (!leave::hold_paused(state, at, id, op)).then_some((op, Outcome::Done))
 }
 
 impl Sandbox {

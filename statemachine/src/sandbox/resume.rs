@@ -59,7 +59,10 @@ pub(crate) fn failed(
 impl Sandbox {
     /// Whether it runs, and no operation under way will change that.
     pub fn stays_running(&self) -> bool {
-        matches!(self.phase, Phase::Running | Phase::Snapshotting { .. } | Phase::Forking { .. })
+        matches!(
+            self.phase,
+            Phase::Running | Phase::Snapshotting { .. } | Phase::Forking { .. } | Phase::Saving { .. }
+        )
     }
 
     pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {

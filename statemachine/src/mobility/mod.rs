@@ -1,0 +1,177 @@
+//! Moving a sandbox to another node, with never two owners and never none.
+//!
+//! ```text
+//!           move_requested    pause, or move_held     moved_out            move_confirmed
+//! source:   -------------> intended -----------> held ---------> departed ---------------> (forgotten)
+//!                              |                  |                  |  repeated until confirmed
+//!                              +-- move_failed ---+                  v
+//! target:                        (as it was)                      moved_in
+//! ```
+//!
+//! `moved_out` is the release. Before it the source owns the sandbox and may give up. After it
+//! the sandbox is the target's, whether or not the target knows yet, and nothing takes that back.
+
+pub(crate) mod arrive;
+pub(crate) mod leave;
+#[cfg(test)]
+mod simulation;
+pub(crate) mod spread;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{Image, LayerId, OpId, SandboxId, Seconds, Spec, State, Summary, Template, Timestamp};
+
+/// The node that a sandbox goes to.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+pub struct Destination {
+    /// Its ID. No other node may take the sandbox.
+    pub node: String,
+    /// Where it is reached.
+    pub url: String,
+}
+
+/// What becomes of a sandbox when its move is over.
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq,
+)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Afterwards {
+    /// It stays paused.
+    Rest,
+    /// It runs on, for the time that it had left when it was paused.
+    Resume,
+    /// It is a fork's child, and starts for the first time, with this lifetime.
+    Start(Seconds),
+}
+
+/// All that goes with a sandbox but its image. A field that the reader does not know may be a rule
+/// that it would not enforce, so it is refused.
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
+)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Passport {
+    /// Its ID.
+    pub sandbox: SandboxId,
+    /// Its epoch at its destination.
+    pub epoch: u64,
+    /// What it, or its ancestor, was created from.
+    pub template: Option<Template>,
+    /// What its creator chose. The environment does not survive JSON.
+    pub spec: Spec,
+    /// When it was asked for.
+    pub created_at: Timestamp,
+    /// When it was to expire.
+    pub deadline: Timestamp,
+    /// When it was paused.
+    pub paused_at: Option<Timestamp>,
+    /// Whether it runs on arrival.
+    pub afterwards: Afterwards,
+}
+
+/// One sandbox's move from this node.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Move {
+    /// The sandbox.
+    pub sandbox: SandboxId,
+    /// The operation, which names its parcel in the repository. A fork's children share one.
+    pub op: OpId,
+    /// Its next owner.
+    pub to: Destination,
+    /// Present from the release on.
+    pub departure: Option<Box<Departure>>,
+}
+
+/// A sandbox that has been released, and that its new owner has not yet confirmed.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Departure {
+    /// Higher than that of every earlier release by this node.
+    pub serial: u64,
+    /// What its new owner is told.
+    pub passport: Passport,
+    /// Its layers here, which are kept until the confirmation.
+    pub image: Image,
+}
+
+impl Departure {
+    pub(crate) fn summary(&self) -> Summary {
+        let Passport { sandbox, template, spec, .. } = &self.passport;
+        Summary { id: *sandbox, template: template.clone(), machine: self.image.machine, secure: spec.secure }
+    }
+}
+
+/// Names a release, so that its target takes it once.
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
+)]
+pub struct Release {
+    /// The ID of the node that made it.
+    pub from: String,
+    /// As in [`Departure`].
+    pub serial: u64,
+    /// The target has confirmed all of that node's releases to it below this serial.
+    pub confirmed_below: u64,
+}
+
+/// The part of the stored state that is about moves.
+#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mobility {
+    /// Of the sandboxes here that have moved.
+    pub(crate) epochs: BTreeMap<SandboxId, u64>,
+    pub(crate) moves: BTreeMap<SandboxId, Move>,
+    /// The operations that may have something in the repository.
+    pub(crate) parcels: BTreeSet<OpId>,
+    pub(crate) last_serial: u64,
+    /// By the node that they came from.
+    pub(crate) taken: BTreeMap<String, arrive::Taken>,
+}
+
+impl Mobility {
+    pub(crate) fn is_unused(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn layers(&self) -> impl Iterator<Item = LayerId> {
+        self.moves.values().flat_map(|it| &it.departure).flat_map(|departure| departure.image.layers())
+    }
+}
+
+impl State {
+    /// How often a sandbox that is here has moved.
+    pub fn epoch(&self, sandbox: SandboxId) -> u64 {
+        self.stored.mobility.epochs.get(&sandbox).copied().unwrap_or_default()
+    }
+
+    /// A sandbox's move from this node, until it fails or is confirmed.
+    pub fn move_of(&self, sandbox: SandboxId) -> Option<&Move> {
+        self.stored.mobility.moves.get(&sandbox)
+    }
+
+    /// Every move from this node, by sandbox.
+    pub fn moves(&self) -> impl Iterator<Item = &Move> {
+        self.stored.mobility.moves.values()
+    }
+
+    /// Where a sandbox has been released to, until that node has confirmed it.
+    pub fn departure(&self, sandbox: SandboxId) -> Option<(&Destination, &Departure)> {
+        self.move_of(sandbox).and_then(|it| Some((&it.to, it.departure.as_deref()?)))
+    }
+
+    /// The operations that owe moves, or else the removal of their parcels from the repository.
+    pub fn parcels(&self) -> impl Iterator<Item = OpId> {
+        self.stored.mobility.parcels.iter().copied()
+    }
+
+    /// What this node, whose ID is `from`, tells the new owner of a sandbox that it has released.
+    pub fn release_of(&self, sandbox: SandboxId, from: &str) -> Option<Release> {
+        let (to, &Departure { serial, .. }) = self.departure(sandbox)?;
+        let open = self.moves().filter(|it| it.to.node == to.node).flat_map(|it| &it.departure);
+        Some(Release { from: from.into(), serial, confirmed_below: open.map(|it| it.serial).min()? })
+    }
+}
