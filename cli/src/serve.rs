@@ -6,8 +6,10 @@ use std::{
     net::SocketAddr,
     path::Path,
     process::Command,
+    sync::Arc,
 };
 
+use aenv_gateway::Registration;
 use aenv_node::{Config, Node};
 use anyhow::Result;
 
@@ -36,11 +38,23 @@ pub(crate) fn run(args: &ServeArgs, config: Config) -> Result<()> {
     }));
 
     let runtime = tokio::runtime::Runtime::new()?;
-    let result =
-        runtime.block_on(Node::new(config, AGENT, block_daemon).takeover(args.takeover).serve(args.listen));
+    let result = runtime.block_on(serve(args, config));
     // A step that was cut short may be blocked on a VMM.
     runtime.shutdown_background();
-    Ok(result?)
+    result
+}
+
+async fn serve(args: &ServeArgs, config: Config) -> Result<()> {
+    let registration =
+        config.etcd_membership().map(|it| Registration::new(it.etcd, it.advertise_url, it.cluster_key));
+    let node = Node::new(config, AGENT, block_daemon).takeover(args.takeover);
+    let Some(registration) = registration.transpose()?.map(Arc::new) else {
+        return Ok(node.serve(args.listen).await?);
+    };
+    let running = registration.clone();
+    node.companion(|address| async move { running.run(address).await }).serve(args.listen).await?;
+    registration.retire().await;
+    Ok(())
 }
 
 fn block_daemon(dir: &Path) -> Command {

@@ -12,3 +12,5 @@ mod discovery;
 mod front;
 mod nodes;
 mod scheduler;
+
+pub use discovery::etcd::{EtcdSetupError, Registration};

@@ -25,5 +25,5 @@ pub mod simulated;
 mod storage;
 mod takeover;
 
-pub use config::{Config, ConfigError};
+pub use config::{Config, ConfigError, EtcdMembership};
 pub use serve::{Node, ServeError};

@@ -5,5 +5,7 @@ pub mod agent;
 pub mod cluster;
 pub mod connect;
 pub mod envd;
+#[cfg(feature = "cluster")]
+pub mod etcd;
 pub mod rest;
 pub mod templates;

@@ -1,6 +1,9 @@
 //! Finding nodes, and keeping the fleet up with them.
 
+pub(crate) mod etcd;
 pub(crate) mod follow;
+mod kubernetes;
+mod trouble;
 
 use std::sync::Arc;
 
@@ -22,6 +25,12 @@ pub(crate) enum DiscoveryError {
     NoNodes,
     #[error("{0:?} is not a node's URL: give a scheme, a host and a port, as in http://10.0.0.1:8000")]
     Url(String),
+    #[error("{0}")]
+    Settings(String),
+    #[error(transparent)]
+    Etcd(#[from] etcd::EtcdSetupError),
+    #[error(transparent)]
+    Kubernetes(#[from] kubernetes::NotInPod),
 }
 
 /// Starts the tasks that keep `fleet` current, and gives what binds idempotency keys in this mode.
@@ -31,7 +40,14 @@ pub(crate) fn start(
     fleet: Arc<Fleet>,
     tasks: &mut JoinSet<()>,
 ) -> Result<Arc<dyn Claims>, DiscoveryError> {
+    config.check().map_err(DiscoveryError::Settings)?;
     match config.mode {
+        Mode::Etcd => Ok(etcd::start(&config.etcd.clone().unwrap_or_default(), nodes, fleet, tasks)?),
+        Mode::Kubernetes => {
+            let endpoints = kubernetes::start(&config.kubernetes.clone().unwrap_or_default(), tasks)?;
+            tasks.spawn(follow(fleet.clone(), nodes.clone(), endpoints));
+            Ok(Arc::new(Rendezvous::new(fleet, nodes)))
+        }
         Mode::Static => {
             if config.nodes.is_empty() {
                 return Err(DiscoveryError::NoNodes);

@@ -2,11 +2,14 @@
 
 use std::{env, fmt, path::PathBuf};
 
+use aenv_protocol::etcd::{EtcdSettings, is_origin};
 use serde::Deserialize;
 
 use super::ConfigError;
 
 const KEY: &str = "AENV_CLUSTER_KEY";
+const ADVERTISE_URL: &str = "AENV_CLUSTER_ADVERTISE_URL";
+const ORIGIN: &str = "a scheme, a host and a port, such as http://10.0.0.1:8000";
 const SEED: &str = "AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED";
 
 /// Text that no log may show.
@@ -33,9 +36,37 @@ pub(crate) struct Cluster {
     pub(crate) key: Option<Secret>,
     /// Certificates to trust, in PEM, when another node's URL is https.
     pub(crate) ca_file: Option<PathBuf>,
+    /// Where gateways reach this node, which it tells etcd.
+    advertise_url: Option<String>,
+    etcd: Option<EtcdSettings>,
+}
+
+/// What a node needs to register in etcd.
+pub struct EtcdMembership<'a> {
+    /// How to reach etcd.
+    pub etcd: &'a EtcdSettings,
+    /// Where gateways reach the node.
+    pub advertise_url: &'a str,
+    /// What opens the node's cluster routes.
+    pub cluster_key: &'a str,
 }
 
 impl Cluster {
+    pub(super) fn check(&self) -> Result<(), String> {
+        match (&self.advertise_url, &self.etcd) {
+            (Some(url), _) if !is_origin(url) => Err(format!("cluster.advertise_url must be {ORIGIN}")),
+            (Some(_), None) => {
+                Err("cluster.advertise_url is only told to etcd, and needs [cluster.etcd]".into())
+            }
+            (_, etcd) => etcd.as_ref().map_or(Ok(()), |etcd| etcd.check("cluster.etcd")),
+        }
+    }
+
+    pub(super) fn etcd_membership(&self) -> Option<EtcdMembership<'_>> {
+        let (etcd, advertise_url) = (self.etcd.as_ref()?, self.advertise_url.as_ref()?);
+        Some(EtcdMembership { etcd, advertise_url, cluster_key: self.key.as_ref()?.expose() })
+    }
+
     /// Applies variables, and makes paths absolute with `resolve(variable, configured)`.
     pub(super) fn resolve(
         &mut self,
@@ -43,6 +74,18 @@ impl Cluster {
     ) -> Result<(), ConfigError> {
         self.key = variable(KEY, check_key)?;
         self.ca_file = resolve("AENV_CLUSTER_CA_FILE", self.ca_file.take());
+        let Some(etcd) = &mut self.etcd else { return Ok(()) };
+        // No variable has an empty name, so these come from the file alone.
+        etcd.resolve(|path| resolve("", Some(path.into())).unwrap_or_default());
+        let advertised = variable(ADVERTISE_URL, |url| is_origin(url).then_some(()).ok_or(ORIGIN))?;
+        self.advertise_url = advertised.map(|url| url.0).or(self.advertise_url.take());
+        if self.advertise_url.is_none() {
+            let rule = "set for [cluster.etcd], unless cluster.advertise_url is";
+            return Err(ConfigError::Variable { name: ADVERTISE_URL, rule });
+        }
+        if self.key.is_none() {
+            return Err(ConfigError::Variable { name: KEY, rule: "set for [cluster.etcd]" });
+        }
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ use std::{
 };
 
 use self::build::Build;
+pub use self::cluster::EtcdMembership;
 pub(crate) use self::{network::Network, pool::Pool, proxy::SandboxProxy};
 use serde::Deserialize;
 
@@ -225,6 +226,11 @@ impl Config {
         &self.home
     }
 
+    /// How the node is to register in etcd, if it is.
+    pub fn etcd_membership(&self) -> Option<EtcdMembership<'_>> {
+        self.settings.cluster.etcd_membership()
+    }
+
     /// Where `aenv setup` keeps the guest kernel and the root filesystem of `base`.
     pub fn deps_path(&self) -> &Path {
         &self.deps
@@ -248,6 +254,7 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.sandbox_proxy.check()?;
     settings.build.check()?;
     settings.pool.check()?;
+    settings.cluster.check()?;
     settings.sandbox.check()?;
     let ranges: [(&str, u32, RangeInclusive<u32>); _] = [
         ("machine.vcpu_count", settings.machine.vcpu_count.unwrap_or(1), 1..=32),
@@ -275,7 +282,7 @@ fn explain(text: &str, error: &toml::de::Error) -> String {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let number = before.matches('\n').count();
     let line = text.lines().nth(number).unwrap_or_default().to_ascii_lowercase();
-    if ["secret", "token"].iter().any(|word| line.contains(word)) {
+    if ["secret", "token", "password"].iter().any(|word| line.contains(word)) {
         return format!("line {}: {}", number + 1, error.message());
     }
     error.to_string()

@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -86,7 +87,10 @@ pub struct Node {
     agent: &'static [u8],
     block_daemon: fn(&Path) -> Command,
     takeover: bool,
+    companion: Option<Companion>,
 }
+
+type Companion = Box<dyn FnOnce(SocketAddr) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// A node that has recovered, and holds the journal.
 struct Running {
@@ -101,7 +105,7 @@ impl Node {
     /// `agent` is the static binary that guests boot into. `block_daemon` gives the command that
     /// runs `aenv_ublkd::run` for a directory.
     pub fn new(config: Config, agent: &'static [u8], block_daemon: fn(&Path) -> Command) -> Self {
-        Self { config, agent, block_daemon, takeover: false }
+        Self { config, agent, block_daemon, takeover: false, companion: None }
     }
 
     /// Whether to replace a node that runs in the same home, instead of refusing to start.
@@ -110,13 +114,26 @@ impl Node {
         Self { takeover, ..self }
     }
 
+    /// Runs `task`, given the node's address, for as long as this process holds the journal.
+    #[must_use]
+    pub fn companion<F>(self, task: impl FnOnce(SocketAddr) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        Self { companion: Some(Box::new(|address| Box::pin(task(address)))), ..self }
+    }
+
     /// Serves until SIGINT or SIGTERM, which pause every sandbox, or until a successor takes over.
-    pub async fn serve(self, listen: SocketAddr) -> Result<(), ServeError> {
+    pub async fn serve(mut self, listen: SocketAddr) -> Result<(), ServeError> {
         let mut signals = Signals::new().map_err(Cause::Runtime)?;
         let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
+        let companion = self.companion.take();
         let Running { api, listener, door, mut chores } = self.start(listen).await?;
         chores.spawn(index_history(api.clone()));
         chores.spawn(api.clone().sample_metrics());
+        if let Some(companion) = companion {
+            chores.spawn(companion(listener.local_addr().unwrap_or(listen)));
+        }
         let server = Server::new(api.clone(), front);
         let successor = tokio::select! {
             () = server.accept(&listener) => None,

@@ -1,0 +1,224 @@
+//! A node's side of etcd: it follows its own feed, and keeps a copy there.
+//!
+//! Every transaction moves the node's head with the bindings, and only if the head is as this
+//! writer left it. After any failure, the writer reads the head and asks the feed to go on from
+//! there. That one path serves a restart of either side, a loss of etcd's data, and a predecessor's
+//! last write during a takeover.
+
+use std::{
+    convert::Infallible,
+    mem,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    pin::pin,
+    time::Duration,
+};
+
+use aenv_protocol::{cluster::Status, etcd::EtcdSettings};
+use futures_util::StreamExt;
+use http::Method;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::{
+    batch::Batch,
+    client::{Etcd, EtcdError, EtcdSetupError, Lease, Operation},
+    records::{self, Head, Keys, Part, Position, Unreadable},
+};
+use crate::{
+    discovery::trouble::Trouble,
+    nodes::{ClusterKey, NO_BODY, NodeError, Nodes},
+};
+
+const LEASE: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// Changes within this time share a write. No client waits for it: a lookup that misses asks the nodes.
+const WRITE_EVERY: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_millis(500);
+const FAREWELL: Duration = Duration::from_secs(5);
+/// With the head and the status, within etcd's default limit of 128 operations.
+const CHANGES_AT_ONCE: usize = 120;
+
+#[derive(Debug, thiserror::Error)]
+enum Interruption {
+    #[error(transparent)]
+    Etcd(#[from] EtcdError),
+    #[error("cannot follow this node's own feed: {0}")]
+    Node(#[from] NodeError),
+    #[error("this node's own feed has ended")]
+    FeedEnded,
+    #[error("{0} is left alone: {1}")]
+    Unreadable(String, Unreadable),
+    #[error("this node's keys were lost, or were written by another process with its ID")]
+    Overtaken,
+}
+
+/// Keeps one node's address, status and bindings in etcd.
+pub struct Registration {
+    etcd: Etcd,
+    keys: Keys,
+    nodes: Nodes,
+    url: String,
+    /// The last write, if it said that the node is drained and empty.
+    spent: Mutex<Option<Written>>,
+}
+
+/// What a writer has left in etcd.
+#[derive(Clone)]
+struct Written {
+    node: String,
+    lease: Lease,
+    /// The head's.
+    revision: i64,
+    at: Option<Position>,
+    is_spent: bool,
+}
+
+/// Whether a node has nothing and will be given nothing, so that no one need ask it again.
+pub(super) fn is_spent(status: &Status) -> bool {
+    status.draining && status.load.sandboxes == 0 && status.paused == 0
+}
+
+impl Registration {
+    /// Reads the files that `settings` name. Gateways will reach the node at `advertise_url`.
+    pub fn new(
+        settings: &EtcdSettings,
+        advertise_url: &str,
+        cluster_key: &str,
+    ) -> Result<Self, EtcdSetupError> {
+        let invalid = |error: &dyn ToString| EtcdSetupError::Invalid(error.to_string());
+        let key = cluster_key.parse::<ClusterKey>().map_err(|error| invalid(&error))?;
+        Ok(Self {
+            etcd: Etcd::new(settings)?,
+            keys: Keys::new(&settings.prefix),
+            nodes: Nodes::new(key, None).map_err(|error| invalid(&error))?,
+            url: advertise_url.trim_end_matches('/').into(),
+            spent: Mutex::default(),
+        })
+    }
+
+    /// Registers the node that listens on `address`, until this is dropped. Its lease then lapses.
+    pub async fn run(&self, mut address: SocketAddr) {
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let (local, mut trouble) = (format!("http://{address}"), Trouble::new("register in etcd"));
+        loop {
+            let Err(interruption) = self.copy_feed(&local, &mut trouble).await;
+            self.spent.lock().take();
+            trouble.failed(&interruption);
+            sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+
+    /// After [`run`](Self::run), removes a node that was drained and empty, unless a successor has
+    /// registered since. Any other node stays, since it has sandboxes to come back to.
+    pub async fn retire(&self) {
+        let Some(Written { node, lease, revision, .. }) = self.spent.lock().take() else { return };
+        let (head, folder) = (&self.keys.part(&node, &Part::Head), &self.keys.node(&node));
+        let removal = self.etcd.run(|etcd| async move {
+            // Schedulers take the removal of a live node for a loss of data.
+            if let Err(error) = etcd.revoke(lease).await
+                && !matches!(error, EtcdError::Lapsed)
+            {
+                return Err(error);
+            }
+            etcd.commit(head, revision, vec![Operation::delete_folder(folder)]).await
+        });
+        match timeout(FAREWELL, removal).await.unwrap_or(Err(EtcdError::Silent)) {
+            Ok(Some(_)) => tracing::info!("this node is drained, and has left etcd"),
+            Ok(None) => {}
+            Err(error) => tracing::warn!(%error, "this node is drained, but its keys stay in etcd"),
+        }
+    }
+
+    async fn copy_feed(&self, local: &str, trouble: &mut Trouble) -> Result<Infallible, Interruption> {
+        // The port is open before the node serves it, and this waits for that.
+        let Status { node, .. } = self.nodes.call(local, Method::GET, "/status", NO_BODY).await?;
+        let (revision, at) = self.read_head(&node).await?;
+        let mut feed = pin!(self.nodes.feed(local, at.clone().map(|at| (at.journal, at.position))));
+        let mut batch = Batch::default();
+        batch.add(feed.next().await.ok_or(Interruption::FeedEnded)??);
+        let lease = self.etcd.run(|etcd| async move { etcd.grant(LEASE).await }).await?;
+        let mut written = Written { node, lease, revision, at, is_spent: false };
+        self.write(mem::take(&mut batch), &mut written).await?;
+        trouble.succeeded();
+
+        let (mut may_write, mut renewal) = (Instant::now() + WRITE_EVERY, Instant::now() + RENEW_EVERY);
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(renewal) => {
+                    self.etcd.run(|etcd| async move { etcd.renew(lease).await }).await?;
+                    renewal = Instant::now() + RENEW_EVERY;
+                    if batch.at.is_some() && batch.at != written.at {
+                        self.write(mem::take(&mut batch), &mut written).await?;
+                    } else if self.read_head(&written.node).await?.0 != written.revision {
+                        return Err(Interruption::Overtaken);
+                    }
+                }
+                () = sleep_until(may_write), if batch.is_urgent() => {
+                    self.write(mem::take(&mut batch), &mut written).await?;
+                    may_write = Instant::now() + WRITE_EVERY;
+                }
+                line = feed.next() => batch.add(line.ok_or(Interruption::FeedEnded)??),
+            }
+        }
+    }
+
+    /// The head's revision, and the position to go on from.
+    async fn read_head(&self, node: &str) -> Result<(i64, Option<Position>), Interruption> {
+        let key = &self.keys.part(node, &Part::Head);
+        let Some(stored) = self.etcd.run(|etcd| async move { etcd.get(key).await }).await? else {
+            return Ok((0, None));
+        };
+        match records::decode::<Head>(&stored.value) {
+            Ok(head) => Ok((stored.mod_revision, head.at)),
+            Err(error) => Err(Interruption::Unreadable(key.clone(), error)),
+        }
+    }
+
+    async fn write(&self, mut batch: Batch, written: &mut Written) -> Result<(), Interruption> {
+        let node = written.node.clone();
+        if batch.reset {
+            let folder = &self.keys.node(&node);
+            let (stored, _) = self.etcd.run(|etcd| async move { etcd.list(folder).await }).await?;
+            batch.subtract(stored.into_iter().filter_map(|it| Some((self.keys.parse(&it.key)?.1, it.value))));
+        }
+        let head_key = &self.keys.part(&node, &Part::Head);
+        // After several transactions, schedulers take all of the node's keys anew.
+        let removed = if batch.changes.len() <= CHANGES_AT_ONCE { batch.removed() } else { Vec::new() };
+        let mut changes = batch.changes.into_iter().map(|(part, value)| match value {
+            Some(value) => Operation::put(self.keys.part(&node, &part), value, None),
+            None => Operation::delete(self.keys.part(&node, &part)),
+        });
+        loop {
+            let mut operations: Vec<_> = changes.by_ref().take(CHANGES_AT_ONCE).collect();
+            let is_last = changes.len() == 0;
+            let head = Head {
+                url: self.url.clone(),
+                at: batch.at.clone().filter(|_| is_last),
+                removed: removed.clone(),
+            };
+            operations.push(Operation::put(head_key.clone(), records::encode(&head), None));
+            if let Some(status) = batch.status.as_ref().filter(|_| is_last) {
+                let key = self.keys.part(&node, &Part::Status);
+                operations.push(Operation::put(key, records::encode(status), Some(written.lease)));
+                written.is_spent = is_spent(status);
+            }
+            let (operations, revision) = (&operations, written.revision);
+            let commit = self
+                .etcd
+                .run(|etcd| async move { etcd.commit(head_key, revision, operations.clone()).await });
+            written.revision = commit.await?.ok_or(Interruption::Overtaken)?;
+            written.at = head.at;
+            if is_last {
+                *self.spent.lock() = written.is_spent.then(|| written.clone());
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The nodes behind a Kubernetes Service, from its EndpointSlices.
+//!
+//! Kubernetes says only where nodes are. One that is not ready, or is terminating, still has
+//! sandboxes, so it is followed like any other and is given nothing new. While the API server is
+//! away, the last list stands.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::{IpAddr, SocketAddr},
+    pin::pin,
+    time::Duration,
+};
+
+use futures_util::StreamExt;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{
+    Api, Client, ResourceExt,
+    runtime::watcher::{self, Event},
+};
+use tokio::{sync::watch, task::JoinSet, time::sleep};
+
+use super::{follow::Endpoint, trouble::Trouble};
+use crate::config::discovery::Kubernetes;
+
+/// A watch is made again this often, which bounds how long a dead connection goes unnoticed.
+const WATCH_SECS: u32 = 30;
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+#[error("Kubernetes discovery works only in a pod that has a service account's token: {0}")]
+pub(crate) struct NotInPod(String);
+
+/// Watches with the pod's service account. The first value is sent once the slices are listed.
+pub(super) fn start(
+    settings: &Kubernetes,
+    tasks: &mut JoinSet<()>,
+) -> Result<watch::Receiver<BTreeSet<Endpoint>>, NotInPod> {
+    // `kube` takes its cryptography from the process. An error means that it has some already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let config = kube::Config::incluster().map_err(|error| NotInPod(error.to_string()))?;
+    let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.trim().into());
+    let client = Client::try_from(config).map_err(|error| NotInPod(error.to_string()))?;
+    let (sender, receiver) = watch::channel(BTreeSet::new());
+    tasks.spawn(watch_slices(Api::namespaced(client, &namespace), settings.clone(), sender));
+    Ok(receiver)
+}
+
+async fn watch_slices(
+    api: Api<EndpointSlice>,
+    settings: Kubernetes,
+    sender: watch::Sender<BTreeSet<Endpoint>>,
+) {
+    let selector = format!("kubernetes.io/service-name={}", settings.service_name);
+    let mut events =
+        pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECS)));
+    let (mut slices, mut listed) = (BTreeMap::new(), BTreeMap::new());
+    let mut trouble = Trouble::new("watch the nodes' EndpointSlices");
+    while let Some(event) = events.next().await {
+        match event {
+            // A new list takes the old one's place only when it is whole.
+            Ok(Event::Init) => {
+                listed.clear();
+                continue;
+            }
+            Ok(Event::InitApply(slice)) => {
+                listed.insert(slice.name_any(), slice);
+                continue;
+            }
+            Ok(Event::InitDone) => slices = mem::take(&mut listed),
+            Ok(Event::Apply(slice)) => drop(slices.insert(slice.name_any(), slice)),
+            Ok(Event::Delete(slice)) => drop(slices.remove(&slice.name_any())),
+            Err(error) => {
+                trouble.failed(&error);
+                sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
+                continue;
+            }
+        }
+        trouble.succeeded();
+        sender.send_replace(endpoints(slices.values(), &settings));
+    }
+}
+
+/// One for each pod. A pod is in two slices if the Service has both families, or while it is moved.
+fn endpoints<'a>(
+    slices: impl Iterator<Item = &'a EndpointSlice>,
+    settings: &Kubernetes,
+) -> BTreeSet<Endpoint> {
+    let mut pods = BTreeMap::<String, (IpAddr, bool)>::new();
+    for endpoint in slices.flat_map(|slice| &slice.endpoints) {
+        // Kubernetes gives a meaning only to the first address, and none to a name.
+        let Some(Ok(address)) = endpoint.addresses.first().map(|text| text.parse::<IpAddr>()) else {
+            continue;
+        };
+        let conditions = endpoint.conditions.clone().unwrap_or_default();
+        let schedulable = conditions.ready != Some(false) && conditions.terminating != Some(true);
+        let pod = endpoint.target_ref.as_ref().and_then(|pod| pod.uid.clone());
+        let known = pods.entry(pod.unwrap_or_else(|| address.to_string())).or_insert((address, true));
+        *known = (known.0.min(address), known.1 && schedulable);
+    }
+    // On the host's network, a pod and the one that replaces it have one address.
+    let mut addresses = BTreeMap::<IpAddr, bool>::new();
+    for (address, schedulable) in pods.into_values() {
+        *addresses.entry(address).or_default() |= schedulable;
+    }
+    let url =
+        |address| format!("{}://{}", settings.scheme.as_str(), SocketAddr::new(address, settings.port.get()));
+    addresses.into_iter().map(|(address, schedulable)| Endpoint { url: url(address), schedulable }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn found(slices: &[Value]) -> Vec<(String, bool)> {
+        let slice = |endpoints| json!({"metadata": {}, "addressType": "IPv4", "endpoints": endpoints});
+        let slices: Vec<EndpointSlice> =
+            slices.iter().map(|it| serde_json::from_value(slice(it)).unwrap()).collect();
+        endpoints(slices.iter(), &Kubernetes::default())
+            .into_iter()
+            .map(|it| (it.url, it.schedulable))
+            .collect()
+    }
+
+    #[test]
+    fn unready_and_terminating_nodes_are_followed_but_not_scheduled() {
+        let slice = json!([
+            {"addresses": ["10.0.0.1"]},
+            {"addresses": ["10.0.0.2"], "conditions": {"ready": false}},
+            {"addresses": ["10.0.0.3"], "conditions": {"ready": true, "terminating": true}},
+        ]);
+        let url = |host| format!("http://10.0.0.{host}:8000");
+        assert_eq!(found(&[slice, Value::Null]), [(url(1), true), (url(2), false), (url(3), false)]);
+    }
+
+    #[test]
+    fn pod_in_several_slices_is_one_node() {
+        let pod = |uid, address| json!({"addresses": [address], "targetRef": {"uid": uid}});
+        let slices = [json!([pod("a", "fd00::1"), pod("b", "fd00::2")]), json!([pod("a", "10.0.0.1")])];
+        let expected = [("http://10.0.0.1:8000".into(), true), ("http://[fd00::2]:8000".into(), true)];
+        assert_eq!(found(&slices), expected);
+    }
+}
