@@ -1,6 +1,7 @@
 //! The `aenv` binary: a node, the tools for its files, and a client for its API.
 
 mod client;
+mod gateway;
 mod journal;
 mod layer;
 mod serve;
@@ -21,7 +22,7 @@ const BROKEN_PIPE: u8 = 141;
 #[derive(Parser)]
 #[command(name = "aenv", version)]
 struct Cli {
-    /// The node's configuration, a TOML file
+    /// The configuration of a node, or of a gateway and scheduler: a TOML file
     #[arg(long, global = true, env = "AENV_CONFIG_PATH", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(subcommand)]
@@ -34,6 +35,10 @@ enum Command {
     Setup,
     /// Run a node
     Serve(serve::ServeArgs),
+    /// Serve the API of many nodes at one address
+    Gateway(gateway::GatewayArgs),
+    /// Run a scheduler that several gateways share
+    Scheduler(gateway::SchedulerArgs),
     #[command(flatten)]
     Client(client::Command),
     /// Read, verify and export a node's journal
@@ -62,6 +67,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Setup => setup::run(config()?.deps_path())?,
         Command::Serve(args) => serve::run(&args, config()?)?,
+        Command::Gateway(args) => gateway::gateway(args, cli.config.as_deref())?,
+        Command::Scheduler(args) => gateway::scheduler(args, cli.config.as_deref())?,
         Command::Client(command) => return client::run(command),
         Command::Journal(args) => journal::run(args, config()?.home_path())?,
         Command::Layer(command) => layer::run(command)?,

@@ -27,16 +27,7 @@ pub(crate) struct ServeArgs {
 }
 
 pub(crate) fn run(args: &ServeArgs, config: Config) -> Result<()> {
-    // A log that cannot be written, as on a full disk, is no reason to stop.
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
-    log.with_ansi(io::stderr().is_terminal()).with_target(false).init();
-    // Half a node would leave operations hanging. A crash loses nothing: the next node replays.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
-
+    prepare_process();
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve(args, config));
     // A step that was cut short may be blocked on a VMM.
@@ -55,6 +46,19 @@ async fn serve(args: &ServeArgs, config: Config) -> Result<()> {
     node.companion(|address| async move { running.run(address).await }).serve(args.listen).await?;
     registration.retire().await;
     Ok(())
+}
+
+/// Sets up the log, and makes any panic end the process.
+pub(crate) fn prepare_process() {
+    // A log that cannot be written, as on a full disk, is no reason to stop.
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
+    log.with_ansi(io::stderr().is_terminal()).with_target(false).init();
+    // Half a node would leave operations hanging. A crash loses nothing: the next node replays.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
 }
 
 fn block_daemon(dir: &Path) -> Command {

@@ -12,5 +12,8 @@ mod discovery;
 mod front;
 mod nodes;
 mod scheduler;
+mod serve;
 
+pub use config::{Config, ConfigError};
 pub use discovery::etcd::{EtcdSetupError, Registration};
+pub use serve::{Gateway, SchedulerServer, ServeError};

@@ -10,6 +10,7 @@
 //! | `GET /sandboxes/{id}` | | [`Whereabouts`] |
 //! | `POST /claims` | [`Claim`] | the [`Claim`] that holds |
 //! | `PUT /draining` | [`Draining`] | 204, once it is durable and in the [`Status`] |
+//! | `POST /search` | [`Sought`] | [`Found`], or null |
 //! | `POST /sandboxes/{id}/move` | [`Move`] | 204, once the other node owns the sandbox |
 //! | `POST /sandboxes/{id}/fork` | [`Spread`], and `Idempotency-Key` | as E2B's fork |
 
@@ -21,6 +22,15 @@ pub const VERSION: u32 = 1;
 pub const KEY_HEADER: &str = "x-aenv-cluster-key";
 /// The `error_code` of a 503 from a node that is full or draining, and so has done nothing.
 pub const NO_ROOM: &str = "sandbox_capacity_unavailable";
+/// On a gateway's answer, the node that gave it. On a request, the node that the client would like.
+pub const NODE_HEADER: &str = "x-aenv-node";
+/// On the proxy's refusal of a request that no guest has seen, so that it may be sent elsewhere.
+/// A guest cannot set it.
+pub const UNSENT_HEADER: &str = "x-aenv-unsent";
+/// On the answer to `GET /aenv/events`, the position after which its events start.
+pub const POSITION_HEADER: &str = "x-aenv-position";
+/// On `GET /snapshots`, asks for each row's `cursor`, by which the pages of several nodes merge.
+pub const CURSORS_HEADER: &str = "x-aenv-cursors";
 
 /// An amount of running sandboxes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,4 +205,47 @@ pub struct Share {
     pub to: Address,
     /// How many children it gets.
     pub count: u32,
+}
+
+/// Something that only some nodes have. Looking for it changes nothing, and leaves the repository alone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "camelCase")]
+pub enum Sought {
+    /// The sandbox whose token signed a request for `/files`.
+    Signer {
+        /// The request's method.
+        method: String,
+        /// Its path and query.
+        target: String,
+    },
+    /// An image that was pulled or imported, and waits for its use.
+    Image {
+        /// As the node gave it.
+        name: String,
+    },
+    /// The record of a build.
+    Build {
+        /// Its UUID.
+        id: String,
+    },
+    /// A template or snapshot, or a build of it.
+    Template {
+        /// As a client would name it.
+        reference: String,
+    },
+    /// Anything that would be lost with the node: a sandbox, a build under way, or a snapshot that
+    /// the repository does not have yet.
+    Unsaved,
+}
+
+/// What a node has of a [`Sought`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Found {
+    /// The signer's ID, or in words what is unsaved.
+    pub name: String,
+    /// Whether a build of the template waits here for its files and its start.
+    pub waiting: bool,
+    /// When the node's own newest build of the template was asked for, in Unix milliseconds.
+    pub built_at: Option<u64>,
 }

@@ -1,5 +1,186 @@
-//! The settings of a gateway and of a scheduler.
+//! The settings of a gateway and of a scheduler: defaults, then one TOML file, then variables and flags.
 
 pub(crate) mod discovery;
+mod keys;
+
+use std::{
+    env, fs, io,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+};
 
 pub(crate) use discovery::Discovery;
+pub(crate) use keys::{ApiKey, KeyError, cluster_key};
+use serde::Deserialize;
+
+use crate::scheduler::Strategy;
+
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// Settings that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ConfigError {
+    #[error("cannot read the configuration {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("the configuration {} is invalid: {reason}", path.display())]
+    Invalid { path: PathBuf, reason: String },
+}
+
+/// What a gateway and a scheduler read. Both can be given the same file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub(crate) gateway: Gateway,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) discovery: Discovery,
+    pub(crate) cluster: Cluster,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Gateway {
+    pub(crate) http_listen_addr: SocketAddr,
+    /// Without any, a scheduler runs in the gateway's process.
+    pub(crate) scheduler_urls: Vec<String>,
+    pub(crate) sandbox_proxy_domains: Vec<String>,
+    pub(crate) tls_cert_path: Option<PathBuf>,
+    pub(crate) tls_key_path: Option<PathBuf>,
+    /// The start of upload URLs.
+    pub(crate) public_url: Option<String>,
+    /// How long a node may take to show that it is there.
+    pub(crate) node_timeout_secs: u32,
+    /// How long requests and streams may go on after SIGTERM.
+    pub(crate) shutdown_grace_secs: u32,
+}
+
+impl Default for Gateway {
+    fn default() -> Self {
+        Self {
+            http_listen_addr: (Ipv4Addr::LOCALHOST, 8080).into(),
+            scheduler_urls: Vec::new(),
+            sandbox_proxy_domains: Vec::new(),
+            tls_cert_path: None,
+            tls_key_path: None,
+            public_url: None,
+            node_timeout_secs: 5,
+            shutdown_grace_secs: 25,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Scheduler {
+    pub(crate) grpc_listen_addr: SocketAddr,
+    pub(crate) strategy: Strategy,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self { grpc_listen_addr: (Ipv4Addr::LOCALHOST, 9090).into(), strategy: Strategy::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Cluster {
+    /// Certificates to trust, in PEM, when a node's URL is https.
+    pub(crate) ca_file: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads `file`, if there is one, and the environment.
+    pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
+        let mut config = file.map(read).transpose()?.unwrap_or_default();
+        let directory = file.and_then(Path::parent).unwrap_or(Path::new(""));
+        let Self { gateway, cluster, discovery, .. } = &mut config;
+        discovery.resolve(directory);
+        for (variable, path) in [
+            ("AENV_SANDBOX_PROXY_TLS_CERT_PATH", &mut gateway.tls_cert_path),
+            ("AENV_SANDBOX_PROXY_TLS_KEY_PATH", &mut gateway.tls_key_path),
+            ("AENV_CLUSTER_CA_FILE", &mut cluster.ca_file),
+        ] {
+            let given = env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+            *path = given.or(path.take().map(|path| directory.join(path)));
+        }
+        if let Some(list) = env::var_os("AENV_SANDBOX_PROXY_DOMAINS").filter(|list| !list.is_empty()) {
+            let list = list.to_string_lossy();
+            gateway.sandbox_proxy_domains =
+                list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
+        }
+        Ok(config)
+    }
+
+    /// Replaces the file's discovery, and its schedulers, with this list of nodes.
+    #[must_use]
+    pub fn with_nodes(mut self, urls: Vec<String>) -> Self {
+        self.discovery = Discovery::default();
+        self.discovery.nodes = urls;
+        self.with_schedulers(Vec::new())
+    }
+
+    /// Has a gateway ask these schedulers, and run none of its own.
+    #[must_use]
+    pub fn with_schedulers(mut self, urls: Vec<String>) -> Self {
+        self.gateway.scheduler_urls = urls;
+        self
+    }
+}
+
+fn read(path: &Path) -> Result<Config, ConfigError> {
+    let text = fs::File::open(path)
+        .and_then(|file| io::read_to_string(io::Read::take(file, LARGEST_FILE + 1)))
+        .map_err(|cause| ConfigError::Read { path: path.into(), cause })?;
+    parse(&text).map_err(|reason| ConfigError::Invalid { path: path.into(), reason })
+}
+
+pub(crate) fn parse(text: &str) -> Result<Config, String> {
+    if text.len() as u64 > LARGEST_FILE {
+        return Err("it is larger than 1 MiB".into());
+    }
+    // TOML's own message quotes the line, which may hold a password.
+    let config: Config = toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+    })?;
+    config.discovery.check()?;
+    let Gateway { node_timeout_secs, shutdown_grace_secs, public_url, .. } = &config.gateway;
+    let is_url = |url: &String| {
+        let uri = url.parse::<http::Uri>();
+        uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none())
+    };
+    if !(1..=600).contains(node_timeout_secs) {
+        Err(format!("gateway.node_timeout_secs is {node_timeout_secs}, and must be 1 to 600"))
+    } else if *shutdown_grace_secs > 86_400 {
+        Err(format!("gateway.shutdown_grace_secs is {shutdown_grace_secs}, and must be 0 to 86400"))
+    } else if !public_url.iter().all(is_url) {
+        Err("gateway.public_url must look like https://aenv.example.com".into())
+    } else {
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crlf_and_a_byte_order_mark_read_the_same() {
+        let text = "[scheduler]\nstrategy = \"random\"\n[discovery]\nnodes = [\"http://a:1\"]\n";
+        let (plain, windows) =
+            (parse(text).unwrap(), parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))));
+        assert_eq!((plain.scheduler.strategy, plain.discovery.nodes.len()), (Strategy::Random, 1));
+        assert_eq!(format!("{:?}", windows.unwrap()), format!("{plain:?}"));
+    }
+
+    #[test]
+    fn unknown_key_and_impossible_value_are_named() {
+        assert!(parse("[gateway]\nport = 4").unwrap_err().starts_with("line 2: unknown field `port`"));
+        for line in ["node_timeout_secs = 0", "shutdown_grace_secs = 86401", "public_url = 'example.com'"] {
+            let key = line.split(' ').next().unwrap();
+            assert!(parse(&format!("[gateway]\n{line}")).unwrap_err().contains(key), "{line}");
+        }
+    }
+}

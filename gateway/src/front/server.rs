@@ -1,0 +1,61 @@
+//! Connections: one port for the API and for guests' traffic.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{Router, response::Response};
+use http::Request;
+use hyper::body::Incoming;
+use tokio::net::{TcpListener, TcpStream};
+use tower_service::Service;
+
+use super::Front;
+
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub(crate) struct Server {
+    front: Arc<Front>,
+    router: Router,
+}
+
+impl Server {
+    pub(crate) fn new(front: Arc<Front>) -> Self {
+        let router =
+            Router::new().route("/health", axum::routing::get(async || http::StatusCode::NO_CONTENT));
+        Self { router, front }
+    }
+
+    /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
+    pub(crate) async fn accept(&self, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, peer)) => drop(self.front.tasks.spawn(self.clone().serve(stream, peer))),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+
+    /// Closes idle connections, and waits until the last request and stream has ended.
+    pub(crate) async fn finish(&self) {
+        self.front.closing.cancel();
+        self.front.tasks.close();
+        self.front.tasks.wait().await;
+    }
+
+    async fn serve(self, stream: TcpStream, peer: SocketAddr) {
+        let answer = |request, tls| self.clone().answer(request, peer, tls);
+        aenv_proxy::serve(stream, self.front.tls.as_ref(), &self.front.closing, answer).await;
+    }
+
+    async fn answer(
+        mut self,
+        request: Request<Incoming>,
+        _peer: SocketAddr,
+        _tls: bool,
+    ) -> Result<Response, Infallible> {
+        self.router.call(request).await
+    }
+}
