@@ -91,7 +91,12 @@ impl Inner {
         Ok(Record { id, name, created_at_ms, chains, description, files })
     }
 
-    async fn read_file(&self, id: &str, name: String, digest: Digest) -> Result<(String, Vec<u8>)> {
+    pub(super) async fn read_file(
+        &self,
+        id: &str,
+        name: String,
+        digest: Digest,
+    ) -> Result<(String, Vec<u8>)> {
         let key = layout::file(id, &name);
         match self.store.get(&key).await? {
             Some(bytes) if Digest::of(&bytes) == digest => Ok((name, bytes.into())),

@@ -23,6 +23,7 @@ mod find;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
 mod layout;
+mod listing;
 mod memo;
 mod names;
 mod pins;
@@ -46,6 +47,7 @@ pub(crate) use blobs::Blobs;
 pub use collect::Collected;
 pub use error::RepositoryError;
 pub use find::{Found, Key};
+pub use listing::{Listing, Outline};
 pub use pins::Holdings;
 pub use record::Record;
 use serde::{Deserialize, Serialize};

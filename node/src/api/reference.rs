@@ -65,22 +65,26 @@ impl Reference {
 pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot, ApiError> {
     let found = match text.parse() {
         Ok(Reference::Id(id)) => state.snapshot(id),
-        Ok(named) => {
-            named.name().and_then(|name| state.snapshot_named(&name).or_else(|| built(state, &name)))
-        }
+        Ok(named) => named
+            .name()
+            .and_then(|name| state.snapshot_named(&name).or_else(|| built(state.snapshots(), &name))),
         Err(_) => None,
     };
     found.ok_or_else(|| no_template(text))
 }
 
-fn built<'a>(state: &'a State, wanted: &SnapshotName) -> Option<&'a Snapshot> {
+/// The first of `among` that the build in `wanted` made.
+pub(super) fn built<'a>(
+    mut among: impl Iterator<Item = &'a Snapshot>,
+    wanted: &SnapshotName,
+) -> Option<&'a Snapshot> {
     let (build, name) = match parse_build(&wanted.tag) {
         Some(build) => (build, Some(&wanted.name)),
         None => (parse_build(&wanted.name).filter(|_| wanted.tag == DEFAULT_TAG)?, None),
     };
     let is_called =
         |it: &Snapshot| name.is_none_or(|name| it.name.as_ref().is_some_and(|it| it.name == *name));
-    state.snapshots().find(|it| it.build == Some(build) && is_called(it))
+    among.find(|it| it.build == Some(build) && is_called(it))
 }
 
 pub(super) fn parse_build(text: &str) -> Option<BuildId> {

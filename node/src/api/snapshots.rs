@@ -14,7 +14,7 @@ use super::{
     render,
     storage::locate,
 };
-use crate::secrets::new_id;
+use crate::{secrets::new_id, storage::Wanted};
 
 pub(super) async fn create(
     caller: Caller,
@@ -60,8 +60,10 @@ pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Respons
                 .is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(it.id, it.name.as_ref())))
             && cursor.is_none_or(|cursor| age(it) < cursor)
     };
+    let committed = api.storage.committed().await;
     let state = api.engine.state();
-    let mut snapshots: Vec<_> = state.snapshots().filter(is_wanted).collect();
+    let mut snapshots: Vec<_> =
+        state.snapshots().chain(committed.elsewhere(&state)).filter(is_wanted).collect();
     snapshots.sort_unstable_by_key(|snapshot| age(snapshot));
     let rows = snapshots.into_iter().rev().map(|it| (age(it), render::snapshot(it.id, it.name.as_ref())));
     Ok(render::page(rows, limit))
@@ -100,9 +102,25 @@ pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result
 }
 
 pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
-    let reference: Reference = text.parse().map_err(|_| no_template(&text))?;
+    delete_any(&caller, &text).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(|| no_template(&text))
+}
+
+/// Deletes the snapshots that `text` covers, and returns whether there were any.
+pub(super) async fn delete_any(caller: &Caller, text: &str) -> Result<bool, ApiError> {
+    let Ok(reference) = text.parse::<Reference>() else { return Ok(false) };
     // Another node's snapshot is deleted as any other, once this node has it.
-    let located = locate(&caller.api, &text).await?;
+    if matches!(reference, Reference::Name { tag: None, .. }) {
+        let committed = caller.api.storage.committed().await;
+        let tags: Vec<_> = {
+            let state = caller.api.engine.state();
+            let tags = committed.elsewhere(&state).filter(|it| reference.covers(it.id, it.name.as_ref()));
+            tags.map(|it| it.id).collect()
+        };
+        for id in tags {
+            caller.api.storage.locate(Wanted::Id(id)).await?;
+        }
+    }
+    let located = locate(&caller.api, text).await?;
     let snapshots: Vec<_> = {
         let state = caller.api.engine.state();
         let located = resolve(&state, &located).ok().filter(|it| it.name.is_none()).map(|it| it.id);
@@ -110,11 +128,11 @@ pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<Sta
         state.snapshots().filter(is_meant).map(|it| it.id).collect()
     };
     if snapshots.is_empty() {
-        return Err(no_template(&text));
+        return Ok(false);
     }
     caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
     caller.api.storage.await_withdrawal(&snapshots).await;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(true)
 }
 
 pub(super) async fn rewind(
@@ -123,7 +141,9 @@ pub(super) async fn rewind(
     Body(body): Body<Rewind>,
 ) -> Result<StatusCode, ApiError> {
     only(&[], &body.other, None)?;
-    let snapshot = resolve(&caller.api.engine.state(), &body.snapshot_id)?.id;
+    // The sandbox may have taken it on another node.
+    let located = locate(&caller.api, &body.snapshot_id).await?;
+    let snapshot = resolve(&caller.api.engine.state(), &located)?.id;
     caller.submit(Command::Rewind { sandbox, op: new_id(), snapshot }).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -197,6 +197,7 @@ impl Storage {
         let withdraw = |snapshot: SnapshotId| async move {
             self.repository.withdraw(&snapshot.to_string()).await?;
             failpoint::reached("withdraw-written");
+            self.surveys.forget(snapshot);
             // As a report, it may use the journal's reserve, and is repeated until it is taken.
             self.engine.report(Command::Withdrawn { snapshot });
             Ok(())

@@ -23,6 +23,7 @@ mod incoming;
 mod pace;
 mod push;
 mod record;
+mod survey;
 mod usage;
 
 use std::{
@@ -44,6 +45,7 @@ use identity::Acquaintance;
 pub(crate) use images::{Attached, Root, Size, Staged};
 pub(crate) use incoming::Incoming;
 use parking_lot::Mutex;
+pub(crate) use survey::Committed;
 use tokio::{sync::Notify, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
@@ -111,6 +113,7 @@ pub(crate) struct Storage {
     /// The files in `layers/` that point into the repository, and so pin its layers.
     pointers: Mutex<HashMap<LayerId, Digest>>,
     adopting: adopt::Adopting,
+    surveys: survey::Surveys,
     /// Has the commit chore look at once.
     hurry: Notify,
     /// Has the eviction chore look, after a change that the journal does not see.
@@ -161,6 +164,7 @@ impl Storage {
             repository_id: OnceLock::new(),
             pointers: Mutex::default(),
             adopting: Default::default(),
+            surveys: Default::default(),
             hurry: Notify::new(),
             pulled: Notify::new(),
         }))
@@ -170,6 +174,7 @@ impl Storage {
         chores.spawn(self.clone().keep_committed());
         chores.spawn(self.clone().keep_compact());
         chores.spawn(self.clone().keep_within_capacity());
+        chores.spawn(self.clone().keep_surveying());
         self.end_old_flushes();
     }
 

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
-use aenv_image::{Pointer, repository::Record};
+use aenv_image::{
+    Pointer,
+    repository::{Outline, Record},
+};
 use aenv_statemachine::{
     Context, Disk, Image, LayerId, Machine, Memory, Part, Snapshot, SnapshotName, Timestamp, VmmStamp,
 };
@@ -13,7 +16,7 @@ use super::{Incoming, Storage, StorageError};
 use crate::secrets::Environment;
 
 const VERSION: u32 = 1;
-const MANIFEST: &str = "manifest.json";
+pub(super) const MANIFEST: &str = "manifest.json";
 const VM_STATE: &str = "vmstate";
 /// A file of its own, so that `snapshot.json` holds no secret.
 const ENVIRONMENT: &str = "environment";
@@ -53,6 +56,24 @@ fn versioned<T: DeserializeOwned>(json: Value) -> Result<T, String> {
         Some(newer) if newer > VERSION.into() => Err(format!("it is of version {newer}: upgrade aenv")),
         _ => serde_json::from_value(json).map_err(|error| error.to_string()),
     }
+}
+
+fn parse_name(text: &str) -> Option<SnapshotName> {
+    text.split_once(':').map(|(name, tag)| SnapshotName { name: name.into(), tag: tag.into() })
+}
+
+/// As much of a snapshot as lists show, from an outline with its [`MANIFEST`]. It has no layers.
+pub(super) fn outlined(id: &str, outline: Outline) -> Result<Snapshot, String> {
+    let Description { source, build, disk_bytes, .. } = versioned(outline.description)?;
+    let manifest = outline.file.and_then(|file| serde_json::from_slice(&file).ok());
+    let Manifest { machine, .. } = versioned(manifest.ok_or(format!("it has no valid {MANIFEST}"))?)?;
+    let disks = disk_bytes.into_iter().map(|bytes| Disk { bytes, layers: Vec::new() }).collect();
+    let (image, bad_id) = (Image { machine, disks, memory: None }, |_| "it has no valid ID");
+    let (id, source) = (id.parse().map_err(bad_id)?, source.parse().map_err(bad_id)?);
+    let mut snapshot = Snapshot::new(id, source, Timestamp(outline.created_at_ms), image);
+    snapshot.name = outline.name.as_deref().and_then(parse_name);
+    snapshot.build = build.map(|build| build.parse()).transpose().map_err(bad_id)?;
+    Ok(snapshot)
 }
 
 impl Storage {
@@ -123,8 +144,7 @@ impl Storage {
         let (id, source) = (record.id.parse().map_err(bad_id)?, description.source.parse().map_err(bad_id)?);
         let mut snapshot =
             Snapshot::new(id, source, Timestamp(record.created_at_ms), Image { machine, disks, memory });
-        let name = record.name.as_ref().and_then(|name| name.split_once(':'));
-        snapshot.name = name.map(|(name, tag)| SnapshotName { name: name.into(), tag: tag.into() });
+        snapshot.name = record.name.as_deref().and_then(parse_name);
         snapshot.build = description.build.map(|build| build.parse()).transpose().map_err(bad_id)?;
         snapshot.context = description.context;
         if record.files.contains_key(ENVIRONMENT) {

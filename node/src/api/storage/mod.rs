@@ -23,7 +23,7 @@ use super::{
     Api, ApiError, Shared,
     input::{Body, Query, Segment, check_image_name},
     lifecycle::only,
-    reference::{Reference, resolve},
+    reference::{Reference, built, parse_build, resolve},
 };
 use crate::storage::{StorageError, Wanted};
 
@@ -45,6 +45,11 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 pub(crate) async fn locate(api: &Api, text: &str) -> Result<String, ApiError> {
     let here = resolve(&api.engine.state(), text).ok().map(|it| it.id);
     let wanted = match (text.parse::<Reference>().ok().and_then(|it| it.name()), here) {
+        (Some(name), None) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
+            let committed = api.storage.committed().await;
+            let built = built(committed.elsewhere(&api.engine.state()), &name).map(|it| it.id);
+            built.map_or(Wanted::Name(name), Wanted::Id)
+        }
         (Some(name), _) => Wanted::Name(name),
         (None, Some(id)) => Wanted::Id(id),
         (None, None) => match text.parse() {

@@ -97,8 +97,8 @@ fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
 
 /// The build in a path. AgentENV has one build for each template, and its client names it by the template's ID.
 pub(super) fn in_path(api: &Api, template: &str, build: &str) -> Result<BuildId, ApiError> {
-    let state = api.engine.state();
-    let found = super::catalog::find(&state, template)?;
+    let (state, own_alone) = (api.engine.state(), Default::default());
+    let found = super::catalog::find(&state, &own_alone, template)?;
     let wanted = if build == template { Some(found.latest().id) } else { parse_build(build) };
     let id = wanted.filter(|wanted| found.builds.iter().any(|it| it.id == *wanted));
     id.ok_or_else(|| ApiError::not_found(format!("the template {} has no build {build:?}", found.name)))
@@ -174,10 +174,8 @@ pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<Sta
         caller.submit(Command::ForgetBuilds { builds: builds.clone() }).await?;
         api.builds.abandon(&builds);
     }
-    let has_snapshots =
-        api.engine.state().snapshots().any(|it| it.name.as_ref().is_some_and(|it| it.name == name));
-    if has_snapshots || builds.is_empty() {
-        snapshots::delete(caller, Segment(text)).await?;
+    if !snapshots::delete_any(&caller, &text).await? && builds.is_empty() {
+        return Err(crate::api::reference::no_template(&text));
     }
     api.builds.set_public(&name, false).map_err(ApiError::internal)?;
     Ok(StatusCode::NO_CONTENT)

@@ -1,4 +1,4 @@
-//! Templates as clients see them, gathered from the state's snapshots and builds.
+//! Templates as clients see them, gathered from the state's snapshots and builds, and other nodes' commits.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +10,7 @@ use crate::{
         reference::{Reference, no_template, resolve},
     },
     base::DEFAULT_TAG,
+    storage::Committed,
 };
 
 pub(super) struct Template<'a> {
@@ -45,7 +46,11 @@ pub(super) fn status_word(status: &BuildStatus) -> &'static str {
 }
 
 /// The templates whose names are wanted, by name.
-pub(super) fn gather(state: &State, is_wanted: impl Fn(&str) -> bool) -> Vec<Template<'_>> {
+pub(super) fn gather<'a>(
+    state: &'a State,
+    committed: &'a Committed,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Vec<Template<'a>> {
     let mut all = BTreeMap::new();
     let new = |name| Template { name, tags: BTreeMap::new(), builds: Vec::new() };
     for it in state.builds().filter(|it| is_wanted(&it.order.name)) {
@@ -53,7 +58,7 @@ pub(super) fn gather(state: &State, is_wanted: impl Fn(&str) -> bool) -> Vec<Tem
         let template = all.entry(&*it.order.name).or_insert_with(|| new(&it.order.name));
         template.builds.push(Build { id: it.id, status: &it.status, created_at, updated_at, machine });
     }
-    for it in state.snapshots() {
+    for it in state.snapshots().chain(committed.elsewhere(state)) {
         let Some(called) = it.name.as_ref().filter(|called| is_wanted(&called.name)) else { continue };
         let template = all.entry(&called.name).or_insert_with(|| new(&called.name));
         template.tags.insert(&called.tag, it);
@@ -75,8 +80,12 @@ pub(super) fn gather(state: &State, is_wanted: impl Fn(&str) -> bool) -> Vec<Tem
 }
 
 /// The template with this name, or the one that this snapshot or build belongs to.
-pub(super) fn find<'a>(state: &'a State, text: &str) -> Result<Template<'a>, ApiError> {
-    let named = |name: &str| gather(state, |it| it == name).pop();
+pub(super) fn find<'a>(
+    state: &'a State,
+    committed: &'a Committed,
+    text: &str,
+) -> Result<Template<'a>, ApiError> {
+    let named = |name: &str| gather(state, committed, |it| it == name).pop();
     let by_name = text.parse::<Reference>().ok().and_then(|it| named(&it.name()?.name));
     by_name
         .or_else(|| named(&resolve(state, text).ok()?.name.as_ref()?.name))

@@ -87,23 +87,24 @@ fn build_row(template: &Template, build: &Build) -> Value {
 
 /// The unversioned list: every template, in one answer.
 pub(super) async fn all(State(api): Shared, query: Query) -> Result<Response, ApiError> {
-    list(&api, query, usize::MAX)
+    list(&api, query, usize::MAX).await
 }
 
 pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
     // AgentENV's client sends no limit, and reads one page.
     let limit = query.take("limit", |text| text.parse().ok().filter(|limit| (1..=100).contains(limit)))?;
-    list(&api, query, limit.unwrap_or(usize::MAX))
+    list(&api, query, limit.unwrap_or(usize::MAX)).await
 }
 
-fn list(api: &Api, mut query: Query, limit: usize) -> Result<Response, ApiError> {
+async fn list(api: &Api, mut query: Query, limit: usize) -> Result<Response, ApiError> {
     // A node has one team, so every template is that team's.
     query.take("teamID", |_| Some(()))?;
     let cursor = query.take("nextToken", render::parse_cursor::<String>)?;
     query.finish()?;
+    let committed = api.storage.committed().await;
     let state = api.engine.state();
     let age = |it: &Template| (it.created_at(), it.name.to_owned());
-    let (mut templates, spawns) = (gather(&state, |_| true), spawns(&state));
+    let (mut templates, spawns) = (gather(&state, &committed, |_| true), spawns(&state));
     templates.retain(|it| cursor.as_ref().is_none_or(|cursor| age(it) < *cursor));
     templates.sort_by_cached_key(age);
     Ok(render::page(templates.iter().rev().map(|it| (age(it), row(api, it, &spawns))), limit))
@@ -115,9 +116,10 @@ pub(super) async fn about<T>(
     text: &str,
     render: impl FnOnce(&aenv_statemachine::State, Template) -> T,
 ) -> Result<T, ApiError> {
+    let committed = api.storage.committed().await;
     let located = locate(api, text).await?;
     let state = api.engine.state();
-    Ok(render(&state, find(&state, text).or_else(|_| find(&state, &located))?))
+    Ok(render(&state, find(&state, &committed, text).or_else(|_| find(&state, &committed, &located))?))
 }
 
 pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {

@@ -41,7 +41,7 @@ pub(super) async fn link(
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
-    catalog::find(&api.engine.state(), &template)?;
+    catalog::find(&api.engine.state(), &Default::default(), &template)?;
     let hash: FilesHash = hash.parse().map_err(ApiError::invalid)?;
     let expires = jiff::Timestamp::now().as_second() + VALID_SECS;
     let (node, signature) = (own_url(&api, &uri, &headers)?, signature(&api, &hash, expires));
