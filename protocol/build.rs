@@ -1,4 +1,4 @@
-//! Generates the envd messages and their JSON mapping, with no `protoc`.
+//! Generates the envd messages and their JSON mapping, and the scheduler's service, with no `protoc`.
 
 use prost::Message;
 
@@ -20,5 +20,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(["."])
         .bytes(["."])
         .compile_fds(descriptors)?;
+    #[cfg(feature = "cluster")]
+    tonic_prost_build::configure().compile_fds(protox::compile(["scheduler.proto"], ["proto"])?)?;
     Ok(())
 }

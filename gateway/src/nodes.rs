@@ -19,6 +19,7 @@ use hyper_util::{
 };
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, pem::PemObject},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -55,7 +56,7 @@ impl Nodes {
         tcp.set_keepalive(Some(KEEPALIVE));
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.set_keepalive_retries(Some(3));
-        let tls = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        let tls = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .expect("ring has the default versions")
             .with_root_certificates(roots(ca)?)
@@ -131,6 +132,11 @@ impl Nodes {
 async fn read(url: &str, body: Incoming) -> Result<Bytes, NodeError> {
     let whole = Limited::new(body, LONGEST_ANSWER).collect().await;
     Ok(whole.map_err(|error| NodeError::broken(url, &*error))?.to_bytes())
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the other provider is slow to build")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn roots(ca: Option<&Path>) -> Result<RootCertStore, AuthorityError> {

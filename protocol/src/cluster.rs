@@ -118,6 +118,8 @@ pub struct Feed {
     pub added: Vec<Owned>,
     /// Sandboxes that have ended, or that it has released, with the epoch that it had them at.
     pub removed: Vec<Owned>,
+    /// The IDs among `removed` that have not ended, but were released to another node.
+    pub released: Vec<String>,
     /// Templates that it has come to hold.
     pub templates: Vec<Template>,
     /// The IDs of templates that it no longer holds.

@@ -8,4 +8,6 @@ pub mod envd;
 #[cfg(feature = "cluster")]
 pub mod etcd;
 pub mod rest;
+#[cfg(feature = "cluster")]
+pub mod scheduler;
 pub mod templates;

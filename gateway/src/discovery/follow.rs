@@ -1,10 +1,42 @@
 //! Following the feeds of a changing set of URLs.
+//!
+//! A URL says nothing about who is there: the first line of each connection does. So each node has
+//! a seat, which one URL holds at a time.
+//!
+//! | What happens | Outcome |
+//! |---|---|
+//! | A feed breaks or falls silent | The node is not alive. Its bindings stay, and the feed goes on from its position |
+//! | A node answers at a new URL | It takes its seat there, and lists its sandboxes again |
+//! | Two URLs answer with one ID | The one that has the seat keeps it for as long as its feed lasts |
+//! | A URL goes, or another node answers there | Its node is forgotten if it owns nothing, and is otherwise unreachable |
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
 
-use tokio::sync::watch;
+use aenv_protocol::cluster::{Address, Feed};
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    task::{JoinHandle, spawn_blocking},
+    time::sleep,
+};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::{nodes::Nodes, scheduler::fleet::Fleet};
+use crate::{
+    nodes::{NodeError, Nodes},
+    scheduler::fleet::{Fleet, Stranger},
+};
+
+const RETRY: Duration = Duration::from_millis(300);
+/// Each attempt makes a node that does answer list all its sandboxes.
+const STANDBY: Duration = Duration::from_secs(2);
+/// A line with more entries is taken in away from the threads that answer requests.
+const LONG_LINE: usize = 100;
 
 /// Where a node is said to be.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +47,187 @@ pub(crate) struct Endpoint {
 }
 
 /// Runs until it is dropped, also after the sender of `endpoints` has gone. Begin with an empty set.
-pub(crate) async fn follow(_: Arc<Fleet>, _: Nodes, _endpoints: watch::Receiver<BTreeSet<Endpoint>>) {
-    std::future::pending().await
+pub(crate) async fn follow(
+    fleet: Arc<Fleet>,
+    nodes: Nodes,
+    mut endpoints: watch::Receiver<BTreeSet<Endpoint>>,
+) {
+    let seating = Arc::new(Seating { fleet, table: Mutex::default() });
+    let mut readers = BTreeMap::<String, AbortOnDropHandle<()>>::new();
+    loop {
+        // Of two entries for one URL, the unschedulable one comes last, and holds.
+        let listed: BTreeMap<_, _> =
+            endpoints.borrow_and_update().iter().rev().map(|it| (it.url.clone(), it.schedulable)).collect();
+        seating.list(listed.clone());
+        readers.retain(|url, _| listed.contains_key(url));
+        for url in listed.into_keys() {
+            let reader =
+                Reader { seating: seating.clone(), nodes: nodes.clone(), url: url.clone(), cursor: None };
+            readers.entry(url).or_insert_with(|| AbortOnDropHandle::new(reader.spawn()));
+        }
+        if endpoints.changed().await.is_err() {
+            return std::future::pending().await;
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Interruption {
+    #[error(transparent)]
+    Node(#[from] NodeError),
+    #[error("its first line names no node")]
+    Nameless,
+    #[error("it is node {node}, which is already followed at {other}")]
+    Twin { node: String, other: String },
+    #[error("it went on from a position that no longer holds")]
+    Outdated,
+    #[error("it is no longer listed")]
+    Unlisted,
+}
+
+struct Seat {
+    url: String,
+    connected: bool,
+}
+
+#[derive(Default)]
+struct Table {
+    /// Whether each URL is schedulable.
+    listed: BTreeMap<String, bool>,
+    /// By node.
+    seats: HashMap<String, Seat>,
+}
+
+struct Seating {
+    fleet: Arc<Fleet>,
+    table: Mutex<Table>,
+}
+
+impl Seating {
+    fn list(&self, listed: BTreeMap<String, bool>) {
+        let mut table = self.table.lock();
+        for url in listed.keys().filter(|url| !table.listed.contains_key(*url)) {
+            self.fleet.set_stranger(url, Some(Stranger::Expected));
+        }
+        for url in table.listed.keys().filter(|url| !listed.contains_key(*url)) {
+            self.fleet.set_stranger(url, None);
+        }
+        table.seats.retain(|node, seat| match listed.get(&seat.url) {
+            Some(schedulable) => {
+                self.fleet.set_schedulable(node, *schedulable);
+                true
+            }
+            None => self.unseat(node),
+        });
+        if !listed.is_empty() {
+            self.fleet.set_listed();
+        }
+        table.listed = listed;
+    }
+
+    /// Always false, for `retain`.
+    fn unseat(&self, node: &str) -> bool {
+        self.fleet.set_alive(node, false);
+        if self.fleet.owns_nothing(node) {
+            self.fleet.forget(node);
+        }
+        false
+    }
+
+    fn sit(&self, to: &Address, is_reset: bool) -> Result<(), Interruption> {
+        let mut table = self.table.lock();
+        let schedulable = *table.listed.get(&to.url).ok_or(Interruption::Unlisted)?;
+        table.seats.retain(|node, seat| *node == to.node || seat.url != to.url || self.unseat(node));
+        match table.seats.get(&to.node) {
+            Some(seat) if seat.url == to.url => {}
+            Some(seat) if seat.connected => {
+                self.fleet.set_stranger(&to.url, None);
+                return Err(Interruption::Twin { node: to.node.clone(), other: seat.url.clone() });
+            }
+            _ if !is_reset => return Err(Interruption::Outdated),
+            _ => {}
+        }
+        table.seats.insert(to.node.clone(), Seat { url: to.url.clone(), connected: true });
+        self.fleet.set_schedulable(&to.node, schedulable);
+        Ok(())
+    }
+
+    /// The first line is in, so placement sees the node as it is now.
+    fn welcome(&self, to: &Address) {
+        let table = self.table.lock();
+        match table.seats.get(&to.node) {
+            Some(seat) if seat.url == to.url => self.fleet.set_alive(&to.node, true),
+            Some(_) => {}
+            None => _ = self.unseat(&to.node),
+        }
+        self.fleet.set_stranger(&to.url, None);
+    }
+
+    fn hang_up(&self, url: &str, is_stranger: bool) {
+        let mut table = self.table.lock();
+        if let Some((node, seat)) = table.seats.iter_mut().find(|(_, seat)| seat.url == url) {
+            seat.connected = false;
+            self.fleet.set_alive(node, false);
+        }
+        if is_stranger && table.listed.contains_key(url) {
+            self.fleet.set_stranger(url, Some(Stranger::Silent));
+        }
+    }
+}
+
+/// Reads the feed at one URL, again and again.
+struct Reader {
+    seating: Arc<Seating>,
+    nodes: Nodes,
+    url: String,
+    /// The journal and position of the last line.
+    cursor: Option<(String, u64)>,
+}
+
+impl Reader {
+    fn spawn(mut self) -> JoinHandle<()> {
+        tokio::spawn(async move {
+            let (mut is_stranger, mut reported) = (true, None);
+            loop {
+                let Err(interruption) = self.read(&mut reported).await;
+                let is_twin = matches!(interruption, Interruption::Twin { .. });
+                is_stranger &= self.cursor.is_none() && !is_twin;
+                self.seating.hang_up(&self.url, is_stranger);
+                if !matches!(interruption, Interruption::Node(_)) {
+                    self.cursor = None;
+                }
+                let problem = Some(interruption.to_string());
+                if reported != problem {
+                    tracing::warn!("cannot follow the node at {}: {interruption}", self.url);
+                    reported = problem;
+                }
+                sleep(if is_twin { STANDBY } else { RETRY }).await;
+            }
+        })
+    }
+
+    async fn read(&mut self, reported: &mut Option<String>) -> Result<Infallible, Interruption> {
+        let mut lines = self.nodes.feed(&self.url, self.cursor.clone());
+        let first = lines.next().await.ok_or(Interruption::Nameless)??;
+        let node = first.status.as_ref().map(|it| it.node.clone()).filter(|node| !node.is_empty());
+        let to = Address { node: node.ok_or(Interruption::Nameless)?, url: self.url.clone() };
+        self.seating.sit(&to, first.reset)?;
+        self.take_in(&to, first).await;
+        self.seating.welcome(&to);
+        *reported = None;
+        tracing::info!("following node {} at {}", to.node, to.url);
+        loop {
+            let line = lines.next().await.ok_or(Interruption::Nameless)??;
+            self.take_in(&to, line).await;
+        }
+    }
+
+    async fn take_in(&mut self, to: &Address, mut line: Feed) {
+        self.cursor = Some((std::mem::take(&mut line.journal), line.position));
+        if line.added.len() + line.removed.len() + line.templates.len() <= LONG_LINE {
+            return self.seating.fleet.apply(to, line);
+        }
+        let (fleet, to) = (self.seating.fleet.clone(), to.clone());
+        spawn_blocking(move || fleet.apply(&to, line)).await.ok();
+    }
 }

@@ -1,69 +1,98 @@
 //! Which node gets new work, and which has a sandbox.
+//!
+//! ```text
+//! Scheduler --> local --> fleet <-- discovery
+//!     \           ^  \--> lookup, claims --> nodes
+//!      \--> grpc -/
+//! ```
+//!
+//! It stores nothing. A reservation is advice, and the node has the last word on its own room.
 
 pub(crate) mod claims;
 pub(crate) mod fleet;
+mod grpc;
+mod local;
+mod lookup;
 mod terms;
+
+use std::sync::Arc;
 
 use aenv_protocol::cluster::Address;
 use tokio::{net::TcpListener, task::JoinSet};
 
-pub(crate) use self::terms::{NodeView, Placement, Reservation, SchedulerError, Strategy, Want};
+use self::{fleet::Fleet, grpc::Remote, local::Local};
+pub(crate) use self::{
+    grpc::{ServeError, UrlError},
+    terms::{NodeView, Placement, Reservation, SchedulerError, Strategy, Want},
+};
 use crate::{
     config,
     discovery::{self, DiscoveryError},
     nodes::{ClusterKey, Nodes},
 };
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a scheduler's URL")]
-pub(crate) struct UrlError(String);
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot serve the scheduler: {0}")]
-pub(crate) struct ServeError(#[from] tonic::transport::Error);
-
 /// The same calls in this process or over gRPC. Cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Scheduler {}
+pub(crate) struct Scheduler(Location);
+
+#[derive(Clone)]
+enum Location {
+    Local(Arc<Local>),
+    Remote(Arc<Remote>),
+}
 
 impl Scheduler {
     pub(crate) fn local(
-        _strategy: Strategy,
+        strategy: Strategy,
         discovery: &config::Discovery,
         nodes: Nodes,
         tasks: &mut JoinSet<()>,
     ) -> Result<Self, DiscoveryError> {
-        discovery::start(discovery, nodes, Default::default(), tasks).map(|_| Self {})
+        let fleet = Arc::new(Fleet::default());
+        let claims = discovery::start(discovery, nodes.clone(), fleet.clone(), tasks)?;
+        Ok(Self(Location::Local(Arc::new(Local::new(strategy, fleet, claims, nodes)))))
     }
 
-    pub(crate) fn remote(_urls: &[String], _key: ClusterKey) -> Result<Self, UrlError> {
-        Ok(Self {})
+    /// Connects when it is first used.
+    pub(crate) fn remote(urls: &[String], key: ClusterKey) -> Result<Self, UrlError> {
+        Ok(Self(Location::Remote(Arc::new(Remote::new(urls, &key)?))))
     }
 
     /// Runs until it is dropped.
-    pub(crate) async fn serve(self, _listener: TcpListener, _key: ClusterKey) -> Result<(), ServeError> {
-        std::future::pending().await
+    pub(crate) async fn serve(self, listener: TcpListener, key: ClusterKey) -> Result<(), ServeError> {
+        grpc::serve(self, listener, key).await
     }
 
     /// May wait some seconds, while room that is only reserved could still come free.
-    pub(crate) async fn schedule(&self, _want: Want) -> Result<Placement, SchedulerError> {
-        Err(SchedulerError::NoRoom)
+    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
+        match &self.0 {
+            Location::Local(local) => local.schedule(&want).await,
+            Location::Remote(remote) => remote.schedule(want).await,
+        }
     }
 
     /// The request has been answered. `created` has the sandboxes that it started, resumed or moved.
-    pub(crate) async fn settle(&self, _reservation: Reservation, _created: Vec<(String, Address)>) {}
+    pub(crate) async fn settle(&self, reservation: Reservation, created: Vec<(String, Address)>) {
+        match &self.0 {
+            Location::Local(local) => local.settle(reservation, &created),
+            Location::Remote(remote) => remote.settle(reservation, created),
+        }
+    }
 
     /// `stale` is a node that has just said that the sandbox is not there, or that could not be reached.
     /// The answer may be that node again. Nodes are asked only about IDs that are UUIDs.
-    pub(crate) async fn lookup(
-        &self,
-        _sandbox: &str,
-        _stale: Option<&str>,
-    ) -> Result<Address, SchedulerError> {
-        Err(SchedulerError::NotFound)
+    pub(crate) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
+        match &self.0 {
+            Location::Local(local) => local.lookup(sandbox, stale).await,
+            Location::Remote(remote) => remote.lookup(sandbox, stale).await,
+        }
     }
 
+    /// Every node that has been heard from, by ID.
     pub(crate) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
-        Ok(Vec::new())
+        match &self.0 {
+            Location::Local(local) => local.nodes().await,
+            Location::Remote(remote) => remote.nodes().await,
+        }
     }
 }

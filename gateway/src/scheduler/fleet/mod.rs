@@ -1,36 +1,247 @@
 //! What is known of the nodes: discovery writes it, and placement and lookups read it.
+//!
+//! Locks are taken in this order: a member's roll, `ledger`, `catalog`, `members`, a shard of
+//! `bindings`. A lookup takes only the last two, and nobody holds those for the length of a reset.
 
-use aenv_protocol::cluster::{Address, Feed};
+mod bindings;
+mod catalog;
+mod census;
+mod choice;
+mod ledger;
+mod members;
+mod needs;
+mod reservations;
 
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use aenv_protocol::cluster::{Address, Feed, Owned};
+use parking_lot::{Mutex, RwLock};
+
+pub(crate) use self::census::Stranger;
+use self::{
+    bindings::{Binding, Bindings},
+    catalog::Catalog,
+    census::Census,
+    ledger::Ledger,
+    members::{Member, Members, Slot},
+};
+pub(super) use self::{
+    bindings::{SandboxKey, Standing},
+    choice::Shortfall,
+};
 use super::NodeView;
 
-#[derive(Default)]
-pub(crate) struct Fleet {}
+/// Tells this fleet's reservations from those of an earlier process.
+struct Issuer(u64);
 
+impl Default for Issuer {
+    fn default() -> Self {
+        Self(uuid::Uuid::new_v4().as_u64_pair().1)
+    }
+}
+
+/// A node, as someone who wants to ask it something sees it.
+#[derive(Clone, Debug)]
+pub(super) struct Contact {
+    pub(super) address: Address,
+    pub(super) alive: bool,
+    /// Another node answers at its URL.
+    pub(super) displaced: bool,
+}
+
+impl Contact {
+    fn of(member: &Member, members: &Members) -> Self {
+        Self { address: member.address.clone(), alive: member.alive, displaced: members.is_displaced(member) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Fleet {
+    ledger: Mutex<Ledger>,
+    catalog: RwLock<Catalog>,
+    members: RwLock<Members>,
+    bindings: Bindings,
+    census: Mutex<Census>,
+    issuer: Issuer,
+    /// Of the latest reservation.
+    serial: AtomicU64,
+}
+
+/// What discovery writes.
 impl Fleet {
     /// Takes in a line of a node's feed. Give a sandbox no earlier than the status that counts it.
     /// A node is alive from its first line, unless [`Self::set_alive`] says otherwise: no clock runs here.
-    pub(crate) fn apply(&self, _to: &Address, _line: Feed) {}
+    pub(crate) fn apply(&self, to: &Address, mut line: Feed) {
+        let (node, roll) = {
+            let mut members = self.members.write();
+            let (slot, member) = members.enrol(&to.node);
+            (slot, member.roll.clone())
+        };
+        let mut roll = roll.lock();
+        let Some(roll) = roll.as_mut() else { return };
+        if line.reset || !line.templates.is_empty() || !line.dropped_templates.is_empty() {
+            let mut catalog = self.catalog.write();
+            if line.reset {
+                catalog.clear(node);
+            }
+            line.dropped_templates.iter().for_each(|id| catalog.remove(node, id));
+            line.templates.drain(..).for_each(|template| catalog.add(node, template));
+        }
+        if let Some(member) = self.members.write().get_mut(node) {
+            member.address.url.clone_from(&to.url);
+            if let Some(status) = line.status.take() {
+                member.status = status;
+            }
+        }
+        if line.reset || !line.added.is_empty() || !line.removed.is_empty() {
+            self.bind(node, roll, &line);
+            if let Some(member) = self.members.write().get_mut(node) {
+                member.owned = roll.len() as u64;
+            }
+            self.release_shown(node);
+        }
+        self.census.lock().hear_a_node();
+    }
+
+    /// A reset binds what it lists before it unbinds the rest, so no lookup falls in between.
+    fn bind(&self, node: Slot, roll: &mut HashSet<SandboxKey>, line: &Feed) {
+        let since = self.serial.load(Ordering::SeqCst);
+        let offer = |owned: &Owned, standing| {
+            let key = SandboxKey::of(&owned.id);
+            self.bindings.offer(key, Binding { node, epoch: owned.epoch, standing, since });
+            key
+        };
+        let before = if line.reset { std::mem::take(roll) } else { HashSet::new() };
+        roll.extend(line.added.iter().map(|owned| offer(owned, Standing::Owned)));
+        let released: HashSet<_> = line.released.iter().collect();
+        for owned in &line.removed {
+            let key =
+                offer(owned, if released.contains(&owned.id) { Standing::Left } else { Standing::Ended });
+            // It may have left and come back within one line.
+            if !self.bindings.get(key).is_some_and(|it| (it.node, it.standing) == (node, Standing::Owned)) {
+                roll.remove(&key);
+            }
+        }
+        before.difference(roll).for_each(|key| self.bindings.lose(*key, node, Standing::Owned));
+    }
 
     /// Holds until it is called again, and may come before the node's first line.
-    pub(crate) fn set_alive(&self, _node: &str, _alive: bool) {}
+    pub(crate) fn set_alive(&self, node: &str, alive: bool) {
+        self.members.write().enrol(node).1.alive = alive;
+    }
 
-    pub(crate) fn set_schedulable(&self, _node: &str, _schedulable: bool) {}
+    pub(crate) fn set_schedulable(&self, node: &str, schedulable: bool) {
+        self.members.write().enrol(node).1.schedulable = schedulable;
+    }
 
     /// Drops a node that has left for good, with its bindings.
-    pub(crate) fn forget(&self, _node: &str) {}
+    pub(crate) fn forget(&self, node: &str) {
+        let found = {
+            let members = self.members.read();
+            members.slot(node).and_then(|slot| Some((slot, members.get(slot)?.roll.clone())))
+        };
+        let Some((slot, roll)) = found else { return };
+        if roll.lock().take().is_none() {
+            return;
+        }
+        // The ledger's lock keeps out rumours, which would outlive the slot.
+        let mut ledger = self.ledger.lock();
+        ledger.forget(slot);
+        self.catalog.write().clear(slot);
+        self.bindings.forget(slot);
+        self.members.write().remove(node);
+    }
 
     /// Discovery has told of every node that it knew at the start. Until then nothing is refused for
     /// want of a node. `follow` calls this itself.
-    pub(crate) fn set_listed(&self) {}
+    pub(crate) fn set_listed(&self) {
+        self.census.lock().set_listed();
+    }
 
+    /// Notes a URL whose node is unknown, or with `None` that it no longer is one.
+    pub(crate) fn set_stranger(&self, url: &str, stranger: Option<Stranger>) {
+        self.census.lock().set_stranger(url, stranger);
+    }
+}
+
+/// What is read.
+impl Fleet {
     /// The node that a sandbox is bound to.
-    pub(crate) fn owner(&self, _sandbox: &str) -> Option<Address> {
-        None
+    #[cfg(test)]
+    pub(crate) fn owner(&self, sandbox: &str) -> Option<Address> {
+        let (standing, contact) = self.binding(SandboxKey::of(sandbox))?;
+        matches!(standing, Standing::Owned | Standing::Rumoured).then_some(contact.address)
     }
 
     /// Every node that has been heard from, by ID.
     pub(crate) fn nodes(&self) -> Vec<NodeView> {
-        Vec::new()
+        let view = |(_, member): (Slot, &Member)| NodeView {
+            address: member.address.clone(),
+            status: member.status.clone(),
+            alive: member.alive,
+            schedulable: member.schedulable,
+            owned: member.owned,
+        };
+        let mut views: Vec<_> = self.members.read().heard().map(view).collect();
+        views.sort_by(|a, b| a.address.node.cmp(&b.address.node));
+        views
+    }
+
+    pub(crate) fn owns_nothing(&self, node: &str) -> bool {
+        let members = self.members.read();
+        members.slot(node).and_then(|slot| members.get(slot)).is_none_or(|member| member.owned == 0)
+    }
+
+    /// The last word on a sandbox, and the node that it is about.
+    pub(super) fn binding(&self, sandbox: SandboxKey) -> Option<(Standing, Contact)> {
+        let members = self.members.read();
+        let binding = self.bindings.get(sandbox)?;
+        let member = members.get(binding.node).filter(|member| member.is_heard())?;
+        Some((binding.standing, Contact::of(member, &members)))
+    }
+
+    pub(super) fn contacts(&self) -> Vec<Contact> {
+        let members = self.members.read();
+        members.heard().map(|(_, member)| Contact::of(member, &members)).collect()
+    }
+
+    /// The URL of some node that has never answered.
+    pub(super) fn stranger(&self) -> Option<String> {
+        self.census.lock().stranger().cloned()
+    }
+
+    /// Whether every node that is listed has answered, or failed to.
+    pub(super) fn is_complete(&self) -> bool {
+        self.census.lock().is_complete()
+    }
+
+    /// Whether it has ever been complete.
+    pub(super) fn has_started(&self) -> bool {
+        self.census.lock().has_started()
+    }
+}
+
+/// What lookups learn ahead of the feeds.
+impl Fleet {
+    pub(super) fn learn(&self, sandbox: SandboxKey, node: &str, epoch: u64) {
+        let _ledger = self.ledger.lock();
+        self.rumour(sandbox, node, epoch);
+    }
+
+    /// The node has denied a rumour.
+    pub(super) fn unlearn(&self, sandbox: SandboxKey, node: &str) {
+        if let Some(slot) = self.members.read().slot(node) {
+            self.bindings.lose(sandbox, slot, Standing::Rumoured);
+        }
+    }
+
+    /// Needs the ledger's lock.
+    fn rumour(&self, sandbox: SandboxKey, node: &str, epoch: u64) -> Option<Slot> {
+        let node = self.members.read().slot(node)?;
+        self.bindings.offer(sandbox, Binding { node, epoch, standing: Standing::Rumoured, since: 0 });
+        Some(node)
     }
 }

@@ -1,0 +1,130 @@
+//! The scheduler itself: it places work, and waits where a refusal would be premature.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_protocol::cluster::{Address, Claim};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    NodeView, Placement, Reservation, SchedulerError, Strategy, Want,
+    claims::{Claims, NOBODY},
+    fleet::{Fleet, Shortfall},
+    lookup::Finder,
+};
+use crate::nodes::Nodes;
+
+/// How long nodes that are listed have to say who they are. It is longer than one attempt.
+pub(super) const INTRODUCTIONS: Duration = Duration::from_secs(5);
+/// How long a feed may take to tell of what a client has just done, such as a kill that made room.
+pub(super) const FEED_LAG: Duration = Duration::from_millis(500);
+/// How long a request waits for room that is only reserved.
+const RESERVED_ROOM: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(25);
+
+pub(super) struct Local {
+    strategy: Strategy,
+    fleet: Arc<Fleet>,
+    claims: Arc<dyn Claims>,
+    finder: Arc<Finder>,
+}
+
+/// Frees a placement's room if its caller leaves, or it is not used.
+struct Tentative<'a>(&'a Fleet, Option<Placement>);
+
+impl Drop for Tentative<'_> {
+    fn drop(&mut self) {
+        if let Some(placement) = &self.1 {
+            self.0.settle(placement.reservation, &[]);
+        }
+    }
+}
+
+impl Local {
+    pub(super) fn new(strategy: Strategy, fleet: Arc<Fleet>, claims: Arc<dyn Claims>, nodes: Nodes) -> Self {
+        Self { strategy, claims, finder: Arc::new(Finder::new(fleet.clone(), nodes)), fleet }
+    }
+
+    pub(super) async fn schedule(&self, want: &Want) -> Result<Placement, SchedulerError> {
+        self.started().await?;
+        let Some(key) = &want.key else { return self.place(want).await };
+        let placement = match self.fleet.reserve(self.strategy, want) {
+            Ok(placement) => placement,
+            // A repeated request needs no room.
+            Err(_) => match self.bind(key, NOBODY, want).await? {
+                holder if holder == NOBODY => self.place(want).await?,
+                holder => return self.fleet.reserve_on(&holder, want),
+            },
+        };
+        let chosen = placement.shares[0].to.node.clone();
+        let mut tentative = Tentative(&self.fleet, Some(placement));
+        let holder = self.bind(key, &chosen, want).await?;
+        match tentative.1.take_if(|_| holder == chosen) {
+            Some(placement) => Ok(placement),
+            None => self.fleet.reserve_on(&holder, want),
+        }
+    }
+
+    async fn place(&self, want: &Want) -> Result<Placement, SchedulerError> {
+        let began = Instant::now();
+        loop {
+            let (patience, error) = match self.fleet.reserve(self.strategy, want) {
+                Ok(placement) => return Ok(placement),
+                Err(Shortfall::Reserved) => (RESERVED_ROOM, SchedulerError::NoRoom),
+                Err(Shortfall::Refused(error)) if self.fleet.is_complete() => (FEED_LAG, error),
+                Err(Shortfall::Refused(error)) => (INTRODUCTIONS, error),
+            };
+            if began.elapsed() >= patience {
+                return Err(error);
+            }
+            // Many that wait long must not keep the ledger from those that settle.
+            sleep(POLL.max(began.elapsed() / 16)).await;
+        }
+    }
+
+    /// The node that holds the key: `node`, unless one that may have served it does.
+    async fn bind(&self, key: &str, node: &str, want: &Want) -> Result<String, SchedulerError> {
+        let mut replaces = want.refused.last().cloned();
+        // Each turn but the last displaces a different holder.
+        for _ in 0..want.refused.len() + 3 {
+            let claim = self.claims.claim(Claim { key: key.into(), node: node.into(), replaces }).await;
+            let holder = claim.map_err(|error| SchedulerError::Unavailable(error.to_string()))?.node;
+            if holder == node || (holder != NOBODY && !want.refused.contains(&holder)) {
+                return Ok(holder);
+            }
+            replaces = Some(holder);
+        }
+        Err(SchedulerError::Unavailable("other requests keep rebinding the idempotency key".into()))
+    }
+
+    pub(super) fn settle(&self, reservation: Reservation, created: &[(String, Address)]) {
+        self.fleet.settle(reservation, created);
+    }
+
+    pub(super) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
+        self.finder.find(sandbox, stale).await
+    }
+
+    pub(super) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
+        self.started().await.map(|()| self.fleet.nodes())
+    }
+
+    async fn started(&self) -> Result<(), SchedulerError> {
+        if within(INTRODUCTIONS, || self.fleet.has_started()).await { Ok(()) } else { Err(unheard()) }
+    }
+}
+
+pub(super) fn unheard() -> SchedulerError {
+    SchedulerError::Unavailable("it has not yet heard from its nodes".into())
+}
+
+/// Whether a condition comes to hold in time.
+pub(super) async fn within(patience: Duration, holds: impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() {
+        if began.elapsed() >= patience {
+            return false;
+        }
+        sleep(POLL).await;
+    }
+    true
+}
