@@ -1,8 +1,8 @@
 //! HTTP to one node: its REST API, and the transport for calls into its sandboxes.
 
-use std::time::Duration;
+use std::{sync::OnceLock, time::Duration};
 
-use aenv_protocol::rest::ErrorBody;
+use aenv_protocol::{cluster::NODE_HEADER, rest::ErrorBody};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -35,6 +35,8 @@ pub(super) struct Api {
     http: Client<HttpConnector, Outgoing>,
     url: String,
     key: HeaderValue,
+    /// Behind a gateway, the node that has the image for this command.
+    node: OnceLock<HeaderValue>,
 }
 
 impl Api {
@@ -58,7 +60,7 @@ impl Api {
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         connector.set_nodelay(true);
         let http = Client::builder(TokioExecutor::new()).build(connector);
-        Ok(Self { http, url, key })
+        Ok(Self { http, url, key, node: OnceLock::new() })
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -71,6 +73,9 @@ impl Api {
         loop {
             let path = format!("{path}?{}", query.join("&"));
             let page = self.call(Method::GET, &path, None).await?;
+            if let Some(nodes) = page.headers().get("x-aenv-missing-nodes").filter(|_| rows.is_empty()) {
+                eprintln!("warning: these nodes are unreachable, and left out: {}", nodes.to_str()?);
+            }
             rows.extend(parse::<Vec<T>>(&page)?);
             let Some(token) = page.headers().get("x-next-token") else {
                 return Ok(rows);
@@ -92,7 +97,14 @@ impl Api {
 
     /// Starts a request to the node, without the API key.
     pub(super) fn request(&self, method: Method, path: &str) -> request::Builder {
-        Request::builder().method(method).uri(format!("{}{path}", self.url))
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        self.node.get().into_iter().fold(request, |request, node| request.header(NODE_HEADER, node))
+    }
+
+    /// Asks a gateway to give later work to the node that gave this answer.
+    pub(super) fn stay_with(&self, answer: Response<Incoming>) -> Response<Incoming> {
+        answer.headers().get(NODE_HEADER).map(|node| self.node.set(node.clone()));
+        answer
     }
 
     /// Sends a request, and returns the reply with its body unread if it is a success.

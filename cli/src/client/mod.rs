@@ -15,6 +15,7 @@ mod envd;
 mod exec;
 mod image;
 mod listing;
+mod node;
 mod sandbox;
 mod shell;
 mod snapshot;
@@ -41,6 +42,9 @@ pub(crate) enum Command {
     Template(template::Command),
     #[command(flatten)]
     Image(image::Command),
+    /// List and drain the nodes behind a gateway, and move sandboxes between them
+    #[command(subcommand)]
+    Node(node::Command),
 }
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
@@ -52,6 +56,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
         Command::Template(command) => runtime.block_on(template::run(api, command))?,
         Command::Image(command) => runtime.block_on(image::run(&api()?, command))?,
+        Command::Node(command) => runtime.block_on(node::run(&api()?, command))?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,18 +1,50 @@
 //! The gateway's port: the nodes' API and proxy, as if they were one node's.
+//!
+//! ```text
+//! server --> traffic --------------------------> owner, mobility --> link --> one node
+//!        \-> api (routes) --> placement, builds -/                /
+//!                         \-> lists, history, templates, events --> gather --> all nodes
+//! ```
+//!
+//! A gateway keeps nothing between requests but connections, and which nodes have been silent.
 
+mod api;
+mod builds;
+mod call;
+mod drain;
+mod error;
+mod events;
+mod gather;
+mod history;
+mod link;
+mod lists;
+mod mobility;
+mod openapi;
+mod owner;
+mod placement;
+mod pulse;
+mod replay;
+mod routes;
 mod server;
+mod templates;
+mod traffic;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use aenv_proxy::{BadDomain, Domains, Tls, TlsError};
+use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub(crate) use self::server::Server;
+use self::{error::ApiError, mobility::Turns, pulse::Pulse};
 use crate::{
     config::{self, ApiKey},
     nodes::Nodes,
     scheduler::Scheduler,
 };
+
+/// Anyone can send a signature, and each search asks every node.
+const SEARCHES_AT_ONCE: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum FrontError {
@@ -30,6 +62,11 @@ pub(crate) struct Front {
     tls: Option<Tls>,
     nodes: Nodes,
     scheduler: Scheduler,
+    public_url: Option<String>,
+    pulse: Pulse,
+    turns: Turns,
+    searching: Semaphore,
+    document: OnceCell<serde_json::Value>,
     /// Cancelled when the gateway takes no more requests.
     closing: CancellationToken,
     /// Connections, tunnels, and the work that outlives a client who hangs up.
@@ -52,8 +89,13 @@ impl Front {
             api_key,
             domains: Domains::new(&settings.sandbox_proxy_domains)?,
             tls,
+            pulse: link::pulse(nodes.clone(), Duration::from_secs(settings.node_timeout_secs.into())),
             nodes,
             scheduler,
+            public_url: settings.public_url.clone(),
+            turns: Turns::default(),
+            searching: Semaphore::new(SEARCHES_AT_ONCE),
+            document: OnceCell::new(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }))

@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use tokio::net::{TcpListener, TcpStream};
 use tower_service::Service;
 
-use super::Front;
+use super::{Front, api, traffic::refuse};
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
@@ -20,9 +20,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(front: Arc<Front>) -> Self {
-        let router =
-            Router::new().route("/health", axum::routing::get(async || http::StatusCode::NO_CONTENT));
-        Self { router, front }
+        Self { router: api::router(front.clone()), front }
     }
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
@@ -52,10 +50,24 @@ impl Server {
 
     async fn answer(
         mut self,
-        request: Request<Incoming>,
-        _peer: SocketAddr,
-        _tls: bool,
+        mut request: Request<Incoming>,
+        peer: SocketAddr,
+        tls: bool,
     ) -> Result<Response, Infallible> {
-        self.router.call(request).await
+        aenv_proxy::as_http1(&mut request);
+        let uri = request.uri().clone();
+        let mut forwarded = aenv_proxy::forwarded(&request, &uri, peer.ip(), tls);
+        for name in ["x-forwarded-for", "x-forwarded-proto"] {
+            forwarded.remove(name).map(|value| request.headers_mut().insert(name, value));
+        }
+        match self.front.domains.route(&mut request) {
+            Ok(None) => self.router.call(request).await,
+            Ok(Some(route)) => {
+                // It is for the node to take off a leading `/proxy`.
+                *request.uri_mut() = uri;
+                Ok(self.front.carry(route, request).await)
+            }
+            Err(refusal) => Ok(refuse(refusal, None)),
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aenv_journal::{Entries, Lsn, ReadError};
+use aenv_protocol::cluster::POSITION_HEADER;
 use aenv_statemachine::{Event as Change, Record, SandboxId};
 use axum::{
     Json,
@@ -66,7 +67,8 @@ pub(super) async fn stream(
         })?;
     let closing = api.closing.clone().cancelled_owned();
     let batches = stream::unfold((api, entries, seen), next_batch);
-    Ok(Sse::new(batches.flat_map(stream::iter).take_until(closing)).keep_alive(KeepAlive::default()))
+    let events = Sse::new(batches.flat_map(stream::iter).take_until(closing));
+    Ok(([(POSITION_HEADER, seen.to_string())], events.keep_alive(KeepAlive::default())))
 }
 
 type Follower = (Arc<Api>, Entries, Lsn);

@@ -38,7 +38,7 @@ use error::ApiError;
 pub(crate) use front::{Front, FrontError};
 use http::{Method, StatusCode, Uri};
 pub(crate) use server::Server;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -75,6 +75,8 @@ pub(crate) struct Api {
     pub(crate) closing: CancellationToken,
     membership: Option<Arc<Membership>>,
     samples: metrics::Samples,
+    /// Anyone can send a signature, so the searches for its signer get one core at most.
+    searching: Arc<Semaphore>,
     instance: nodes::Instance,
     document: OnceLock<Result<serde_json::Value, toml::de::Error>>,
 }
@@ -97,6 +99,7 @@ impl Api {
             closing,
             membership,
             samples: metrics::Samples::default(),
+            searching: Arc::new(Semaphore::new(1)),
             instance: nodes::Instance::new(&home),
             document: OnceLock::new(),
         })

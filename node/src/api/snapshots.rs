@@ -1,9 +1,12 @@
 //! Taking, listing, deleting and going back to snapshots.
 
-use aenv_protocol::rest::{self, NewSnapshot, Rewind};
+use aenv_protocol::{
+    cluster::CURSORS_HEADER,
+    rest::{self, NewSnapshot, Rewind},
+};
 use aenv_statemachine::{Command, Outcome, Publication, Snapshot, SnapshotName};
 use axum::{Json, extract::State, response::Response};
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::{
@@ -42,7 +45,11 @@ fn new_name(text: &str) -> Result<SnapshotName, ApiError> {
         .ok_or_else(|| ApiError::invalid("a name cannot be 32 hex digits, as an ID is"))
 }
 
-pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
+pub(super) async fn list(
+    State(api): Shared,
+    headers: HeaderMap,
+    mut query: Query,
+) -> Result<Response, ApiError> {
     // A filter that nothing could match is no error: it just matches nothing.
     let source = query.take("sandboxID", |text| Some(text.parse().ok()))?;
     let name = query.take("name", |text| Some(text.parse::<Reference>().ok()))?;
@@ -65,7 +72,13 @@ pub(super) async fn list(State(api): Shared, mut query: Query) -> Result<Respons
     let mut snapshots: Vec<_> =
         state.snapshots().chain(committed.elsewhere(&state)).filter(is_wanted).collect();
     snapshots.sort_unstable_by_key(|snapshot| age(snapshot));
-    let rows = snapshots.into_iter().rev().map(|it| (age(it), render::snapshot(it.id, it.name.as_ref())));
+    let rows = snapshots.into_iter().rev().map(|it| {
+        let mut row = json!(render::snapshot(it.id, it.name.as_ref()));
+        if headers.contains_key(CURSORS_HEADER) {
+            row["cursor"] = format!("{}-{}", it.created_at.0, it.id).into();
+        }
+        (age(it), row)
+    });
     Ok(render::page(rows, limit))
 }
 

@@ -12,7 +12,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
-    cluster::KEY_HEADER,
+    cluster::{KEY_HEADER, UNSENT_HEADER},
 };
 use aenv_proxy::{Passage, Preflight, Refusal, Route, Signature, TRAFFIC_TOKEN, Target};
 use aenv_statemachine::{Ingress, Phase, SandboxId, Seconds, State, VmId};
@@ -20,7 +20,7 @@ use axum::body::Body;
 use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::body::Incoming;
 use subtle::ConstantTimeEq;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::{Api, ingress::masked, wake::Waker};
@@ -49,8 +49,6 @@ pub(super) struct Traffic {
     api: Arc<Api>,
     tunnels: TaskTracker,
     waker: Waker,
-    /// Anyone can send a signature, so the searches get one core at most.
-    searching: Arc<Semaphore>,
 }
 
 /// What a sandbox's creator chose for its traffic, which never changes.
@@ -68,12 +66,7 @@ enum Found {
 
 impl Traffic {
     pub(super) fn new(api: Arc<Api>, tunnels: TaskTracker, requests: TaskTracker) -> Self {
-        Self {
-            waker: Waker::new(api.clone(), requests),
-            api,
-            tunnels,
-            searching: Arc::new(Semaphore::new(1)),
-        }
+        Self { waker: Waker::new(api.clone(), requests), api, tunnels }
     }
 
     /// `uri` is the request's as the client sent it.
@@ -86,7 +79,9 @@ impl Traffic {
     ) -> Response<Body> {
         let target = match route {
             Route::Sandbox(target) => Ok(target),
-            Route::Signed(signature) => self.signer(signature).await,
+            Route::Signed(signature) => self.api.signer(*signature).await.and_then(|signer| {
+                Ok(Target { sandbox: signer.ok_or(Refusal::BadSignature)?.to_string(), port: ENVD_PORT })
+            }),
             Route::Preflight(preflight) => return preflight.response().map(Body::new),
             _ => Err(Refusal::BadRoute("a node does not route this kind of request")),
         };
@@ -96,43 +91,27 @@ impl Traffic {
         };
         let preflight = Preflight::of(&request);
         match (self.forward(&target, request, uri, client).await, preflight) {
-            (Ok(response), _) => response.map(Body::new),
+            (Ok(response), _) => response,
             // The request that follows may have the token, or else deserves to read its refusal.
             (Err(Refusal::BadTrafficToken | Refusal::MayNotResume | Refusal::NotFound), Some(preflight)) => {
                 preflight.response().map(Body::new)
             }
-            (Err(refusal), _) => refusal.response(Some(&target)).map(Body::new),
+            (Err(refusal), _) => {
+                let mut response = refusal.response(Some(&target)).map(Body::new);
+                response.headers_mut().insert(UNSENT_HEADER, HeaderValue::from_static("1"));
+                response
+            }
         }
     }
 
-    /// Finds the sandbox whose token made a signature, at three small hashes for each that did not.
-    async fn signer(&self, signature: Box<Signature>) -> Result<Target, Refusal> {
-        let turn =
-            timeout(SEARCH_TURN, self.searching.clone().acquire_owned()).await.map_err(|_| Refusal::Busy)?;
-        let api = self.api.clone();
-        let search = move || {
-            let _turn = turn;
-            let secure: Vec<_> = api
-                .engine
-                .state()
-                .sandboxes_by_age(..)
-                .rev()
-                .filter(|it| it.spec.secure)
-                .map(|it| it.id)
-                .collect();
-            secure.into_iter().find(|id| signature.is_from(&api.secrets.access_token(*id)))
-        };
-        let sandbox = blocking(search).await.ok_or(Refusal::BadSignature)?;
-        Ok(Target { sandbox: sandbox.to_string(), port: ENVD_PORT })
-    }
-
+    /// Fails only if no guest has seen the request.
     async fn forward(
         &self,
         target: &Target,
         mut request: Request<Incoming>,
         uri: &Uri,
         client: Client,
-    ) -> Result<Response<Incoming>, Refusal> {
+    ) -> Result<Response<Body>, Refusal> {
         let (port, secrets) = (target.port, &self.api.secrets);
         match port {
             CONTROL_PORT => return Err(Refusal::PrivatePort),
@@ -171,7 +150,12 @@ impl Traffic {
                 .extend(ingress.mask_host.and_then(|mask| Some((header::HOST, masked(&mask, port)?))));
             passage.tunnels = Some(self.tunnels.clone());
         }
-        vm.upstream.carry(port, passage, request).await
+        let mut response = match vm.upstream.carry(port, passage, request).await {
+            Ok(response) => response.map(Body::new),
+            Err(refusal) => refusal.response(Some(target)).map(Body::new),
+        };
+        response.headers_mut().remove(UNSENT_HEADER);
+        Ok(response)
     }
 
     /// `waking` is the client in whose name the sandbox may be resumed.
@@ -187,6 +171,26 @@ impl Traffic {
 }
 
 impl Api {
+    /// Finds the sandbox whose token made a signature, at three small hashes for each that did not.
+    pub(super) async fn signer(self: &Arc<Self>, signature: Signature) -> Result<Option<SandboxId>, Refusal> {
+        let turn =
+            timeout(SEARCH_TURN, self.searching.clone().acquire_owned()).await.map_err(|_| Refusal::Busy)?;
+        let api = self.clone();
+        let search = move || {
+            let _turn = turn;
+            let secure: Vec<_> = api
+                .engine
+                .state()
+                .sandboxes_by_age(..)
+                .rev()
+                .filter(|it| it.spec.secure)
+                .map(|it| it.id)
+                .collect();
+            secure.into_iter().find(|id| signature.is_from(&api.secrets.access_token(*id)))
+        };
+        Ok(blocking(search).await)
+    }
+
     /// The VM of a sandbox that runs, with no operation under way.
     pub(super) fn running_vm(&self, id: SandboxId) -> Option<Arc<Vm>> {
         let vm = self.engine.state().sandbox(id).filter(|it| it.phase == Phase::Running)?.vm?;

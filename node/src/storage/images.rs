@@ -87,6 +87,11 @@ impl Storage {
         Ok(self.keep(image.name.clone(), image))
     }
 
+    /// Whether an image waits for its use under this name.
+    pub(crate) fn keeps(&self, name: &str) -> bool {
+        self.kept.lock().iter().any(|kept| kept.name == name)
+    }
+
     /// A file for an archive, which goes when it is dropped, or else at the next start.
     pub(crate) fn new_archive(&self) -> Result<NamedTempFile, StorageError> {
         let made = tempfile::Builder::new().prefix("archive-").tempfile_in(self.home.incoming());

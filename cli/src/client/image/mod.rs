@@ -63,14 +63,14 @@ impl Cold {
 pub(super) async fn fetch(api: &Api, image: &str) -> Result<String> {
     let Some(local) = Local::parse(image) else {
         let body = json!({ "image": image.strip_prefix("docker://").unwrap_or(image) });
-        return progress::follow(api.stream("/aenv/images/pull", json(&body)).await?).await;
+        return progress::follow(api.stay_with(api.stream("/aenv/images/pull", json(&body)).await?)).await;
     };
     let route = format!("/aenv/images/import?tag={}", escape(local.tag.as_deref().unwrap_or_default()));
     let (archive, reading) = local.read()?;
     let answer = api.stream(&route, archive).await;
     // A file that cannot be read breaks the request, and is the better reason.
     reading.finish()?;
-    progress::follow(answer?).await
+    progress::follow(api.stay_with(answer?)).await
 }
 
 fn json(body: &Value) -> Outgoing {

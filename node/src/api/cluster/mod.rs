@@ -3,6 +3,7 @@
 mod claims;
 mod draining;
 mod feed;
+mod search;
 mod status;
 
 use std::{io, sync::Arc};
@@ -95,5 +96,6 @@ pub(super) fn routes(api: &Arc<Api>) -> Router<Arc<Api>> {
         .route("/aenv/cluster/feed", get(feed::get))
         .route("/aenv/cluster/claims", post(claims::post))
         .route("/aenv/cluster/draining", put(draining::put))
+        .route("/aenv/cluster/search", post(search::post))
         .route_layer(from_extractor_with_state::<Insider, _>(api.clone()))
 }

@@ -1,0 +1,131 @@
+//! A build, its uploads and its log are on one node, which each of its calls must find.
+//!
+//! Builds of one name go to one node, where its steps are cached. Since nodes come and go, that is
+//! only the first place to look.
+
+use aenv_protocol::cluster::{Address, Sought};
+use axum::{body::Body, response::Response};
+use http::uri::Authority;
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply, escape},
+    placement::UPLOAD,
+};
+use crate::scheduler::Want;
+
+/// The name in `[aenv/]name[:tag]`.
+fn name_in(reference: &str) -> String {
+    let reference = reference.to_ascii_lowercase();
+    reference.strip_prefix("aenv/").unwrap_or(&reference).split(':').next().unwrap_or_default().into()
+}
+
+impl Front {
+    /// The request for files names no build. So a build joins one of its name that still waits for them.
+    pub(super) async fn request_build(&self, call: &Call) -> Result<Reply, ApiError> {
+        let body = call.json();
+        let name = name_in(body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default());
+        let prefer = match call.wished_node() {
+            Some(node) => Some(node),
+            None => match self.holders(&name).await?.answers.into_iter().find(|(_, found)| found.waiting) {
+                Some((holder, _)) => Some(holder.node),
+                None => self.home_of(&name).await?.map(|home| home.node),
+            },
+        };
+        self.place(Want { prefer, ..Want::default() }, call).await
+    }
+
+    pub(super) async fn start_build(
+        &self,
+        template: &str,
+        build: &str,
+        call: &Call,
+    ) -> Result<Response, ApiError> {
+        let Some(builder) = self.builder(template, build, call).await? else {
+            return self.ask_holder(template, call).await;
+        };
+        if let Some(name) = call.json()["fromImage"].as_str().filter(|name| name.starts_with(UPLOAD)) {
+            let sought = Sought::Image { name: name.into() };
+            if self.search_on(&builder, &sought).await?.is_none()
+                && let Some((holder, _)) = self.find(&sought, "that imported image").await?
+            {
+                return Err(ApiError::conflict(format!(
+                    "the image was imported to node {0}, and this build is on node {1}: ask for another \
+                     build with the header X-Aenv-Node: {0}",
+                    holder.node, builder.node
+                )));
+            }
+        }
+        Ok(self.ask(&builder, call).await?.into())
+    }
+
+    pub(super) async fn build_status(
+        &self,
+        template: &str,
+        build: &str,
+        call: &Call,
+    ) -> Result<Response, ApiError> {
+        match self.builder(template, build, call).await? {
+            Some(builder) => Ok(self.ask(&builder, call).await?.into()),
+            None => self.ask_holder(template, call).await,
+        }
+    }
+
+    /// The node with the build's record. The latest build, and a mere snapshot, are found by their template.
+    async fn builder(&self, template: &str, build: &str, call: &Call) -> Result<Option<Address>, ApiError> {
+        if uuid::Uuid::try_parse(build).is_err() {
+            return Ok(None);
+        }
+        let sought = Sought::Build { id: build.into() };
+        let likely = match call.wished_node() {
+            Some(node) => self.node(&node).await.ok().map(|it| it.address),
+            None => self.home_of(&name_in(template)).await?,
+        };
+        if let Some(node) = likely
+            && let Ok(Some(_)) = self.search_on(&node, &sought).await
+        {
+            return Ok(Some(node));
+        }
+        Ok(self.find(&sought, &format!("build {build}")).await?.map(|(builder, _)| builder))
+    }
+
+    /// The node's signed URL, at the address that this client uses, and naming that node.
+    pub(super) async fn upload_link(&self, template: &str, call: &Call) -> Result<Response, ApiError> {
+        let (origin, holders, wished) =
+            (self.origin(call)?, self.holders(template).await?, call.wished_node());
+        let ranked = holders.answers.iter().rev();
+        let holder = ranked.max_by_key(|(it, found)| (found.waiting, Some(&it.node) == wished.as_ref()));
+        if holder.is_none_or(|(_, found)| !found.waiting) {
+            holders.missing.rule_out(&format!("the build of {template}"))?;
+        }
+        let mut reply = match holder {
+            Some((holder, _)) => self.ask(holder, call).await?,
+            None => self.ask_any(call).await?,
+        };
+        let mut link = reply.json();
+        if let Some((_, signed)) = link["url"].as_str().and_then(|url| url.rsplit_once("/aenv/build-files/"))
+        {
+            link["url"] = format!("{origin}/aenv/build-files/{signed}&node={}", escape(&reply.node)).into();
+            reply.set_json(&link);
+        }
+        Ok(reply.into())
+    }
+
+    /// The node checks the signature.
+    pub(super) async fn upload(&self, mut call: Call, body: Body) -> Result<Response, ApiError> {
+        let node = call.take_parameter("node");
+        let node =
+            node.ok_or_else(|| ApiError::invalid("the upload URL names no node: ask a gateway for one"))?;
+        Ok(self.stream(&self.node(&node).await?.address, &call, body).await?)
+    }
+
+    fn origin(&self, call: &Call) -> Result<String, ApiError> {
+        if let Some(url) = &self.public_url {
+            return Ok(url.trim_end_matches('/').into());
+        }
+        let first = |name| Some(call.header(name)?.split(',').next()?.trim());
+        let host = first("x-forwarded-host").and_then(|host| host.parse::<Authority>().ok());
+        let host = host.ok_or_else(|| ApiError::invalid("the request has no valid Host"))?;
+        Ok(format!("{}://{host}", if first("x-forwarded-proto") == Some("https") { "https" } else { "http" }))
+    }
+}

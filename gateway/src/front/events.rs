@@ -1,0 +1,233 @@
+//! `GET /aenv/events`: every node's events in one stream, which any gateway can resume.
+//!
+//! An event's ID holds the reader's position on each node, and when it first began to read. A node
+//! that is not in it has joined since, or could not be reached. It is read from its first event,
+//! less those from before that moment.
+
+use std::{
+    collections::BTreeMap, collections::HashSet, convert::Infallible, fmt, io, sync::Arc, time::Duration,
+};
+
+use aenv_protocol::cluster::{Address, POSITION_HEADER};
+use axum::response::{
+    Response, Sse,
+    sse::{Event, KeepAlive},
+};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokio::{
+    io::AsyncBufReadExt,
+    sync::mpsc,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::io::StreamReader;
+
+use super::{
+    ApiError, Front,
+    call::Call,
+    gather::{Gathered, no_node},
+    lists::millis,
+};
+
+/// A node sends a comment every 15 s.
+const SILENCE: Duration = Duration::from_secs(45);
+const RETRY: Duration = Duration::from_secs(1);
+const BUFFERED: usize = 256;
+
+/// Written as `SINCE.TAGPOSITION.TAGPOSITION`, where a tag is 8 characters that stand for a node's ID.
+#[derive(Debug, PartialEq)]
+struct Bookmark {
+    since: i64,
+    positions: BTreeMap<String, u64>,
+}
+
+fn tag(node: &str) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(node)[..6])
+}
+
+impl Bookmark {
+    fn parse(text: &str) -> Option<Self> {
+        let (since, rest) = text.split_once('.')?;
+        let positions = rest.split('.').map(|part| {
+            let (tag, position) = part.split_at_checked(8)?;
+            Some((tag.into(), position.parse().ok()?))
+        });
+        Some(Self { since: since.parse().ok()?, positions: positions.collect::<Option<_>>()? })
+    }
+}
+
+impl fmt::Display for Bookmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.since)?;
+        self.positions.iter().try_for_each(|(tag, position)| write!(f, ".{tag}{position}"))
+    }
+}
+
+/// Where to read a node from.
+#[derive(Clone, Copy)]
+enum Start {
+    Now,
+    After(u64),
+    /// Its first event at or after this time, or now if its oldest ones are gone.
+    Since(i64),
+}
+
+enum News {
+    Event {
+        node: String,
+        position: u64,
+        data: Value,
+    },
+    /// The reader's position is gone from a node, which it learns when it resumes.
+    Gap,
+}
+
+/// One node's stream, and the position after which it starts.
+type Opened = (Incoming, u64);
+
+impl Front {
+    pub(super) async fn events(self: Arc<Self>, call: Call) -> Result<Response, ApiError> {
+        call.refuse_parameters()?;
+        let bad = || ApiError::invalid("Last-Event-ID must be the ID of an event from a gateway");
+        let resumed = call.headers.get("last-event-id").map(|id| Bookmark::parse(id.to_str().ok()?));
+        let resumed = resumed.map(|bookmark| bookmark.ok_or_else(bad)).transpose()?;
+        let since = resumed.as_ref().map_or(jiff::Timestamp::now().as_millisecond(), |it| it.since);
+        let known = |node: &str| resumed.as_ref()?.positions.get(&tag(node)).copied();
+        let start = |node: &str| known(node).map_or(Start::Since(since), Start::After);
+        let first = |node: &str| if resumed.is_some() { start(node) } else { Start::Now };
+
+        let (front, call) = (&self, call.get("/aenv/events"));
+        let opening = |to: Address| {
+            let (start, call) = (first(&to.node), &call);
+            async move {
+                match front.open_events(&to, call, start).await {
+                    Err(error) if error.status.is_server_error() => None,
+                    answer => Some(answer),
+                }
+            }
+        };
+        let Gathered { answers, missing } = self.gather(opening).await?;
+        if answers.is_empty() {
+            return Err(no_node());
+        }
+        let (sender, receiver) = mpsc::channel(BUFFERED);
+        let mut positions = resumed.as_ref().map(|it| it.positions.clone()).unwrap_or_default();
+        let (mut readers, mut read) = (JoinSet::new(), HashSet::new());
+        for (to, opened) in answers {
+            let (opened, start) = (opened?, first(&to.node));
+            if let Start::Now = start {
+                positions.insert(tag(&to.node), opened.1);
+            }
+            read.insert(to.node.clone());
+            readers.spawn(self.clone().read(to.node, call.clone(), start, Some(opened), sender.clone()));
+        }
+        let (front, later) = (self.clone(), positions.clone());
+        let enlisting = async move {
+            loop {
+                for node in front.scheduler.nodes().await.unwrap_or_default() {
+                    let node = node.address.node;
+                    if read.insert(node.clone()) {
+                        let start =
+                            later.get(&tag(&node)).map_or(Start::Since(since), |at| Start::After(*at));
+                        readers.spawn(front.clone().read(node, call.clone(), start, None, sender.clone()));
+                    }
+                }
+                sleep(RETRY).await;
+            }
+        };
+        // The stream owns the readers, so they end with it.
+        let events = stream::unfold((receiver, Bookmark { since, positions }), next).take_until(enlisting);
+        let events = events.take_until(self.closing.clone().cancelled_owned());
+        Ok(missing.mark(Sse::new(events).keep_alive(KeepAlive::default())))
+    }
+
+    async fn open_events(&self, to: &Address, call: &Call, mut start: Start) -> Result<Opened, ApiError> {
+        loop {
+            let mut request = call.request(<_>::default());
+            match start {
+                Start::Now => None,
+                Start::After(position) => request.headers_mut().insert("last-event-id", position.into()),
+                Start::Since(_) => request.headers_mut().insert("last-event-id", 0.into()),
+            };
+            let (head, body) = self.open(to, request).await?.into_parts();
+            match (head.status, start) {
+                (StatusCode::OK, _) => {
+                    let position =
+                        head.headers.get(POSITION_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
+                    return Ok((
+                        body,
+                        position.ok_or_else(|| ApiError::internal("the node gave no position"))?,
+                    ));
+                }
+                (StatusCode::GONE, Start::Since(_)) => start = Start::Now,
+                (status, _) => {
+                    let body = body.collect().await.map(|it| it.to_bytes()).unwrap_or_default();
+                    return Err(ApiError::of_node(status, &body));
+                }
+            }
+        }
+    }
+
+    /// Passes on one node's events, across its restarts and absences.
+    async fn read(
+        self: Arc<Self>,
+        node: String,
+        call: Call,
+        mut start: Start,
+        mut opened: Option<Opened>,
+        news: mpsc::Sender<News>,
+    ) {
+        let since = if let Start::Since(since) = start { since } else { i64::MIN };
+        loop {
+            if let Some((body, mut position)) = opened.take() {
+                let mut lines = StreamReader::new(body.into_data_stream().map_err(io::Error::other)).lines();
+                while let Ok(Ok(Some(line))) = timeout(SILENCE, lines.next_line()).await {
+                    let Some(Ok(data)) = line.strip_prefix("data:").map(serde_json::from_str::<Value>) else {
+                        continue;
+                    };
+                    position = data["lsn"].as_u64().unwrap_or(position);
+                    if millis(&data["time"]) >= since {
+                        let _ = news.send(News::Event { node: node.clone(), position, data }).await;
+                    }
+                }
+                start = Start::After(position);
+            }
+            sleep(RETRY).await;
+            let Ok(view) = self.node(&node).await else { continue };
+            match self.open_events(&view.address, &call, start).await {
+                Ok(again) => opened = Some(again),
+                Err(error) if error.status == StatusCode::GONE => return drop(news.send(News::Gap).await),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+type Reader = (mpsc::Receiver<News>, Bookmark);
+
+async fn next((mut news, mut bookmark): Reader) -> Option<(Result<Event, Infallible>, Reader)> {
+    let News::Event { node, position, mut data } = news.recv().await? else { return None };
+    bookmark.positions.insert(tag(&node), position);
+    data.as_object_mut()?.insert("node".into(), node.into());
+    Some((Ok(Event::default().id(bookmark.to_string()).data(data.to_string())), (news, bookmark)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bookmark_reads_back_and_a_nodes_own_id_is_not_one() {
+        let bookmark = Bookmark { since: 5, positions: [(tag("a"), 0), (tag("b"), u64::MAX)].into() };
+        assert_eq!(Bookmark::parse(&bookmark.to_string()), Some(bookmark));
+        for text in ["", "17", "5.", "5.short", "5.12345678", "x.123456781", "5.1234567é1"] {
+            assert_eq!(Bookmark::parse(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Asking many nodes at once. One that is dead or cut off is left out, and named in a header.
+
+use std::time::Duration;
+
+use aenv_protocol::cluster::{Address, Found, Sought};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use http::{HeaderValue, Method, StatusCode};
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply},
+};
+use crate::scheduler::NodeView;
+
+const MISSING_HEADER: &str = "x-aenv-missing-nodes";
+/// For a node that gives its status and nothing else. Measuring a repository may take it 20 s.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+/// The nodes that an answer leaves out: IDs, or the URLs of those that have never answered.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Missing(pub(super) Vec<String>);
+
+impl Missing {
+    pub(super) fn mark(mut self, answer: impl IntoResponse) -> Response {
+        let mut response = answer.into_response();
+        self.0.sort();
+        self.0.dedup();
+        if let (false, Ok(names)) = (self.0.is_empty(), HeaderValue::from_str(&self.0.join(","))) {
+            response.headers_mut().insert(MISSING_HEADER, names);
+        }
+        response
+    }
+
+    /// Fails if `what` was found nowhere, and could be on one of these.
+    pub(super) fn rule_out(&self, what: &str) -> Result<(), ApiError> {
+        match self.0.first() {
+            Some(node) => {
+                Err(ApiError::unreachable(format!("node {node} is unreachable, and may have {what}")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) struct Gathered<T> {
+    pub(super) answers: Vec<(Address, T)>,
+    pub(super) missing: Missing,
+}
+
+impl Gathered<Reply> {
+    /// The successes, if there are any or `none` succeeds. A request that one node refuses is refused.
+    pub(super) fn successes(
+        self,
+        none: impl FnOnce(&Missing) -> ApiError,
+    ) -> Result<(Vec<Reply>, Missing), ApiError> {
+        let (mut replies, mut missing, mut failure) = (Vec::new(), self.missing, None);
+        for (_, reply) in self.answers {
+            match reply.status {
+                status if status.is_success() => replies.push(reply),
+                StatusCode::NOT_FOUND => {}
+                status if status.is_client_error() && status != StatusCode::UNAUTHORIZED => {
+                    return Err(reply.error());
+                }
+                _ => {
+                    failure = Some(reply.error());
+                    missing.0.push(reply.node);
+                }
+            }
+        }
+        if replies.is_empty() {
+            Err(failure.unwrap_or_else(|| none(&missing)))
+        } else {
+            Ok((replies, missing))
+        }
+    }
+}
+
+pub(super) fn no_node() -> ApiError {
+    ApiError::unreachable("no node can be reached")
+}
+
+impl Front {
+    /// The known nodes, and those that are listed and have never answered.
+    pub(super) async fn fleet(&self) -> Result<(Vec<NodeView>, Missing), ApiError> {
+        Ok((self.scheduler.nodes().await?, Missing::default()))
+    }
+
+    pub(super) async fn node(&self, id: &str) -> Result<NodeView, ApiError> {
+        let found = self.scheduler.nodes().await?.into_iter().find(|it| it.address.node == id);
+        found.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))
+    }
+
+    /// What to avoid, for work that only these nodes can do.
+    pub(super) async fn all_but(&self, wanted: &[String]) -> Result<Vec<String>, ApiError> {
+        let ids = self.scheduler.nodes().await?.into_iter().map(|it| it.address.node);
+        Ok(ids.filter(|id| !wanted.contains(id)).collect())
+    }
+
+    /// A lapsed lease says little, as when etcd is away, so a node that counts as dead is tried too.
+    pub(super) async fn attempt<T>(
+        &self,
+        node: &NodeView,
+        work: impl Future<Output = Option<T>>,
+    ) -> Option<T> {
+        if !node.alive && !self.pulse.may_have_revived(&node.address.url).await {
+            return None;
+        }
+        tokio::time::timeout(LONGEST_WAIT, work).await.ok()?
+    }
+
+    pub(super) async fn gather<T, Work: Future<Output = Option<T>>>(
+        &self,
+        work: impl Fn(Address) -> Work,
+    ) -> Result<Gathered<T>, ApiError> {
+        let (nodes, mut missing) = self.fleet().await?;
+        let attempts: Vec<_> =
+            nodes.iter().map(|node| self.attempt(node, work(node.address.clone()))).collect();
+        let mut answers = Vec::new();
+        for (answer, node) in join_all(attempts).await.into_iter().zip(&nodes) {
+            match answer {
+                Some(answer) => answers.push((node.address.clone(), answer)),
+                None => missing.0.push(node.address.node.clone()),
+            }
+        }
+        Ok(Gathered { answers, missing })
+    }
+
+    pub(super) async fn ask_all(&self, call: &Call) -> Result<Gathered<Reply>, ApiError> {
+        self.gather(|to| async move { self.ask(&to, call).await.ok() }).await
+    }
+
+    /// The successes of all nodes, of which at least one must answer.
+    pub(super) async fn from_all(&self, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
+        self.ask_all(call).await?.successes(|_| no_node())
+    }
+
+    pub(super) async fn ask_these(
+        &self,
+        nodes: Vec<Address>,
+        mut missing: Missing,
+        call: &Call,
+    ) -> Gathered<Reply> {
+        let asking: Vec<_> = nodes.iter().map(|to| self.ask(to, call)).collect();
+        let mut answers = Vec::new();
+        for (reply, to) in join_all(asking).await.into_iter().zip(&nodes) {
+            match reply {
+                Ok(reply) => answers.push((to.clone(), reply)),
+                Err(_) => missing.0.push(to.node.clone()),
+            }
+        }
+        Gathered { answers, missing }
+    }
+
+    /// Every node, in the order in which to try them for what any can do.
+    pub(super) async fn any_order(&self) -> Result<Vec<Address>, ApiError> {
+        let mut nodes = self.scheduler.nodes().await?;
+        fastrand::shuffle(&mut nodes);
+        nodes.sort_by_key(|it| (!it.alive, !it.status.ready, it.status.draining));
+        Ok(nodes.into_iter().map(|it| it.address).collect())
+    }
+
+    pub(super) async fn ask_any(&self, call: &Call) -> Result<Reply, ApiError> {
+        for to in self.any_order().await? {
+            match self.ask(&to, call).await {
+                Err(failure) if failure.is_unsent || call.method.is_safe() => {}
+                answer => return Ok(answer?),
+            }
+        }
+        Err(no_node())
+    }
+
+    pub(super) async fn search_on(&self, node: &Address, sought: &Sought) -> Result<Option<Found>, ApiError> {
+        self.cluster(node, Method::POST, "/search", Some(sought)).await
+    }
+
+    /// The nodes that have it.
+    pub(super) async fn search(&self, sought: &Sought) -> Result<Gathered<Found>, ApiError> {
+        let Gathered { answers, missing } =
+            self.gather(|to| async move { self.search_on(&to, sought).await.ok() }).await?;
+        let answers = answers.into_iter().filter_map(|(node, found)| Some((node, found?))).collect();
+        Ok(Gathered { answers, missing })
+    }
+
+    /// The first node to say that it has it. Fails if only one that cannot be asked could have `what`.
+    pub(super) async fn find(
+        &self,
+        sought: &Sought,
+        what: &str,
+    ) -> Result<Option<(Address, Found)>, ApiError> {
+        let (nodes, mut missing) = self.fleet().await?;
+        let mut searches = FuturesUnordered::new();
+        for node in &nodes {
+            let search = async { self.search_on(&node.address, sought).await.ok() };
+            searches.push(async move { (&node.address, self.attempt(node, search).await) });
+        }
+        while let Some((node, answer)) = searches.next().await {
+            match answer {
+                Some(Some(found)) => return Ok(Some((node.clone(), found))),
+                Some(None) => {}
+                None => missing.0.push(node.node.clone()),
+            }
+        }
+        missing.rule_out(what).map(|()| None)
+    }
+}

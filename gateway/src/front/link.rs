@@ -1,0 +1,135 @@
+//! Sending to one node, for as long as that node shows that it is there.
+
+use std::time::Duration;
+
+use aenv_protocol::cluster::Address;
+use axum::{body::Body, response::Response};
+use futures_util::FutureExt;
+use http::{Method, Request};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply, served_by},
+    pulse::Pulse,
+};
+use crate::nodes::{NO_BODY, NodeError, Nodes};
+
+/// Just longer than a connection may take, since a failure to connect proves that nothing was sent.
+const CONNECTING: Duration = Duration::from_millis(3500);
+
+/// A request that its node did not answer.
+#[derive(Debug)]
+pub(super) struct Unanswered {
+    node: String,
+    cause: String,
+    /// Whether the node cannot have seen it.
+    pub(super) is_unsent: bool,
+    /// Whether it only reads.
+    is_safe: bool,
+}
+
+impl From<Unanswered> for ApiError {
+    fn from(Unanswered { node, cause, is_unsent, is_safe }: Unanswered) -> Self {
+        if is_unsent || is_safe {
+            Self::unreachable(format!("node {node} is unreachable: {cause}"))
+        } else {
+            Self::outcome_unknown(format!(
+                "node {node} became unreachable, and may have carried out the request: {cause}"
+            ))
+        }
+    }
+}
+
+pub(super) fn pulse(nodes: Nodes, patience: Duration) -> Pulse {
+    let ask = move |url: String| {
+        let nodes = nodes.clone();
+        async move {
+            match nodes.call::<serde::de::IgnoredAny>(&url, Method::GET, "/status", NO_BODY).await {
+                // A node that has closed its port may still be finishing its requests.
+                Err(NodeError::Unsent { cause, .. }) => cause.contains("refused"),
+                _ => true,
+            }
+        }
+        .boxed()
+    };
+    Pulse::new(patience, Box::new(ask))
+}
+
+impl Front {
+    /// Returns as soon as the answer's head arrives.
+    pub(super) async fn open(
+        &self,
+        to: &Address,
+        request: Request<Body>,
+    ) -> Result<http::Response<Incoming>, Unanswered> {
+        let is_safe = request.method().is_safe();
+        self.watched(to, is_safe, self.nodes.send(&to.url, request)).await
+    }
+
+    /// A call whose bodies are streams.
+    pub(super) async fn stream(&self, to: &Address, call: &Call, body: Body) -> Result<Response, Unanswered> {
+        let mut response = self.open(to, call.request(body)).await?.map(Body::new);
+        aenv_proxy::strip_hop_by_hop(response.headers_mut(), false);
+        Ok(served_by(&to.node, response))
+    }
+
+    pub(super) async fn ask(&self, to: &Address, call: &Call) -> Result<Reply, Unanswered> {
+        self.exchange(to, call.request(call.body.clone().into())).await
+    }
+
+    pub(super) async fn exchange(&self, to: &Address, request: Request<Body>) -> Result<Reply, Unanswered> {
+        let is_safe = request.method().is_safe();
+        let whole = async {
+            let (mut head, body) = self.nodes.send(&to.url, request).await?.into_parts();
+            let broken =
+                |error: hyper::Error| NodeError::Broken { url: to.url.clone(), cause: error.to_string() };
+            let body = body.collect().await.map_err(broken)?.to_bytes();
+            aenv_proxy::strip_hop_by_hop(&mut head.headers, false);
+            head.headers.remove(http::header::TRANSFER_ENCODING);
+            Ok(Reply { node: to.node.clone(), status: head.status, headers: head.headers, body })
+        };
+        self.watched(to, is_safe, whole).await
+    }
+
+    /// Calls a cluster route that is safe to repeat. `path` is what follows `/aenv/cluster`.
+    pub(super) async fn cluster<T: DeserializeOwned>(
+        &self,
+        to: &Address,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T, ApiError> {
+        let calling = async {
+            match self.nodes.call(&to.url, method, path, body).await {
+                Err(NodeError::Refused { status, message, error_code, .. }) => {
+                    Ok(Err(ApiError::of_cluster_route(&to.node, status, &message, error_code)))
+                }
+                other => other.map(Ok),
+            }
+        };
+        self.watched(to, true, calling).await?
+    }
+
+    async fn watched<T>(
+        &self,
+        to: &Address,
+        is_safe: bool,
+        work: impl Future<Output = Result<T, NodeError>>,
+    ) -> Result<T, Unanswered> {
+        let failed = |cause, is_unsent| Unanswered { node: to.node.clone(), cause, is_unsent, is_safe };
+        let silent = || format!("{} does not answer", to.url);
+        if !self.pulse.may_answer(&to.url).await {
+            return Err(failed(silent(), true));
+        }
+        tokio::select! {
+            biased;
+            done = work => done.map_err(|error| failed(error.to_string(), error.is_unsent())),
+            _ = async { tokio::join!(self.pulse.silence(&to.url), tokio::time::sleep(CONNECTING)) } => {
+                Err(failed(silent(), false))
+            }
+        }
+    }
+}

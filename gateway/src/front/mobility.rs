@@ -1,0 +1,221 @@
+//! Asking a sandbox's owner to move it, or to spread its fork. The owner does the work.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use aenv_protocol::cluster::{Address, KEY_HEADER, Move, Spread};
+use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply},
+    owner::{MOST_HOPS, Residence, Trail},
+};
+use crate::scheduler::{Placement, Reservation, Want};
+
+/// Makes this gateway's requests for one sandbox take turns, so that they share one move.
+#[derive(Default)]
+pub(super) struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Turns {
+    fn of(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.0.lock();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(id.into(), Arc::downgrade(&turn));
+        turn
+    }
+}
+
+/// What a sandbox needs of its next node.
+#[derive(Default)]
+pub(super) struct Need {
+    /// Room, even if it is paused.
+    to_run: bool,
+    prefer: Option<String>,
+    avoid: Vec<String>,
+}
+
+/// Room that is kept for a sandbox that has been moved in order to resume.
+#[derive(Default)]
+pub(super) struct Revival {
+    refused: Vec<String>,
+    reservation: Option<Reservation>,
+}
+
+impl Revival {
+    /// After the owner has answered `NO_ROOM`. Fails if no other node will do.
+    pub(super) async fn make_room(
+        &mut self,
+        front: &Front,
+        id: &str,
+        trail: &mut Trail<'_>,
+    ) -> Result<(), ApiError> {
+        self.settle(front, Vec::new()).await;
+        self.refused.push(trail.at.node.clone());
+        let need = Need { to_run: true, avoid: self.refused.clone(), ..Need::default() };
+        let (to, reservation) = front.relocate(id, &trail.at, need).await.map_err(|error| {
+            let node = &trail.at.node;
+            ApiError::no_room(format!(
+                "node {node} is full or draining, and sandbox {id} cannot leave it: {error}"
+            ))
+        })?;
+        self.reservation = reservation;
+        trail.go(to)
+    }
+
+    pub(super) async fn settle(&mut self, front: &Front, resumed: Vec<(String, Address)>) {
+        if let Some(reservation) = self.reservation.take() {
+            front.scheduler.settle(reservation, resumed).await;
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MoveRequest {
+    node: Option<String>,
+}
+
+impl Front {
+    /// Connect and resume.
+    pub(super) async fn revive(&self, id: &str, call: &Call) -> Result<Reply, ApiError> {
+        let (mut trail, mut revival) = (self.trail(id).await?, Revival::default());
+        loop {
+            let reply = trail.ask(call).await;
+            if reply.as_ref().is_ok_and(Reply::is_no_room) {
+                revival.make_room(self, id, &mut trail).await?;
+                continue;
+            }
+            let resumed =
+                reply.as_ref().is_ok_and(|it| it.status.is_success()).then(|| (id.into(), trail.at));
+            revival.settle(self, Vec::from_iter(resumed)).await;
+            return reply;
+        }
+    }
+
+    /// `POST /aenv/sandboxes/{id}/move`.
+    pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Value, ApiError> {
+        call.refuse_parameters()?;
+        let MoveRequest { node } = call.parse()?;
+        let mut need = Need { prefer: node.clone(), ..Need::default() };
+        if let Some(node) = &node {
+            self.node(node).await?;
+            need.avoid = self.all_but(std::slice::from_ref(node)).await?;
+        }
+        let from = self.residence(id, &self.trail(id).await?.at).await?;
+        let from = from.ok_or_else(|| ApiError::no_sandbox(id))?.owner;
+        let to = match node {
+            Some(node) if node == from.node => from.clone(),
+            _ => self.evict(id, &from, need).await?,
+        };
+        Ok(json!({ "sandboxID": id, "from": from.node, "to": to.node }))
+    }
+
+    /// Moves a sandbox off `from`, as it is.
+    pub(super) async fn evict(&self, id: &str, from: &Address, need: Need) -> Result<Address, ApiError> {
+        let (to, reservation) = self.relocate(id, from, need).await?;
+        if let Some(reservation) = reservation {
+            self.scheduler.settle(reservation, vec![(id.into(), to.clone())]).await;
+        }
+        Ok(to)
+    }
+
+    /// The sandbox's new owner. Without a reservation, somebody else has moved it there.
+    async fn relocate(
+        &self,
+        id: &str,
+        from: &Address,
+        need: Need,
+    ) -> Result<(Address, Option<Reservation>), ApiError> {
+        let turn = self.turns.of(id);
+        let _turn = turn.lock().await;
+        let (mut avoid, mut refusal) = (need.avoid, None::<ApiError>);
+        avoid.push(from.node.clone());
+        for _ in 0..MOST_HOPS {
+            let found = self.residence(id, from).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
+            if found.owner.node != from.node {
+                return Ok((found.owner, None));
+            } else if let Some(error) = refusal.take_if(|it| it.status != StatusCode::SERVICE_UNAVAILABLE) {
+                return Err(error);
+            }
+            let count = u32::from(need.to_run || !found.paused);
+            let want = Want { prefer: need.prefer.clone(), avoid: avoid.clone(), ..like(&found, count) };
+            let Placement { mut shares, reservation } = match self.scheduler.schedule(want).await {
+                Ok(placement) => placement,
+                Err(error) => return Err(refusal.unwrap_or(error.into())),
+            };
+            let to = shares.swap_remove(0).to;
+            let (path, order) = (format!("/sandboxes/{id}/move"), Move { to: to.clone() });
+            match self.cluster(from, Method::POST, &path, Some(&order)).await {
+                Ok(()) => return Ok((to, Some(reservation))),
+                Err(error) => refusal = Some(error),
+            }
+            self.scheduler.settle(reservation, Vec::new()).await;
+            avoid.push(to.node);
+        }
+        Err(refusal.unwrap_or_else(|| ApiError::no_room("no node has room")))
+    }
+
+    /// Children start beside their parent, whose memory they share, unless its node has no room for all.
+    pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply, ApiError> {
+        let mut trail = self.trail(id).await?;
+        let mut reply = trail.ask(call).await?;
+        let request = call.parse::<Value>().unwrap_or_default();
+        let count = request["count"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(1);
+        let mut refused = Vec::new();
+        for _ in 0..MOST_HOPS {
+            if !reply.is_no_room() {
+                break;
+            }
+            let parent = self.residence(id, &trail.at).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
+            let home = parent.owner.node.clone();
+            let want = Want { prefer: Some(home.clone()), avoid: refused.clone(), ..like(&parent, count) };
+            let Placement { mut shares, reservation } =
+                self.scheduler.schedule(want).await.map_err(|error| {
+                    ApiError::no_room(format!(
+                        "node {home} has no room for {count} more, and neither have the others: {error}"
+                    ))
+                })?;
+            // The scheduler's word on the parent's node can be a moment old, and is not taken twice.
+            if shares.iter().any(|share| share.to.node == home) {
+                refused.push(home.clone());
+            } else {
+                refused.extend(shares.iter().map(|share| share.to.node.clone()));
+            }
+            shares.retain(|share| share.to.node != home);
+            let spread = Spread { request: request.clone(), allow_paused, shares };
+            let mut order = Call { path: format!("/aenv/cluster/sandboxes/{id}/fork"), ..call.clone() };
+            order.body = serde_json::to_vec(&spread).map_err(ApiError::internal)?.into();
+            order.headers.insert(KEY_HEADER, self.nodes.key().header());
+            let answer = self.ask(&parent.owner, &order).await;
+            let children = answer.as_ref().map(Reply::rows).unwrap_or_default();
+            self.scheduler.settle(reservation, self.owners(&children).await).await;
+            reply = answer?;
+        }
+        Ok(reply)
+    }
+
+    /// The answer to a fork does not say where each child is.
+    async fn owners(&self, children: &[Value]) -> Vec<(String, Address)> {
+        let ids = children.iter().filter_map(|slot| slot["sandbox"]["sandboxID"].as_str());
+        let lookups = ids.map(async |id| Some((id.to_owned(), self.scheduler.lookup(id, None).await.ok()?)));
+        futures_util::future::join_all(lookups).await.into_iter().flatten().collect()
+    }
+}
+
+/// Room for `count` sandboxes with this one's memory, on nodes that can restore it.
+fn like(sandbox: &Residence, count: u32) -> Want {
+    Want {
+        memory_mib: Some(sandbox.memory_mib),
+        platform: sandbox.platform.clone(),
+        count,
+        source: Some(sandbox.owner.node.clone()),
+        ..Want::default()
+    }
+}

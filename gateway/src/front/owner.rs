@@ -1,0 +1,133 @@
+//! Finding a sandbox's node, and following the sandbox if it has moved.
+//!
+//! A binding can be a moment old. So a node's "not found" is believed only if the sandbox is there
+//! after all, or nowhere.
+
+use std::time::Duration;
+
+use aenv_protocol::cluster::{Address, Platform, Whereabouts};
+use http::Method;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply},
+    link::Unanswered,
+};
+use crate::{nodes::NO_BODY, scheduler::SchedulerError};
+
+/// How often one request is sent on, after a sandbox that keeps moving.
+pub(super) const MOST_HOPS: usize = 6;
+/// How long a request waits for a sandbox that one node has released and the next has not yet taken.
+const IN_TRANSIT: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(100);
+
+/// A sandbox, in its owner's own words.
+pub(super) struct Residence {
+    pub(super) owner: Address,
+    pub(super) epoch: u64,
+    pub(super) paused: bool,
+    pub(super) memory_mib: u64,
+    pub(super) platform: Option<Platform>,
+}
+
+/// A sandbox's ID as the nodes write it. Other text names a sandbox that does not exist.
+pub(super) fn sandbox_id(text: &str) -> Result<String, ApiError> {
+    uuid::Uuid::try_parse(text).map(|id| id.simple().to_string()).map_err(|_| ApiError::no_sandbox(text))
+}
+
+/// One request's way after a sandbox.
+pub(super) struct Trail<'a> {
+    front: &'a Front,
+    id: &'a str,
+    pub(super) at: Address,
+    /// The sandbox's epoch before the request was sent, or 0 if that was not asked.
+    epoch: u64,
+    hops: usize,
+}
+
+impl Trail<'_> {
+    /// After a "not found": whether the request is worth sending again, to `at`.
+    pub(super) async fn follow(&mut self) -> Result<bool, ApiError> {
+        let Some(found) = self.front.residence(self.id, &self.at).await? else { return Ok(false) };
+        // It may have arrived at the same node just after the request did.
+        let is_news = found.owner != self.at || found.epoch != self.epoch;
+        self.epoch = found.epoch;
+        if is_news {
+            self.go(found.owner)?;
+        }
+        Ok(is_news)
+    }
+
+    /// Succeeds if the request was never sent, and the sandbox is now known to be elsewhere.
+    pub(super) async fn recover(&mut self, failure: Unanswered) -> Result<(), ApiError> {
+        if failure.is_unsent
+            && let Ok(owner) = self.front.scheduler.lookup(self.id, Some(&self.at.node)).await
+            && owner != self.at
+        {
+            return self.go(owner);
+        }
+        Err(failure.into())
+    }
+
+    pub(super) fn go(&mut self, to: Address) -> Result<(), ApiError> {
+        (self.at, self.hops) = (to, self.hops + 1);
+        if self.hops > MOST_HOPS { Err(still_moving(self.id)) } else { Ok(()) }
+    }
+
+    /// The answer of whichever node owns the sandbox.
+    pub(super) async fn ask(&mut self, call: &Call) -> Result<Reply, ApiError> {
+        loop {
+            match self.front.ask(&self.at, call).await {
+                Ok(reply) if reply.is_not_found() && self.follow().await? => {}
+                Ok(reply) => return Ok(reply),
+                Err(failure) => self.recover(failure).await?,
+            }
+        }
+    }
+}
+
+impl Front {
+    pub(super) async fn trail<'a>(&'a self, id: &'a str) -> Result<Trail<'a>, ApiError> {
+        let at = self.lookup(id, None).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
+        Ok(Trail { front: self, id, at, epoch: 0, hops: 0 })
+    }
+
+    /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.
+    pub(super) async fn residence(&self, id: &str, first: &Address) -> Result<Option<Residence>, ApiError> {
+        let (mut at, path, began) = (first.clone(), format!("/sandboxes/{id}"), Instant::now());
+        for round in 0.. {
+            at = match self.cluster(&at, Method::GET, &path, NO_BODY).await? {
+                Whereabouts::Here { epoch, paused, memory_mib, platform, .. } => {
+                    return Ok(Some(Residence { owner: at, epoch, paused, memory_mib, platform }));
+                }
+                Whereabouts::Leaving { to, .. } => to,
+                Whereabouts::Absent => match self.lookup(id, Some(&at.node)).await? {
+                    Some(next) => next,
+                    None => return Ok(None),
+                },
+            };
+            if began.elapsed() > IN_TRANSIT {
+                break;
+            } else if round > 0 {
+                sleep(POLL).await;
+            }
+        }
+        Err(still_moving(id))
+    }
+
+    async fn lookup(&self, id: &str, stale: Option<&str>) -> Result<Option<Address>, ApiError> {
+        match self.scheduler.lookup(id, stale).await {
+            Ok(owner) => Ok(Some(owner)),
+            Err(SchedulerError::NotFound) => Ok(None),
+            Err(SchedulerError::Unreachable { node }) => {
+                Err(ApiError::unreachable(format!("node {node} is unreachable, and may have sandbox {id}")))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn still_moving(id: &str) -> ApiError {
+    ApiError::unavailable(format!("sandbox {id} is still moving between nodes: ask again"))
+}

@@ -1,0 +1,159 @@
+//! Choosing a node for new work, and another if that one has done nothing.
+//!
+//! | The node | Then |
+//! |---|---|
+//! | Answers `NO_ROOM` | Another is tried, and takes over the idempotency key |
+//! | Lacks the template, which others have | One of those is tried, in the same way |
+//! | Was never reached | Another is tried, unless the key is bound to this one: an earlier request may have reached it |
+//! | Broke off | The outcome is unknown, and nothing is repeated |
+
+use aenv_protocol::cluster::{Address, Sought, Status};
+use axum::{body::Body, response::Response};
+use http::Method;
+use sha2::{Digest, Sha256};
+
+use super::{
+    ApiError, Front,
+    call::{Call, Reply},
+    replay::Replay,
+};
+use crate::{
+    nodes::NO_BODY,
+    scheduler::{Placement, SchedulerError, Want},
+};
+
+const MOST_NODES_TRIED: usize = 10;
+/// Starts the name of an imported image, which no other node can fetch.
+pub(super) const UPLOAD: &str = "upload:";
+
+impl Front {
+    pub(super) async fn create(&self, call: &Call) -> Result<Reply, ApiError> {
+        let template = call.json()["templateID"].as_str().filter(|it| it.len() <= 1024).map(String::from);
+        self.place(Want { template, count: 1, prefer: call.wished_node(), ..Want::default() }, call).await
+    }
+
+    pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply, ApiError> {
+        let body = call.json();
+        // A size that no node takes is for a node to refuse, and is no lack of room.
+        let memory_mib = body["memoryMB"].as_u64().filter(|mib| (128..=1 << 20).contains(mib));
+        let mut want = Want { memory_mib, count: 1, prefer: call.wished_node(), ..Want::default() };
+        let drives = body["attachedDrives"].as_array().into_iter().flatten().map(|it| &it["source"]["image"]);
+        let images: Vec<_> =
+            [&body["image"]].into_iter().chain(drives).filter_map(|it| it.as_str()).collect();
+        let kept = |name: &str| Sought::Image { name: name.into() };
+        if let Some(upload) = images.iter().find(|name| name.starts_with(UPLOAD)) {
+            if let Some((holder, _)) = self.find(&kept(upload), "that imported image").await? {
+                want.avoid = self.all_but(std::slice::from_ref(&holder.node)).await?;
+            }
+        } else if let (None, Some(pulled)) =
+            (&want.prefer, images.first().filter(|it| it.contains("@sha256:")))
+        {
+            // Any other node can pull the same digest.
+            want.prefer = self.find(&kept(pulled), "").await.ok().flatten().map(|(holder, _)| holder.node);
+        }
+        self.place(want, call).await
+    }
+
+    pub(super) async fn place(&self, mut want: Want, call: &Call) -> Result<Reply, ApiError> {
+        let (key, mut unreached) = (call.idempotency_key()?, None);
+        for _ in 0..MOST_NODES_TRIED {
+            let mut asked = Want { key: key.clone(), ..want.clone() };
+            if key.is_some() {
+                asked.prefer = self.answering(&want).await.or(asked.prefer);
+            }
+            let Placement { mut shares, reservation } = match self.scheduler.schedule(asked).await {
+                Ok(placement) => placement,
+                Err(error) => {
+                    return Err(unreached.filter(|_| want.refused.is_empty()).unwrap_or(error.into()));
+                }
+            };
+            let to = shares.swap_remove(0).to;
+            let answer = self.ask(&to, call).await;
+            let created = answer.as_ref().ok().and_then(|reply| reply.header("x-agentenv-sandbox-id"));
+            self.scheduler
+                .settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))))
+                .await;
+            match answer {
+                Ok(reply) if reply.is_no_room() => want.refused.push(to.node),
+                Ok(reply) if reply.is_not_found() && self.narrow(&mut want, &to).await? => {
+                    want.refused.push(to.node)
+                }
+                Err(failure) if failure.is_unsent && key.is_none() => {
+                    want.avoid.push(to.node);
+                    unreached = Some(failure.into());
+                }
+                answer => return Ok(answer?),
+            }
+        }
+        Err(SchedulerError::NoRoom.into())
+    }
+
+    /// A node that would be chosen, and has just answered. A key that is bound to a dead node waits for it.
+    async fn answering(&self, want: &Want) -> Option<String> {
+        let mut trial = want.clone();
+        for _ in 0..MOST_NODES_TRIED {
+            let to = self.choose(trial.clone()).await.ok()?;
+            if self.cluster::<Status>(&to, Method::GET, "/status", NO_BODY).await.is_ok() {
+                return Some(to.node);
+            }
+            trial.avoid.push(to.node);
+        }
+        None
+    }
+
+    /// Keeps to the other nodes that have the template, if there are any. It is not in a shared repository.
+    async fn narrow(&self, want: &mut Want, lacking: &Address) -> Result<bool, ApiError> {
+        let Some(reference) = want.template.clone() else { return Ok(false) };
+        let holders = self.search(&Sought::Template { reference }).await?.answers;
+        let mut holders: Vec<_> = holders.into_iter().map(|(holder, _)| holder.node).collect();
+        // A node that knows the name may lack the tag.
+        holders.retain(|it| *it != lacking.node && !want.refused.contains(it));
+        let others = self.all_but(&holders).await?.into_iter();
+        want.avoid = others
+            .filter(|it| *it != lacking.node && !want.refused.contains(it))
+            .chain(want.avoid.clone())
+            .collect();
+        Ok(!holders.is_empty())
+    }
+
+    /// A node, with nothing reserved on it.
+    async fn choose(&self, want: Want) -> Result<Address, SchedulerError> {
+        let Placement { mut shares, reservation } = self.scheduler.schedule(want).await?;
+        self.scheduler.settle(reservation, Vec::new()).await;
+        Ok(shares.swap_remove(0).to)
+    }
+
+    /// The node where work on `subject` goes by default, so that it meets the caches of the last time.
+    /// Every gateway that knows the same nodes names the same one.
+    pub(super) async fn home_of(&self, subject: &str) -> Result<Option<Address>, ApiError> {
+        let nodes = self.scheduler.nodes().await?.into_iter();
+        let open = nodes.filter(|it| it.alive && it.schedulable && it.status.ready && !it.status.draining);
+        let weight = |it: &Address| Sha256::new_with_prefix(&it.node).chain_update(subject).finalize();
+        Ok(open.map(|it| it.address).max_by_key(weight))
+    }
+
+    /// A pull or an import, whose answer is a stream.
+    pub(super) async fn fetch_image(
+        &self,
+        subject: &str,
+        call: &Call,
+        body: Body,
+    ) -> Result<Response, ApiError> {
+        let home = self.home_of(subject).await?.map(|it| it.node);
+        let (mut want, body) =
+            (Want { prefer: call.wished_node().or(home), ..Want::default() }, Replay::new(body));
+        let mut unreached = None;
+        while let (Some(body), ..MOST_NODES_TRIED) = (body.start(), want.avoid.len()) {
+            let to = match self.choose(want.clone()).await {
+                Ok(to) => to,
+                Err(error) => return Err(unreached.unwrap_or(error.into())),
+            };
+            match self.stream(&to, call, body).await {
+                Err(failure) if failure.is_unsent => unreached = Some(failure.into()),
+                answer => return Ok(answer?),
+            }
+            want.avoid.push(to.node);
+        }
+        Err(unreached.unwrap_or_else(super::gather::no_node))
+    }
+}

@@ -1,0 +1,129 @@
+//! Requests for a guest. They go to its node as they came, and the node checks their tokens.
+
+use std::time::Duration;
+
+use aenv_protocol::cluster::{Address, KEY_HEADER, Sought, UNSENT_HEADER};
+use aenv_proxy::{Preflight, Refusal, Route, Target, strip_hop_by_hop};
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
+use hyper::{body::Incoming, upgrade::OnUpgrade};
+use hyper_util::rt::TokioIo;
+
+use super::{ApiError, Front, mobility::Revival, owner::sandbox_id, replay::Replay};
+
+/// How long a signed URL waits for its turn to be tried on every node.
+const SEARCH_TURN: Duration = Duration::from_secs(10);
+
+impl Front {
+    /// `request` has its path as the client sent it.
+    pub(super) async fn carry(&self, route: Route, mut request: Request<Incoming>) -> Response {
+        let target = match route {
+            Route::Sandbox(target) => target,
+            Route::Preflight(preflight) => return preflight.response().map(Body::new),
+            Route::Signed(_) => match self.signer(&request).await {
+                Ok(target) => target,
+                Err(refusal) => return refusal,
+            },
+            _ => return refuse(Refusal::BadRoute("a gateway does not route this kind of request"), None),
+        };
+        let preflight = Preflight::of(&request);
+        let upgrade =
+            request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
+        let (mut head, body) = request.into_parts();
+        address(&mut head, &target, upgrade.is_some());
+        match (self.deliver(&target.sandbox, &head, Replay::new(Body::new(body))).await, preflight) {
+            (Ok(response), _) => self.relay(response, upgrade),
+            // The request that follows deserves to read its refusal.
+            (Err(_), Some(preflight)) => preflight.response().map(Body::new),
+            (Err(error), _) if error.status == StatusCode::NOT_FOUND => {
+                refuse(Refusal::NotFound, Some(&target))
+            }
+            (Err(error), _) => for_any_origin(error),
+        }
+    }
+
+    async fn deliver(
+        &self,
+        id: &str,
+        head: &Parts,
+        body: Replay,
+    ) -> Result<http::Response<Incoming>, ApiError> {
+        let id = sandbox_id(id)?;
+        let (mut trail, mut revival) = (self.trail(&id).await?, Revival::default());
+        loop {
+            let body = body.start().ok_or_else(|| {
+                ApiError::unavailable(format!("sandbox {id} has just moved: send the request again"))
+            })?;
+            let response = match self.open(&trail.at, Request::from_parts(head.clone(), body)).await {
+                Ok(response) => response,
+                Err(failure) => {
+                    trail.recover(failure).await?;
+                    continue;
+                }
+            };
+            // Without this header the answer may be a guest's, or the guest may have acted.
+            match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
+                Some(StatusCode::BAD_GATEWAY) if trail.follow().await? => {}
+                Some(StatusCode::SERVICE_UNAVAILABLE) => revival.make_room(self, &id, &mut trail).await?,
+                refused => {
+                    let resumed: Option<(String, Address)> =
+                        refused.is_none().then(|| (id.clone(), trail.at));
+                    revival.settle(self, Vec::from_iter(resumed)).await;
+                    return Ok(response);
+                }
+            }
+        }
+    }
+
+    fn relay(&self, mut response: http::Response<Incoming>, upgrade: Option<OnUpgrade>) -> Response {
+        let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        strip_hop_by_hop(response.headers_mut(), upgrade.is_some());
+        response.headers_mut().remove(UNSENT_HEADER);
+        if let Some(client) = upgrade {
+            self.tasks.spawn(tunnel(client, hyper::upgrade::on(&mut response)));
+        }
+        response.map(Body::new)
+    }
+
+    /// Only nodes can make tokens, so each is asked whether one of its sandboxes signed the URL.
+    async fn signer(&self, request: &Request<Incoming>) -> Result<Target, Response> {
+        let target = request.uri().path_and_query().map_or("", |it| it.as_str());
+        let target = target.strip_prefix("/proxy").unwrap_or(target).into();
+        let sought = Sought::Signer { method: request.method().to_string(), target };
+        let turn = tokio::time::timeout(SEARCH_TURN, self.searching.acquire()).await;
+        let _turn = turn.map_err(|_| refuse(Refusal::Busy, None))?;
+        match self.find(&sought, "the sandbox that signed this URL").await.map_err(for_any_origin)? {
+            Some((_, found)) => Ok(Target { sandbox: found.name, port: aenv_protocol::agent::ENVD_PORT }),
+            None => Err(refuse(Refusal::BadSignature, None)),
+        }
+    }
+}
+
+/// Names the target in headers too, so that the node finds it whatever its own domains are.
+fn address(head: &mut Parts, target: &Target, upgrading: bool) {
+    head.extensions.clear();
+    head.version = Version::HTTP_11;
+    strip_hop_by_hop(&mut head.headers, upgrading);
+    head.headers.remove(KEY_HEADER);
+    if let Ok(sandbox) = HeaderValue::from_str(&target.sandbox) {
+        head.headers.insert("e2b-sandbox-id", sandbox);
+    }
+    head.headers.insert("e2b-sandbox-port", target.port.into());
+}
+
+pub(super) fn refuse(refusal: Refusal, target: Option<&Target>) -> Response {
+    refusal.response(target).map(Body::new)
+}
+
+fn for_any_origin(error: ApiError) -> Response {
+    ([(header::ACCESS_CONTROL_ALLOW_ORIGIN, "*")], error).into_response()
+}
+
+async fn tunnel(client: OnUpgrade, node: OnUpgrade) {
+    let Ok((client, node)) = tokio::try_join!(client, node) else { return };
+    // Either side's error closes both, which is all that the other side can be told.
+    let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(node)).await;
+}

@@ -1,0 +1,60 @@
+//! Telling a gateway whether this node has something that only some nodes have.
+
+use aenv_protocol::cluster::{Found, Sought};
+use aenv_proxy::Signature;
+use aenv_statemachine::{BuildStatus, State};
+use axum::Json;
+use http::Request;
+
+use super::Insider;
+use crate::api::{
+    Api, ApiError,
+    input::Body,
+    reference::{Reference, parse_build, resolve},
+};
+
+pub(super) async fn post(
+    Insider { caller, .. }: Insider,
+    Body(sought): Body<Sought>,
+) -> Result<Json<Option<Found>>, ApiError> {
+    let (api, named) = (&caller.api, |name| Found { name, ..Found::default() });
+    Ok(Json(match sought {
+        Sought::Signer { method, target } => {
+            let request = Request::builder().method(method.as_str()).uri(target).body(());
+            let signature = Signature::of(&request.map_err(ApiError::invalid)?);
+            let signature = signature.ok_or_else(|| ApiError::invalid("the URL has no signature"))?;
+            api.signer(signature).await.map_err(ApiError::not_ready)?.map(|id| named(id.to_string()))
+        }
+        Sought::Image { name } => api.storage.keeps(&name).then(Found::default),
+        Sought::Build { id } => {
+            parse_build(&id).filter(|id| api.engine.state().build(*id).is_some()).map(|_| Found::default())
+        }
+        Sought::Template { reference } => template(&api.engine.state(), &reference),
+        Sought::Unsaved => unsaved(api).map(|what| named(what.into())),
+    }))
+}
+
+fn template(state: &State, text: &str) -> Option<Found> {
+    let snapshot = resolve(state, text).ok();
+    let called = snapshot.and_then(|it| it.name.clone()).or_else(|| text.parse::<Reference>().ok()?.name());
+    let Some(name) = called.map(|it| it.name) else { return snapshot.map(|_| Found::default()) };
+    let builds = || state.builds().filter(|it| it.order.name == name);
+    let built_at = builds().map(|it| it.created_at.0).max();
+    let is_known = built_at.is_some()
+        || state.snapshots().any(|it| it.name.as_ref().is_some_and(|called| called.name == name));
+    let waiting = builds().any(|it| it.status == BuildStatus::Waiting);
+    is_known.then(|| Found { waiting, built_at, ..Found::default() })
+}
+
+fn unsaved(api: &Api) -> Option<&'static str> {
+    let (state, repository) = (api.engine.state(), api.storage.shared_repository_id().unwrap_or_default());
+    let is_building = state.builds().any(|it| it.status == BuildStatus::Building);
+    [
+        (state.sandboxes().any(|it| it.spec.recipe.is_none()), "sandboxes that are starting or ending"),
+        (state.moves().next().is_some(), "other nodes to confirm the sandboxes that it has released"),
+        (is_building, "builds under way"),
+        (state.owed_commits(repository).next().is_some(), "snapshots that no shared repository has yet"),
+    ]
+    .into_iter()
+    .find_map(|(is_so, what)| is_so.then_some(what))
+}
