@@ -9,7 +9,7 @@ from pathlib import Path
 
 import harness
 
-from . import lifecycle, running
+from . import gateway, lifecycle, running
 from .measure import Row
 from .programs import program
 
@@ -43,6 +43,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
     "cluster": {
         "cluster_schedule": program("cluster", "cluster_schedule"),
         "cluster_lookup": program("cluster", "cluster_lookup"),
+        "gateway_exec": gateway.gateway_exec,
     },
 }
 #: These run only when they are named.

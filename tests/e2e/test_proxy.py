@@ -40,6 +40,18 @@ def issue_certificate(directory):
         subprocess.run(command, cwd=directory, check=True, capture_output=True)
 
 
+def snapshot_servers(directory):
+    sandbox = Sandbox.create()
+    identity = (directory / "cert.pem").read_text() + (directory / "key.pem").read_text()
+    sandbox.files.write("identity.pem", identity)
+    sandbox.files.write("server.py", (HERE / "guest_server.py").read_text())
+    server = sandbox.commands.run("exec python server.py", background=True, timeout=0)
+    assert next(iter(server))[0].startswith("ready")
+    server.disconnect()
+    sandbox.create_snapshot("servers")
+    sandbox.kill()
+
+
 @pytest.fixture(scope="module")
 def tls_node(tmp_path_factory):
     """A node with TLS and domains, and the snapshot `servers`, in which guest_server.py runs."""
@@ -49,15 +61,7 @@ def tls_node(tmp_path_factory):
     node.env["AENV_SANDBOX_PROXY_DOMAINS"] = f"{DOMAIN}:{node.port}, second.test"
     with node:
         node.use()
-        sandbox = Sandbox.create()
-        identity = (directory / "cert.pem").read_text() + (directory / "key.pem").read_text()
-        sandbox.files.write("identity.pem", identity)
-        sandbox.files.write("server.py", (HERE / "guest_server.py").read_text())
-        server = sandbox.commands.run("exec python server.py", background=True, timeout=0)
-        assert next(iter(server))[0].startswith("ready")
-        server.disconnect()
-        sandbox.create_snapshot("servers")
-        sandbox.kill()
+        snapshot_servers(directory)
         yield node
         node.delete_everything()
         node.assert_no_leaks()

@@ -6,6 +6,7 @@ KVM and ublk inside an emulated host. Both kinds of node are an `Api`.
 
 from .api import Api, Reply
 from .cluster import Cluster, Member
+from .gateway import Gateway, Scheduler
 from .isolation import isolate
 from .lab import Lab, LabNode
 from .node import Node
@@ -17,11 +18,13 @@ __all__ = [
     "S3",
     "Api",
     "Cluster",
+    "Gateway",
     "Lab",
     "LabNode",
     "Member",
     "Node",
     "Reply",
+    "Scheduler",
     "aenv_binary",
     "deps_path",
     "isolate",

@@ -83,7 +83,8 @@ pub(super) fn no_node() -> ApiError {
 impl Front {
     /// The known nodes, and those that are listed and have never answered.
     pub(super) async fn fleet(&self) -> Result<(Vec<NodeView>, Missing), ApiError> {
-        Ok((self.scheduler.nodes().await?, Missing::default()))
+        let (nodes, strangers) = self.scheduler.census().await?;
+        Ok((nodes, Missing(strangers)))
     }
 
     pub(super) async fn node(&self, id: &str) -> Result<NodeView, ApiError> {

@@ -27,6 +27,8 @@ mod replay;
 mod routes;
 mod server;
 mod templates;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::{sync::Arc, time::Duration};

@@ -142,9 +142,9 @@ mod tests {
         let mut documented =
             BTreeMap::from_iter(of_node.into_iter().map(|(route, it)| (route, it["security"].is_null())));
         for (path, methods) in crate::front::openapi::own()["paths"].as_object().unwrap() {
-            let routes =
-                methods.as_object().unwrap().keys().map(|it| format!("{} {path}", it.to_uppercase()));
-            documented.extend(routes.map(|route| (route, true)));
+            for method in methods.as_object().unwrap().keys() {
+                documented.entry(format!("{} {path}", method.to_uppercase())).or_insert(true);
+            }
         }
         let treated =
             ROUTES.iter().map(|(route, _)| (route.to_string(), needs_key(route.split_once(' ').unwrap().1)));

@@ -108,6 +108,10 @@ impl Local {
         self.started().await.map(|()| self.fleet.nodes())
     }
 
+    pub(super) fn strangers(&self) -> Vec<String> {
+        self.fleet.strangers()
+    }
+
     async fn started(&self) -> Result<(), SchedulerError> {
         if within(INTRODUCTIONS, || self.fleet.has_started()).await { Ok(()) } else { Err(unheard()) }
     }

@@ -90,9 +90,14 @@ impl Scheduler {
 
     /// Every node that has been heard from, by ID.
     pub(crate) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
+        Ok(self.census().await?.0)
+    }
+
+    /// The same, and the URLs that are listed and have never answered.
+    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
         match &self.0 {
-            Location::Local(local) => local.nodes().await,
-            Location::Remote(remote) => remote.nodes().await,
+            Location::Local(local) => Ok((local.nodes().await?, local.strangers())),
+            Location::Remote(remote) => remote.census().await,
         }
     }
 }

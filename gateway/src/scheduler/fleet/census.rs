@@ -40,8 +40,8 @@ impl Census {
         self.has_started();
     }
 
-    pub(super) fn stranger(&self) -> Option<&String> {
-        self.strangers.keys().next()
+    pub(super) fn strangers(&self) -> impl Iterator<Item = &String> {
+        self.strangers.keys()
     }
 
     /// Whether the nodes are listed, and each has answered or failed to.

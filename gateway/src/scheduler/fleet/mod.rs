@@ -210,7 +210,11 @@ impl Fleet {
 
     /// The URL of some node that has never answered.
     pub(super) fn stranger(&self) -> Option<String> {
-        self.census.lock().stranger().cloned()
+        self.census.lock().strangers().next().cloned()
+    }
+
+    pub(super) fn strangers(&self) -> Vec<String> {
+        self.census.lock().strangers().cloned().collect()
     }
 
     /// Whether every node that is listed has answered, or failed to.

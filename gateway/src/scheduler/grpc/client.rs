@@ -146,10 +146,11 @@ impl Remote {
         outcome
     }
 
-    pub(in crate::scheduler) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
+    pub(in crate::scheduler) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
         let call = |mut client: Client, request| async move { client.list_nodes(request).await };
         let (_, answer) = self.call(pb::ListNodesRequest {}, call).await?;
-        answer.nodes.into_iter().map(wire::read_node).collect::<Option<_>>().ok_or_else(incomplete)
+        let nodes = answer.nodes.into_iter().map(wire::read_node).collect::<Option<_>>();
+        Ok((nodes.ok_or_else(incomplete)?, answer.strangers))
     }
 
     fn request<T>(&self, message: T) -> Request<T> {

@@ -67,7 +67,8 @@ impl pb::scheduler_server::Scheduler for Service {
     }
 
     async fn list_nodes(&self, _: Request<pb::ListNodesRequest>) -> Answer<pb::ListNodesResponse> {
-        let nodes = self.0.nodes().await?.into_iter().map(Into::into).collect();
-        Ok(Response::new(pb::ListNodesResponse { nodes }))
+        let (nodes, strangers) = self.0.census().await?;
+        let nodes = nodes.into_iter().map(Into::into).collect();
+        Ok(Response::new(pb::ListNodesResponse { nodes, strangers }))
     }
 }
