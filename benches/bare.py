@@ -14,6 +14,7 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ from typing import Any, Self, TextIO
 
 from harness import Node
 from harness.isolation import CLONE_NEWNET
+
+from .holes import punch_no_holes
 
 GUEST = "169.254.0.21"
 #: The link that the guest expects, as `aenv_protocol::agent` has it.
@@ -129,6 +132,10 @@ class BareVm(ABC):
     def save(self) -> None:
         """Stops the guest, and takes the VMM's own full snapshot, synced."""
 
+    @abstractmethod
+    def go_on(self) -> None:
+        """Lets the guest run again after `save`."""
+
     def end(self) -> None:
         if self.process is not None:
             self.process.kill()
@@ -145,8 +152,16 @@ def connect_to_guest(vmm: int, port: int) -> socket.socket:
 class BareQemu(BareVm):
     replies: TextIO | None = None
 
+    def __init__(self, snapshot: PlainSnapshot, directory: Path, disk: Path) -> None:
+        super().__init__(snapshot, directory, disk)
+        #: QEMU inherits this thread's network and filter.
+        self.spawner = ThreadPoolExecutor(1)
+        self.spawner.submit(lambda: checked(LIBC.setns(self.namespace, CLONE_NEWNET))).result()
+        self.spawner.submit(punch_no_holes).result()
+
     def end(self) -> None:
         super().end()
+        self.spawner.shutdown()
         if self.replies is not None:
             self.replies.close()
 
@@ -157,9 +172,11 @@ class BareQemu(BareVm):
         ):
             listener.bind(str(self.directory / "qmp"))
             listener.listen()
-            self.process = subprocess.Popen(
-                self.snapshot.command, cwd=self.directory, stdin=listener.fileno(), stdout=state
-            )
+            self.process = self.spawner.submit(
+                lambda: subprocess.Popen(
+                    self.snapshot.command, cwd=self.directory, stdin=listener.fileno(), stdout=state
+                )
+            ).result()
             self.control.connect(str(self.directory / "qmp"))
         # With our copy of the listener closed, a VMM that fails is an error and not a hang.
         self.replies = self.control.makefile()
@@ -177,6 +194,9 @@ class BareQemu(BareVm):
                 if status == "failed":
                     raise RuntimeError("the bare VMM could not save its guest")
             os.fsync(saved.fileno())
+
+    def go_on(self) -> None:
+        self._execute("cont")
 
     def _execute(self, command: str, arguments: object = None, *descriptors: int) -> None:
         request = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
@@ -210,6 +230,9 @@ class BareFirecracker(BareVm):
         # Firecracker syncs both files itself.
         files = {"snapshot_path": "saved.vmstate", "mem_file_path": "saved"}
         self._call("PUT", "/snapshot/create", {"snapshot_type": "Full", **files})
+
+    def go_on(self) -> None:
+        self._call("PATCH", "/vm", {"state": "Resumed"})
 
     def _call(self, method: str, path: str, body: object) -> None:
         client = http.client.HTTPConnection("localhost")

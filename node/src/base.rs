@@ -81,8 +81,8 @@ impl Builder {
             .filter(|image| image.machine == self.recipe.machine)
             .and_then(|image| image.memory.as_ref());
         let restorer = memory.and_then(|memory| self.executor.host.restorer(&memory.vmm));
-        let preferred = &self.executor.host.preferred.stamp.kind;
-        let usable = restorer.is_some_and(|restorer| restorer.stamp.kind == *preferred);
+        let preferred = &self.executor.host.preferred;
+        let usable = restorer.is_some_and(|it| (it.kind, it.kvm) == (preferred.kind, preferred.kvm));
         if usable { Ok(()) } else { Err("the template base is being built".into()) }
     }
 

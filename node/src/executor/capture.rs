@@ -208,6 +208,7 @@ impl Executor {
             below: self.home.chain(capture.base.memory.as_ref().map_or(&[], |memory| &memory.layers)),
             lazy: self.block.lazy.clone(),
             full,
+            runs_on: capture.keep_running,
         };
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
         discard_partial(vm).await?;

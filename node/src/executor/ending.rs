@@ -78,7 +78,7 @@ fn last_line(path: &Path, wanted: impl Fn(&str) -> bool) -> Option<String> {
     Some(line.chars().filter(|c| !c.is_control()).take(LONGEST_LINE).collect())
 }
 
-/// Frees all but the end of the console's log, which a guest can write to for ever.
+/// Frees all but the end of the console's log and of the VMM's, which a guest can fill for ever.
 pub(super) fn trim_console(dir: &Path) {
     let trim = |file: File| match file.metadata()?.len().saturating_sub(CONSOLE_BYTES) {
         0 => Ok(()),
@@ -90,7 +90,9 @@ pub(super) fn trim_console(dir: &Path) {
         )?),
     };
     // The VM may just have been released.
-    let _ = File::options().write(true).open(dir.join(CONSOLE)).and_then(trim);
+    for name in [CONSOLE, LOG] {
+        let _ = File::options().write(true).open(dir.join(name)).and_then(trim);
+    }
 }
 
 /// Whether a record of the kernel's log, `level,sequence,microseconds,flags;text`, tells of this

@@ -217,5 +217,7 @@ fn spawn(plan: &Plan, network: &Network) -> io::Result<Process> {
     let mut command = plan.installed.kind.vmm().command(plan)?;
     // The node's environment holds the API key.
     command.current_dir(&plan.dir).env_clear();
-    network.inside(|| Process::spawn(command))
+    let process = network.inside(|| Process::spawn(command))?;
+    plan.installed.kind.vmm().spawned(process.identity.pid);
+    Ok(process)
 }

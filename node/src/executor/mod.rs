@@ -28,7 +28,7 @@ pub(crate) use egress::{Cidr, Policy};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 pub(crate) use vm::Vm;
-pub(crate) use vmm::{Host, HostError, Kind, platform};
+pub(crate) use vmm::{BOOT_ARGUMENTS, Host, HostError, Kind, platform};
 
 use crate::{
     engine::Handle,

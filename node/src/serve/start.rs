@@ -25,7 +25,7 @@ use crate::{
     base::{Builder, Recipe},
     build::Builds,
     engine::{Admission, Engine, RecoverError},
-    executor::{Block, Boot, Executor, Frontends, Host, blocking},
+    executor::{BOOT_ARGUMENTS, Block, Boot, Executor, Frontends, Host, blocking},
     home::{Home, write_durably},
     secrets::{ApiKey, Secrets, SharedSeed},
     storage::Storage,
@@ -50,8 +50,8 @@ impl Node {
         let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
         let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm && has_two_cores { 2 } else { 1 });
         let machine = Machine { vcpus, memory_mib: settings.machine.mem_size_mib };
-        let ingredients =
-            [&initramfs, vmm.stamp.kind.as_bytes(), vmm.stamp.version.as_bytes(), vmm.stamp.cpu.as_bytes()];
+        let words = [&vmm.stamp.kind, &vmm.stamp.version, &vmm.stamp.cpu, BOOT_ARGUMENTS].concat();
+        let ingredients = [&initramfs, words.as_bytes()];
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
         let api_key = ApiKey::open(&home.secrets())?;

@@ -94,6 +94,9 @@ fn boot(api: &mut Api, plan: &Plan, kernel: &Path, initramfs: &Path) -> Result<(
     }
     let interface = json!({ "iface_id": "eth0", "host_dev_name": TAP, "guest_mac": guest_mac() });
     api.call("PUT /network-interfaces/eth0", &interface)?;
+    // It is never inflated: the device is there for the guest to report its free pages to.
+    let balloon = json!({ "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true });
+    api.call("PUT /balloon", &balloon)?;
     api.call("PUT /actions", &json!({ "action_type": "InstanceStart" }))
 }
 

@@ -20,6 +20,9 @@ use crate::{
 const FIRECRACKER: &str = "firecracker";
 const QEMU_KVM: &str = "qemu-kvm";
 const QEMU_EMULATED: &str = "qemu-emulated";
+/// Ends the kind of a QEMU guest that has a balloon. QEMU restores a guest only into the devices
+/// that it was saved with, and a release that has no balloon refuses a kind that it does not know.
+const WITH_BALLOON: &str = "-balloon";
 /// Before this, diff snapshots of guests above 3 GiB were corrupt.
 const OLDEST_FIRECRACKER: (u32, u32) = (1, 15);
 
@@ -48,6 +51,18 @@ pub(crate) struct Installed {
     pub(crate) kvm: bool,
     pub(crate) stamp: VmmStamp,
     pub(super) binary: PathBuf,
+}
+
+impl Installed {
+    /// Whether QEMU is to have a balloon. Firecracker finds its devices in the saved state.
+    pub(super) fn has_balloon(&self) -> bool {
+        self.stamp.kind.ends_with(WITH_BALLOON)
+    }
+
+    fn with_balloon(mut self) -> Self {
+        self.stamp.kind += WITH_BALLOON;
+        self
+    }
 }
 
 pub(crate) struct Host {
@@ -97,7 +112,7 @@ impl Host {
             (VmmChoice::Firecracker | VmmChoice::Auto, Some(binary), Some(cpu)) => {
                 kept_firecracker(&kept, &keep(&binary, &kept)?, cpu)
             }
-            _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()),
+            _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()).with_balloon(),
         };
         Ok(Self { preferred, qemu, kvm_cpu, kept })
     }
@@ -109,6 +124,10 @@ impl Host {
 
     /// The VMM that can restore a guest saved under `saved`.
     pub(crate) fn restorer(&self, saved: &VmmStamp) -> Option<Installed> {
+        if let Some(kind @ (QEMU_EMULATED | QEMU_KVM)) = saved.kind.strip_suffix(WITH_BALLOON) {
+            let without = VmmStamp { kind: kind.into(), ..saved.clone() };
+            return self.restorer(&without).map(Installed::with_balloon);
+        }
         let kvm_cpu = self.kvm_cpu.as_deref().filter(|cpu| *cpu == saved.cpu);
         // The `microvm` machine has no versions, so only QEMU's own patch releases are interchangeable.
         let qemu = self.qemu.as_ref().filter(|(_, version)| series(version) == series(&saved.version));
@@ -126,6 +145,7 @@ impl Host {
     pub(crate) fn platforms(&self) -> Vec<Platform> {
         let kvm_cpu = self.kvm_cpu.as_deref();
         let qemus = self.qemu.iter().flat_map(|qemu| [qemu_on(qemu, None), qemu_on(qemu, kvm_cpu)]);
+        let qemus = qemus.flat_map(|qemu| [qemu.clone().with_balloon(), qemu]);
         let firecrackers = fs::read_dir(&self.kept).into_iter().flatten().filter_map(|kept| {
             Some(kept_firecracker(&self.kept, kept.ok()?.file_name().to_str()?, kvm_cpu?))
         });
@@ -219,6 +239,10 @@ mod tests {
         for (kind, version, cpu, runs) in [
             (QEMU_EMULATED, "7.2.1", EMULATED_CPU, true),
             (QEMU_KVM, "7.2.19", "amd", true),
+            ("qemu-emulated-balloon", "7.2.1", EMULATED_CPU, true),
+            ("qemu-kvm-balloon", "7.2.19", "amd", true),
+            ("qemu-kvm-balloon", "7.2.19", "intel", false),
+            ("firecracker-balloon", "1.15.0+aa", "amd", false),
             (QEMU_KVM, "8.0.0", "amd", false),
             (QEMU_KVM, "7.2.19", "intel", false),
             (FIRECRACKER, "1.15.0+aa", "amd", true),
@@ -226,8 +250,10 @@ mod tests {
             ("another", "7.2.19", "amd", false),
         ] {
             let saved = VmmStamp { kind: kind.into(), version: version.into(), cpu: cpu.into() };
-            assert_eq!(host.restorer(&saved).is_some(), runs, "{saved:?}");
             assert_eq!(host.platforms().contains(&platform(&saved)), runs, "{saved:?}");
+            // Later captures are stamped by the restorer, so a guest keeps its devices for good.
+            let restored_as = host.restorer(&saved).map(|restorer| restorer.stamp.kind);
+            assert_eq!(restored_as.as_deref(), runs.then_some(kind), "{saved:?}");
         }
     }
 }

@@ -6,9 +6,12 @@
 
 mod firecracker;
 mod host;
+mod inject;
+mod mapping;
 mod pages;
 mod qemu;
 mod qmp;
+mod tracking;
 
 use std::{
     io,
@@ -34,8 +37,12 @@ const SOCKET: &str = "control.sock";
 
 /// Long enough for a full capture of a large guest, or for the block daemon to come back.
 const PATIENCE: Duration = Duration::from_secs(300);
-const BOOT_ARGUMENTS: &str =
-    "console=ttyS0 quiet panic=-1 init_on_alloc=0 i8042.noaux i8042.nomux i8042.dumbkbd";
+pub(crate) const BOOT_ARGUMENTS: &str = concat!(
+    "console=ttyS0 quiet panic=-1 init_on_alloc=0 i8042.noaux i8042.nomux i8042.dumbkbd",
+    // Pages on the processors' own free lists are never reported. Left to size themselves, those
+    // lists grow to tens of MiB in a burst of use, and an idle guest does not shrink them.
+    " sysctl.vm.percpu_pagelist_high_fraction=1024",
+);
 
 pub(super) fn disk(index: usize) -> String {
     format!("disk{index}")
@@ -95,6 +102,8 @@ pub(super) struct Save {
     pub(super) lazy: Arc<Lazy>,
     /// Whether the VMM's own record of changed pages cannot be trusted.
     pub(super) full: bool,
+    /// Whether the guest is to go on, and so may be saved again.
+    pub(super) runs_on: bool,
 }
 
 pub(super) trait Vmm: Sync {
@@ -103,6 +112,9 @@ pub(super) trait Vmm: Sync {
 
     /// Gets the guest running, once the process is spawned. Gives up if `exited` becomes true.
     fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError>;
+
+    /// Readies a process for later captures. It must be new, and its launch not yet journalled.
+    fn spawned(&self, _pid: i32) {}
 
     /// Stops the guest's processors, or lets them go on. Either may be repeated.
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;

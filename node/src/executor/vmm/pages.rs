@@ -1,89 +1,177 @@
 //! Saving the pages that a QEMU guest has changed, from outside its process.
 //!
-//! A page of a private file mapping turns anonymous at its first write, and `/proc/PID/pagemap`
-//! shows which have. Those that the chain already holds, from an earlier capture of the same VM,
-//! are left out. Nothing is reset by looking, so this can be repeated.
+//! | The kernel's record of writes | The pages read | Those left out |
+//! |---|---|---|
+//! | reaches back to the last capture | those in it | none |
+//! | is missing, or a failed capture has reset it | all private ones | those that the chain holds |
+//!
+//! A page that the guest has reported free is in neither set until it is written again. Meanwhile
+//! the chain may hold other bytes for it than the guest would read, which a free page is allowed.
 
 use std::{
-    fs::{self, File},
     io,
-    ops::Range,
-    os::unix::fs::{FileExt, MetadataExt},
-    path::{Path, PathBuf},
+    num::NonZero,
+    path::PathBuf,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
 };
 
 use aenv_image::Pointer;
-use aenv_overlaybd::LayerWriter;
+use aenv_overlaybd::{LayerWriter, Stack};
+use parking_lot::{Condvar, Mutex};
 
-use super::{MEMORY, SAVED_MEMORY, Save, VmmError};
+use super::{
+    MEMORY, SAVED_MEMORY, Save, VmmError,
+    mapping::{Mapping, PAGE, Run, length},
+    tracking,
+};
 
-const PAGE: usize = 4096;
-const LONGEST_RUN: u64 = 1 << 20;
-const PRESENT: u64 = 1 << 63;
-const SWAPPED: u64 = 1 << 62;
-const FILE_BACKED: u64 = 1 << 61;
+/// What one thread reads and then writes, while it is still in that processor's cache.
+const BATCH: usize = 1 << 20;
+/// They take turns to write, so more would only wait.
+const MOST_THREADS: usize = 4;
+/// Fewer batches than this do not pay for a thread.
+const BATCHES_PER_THREAD: usize = 4;
+static ZEROS: [u8; PAGE] = [0; PAGE];
 
 pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
-    let address =
-        mapping(save.pid, &save.dir.join(MEMORY), save.memory_bytes).map_err(VmmError::ReadMemory)?;
-    let runs = written_runs(save.pid, address, save.memory_bytes).map_err(VmmError::ReadMemory)?;
-    let memory = File::open(format!("/proc/{}/mem", save.pid)).map_err(VmmError::ReadMemory)?;
-    // A stopped guest must not wait for a network, so only the local top of the chain is compared.
-    let is_local = |path: &&PathBuf| Pointer::read(path).is_ok_and(|pointer| pointer.is_none());
-    let remote = save.below.len() - save.below.iter().rev().take_while(is_local).count();
-    let below = save.lazy.stack(&save.below[remote..])?;
-    let mut layer = LayerWriter::create(save.dir.join(SAVED_MEMORY), save.memory_bytes)?;
-    let (mut now, mut then) = (Vec::new(), Vec::new());
-    for run in runs {
-        let length = usize::try_from(run.end - run.start).expect("runs are short");
-        now.resize(length, 0);
-        then.resize(length, 0);
-        memory.read_exact_at(&mut now, address + run.start).map_err(VmmError::ReadMemory)?;
-        below.read_at(&mut then, run.start)?;
-        for ((now, then), offset) in now.chunks(PAGE).zip(then.chunks(PAGE)).zip(run.step_by(PAGE)) {
-            // Zeros in a part of the chain may be a gap in it.
-            if now == then && (remote == 0 || now != [0; PAGE]) {
-                continue;
-            }
-            if now == [0; PAGE] {
-                layer.zero(offset, PAGE as u64)?;
-            } else {
-                layer.write(offset, now)?;
-            }
-        }
-    }
-    Ok(layer.finish()?)
+    let mapping =
+        Mapping::find(save.pid, &save.dir.join(MEMORY), save.memory_bytes).map_err(VmmError::ReadMemory)?;
+    let (runs, chain) = match written_since_last_capture(save, &mapping).map_err(VmmError::ReadMemory)? {
+        Some(runs) => (runs, None),
+        None => (mapping.private_runs().map_err(VmmError::ReadMemory)?, Some(Chain::open(save)?)),
+    };
+    let layer = LayerWriter::create(save.dir.join(SAVED_MEMORY), save.memory_bytes)?;
+    Ok(copy(&mapping, &batches(runs), chain.as_ref(), layer)?.finish()?)
 }
 
-/// The address at which a process has mapped all `bytes` of `file`.
-fn mapping(pid: i32, file: &Path, bytes: u64) -> io::Result<u64> {
-    // The inode and the size identify it from any mount namespace, which a path would not.
-    let inode = file.metadata()?.ino().to_string();
-    let maps = fs::read(format!("/proc/{pid}/maps"))?;
-    let found = String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let mut fields = line.split_ascii_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-        (fields.nth(3)? == inode && end - start == bytes).then_some(start)
+/// Leaves the record empty, so that it is true of the chain once this capture has joined it.
+fn written_since_last_capture(save: &Save, mapping: &Mapping) -> io::Result<Option<Vec<Run>>> {
+    let written = tracking::take_written(mapping)?;
+    if written.is_none() && save.runs_on {
+        match tracking::start(mapping) {
+            Ok(()) => drop(tracking::take_written(mapping)?),
+            Err(error) => tracing::debug!(%error, "cannot track a guest's writes, so captures compare"),
+        }
+    }
+    Ok(written.filter(|_| !save.full))
+}
+
+/// The top of the chain, as far down as it is local: a stopped guest must not wait for a network.
+struct Chain {
+    stack: Stack,
+    is_whole: bool,
+}
+
+impl Chain {
+    fn open(save: &Save) -> Result<Self, VmmError> {
+        let is_local = |path: &&PathBuf| Pointer::read(path).is_ok_and(|pointer| pointer.is_none());
+        let remote = save.below.len() - save.below.iter().rev().take_while(is_local).count();
+        Ok(Self { stack: save.lazy.stack(&save.below[remote..])?, is_whole: remote == 0 })
+    }
+}
+
+/// Cuts and groups runs, so that each group but the last has [`BATCH`] bytes.
+fn batches(runs: Vec<Run>) -> Vec<Vec<Run>> {
+    let (mut batches, mut room) = (Vec::<Vec<Run>>::new(), 0);
+    for mut run in runs {
+        while !run.is_empty() {
+            if room == 0 {
+                batches.push(Vec::new());
+                room = BATCH as u64;
+            }
+            let end = run.end.min(run.start + room);
+            batches.last_mut().expect("one was pushed").push(run.start..end);
+            room -= end - run.start;
+            run.start = end;
+        }
+    }
+    batches
+}
+
+/// Reads batches side by side, and writes them in order.
+fn copy(
+    mapping: &Mapping,
+    batches: &[Vec<Run>],
+    chain: Option<&Chain>,
+    layer: LayerWriter,
+) -> Result<LayerWriter, VmmError> {
+    let (taken, turn_passed) = (AtomicUsize::new(0), Condvar::new());
+    // The batch whose turn it is, and the layer or the first error.
+    let output = Mutex::new((0, Ok(layer)));
+    let work = || {
+        let mut batch = Batch::default();
+        loop {
+            let index = taken.fetch_add(1, Ordering::Relaxed);
+            let Some(runs) = batches.get(index) else { return };
+            let read = batch.read(mapping, runs, chain);
+            let mut output = output.lock();
+            turn_passed.wait_while(&mut output, |(turn, layer)| *turn != index && layer.is_ok());
+            let (turn, Ok(layer)) = &mut *output else { return };
+            *turn += 1;
+            if let Err(error) = read.and_then(|()| batch.write(layer)) {
+                output.1 = Err(error);
+            }
+            turn_passed.notify_all();
+        }
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    thread::scope(|scope| {
+        for _ in 1..cores.min(MOST_THREADS).min(batches.len() / BATCHES_PER_THREAD) {
+            // Without it, the others do its share.
+            let _ = thread::Builder::new().name("capture".into()).spawn_scoped(scope, work);
+        }
+        work();
     });
-    found.ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))
+    output.into_inner().1
 }
 
-/// The byte ranges of a mapping that have been written since it was made.
-fn written_runs(pid: i32, address: u64, bytes: u64) -> io::Result<Vec<Range<u64>>> {
-    let page = PAGE as u64;
-    let mut entries = vec![0; usize::try_from(bytes / page * 8).map_err(io::Error::other)?];
-    File::open(format!("/proc/{pid}/pagemap"))?.read_exact_at(&mut entries, address / page * 8)?;
-    let mut runs: Vec<Range<u64>> = Vec::new();
-    for (entry, offset) in entries.as_chunks().0.iter().zip((0..bytes).step_by(PAGE)) {
-        let entry = u64::from_ne_bytes(*entry);
-        if entry & (PRESENT | SWAPPED) == 0 || entry & FILE_BACKED != 0 {
-            continue;
-        }
-        match runs.last_mut() {
-            Some(run) if run.end == offset && run.end - run.start < LONGEST_RUN => run.end += page,
-            _ => runs.push(offset..offset + page),
-        }
-    }
-    Ok(runs)
+#[derive(Default)]
+struct Batch {
+    now: Vec<u8>,
+    then: Vec<u8>,
+    /// What is to be saved, and where it starts in `now` unless it is zeros.
+    changes: Vec<(Run, Option<usize>)>,
 }
+
+impl Batch {
+    fn read(&mut self, mapping: &Mapping, runs: &[Run], chain: Option<&Chain>) -> Result<(), VmmError> {
+        self.now.resize(runs.iter().map(length).sum(), 0);
+        mapping.read(runs, &mut self.now).map_err(VmmError::ReadMemory)?;
+        self.changes.clear();
+        let mut pages = self.now.chunks(PAGE).zip((0..).step_by(PAGE));
+        for run in runs {
+            if let Some(chain) = chain {
+                self.then.resize(self.then.len().max(length(run)), 0);
+                chain.stack.read_at(&mut self.then[..length(run)], run.start)?;
+            }
+            for (offset, (now, position)) in run.clone().step_by(PAGE).zip(&mut pages) {
+                let is_zero = now == ZEROS;
+                // Zeros in a part of the chain may be a gap in it.
+                let can_compare = chain.is_some_and(|chain| chain.is_whole || !is_zero);
+                if can_compare && now == &self.then[length(&(run.start..offset))..][..PAGE] {
+                    continue;
+                }
+                let end = offset + PAGE as u64;
+                match self.changes.last_mut() {
+                    Some((last, data)) if last.end == offset && data.is_none() == is_zero => last.end = end,
+                    _ => self.changes.push((offset..end, (!is_zero).then_some(position))),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&self, layer: &mut LayerWriter) -> Result<(), VmmError> {
+        for (run, position) in &self.changes {
+            match position {
+                Some(position) => layer.write(run.start, &self.now[*position..][..length(run)])?,
+                None => layer.zero(run.start, run.end - run.start)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -2,7 +2,8 @@
 //!
 //! Memory is a private mapping of the memory device. QEMU saves and loads device state only, and
 //! the pages are read from its process. The devices below are part of every saved guest: a
-//! release that changes them must keep this set for the guests saved with it.
+//! release that changes them must keep this set for the guests saved with it, and say in the
+//! stamp which set a guest has, as for the balloon.
 
 use std::{
     fs::File,
@@ -20,7 +21,7 @@ use serde_json::json;
 
 use super::{
     BOOT_ARGUMENTS, CONSOLE, LOG, MEMORY, Plan, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, disk,
-    guest_mac, pages, qmp::Qmp,
+    guest_mac, pages, qmp::Qmp, tracking,
 };
 use crate::{executor::network::TAP, home::socket_in};
 
@@ -72,6 +73,10 @@ impl Vmm for Qemu {
             command.args(["-drive", &format!("id={name},file={name},{cache},{options}")]);
             command.args(["-device", &format!("virtio-blk-device,drive={name}")]);
         }
+        if plan.installed.has_balloon() {
+            // A reported page reverts to the memory device's content, so no poison value can be kept.
+            command.args(["-device", "virtio-balloon-device,free-page-reporting=on,page-poison=off"]);
+        }
 
         // QEMU reads neither standard input nor output, so they carry the two descriptors it needs.
         // With the socket bound already, nobody has to poll for it.
@@ -103,6 +108,12 @@ impl Vmm for Qemu {
     fn start(&self, plan: &Plan, _exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
         // The guest starts by itself. Once QEMU answers, its tap takes packets.
         Qmp::connect(&plan.dir).map(drop)
+    }
+
+    fn spawned(&self, pid: i32) {
+        if let Err(error) = tracking::prepare(pid) {
+            tracing::debug!(%error, "cannot give QEMU a userfaultfd, so its captures will compare");
+        }
     }
 
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {

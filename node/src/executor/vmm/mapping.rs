@@ -1,0 +1,97 @@
+//! A guest's memory, as its VMM has mapped it, seen from outside that process.
+
+#![allow(unsafe_code)]
+
+use std::{
+    fs::{self, File},
+    io,
+    ops::Range,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+    ptr,
+};
+
+pub(super) const PAGE: usize = 4096;
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE_BACKED: u64 = 1 << 61;
+/// How much memory's entries are read from `pagemap` at a time.
+const STRIDE: usize = 64 << 20;
+
+/// Whole pages, as offsets in the guest's memory.
+pub(super) type Run = Range<u64>;
+
+/// A private mapping of a file.
+pub(super) struct Mapping {
+    pub(super) pid: i32,
+    pub(super) address: u64,
+    pub(super) bytes: u64,
+}
+
+impl Mapping {
+    /// Where a process has mapped all `bytes` of `file`.
+    pub(super) fn find(pid: i32, file: &Path, bytes: u64) -> io::Result<Self> {
+        // The inode and the size identify it from any mount namespace, which a path would not.
+        let inode = file.metadata()?.ino().to_string();
+        let maps = fs::read(format!("/proc/{pid}/maps"))?;
+        let found = String::from_utf8_lossy(&maps).lines().find_map(|line| {
+            let mut fields = line.split_ascii_whitespace();
+            let (start, end) = fields.next()?.split_once('-')?;
+            let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+            (fields.nth(3)? == inode && end - start == bytes).then_some(start)
+        });
+        let address = found.ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))?;
+        Ok(Self { pid, address, bytes })
+    }
+
+    pub(super) fn pagemap(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/pagemap", self.pid))
+    }
+
+    /// What has been written since the mapping was made, and not given back since. A page turns
+    /// anonymous at its first write. Nothing is reset by looking.
+    pub(super) fn private_runs(&self) -> io::Result<Vec<Run>> {
+        let (pagemap, page) = (self.pagemap()?, PAGE as u64);
+        let mut buffer = vec![0; STRIDE / PAGE * 8];
+        let mut runs: Vec<Run> = Vec::new();
+        for start in (0..self.bytes).step_by(STRIDE) {
+            let part = start..self.bytes.min(start + STRIDE as u64);
+            let entries = &mut buffer[..length(&part) / PAGE * 8];
+            pagemap.read_exact_at(entries, (self.address + start) / page * 8)?;
+            for (entry, offset) in entries.as_chunks().0.iter().zip(part.step_by(PAGE)) {
+                let entry = u64::from_ne_bytes(*entry);
+                if entry & (PRESENT | SWAPPED) == 0 || entry & FILE_BACKED != 0 {
+                    continue;
+                }
+                match runs.last_mut() {
+                    Some(run) if run.end == offset => run.end += page,
+                    _ => runs.push(offset..offset + page),
+                }
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Fills `buffer` with at most 1,024 runs, end to end. It copies once, and `/proc/PID/mem` twice.
+    pub(super) fn read(&self, runs: &[Run], buffer: &mut [u8]) -> io::Result<()> {
+        let there = |run: &Run| libc::iovec {
+            iov_base: ptr::without_provenance_mut(length(&(0..self.address + run.start))),
+            iov_len: length(run),
+        };
+        let remote: Vec<_> = runs.iter().map(there).collect();
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: the kernel writes to `buffer` alone. The other addresses are the other process's.
+        let read = unsafe {
+            libc::process_vm_readv(self.pid, &raw const local, 1, remote.as_ptr(), remote.len() as u64, 0)
+        };
+        match usize::try_from(read) {
+            Ok(read) if read == buffer.len() => Ok(()),
+            Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+pub(super) fn length(run: &Run) -> usize {
+    usize::try_from(run.end - run.start).expect("addresses have 64 bits")
+}
