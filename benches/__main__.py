@@ -9,7 +9,7 @@ from pathlib import Path
 
 import harness
 
-from . import gateway, lifecycle, running
+from . import density, gateway, lifecycle, running, snapshots
 from .measure import Row
 from .programs import program
 
@@ -30,8 +30,14 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
     },
     "capture": {
         "pause": lifecycle.pause,
+        "snapshot_64m": snapshots.snapshot_64m,
+        "snapshot_1gdisk": snapshots.snapshot_1gdisk,
+        "snapshot_1gmem": snapshots.snapshot_1gmem,
     },
-    "density": {},
+    "density": {
+        "idle_memory": density.idle_memory,
+        "overcommit": density.overcommit,
+    },
     "control": {
         row: program("control", row)
         for row in ("overhead", "journal_append", "restart", "control_10k")
