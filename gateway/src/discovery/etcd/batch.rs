@@ -1,10 +1,10 @@
 //! Lines of a node's feed, merged into the fewest writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use aenv_protocol::cluster::{Feed, Owned, Status};
 
-use super::records::{self, Binding, Part, Position};
+use super::records::{self, Binding, Part, Position, Removal};
 
 #[derive(Default)]
 pub(super) struct Batch {
@@ -12,8 +12,7 @@ pub(super) struct Batch {
     pub(super) reset: bool,
     /// `None` deletes.
     pub(super) changes: BTreeMap<Part, Option<Vec<u8>>>,
-    /// The epochs that the deleted sandboxes had.
-    removed: BTreeMap<String, u64>,
+    removed: BTreeMap<String, Removal>,
     pub(super) status: Option<Status>,
     pub(super) at: Option<Position>,
 }
@@ -26,10 +25,11 @@ impl Batch {
             self.changes.clear();
             self.removed.clear();
         }
+        let released: HashSet<_> = line.released.into_iter().collect();
         // What has left and come back is in both lists, so the removals go first.
         for Owned { id, epoch } in line.removed {
             self.changes.insert(Part::Sandbox(id.clone()), None);
-            self.removed.insert(id, epoch);
+            self.removed.insert(id.clone(), Removal { released: released.contains(&id), id, epoch });
         }
         self.changes.extend(line.dropped_templates.into_iter().map(|id| (Part::Template(id), None)));
         for owned in line.added {
@@ -43,8 +43,8 @@ impl Batch {
         self.status = line.status.or(self.status.take());
     }
 
-    pub(super) fn removed(&self) -> Vec<Owned> {
-        self.removed.iter().map(|(id, &epoch)| Owned { id: id.clone(), epoch }).collect()
+    pub(super) fn removed(&self) -> Vec<Removal> {
+        self.removed.values().cloned().collect()
     }
 
     /// Whether it has more than a new position, for which nobody is waiting.

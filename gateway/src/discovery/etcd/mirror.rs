@@ -188,7 +188,14 @@ impl Mirror {
         }
         match (&member.source, at) {
             (Source::Etcd, Some(at)) => {
-                if let Some(line) = written {
+                if let Some(mut line) = written {
+                    if line.reset {
+                        line = Feed {
+                            removed: line.removed,
+                            released: line.released,
+                            ..member.stored.everything()
+                        };
+                    }
                     member.tell(&self.fleet, address, line, Some(at));
                 }
             }

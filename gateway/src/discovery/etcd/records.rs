@@ -10,7 +10,7 @@
 //!
 //! A value is `{"version": 1, "value": ...}`. One of a newer version is never used or changed.
 
-use aenv_protocol::cluster::{Feed, Owned};
+use aenv_protocol::cluster::Feed;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 
@@ -42,10 +42,18 @@ pub(super) struct Head {
     /// What the node's other keys are a copy of. `None` in the middle of a change that takes
     /// several transactions.
     pub(super) at: Option<Position>,
-    /// The sandboxes that this write removes. One that came and went since the last write has no
-    /// key whose deletion would tell of it, yet the scheduler that placed it holds its binding.
+    /// The sandboxes that this write removes. A deleted key does not say why, and one that came
+    /// and went since the last write has no key at all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) removed: Vec<Owned>,
+    pub(super) removed: Vec<Removal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Removal {
+    pub(super) id: String,
+    pub(super) epoch: u64,
+    /// Whether it has gone to another node. Otherwise it has ended.
+    pub(super) released: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -168,7 +176,7 @@ mod tests {
             stored[&key].to_string().into_bytes()
         };
         let at = Some(Position { journal: "j1".into(), position: 7 });
-        let removed = vec![Owned { id: "s0".into(), epoch: 0 }];
+        let removed = vec![Removal { id: "s0".into(), epoch: 0, released: true }];
         assert_eq!(
             decode::<Head>(&value(Part::Head)).unwrap(),
             Head { url: "http://10.0.0.1:8000".into(), at, removed }

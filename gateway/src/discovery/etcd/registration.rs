@@ -58,19 +58,23 @@ pub struct Registration {
     keys: Keys,
     nodes: Nodes,
     url: String,
-    /// The last write, if it said that the node is drained and empty.
-    spent: Mutex<Option<Written>>,
+    spent: Mutex<Option<Spent>>,
+}
+
+/// The feed's last line, while it says that the node is drained and empty. It may not be written yet.
+struct Spent {
+    node: String,
+    lease: Lease,
+    heard: Instant,
 }
 
 /// What a writer has left in etcd.
-#[derive(Clone)]
 struct Written {
     node: String,
     lease: Lease,
     /// The head's.
     revision: i64,
     at: Option<Position>,
-    is_spent: bool,
 }
 
 /// Whether a node has nothing and will be given nothing, so that no one need ask it again.
@@ -108,7 +112,6 @@ impl Registration {
         let (local, mut trouble) = (format!("http://{address}"), Trouble::new("register in etcd"));
         loop {
             let Err(interruption) = self.copy_feed(&local, &mut trouble).await;
-            self.spent.lock().take();
             trouble.failed(&interruption);
             sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
         }
@@ -117,22 +120,30 @@ impl Registration {
     /// After [`run`](Self::run), removes a node that was drained and empty, unless a successor has
     /// registered since. Any other node stays, since it has sandboxes to come back to.
     pub async fn retire(&self) {
-        let Some(Written { node, lease, revision, .. }) = self.spent.lock().take() else { return };
-        let (head, folder) = (&self.keys.part(&node, &Part::Head), &self.keys.node(&node));
+        // A process that was taken over may end an hour later. Within one term, a successor that
+        // has registered still has its status there.
+        let spent = self.spent.lock().take().filter(|spent| spent.heard.elapsed() + FAREWELL < LEASE);
+        let Some(Spent { node, lease, .. }) = spent else { return };
+        let (status, folder) = (&self.keys.part(&node, &Part::Status), &self.keys.node(&node));
         let removal = self.etcd.run(|etcd| async move {
-            // Schedulers take the removal of a live node for a loss of data.
             if let Err(error) = etcd.revoke(lease).await
                 && !matches!(error, EtcdError::Lapsed)
             {
                 return Err(error);
             }
-            etcd.commit(head, revision, vec![Operation::delete_folder(folder)]).await
+            etcd.commit(status, 0, vec![Operation::delete_folder(folder)]).await
         });
         match timeout(FAREWELL, removal).await.unwrap_or(Err(EtcdError::Silent)) {
             Ok(Some(_)) => tracing::info!("this node is drained, and has left etcd"),
             Ok(None) => {}
             Err(error) => tracing::warn!(%error, "this node is drained, but its keys stay in etcd"),
         }
+    }
+
+    fn note(&self, is_spent: bool, written: &Written) {
+        let Written { node, lease, .. } = written;
+        *self.spent.lock() =
+            is_spent.then(|| Spent { node: node.clone(), lease: *lease, heard: Instant::now() });
     }
 
     async fn copy_feed(&self, local: &str, trouble: &mut Trouble) -> Result<Infallible, Interruption> {
@@ -143,7 +154,9 @@ impl Registration {
         let mut batch = Batch::default();
         batch.add(feed.next().await.ok_or(Interruption::FeedEnded)??);
         let lease = self.etcd.run(|etcd| async move { etcd.grant(LEASE).await }).await?;
-        let mut written = Written { node, lease, revision, at, is_spent: false };
+        let mut written = Written { node, lease, revision, at };
+        let mut spent = batch.status.as_ref().is_some_and(is_spent);
+        self.note(spent, &written);
         self.write(mem::take(&mut batch), &mut written).await?;
         trouble.succeeded();
 
@@ -164,7 +177,12 @@ impl Registration {
                     self.write(mem::take(&mut batch), &mut written).await?;
                     may_write = Instant::now() + WRITE_EVERY;
                 }
-                line = feed.next() => batch.add(line.ok_or(Interruption::FeedEnded)??),
+                line = feed.next() => {
+                    let line = line.ok_or(Interruption::FeedEnded)??;
+                    spent = line.status.as_ref().map_or(spent, is_spent);
+                    self.note(spent, &written);
+                    batch.add(line);
+                }
             }
         }
     }
@@ -207,7 +225,6 @@ impl Registration {
             if let Some(status) = batch.status.as_ref().filter(|_| is_last) {
                 let key = self.keys.part(&node, &Part::Status);
                 operations.push(Operation::put(key, records::encode(status), Some(written.lease)));
-                written.is_spent = is_spent(status);
             }
             let (operations, revision) = (&operations, written.revision);
             let commit = self
@@ -216,7 +233,6 @@ impl Registration {
             written.revision = commit.await?.ok_or(Interruption::Overtaken)?;
             written.at = head.at;
             if is_last {
-                *self.spent.lock() = written.is_spent.then(|| written.clone());
                 return Ok(());
             }
         }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, mem};
 
 use aenv_protocol::cluster::{Feed, Owned, Status, Template};
 
-use super::records::{Binding, Head, Part, Unreadable, decode};
+use super::records::{Binding, Head, Part, Removal, Unreadable, decode};
 
 #[derive(Default)]
 pub(super) struct Stored {
@@ -16,14 +16,18 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    /// Takes in a key's value, and notes in `line` what that changes.
+    /// Takes in a key's value, and notes in `line` what that changes, or `reset` if it cannot.
     pub(super) fn put(&mut self, part: Part, value: &[u8], line: &mut Feed) -> Result<(), Unreadable> {
         match part {
             Part::Head => {
                 self.head = None;
                 let named = mem::take(&mut self.head.insert(decode(value)?).removed);
-                line.removed.retain(|deleted| named.iter().all(|it| it.id != deleted.id));
-                line.removed.extend(named);
+                // The head comes after the deletions. Those it does not explain are from a reset.
+                line.reset = line.removed.drain(..).any(|deleted| named.iter().all(|it| it.id != deleted.id));
+                for Removal { id, epoch, released } in named {
+                    line.released.extend(released.then(|| id.clone()));
+                    line.removed.push(Owned { id, epoch });
+                }
             }
             Part::Status => {
                 self.status = None;
