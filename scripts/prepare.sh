@@ -7,12 +7,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
-export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/registry/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
+export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/kubernetes/bin:$target/compose/bin:$target/unpacked/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(build-essential libclang-dev)
 RUN_PACKAGES=(debian-archive-keyring e2fsprogs iproute2 mmdebstrap python3-venv qemu-system-x86 xz-utils)
 LAB_PACKAGES=(kmod procps)
-TEST_PACKAGES=(busybox-static nftables openssl skopeo umoci)
+TEST_PACKAGES=(busybox-static nftables openssl skopeo tini umoci)
 
 announce() {
     printf '\n==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
@@ -75,25 +75,30 @@ install_javascript() {
     quietly npm ci --ignore-scripts
 }
 
-# Unpacked, not installed: Debian's package would start a registry on this host's port 5000.
-install_registry() {
-    command -v docker-registry >/dev/null && return 0
-    announce "Unpacking docker-registry in $target/registry"
-    mkdir -p "$target/registry"
+# unpack PROGRAM PACKAGE: not installed, since Debian's package would start a server on this host.
+unpack() {
+    local program=$1 package=$2
+    command -v "$program" >/dev/null && return 0
+    announce "Unpacking $package in $target/unpacked"
+    mkdir -p "$target/unpacked"
     (
-        cd "$target/registry"
-        apt-get download -qq docker-registry 2>/dev/null || { apt-get update -qq && quietly apt-get download docker-registry; }
-        dpkg-deb --extract docker-registry_*.deb .
+        cd "$target/unpacked"
+        apt-get download -qq "$package" 2>/dev/null || { apt-get update -qq && quietly apt-get download "$package"; }
+        dpkg-deb --extract "$package"_*.deb .
+        rm "$package"_*.deb
     )
 }
 
-# The S3 server of the tests. Debian has none, so it comes from conda-forge where that is at hand.
-install_seaweedfs() {
-    if command -v "${AENV_WEED:-weed}" >/dev/null || ! command -v micromamba >/dev/null; then
+# install_from_conda PROGRAM FOLDER PACKAGE...: what Debian lacks comes from conda-forge, where that
+# is at hand. scripts/test says what it leaves out otherwise.
+install_from_conda() {
+    local program=$1 folder=$2
+    shift 2
+    if command -v "$program" >/dev/null || ! command -v micromamba >/dev/null; then
         return 0
     fi
-    announce "Installing SeaweedFS"
-    quietly micromamba create --yes --prefix "$target/seaweedfs" --channel conda-forge seaweedfs
+    announce "Installing $*"
+    quietly micromamba create --yes --prefix "$target/$folder" --channel conda-forge "$@"
 }
 
 # Runs a command while the script goes on, until `finish_background`.
@@ -139,8 +144,13 @@ install_for_examples() {
 
 install_for_tests() {
     install_packages "${RUN_PACKAGES[@]}" "${LAB_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
-    install_registry
-    install_seaweedfs
+    unpack docker-registry docker-registry
+    unpack etcd etcd-server
+    unpack etcdctl etcd-client
+    install_from_conda "${AENV_WEED:-weed}" seaweedfs seaweedfs
+    install_from_conda kube-apiserver kubernetes kubernetes-server kubernetes-client
+    # Only a slow test needs it.
+    [[ ${AENV_FULL:-} != 1 ]] || install_from_conda docker-compose compose docker-compose
     install_python tests/requirements.txt
     install_javascript
 }
