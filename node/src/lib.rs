@@ -17,6 +17,7 @@ mod engine;
 mod executor;
 mod history;
 mod home;
+mod mobility;
 mod secrets;
 mod serve;
 #[cfg(feature = "simulated")]

@@ -25,6 +25,7 @@ pub fn describe(lsn: Lsn, record: &Record) -> Value {
 fn outcome(event: &Event) -> &'static str {
     match event {
         Event::Killed { reason, .. } if reason.is_platform_fault() => "failed",
+        Event::MoveConfirmed { failure: Some(_), .. } => "failed",
         _ if event.kind().ends_with("_failed") => "failed",
         _ if event.kind().ends_with("_requested") => "requested",
         _ => "succeeded",
@@ -88,7 +89,8 @@ pub(crate) fn actor_text(actor: &Actor) -> String {
 
 /// The fields of an event that a person wants to see, as `name=value`. JSON has them all.
 pub(crate) fn details(event: &Event) -> String {
-    const SHOWN_ELSEWHERE_OR_BULKY: [&str; 5] = ["kind", "sandbox", "op", "image", "vmm"];
+    const SHOWN_ELSEWHERE_OR_BULKY: [&str; 7] =
+        ["kind", "sandbox", "op", "image", "vmm", "serial", "confirmed_below"];
     let Value::Object(mut fields) = to_json(event) else { return String::new() };
     if let Some(Value::Object(mut spec)) = fields.remove("spec") {
         fields.extend(["metadata", "on_timeout"].into_iter().filter_map(|name| spec.remove_entry(name)));
@@ -101,6 +103,7 @@ pub(crate) fn details(event: &Event) -> String {
             "template" if value["name"].is_string() => &value["name"],
             "template" => &value["id"],
             "key" if value.is_object() => &value["key"],
+            "to" if value.is_object() => &value["node"],
             "failure" => &value["message"],
             _ => value,
         };

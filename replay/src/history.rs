@@ -3,7 +3,7 @@
 use std::{fmt, path::Path};
 
 use aenv_journal::{Entries, Head, Lsn, ReadError, Reader};
-use aenv_statemachine::{Record, SandboxId, State, Timestamp, apply};
+use aenv_statemachine::{Move, Record, SandboxId, State, Timestamp, apply};
 use serde_json::Value;
 
 use crate::{
@@ -208,6 +208,13 @@ impl fmt::Display for Moment {
                 template.name.as_ref().map_or(template.id.to_string(), ToString::to_string)
             });
             writeln!(f, "{}  {phase:<12}  {created}  {deadline:<24}  {}", sandbox.id, Plain(&template))?;
+        }
+        if self.state.moves().next().is_some() {
+            writeln!(f, "\n{:<32}  {:<12}  TO", "MOVING", "RELEASED")?;
+        }
+        for Move { sandbox, to, departure, .. } in self.state.moves() {
+            let released = if departure.is_some() { "yes" } else { "no" };
+            writeln!(f, "{sandbox}  {released:<12}  {} at {}", Plain(&to.node), Plain(&to.url))?;
         }
         if snapshots > 0 {
             writeln!(f, "\n{:<32}  {:<32}  {:<24}  NAME", "SNAPSHOT", "SOURCE", "CREATED")?;

@@ -36,7 +36,7 @@ pub(crate) struct Node {
     parent: Option<usize>,
     pub(crate) created_at: Timestamp,
     pub(crate) name: Option<String>,
-    /// A sandbox's phase or `killed`; a snapshot's `kept` or `deleted`.
+    /// A sandbox's phase, `killed` or `moved`; a snapshot's `kept` or `deleted`.
     pub(crate) state: String,
     pub(crate) ending: Option<EndReason>,
     selected: bool,
@@ -120,7 +120,12 @@ impl Lineage {
             self.add_sandbox(state, id, None);
             let Some(&index) = self.index.get(&Id::Sandbox(id)) else { continue };
             let node = &mut self.nodes[index];
-            node.state = state.sandbox(id).map_or("killed".into(), |sandbox| phase_name(&sandbox.phase));
+            match (state.sandbox(id), &record.event) {
+                (Some(sandbox), _) => node.state = phase_name(&sandbox.phase),
+                (None, Event::MovedOut { .. }) => node.state = "moved".into(),
+                (None, Event::Killed { .. } | Event::StartFailed { .. }) => node.state = "killed".into(),
+                (None, _) => {}
+            }
             if let Event::Killed { reason, .. } | Event::StartFailed { reason, .. } = record.event {
                 node.ending = Some(reason);
             }

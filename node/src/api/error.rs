@@ -89,6 +89,9 @@ impl From<Failure> for ApiError {
     fn from(Failure { kind, message }: Failure) -> Self {
         match kind {
             FailureKind::DiskFull => Self::new(StatusCode::INSUFFICIENT_STORAGE, message),
+            FailureKind::NoRoom => Self::not_ready(message).coded(NO_ROOM),
+            FailureKind::Unreachable => Self::new(StatusCode::BAD_GATEWAY, message),
+            FailureKind::Ended => Self::not_found(message),
             FailureKind::Invalid => Self::invalid(message),
             FailureKind::Incompatible => {
                 Self::new(StatusCode::CONFLICT, message).coded("sandbox_no_compatible_node")

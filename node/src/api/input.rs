@@ -33,7 +33,8 @@ pub(super) struct Caller {
     pub(super) api: Arc<Api>,
     pub(super) actor: Actor,
     pub(super) domain: Option<String>,
-    path: String,
+    /// What its idempotency key is bound to.
+    pub(super) path: String,
     idempotency_key: Option<Vec<u8>>,
 }
 
@@ -143,6 +144,9 @@ impl FromRequestParts<Arc<Api>> for Id {
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
         let Segment(text) = Segment::from_request_parts(parts, api).await?;
+        if let Ok(id) = text.parse() {
+            api.mobility.await_imminent(id).await;
+        }
         let is_hidden = |id| api.engine.state().sandbox(id).is_some_and(|it| it.spec.recipe.is_some());
         text.parse().ok().filter(|id| !is_hidden(*id)).map(Self).ok_or_else(|| no_sandbox(text))
     }

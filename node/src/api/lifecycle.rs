@@ -3,7 +3,9 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use aenv_protocol::rest::{ErrorBody, Lifetime, NewForks, Other};
-use aenv_statemachine::{Child, Command, Machine, Outcome, PauseCause, Phase, Refusal, SandboxId, Seconds};
+use aenv_statemachine::{
+    Child, Command, Idempotency, Machine, Outcome, PauseCause, Phase, Refusal, SandboxId, Seconds,
+};
 use axum::Json;
 use http::StatusCode;
 use serde::Serialize;
@@ -225,27 +227,57 @@ pub(super) async fn fork_any(
     fork(&caller, id, &body, true).await
 }
 
+/// A client's fork, checked.
+pub(super) struct Fork {
+    pub(super) children: Vec<SandboxId>,
+    pub(super) ttl: Seconds,
+    pub(super) key: Option<Idempotency>,
+    /// Whether the parent's ports, and so its children's, need a token.
+    pub(super) is_private: bool,
+}
+
+impl Fork {
+    pub(super) fn of(caller: &Caller, parent: SandboxId, body: &NewForks) -> Result<Self, ApiError> {
+        only(&[], &body.other, None)?;
+        Ok(Self {
+            children: (0..within("count", body.count.unwrap_or(1), 1..=MOST_FORKS)?)
+                .map(|_| new_id())
+                .collect(),
+            ttl: caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?,
+            key: caller.idempotency(body)?,
+            is_private: render::is_private(caller, parent),
+        })
+    }
+}
+
 async fn fork(
     caller: &Caller,
     sandbox: SandboxId,
     body: &NewForks,
     allow_paused: bool,
 ) -> Answered<Vec<ForkResult>> {
-    only(&[], &body.other, None)?;
-    let children = (0..within("count", body.count.unwrap_or(1), 1..=MOST_FORKS)?).map(|_| new_id()).collect();
-    let (ttl, key) = (caller.timeout(body.timeout, SHORT_TIMEOUT, 1)?, caller.idempotency(body)?);
-    let children =
-        match caller.submit(Command::Fork { sandbox, op: new_id(), children, ttl, allow_paused, key }).await?
-        {
-            Outcome::Forked(children) => children,
-            other => return Err(render::unexpected(&other)),
-        };
+    let Fork { children, ttl, key, is_private } = Fork::of(caller, sandbox, body)?;
+    match caller.submit(Command::Fork { sandbox, op: new_id(), children, ttl, allow_paused, key }).await? {
+        Outcome::Forked(children) => Ok(fork_results(caller, children, is_private)),
+        other => Err(render::unexpected(&other)),
+    }
+}
+
+pub(super) fn fork_results(
+    caller: &Caller,
+    children: Vec<Child>,
+    is_private: bool,
+) -> (StatusCode, Json<Vec<ForkResult>>) {
     let results = children.into_iter().map(|child| match child {
-        Child::Started(summary) => ForkResult::Sandbox(render::reachable(caller, summary)),
+        Child::Started(summary) => {
+            // A repeated request may come after the parent's end.
+            let is_private = is_private || render::is_private(caller, summary.id);
+            ForkResult::Sandbox(render::reachable_anywhere(caller, summary, is_private))
+        }
         Child::Failed(failure) => ForkResult::Error(ApiError::from(failure).body()),
         Child::Starting(id) => {
             ForkResult::Error(ApiError::internal(format!("sandbox {id} is still starting")).body())
         }
     });
-    Ok((StatusCode::CREATED, Json(results.collect())))
+    (StatusCode::CREATED, Json(results.collect()))
 }

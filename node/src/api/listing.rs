@@ -3,7 +3,7 @@
 use std::ops::Bound::{Excluded, Unbounded};
 
 use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
-use aenv_statemachine::{OnTimeout, Phase, Sandbox};
+use aenv_statemachine::{OnTimeout, Sandbox};
 use axum::{Json, extract::State, response::Response};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -40,7 +40,7 @@ pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<Detail>, A
         detail: SandboxDetail { listed, lifecycle },
         allow_internet_access: !spec.offline,
         network: ingress::network(spec),
-        pause_mode: (sandbox.phase == Phase::Paused).then_some(saved),
+        pause_mode: sandbox.is_at_rest().then_some(saved),
         domain: caller.domain.clone(),
     }))
 }

@@ -100,6 +100,11 @@ fn entry(lsn: Lsn, record: &Record) -> Entry {
         Event::SnapshotTaken { .. } => (Level::Info, "Snapshot taken".into()),
         Event::Forked { .. } => (Level::Info, "Sandbox forked".into()),
         Event::Rewound { .. } => (Level::Info, "Sandbox rewound".into()),
+        Event::MovedOut { to, .. } => (Level::Info, format!("Sandbox moved to node {to}")),
+        Event::MovedIn { arrival, .. } => {
+            (Level::Info, format!("Sandbox moved from node {}", arrival.release.from))
+        }
+        Event::MoveFailed { failure, .. } => (Level::Warn, format!("Sandbox not moved: {}", failure.message)),
         Event::EgressSet { .. } => (Level::Info, "Network policy replaced".into()),
         Event::Killed { reason, .. } => {
             let level = if reason.is_platform_fault() { Level::Error } else { Level::Info };

@@ -43,7 +43,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     base::Readiness, build::Builds, config::Settings, engine::Handle, executor::Executor, history::History,
-    home::Home, secrets::Secrets, storage::Storage,
+    home::Home, mobility::Mobility, secrets::Secrets, storage::Storage,
 };
 
 /// What a node has recovered, for the API to work with.
@@ -58,6 +58,7 @@ pub(crate) struct Parts {
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) ready: watch::Receiver<Readiness>,
     pub(crate) membership: Option<Arc<Membership>>,
+    pub(crate) mobility: Arc<Mobility>,
 }
 
 pub(crate) struct Api {
@@ -70,6 +71,7 @@ pub(crate) struct Api {
     pub(crate) builds: Builds,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) history: History,
+    pub(crate) mobility: Arc<Mobility>,
     pub(crate) ready: watch::Receiver<Readiness>,
     /// Cancelled when the node takes no more requests.
     pub(crate) closing: CancellationToken,
@@ -83,8 +85,19 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(parts: Parts) -> Arc<Self> {
-        let Parts { home, settings, machine, engine, executor, storage, builds, secrets, ready, membership } =
-            parts;
+        let Parts {
+            home,
+            settings,
+            machine,
+            engine,
+            executor,
+            storage,
+            builds,
+            secrets,
+            ready,
+            membership,
+            mobility,
+        } = parts;
         let (history, closing) = (History::new(&home), CancellationToken::new());
         Arc::new(Self {
             settings,
@@ -95,6 +108,7 @@ impl Api {
             builds,
             secrets,
             history,
+            mobility,
             ready,
             closing,
             membership,

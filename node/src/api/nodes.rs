@@ -95,7 +95,7 @@ fn describe(api: &Api) -> Value {
     for sandbox in api.engine.state().sandboxes() {
         let kind = match sandbox.phase {
             _ if sandbox.spec.recipe.is_some() => &mut builders,
-            Phase::Paused => &mut paused,
+            _ if sandbox.is_at_rest() => &mut paused,
             Phase::Creating { .. } | Phase::Resuming { .. } => &mut starting,
             _ => &mut running,
         };

@@ -6,7 +6,9 @@ use aenv_protocol::{
     agent::ENVD_VERSION,
     rest::{self, SandboxState},
 };
-use aenv_statemachine::{Outcome, Phase, Sandbox, SnapshotId, SnapshotName, Summary, Timestamp};
+use aenv_statemachine::{
+    Afterwards, Outcome, Phase, Sandbox, SandboxId, SnapshotId, SnapshotName, Summary, Timestamp,
+};
 use axum::{
     Json,
     response::{IntoResponse, Response},
@@ -44,8 +46,17 @@ pub(super) struct Reachable {
 }
 
 pub(super) fn reachable(caller: &Caller, summary: Summary) -> Reachable {
+    let is_private = is_private(caller, summary.id);
+    reachable_anywhere(caller, summary, is_private)
+}
+
+pub(super) fn is_private(caller: &Caller, id: SandboxId) -> bool {
+    caller.api.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private)
+}
+
+/// For a sandbox that may be on another node.
+pub(super) fn reachable_anywhere(caller: &Caller, summary: Summary, is_private: bool) -> Reachable {
     let (id, secrets) = (summary.id, &caller.api.secrets);
-    let is_private = caller.api.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private);
     let traffic_access_token = is_private.then(|| secrets.traffic_token(id));
     let sandbox = sandbox(summary, Some(secrets));
     Reachable { sandbox, domain: caller.domain.clone(), traffic_access_token }
@@ -56,7 +67,9 @@ pub(super) fn visible_state(sandbox: &Sandbox) -> Option<SandboxState> {
     match sandbox.phase {
         _ if sandbox.spec.recipe.is_some() => None,
         Phase::Creating { .. } | Phase::Killing { .. } => None,
-        Phase::Paused | Phase::Resuming { ttl: Some(_), .. } => Some(SandboxState::Paused),
+        Phase::Moving { afterwards: Afterwards::Start(_), .. } => None,
+        _ if sandbox.is_at_rest() => Some(SandboxState::Paused),
+        Phase::Resuming { ttl: Some(_), .. } => Some(SandboxState::Paused),
         _ => Some(SandboxState::Running),
     }
 }

@@ -119,6 +119,7 @@ impl Traffic {
             _ => {}
         }
         let id = target.sandbox.parse().map_err(|_| Refusal::NotFound)?;
+        self.api.mobility.await_imminent(id).await;
         let Rules { ingress, secure, resumes } =
             rules(&self.api.engine.state(), id).ok_or(Refusal::NotFound)?;
         if ingress.private
@@ -210,6 +211,7 @@ fn settled(state: &State, id: SandboxId) -> Option<Found> {
     match sandbox.phase {
         _ if sandbox.stays_running() => Some(sandbox.vm.map_or(Found::Gone, Found::Running)),
         Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Asleep)),
+        Phase::Pausing { op, .. } if state.move_of(id).is_some_and(|it| it.op == op) => None,
         Phase::Pausing { captured: true, .. } if ttl.is_none() => Some(Found::Gone),
         Phase::Killing { .. } => Some(Found::Gone),
         _ => None,

@@ -5,9 +5,16 @@
 //! running sandbox, has no such event. What the node starts for itself, such as a build, counts and
 //! is never refused.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
-use aenv_statemachine::{Actor, Command, Event, Image, State};
+use aenv_statemachine::{Actor, Command, Event, Image, SandboxId, State};
+use parking_lot::Mutex;
 
 /// Why a guest was not started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,11 +34,24 @@ pub(crate) struct Admission {
     most_sandboxes: Option<u32>,
     most_memory_mib: Option<u32>,
     draining: AtomicBool,
+    promised: Promised,
+}
+
+/// The memory, in MiB, of each sandbox that is about to move here.
+type Promised = Arc<Mutex<HashMap<SandboxId, u32>>>;
+
+/// Room for a sandbox from another node, until it is here or this is dropped.
+pub(crate) struct Promise(Promised, SandboxId);
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1);
+    }
 }
 
 impl Admission {
     pub(crate) fn new(most_sandboxes: Option<u32>, most_memory_mib: Option<u32>) -> Self {
-        Self { most_sandboxes, most_memory_mib, draining: false.into() }
+        Self { most_sandboxes, most_memory_mib, ..Self::default() }
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -44,7 +64,10 @@ impl Admission {
 
     /// Whether `count` more guests of `memory_mib` each fit. Outside the engine, this is only a forecast.
     pub(crate) fn has_room(&self, state: &State, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
-        let (used, wanted) = (state.occupancy(), count * u64::from(memory_mib));
+        let (mut used, wanted) = (state.occupancy(), count * u64::from(memory_mib));
+        for (_, mib) in self.promised.lock().iter().filter(|(id, _)| state.sandbox(**id).is_none()) {
+            (used.active, used.memory_mib) = (used.active + 1, used.memory_mib + u64::from(*mib));
+        }
         let passed = |most: Option<u32>, sum| most.map(u64::from).filter(|most| sum > *most);
         if self.is_draining() {
             Err(NoRoom::Draining)
@@ -57,6 +80,13 @@ impl Admission {
         }
     }
 
+    /// Keeps room for a sandbox. Its arrival is then never refused.
+    pub(crate) fn promise(&self, state: &State, id: SandboxId, memory_mib: u32) -> Result<Promise, NoRoom> {
+        self.has_room(state, 1, memory_mib)?;
+        self.promised.lock().insert(id, memory_mib);
+        Ok(Promise(self.promised.clone(), id))
+    }
+
     /// Whether a command is one that [`Admission::check`] may refuse.
     pub(super) fn governs(actor: &Actor, command: &Command) -> bool {
         *actor != Actor::Node
@@ -67,13 +97,20 @@ impl Admission {
                     | Command::Resume { .. }
                     | Command::Boot { .. }
                     | Command::Fork { .. }
+                    | Command::Spread { .. }
             )
     }
 
     /// `events` are a decision's, and `state` is yet without them.
     pub(super) fn check(&self, state: &State, events: &[Event]) -> Result<(), NoRoom> {
         let started = events.iter().find_map(|event| started(state, event));
-        started.map_or(Ok(()), |(count, image)| self.has_room(state, count, image.machine.memory_mib))
+        let elsewhere = match events.get(1) {
+            Some(Event::SpreadRequested { moves, .. }) => moves.len() as u64,
+            _ => 0,
+        };
+        let here =
+            started.map(|(count, image)| (count.saturating_sub(elsewhere), image)).filter(|it| it.0 > 0);
+        here.map_or(Ok(()), |(count, image)| self.has_room(state, count, image.machine.memory_mib))
     }
 }
 
@@ -129,6 +166,16 @@ mod tests {
         let replies = rig.ask_all([fork(2), create(new_id(), None)]);
         assert_eq!(replies.iter().filter_map(refusal).count(), 1);
         assert_eq!(rig.state().sandboxes().count(), 3);
+    }
+
+    #[test]
+    fn room_that_is_promised_to_another_nodes_sandbox_goes_to_nobody_else() {
+        let mut rig = Rig::new(Admission::new(Some(1), None));
+        let promise = rig.admission.promise(rig.state(), new_id(), MEMORY_MIB).unwrap();
+        assert!(rig.admission.promise(rig.state(), new_id(), MEMORY_MIB).is_err());
+        assert!(refusal(&rig.ask(create(new_id(), None))).is_some());
+        drop(promise);
+        rig.start();
     }
 
     #[test]

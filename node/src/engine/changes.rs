@@ -10,8 +10,8 @@ use aenv_statemachine::{Event, Sandbox, SandboxId, Snapshot, SnapshotId, State};
 use parking_lot::Mutex;
 
 /// The epoch at which the node owns a sandbox, unless clients may not see it.
-pub(crate) fn listed_epoch(sandbox: &Sandbox) -> Option<u64> {
-    sandbox.spec.recipe.is_none().then_some(0)
+pub(crate) fn listed_epoch(state: &State, sandbox: &Sandbox) -> Option<u64> {
+    sandbox.spec.recipe.is_none().then(|| state.epoch(sandbox.id))
 }
 
 /// Whether clients can start a snapshot, as they cannot the step of a build.
@@ -28,7 +28,7 @@ pub(super) enum Holding {
 
 impl Holding {
     fn sandbox(state: &State, id: SandboxId) -> Self {
-        Self::Sandbox(id, state.sandbox(id).and_then(listed_epoch))
+        Self::Sandbox(id, state.sandbox(id).and_then(|it| listed_epoch(state, it)))
     }
 
     fn template(state: &State, id: SnapshotId) -> Self {

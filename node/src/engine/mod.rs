@@ -19,7 +19,7 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use admission::{Admission, NoRoom};
+pub(crate) use admission::{Admission, NoRoom, Promise};
 use aenv_journal::{AppendError, Checkpointer, Disk, Journal, Lsn, OpenError, Options, Space};
 use aenv_statemachine::{
     Actor, Answer, Command, DecodeError, Effect, Event, OnTimeout, OpId, Outcome, Record, Refusal, SandboxId,

@@ -62,6 +62,8 @@ enum Cause {
     #[error(transparent)]
     Storage(#[from] crate::storage::StorageError),
     #[error(transparent)]
+    Courier(#[from] crate::mobility::CourierError),
+    #[error(transparent)]
     Adopt(#[from] Unfinished),
     #[error("another node is running in {}: stop it, or replace it with --takeover", .0.display())]
     AlreadyRunning(PathBuf),

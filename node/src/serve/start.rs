@@ -27,6 +27,7 @@ use crate::{
     engine::{Admission, Engine, RecoverError},
     executor::{BOOT_ARGUMENTS, Block, Boot, Executor, Frontends, Host, blocking},
     home::{Home, write_durably},
+    mobility::{Courier, Mobility},
     secrets::{ApiKey, Secrets, SharedSeed},
     storage::Storage,
     takeover::{self, Door},
@@ -55,7 +56,7 @@ impl Node {
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
         let api_key = ApiKey::open(&home.secrets())?;
-        let seed = SharedSeed::of(settings);
+        let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
         let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
@@ -118,6 +119,8 @@ impl Node {
         let door = Door::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         storage.spawn_chores(&mut chores);
+        let mobility = Mobility::new(engine.clone(), executor.clone(), storage.clone(), &secrets, courier);
+        chores.spawn(mobility.clone().run());
         let settings = settings.clone();
         let api = Api::new(Parts {
             home,
@@ -130,6 +133,7 @@ impl Node {
             secrets,
             ready,
             membership,
+            mobility,
         });
         chores.spawn(crate::build::run(api.clone()));
         Ok(Running { api, listener, door, chores })

@@ -21,6 +21,7 @@ const LAST_STREAMS: Duration = Duration::from_secs(3600);
 /// Pauses every sandbox, all at once, and then stops the block daemon.
 pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cause> {
     tracing::info!("pausing every sandbox; a second signal leaves them running");
+    let _ = timeout(LAST_OPERATIONS, api.mobility.stop()).await;
     let _ = timeout(LAST_OPERATIONS, server.stop_requests(Duration::ZERO)).await;
     let with_vms = |asked: &BTreeSet<_>| -> Vec<_> {
         let state = api.engine.state();
@@ -36,9 +37,11 @@ pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cau
         asked.extend(round.iter().map(|(sandbox, _)| *sandbox));
         join_all(round.iter().map(|(_, command)| api.engine.submit(Actor::Node, command.clone()))).await;
     }
-    let settled = api.engine.until(|state| state.sandboxes().all(|it| it.phase.op().is_none()).then_some(()));
+    // What is still held for a move has no VM, and is the next node's to see off.
+    let is_settled = |it: &Sandbox| it.vm.is_none() || it.phase == Phase::Running;
+    let settled = api.engine.until(|state| state.sandboxes().all(is_settled).then_some(()));
     let _ = timeout(LAST_OPERATIONS, settled).await;
-    let running = api.engine.state().sandboxes().filter(|sandbox| sandbox.phase != Phase::Paused).count();
+    let running = api.engine.state().sandboxes().filter(|sandbox| sandbox.vm.is_some()).count();
     // The journal's lock is still held, so no successor can have attached to this daemon.
     let stopped = match running {
         0 => api.executor.block.shut_down().await.map_err(Cause::StopDaemon),
@@ -64,6 +67,7 @@ pub(super) async fn hand_over(api: &Arc<Api>, server: &Server, successor: UnixSt
 
     tracing::info!("handing over to a new node");
     let finish = async {
+        api.mobility.stop().await;
         server.stop_requests(GRACE).await;
         let_go(api).await;
     };

@@ -76,6 +76,14 @@ pub(super) fn outlined(id: &str, outline: Outline) -> Result<Snapshot, String> {
     Ok(snapshot)
 }
 
+/// Refuses a record that a newer release wrote, without taking it in.
+pub(super) fn check_versions(record: &Record<Pointer>) -> Result<(), StorageError> {
+    let manifest = record.files.get(MANIFEST).and_then(|file| serde_json::from_slice(file).ok());
+    let checked = versioned::<Description>(record.description.clone())
+        .and_then(|_| versioned::<Manifest>(manifest.unwrap_or_default()));
+    checked.map(drop).map_err(|problem| StorageError::Record { id: record.id.clone(), problem })
+}
+
 impl Storage {
     /// Blocks.
     pub(super) fn describe(&self, snapshot: &Snapshot) -> Result<Record<PathBuf>, StorageError> {
@@ -110,6 +118,15 @@ impl Storage {
 
     /// Makes a snapshot of a record, with a pointer for each layer. Blocks.
     pub(super) fn take_in(&self, record: &Record<Pointer>) -> Result<(Snapshot, Incoming), StorageError> {
+        self.take_in_sharing(record, |_, _| None)
+    }
+
+    /// As [`Storage::take_in`], but with no new pointer where `reuse` has a layer that reads the same.
+    pub(super) fn take_in_sharing(
+        &self,
+        record: &Record<Pointer>,
+        mut reuse: impl FnMut(&Pointer, Part) -> Option<LayerId>,
+    ) -> Result<(Snapshot, Incoming), StorageError> {
         let unusable = |problem: String| StorageError::Record { id: record.id.clone(), problem };
         let lacks = |name: &str| unusable(format!("it has no {name}"));
         let file = |name| record.files.get(name).ok_or_else(|| lacks(name));
@@ -122,6 +139,9 @@ impl Storage {
         let (mut incoming, mut pointers) = (self.incoming(), Vec::new());
         let mut chain = |name: &str, part| -> Result<Vec<_>, StorageError> {
             let layers = record.chains.get(name).ok_or_else(|| lacks(name))?.iter().map(|pointer| {
+                if let Some(layer) = reuse(pointer, part) {
+                    return Ok(layer);
+                }
                 let layer = incoming.add(part, |path| pointer.write(path))?;
                 pointers.push((layer, pointer));
                 Ok(layer)

@@ -126,7 +126,9 @@ impl Storage {
             }
         }
         outlines.retain(|id, _| listing.committed.contains(id));
-        let unread: Vec<_> = listing.committed.into_iter().filter(|id| !outlines.contains_key(id)).collect();
+        // The rest are the parcels of sandboxes that are moving.
+        let is_new = |id: &String| id.parse::<SnapshotId>().is_ok() && !outlines.contains_key(id);
+        let unread: Vec<_> = listing.committed.into_iter().filter(is_new).collect();
         let read = |id: String| async { (self.repository.outline(&id, record::MANIFEST).await, id) };
         let mut reads = stream::iter(unread).map(read).buffer_unordered(READS_AT_ONCE);
         while let Some((outline, id)) = reads.next().await {

@@ -116,7 +116,7 @@ impl Report {
             ("running", "running"),
             ("pausing", "being saved"),
             ("paused", "paused"),
-            ("end", "ended"),
+            ("end", "ended or moved away"),
             ("end fault", "platform fault"),
         ] {
             write!(f, r#" <span><i class="{class}"></i>{label}</span>"#)?;

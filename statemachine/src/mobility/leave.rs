@@ -199,6 +199,11 @@ impl State {
 }
 
 impl Sandbox {
+    /// Whether it is paused, and no move under way will have it run again.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self.phase, Phase::Paused | Phase::Moving { afterwards: Afterwards::Rest, .. })
+    }
+
     /// Resumes it with the time that it had left. That is a difference of two times from one node,
     /// so nodes' clocks need not agree.
     pub(super) fn run_on(&mut self, now: Timestamp, op: OpId) {

@@ -92,12 +92,12 @@ fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>) -> Feed {
     let mut line = Feed { position: changes.position().0, ..Feed::default() };
     let Some(changed) = seen.and_then(|seen| changes.since(seen)) else {
         line.reset = true;
-        line.added = state.sandboxes().filter_map(owned).collect();
+        line.added = state.sandboxes().filter_map(|it| owned(state, it)).collect();
         line.templates = state.snapshots().filter_map(template).collect();
         return line;
     };
     for (id, epoch) in changed.sandboxes {
-        match state.sandbox(id).and_then(owned) {
+        match state.sandbox(id).and_then(|it| owned(state, it)) {
             Some(owned) => line.added.push(owned),
             None => line.removed.push(Owned { id: id.to_string(), epoch }),
         }
@@ -111,8 +111,8 @@ fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>) -> Feed {
     line
 }
 
-fn owned(sandbox: &Sandbox) -> Option<Owned> {
-    listed_epoch(sandbox).map(|epoch| Owned { id: sandbox.id.to_string(), epoch })
+fn owned(state: &State, sandbox: &Sandbox) -> Option<Owned> {
+    listed_epoch(state, sandbox).map(|epoch| Owned { id: sandbox.id.to_string(), epoch })
 }
 
 fn template(snapshot: &Snapshot) -> Option<Template> {

@@ -3,6 +3,7 @@
 mod claims;
 mod draining;
 mod feed;
+mod mobility;
 mod search;
 mod status;
 
@@ -97,5 +98,6 @@ pub(super) fn routes(api: &Arc<Api>) -> Router<Arc<Api>> {
         .route("/aenv/cluster/claims", post(claims::post))
         .route("/aenv/cluster/draining", put(draining::put))
         .route("/aenv/cluster/search", post(search::post))
+        .merge(mobility::routes())
         .route_layer(from_extractor_with_state::<Insider, _>(api.clone()))
 }
