@@ -13,6 +13,9 @@ mod front;
 mod nodes;
 mod scheduler;
 mod serve;
+#[cfg(any(test, feature = "simulation"))]
+#[doc(hidden)]
+pub mod simulation;
 
 pub use config::{Config, ConfigError};
 pub use discovery::etcd::{EtcdSetupError, Registration};

@@ -14,6 +14,8 @@ mod grpc;
 mod local;
 mod lookup;
 mod terms;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -85,6 +87,14 @@ impl Scheduler {
         match &self.0 {
             Location::Local(local) => local.lookup(sandbox, stale).await,
             Location::Remote(remote) => remote.lookup(sandbox, stale).await,
+        }
+    }
+
+    #[cfg(any(test, feature = "simulation"))]
+    pub(crate) async fn lookup_uncached(&self, sandbox: &str) -> Result<Address, SchedulerError> {
+        match &self.0 {
+            Location::Local(local) => local.lookup(sandbox, None).await,
+            Location::Remote(remote) => remote.fetch(sandbox, None).await,
         }
     }
 

@@ -7,10 +7,14 @@ mod bindings;
 mod catalog;
 mod census;
 mod choice;
+#[cfg(test)]
+mod interleavings;
 mod ledger;
 mod members;
 mod needs;
 mod reservations;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashSet,
