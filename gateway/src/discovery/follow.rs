@@ -152,13 +152,20 @@ impl Seating {
         Ok(())
     }
 
+    /// A line that was under way when its URL went must not bring a forgotten node back to life.
+    fn apply(&self, to: &Address, line: Feed) {
+        self.fleet.apply(to, line);
+        let table = self.table.lock();
+        if !table.seats.contains_key(&to.node) {
+            self.unseat(&to.node);
+        }
+    }
+
     /// The first line is in, so placement sees the node as it is now.
     fn welcome(&self, to: &Address) {
         let table = self.table.lock();
-        match table.seats.get(&to.node) {
-            Some(seat) if seat.url == to.url => self.fleet.set_alive(&to.node, true),
-            Some(_) => {}
-            None => _ = self.unseat(&to.node),
+        if table.seats.get(&to.node).is_some_and(|seat| seat.url == to.url) {
+            self.fleet.set_alive(&to.node, true);
         }
         self.fleet.set_stranger(&to.url, None);
     }
@@ -225,9 +232,25 @@ impl Reader {
     async fn take_in(&mut self, to: &Address, mut line: Feed) {
         self.cursor = Some((std::mem::take(&mut line.journal), line.position));
         if line.added.len() + line.removed.len() + line.templates.len() <= LONG_LINE {
-            return self.seating.fleet.apply(to, line);
+            return self.seating.apply(to, line);
         }
-        let (fleet, to) = (self.seating.fleet.clone(), to.clone());
-        spawn_blocking(move || fleet.apply(&to, line)).await.ok();
+        let (seating, to) = (self.seating.clone(), to.clone());
+        spawn_blocking(move || seating.apply(&to, line)).await.ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_line_does_not_revive_a_node_whose_url_has_gone() {
+        let seating = Seating { fleet: Arc::default(), table: Mutex::default() };
+        let to = Address { node: "a".into(), url: "http://a".into() };
+        seating.list([(to.url.clone(), true)].into());
+        seating.sit(&to, true).unwrap();
+        seating.list(BTreeMap::new());
+        seating.apply(&to, Feed::default());
+        assert_eq!(seating.fleet.nodes(), []);
     }
 }
