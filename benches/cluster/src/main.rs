@@ -36,6 +36,8 @@ async fn main() -> Result<(), Failure> {
                 samples[side].extend(taken.into_iter().filter(|_| turn > 0));
             }
         }
+        let [ours, baseline] = samples.each_ref().map(|samples| percentile(samples, 50));
+        eprintln!("{row}: the median is {ours:.0} us, against {baseline:.0} us");
         Row::new(row, percentile(&samples[0], 99), percentile(&samples[1], 99), "us").print();
     }
     Ok(())
