@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use aenv_protocol::agent::{Init, Setup, VERSION};
+use aenv_protocol::agent::{Init, REHEARSAL_TAG, Setup, VERSION};
 use http::StatusCode;
 use rustix::time::{ClockId, Timespec};
 use serde::Deserialize;
@@ -22,6 +22,7 @@ pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
         ("POST", "/init") => init(&agent, request).await.map(done),
         ("POST", "/clock") => advance_clock(&agent, request).await.map(done),
         ("POST", "/warm") => Ok(warm(agent).await),
+        ("POST", "/forget-rehearsal") => Ok(forget_rehearsal(&agent)),
         ("POST", "/sync") => Ok(sync().await),
         ("GET", "/metrics") => agent.meter.for_node(),
         ("POST", path) if path.starts_with("/tunnel/") => tunnel::open(&agent, request).await,
@@ -82,6 +83,12 @@ async fn warm(agent: Arc<Agent>) -> Response {
     // The commands that built a template are not those of its sandboxes.
     agent.history.forget_finished();
     sync().await
+}
+
+fn forget_rehearsal(agent: &Agent) -> Response {
+    agent.processes.forget(REHEARSAL_TAG);
+    agent.history.forget(REHEARSAL_TAG);
+    web::no_content()
 }
 
 async fn sync() -> Response {

@@ -7,6 +7,7 @@
 //! | `POST /init`, an [`Init`] and a [`Setup`] as one JSON object | After every boot and restore, before any traffic | 204 |
 //! | `POST /clock`, nanoseconds since the Unix epoch | After a guest was stopped for a capture | 204 |
 //! | `POST /warm` | Once, before a template is captured | 204 |
+//! | `POST /forget-rehearsal` | Around a command with the tag [`REHEARSAL_TAG`], which then leaves no record | 204 |
 //! | `POST /sync` | Before the disks alone are captured | 204 |
 //! | `GET /metrics` | At any time | 200, [`Metrics`] as JSON |
 //! | `POST /tunnel/PORT`, upgrading to [`TUNNEL_PROTOCOL`] | To reach a server in the guest | 101, then that port's bytes; 502 if nothing listens |
@@ -27,6 +28,8 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 /// The envd version reported to E2B's clients, which choose features by it.
 pub const ENVD_VERSION: &str = "0.6.13";
+/// The tag of a command that the node runs in a guest that has no sandbox yet.
+pub const REHEARSAL_TAG: &str = "aenv:rehearsal";
 /// The guest port that serves E2B's envd protocol.
 pub const ENVD_PORT: u16 = 49983;
 /// The guest port that serves this protocol. It must never be reachable through the proxy.

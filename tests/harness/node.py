@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from . import procfs
-from .api import Api
+from .api import Api, pools_switch
 from .isolation import free_port
 from .paths import aenv_binary, deps_path
 from .waiting import wait_until
@@ -237,6 +237,7 @@ class Node(Api):
             "AENV_HOME_PATH": str(self.home),
             "AENV_DEPS_PATH": str(deps_path()),
             "AENV_CONFIG_PATH": str(self.directory / "config.toml"),
+            "AENV_POOL_ENABLED": pools_switch(self.config),
             "DOCKER_CONFIG": str(self.directory / "docker"),
             **self.env,
             **(extra or {}),

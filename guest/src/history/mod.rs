@@ -133,6 +133,18 @@ impl History {
         }
     }
 
+    /// Drops the commands with this tag. One may be just short of being noted as finished.
+    pub(crate) fn forget(&self, tag: &str) {
+        let State { records, finished, running_memory, finished_memory, .. } = &mut *self.0.lock();
+        for (id, record) in records.extract_if(.., |_, record| record.tag.as_deref() == Some(tag)) {
+            match record.end {
+                Some(_) => *finished_memory -= record.memory(),
+                None => *running_memory -= record.output_memory(),
+            }
+            finished.retain(|other| *other != id);
+        }
+    }
+
     pub(crate) fn forget_finished(&self) {
         let mut state = self.0.lock();
         while !state.finished.is_empty() {

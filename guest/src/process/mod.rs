@@ -72,6 +72,10 @@ impl Processes {
         table.push(process);
     }
 
+    pub(crate) fn forget(&self, tag: &str) {
+        self.table.lock().retain(|process| process.info.tag.as_deref() != Some(tag));
+    }
+
     /// The newest process that matches. A live one wins over one that has ended.
     fn find(&self, selector: Option<ProcessSelector>, or_ended: bool) -> Result<Arc<Process>, Error> {
         let selector = selector

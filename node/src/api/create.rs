@@ -67,8 +67,11 @@ async fn create(
             (template.id, spec(caller, body, Given { ttl, secure, machine: template.image.machine, env })?)
         };
         let (source, key) = (Source::Snapshot(template), key.clone());
-        let create = Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key };
-        match caller.try_submit(create).await {
+        let reservation = api.executor.reserve(template);
+        let create = Command::Create { sandbox: reservation.sandbox, op: new_id(), source, spec, ttl, key };
+        let outcome = caller.try_submit(create).await;
+        api.executor.settle(reservation, outcome.is_err());
+        match outcome {
             // The name has just moved to a newer snapshot, or is gone. The state now says which.
             Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}
             outcome => return created(caller, outcome?),

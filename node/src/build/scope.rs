@@ -75,7 +75,13 @@ impl Scope {
         }
         // envd can be given no group, so a user with one is the sandbox's own.
         let user = user.or(self.user.as_deref().filter(|user| !user.contains(':')));
-        Program { args: script.args(), user: user.map(String::from), cwd: self.workdir.clone(), env }
+        Program {
+            args: script.args(),
+            user: user.map(String::from),
+            cwd: self.workdir.clone(),
+            env,
+            tag: None,
+        }
     }
 }
 

@@ -218,6 +218,7 @@ impl Config {
         settings.sandbox_proxy.resolve(resolve);
         settings.cluster.resolve(resolve)?;
         settings.sandbox.resolve()?;
+        settings.pool.resolve()?;
         Ok(Self { home, deps, settings })
     }
 

@@ -2,11 +2,14 @@
 
 use serde::Deserialize;
 
+use super::ConfigError;
+
 const MOST_SPARES: u32 = 4096;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Pool {
+    pub(crate) enabled: bool,
     /// How many spares a pool starts with, once there is demand for it.
     pub(crate) low_watermark: u32,
     /// The most networks, and the most sandboxes of all templates together.
@@ -34,6 +37,7 @@ impl Default for Pool {
     fn default() -> Self {
         let on = Switch::default;
         Self {
+            enabled: true,
             low_watermark: 2,
             high_watermark: 64,
             idle_secs: 120,
@@ -45,6 +49,15 @@ impl Default for Pool {
 }
 
 impl Pool {
+    pub(super) fn resolve(&mut self) -> Result<(), ConfigError> {
+        let name = "AENV_POOL_ENABLED";
+        if let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) {
+            let parsed = value.to_string_lossy().to_ascii_lowercase().parse();
+            self.enabled = parsed.map_err(|_| ConfigError::Variable { name, rule: "true or false" })?;
+        }
+        Ok(())
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         let Self { low_watermark: low, high_watermark: high, .. } = *self;
         if high > MOST_SPARES {

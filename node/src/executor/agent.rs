@@ -82,6 +82,14 @@ pub(super) async fn warm(network: &Network) -> Result<(), AgentError> {
     post(connect(network).await?, "/warm", Vec::new()).await
 }
 
+/// Has the agent drop a rehearsal from the sandbox's history. Returns whether it is new enough to.
+pub(super) async fn forget_rehearsal(network: &Network) -> Result<bool, AgentError> {
+    match post(connect(network).await?, "/forget-rehearsal", Vec::new()).await {
+        Err(AgentError::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
 /// Tells a running guest the time. One that does not answer soon is left as it is.
 pub(super) async fn advance_clock(network: Network) {
     let tell = async { post(connect(&network).await?, "/clock", unix_nanos().to_string().into()).await };

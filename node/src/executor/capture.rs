@@ -177,7 +177,7 @@ impl Executor {
 
     async fn save(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
         failpoint::reached("capture-begun");
-        set_running(vm, false).await.map_err(CaptureError::Stop)?;
+        vm.set_running(false).await.map_err(CaptureError::Stop)?;
         failpoint::reached("capture-stopped");
         // Firecracker flushes its drives as it saves, and only logs a failure. A descriptor that
         // was open by then hears of it too.
@@ -269,15 +269,10 @@ async fn discard_partial(vm: &Vm) -> Result<(), CaptureError> {
     remove(SAVED_MEMORY).and_then(|()| remove(SAVED_STATE)).map_err(CaptureError::Place)
 }
 
-async fn set_running(vm: &Arc<Vm>, running: bool) -> Result<(), VmmError> {
-    let vm = vm.clone();
-    blocking(move || vm.manifest.vmm.vmm().set_running(&vm.dir, running)).await
-}
-
 /// A guest that cannot be made to run again is ended, rather than left hanging as "running".
 async fn resume(vm: &Arc<Vm>) {
     for _ in 0..RESUME_ATTEMPTS {
-        match set_running(vm, true).await {
+        match vm.set_running(true).await {
             Err(error) if !vm.process.has_exited() => {
                 tracing::warn!(vm = %vm.id, %error, "cannot resume a guest")
             }

@@ -54,6 +54,7 @@ pub(crate) struct Program {
     pub(crate) user: Option<String>,
     pub(crate) cwd: Option<String>,
     pub(crate) env: BTreeMap<String, String>,
+    pub(crate) tag: Option<String>,
 }
 
 pub(crate) struct Envd {
@@ -73,7 +74,7 @@ impl Envd {
         let mut args = program.args.into_iter();
         let (cmd, envs) = (args.next().unwrap_or_default(), program.env.into_iter().collect());
         let process = Some(ProcessConfig { cmd, args: args.collect(), envs, cwd: program.cwd });
-        let start = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        let start = StartRequest { process, stdin: Some(false), tag: program.tag, ..StartRequest::default() };
         let frame = CODEC.frame(&start).map_err(|_| EnvdError::Unsendable)?;
         let request =
             self.call("/process.Process/Start", program.user.as_deref(), CODEC.stream_content_type());

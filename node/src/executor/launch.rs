@@ -3,10 +3,10 @@
 //! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
 //! short is removed and done again.
 
-use std::{fs, io, os::unix::fs::symlink, sync::Arc, time::Duration};
+use std::{io, os::unix::fs::symlink, path::Path, process, sync::Arc, time::Duration};
 
 use aenv_protocol::agent::{Init, VERSION};
-use aenv_statemachine::{Command, Failure, FailureKind, Launch, LayerId, VmId, VmmStamp};
+use aenv_statemachine::{Command, Failure, FailureKind, Image, Launch, LayerId, SandboxId, VmId, VmmStamp};
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use futures_util::future::join_all;
 use http::StatusCode;
@@ -17,9 +17,10 @@ use super::{
     agent::{self, AgentError},
     block::Daemon,
     blocking,
-    egress::EgressError,
+    egress::{EgressError, Wiring},
     ending, failpoint, failure,
     network::Network,
+    pool::{Slot, Standby},
     process::Process,
     vm::{Manifest, disk_device, process_name},
     vmm::{self, Installed, Plan, Start, VmmError},
@@ -28,9 +29,10 @@ use crate::secrets::{SecretsError, random};
 
 /// After this a launch lets the next one in, so that guests which never answer hold up nobody.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
+pub(super) const TURNS_PER_CORE: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
-enum LaunchError {
+pub(super) enum LaunchError {
     #[error("it was saved by {} {} on {}, which this host cannot run", .0.kind, .0.version, .0.cpu)]
     Incompatible(VmmStamp),
     #[error(transparent)]
@@ -53,14 +55,43 @@ enum LaunchError {
     Exited(String),
     #[error("the guest did not answer within {} s ([envd] init_timeout_secs)", .0.as_secs())]
     TimedOut(Duration),
+    #[error("it is no longer wanted")]
+    Dismissed,
+}
+
+/// A VMM that has its devices and its network, and may not have its guest yet.
+pub(super) struct Spawned {
+    pub(super) vm: Arc<Vm>,
+    pub(super) plan: Plan,
+    pub(super) wiring: Option<Wiring>,
 }
 
 impl Executor {
     pub(super) async fn launch(self: &Arc<Self>, launch: &Launch) -> Result<Command, Unfinished> {
         let (sandbox, id) = (launch.sandbox, launch.vm);
+        let launched = |vm| {
+            failpoint::reached("launch-initialised");
+            self.watch(sandbox, vm);
+            self.top_up();
+            Ok(Command::Launched { sandbox, vm: id })
+        };
+        if let Some(Standby { vm, wiring }) = self.claim_standby(id, &launch.image).await {
+            match self.admit(launch, &vm, wiring, vm.set_running(true)).await {
+                Ok(()) => return launched(vm),
+                Err(error) => {
+                    tracing::warn!(%sandbox, %error, "a standby failed, so the sandbox starts afresh")
+                }
+            }
+            self.release(id).await?;
+        }
+
         let turn = self.launching.acquire().await;
         let daemon = self.block.daemon();
-        let mut starting = std::pin::pin!(self.start(launch, daemon.clone()));
+        let mut starting = std::pin::pin!(async {
+            let Spawned { vm, plan, wiring } =
+                self.spawn_vm(sandbox, id, &launch.image, daemon.clone()).await?;
+            self.admit(launch, &vm, wiring, vm.load(plan)).await.map(|()| vm)
+        });
         let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
         drop(turn);
         let result = match in_turn {
@@ -69,9 +100,8 @@ impl Executor {
         };
         let error = match result {
             Ok(vm) => {
-                failpoint::reached("launch-initialised");
-                self.watch(sandbox, vm);
-                return Ok(Command::Launched { sandbox, vm: id });
+                self.watch_first_touches(&launch.image, &vm);
+                return launched(vm);
             }
             Err(error) => error,
         };
@@ -92,61 +122,100 @@ impl Executor {
         Ok(Command::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
     }
 
-    async fn start(&self, launch: &Launch, daemon: Arc<Daemon>) -> Result<Arc<Vm>, LaunchError> {
-        let env = self.secrets.unseal(launch.env.as_ref())?;
-        let plan = Arc::new(self.plan(launch)?);
-        fs::create_dir(&plan.dir).map_err(LaunchError::Directory)?;
-        let (devices, network) =
-            tokio::join!(self.link_devices(&daemon, launch, &plan), blocking(Network::create));
-        devices?;
-        let network = network.map_err(LaunchError::Network)?;
-        failpoint::reached("launch-devices");
+    /// The processors that launches leave for work that can wait.
+    pub(super) fn idle_cores(&self) -> usize {
+        self.cores.saturating_sub(self.cores * TURNS_PER_CORE - self.launching.available_permits())
+    }
 
-        // This goes on while the VMM starts.
-        let outlet = self.outlet(launch.sandbox, &network);
-        let gate = tokio::spawn(outlet.clone().prepare());
-        let spawning = (plan.clone(), network.clone());
-        let process = blocking(move || spawn(&spawning.0, &spawning.1)).await.map_err(LaunchError::Spawn)?;
+    pub(super) async fn spawn_vm(
+        &self,
+        sandbox: SandboxId,
+        id: VmId,
+        image: &Image,
+        daemon: Arc<Daemon>,
+    ) -> Result<Spawned, LaunchError> {
+        let plan = self.plan(id, image)?;
+        let slot = self.settle_in(&plan).map_err(LaunchError::Directory)?;
+        let slot = async {
+            let Some(slot) = slot else {
+                return blocking(Network::create).await.map(|network| Slot {
+                    network,
+                    wiring: None,
+                    blank: None,
+                });
+            };
+            Ok(slot)
+        };
+        let (devices, slot) = tokio::join!(self.link_devices(&daemon, id, image, &plan), slot);
+        let Slot { network, wiring, blank } = slot.map_err(LaunchError::Network)?;
+        devices?;
+        failpoint::reached("launch-devices");
+        self.prefetch(image, &plan.dir);
+
+        let inside = network.clone();
+        let (process, plan) = blocking(move || {
+            let vmm = plan.installed.kind.vmm();
+            let fresh = || spawn(vmm.command(&plan)?, &plan.dir, &inside);
+            (blank.map_or_else(fresh, Ok).inspect(|process| vmm.spawned(process.identity.pid)), plan)
+        })
+        .await;
+        let process = process.map_err(LaunchError::Spawn)?;
         failpoint::reached("launch-spawned");
         let Installed { kind, ref stamp, .. } = plan.installed;
-        let manifest = Manifest::new(launch.sandbox, &process, kind, stamp.clone(), &daemon, launch.vm);
-        let vm = Vm::new(launch.vm, plan.dir.clone(), manifest, process, network, outlet, daemon);
+        let manifest = Manifest::new(sandbox, &process, kind, stamp.clone(), &daemon, id);
+        let outlet = self.outlet(sandbox, &network);
+        let vm = Vm::new(id, plan.dir.clone(), manifest, process, network, outlet, daemon);
+        self.attend(&vm, async { vm.manifest.write(&vm.dir).map_err(LaunchError::Directory) }).await?;
+        Ok(Spawned { vm, plan, wiring })
+    }
 
-        let init = || Init {
-            version: VERSION,
-            sandbox_id: launch.sandbox.to_string(),
-            template_id: launch.template.as_ref().map(|template| template.id.to_string()).unwrap_or_default(),
-            access_token: launch.secure.then(|| self.secrets.access_token(launch.sandbox)),
-            env,
-            unix_nanos: agent::unix_nanos(),
-            entropy: random(),
-        };
-        let run = async {
-            let starting = vm.clone();
-            blocking(move || {
-                starting.manifest.write(&plan.dir).map_err(LaunchError::Directory)?;
-                Ok::<_, LaunchError>(kind.vmm().start(&plan, &|| starting.process.has_exited())?)
-            })
-            .await?;
-            let gate = gate.await.map_err(|error| LaunchError::Network(error.into()))??;
+    /// Makes a guest the sandbox's, once `running` has got it running.
+    async fn admit(
+        &self,
+        launch: &Launch,
+        vm: &Arc<Vm>,
+        wiring: Option<Wiring>,
+        running: impl Future<Output = Result<(), VmmError>>,
+    ) -> Result<(), LaunchError> {
+        self.attend(vm, async {
+            let env = self.secrets.unseal(launch.env.as_ref())?;
+            let init = || Init {
+                version: VERSION,
+                sandbox_id: launch.sandbox.to_string(),
+                template_id: launch.template.as_ref().map(|it| it.id.to_string()).unwrap_or_default(),
+                access_token: launch.secure.then(|| self.secrets.access_token(launch.sandbox)),
+                env,
+                unix_nanos: agent::unix_nanos(),
+                entropy: random(),
+            };
+            let (gate, running) = tokio::join!(vm.outlet.clone().prepare(wiring), running);
+            running?;
+            let gate = gate?;
             agent::initialise(&vm.network, init, agent::setup(launch.context.as_deref())).await?;
             Ok(gate.open().await?)
-        };
+        })
+        .await
+    }
+
+    /// Waits for a part of a start, for as long as that may take. If it fails, so has the VM.
+    pub(super) async fn attend<T>(
+        &self,
+        vm: &Vm,
+        work: impl Future<Output = Result<T, LaunchError>>,
+    ) -> Result<T, LaunchError> {
         let result = tokio::select! {
-            result = run => result,
+            result = work => result,
             status = vm.process.exited() => Err(LaunchError::Exited(status.unwrap_or_else(|| "exited".into()))),
             () = tokio::time::sleep(self.boot.timeout) => Err(LaunchError::TimedOut(self.boot.timeout)),
         };
         if result.is_err() {
-            vm.process.kill();
-            vm.process.exited().await;
-            tokio::spawn(vm.outlet.clone().close());
+            vm.end().await;
         }
-        result.map(|()| vm)
+        result
     }
 
-    fn plan(&self, launch: &Launch) -> Result<Plan, LaunchError> {
-        let (installed, start) = match &launch.image.memory {
+    fn plan(&self, id: VmId, image: &Image) -> Result<Plan, LaunchError> {
+        let (installed, start) = match &image.memory {
             Some(memory) => (
                 self.host
                     .restorer(&memory.vmm)
@@ -158,20 +227,18 @@ impl Executor {
                 Start::Boot { kernel: self.boot.kernel.clone(), initramfs: self.boot.initramfs.clone() },
             ),
         };
-        let (dir, name) = (self.home.vm(launch.vm), process_name(launch.vm));
-        Ok(Plan {
-            installed,
-            dir,
-            name,
-            machine: launch.image.machine,
-            disks: launch.image.disks.len(),
-            start,
-        })
+        let (dir, name) = (self.home.vm(id), process_name(id));
+        Ok(Plan { installed, dir, name, machine: image.machine, disks: image.disks.len(), start })
     }
 
     /// Opens the VM's disks and memory, and links them into its directory under fixed names.
-    async fn link_devices(&self, daemon: &Daemon, launch: &Launch, plan: &Plan) -> Result<(), LaunchError> {
-        let Launch { vm, ref image, .. } = *launch;
+    async fn link_devices(
+        &self,
+        daemon: &Daemon,
+        vm: VmId,
+        image: &Image,
+        plan: &Plan,
+    ) -> Result<(), LaunchError> {
         let frontends = self.block.frontends;
         let disks = image.disks.iter().enumerate().map(|(index, disk)| {
             let link = vmm::disk(index);
@@ -213,11 +280,8 @@ fn memory_device(vm: VmId, pages: &[LayerId], frontend: Frontend) -> String {
     format!("{top}.{}.{frontend:?}", hex::encode(&chain.finalize()[..16])).to_lowercase()
 }
 
-fn spawn(plan: &Plan, network: &Network) -> io::Result<Process> {
-    let mut command = plan.installed.kind.vmm().command(plan)?;
+pub(super) fn spawn(mut command: process::Command, dir: &Path, network: &Network) -> io::Result<Process> {
     // The node's environment holds the API key.
-    command.current_dir(&plan.dir).env_clear();
-    let process = network.inside(|| Process::spawn(command))?;
-    plan.installed.kind.vmm().spawned(process.identity.pid);
-    Ok(process)
+    command.current_dir(dir).env_clear();
+    network.inside(|| Process::spawn(command))
 }

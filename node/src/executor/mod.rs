@@ -14,10 +14,13 @@ pub(crate) mod failpoint;
 mod ingress;
 mod launch;
 mod network;
+mod pool;
+mod prefetch;
 mod process;
 mod rebase;
 mod vm;
 mod vmm;
+mod warm_up;
 
 use std::{collections::HashMap, error::Error, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -74,6 +77,9 @@ pub(crate) struct Executor {
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
     /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
     launching: Semaphore,
+    cores: usize,
+    pools: pool::Pools,
+    prefetch: prefetch::Prefetch,
 }
 
 impl Executor {
@@ -84,10 +90,10 @@ impl Executor {
         boot: Boot,
         secrets: Arc<Secrets>,
         engine: Handle,
-        network: &crate::config::Network,
+        settings: &crate::config::Settings,
     ) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let gateway = egress::Gateway::open(network, &home.vms(), &engine);
+        let gateway = egress::Gateway::open(&settings.network, &home.vms(), &engine);
         Ok(Self {
             home,
             host,
@@ -97,7 +103,10 @@ impl Executor {
             engine,
             gateway,
             vms: Mutex::default(),
-            launching: Semaphore::new(cores * 4),
+            launching: Semaphore::new(cores * launch::TURNS_PER_CORE),
+            cores,
+            pools: pool::Pools::new(settings),
+            prefetch: Default::default(),
         })
     }
 
@@ -107,7 +116,11 @@ impl Executor {
 
     /// Keeps a block daemon running, and ends the VMs whose devices are gone for good.
     pub(crate) async fn supervise_block_daemon(self: Arc<Self>) {
-        self.block.supervise(|id| self.vm(id).iter().for_each(|vm| vm.devices_lost.cancel())).await;
+        let doom = |id| match self.vm(id) {
+            Some(vm) => vm.devices_lost.cancel(),
+            None => self.dismiss_standby(id),
+        };
+        self.block.supervise(doom).await;
     }
 
     /// Performs each step on a task of its own, so that sandboxes proceed independently.
@@ -144,6 +157,7 @@ impl Executor {
     }
 
     async fn unlink(&self, layers: Vec<LayerId>) -> Result<Command, Unfinished> {
+        self.dismiss_readers_of(&layers).await;
         let (paths, dir) = (self.home.chain(&layers), self.home.layers());
         let remove = move || {
             paths.iter().try_for_each(|path| unless_missing(fs::remove_file(path)))?;

@@ -1,14 +1,17 @@
 //! A running VM: what the node holds of it, what it writes down for its successors, and its removal.
 
 use std::{
-    fs, io,
+    fmt::Display,
+    fs,
+    io::{self, Write},
     path::{Path, PathBuf},
+    str::FromStr,
     sync::Arc,
     time::Duration,
 };
 
 use aenv_proxy::Upstream;
-use aenv_statemachine::{Command, SandboxId, VmId, VmmStamp};
+use aenv_statemachine::{BadId, Command, SandboxId, VmId, VmmStamp};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
@@ -21,6 +24,7 @@ use super::{
     ending, failpoint,
     network::Network,
     process::{Identity, Process},
+    vmm::{Plan, VmmError},
 };
 use crate::{home::unless_missing, secrets::new_id};
 
@@ -72,7 +76,10 @@ impl Manifest {
     }
 
     pub(super) fn write(&self, dir: &Path) -> io::Result<()> {
-        fs::write(dir.join(MANIFEST), serde_json::to_vec(self)?)
+        // A blank VMM's is replaced in one write, by a longer one, so that a crash leaves either.
+        let mut file =
+            fs::File::options().write(true).create(true).truncate(false).open(dir.join(MANIFEST))?;
+        file.write_all(&serde_json::to_vec(self)?)
     }
 
     /// A crash before the VM was reported, or a power cut, can leave it missing or torn.
@@ -94,6 +101,11 @@ impl Manifest {
 /// The argument by which a VMM's process can be told from any other.
 pub(super) fn process_name(vm: VmId) -> String {
     format!("aenv-{vm}")
+}
+
+/// A sandbox and its first VM have the same ID.
+pub(super) fn twin<T: FromStr<Err = BadId>>(id: impl Display) -> T {
+    id.to_string().parse().expect("all IDs are spelled alike")
 }
 
 /// The name under which the block daemon serves one of a VM's disks.
@@ -128,6 +140,25 @@ impl Vm {
         let upstream = super::ingress::upstream(network.clone(), gone.clone());
         let devices_lost = daemon.lost.child_token();
         Arc::new(Self { upstream, id, dir, manifest, process, network, outlet, daemon, devices_lost, gone })
+    }
+
+    /// Gets its guest running.
+    pub(super) async fn load(self: &Arc<Self>, plan: Plan) -> Result<(), VmmError> {
+        let vm = self.clone();
+        blocking(move || vm.manifest.vmm.vmm().start(&plan, &|| vm.process.has_exited())).await
+    }
+
+    pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
+        let vm = self.clone();
+        blocking(move || vm.manifest.vmm.vmm().set_running(&vm.dir, running)).await
+    }
+
+    /// Ends a VM that was never watched. Its devices and directory are left for a release.
+    pub(super) async fn end(&self) {
+        self.process.kill();
+        self.process.exited().await;
+        self.gone.cancel();
+        tokio::spawn(self.outlet.clone().close());
     }
 
     pub(crate) async fn warm(&self) -> Result<(), AgentError> {
@@ -174,7 +205,10 @@ impl Executor {
         let dir = self.home.vm(id);
         let watched = self.vms.lock().remove(&id);
         let unwatched = match &watched {
-            Some(_) => None,
+            Some(vm) => {
+                self.note_first_touches(vm).await;
+                None
+            }
             None => {
                 let dir = dir.clone();
                 blocking(move || find_process(&dir, id)).await.map_err(Unfinished::at("look for a VMM"))?

@@ -145,7 +145,7 @@ impl Node {
         };
         drop(listener);
         chores.shutdown().await;
-        api.storage.stop().await;
+        tokio::join!(api.executor.stop_pools(), api.storage.stop());
         let stopping = async {
             match successor {
                 Some(successor) => stop::hand_over(&api, &server, successor).await,

@@ -93,15 +93,8 @@ impl Node {
 
         let block = prepare(Some(settings.access(&home))).await?;
         let (driver, engine) = engine.into_driver();
-        let executor = Executor::new(
-            home.clone(),
-            host,
-            block,
-            boot,
-            secrets.clone(),
-            engine.clone(),
-            &settings.network,
-        );
+        let executor =
+            Executor::new(home.clone(), host, block, boot, secrets.clone(), engine.clone(), settings);
         let executor = Arc::new(executor.map_err(Cause::Runtime)?);
         let storage = Storage::open(&home, settings, engine.clone(), executor.clone(), secrets.clone())?;
         let builds = Builds::open(&home, settings).map_err(unwritable(&home.builds()))?;
@@ -110,6 +103,7 @@ impl Node {
         tokio::spawn(executor.clone().run(owed));
         driver.start(effects).map_err(Cause::Runtime)?;
 
+        executor.keep_pools();
         let builder =
             Builder { recipe, home: home.clone(), engine: engine.clone(), executor: executor.clone() };
         let (readiness, ready) = watch::channel(builder.readiness());

@@ -28,6 +28,7 @@ pub fn node(mut config: Config, block_daemon: fn(&Path) -> process::Command) -> 
         empty_layer(&deps.join("base/rootfs.lsmt"), DISK_BYTES)?;
     }
     config.settings.vmm.simulated = true;
+    config.settings.pool.enabled = false;
     Ok(Node::new(config, &[], block_daemon))
 }
 

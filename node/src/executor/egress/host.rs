@@ -48,7 +48,7 @@ pub(in crate::executor) struct Gateway {
     pub(super) denied: Ranges,
     pub(super) resolvers: Resolvers,
     /// Whether the operator denies everything and names no resolver, so that DNS is off too.
-    pub(super) is_closed: bool,
+    is_closed: bool,
     /// For the connections that the node carries for all sandboxes, each of which takes two descriptors.
     pub(super) streams: Semaphore,
     /// Cancelled when the node has let go of the journal.
@@ -160,6 +160,14 @@ impl Gateway {
             })
             .await;
         }
+    }
+
+    /// A sandbox's policy, less the lookups that the operator forbids.
+    pub(super) fn narrow(&self, mut policy: Policy) -> Policy {
+        if self.is_closed {
+            policy.lookups = Lookups::None;
+        }
+        policy
     }
 
     pub(super) fn routing(&self, policy: &Policy) -> Routing {

@@ -24,7 +24,7 @@ mod rules;
 
 use std::{io, sync::Arc};
 
-use aenv_statemachine::SandboxId;
+use aenv_statemachine::{Egress, SandboxId};
 pub(super) use host::Gateway;
 use netlink::Socket;
 use parking_lot::Mutex;
@@ -90,16 +90,52 @@ impl Gate {
     }
 }
 
+/// A namespace's rules and link, behind a closed gate.
+pub(super) struct Wiring {
+    socket: Socket,
+    routing: rules::Routing,
+}
+
+impl Wiring {
+    /// For a sandbox that is not known yet, and will most likely have no policy of its own. Blocks.
+    pub(super) fn usual(gateway: &Gateway, network: &Network) -> Result<Self, EgressError> {
+        Self::new(
+            gateway,
+            network,
+            gateway.routing(&gateway.narrow(Policy::parse(&Egress::default(), false)?)),
+        )
+    }
+
+    /// A new namespace has no link until its rules are in place.
+    fn new(gateway: &Gateway, network: &Network, routing: rules::Routing) -> Result<Self, EgressError> {
+        let mut socket = network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
+        rules::sandbox(&routing, true).commit(&mut socket).map_err(EgressError::Rules)?;
+        gateway.connect(network)?;
+        Ok(Self { socket, routing })
+    }
+}
+
 impl Outlet {
-    /// Readies a new namespace, which has no link until its rules are in place.
-    pub(super) async fn prepare(self: Arc<Self>) -> Result<Gate, EgressError> {
+    /// Loads the sandbox's policy, with the gate closed.
+    pub(super) async fn prepare(self: Arc<Self>, wiring: Option<Wiring>) -> Result<Gate, EgressError> {
         blocking(move || {
             let (Some(gateway), Some(policy)) = (&self.gateway, self.journalled()?) else {
                 return Ok(Gate(None));
             };
-            let mut socket = self.network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
-            self.load(&mut self.held.lock(), gateway, &policy, &mut socket, true)?;
-            Ok(Gate(Some((socket, policy, self))))
+            let (mut held, routing) = (self.held.lock(), gateway.routing(&policy));
+            if held.is_over {
+                return Ok(Gate(None));
+            }
+            self.relay_if_needed(&mut held, gateway, &policy, &routing)?;
+            let socket = match wiring {
+                Some(wiring) if wiring.routing == routing => wiring.socket,
+                Some(Wiring { mut socket, .. }) => {
+                    rules::sandbox(&routing, true).commit(&mut socket).map_err(EgressError::Rules)?;
+                    socket
+                }
+                None => Wiring::new(gateway, &self.network, routing)?.socket,
+            };
+            Ok(Gate(Some((socket, policy, self.clone()))))
         })
         .await
     }
@@ -117,7 +153,7 @@ impl Outlet {
             let Some(policy) = self.journalled()? else { return Ok(None) };
             let mut socket = self.network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
             held.policy.send_replace(policy.clone());
-            let routing = self.load(&mut held, gateway, &policy, &mut socket, false)?;
+            let routing = self.load(&mut held, gateway, &policy, &mut socket)?;
             Ok(Some((socket, routing)))
         };
         match replace() {
@@ -140,11 +176,8 @@ impl Outlet {
     fn journalled(&self) -> Result<Option<Arc<Policy>>, EgressError> {
         let state = self.engine.state();
         let Some(sandbox) = state.sandbox(self.sandbox) else { return Ok(None) };
-        let mut policy = Policy::parse(&sandbox.spec.egress, sandbox.spec.offline)?;
-        if self.gateway.as_ref().is_some_and(|gateway| gateway.is_closed) {
-            policy.lookups = Lookups::None;
-        }
-        Ok(Some(Arc::new(policy)))
+        let policy = Policy::parse(&sandbox.spec.egress, sandbox.spec.offline)?;
+        Ok(self.gateway.as_ref().map(|gateway| Arc::new(gateway.narrow(policy))))
     }
 
     fn load(
@@ -153,28 +186,36 @@ impl Outlet {
         gateway: &Arc<Gateway>,
         policy: &Policy,
         socket: &mut Socket,
-        gated: bool,
     ) -> Result<rules::Routing, EgressError> {
         let routing = gateway.routing(policy);
         if held.is_over {
             return Ok(routing);
         }
-        let needs_relay =
-            policy.has_domains() || (policy.lookups == Lookups::Any && routing.resolver.is_none());
-        // Once started it stays, as it may carry connections that later policies still allow.
-        if needs_relay && held.relay.is_none() {
-            let (gateway, network, policy) = (gateway.clone(), self.network.clone(), held.policy.subscribe());
-            held.relay = Some(Relay { gateway, network, policy }.start().map_err(EgressError::Relay)?);
-        }
-        rules::sandbox(&routing, gated).commit(socket).map_err(EgressError::Rules)?;
-        if gated {
-            gateway.connect(&self.network)?;
-        } else if !link::is_connected(&self.network).map_err(EgressError::Link)? {
+        self.relay_if_needed(held, gateway, policy, &routing)?;
+        rules::sandbox(&routing, false).commit(socket).map_err(EgressError::Rules)?;
+        if !link::is_connected(&self.network).map_err(EgressError::Link)? {
             // A crash may have left half of a link.
             link::disconnect(&self.network).map_err(EgressError::Link)?;
             gateway.connect(&self.network)?;
         }
         Ok(routing)
+    }
+
+    /// Once started it stays, as it may carry connections that later policies still allow.
+    fn relay_if_needed(
+        &self,
+        held: &mut Held,
+        gateway: &Arc<Gateway>,
+        policy: &Policy,
+        routing: &rules::Routing,
+    ) -> Result<(), EgressError> {
+        let is_needed =
+            policy.has_domains() || (policy.lookups == Lookups::Any && routing.resolver.is_none());
+        if is_needed && held.relay.is_none() {
+            let (gateway, network, policy) = (gateway.clone(), self.network.clone(), held.policy.subscribe());
+            held.relay = Some(Relay { gateway, network, policy }.start().map_err(EgressError::Relay)?);
+        }
+        Ok(())
     }
 
     /// Ends the relay and the link of a VM that is gone. A namespace takes its link with it, but

@@ -21,6 +21,7 @@ const TABLE: &str = "aenv";
 const GATE: &str = "gate";
 
 /// A policy, in the kernel's terms.
+#[derive(PartialEq)]
 pub(super) struct Routing {
     pub(super) direct: Ranges,
     /// Addresses whose web ports lead to the node, which reads the name that the guest asks for.

@@ -26,12 +26,12 @@ const LONGEST_REPLY: usize = 16 << 10;
 pub(super) struct Firecracker;
 
 impl Vmm for Firecracker {
+    fn blank(&self) -> Option<super::Blank> {
+        Some(blank)
+    }
+
     fn command(&self, plan: &Plan) -> io::Result<Command> {
-        let mut command = Command::new(&plan.installed.binary);
-        command.args(["--id", &plan.name, "--api-sock", SOCKET, "--log-path", LOG, "--level", "warn"]);
-        let log = File::options().create(true).append(true).open(plan.dir.join(LOG))?;
-        command.stdin(Stdio::null()).stdout(File::create(plan.dir.join(CONSOLE))?).stderr(log);
-        Ok(command)
+        blank(&plan.installed, &plan.dir, &plan.name)
     }
 
     fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
@@ -74,6 +74,14 @@ impl Vmm for Firecracker {
             json!({ "snapshot_type": kind, "snapshot_path": SAVED_STATE, "mem_file_path": SAVED_MEMORY });
         Api::connect(&save.dir)?.call("PUT /snapshot/create", &create)
     }
+}
+
+fn blank(installed: &super::Installed, dir: &Path, name: &str) -> io::Result<Command> {
+    let mut command = Command::new(&installed.binary);
+    command.args(["--id", name, "--api-sock", SOCKET, "--log-path", LOG, "--level", "warn"]);
+    let log = File::options().create(true).append(true).open(dir.join(LOG))?;
+    command.stdin(Stdio::null()).stdout(File::create(dir.join(CONSOLE))?).stderr(log);
+    Ok(command)
 }
 
 fn boot(api: &mut Api, plan: &Plan, kernel: &Path, initramfs: &Path) -> Result<(), VmmError> {

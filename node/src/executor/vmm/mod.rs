@@ -106,7 +106,15 @@ pub(super) struct Save {
     pub(super) runs_on: bool,
 }
 
+/// Gives the command of a VMM that has no guest yet, for a directory and a name as in a [`Plan`].
+pub(super) type Blank = fn(&Installed, &Path, &str) -> io::Result<Command>;
+
 pub(super) trait Vmm: Sync {
+    /// How to spawn it ahead of its plan, if its command line says nothing of the guest.
+    fn blank(&self) -> Option<Blank> {
+        None
+    }
+
     /// The process to spawn, in the VM's directory and network namespace.
     fn command(&self, plan: &Plan) -> io::Result<Command>;
 

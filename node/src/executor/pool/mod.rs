@@ -1,0 +1,131 @@
+//! What is made ahead of a request, so that a launch finds it done.
+//!
+//! | Spare | Serves | Holds |
+//! |---|---|---|
+//! | A [`slot`] | Any launch | A namespace with its tap, rules and link, and a blank Firecracker |
+//! | A [`standby`] | A create from its template | A whole VM with its devices, restored and stopped |
+//!
+//! The journal knows of neither. After a crash they are strays, which adoption removes.
+
+mod demand;
+mod slot;
+mod standby;
+
+use std::{
+    fs,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+pub(super) use slot::Slot;
+pub(super) use standby::{Order, Standby};
+use tokio::sync::Notify;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::demand::Limits;
+use super::Executor;
+use crate::config;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub(super) struct Pools {
+    settings: config::Pool,
+    limits: Limits,
+    slots: Mutex<slot::Slots>,
+    standbys: Mutex<standby::Standbys>,
+    /// Something was used, made or lost.
+    changed: Notify,
+    stopping: CancellationToken,
+    /// Each standby has a task, which ends only once its VM is handed over or removed.
+    tasks: TaskTracker,
+}
+
+impl Pools {
+    pub(super) fn new(settings: &config::Settings) -> Self {
+        // A spare holds an address, of which real sandboxes must not run short.
+        let addresses = settings.network.internal.veth_cidr.bounds().map_or(0, |(first, last)| last - first);
+        let pool = settings.pool.clone();
+        let high = pool.high_watermark.min(addresses / 8) as usize;
+        let idle = Duration::from_secs(pool.idle_secs.into());
+        Self {
+            limits: Limits { low: high.min(pool.low_watermark as usize), high, idle },
+            settings: pool,
+            slots: Mutex::default(),
+            standbys: Mutex::default(),
+            changed: Notify::new(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
+    }
+}
+
+/// How much of its memory the host has left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Room {
+    Plenty,
+    /// Nothing more is made.
+    Little,
+    /// Spares give way.
+    None,
+}
+
+impl Room {
+    fn now() -> Self {
+        Self::of(&fs::read_to_string("/proc/meminfo").unwrap_or_default())
+    }
+
+    fn of(meminfo: &str) -> Self {
+        let field = |name| {
+            let value = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
+            value.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        let percent = field("MemAvailable:").zip(field("MemTotal:"));
+        match percent.and_then(|(available, total)| (available * 100).checked_div(total)) {
+            Some(20..) => Self::Plenty,
+            Some(10..) | None => Self::Little,
+            Some(_) => Self::None,
+        }
+    }
+}
+
+impl Executor {
+    /// Fills and trims the pools until they are stopped.
+    pub(crate) fn keep_pools(self: &Arc<Self>) {
+        if !self.pools.settings.enabled {
+            return;
+        }
+        let executor = self.clone();
+        self.pools.tasks.spawn(async move {
+            let pools = &executor.pools;
+            while !pools.stopping.is_cancelled() {
+                let (now, room) = (Instant::now(), Room::now());
+                executor.tend_standbys(now, room);
+                if !executor.tend_slots(now, room).await {
+                    let woken = tokio::time::timeout(LOOK_EVERY, pools.changed.notified());
+                    pools.stopping.run_until_cancelled(woken).await;
+                }
+            }
+            executor.drop_slots().await;
+        });
+    }
+
+    /// Removes every spare. A successor must not find one half made.
+    pub(crate) async fn stop_pools(&self) {
+        self.pools.stopping.cancel();
+        self.pools.tasks.close();
+        self.pools.tasks.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pools_stop_growing_and_then_give_way_as_the_host_fills() {
+        let room = |available| Room::of(&format!("MemTotal:  1000 kB\nMemAvailable:  {available} kB\n"));
+        assert_eq!([200, 199, 100, 99].map(room), [Room::Plenty, Room::Little, Room::Little, Room::None]);
+        assert_eq!(Room::of(""), Room::Little);
+    }
+}

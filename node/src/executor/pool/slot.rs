@@ -1,0 +1,146 @@
+//! The part of a VM that does not depend on its guest.
+
+use std::{collections::VecDeque, fs, io, time::Instant};
+
+use aenv_statemachine::VmId;
+
+use super::{Room, demand::Demand};
+use crate::{
+    executor::{
+        Executor, blocking,
+        egress::Wiring,
+        launch::spawn,
+        network::Network,
+        process::Process,
+        vm::{Manifest, process_name, twin},
+        vmm::Plan,
+    },
+    secrets::new_id,
+};
+
+pub(in crate::executor) struct Slot {
+    pub(in crate::executor) network: Network,
+    /// Absent on a host that gives guests no way out, and in a slot that is made on demand.
+    pub(in crate::executor) wiring: Option<Wiring>,
+    /// The preferred VMM, if it can be started before it is given a guest.
+    pub(in crate::executor) blank: Option<Process>,
+}
+
+struct Spare {
+    slot: Slot,
+    /// Names the directory of its blank VMM.
+    id: VmId,
+    made_at: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    ready: VecDeque<Spare>,
+    demand: Demand,
+}
+
+impl Executor {
+    /// Makes the plan's directory, and returns a slot if one is ready. Its VMM then runs in that directory.
+    pub(in crate::executor) fn settle_in(&self, plan: &Plan) -> io::Result<Option<Slot>> {
+        let pools = &self.pools;
+        let fits = |spare: &mut Spare| {
+            let is_preferred = plan.installed.stamp == self.host.preferred.stamp;
+            spare.slot.blank.as_ref().is_none_or(|blank| is_preferred && !blank.has_exited())
+        };
+        let spare = {
+            let mut slots = pools.slots.lock();
+            let spare = slots.ready.pop_back_if(fits);
+            slots.demand.asked(Instant::now(), spare.is_some(), pools.limits);
+            spare
+        };
+        match spare {
+            Some(spare) if spare.slot.blank.is_some() => {
+                match fs::rename(self.home.vm(spare.id), &plan.dir) {
+                    Ok(()) => Ok(Some(spare.slot)),
+                    Err(error) => {
+                        pools.slots.lock().ready.push_front(spare);
+                        Err(error)
+                    }
+                }
+            }
+            spare => fs::create_dir(&plan.dir).map(|()| spare.map(|spare| spare.slot)),
+        }
+    }
+
+    /// Has the pools refilled. A launch does so at its end, so that this takes no time from it.
+    pub(in crate::executor) fn top_up(&self) {
+        self.pools.changed.notify_one();
+    }
+
+    /// Makes or removes one slot, and returns whether it did.
+    pub(super) async fn tend_slots(&self, now: Instant, room: Room) -> bool {
+        let pools = &self.pools;
+        let (surplus, lacking) = {
+            let Slots { ready, demand } = &mut *pools.slots.lock();
+            let is_surplus = |spare: &Spare| {
+                room == Room::None
+                    || now >= spare.made_at + pools.limits.idle
+                    || spare.slot.blank.as_ref().is_some_and(Process::has_exited)
+            };
+            let surplus = ready.iter().position(is_surplus).and_then(|index| ready.remove(index));
+            surplus.iter().for_each(|_| demand.went_unused(pools.limits));
+            (surplus, demand.lacks(ready.len(), now, pools.limits))
+        };
+        if let Some(spare) = surplus {
+            self.drop_slot(spare).await;
+            return true;
+        }
+        if lacking == 0 || room != Room::Plenty || !pools.settings.network.enabled || self.idle_cores() == 0 {
+            return false;
+        }
+        let id = new_id();
+        let made = self.make_slot(id).await;
+        if let Err(error) = &made {
+            tracing::warn!(%error, "cannot ready a network ahead of its sandbox");
+            let _ = self.release(id).await;
+        }
+        let Slots { ready, demand } = &mut *pools.slots.lock();
+        match made {
+            Ok(slot) => {
+                demand.made();
+                ready.push_back(Spare { slot, id, made_at: Instant::now() });
+            }
+            Err(_) => demand.failed(Instant::now()),
+        }
+        true
+    }
+
+    async fn make_slot(&self, id: VmId) -> io::Result<Slot> {
+        let (gateway, installed) = (self.gateway.clone(), self.host.preferred.clone());
+        let (dir, daemon) = (self.home.vm(id), self.block.daemon());
+        let blank = installed.kind.vmm().blank().filter(|_| self.pools.settings.firecracker.enabled);
+        blocking(move || {
+            let network = Network::create()?;
+            let wiring =
+                gateway.map(|it| Wiring::usual(&it, &network)).transpose().map_err(io::Error::other)?;
+            let start = |command: crate::executor::vmm::Blank| {
+                fs::create_dir(&dir)?;
+                let process = spawn(command(&installed, &dir, &process_name(id))?, &dir, &network)?;
+                let (kind, stamp) = (installed.kind, installed.stamp.clone());
+                Manifest::new(twin(id), &process, kind, stamp, &daemon, id).write(&dir).map(|()| process)
+            };
+            Ok(Slot { blank: blank.map(start).transpose()?, network, wiring })
+        })
+        .await
+    }
+
+    async fn drop_slot(&self, spare: Spare) {
+        if let Some(blank) = &spare.slot.blank {
+            blank.kill();
+            blank.exited().await;
+            // What this leaves is a stray, which the next start removes.
+            let _ = self.release(spare.id).await;
+        }
+        blocking(move || drop(spare)).await;
+    }
+
+    pub(super) async fn drop_slots(&self) {
+        let ready = std::mem::take(&mut self.pools.slots.lock().ready);
+        futures_util::future::join_all(ready.into_iter().map(|spare| self.drop_slot(spare))).await;
+    }
+}

@@ -1,0 +1,164 @@
+//! Reading the pages that a restored guest touches first, while its VMM is still starting.
+//!
+//! Each fault on a memory device that no sibling has read is a round trip to the block daemon, and
+//! maybe to a disk or an origin, one after another. Guests that descend from one boot keep their
+//! kernel and agent in the same places, so the node watches the first few starts of each such line.
+//! What it learns is only a hint, and is not kept across restarts.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io,
+    num::NonZero,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use aenv_statemachine::{Image, LayerId, VmId};
+use parking_lot::Mutex;
+use rustix::fs::Advice;
+
+use super::{Executor, Vm, blocking, vmm::MEMORY};
+
+/// What one fault reads.
+const BLOCK: u64 = 64 << 10;
+const PAGE: u64 = 4096;
+const MOST_BLOCKS: usize = 1024;
+const WATCHED_STARTS: u32 = 4;
+const WATCH_FOR: Duration = Duration::from_secs(1);
+const MOST_LINES: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Prefetch {
+    /// By the lowest layer of memory.
+    lines: Mutex<HashMap<LayerId, Line>>,
+    watched: Mutex<HashMap<VmId, LayerId>>,
+}
+
+struct Line {
+    starts: u32,
+    /// In how many starts each block was touched.
+    touches: HashMap<u64, u32>,
+    /// Those of at least half of them, in order.
+    usual: Arc<[u64]>,
+    used_at: Instant,
+}
+
+impl Line {
+    fn new() -> Self {
+        Self { starts: 0, touches: HashMap::new(), usual: Arc::new([]), used_at: Instant::now() }
+    }
+
+    fn learn(&mut self, touched: Vec<u64>) {
+        self.starts += 1;
+        touched.into_iter().for_each(|block| *self.touches.entry(block).or_default() += 1);
+        let mut usual: Vec<_> = self.touches.iter().filter(|(_, count)| **count * 2 >= self.starts).collect();
+        usual.sort_unstable_by_key(|(block, count)| (std::cmp::Reverse(**count), **block));
+        let mut usual: Vec<_> = usual.into_iter().take(MOST_BLOCKS).map(|(block, _)| *block).collect();
+        usual.sort_unstable();
+        self.usual = usual.into();
+        if self.starts >= WATCHED_STARTS {
+            self.touches = HashMap::new();
+        }
+    }
+}
+
+fn line_of(image: &Image) -> Option<LayerId> {
+    image.memory.as_ref()?.layers.first().copied()
+}
+
+impl Executor {
+    /// Starts the reads, and waits for none of them.
+    pub(super) fn prefetch(&self, image: &Image, dir: &Path) {
+        let mut lines = self.prefetch.lines.lock();
+        let Some(line) = line_of(image).and_then(|line| lines.get_mut(&line)) else { return };
+        line.used_at = Instant::now();
+        let (blocks, device) = (line.usual.clone(), dir.join(MEMORY));
+        tokio::task::spawn_blocking(move || {
+            let device = File::open(device)?;
+            blocks.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
+                let length = NonZero::new(run.len() as u64 * BLOCK);
+                io::Result::Ok(rustix::fs::fadvise(&device, run[0] * BLOCK, length, Advice::WillNeed)?)
+            })
+        });
+    }
+
+    /// Notes what a guest that has just started touches, unless enough is known of its line.
+    pub(super) fn watch_first_touches(self: &Arc<Self>, image: &Image, vm: &Arc<Vm>) {
+        let is_new =
+            |line: &_| self.prefetch.lines.lock().get(line).is_none_or(|it| it.starts < WATCHED_STARTS);
+        let Some(line) = line_of(image).filter(is_new) else { return };
+        self.prefetch.watched.lock().insert(vm.id, line);
+        let (executor, vm) = (self.clone(), Arc::downgrade(vm));
+        tokio::spawn(async move {
+            tokio::time::sleep(WATCH_FOR).await;
+            if let Some(vm) = vm.upgrade() {
+                executor.note_first_touches(&vm).await;
+            }
+        });
+    }
+
+    /// Ends the watch on a VM, if there is one.
+    pub(super) async fn note_first_touches(&self, vm: &Vm) {
+        let Some(line) = self.prefetch.watched.lock().remove(&vm.id) else { return };
+        let (pid, device) = (vm.process.identity.pid, vm.dir.join(MEMORY));
+        let touched = blocking(move || touched_blocks(pid, &device)).await;
+        let Some(touched) = touched.ok().filter(|touched| !touched.is_empty()) else { return };
+        let mut lines = self.prefetch.lines.lock();
+        if lines.len() >= MOST_LINES {
+            let oldest = lines.iter().min_by_key(|(_, line)| line.used_at).map(|(id, _)| *id);
+            oldest.and_then(|id| lines.remove(&id));
+        }
+        let line = lines.entry(line).or_insert_with(Line::new);
+        if line.starts < WATCHED_STARTS {
+            line.learn(touched);
+        }
+    }
+}
+
+/// The blocks of `file` in which a process has a page mapped.
+fn touched_blocks(pid: i32, file: &Path) -> io::Result<Vec<u64>> {
+    const PRESENT: u64 = 1 << 63;
+    let inode = file.metadata()?.ino().to_string();
+    let name = fs::read_link(file)?;
+    let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
+    let mut touched = Vec::new();
+    for line in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines() {
+        let hex = |text| u64::from_str_radix(text, 16).map_err(io::Error::other);
+        let fields: Vec<_> = line.split_ascii_whitespace().collect();
+        let [range, _, offset, _, mapped, ..] = fields[..] else { continue };
+        let Some((start, end)) = range.split_once('-') else { continue };
+        if mapped != inode || !line.ends_with(&*name.to_string_lossy()) {
+            continue;
+        }
+        let (start, end, offset) = (hex(start)?, hex(end)?, hex(offset)?);
+        let mut entries = vec![0; 1 << 20];
+        for from in (start..end).step_by(entries.len() / 8 * 4096) {
+            let length =
+                usize::try_from((end - from) / PAGE * 8).map_or(entries.len(), |it| it.min(entries.len()));
+            pagemap.read_exact_at(&mut entries[..length], from / PAGE * 8)?;
+            let pages = entries[..length].as_chunks().0.iter().zip((offset + from - start..).step_by(4096));
+            let present = pages.filter(|(entry, _)| u64::from_ne_bytes(**entry) & PRESENT != 0);
+            touched.extend(present.map(|(_, at)| at / BLOCK));
+            touched.dedup();
+        }
+    }
+    Ok(touched)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_half_of_the_starts_touch_is_read_and_never_too_much() {
+        let mut line = Line::new();
+        [vec![1, 2, 9], vec![1, 2], vec![1, 7]].into_iter().for_each(|touched| line.learn(touched));
+        assert_eq!(*line.usual, [1, 2]);
+        let mut line = Line::new();
+        [(0..5000).collect(), vec![4999]].into_iter().for_each(|touched| line.learn(touched));
+        assert_eq!((line.usual.len(), line.usual.last()), (MOST_BLOCKS, Some(&4999)));
+    }
+}
