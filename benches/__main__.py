@@ -9,9 +9,10 @@ from pathlib import Path
 
 import harness
 
-from . import density, gateway, lifecycle, running, snapshots
+from . import density, gateway, lifecycle, running, snapshots, soak
 from .measure import Row
 from .programs import program
+from .targets import target_of
 
 #: Each is given a directory of its own, and yields the row of its name, or that row's cases.
 Benchmark = Callable[[Path], Iterator[Row]]
@@ -37,6 +38,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
     "density": {
         "idle_memory": density.idle_memory,
         "overcommit": density.overcommit,
+        "soak": soak.soak,
     },
     "control": {
         row: program("control", row)
@@ -68,6 +70,8 @@ def choose(names: list[str]) -> dict[str, Benchmark]:
 
 def as_text(row: Row) -> str:
     line = f"{row.name:48} {row.ours:10.5g} {row.baseline:10.5g} {row.unit:6} {row.ratio:6.2f}"
+    if target := target_of(row.name):
+        line += f"  {target!s:7}{'' if target.is_met_by(row.ratio) else 'MISSED':6}"
     tails = f"  p99 {row.ours_p99:.4g} and {row.baseline_p99:.4g}" if row.ours_p99 else ""
     return line + tails + (f"  {row.note}" if row.note else "")
 
@@ -84,7 +88,7 @@ def main() -> None:
 
     harness.isolate()
     if not options.json:
-        print(f"{'':48} {'aenv':>10} {'baseline':>10} {'':6} {'ratio':>6}", flush=True)
+        print(f"{'':48} {'aenv':>10} {'baseline':>10} {'':6} {'ratio':>6}  target", flush=True)
     failed = []
     for name, run in chosen.items():
         try:
