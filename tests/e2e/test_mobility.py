@@ -11,6 +11,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import Cluster, wait_until
+from harness.certificates import issue
 from harness.images import output, start_cold, tree
 from harness.registry import Registry, build_layout
 from harness.witness import LIFETIME, Witness, make_template
@@ -237,6 +238,20 @@ def test_target_that_will_not_do_refuses_before_the_sandbox_is_disturbed(cluster
     process = first.spawn(env={"AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED": "another-seed-altogether"})
     assert process.wait(timeout=60) != 0
     assert "secrets/token-seed" in first.log()[-1000:]
+
+
+@slow
+def test_move_over_https_needs_the_targets_authority(cluster, tmp_path):
+    first, second = cluster.nodes
+    name, tls = Sandbox.create(timeout=LIFETIME).sandbox_id, issue(tmp_path, second.address)
+    second.kill()
+    files = {"CERT": "server.crt", "KEY": "server.key"}
+    second.start(env={f"AENV_SANDBOX_PROXY_TLS_{k}_PATH": str(tls / v) for k, v in files.items()})
+    to = {"node": second.id, "url": second.url.replace("http:", "https:")}
+    assert move(name, first, to).status == 502
+    first.kill()
+    first.start(env={"AENV_CLUSTER_CA_FILE": str(tls / "ca.crt")})
+    assert (move(name, first, to).status, second.state(name)) == (204, "running")
 
 
 @slow

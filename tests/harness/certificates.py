@@ -1,10 +1,10 @@
-"""A throwaway certificate authority, for servers on loopback and their clients."""
+"""A throwaway certificate authority, for test servers and their clients."""
 
 import subprocess
 from pathlib import Path
 
 
-def issue(directory: Path) -> Path:
+def issue(directory: Path, address: str = "127.0.0.1") -> Path:
     """Writes `ca`, `server` and `client`, each as `.crt` and `.key`, and returns `directory`."""
     directory.mkdir(parents=True, exist_ok=True)
 
@@ -16,6 +16,6 @@ def issue(directory: Path) -> Path:
 
     make("ca")
     leaf = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=critical,CA:FALSE"]
-    make("server", *leaf, "-addext", "subjectAltName=IP:127.0.0.1")
+    make("server", *leaf, "-addext", f"subjectAltName=IP:{address}")
     make("client", *leaf)
     return directory

@@ -4,6 +4,7 @@
 #![no_main]
 
 mod devices;
+mod moves;
 mod step;
 
 use aenv_statemachine::*;
@@ -23,6 +24,7 @@ struct World {
     builds: Vec<BuildId>,
     steps: Vec<(VmId, OpId)>,
     devices: Devices,
+    departures: Vec<Departure>,
 }
 
 fn pick<T: Clone>(from: &[T], pick: Pick) -> Option<T> {
@@ -173,6 +175,7 @@ impl World {
                 self.deepen(sandbox(n)?, disk_only);
                 return None;
             }
+            Step::Move(n, step) => self.move_command(n, step, op)?,
             Step::Unlink => match self.state.owed_unlink()? {
                 Effect::Unlink(layers) => Command::Unlinked { layers },
                 other => panic!("{other:?} is not an unlink"),
@@ -229,6 +232,9 @@ impl World {
             let record = Record { at: self.now, actor: Actor::Node, event };
             let stored = Record::decode(&record.encode()).unwrap();
             assert_eq!(apply(&mut self.state, &record), apply(&mut self.replica, &stored));
+        }
+        if let Command::Release { sandbox, .. } = command {
+            self.departures.push(self.state.departure(sandbox).unwrap().1.clone());
         }
         self.state.check_invariants().unwrap();
         assert_eq!(self.state, self.replica);

@@ -91,6 +91,34 @@ pub enum Step {
     Deepen(Pick, bool),
     Unlink,
     Checkpoint,
+    Move(Pick, Move),
+}
+
+/// What can happen to a sandbox between nodes, of which the others are `true` and `false`.
+#[derive(Arbitrary, Debug)]
+pub enum Move {
+    Save,
+    Request {
+        to: bool,
+        new_url: bool,
+    },
+    Spread {
+        to: bool,
+        count: u8,
+        key: Key,
+    },
+    Hold,
+    Release,
+    Abandon,
+    Confirm {
+        failed: bool,
+    },
+    Overdue,
+    Clear,
+    /// One of the releases ever made comes back, perhaps again, and perhaps on layers that are here.
+    Return {
+        share: bool,
+    },
 }
 
 #[derive(Arbitrary, Debug)]

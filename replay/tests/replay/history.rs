@@ -154,3 +154,34 @@ fn kept_head_exposes_a_journal_rewritten_with_valid_checksums() {
         assert!(!verify(&copy.history(), Some(kept)).unwrap().is_sound());
     }
 }
+
+#[test]
+fn sandbox_that_moves_away_and_back_is_never_shown_as_killed() {
+    let mut node = Node::new(Retention::Everything);
+    let (sandbox, op) = (node.create(None), node.id());
+    let to = Destination { node: HOSTILE.into(), url: "http://b".into() };
+    for command in
+        [Command::Move { sandbox, op, to }, Command::Hold { sandbox, op }, Command::Release { sandbox, op }]
+    {
+        node.run(command);
+    }
+    node.checkpoint();
+    let state_in_tree =
+        |node: &Node| Lineage::read(&node.history(), Some(sandbox)).unwrap().to_json()[0]["state"].take();
+    assert_eq!(state_in_tree(&node), "moved");
+    let table = node.history().state_at(Point::End).unwrap().to_string();
+    assert!(table.contains(&format!("{sandbox}  yes")) && !table.contains('\u{1b}'), "{table}");
+
+    let Departure { mut passport, image, .. } = node.state.departure(sandbox).unwrap().1.clone();
+    passport.epoch += 1;
+    let (release, shared) =
+        (Release { from: "b".into(), serial: 1, confirmed_below: 1 }, image.layers().collect());
+    let op = node.id();
+    node.run(Command::Arrive { op, arrival: Box::new(Arrival { release, passport, image }), shared });
+    assert_eq!(state_in_tree(&node), "running");
+    let all = records(&node.history());
+    let (lsn, record) = all.iter().find(|(_, record)| record.event.kind() == "moved_in").unwrap();
+    let event = describe(*lsn, record);
+    let fields = json!([event["sandbox"], event["from"], event["epoch"], event["spec"]["env"]]);
+    assert_eq!(fields, json!([sandbox.to_string(), "b", 2, "[sealed]"]));
+}
