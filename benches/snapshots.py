@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from e2b import Sandbox
+
 from harness import Node, procfs, wait_until
 from harness.ballast import Ballast
 
@@ -25,6 +27,9 @@ class Snapshots(Client):
         super().__init__(node)
         self.node = node
         self.ballast = Ballast.start(node)
+        # The 44 MiB that Linux keeps free for huge pages would leave no room for 900 in 1,024.
+        reserve = "echo 4096 > /proc/sys/vm/min_free_kbytes"
+        Sandbox.connect(self.ballast.sandbox_id, timeout=3600).commands.run(reserve, user="root")
         self.ballast.do("fill", 0, in_use)
         self.time_snapshot()
 
