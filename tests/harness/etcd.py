@@ -58,6 +58,7 @@ class Etcd:
             "initial-advertise-peer-urls": self._peer_url,
             "initial-cluster": f"default={self._peer_url}",
             "logger": "zap",
+            "bcrypt-cost": 4,
             # A lone member still waits for an election at each start.
             "heartbeat-interval": 20,
             "election-timeout": 200,
@@ -106,7 +107,8 @@ class Etcd:
 
     def ctl(self, *args: str) -> str:
         """Runs `etcdctl`, and returns what it printed."""
-        command = ["etcdctl", f"--endpoints={self.url}", *self.ctl_options]
+        patience = ["--dial-timeout=60s", "--command-timeout=60s"]
+        command = ["etcdctl", f"--endpoints={self.url}", *patience, *self.ctl_options]
         if self.tls:
             files = {"cacert": "ca.crt", "cert": "client.crt", "key": "client.key"}
             command += [f"--{option}={self.tls / name}" for option, name in files.items()]
@@ -125,7 +127,8 @@ class Etcd:
         if self.process.poll() is not None:
             raise RuntimeError(f"etcd exited:\n{self.log()[-4000:]}")
         try:
-            self.ctl("get", "probe")
+            # Briefly, so that an exit is noticed.
+            self.ctl("--dial-timeout=2s", "--command-timeout=2s", "get", "probe")
         except subprocess.CalledProcessError:
             return False
         return True

@@ -29,6 +29,8 @@ class _Server:
         self.directory.mkdir(parents=True, exist_ok=True)
         #: These three apply from the next start.
         self.env, self.args, self.config = dict(env), list(args), config
+        #: A command that executes its arguments, as from `Kubernetes.as_pod`.
+        self.wrapper: Sequence[str] = ()
         self.process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -49,7 +51,7 @@ class _Server:
         options = [f"--listen=127.0.0.1:{self.port}", f"--config={self.directory}/config.toml"]
         with (self.directory / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                [aenv_binary(), self.command, *options, *self.args],
+                [*self.wrapper, aenv_binary(), self.command, *options, *self.args],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
