@@ -37,6 +37,7 @@ pub(super) fn start(
     tasks: &mut JoinSet<()>,
 ) -> Result<watch::Receiver<BTreeSet<Endpoint>>, NotInPod> {
     // `kube` takes its cryptography from the process. An error means that it has some already.
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is slow to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let config = kube::Config::incluster().map_err(|error| NotInPod(error.to_string()))?;
     let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.trim().into());
