@@ -1,17 +1,25 @@
 //! Where a layer's bytes come from.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::SeekFrom;
+use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::Error;
 
 /// How often bytes that fail a check are read again from a source that can forget them.
 pub(crate) const REREADS: usize = 3;
+
+/// Whether a read may wait for a disk or a network. If it may not, it fails instead.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wait {
+    Yes,
+    No,
+}
 
 /// Immutable bytes that can be read at any offset, from any thread.
 pub trait Source: Send + Sync {
@@ -19,6 +27,10 @@ pub trait Source: Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Fills the whole of `buf`, or fails.
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Fills the whole of `buf` if its bytes are at hand, as in a cache, and returns whether it did.
+    fn try_read_into(&self, _buf: &mut [u8], _offset: u64) -> bool {
+        false
+    }
     /// Says that these bytes failed a check. Returns whether reading them again may give others,
     /// as when they are a copy that can be fetched afresh.
     fn forget(&self, _offset: u64, _len: u64) -> bool {
@@ -35,6 +47,10 @@ impl<S: Source + ?Sized> Source for Arc<S> {
         S::read_into(self, buf, offset)
     }
 
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        S::try_read_into(self, buf, offset)
+    }
+
     fn forget(&self, offset: u64, len: u64) -> bool {
         S::forget(self, offset, len)
     }
@@ -49,6 +65,11 @@ impl Source for File {
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         self.read_exact_at(buf, offset)
     }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        let len = buf.len();
+        preadv2(self, &mut [IoSliceMut::new(buf)], offset, ReadWriteFlags::NOWAIT) == Ok(len)
+    }
 }
 
 impl Source for Vec<u8> {
@@ -60,6 +81,20 @@ impl Source for Vec<u8> {
         let bytes = usize::try_from(offset).ok().and_then(|at| self.get(at..)?.get(..buf.len()));
         buf.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
+    }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.read_into(buf, offset).is_ok()
+    }
+}
+
+impl Wait {
+    pub(crate) fn read(self, source: &dyn Source, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        match self {
+            Self::Yes => source.read_into(buf, offset),
+            Self::No if source.try_read_into(buf, offset) => Ok(()),
+            Self::No => Err(io::ErrorKind::WouldBlock.into()),
+        }
     }
 }
 
@@ -107,11 +142,14 @@ impl Blob {
     }
 
     pub(crate) fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        self.read(buf, offset, Wait::Yes)
+    }
+
+    pub(crate) fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
         self.check(offset, buf.len() as u64)?;
         let at = self.base + offset;
         // A source that decodes another one reports that one's errors in full.
-        self.source
-            .read_into(buf, at)
+        wait.read(&*self.source, buf, at)
             .map_err(|cause| cause.downcast::<Error>().unwrap_or_else(Error::read(&self.path, at)))
     }
 

@@ -139,12 +139,14 @@ impl ExtentMap {
 
     /// The parts that lie inside `range`, which must not be empty, in order.
     pub(crate) fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
-        let before = self.0.range(..range.start).next_back();
-        before
-            .filter(|(_, extent)| extent.end > range.start)
-            .into_iter()
-            .chain(self.0.range(range.clone()))
-            .map(move |(_, extent)| extent.clip(&range))
+        let reaches = |(_, extent): &(&u64, &Extent)| extent.end > range.start;
+        let last = self.0.range(..range.end).next_back().filter(reaches);
+        // Most ranges meet one extent or none, and take no second search.
+        let others = last.filter(|(_, last)| last.start > range.start).map(|(_, last)| {
+            let before = self.0.range(..range.start).next_back().filter(reaches);
+            before.into_iter().chain(self.0.range(range.start..last.start))
+        });
+        others.into_iter().flatten().chain(last).map(move |(_, extent)| extent.clip(&range))
     }
 
     pub(crate) fn len(&self) -> usize {

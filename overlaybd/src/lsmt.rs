@@ -30,7 +30,7 @@ const START_MASK: u64 = (1 << START_BITS) - 1;
 const ZEROED: u64 = 1 << 55;
 /// The format allows 16383 sectors. Stopping at whole blocks keeps split records aligned.
 const LONGEST_RECORD: u64 = 16376 * SECTOR;
-const FILLER: [u8; RECORD_LEN] = (START_MASK as u128).to_le_bytes();
+pub(crate) const FILLER: [u8; RECORD_LEN] = (START_MASK as u128).to_le_bytes();
 const LARGEST_DISK: u64 = START_MASK * SECTOR;
 
 pub(crate) fn check_size(path: &Path, size: u64) -> Result<(), Error> {

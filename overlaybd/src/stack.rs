@@ -2,6 +2,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::blob::Wait;
 use crate::extent::{self, Extent, in_memory};
 use crate::{Error, Layer, raw};
 
@@ -24,7 +25,10 @@ impl Stack {
     /// This stack with more layers on top, lowest first. It reads nothing from any of them.
     #[must_use]
     pub fn with_layers(&self, layers: &[Arc<Layer>]) -> Self {
-        let mut extents = extent::overlay(&self.extents, &merge(layers, self.layers.len()));
+        let mut extents = merge(layers, self.layers.len());
+        if !self.extents.is_empty() {
+            extents = extent::overlay(&self.extents, &extents);
+        }
         extents.retain(|extent| !extent.is_zeroed());
         extents.shrink_to_fit();
         let size = layers.iter().map(|layer| layer.size).rfind(|&size| size != 0);
@@ -43,10 +47,20 @@ impl Stack {
 
     /// Fills `buf` from any offset. What no layer covers, or lies past the end, is zeros.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+        self.read(buf, offset, Wait::Yes)
+    }
+
+    /// Like [`read_at`](Self::read_at), if that takes no wait for a disk or a network. Returns
+    /// whether it worked. If not, `buf` holds anything, and `read_at` has the data or the error.
+    pub fn try_read_at(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.read(buf, offset, Wait::No).is_ok()
+    }
+
+    fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
         let inside = self.size.saturating_sub(offset).min(buf.len() as u64);
         let (inside, outside) = buf.split_at_mut(in_memory(inside));
         outside.fill(0);
-        self.read_layers(inside, offset)
+        self.read_layers(inside, offset, wait)
     }
 
     /// Writes the image to `output` as a sparse raw file. On error, `output` is as it was.
@@ -55,26 +69,33 @@ impl Stack {
     }
 
     /// Reads without regard to the stack's size, for a disk that has a size of its own.
-    pub(crate) fn read_layers(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+    pub(crate) fn read_layers(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
         let mut filled = 0;
         for extent in extent::overlapping(&self.extents, offset..offset + buf.len() as u64) {
             let place = extent.within(offset);
             buf[filled..place.start].fill(0);
             filled = place.end;
-            self.layers[extent.layer].blob.read_at(&mut buf[place], extent.position)?;
+            self.layers[extent.layer].blob.read(&mut buf[place], extent.position, wait)?;
         }
         buf[filled..].fill(0);
         Ok(())
     }
 }
 
-/// Merges by halves, so that each extent is copied log(layers) times. Numbering starts at `first`.
+/// Merges by halves of equal weight, so that an extent is copied about log(layers) times, and
+/// those of a large base only twice. Numbering starts at `first`.
 pub(crate) fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
     match layers {
         [] => Vec::new(),
         [only] => only.extents.iter().map(|&extent| Extent { layer: first, ..extent }).collect(),
         _ => {
-            let (lower, upper) = layers.split_at(layers.len() / 2);
+            let weights = layers.iter().map(|layer| layer.extents.len() + 1);
+            let (half, mut sum) = (weights.clone().sum::<usize>() / 2, 0);
+            let light = weights.take_while(|weight| {
+                sum += weight;
+                sum <= half
+            });
+            let (lower, upper) = layers.split_at(light.count().max(1));
             extent::overlay(&merge(lower, first), &merge(upper, first + lower.len()))
         }
     }

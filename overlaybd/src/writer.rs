@@ -93,7 +93,8 @@ impl LayerWriter {
         let padding = offset.wrapping_sub(self.end()) % BLOCK;
         self.batch.resize(self.batch.len() + in_memory(padding), 0);
         let position = self.end();
-        if self.batch.len() + data.len() > BATCH {
+        // Batches end at round offsets, where the kernel can cache them in large pages.
+        if in_memory(self.stored % BATCH as u64) + self.batch.len() + data.len() > BATCH {
             self.store_batch()?;
         }
         if data.len() >= BATCH / 4 {

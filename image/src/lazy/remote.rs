@@ -73,6 +73,25 @@ impl Source for Remote {
         Ok(self.blob.pointer.size)
     }
 
+    fn try_read_into(&self, mut buf: &mut [u8], offset: u64) -> bool {
+        if buf.is_empty()
+            || offset.checked_add(buf.len() as u64).is_none_or(|end| end > self.blob.pointer.size)
+        {
+            return false;
+        }
+        let (setup, chunks) = (self.blob.shared.setup(), covering(offset, buf.len() as u64));
+        let mut at = usize::try_from(offset % CHUNK as u64).expect("it is inside a chunk");
+        for index in chunks.clone() {
+            let (part, rest) = buf.split_at_mut(buf.len().min(CHUNK - at));
+            if !self.blob.read_held(&setup, index, at, part) {
+                return false;
+            }
+            (buf, at) = (rest, 0);
+        }
+        self.read_ahead(&setup, chunks);
+        true
+    }
+
     fn read_into(&self, mut buf: &mut [u8], offset: u64) -> io::Result<()> {
         if offset.checked_add(buf.len() as u64).is_none_or(|end| end > self.blob.pointer.size) {
             return Err(io::ErrorKind::UnexpectedEof.into());

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::layout::Layout;
+use super::log::Log;
 use crate::Error;
 use crate::blob::Blob;
 use crate::extent::Extent;
@@ -31,7 +32,7 @@ pub(super) struct Paths {
 
 pub(super) struct Files {
     pub(super) data: Arc<File>,
-    pub(super) log: File,
+    pub(super) log: Log,
     pub(super) header: Label,
 }
 
@@ -77,6 +78,7 @@ impl Paths {
     pub(super) fn create(&self, size: u64) -> Result<Files, Error> {
         let header = Label::header(lsmt::DATA_FILE | lsmt::HYBRID, size);
         let files = create(&self.log, &encode_log(&header, &[]))
+            .map(|log| Log::new(log, LABEL_LEN))
             .and_then(|log| Ok(Files { data: Arc::new(create(&self.data, &header.encode())?), log, header }));
         files.inspect_err(|_| drop(self.remove_pair()))
     }
@@ -98,7 +100,7 @@ impl Paths {
         // A torn record is cut off: a later record past it would make it look whole.
         let log_end = log_blob.len - log_blob.len % RECORD_LEN as u64;
         log.set_len(log_end).map_err(Error::write(&self.log, log_end))?;
-        Ok((Files { data, log, header }, layout, log_end))
+        Ok((Files { data, log: Log::new(log, log_end), header }, layout, log_end))
     }
 
     /// Finishes the data file and names it `layer`. Returns the successor and the layer's length.
@@ -140,7 +142,11 @@ impl Paths {
         let content = encode_log(&files.header, extents);
         let replaced = create(&draft, &content).and_then(|log| {
             fs::rename(&draft, &self.log).map_err(Error::publish(&self.log))?;
-            Ok(Files { data: files.data.clone(), log, header: files.header })
+            Ok(Files {
+                data: files.data.clone(),
+                log: Log::new(log, content.len() as u64),
+                header: files.header,
+            })
         });
         Ok((replaced.inspect_err(|_| drop(remove(&draft)))?, content.len() as u64))
     }

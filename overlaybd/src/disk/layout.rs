@@ -3,6 +3,9 @@
 //! A 4 KiB block of the disk with any data in the upper layer has exactly one *home*, a block of
 //! the file, and each sector keeps its offset inside it. Rewrites go to the home, and a home whose
 //! last sector is discarded is used again before the file grows. So the file never outgrows the disk.
+//!
+//! The exception is a long write, which may skip a little free space to start at a round offset.
+//! The kernel then caches it in one large page instead of several, at half the cost.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,10 +13,14 @@ use std::ops::Range;
 use crate::extent::{BLOCK, Extent, ExtentMap, push_joined};
 use crate::lsmt::LABEL_LEN;
 
+const SHORTEST_ALIGNED: u64 = 64 << 10;
+const WIDEST_ALIGNMENT: u64 = 256 << 10;
+
 pub(super) struct Layout {
     pub(super) extents: ExtentMap,
     /// Start and end of each unused run of blocks in the file.
     free: BTreeMap<u64, u64>,
+    free_bytes: u64,
     /// Where the last home ends.
     end: u64,
 }
@@ -35,7 +42,7 @@ fn whole_blocks(range: &Range<u64>) -> Range<u64> {
 
 impl Layout {
     pub(super) fn new() -> Self {
-        Self { extents: ExtentMap::default(), free: BTreeMap::new(), end: LABEL_LEN }
+        Self { extents: ExtentMap::default(), free: BTreeMap::new(), free_bytes: 0, end: LABEL_LEN }
     }
 
     /// Finds the free space around replayed extents. `None` if they break the rule of homes.
@@ -59,6 +66,7 @@ impl Layout {
             }
             if home.position > layout.end {
                 layout.free.insert(layout.end, home.position);
+                layout.free_bytes += home.position - layout.end;
             }
             layout.end = home.position + home.len();
         }
@@ -84,7 +92,7 @@ impl Layout {
     }
 
     /// Gives every block of `range` a home. The index is unchanged until the write is recorded.
-    pub(super) fn place(&mut self, range: &Range<u64>) -> Placement {
+    pub(super) fn place(&mut self, range: &Range<u64>, disk_size: u64) -> Placement {
         let present = self.extents.overlapping(range.clone()).filter(|it| !it.is_zeroed());
         let present: Vec<Extent> = present.collect();
         if present.iter().map(Extent::len).sum::<u64>() == range.end - range.start {
@@ -96,7 +104,7 @@ impl Layout {
         for home in self.homes(range).into_iter().map(Some).chain([None]) {
             let gap_end = home.map_or(blocks.end, |home| home.start);
             while next < gap_end {
-                let fresh = self.allocate(next..gap_end);
+                let fresh = self.allocate(next..gap_end, disk_size);
                 placement.fresh.push(fresh);
                 push_joined(&mut placement.pieces, fresh.clip(range));
                 next = fresh.end;
@@ -125,6 +133,7 @@ impl Layout {
     }
 
     pub(super) fn release(&mut self, mut space: Range<u64>) {
+        self.free_bytes += space.end - space.start;
         if let Some(end) = self.free.remove(&space.end) {
             space.end = end;
         }
@@ -135,6 +144,7 @@ impl Layout {
             space.start = start;
         }
         if space.end == self.end {
+            self.free_bytes -= space.end - space.start;
             self.end = space.start;
         } else {
             self.free.insert(space.start, space.end);
@@ -142,13 +152,25 @@ impl Layout {
     }
 
     /// A home for the first of `blocks`, and for as many more as fit beside it.
-    fn allocate(&mut self, blocks: Range<u64>) -> Extent {
+    fn allocate(&mut self, blocks: Range<u64>, disk_size: u64) -> Extent {
         let wanted = blocks.end - blocks.start;
+        let round = self.end.next_multiple_of(WIDEST_ALIGNMENT.min(1 << wanted.ilog2()));
+        if wanted >= SHORTEST_ALIGNED
+            && self.free_bytes + (round - self.end) < WIDEST_ALIGNMENT
+            && round + wanted <= LABEL_LEN + disk_size
+        {
+            let skipped = std::mem::replace(&mut self.end, round + wanted)..round;
+            if !skipped.is_empty() {
+                self.release(skipped);
+            }
+            return Extent::data(blocks, round);
+        }
         let Some((start, end)) = self.free.pop_first() else {
             self.end += wanted;
             return Extent::data(blocks, self.end - wanted);
         };
         let len = wanted.min(end - start);
+        self.free_bytes -= len;
         if start + len < end {
             self.free.insert(start + len, end);
         }

@@ -6,32 +6,32 @@
 //! wherever the process dies. The index in memory takes exactly the records that reached the log.
 
 mod claims;
+mod durability;
 mod files;
 mod layout;
+mod log;
 
 use std::fmt;
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use self::claims::{Access, Claims};
+use self::durability::Durability;
 use self::files::{Files, Paths};
 use self::layout::Layout;
-use crate::blob::Blob;
+use crate::blob::{Blob, Wait};
 use crate::extent::{Extent, SECTOR, in_memory};
 use crate::lsmt::{self, LABEL_LEN, RECORD_LEN};
-use crate::{Error, Layer, Stack, raw, write_back};
+use crate::{Error, Layer, Stack, raw};
 
 /// The log is compacted when it has grown by this many bytes and by the size of the live index.
 const LOG_SLACK: u64 = 256 << 10;
-/// Less dirty data than this is not worth a trip to the disk.
-const WRITE_BACK_THRESHOLD: u64 = 512 << 10;
 
 /// A writable block device: a stack, and an upper layer that takes the changes.
 ///
@@ -43,10 +43,7 @@ pub struct Disk {
     size: u64,
     claims: Claims,
     state: Mutex<State>,
-    /// Bytes written since write-back last started.
-    dirty: AtomicU64,
-    /// Linux reports a failed write-back once and drops the data, so the next fsync would lie.
-    flush_failed: AtomicBool,
+    durability: Durability,
 }
 
 /// `files`, and what `lowers` reads as, change only under a claim on the whole disk.
@@ -67,6 +64,25 @@ impl State {
     fn log_is_bloated(&self) -> bool {
         let live = (self.layout.extents.len() * RECORD_LEN) as u64;
         self.log_end > self.log_base + LOG_SLACK + 2 * live
+    }
+}
+
+/// What a read leaves to the lower layers: all but `covered`.
+struct Gaps {
+    lowers: Arc<Stack>,
+    covered: Vec<Extent>,
+}
+
+impl Gaps {
+    fn fill(self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        let (mut filled, end) = (0, buf.len()..buf.len());
+        for place in self.covered.iter().map(|extent| extent.within(offset)).chain([end]) {
+            if filled < place.start {
+                self.lowers.read_layers(&mut buf[filled..place.start], offset + filled as u64, wait)?;
+            }
+            filled = place.end;
+        }
+        Ok(())
     }
 }
 
@@ -100,8 +116,7 @@ impl Disk {
             size,
             claims: Claims::default(),
             state: state.into(),
-            dirty: 0.into(),
-            flush_failed: false.into(),
+            durability: Durability::default(),
         }
     }
 
@@ -112,11 +127,12 @@ impl Disk {
 
     /// Fills `buf` from any offset within the disk.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
-        let Some(range) = self.check(offset, buf.len() as u64)? else {
-            return Ok(());
-        };
-        let _claim = self.claims.claim(&range, Access::Shared);
-        self.read_claimed(buf, offset)
+        self.read(buf, offset, Wait::Yes)
+    }
+
+    /// Like [`Stack::try_read_at`]. It does wait for a seal, and for changes to the same blocks.
+    pub fn try_read_at(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.read(buf, offset, Wait::No).is_ok()
     }
 
     /// Writes at any offset within the disk. Parts of sectors cost a read as well.
@@ -127,7 +143,7 @@ impl Disk {
             }
             let start = offset - offset % SECTOR;
             let mut sectors = vec![0; in_memory(range.end.next_multiple_of(SECTOR) - start)];
-            self.read_claimed(&mut sectors, start)?;
+            self.read_upper(&mut sectors, start, Wait::Yes)?.fill(&mut sectors, start, Wait::Yes)?;
             sectors[in_memory(offset - start)..][..data.len()].copy_from_slice(data);
             self.write_sectors(&sectors, start)
         })
@@ -155,43 +171,14 @@ impl Disk {
         self.change(start, end - start, |sectors| self.discard_sectors(sectors))
     }
 
-    /// Waits until what was written is on the host's disk, and reports it if that ever failed.
-    pub fn flush(&self) -> Result<(), Error> {
-        let files = self.state.lock().files.clone();
-        for (file, path) in [(&*files.data, &self.paths.data), (&files.log, &self.paths.log)] {
-            if let Err(cause) = file.sync_data() {
-                self.flush_failed.store(true, Ordering::Relaxed);
-                return Err(Error::Flush { path: path.clone(), cause });
-            }
-        }
-        self.check_flushes()
-    }
-
-    fn check_flushes(&self) -> Result<(), Error> {
-        if self.flush_failed.load(Ordering::Relaxed) {
-            let cause = std::io::Error::other("an earlier flush failed, and its data may be lost");
-            return Err(Error::Flush { path: self.paths.data.clone(), cause });
-        }
-        Ok(())
-    }
-
-    /// Starts writing recent data to the host's disk, so that a later fsync is short.
-    /// Call it now and then from a thread that may block; it costs nothing on an idle disk.
-    pub fn write_back(&self) {
-        if self.dirty.load(Ordering::Relaxed) >= WRITE_BACK_THRESHOLD {
-            self.dirty.store(0, Ordering::Relaxed);
-            let files = self.state.lock().files.clone();
-            write_back::start(&files.data);
-        }
-    }
-
     /// Turns the upper layer into the finished file `layer`, and continues with an empty one.
     /// Returns the stack now beneath the disk, which has that layer on top.
     ///
-    /// It waits for requests in flight and copies no data. `layer` must be on the upper layer's
+    /// It waits for the requests that are using the upper layer, and copies no data. `layer` must be on the upper layer's
     /// file system and must not exist; it appears exactly when the seal takes effect. Making it
     /// durable is up to the caller.
     pub fn seal(&self, layer: &Path) -> Result<Arc<Stack>, Error> {
+        let _waiting = self.durability.waiting.lock();
         let _claim = self.claims.claim_all();
         self.check_flushes()?;
         let state = self.state.lock();
@@ -204,6 +191,7 @@ impl Disk {
         let lowers = lowers.with_layers(&[Arc::new(Layer { blob, size: self.size, extents })]);
         let lowers = Arc::new(lowers);
         *self.state.lock() = State::new(fresh, lowers.clone(), Layout::new(), LABEL_LEN);
+        self.durability.backlog.store(0, Ordering::Relaxed);
         Ok(lowers)
     }
 
@@ -241,37 +229,48 @@ impl Disk {
         Ok(())
     }
 
-    fn read_claimed(&self, buf: &mut [u8], offset: u64) -> Result<(), Error> {
+    /// Lower layers never change, so reading them takes no claim, and a slow one holds nothing up.
+    fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
+        let Some(range) = self.check(offset, buf.len() as u64)? else {
+            return Ok(());
+        };
+        let state = self.state.lock();
+        if state.layout.extents.overlapping(range.clone()).next().is_none() {
+            let lowers = state.lowers.clone();
+            drop(state);
+            return lowers.read_layers(buf, offset, wait);
+        }
+        drop(state);
+        let claim = self.claims.claim(&range, Access::Shared);
+        let gaps = self.read_upper(buf, offset, wait)?;
+        drop(claim);
+        gaps.fill(buf, offset, wait)
+    }
+
+    /// Fills the parts of `buf` that the upper layer covers. The range must be claimed.
+    fn read_upper(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<Gaps, Error> {
         let state = self.state.lock();
         let (files, lowers) = (state.files.clone(), state.lowers.clone());
-        let range = offset..offset + buf.len() as u64;
-        let extents: Vec<Extent> = state.layout.extents.overlapping(range).collect();
+        let covered: Vec<Extent> =
+            state.layout.extents.overlapping(offset..offset + buf.len() as u64).collect();
         drop(state);
 
-        let mut filled = 0;
-        for extent in extents {
-            let place = extent.within(offset);
-            if filled < place.start {
-                lowers.read_layers(&mut buf[filled..place.start], offset + filled as u64)?;
-            }
-            filled = place.end;
+        for extent in &covered {
+            let part = &mut buf[extent.within(offset)];
             if extent.is_zeroed() {
-                buf[place].fill(0);
+                part.fill(0);
             } else {
-                let read = files.data.read_exact_at(&mut buf[place], extent.position);
+                let read = wait.read(&*files.data, part, extent.position);
                 read.map_err(Error::read(&self.paths.data, extent.position))?;
             }
         }
-        if filled < buf.len() {
-            lowers.read_layers(&mut buf[filled..], offset + filled as u64)?;
-        }
-        Ok(())
+        Ok(Gaps { lowers, covered })
     }
 
     fn write_sectors(&self, data: &[u8], offset: u64) -> Result<(), Error> {
         let mut state = self.state.lock();
         let files = state.files.clone();
-        let placement = state.layout.place(&(offset..offset + data.len() as u64));
+        let placement = state.layout.place(&(offset..offset + data.len() as u64), self.size);
         drop(state);
 
         let mut outcome = placement.pieces.iter().try_for_each(|piece| {
@@ -284,7 +283,7 @@ impl Disk {
         if outcome.is_err() {
             self.reclaim(&files, &placement.fresh);
         }
-        self.dirty.fetch_add(data.len() as u64, Ordering::Relaxed);
+        self.durability.backlog.fetch_add(data.len() as u64, Ordering::Relaxed);
         outcome
     }
 
@@ -304,28 +303,15 @@ impl Disk {
 
     /// Appends `extents` to the log, and then to the index as many as got there.
     fn record(&self, files: &Files, extents: &[Extent]) -> Result<(), Error> {
-        let records = lsmt::encode_records(extents);
-        let mut state = self.state.lock();
-        let slot = state.log_end;
-        state.log_end += records.len() as u64;
-        drop(state);
-
-        let mut written = 0;
-        let mut outcome = Ok(());
-        while written < records.len() && outcome.is_ok() {
-            match files.log.write_at(&records[written..], slot + written as u64) {
-                Ok(0) => outcome = Err(io::ErrorKind::WriteZero.into()),
-                Ok(count) => written += count,
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => outcome = Err(cause),
-            }
-        }
-        let mut state = self.state.lock();
-        for record in records[..written].as_chunks().0 {
-            let extent = lsmt::decode_record(record, self.size, u64::MAX);
-            state.layout.extents.insert(extent.expect("the record was just encoded"));
-        }
-        outcome.map_err(Error::write(&self.paths.log, slot))
+        lsmt::encode_records(extents).as_chunks().0.iter().try_for_each(|record| {
+            let extent = lsmt::decode_record(record, self.size, u64::MAX).expect("it was just encoded");
+            let appended = files.log.append(record);
+            let mut state = self.state.lock();
+            appended.map_err(Error::write(&self.paths.log, state.log_end))?;
+            state.log_end += RECORD_LEN as u64;
+            state.layout.extents.insert(extent);
+            Ok(())
+        })
     }
 
     /// Frees those of `homes` that hold no data.

@@ -1,16 +1,19 @@
 //! ZFile: a layer compressed in independent blocks, with a table of their stored lengths.
 
+mod cache;
 mod encoder;
+mod reader;
 
 use std::cell::RefCell;
-use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) use self::encoder::Encoder;
-use crate::blob::{Blob, REREADS, Source, u32_at, u64_at};
-use crate::extent::in_memory;
+use self::reader::Streams;
+use crate::blob::{Blob, u32_at, u64_at};
 use crate::{Compression, Error};
 
 const MAGIC: &[u8; 24] = b"ZFile\0\x01\0tuji.yyf@Alibaba";
@@ -37,14 +40,23 @@ pub enum Codec {
     Zstd = 2,
 }
 
-struct ZFile {
-    blob: Blob,
+/// How a file's blocks are stored.
+#[derive(Clone, Copy)]
+struct Coding {
     codec: Codec,
+    has_crc: bool,
+}
+
+struct ZFile {
+    /// Names its blocks in the cache, and is never used again.
+    id: u64,
+    blob: Blob,
+    coding: Coding,
     block_size: u64,
-    blocks_have_crc: bool,
     size: u64,
     /// Where each block starts, and then where the last one ends.
     starts: Vec<u64>,
+    streams: Mutex<Streams>,
 }
 
 /// CRC-32C with neither of the standard inversions.
@@ -60,7 +72,7 @@ pub(crate) fn unwrap(blob: Blob) -> Result<(Blob, Option<Compression>), Error> {
     }
     let path = blob.path.clone();
     let file = ZFile::open(blob, &header)?;
-    let ZFile { size, codec, block_size, blocks_have_crc: checksums, .. } = file;
+    let ZFile { size, block_size, coding: Coding { codec, has_crc: checksums }, .. } = file;
     let compression = Compression { codec, block_size, blocks: size.div_ceil(block_size), checksums };
     Ok((Blob::sized(&path, Arc::new(file), size), Some(compression)))
 }
@@ -86,6 +98,7 @@ fn final_label(blob: &Blob, header: &Label) -> Result<(Label, u64), Error> {
 
 impl ZFile {
     fn open(blob: Blob, header: &Label) -> Result<Self, Error> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (label, at) = final_label(&blob, header)?;
         let unsupported = |feature| Error::Unsupported { path: blob.path.clone(), feature };
         let codec = match label[76] {
@@ -124,66 +137,22 @@ impl ZFile {
         if u64_at(&label, 32) & HAS_CRCS != 0 && table_crc != u32_at(&label, 64) {
             return Err(blob.damaged(table, "the jump table fails its checksum"));
         }
-        Ok(Self { blob, codec, block_size, blocks_have_crc, size, starts })
+        let (id, coding) =
+            (NEXT_ID.fetch_add(1, Ordering::Relaxed), Coding { codec, has_crc: blocks_have_crc });
+        Ok(Self { id, blob, coding, block_size, size, starts, streams: Mutex::default() })
     }
+}
 
-    fn read(&self, mut buf: &mut [u8], mut offset: u64) -> Result<(), Error> {
-        const BATCH: u64 = 1 << 20;
-        let (mut stored, mut partial) = (Vec::new(), Vec::new());
-        while !buf.is_empty() {
-            let end = offset + BATCH.min(buf.len() as u64);
-            let blocks = offset / self.block_size..end.div_ceil(self.block_size);
-            let start_of = |block| self.starts[in_memory(block)];
-            let origin = start_of(blocks.start);
-            stored.resize(in_memory(start_of(blocks.end) - origin), 0);
-            self.blob.read_at(&mut stored, origin)?;
-            for block in blocks {
-                let at = start_of(block);
-                let bytes = &stored[in_memory(at - origin)..in_memory(start_of(block + 1) - origin)];
-                let first = block * self.block_size;
-                let len = in_memory(self.block_size.min(self.size - first));
-                let skip = in_memory(offset - first);
-                let (wanted, rest) = buf.split_at_mut(buf.len().min(len - skip));
-                if wanted.len() == len {
-                    self.decode_or_reread(bytes, at, wanted)?;
-                } else {
-                    partial.resize(len, 0);
-                    self.decode_or_reread(bytes, at, &mut partial)?;
-                    wanted.copy_from_slice(&partial[skip..skip + wanted.len()]);
-                }
-                offset += wanted.len() as u64;
-                buf = rest;
-            }
-        }
-        Ok(())
-    }
-
-    fn decode_or_reread(&self, stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {
-        let Err(mut damage) = self.decode(stored, at, block) else { return Ok(()) };
-        let mut again = vec![0; stored.len()];
-        // The first round forgets nothing: an earlier block of the batch may have had these bytes
-        // replaced already. The last forgets too, so that what is wrong stays in no cache.
-        for _ in 0..=REREADS {
-            self.blob.read_at(&mut again, at)?;
-            match self.decode(&again, at, block) {
-                Ok(()) => return Ok(()),
-                Err(error) => damage = error,
-            }
-            if !self.blob.forget(at, stored.len() as u64) {
-                break;
-            }
-        }
-        Err(damage)
-    }
-
-    fn decode(&self, mut stored: &[u8], at: u64, block: &mut [u8]) -> Result<(), Error> {
+impl Coding {
+    /// Fills `block` exactly, or says what is wrong with `stored`.
+    fn decode(self, mut stored: &[u8], block: &mut [u8]) -> Result<(), &'static str> {
         thread_local! {
             static ZSTD: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
         }
-        if self.blocks_have_crc {
+        if self.has_crc {
             let (compressed, expected) = stored.split_at(stored.len() - 4);
             if crc(BLOCK_CRC_SEED, compressed) != u32_at(expected, 0) {
-                return Err(self.blob.damaged(at, "a compressed block fails its checksum"));
+                return Err("a compressed block fails its checksum");
             }
             stored = compressed;
         }
@@ -192,19 +161,8 @@ impl ZFile {
             Codec::Zstd => ZSTD.with_borrow_mut(|it| it.decompress_to_buffer(stored, block).ok()),
         };
         if len != Some(block.len()) {
-            return Err(self.blob.damaged(at, "a block does not decompress to its size"));
+            return Err("a block does not decompress to its size");
         }
         Ok(())
-    }
-}
-
-/// Only ever read through a [`Blob`], which keeps requests within `size`.
-impl Source for ZFile {
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.size)
-    }
-
-    fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        self.read(buf, offset).map_err(io::Error::other)
     }
 }

@@ -226,3 +226,63 @@ fn racing_writes_discards_and_seals_never_mix_blocks_up() {
     rig.reopen();
     assert!(rig.content() == before);
 }
+
+#[test]
+fn a_long_log_is_replayed_whole_wherever_it_ends() {
+    let (mut rig, mut model) = (Rig::new(4 << 20), vec![0; 4 << 20]);
+    // Every other sector, so that each takes a record. These counts end around a mapping's edges.
+    let mut starts = (0..model.len()).step_by(1024);
+    for count in [256, 1, 2047, 1, 1700] {
+        for start in starts.by_ref().take(count) {
+            model[start..start + 512].copy_from_slice(&pattern(start, 512));
+            rig.disk.write_at(&model[start..start + 512], start as u64).unwrap();
+        }
+        rig.reopen();
+        assert!(rig.content() == model);
+    }
+}
+
+#[test]
+fn a_record_whose_stores_were_cut_short_is_left_out() {
+    let mut rig = Rig::new(8192);
+    rig.disk.write_at(&[1; 4096], 0).unwrap();
+    let (filler, place) = ((1u64 << 50) - 1, 8u64);
+    rig.append("upper.index", &[filler, 0, filler, place].map(u64::to_le_bytes).concat());
+    rig.reopen();
+    assert!(rig.content() == [[1; 4096], [0; 4096]].concat());
+}
+
+#[test]
+fn a_writer_that_paces_itself_keeps_the_backlog_bounded() {
+    let mut rig = Rig::new(4 << 20);
+    let data = pattern(0, 256 << 10);
+    for offset in (0..4 << 20).step_by(data.len()) {
+        rig.disk.keep_backlog_below(1 << 20);
+        rig.disk.write_at(&data, offset).unwrap();
+        assert!((1..=1 << 20).contains(&rig.disk.backlog()));
+    }
+    rig.seal();
+    assert_eq!(rig.disk.backlog(), 0);
+}
+
+#[test]
+fn long_writes_at_round_offsets_do_not_make_the_file_outgrow_the_disk() {
+    const SIZE: usize = 2 << 20;
+    let (mut rig, mut model, mut start) = (Rig::new(SIZE), vec![0; SIZE], 0);
+    for (step, pages) in [64, 1, 17, 32, 3, 100, 16].into_iter().cycle().take(60).enumerate() {
+        let range = start..SIZE.min(start + pages * 4096);
+        model[range.clone()].copy_from_slice(&pattern(step, range.len()));
+        rig.disk.write_at(&model[range.clone()], start as u64).unwrap();
+        if step % 5 == 4 {
+            model[start / 2..start].fill(0);
+            rig.disk.discard(start as u64 / 2, start as u64 / 2).unwrap();
+        }
+        if step % 11 == 10 {
+            rig.reopen();
+        }
+        start = range.end % SIZE;
+    }
+    assert!(rig.content() == model);
+    rig.disk.write_at(&model, 0).unwrap();
+    assert_eq!(rig.len_of("upper"), 4096 + SIZE as u64);
+}

@@ -7,6 +7,7 @@ mod disk;
 mod golden;
 mod layers;
 mod packing;
+mod reading;
 
 use aenv_overlaybd::Stack;
 use proptest::test_runner::{Config, RngSeed};
