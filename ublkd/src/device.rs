@@ -2,14 +2,14 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use aenv_overlaybd::{Disk, Stack};
 use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 
 use crate::log::log;
-use crate::{DeviceSpec, Error, Role};
+use crate::{DeviceSpec, Error, Role, write_back};
 
 pub(crate) enum Content {
     ReadOnly(RwLock<Arc<Stack>>),
@@ -27,26 +27,36 @@ pub(crate) struct Device {
     /// A new server opens remote layers at the first request, and at each until that has worked.
     /// Until then `content` stands on no layers.
     deferred: Mutex<Option<OpenLowers>>,
+    /// Whether `deferred` is empty, which a request can see without waiting for its lock.
+    is_ready: AtomicBool,
     failures: AtomicU64,
 }
 
 impl Device {
     pub(crate) fn new(spec: DeviceSpec, inode: u64, content: Content) -> Self {
-        Self { spec, inode, content, deferred: None.into(), failures: 0.into() }
+        Self { spec, inode, content, deferred: None.into(), is_ready: true.into(), failures: 0.into() }
     }
 
     pub(crate) fn deferring(self, open: Option<OpenLowers>) -> Self {
-        Self { deferred: open.into(), ..self }
+        Self { is_ready: open.is_none().into(), deferred: open.into(), ..self }
     }
 
     /// Opens the lower layers, if that is still to be done.
     pub(crate) fn ready(&self) -> Result<(), Error> {
+        if self.is_ready() {
+            return Ok(());
+        }
         let mut deferred = self.deferred.lock();
         if let Some(open) = &*deferred {
             self.stand_on(open()?);
             *deferred = None;
         }
+        self.is_ready.store(true, Ordering::Release);
         Ok(())
+    }
+
+    fn is_ready(&self) -> bool {
+        self.is_ready.load(Ordering::Acquire)
     }
 
     /// Continues on `lowers`, which read the same as the present ones.
@@ -75,6 +85,25 @@ impl Device {
         })
     }
 
+    /// Reads if that takes no wait for the host's disk or an origin. Returns whether it did.
+    pub(crate) fn try_read(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.is_ready()
+            && match &self.content {
+                Content::ReadOnly(stack) => {
+                    let stack = stack.read().clone();
+                    stack.try_read_at(buf, offset)
+                }
+                Content::Writable(disk) => disk.try_read_at(buf, offset),
+                Content::Broken => false,
+            }
+    }
+
+    /// Whether a write would now wait for the host's disk or an origin.
+    pub(crate) fn writes_wait(&self) -> bool {
+        !self.is_ready()
+            || matches!(&self.content, Content::Writable(disk) if write_back::is_behind(disk, self.spec.role))
+    }
+
     pub(crate) fn read(&self, buf: &mut [u8], offset: u64) -> Result<(), Errno> {
         self.ready_for_request()?;
         self.report(match &self.content {
@@ -90,6 +119,7 @@ impl Device {
 
     pub(crate) fn write(&self, data: &[u8], offset: u64) -> Result<(), Errno> {
         let disk = self.disk(offset, data.len() as u64)?;
+        write_back::before_write(disk, self.spec.role);
         self.report(match self.spec.role {
             Role::Capture => disk.write_sparse(data, offset),
             Role::Disk | Role::Memory => disk.write_at(data, offset),
@@ -106,12 +136,6 @@ impl Device {
             Content::Writable(disk) if self.spec.role == Role::Disk => self.report(disk.flush()),
             Content::Broken => Err(Errno::IO),
             _ => Ok(()),
-        }
-    }
-
-    pub(crate) fn write_back(&self) {
-        if let Content::Writable(disk) = &self.content {
-            disk.write_back();
         }
     }
 

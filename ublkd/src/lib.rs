@@ -19,6 +19,7 @@ mod devices;
 mod dir;
 mod error;
 mod fuse;
+mod heap;
 mod link;
 mod log;
 mod protocol;
@@ -28,6 +29,7 @@ mod server;
 mod spec;
 mod supervisor;
 mod ublk;
+mod write_back;
 
 use std::path::Path;
 

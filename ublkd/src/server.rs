@@ -7,7 +7,6 @@ use std::fmt::Display;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
 use std::{io, panic, process, thread};
 
 use parking_lot::Mutex;
@@ -17,9 +16,7 @@ use crate::link::{Farewell, Link, Part, Shared};
 use crate::log::{self, log};
 use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
 use crate::supervisor::BACK_OFF;
-use crate::{Error, fuse};
-
-const WRITE_BACK_INTERVAL: Duration = Duration::from_millis(100);
+use crate::{Error, fuse, heap, write_back};
 
 struct Server {
     shared: Arc<Shared>,
@@ -48,12 +45,8 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
     server.spawn(|server| {
         server.stop(fuse::serve(&server.shared.fuse, &server.devices));
     })?;
-    server.spawn(|server| {
-        loop {
-            thread::sleep(WRITE_BACK_INTERVAL);
-            server.devices.all().iter().for_each(|device| device.write_back());
-        }
-    })?;
+    server.spawn(|server| write_back::run(&server.devices))?;
+    server.spawn(|_| heap::keep_trimmed())?;
     server.devices.recover_ublk();
 
     loop {

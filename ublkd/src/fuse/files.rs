@@ -14,18 +14,31 @@ use crate::devices::Devices;
 use crate::{Frontend, Role};
 
 /// Answers a request by filling the start of `out`. Returns how much of it.
-pub(super) fn answer(devices: &Devices, request: &Request, out: &mut [u8]) -> Result<usize, Errno> {
+/// It calls `before_waiting` before a step that it knows to be slow.
+pub(super) fn answer(
+    devices: &Devices,
+    request: &Request,
+    out: &mut [u8],
+    before_waiting: impl FnOnce(),
+) -> Result<usize, Errno> {
     let Request { inode, body, .. } = *request;
     // The device was closed under whoever still has its file open.
     let device = || devices.file(inode).ok_or(Errno::IO);
     let done = Encoder::default();
     let reply = match request.opcode {
-        opcode::READ => return read(&*device()?, body, out),
+        opcode::READ => return read(&*device()?, body, out, before_waiting),
         opcode::WRITE => {
-            device()?.write(body.rest(40)?, body.u64(8)?)?;
+            let device = device()?;
+            if device.writes_wait() {
+                before_waiting();
+            }
+            device.write(body.rest(40)?, body.u64(8)?)?;
             done.u32(body.u32(16)?).zeros(4)
         }
-        opcode::FSYNC => device()?.flush().map(|()| done)?,
+        opcode::FSYNC => {
+            before_waiting();
+            device()?.flush().map(|()| done)?
+        }
         opcode::FALLOCATE => fallocate(&*device()?, body).map(|()| done)?,
         opcode::LOOKUP => {
             let name = CStr::from_bytes_until_nul(body.rest(0)?).map_err(|_| Errno::INVAL)?;
@@ -75,11 +88,17 @@ fn open_flags(role: Role) -> u32 {
         }
 }
 
-fn read(device: &Device, body: Fields, out: &mut [u8]) -> Result<usize, Errno> {
+fn read(
+    device: &Device,
+    body: Fields,
+    out: &mut [u8],
+    before_waiting: impl FnOnce(),
+) -> Result<usize, Errno> {
     let offset = body.u64(8)?;
     let len = device.spec.size.saturating_sub(offset).min(body.u32(16)?.into());
     let buf = usize::try_from(len).ok().and_then(|len| out.get_mut(..len)).ok_or(Errno::INVAL)?;
-    if !buf.is_empty() {
+    if !buf.is_empty() && !device.try_read(buf, offset) {
+        before_waiting();
         device.read(buf, offset)?;
     }
     Ok(buf.len())

@@ -234,3 +234,56 @@ fn protocol_1_is_understood_and_later_versions_are_refused() {
     assert!(ask(r#"{"version":2,"call":"new"}"#).contains("speaks protocol 1, not 2"));
     assert!(ask("{").contains("malformed"));
 }
+
+#[test]
+fn a_disk_that_fills_up_while_its_log_grows_loses_no_write_and_no_server() {
+    let host = Host::start();
+    let small = host.path("small");
+    fs::create_dir(&small).unwrap();
+    mount("tmpfs", &small, "tmpfs", MountFlags::empty(), c"size=64k").unwrap();
+    let disk =
+        host.open(&DeviceSpec { upper: Some(small.join("upper")), ..host.spec("disk", Role::Disk, &[]) });
+    fill(&disk, 1023, 7);
+    let server = host.pid("server");
+    // Each takes a record, and no room for data.
+    let refused = (0..8000).find_map(|sector| fallocate(&disk, PUNCH, sector * 512, 512).err());
+    assert_eq!(refused, Some(rustix::io::Errno::NOSPC));
+    assert_eq!(host.pid("server"), server);
+    host.kill("server");
+    assert_eq!(page(&disk, 1023), 7);
+    host.close("disk");
+    unmount(&small, UnmountFlags::DETACH).unwrap();
+}
+
+/// The server's descriptors and its private memory in KiB, after each of two runs of `cycles`.
+fn usage_after(cycles: usize) -> [(usize, usize); 2] {
+    let host = Host::start();
+    let (base, process) = ([host.layer("base", &[(0, 1)])], format!("/proc/{}", host.pid("server")));
+    [0, cycles].map(|first| {
+        for cycle in first..first + cycles {
+            let (name, layer) = (format!("disk-{cycle}"), host.path("sealed"));
+            let disk = host.open(&host.spec(&name, Role::Disk, &base));
+            fill(&disk, 1, page(&disk, 0));
+            host.seal(&name, &layer).unwrap();
+            host.close(&name);
+            fs::remove_file(layer).unwrap();
+        }
+        let files = || fs::read_dir(format!("{process}/fd")).unwrap().flatten();
+        // The last device is freed after the reply to its close.
+        let is_removed =
+            |file: fs::DirEntry| fs::metadata(file.path()).is_ok_and(|it| it.is_file() && it.nlink() == 0);
+        wait_until(|| !files().any(is_removed));
+        let status = fs::read_to_string(format!("{process}/status")).unwrap();
+        let memory = status.split_whitespace().skip_while(|word| *word != "RssAnon:").nth(1);
+        (files().count(), memory.unwrap().parse().unwrap())
+    })
+}
+
+#[test]
+#[ignore = "slow"]
+fn thousands_of_devices_leave_no_descriptors_or_memory_behind() {
+    let [before, after] = usage_after(2000);
+    println!("descriptors and KiB: {before:?}, then {after:?}");
+    // The last call's connection, and one thread with its buffer, may come and go.
+    assert!(after.0 <= before.0 + 1 && after.1 <= before.1 + 1024);
+}

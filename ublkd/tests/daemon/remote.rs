@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,11 +12,11 @@ use std::{slice, thread};
 use aenv_image::lazy::cached_bytes;
 use aenv_image::{Access, RepositorySettings};
 use aenv_overlaybd::{Packing, pack};
-use aenv_ublkd::{Client, Role};
+use aenv_ublkd::{Client, DeviceSpec, Frontend, Role};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::host::{Host, PAGE, fill, page};
+use crate::host::{Host, PAGE, fill, page, wait_until};
 
 fn access(host: &Host, cache_bytes: u64) -> Access {
     let mut access = Access::default();
@@ -108,6 +108,38 @@ fn a_device_that_waits_for_its_origin_holds_up_no_other() {
     let _ = host.runtime.block_on(opening);
     // A shutdown would wait for the open to give up.
     host.kill("server");
+}
+
+/// Eight reads of a disk wait for its origin, each on a thread called `waiter`, while others work.
+pub(crate) fn work_beside_waiting_reads(frontend: Frontend, waiter: &str) {
+    let host = Host::start();
+    configure(&host, 0);
+    let disk = &host.open(&DeviceSpec { frontend, ..host.spec("disk", Role::Disk, &[remote_layer(&host)]) });
+    let waiters = || {
+        let threads = fs::read_dir(format!("/proc/{}/task", host.pid("server"))).unwrap().flatten();
+        let names = threads.filter_map(|thread| fs::read_to_string(thread.path().join("comm")).ok());
+        names.filter(|name| name.trim() == waiter).count()
+    };
+    // A missing blob fails at once. One that cannot be opened is waited for.
+    fs::rename(host.path("store"), host.path("away")).unwrap();
+    symlink("store", host.path("store")).unwrap();
+    thread::scope(|scope| {
+        let reads = [2, 3, 4, 5, 6, 7, 8, 9].map(|chunk| scope.spawn(move || page(disk, chunk * 64)));
+        wait_until(|| waiters() >= reads.len() || reads.iter().any(|read| read.is_finished()));
+        fill(disk, 1, 2);
+        disk.sync_all().unwrap();
+        host.seal("disk", &host.path("sealed")).unwrap();
+        assert_eq!(page(disk, 1), 2);
+        assert!(reads.iter().all(|read| !read.is_finished()));
+        symlink("away", host.path("back")).unwrap();
+        fs::rename(host.path("back"), host.path("store")).unwrap();
+        assert_eq!(reads.map(|read| read.join().unwrap()), [1; 8]);
+    });
+}
+
+#[test]
+fn reads_that_wait_for_the_origin_hold_up_no_other_request_and_no_seal() {
+    work_beside_waiting_reads(Frontend::Fuse, "fuse");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use aenv_ublkd::{DeviceSpec, Frontend, Role, ublk_available};
 
 use crate::host::{Host, PAGE, SIZE, fill, image, page, wait_until};
 use crate::recovery::kill_under_writes;
+use crate::remote::work_beside_waiting_reads;
 use crate::sys::Mapping;
 
 fn on_ublk(spec: DeviceSpec) -> DeviceSpec {
@@ -50,6 +51,12 @@ fn ublk_memory_can_be_mapped_and_goes_away_when_closed() {
     assert_eq!(page(&file, 0), 0);
     host.close("memory");
     wait_until(|| !matches!(file.read_at(&mut [0; PAGE], SIZE as u64 / 2), Ok(1..)));
+}
+
+#[test]
+#[ignore = "needs /dev/ublk-control"]
+fn a_ublk_disk_works_on_while_some_reads_wait_for_the_origin() {
+    work_beside_waiting_reads(Frontend::Ublk, "ublk-wait");
 }
 
 #[test]

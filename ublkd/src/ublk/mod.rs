@@ -1,22 +1,21 @@
 //! The ublk frontend: one queue and one thread for each device.
 //!
-//! The thread answers each request in place, which is quickest for data in the page cache.
 //! Control commands run on the caller's thread. The devices outlive the process: the kernel holds
 //! their requests until a new server takes over or someone removes them.
+
+mod queue;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 use std::{fs, io, thread};
 
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
-use libublk::helpers::IoBuf;
-use libublk::io::{BufDesc, BufDescList, UblkDev, UblkQueue};
-use libublk::{UblkError, UblkFlags, UblkIORes, sys};
-use rustix::io::Errno;
+use libublk::io::{BufDescList, UblkDev, UblkQueue};
+use libublk::{UblkError, UblkFlags, sys};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use self::queue::Responder;
 use crate::Error;
 use crate::device::Device;
 use crate::log::log;
@@ -111,26 +110,24 @@ pub(crate) fn owned_by(owner: u64) -> BTreeSet<u32> {
 fn start(control: &UblkCtrl, device: Arc<Device>) -> Result<(), UblkError> {
     let describe = |target: &mut UblkDev| {
         target.set_default_params(device.spec.size);
+        // A request for each tag, and one for the responder.
+        (target.tgt.sq_depth, target.tgt.cq_depth) = (2 * QUEUE_DEPTH, 2 * QUEUE_DEPTH);
         set_abilities(&mut target.tgt.params, device.spec.upper.is_some());
         Ok(())
     };
     let target = Arc::new(UblkDev::new(control.get_name(), describe, control)?);
     let (ready, readiness) = mpsc::channel();
-    let served = target.clone();
+    let (served, responder) = (target.clone(), Responder::new(device)?);
     thread::Builder::new().name("ublk".into()).spawn(move || {
         let thread_id = UblkCtrl::init_queue_thread();
         forgo_partition_scan();
-        let mut buffers = served.alloc_queue_io_bufs();
+        let buffers = served.alloc_queue_io_bufs();
         let queue = UblkQueue::new(0, &served)
             .and_then(|queue| queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers))));
         match queue {
             Ok(queue) => {
                 let _ = ready.send(Ok(thread_id));
-                // libublk also gives up when its wait is interrupted, as by SIGSTOP.
-                while !queue.is_stopping() {
-                    serve(&queue, &mut buffers, &device);
-                    thread::sleep(Duration::from_millis(1));
-                }
+                responder.serve(&queue, buffers);
             }
             Err(error) => drop(ready.send(Err(error))),
         }
@@ -164,33 +161,5 @@ fn forgo_partition_scan() {
     });
     if let Err(errno) = dropped {
         log(format_args!("cannot drop CAP_SYS_ADMIN on a ublk queue: {errno}"));
-    }
-}
-
-fn serve(queue: &UblkQueue, buffers: &mut [IoBuf<u8>], device: &Device) {
-    queue.wait_and_handle_io(|queue, tag, _| {
-        let buffer = buffers[usize::from(tag)].as_mut_slice();
-        let result = match perform(device, queue.get_iod(tag), buffer) {
-            Ok(len) => i32::try_from(len).expect("a transfer fits its buffer"),
-            Err(errno) => -errno.raw_os_error(),
-        };
-        queue
-            .complete_io_cmd_unified(tag, BufDesc::Slice(buffer), Ok(UblkIORes::Result(result)))
-            .expect("the device copies through plain buffers");
-    });
-}
-
-/// Returns the number of bytes transferred.
-fn perform(device: &Device, request: &sys::ublksrv_io_desc, buffer: &mut [u8]) -> Result<usize, Errno> {
-    let (offset, len) = (request.start_sector << 9, (request.nr_sectors as usize) << 9);
-    let data = buffer.get_mut(..len).ok_or(Errno::INVAL);
-    match request.op_flags & 0xff {
-        sys::UBLK_IO_OP_READ => device.read(data?, offset).map(|()| len),
-        sys::UBLK_IO_OP_WRITE => device.write(data?, offset).map(|()| len),
-        sys::UBLK_IO_OP_FLUSH => device.flush().map(|()| 0),
-        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => {
-            device.discard(offset, len as u64).map(|()| 0)
-        }
-        _ => Err(Errno::OPNOTSUPP),
     }
 }
