@@ -99,7 +99,10 @@ fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>) -> Feed {
     for (id, epoch) in changed.sandboxes {
         match state.sandbox(id).and_then(|it| owned(state, it)) {
             Some(owned) => line.added.push(owned),
-            None => line.removed.push(Owned { id: id.to_string(), epoch }),
+            None => {
+                line.removed.push(Owned { id: id.to_string(), epoch });
+                line.released.extend(state.departure(id).map(|_| id.to_string()));
+            }
         }
     }
     for id in changed.templates {
