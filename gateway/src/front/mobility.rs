@@ -141,7 +141,7 @@ impl Front {
             let found = self.residence(id, from).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
             if found.owner.node != from.node {
                 return Ok((found.owner, None));
-            } else if let Some(error) = refusal.take_if(|it| it.status != StatusCode::SERVICE_UNAVAILABLE) {
+            } else if let Some(error) = refusal.take_if(|it| !blames_target(it)) {
                 return Err(error);
             }
             let count = u32::from(need.to_run || !found.paused);
@@ -152,11 +152,16 @@ impl Front {
             };
             let to = shares.swap_remove(0).to;
             let (path, order) = (format!("/sandboxes/{id}/move"), Move { to: to.clone() });
-            match self.cluster(from, Method::POST, &path, Some(&order)).await {
+            let error = match self.cluster(from, Method::POST, &path, Some(&order)).await {
                 Ok(()) => return Ok((to, Some(reservation))),
-                Err(error) => refusal = Some(error),
-            }
+                Err(error) => error,
+            };
             self.scheduler.settle(reservation, Vec::new()).await;
+            refusal = Some(match error.status {
+                StatusCode::BAD_GATEWAY => ApiError::unreachable(error),
+                StatusCode::GATEWAY_TIMEOUT => return Err(ApiError::outcome_unknown(error)),
+                _ => error,
+            });
             avoid.push(to.node);
         }
         Err(refusal.unwrap_or_else(|| ApiError::no_room("no node has room")))
@@ -207,6 +212,11 @@ impl Front {
         let lookups = ids.map(async |id| Some((id.to_owned(), self.scheduler.lookup(id, None).await.ok()?)));
         futures_util::future::join_all(lookups).await.into_iter().flatten().collect()
     }
+}
+
+/// Whether a move that failed so has left the sandbox as it was, and might work to another node.
+fn blames_target(error: &ApiError) -> bool {
+    matches!(error.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT)
 }
 
 /// Room for `count` sandboxes with this one's memory, on nodes that can restore it.

@@ -23,7 +23,7 @@ impl Front {
         let target = match route {
             Route::Sandbox(target) => target,
             Route::Preflight(preflight) => return preflight.response().map(Body::new),
-            Route::Signed(_) => match self.signer(&request).await {
+            Route::Signed(_) => match Box::pin(self.signer(&request)).await {
                 Ok(target) => target,
                 Err(refusal) => return refusal,
             },
@@ -45,6 +45,7 @@ impl Front {
         }
     }
 
+    /// The rare steps are boxed, so that the usual request's future stays small.
     async fn deliver(
         &self,
         id: &str,
@@ -60,14 +61,16 @@ impl Front {
             let response = match self.open(&trail.at, Request::from_parts(head.clone(), body)).await {
                 Ok(response) => response,
                 Err(failure) => {
-                    trail.recover(failure).await?;
+                    Box::pin(trail.recover(failure)).await?;
                     continue;
                 }
             };
             // Without this header the answer may be a guest's, or the guest may have acted.
             match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
-                Some(StatusCode::BAD_GATEWAY) if trail.follow().await? => {}
-                Some(StatusCode::SERVICE_UNAVAILABLE) => revival.make_room(self, &id, &mut trail).await?,
+                Some(StatusCode::BAD_GATEWAY) if Box::pin(trail.follow()).await? => {}
+                Some(StatusCode::SERVICE_UNAVAILABLE) => {
+                    Box::pin(revival.make_room(self, &id, &mut trail)).await?
+                }
                 refused => {
                     let resumed: Option<(String, Address)> =
                         refused.is_none().then(|| (id.clone(), trail.at));
