@@ -9,7 +9,6 @@
 //! the chain may hold other bytes for it than the guest would read, which a free page is allowed.
 
 use std::{
-    io,
     num::NonZero,
     path::PathBuf,
     sync::atomic::{AtomicUsize, Ordering},
@@ -37,7 +36,7 @@ static ZEROS: [u8; PAGE] = [0; PAGE];
 pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
     let mapping =
         Mapping::find(save.pid, &save.dir.join(MEMORY), save.memory_bytes).map_err(VmmError::ReadMemory)?;
-    let (runs, chain) = match written_since_last_capture(save, &mapping).map_err(VmmError::ReadMemory)? {
+    let (runs, chain) = match written_since_last_capture(save, &mapping) {
         Some(runs) => (runs, None),
         None => (mapping.private_runs().map_err(VmmError::ReadMemory)?, Some(Chain::open(save)?)),
     };
@@ -46,15 +45,17 @@ pub(super) fn save_changed(save: &Save) -> Result<(), VmmError> {
 }
 
 /// Leaves the record empty, so that it is true of the chain once this capture has joined it.
-fn written_since_last_capture(save: &Save, mapping: &Mapping) -> io::Result<Option<Vec<Run>>> {
-    let written = tracking::take_written(mapping)?;
-    if written.is_none() && save.runs_on {
-        match tracking::start(mapping) {
-            Ok(()) => drop(tracking::take_written(mapping)?),
-            Err(error) => tracing::debug!(%error, "cannot track a guest's writes, so captures compare"),
-        }
+///
+/// No failure here fails the capture: comparing saves every page that a scan may have reset.
+fn written_since_last_capture(save: &Save, mapping: &Mapping) -> Option<Vec<Run>> {
+    let written = tracking::take_written(mapping).ok();
+    if written.is_none()
+        && save.runs_on
+        && let Err(error) = tracking::start(mapping).and_then(|()| tracking::take_written(mapping))
+    {
+        tracing::debug!(%error, "cannot track a guest's writes, so its captures compare");
     }
-    Ok(written.filter(|_| !save.full))
+    written.filter(|_| !save.full)
 }
 
 /// The top of the chain, as far down as it is local: a stopped guest must not wait for a network.

@@ -55,10 +55,10 @@ pub(super) fn start(mapping: &Mapping) -> io::Result<()> {
     }
 }
 
-/// The pages written since the last call, or `None` if there is no record.
+/// The pages written since the last call. It fails if there is no record.
 ///
 /// **This resets the record**, even if it fails. The guest must be stopped.
-pub(super) fn take_written(mapping: &Mapping) -> io::Result<Option<Vec<Run>>> {
+pub(super) fn take_written(mapping: &Mapping) -> io::Result<Vec<Run>> {
     let pagemap = mapping.pagemap()?;
     let mut regions = vec![libc::page_region { start: 0, end: 0, categories: 0 }; RUNS_PER_SCAN];
     let mut scan = libc::pm_scan_arg {
@@ -80,16 +80,11 @@ pub(super) fn take_written(mapping: &Mapping) -> io::Result<Option<Vec<Run>>> {
     while scan.start < scan.end {
         // SAFETY: the kernel writes to `scan`, and to at most `vec_len` elements of `regions`.
         let found = unsafe { libc::ioctl(pagemap.as_raw_fd(), libc::PAGEMAP_SCAN, &raw mut scan) };
-        let Ok(found) = usize::try_from(found) else {
-            let error = io::Error::last_os_error();
-            // The mapping is not tracked, or the kernel does not know the call.
-            let has_no_record = matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOTTY));
-            return if has_no_record { Ok(None) } else { Err(error) };
-        };
+        let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
         runs.extend(regions[..found].iter().map(|it| it.start - mapping.address..it.end - mapping.address));
         scan.start = scan.walk_end;
     }
-    Ok(Some(runs))
+    Ok(runs)
 }
 
 /// A copy of what [`prepare`] left.
