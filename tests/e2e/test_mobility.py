@@ -196,7 +196,7 @@ def test_requests_that_meet_a_move_are_served_or_told_that_it_is_not_here(cluste
     first, second = cluster.nodes
     with ThreadPoolExecutor(2) as pool:
         moving = [pool.submit(move, witness.sandbox_id, first, second) for _ in range(2)]
-        # One that is in the guest as it stops is cut, as by any pause.
+        # One that is in the guest as it stops gets no answer.
         while b"not found" not in (reply := witness.call("GET", "/")).body:
             assert reply.status in (200, 502), reply
         assert where(witness.sandbox_id, first)["is"] != "here", reply

@@ -153,6 +153,10 @@ impl Traffic {
         }
         let mut response = match vm.upstream.carry(port, passage, request).await {
             Ok(response) => response.map(Body::new),
+            // Its VM is gone, but a client that heard "not found" would give the sandbox up.
+            Err(Refusal::NotFound) if self.api.engine.state().move_of(id).is_some() => {
+                Refusal::NoAnswer.response(Some(target)).map(Body::new)
+            }
             Err(refusal) => refusal.response(Some(target)).map(Body::new),
         };
         response.headers_mut().remove(UNSENT_HEADER);

@@ -1,6 +1,11 @@
 //! The HTTP client by which a node reaches another.
 
-use std::{error::Error, fs, path::PathBuf, time::Duration};
+use std::{
+    error::Error,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use aenv_protocol::{
     cluster::{KEY_HEADER, NO_ROOM},
@@ -110,8 +115,8 @@ impl Courier {
     }
 }
 
-fn authorities(path: &PathBuf) -> Result<Vec<Certificate>, CourierError> {
-    let unusable = |problem| CourierError::Authorities { path: path.clone(), problem };
+fn authorities(path: &Path) -> Result<Vec<Certificate>, CourierError> {
+    let unusable = |problem| CourierError::Authorities { path: path.into(), problem };
     let pem = fs::read(path).map_err(|error| unusable(error.to_string()))?;
     match Certificate::from_pem_bundle(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem)) {
         Ok(found) if found.is_empty() => Err(unusable("it has no certificate in PEM".into())),

@@ -20,7 +20,7 @@ mod wire;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use aenv_statemachine::{Command, Failure, FailureKind, OpId, Phase, SandboxId, State};
+use aenv_statemachine::{Afterwards, Command, Failure, FailureKind, OpId, Phase, SandboxId, State};
 pub(crate) use courier::{Courier, CourierError};
 use tokio::{sync::Semaphore, task::JoinSet};
 pub(crate) use wire::{Confirmation, Delivery, Lifetimes, Offer, Retraction};
@@ -108,9 +108,9 @@ fn is_unreleased(state: &State, sandbox: SandboxId, op: OpId) -> bool {
 
 /// Whether a sandbox with a move is a fork's child that has not started, or is not even born.
 fn is_child(state: &State, sandbox: SandboxId) -> bool {
-    state.sandbox(sandbox).is_none_or(|it| {
-        matches!(it.phase, Phase::Moving { afterwards: aenv_statemachine::Afterwards::Start(_), .. })
-    })
+    state
+        .sandbox(sandbox)
+        .is_none_or(|it| matches!(it.phase, Phase::Moving { afterwards: Afterwards::Start(_), .. }))
 }
 
 fn failure(kind: FailureKind, message: impl ToString) -> Failure {

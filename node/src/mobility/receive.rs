@@ -16,7 +16,7 @@ use super::{
     wire::VERSION,
 };
 use crate::{
-    engine::{EngineError, NoRoom, Promise},
+    engine::{EngineError, NoRoom, Promise, Reply},
     executor::{Policy, blocking, failpoint},
     secrets::new_id,
     storage::Unpacked,
@@ -189,7 +189,7 @@ impl Mobility {
         delivery: &Delivery,
         parcel: Arc<Found>,
         share: bool,
-    ) -> Result<crate::engine::Reply, Failure> {
+    ) -> Result<Reply, Failure> {
         let storage = self.storage.clone();
         let unpacked = blocking(move || storage.unpack(&parcel, share)).await;
         let Unpacked { contents, shared, incoming } = unpacked.map_err(storage_failure)?;

@@ -82,9 +82,11 @@ impl Node {
             .map_err(|cause| Cause::Read { path: home.draining(), cause })?;
         let listener =
             inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
-        let has_sandboxes = engine.state().sandboxes().next().is_some();
-        seed.map_or(Ok(()), |seed| seed.adopt(&home.secrets(), has_sandboxes))?;
-        let is_empty = !has_sandboxes && engine.state().snapshots().next().is_none();
+        // The node's own sandboxes end at start, and no client has their tokens.
+        let has_tokens = engine.state().sandboxes().any(|it| it.spec.recipe.is_none());
+        seed.map_or(Ok(()), |seed| seed.adopt(&home.secrets(), has_tokens))?;
+        let is_empty =
+            engine.state().sandboxes().next().is_none() && engine.state().snapshots().next().is_none();
         let secrets = Arc::new(Secrets::open(&home.secrets(), api_key, is_empty)?);
         let accelerator = if vmm.kvm { "kvm" } else { "emulated" };
         let (kind, Frontends { disks, memory }) = (vmm.kind, frontends);
