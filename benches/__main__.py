@@ -9,7 +9,7 @@ from pathlib import Path
 
 import harness
 
-from . import density, gateway, lifecycle, running, snapshots, soak
+from . import density, gateway, lab, lifecycle, running, snapshots, soak
 from .measure import Row
 from .programs import program
 from .targets import target_of
@@ -47,7 +47,8 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
     "storage": {
         row: program("storage", row)
         for row in ("layer_read", "layer_write", "layer_zstd", "device")
-    },
+    }
+    | {"device_in_lab": lab.device_in_lab},
     "cluster": {
         "cluster_schedule": program("cluster", "cluster_schedule"),
         "cluster_lookup": program("cluster", "cluster_lookup"),

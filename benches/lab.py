@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Lab, aenv_binary
+from harness import Lab
 
 from .measure import QUICK, Row
+from .programs import built
 
 #: The lab is too slow for the whole image.
 IMAGE_MIB = 16
 
 
-def rows(directory: Path) -> Iterator[Row]:
-    program = aenv_binary().resolve().with_name("aenv-bench-storage")
-    if not program.exists():
-        raise FileNotFoundError(f"no {program}: run `cargo build --release --workspace`")
+def device_in_lab(directory: Path) -> Iterator[Row]:
+    """A host that has ublk measures it as part of `device`."""
+    if Path("/dev/ublk-control").exists():
+        return
+    program = built("storage")
     size = "AENV_BENCH_QUICK=1" if QUICK else f"AENV_BENCH_IMAGE_MIB={IMAGE_MIB}"
     with Lab(directory) as lab:
         lab.install(program)

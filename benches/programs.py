@@ -9,11 +9,16 @@ from harness import aenv_binary
 from .measure import Row
 
 
+def built(crate: str) -> Path:
+    path = aenv_binary().resolve().with_name(f"aenv-bench-{crate}")
+    if not path.exists():
+        raise FileNotFoundError(f"no {path}: run `cargo build --release --workspace`")
+    return path
+
+
 def program(crate: str, row: str) -> Callable[[Path], Iterator[Row]]:
     def rows(directory: Path) -> Iterator[Row]:
-        path = aenv_binary().with_name(f"aenv-bench-{crate}")
-        if not path.exists():
-            raise FileNotFoundError(f"no {path}: run `cargo build --release --workspace`")
+        path = built(crate)
         with subprocess.Popen([path, directory, row], stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout is not None
             yield from map(Row.parse, process.stdout)
