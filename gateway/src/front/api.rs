@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_protocol::cluster::Status;
 use axum::{
     Json, Router,
     body::Body,
@@ -116,7 +117,7 @@ impl Front {
             }
             // All to one node, since a cold start may need several.
             Treatment::Import => self.fetch_image("imports", &call, body).await,
-            Treatment::EveryNode => Ok(self.from_all(&call).await?.1.mark(StatusCode::NO_CONTENT)),
+            Treatment::EveryNode => Ok(self.collect(&call).await?.1.mark(StatusCode::NO_CONTENT)),
             Treatment::AnyNode => Ok(self.ask_any(&call).await?.into()),
             Treatment::DiskUse => self.disk_use(&call).await,
             Treatment::Nodes => self.list_nodes(&call).await,
@@ -159,12 +160,7 @@ impl Front {
         }
         let mut asking = FuturesUnordered::new();
         for node in &nodes {
-            let status = self.cluster::<aenv_protocol::cluster::Status>(
-                &node.address,
-                Method::GET,
-                "/status",
-                NO_BODY,
-            );
+            let status = self.cluster::<Status>(&node.address, Method::GET, "/status", NO_BODY);
             asking.push(self.attempt(node, status.map(Result::ok)));
         }
         while let Some(status) = asking.next().await {

@@ -5,7 +5,11 @@
 //! less those from before that moment.
 
 use std::{
-    collections::BTreeMap, collections::HashSet, convert::Infallible, fmt, io, sync::Arc, time::Duration,
+    collections::{BTreeMap, HashSet},
+    convert::Infallible,
+    fmt, io,
+    sync::Arc,
+    time::Duration,
 };
 
 use aenv_protocol::cluster::{Address, POSITION_HEADER};

@@ -49,7 +49,7 @@ pub(super) struct Gathered<T> {
 }
 
 impl Gathered<Reply> {
-    /// The successes, if there are any or `none` succeeds. A request that one node refuses is refused.
+    /// Without any, it fails as a node did, or else with `none`. A request that one node refuses is refused.
     pub(super) fn successes(
         self,
         none: impl FnOnce(&Missing) -> ApiError,
@@ -132,7 +132,7 @@ impl Front {
     }
 
     /// The successes of all nodes, of which at least one must answer.
-    pub(super) async fn from_all(&self, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
+    pub(super) async fn collect(&self, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
         self.ask_all(call).await?.successes(|_| no_node())
     }
 

@@ -56,7 +56,7 @@ fn has_more(replies: &[Reply]) -> bool {
 
 impl Front {
     pub(super) async fn list_sandboxes(&self, call: &Call, is_paged: bool) -> Result<Response, ApiError> {
-        let (replies, missing) = self.from_all(call).await?;
+        let (replies, missing) = self.collect(call).await?;
         // Two nodes can each show a sandbox that moves between their answers. It has one cursor on both.
         let rows = replies.iter().flat_map(Reply::rows);
         let rows: BTreeMap<_, _> =
@@ -70,22 +70,20 @@ impl Front {
 
     pub(super) async fn list_snapshots(&self, mut call: Call) -> Result<Response, ApiError> {
         call.headers.insert(CURSORS_HEADER, HeaderValue::from_static("1"));
-        let (replies, missing) = self.from_all(&call).await?;
+        let (replies, missing) = self.collect(&call).await?;
         let placed =
             |mut row: Value| Some((parse_cursor(row.as_object_mut()?.remove("cursor")?.as_str()?)?, row));
         let rows: BTreeMap<_, _> = replies.iter().flat_map(Reply::rows).filter_map(placed).collect();
-        // A node may not have heard yet that a newer snapshot has taken a name.
-        let mut names = HashSet::new();
-        let rows = rows.into_iter().rev().take(limit(&call) + 1);
-        let mut rows = Vec::from_iter(rows);
         let is_cut = rows.len() > limit(&call) || has_more(&replies);
-        rows.truncate(limit(&call));
+        let (mut rows, mut names) =
+            (Vec::from_iter(rows.into_iter().rev().take(limit(&call))), HashSet::new());
+        // A node may not have heard yet that a newer snapshot has taken a name.
         rows.retain(|(_, row)| names.insert(text(&row["snapshotID"])));
         Ok(missing.mark(page(rows, usize::MAX, is_cut)))
     }
 
     pub(super) async fn latest_metrics(&self, call: &Call) -> Result<Response, ApiError> {
-        let (replies, missing) = self.from_all(call).await?;
+        let (replies, missing) = self.collect(call).await?;
         let mut samples = Map::new();
         for reply in replies {
             samples.append(reply.json()["sandboxes"].as_object_mut().unwrap_or(&mut Map::new()));
@@ -94,7 +92,7 @@ impl Front {
     }
 
     pub(super) async fn list_nodes(&self, call: &Call) -> Result<Response, ApiError> {
-        let (replies, missing) = self.from_all(call).await?;
+        let (replies, missing) = self.collect(call).await?;
         let mut rows = Vec::from_iter(replies.iter().flat_map(Reply::rows));
         rows.sort_by_key(|row| text(&row["id"]));
         Ok(missing.mark(Json(rows)))
@@ -105,7 +103,7 @@ impl Front {
         if let Some(node) = call.wished_node() {
             return Ok(self.ask(&self.node(&node).await?.address, call).await?.into());
         }
-        let (replies, missing) = self.from_all(call).await?;
+        let (replies, missing) = self.collect(call).await?;
         let mut sums = Vec::<Value>::new();
         for row in replies.iter().flat_map(Reply::rows) {
             let Some(sum) = sums.iter_mut().find(|sum| sum["kind"] == row["kind"]) else {

@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use super::{
     ApiError, Front,
     call::{Call, Reply},
+    gather::no_node,
     replay::Replay,
 };
 use crate::{
@@ -154,6 +155,6 @@ impl Front {
             }
             want.avoid.push(to.node);
         }
-        Err(unreached.unwrap_or_else(super::gather::no_node))
+        Err(unreached.unwrap_or_else(no_node))
     }
 }

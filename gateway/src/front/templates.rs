@@ -6,14 +6,14 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use aenv_protocol::cluster::{Found, Sought};
+use aenv_protocol::cluster::{Address, Found, Sought};
 use axum::{Json, response::Response};
 use serde_json::{Value, json};
 
 use super::{
     ApiError, Front,
     call::{Call, Reply},
-    gather::{Gathered, Missing},
+    gather::{Gathered, Missing, no_node},
     lists::{Cursor, LARGEST_PAGE, NEXT_TOKEN, millis, page, parse_cursor, text},
 };
 
@@ -34,14 +34,20 @@ impl Front {
         Ok(holders)
     }
 
-    /// The answer of the first holder that does not say "not found". It may be a stream.
-    pub(super) async fn ask_holder(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
-        let Gathered { answers, mut missing } = self.holders(reference).await?;
+    /// The holders, or else some node that answers, which will look in the repository.
+    async fn informed(&self, reference: &str) -> Result<(Vec<Address>, Missing), ApiError> {
+        let Gathered { answers, missing } = self.holders(reference).await?;
         let mut nodes = Vec::from_iter(answers.into_iter().map(|(holder, _)| holder));
         if nodes.is_empty() {
             nodes.extend(self.any_order().await?.into_iter().find(|it| !missing.0.contains(&it.node)));
         }
-        let mut last = Err(super::gather::no_node());
+        Ok((nodes, missing))
+    }
+
+    /// The answer of the first holder that does not say "not found". It may be a stream.
+    pub(super) async fn ask_holder(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+        let (nodes, mut missing) = self.informed(reference).await?;
+        let mut last = Err(no_node());
         for node in nodes {
             match self.stream(&node, call, call.body.clone().into()).await {
                 Ok(answer) if answer.status() == http::StatusCode::NOT_FOUND => last = Ok(answer),
@@ -68,21 +74,17 @@ impl Front {
     }
 
     async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
-        let Gathered { answers, missing } = self.holders(reference).await?;
-        let mut nodes = Vec::from_iter(answers.into_iter().map(|(holder, _)| holder));
-        if nodes.is_empty() {
-            nodes.extend(self.any_order().await?.into_iter().find(|it| !missing.0.contains(&it.node)));
-        }
+        let (nodes, missing) = self.informed(reference).await?;
         let gathered = self.ask_these(nodes, missing, call).await;
         let refusal = gathered.answers.first().map(|(_, reply)| reply.error());
-        gathered.successes(|_| refusal.unwrap_or_else(super::gather::no_node))
+        gathered.successes(|_| refusal.unwrap_or_else(no_node))
     }
 
     /// A template's age differs between nodes, so their whole lists are merged before they are paged.
     pub(super) async fn list_templates(&self, mut call: Call, is_paged: bool) -> Result<Response, ApiError> {
         let limit = if is_paged { take_limit(&mut call)? } else { None };
         let cursor = take_cursor(&mut call)?;
-        let (replies, missing) = self.from_all(&call).await?;
+        let (replies, missing) = self.collect(&call).await?;
         let mut named = BTreeMap::<_, Vec<_>>::new();
         for row in replies.iter().flat_map(Reply::rows) {
             named.entry(text(&row["templateID"])).or_default().push(row);
@@ -121,7 +123,7 @@ fn take_cursor(call: &mut Call) -> Result<Option<Cursor>, ApiError> {
 
 fn newest(rows: impl Iterator<Item = (Cursor, Value)>, before: Option<Cursor>, limit: usize) -> Response {
     let mut rows = Vec::from_iter(rows.filter(|(at, _)| before.as_ref().is_none_or(|before| at < before)));
-    rows.sort_by(|a, b| b.0.cmp(&a.0));
+    rows.sort_by(|(a, _), (b, _)| b.cmp(a));
     page(rows, limit, false)
 }
 
@@ -131,7 +133,7 @@ fn builds(mut rows: Vec<Value>) -> Vec<(Cursor, Value)> {
     let by_id: BTreeMap<_, _> =
         rows.into_iter().map(|row| (text(&row["buildID"]).replace('-', ""), row)).collect();
     let mut rows = Vec::from_iter(by_id.into_iter().map(|(id, row)| ((millis(&row["createdAt"]), id), row)));
-    rows.sort_by(|a, b| b.0.cmp(&a.0));
+    rows.sort_by(|(a, _), (b, _)| b.cmp(a));
     rows
 }
 
