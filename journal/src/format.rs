@@ -179,10 +179,10 @@ impl Batch {
     /// The sectors of a batch that starts at `place`, and the head after it.
     pub(crate) fn encode(before: Head, records: &[impl AsRef<[u8]>], mut place: Place) -> (Vec<u8>, Head) {
         let short = |n: usize| u32::try_from(n).expect("a batch is limited").to_le_bytes();
-        let records = records.iter().map(AsRef::as_ref);
+        let (size, records) = (Self::size(records), records.iter().map(AsRef::as_ref));
         let after = records.clone().fold(before, Head::extend);
 
-        let mut body = Vec::with_capacity(DATA);
+        let mut body = Vec::with_capacity(size);
         body.extend(before.lsn.0.to_le_bytes());
         body.extend(before.hash.0);
         body.extend(after.hash.0);
@@ -206,6 +206,13 @@ impl Batch {
             place.offset += SECTOR_BYTES;
         }
         (bytes, after)
+    }
+
+    /// The chain before and after a batch, as the data of its first sector has them.
+    pub(crate) fn claimed(data: &[u8]) -> Option<(Head, Head)> {
+        let mut fields = Fields(data);
+        let (before, hash, count) = (fields.head()?, Hash(fields.array()?), fields.u32()?);
+        Some((before, Head { lsn: Lsn(before.lsn.0.checked_add(count.into())?), hash }))
     }
 
     /// Parses the joined data of a batch's sectors, if its records give the hash it claims.

@@ -25,6 +25,7 @@ mod format;
 mod reader;
 mod recover;
 mod repair;
+mod seek;
 mod segment;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -46,8 +46,38 @@ impl<D: Disk> Reader<D> {
             Lsn(0) => self.first()?,
             _ => holder(&self.files.list_all(Kind::Segment)?, from).ok_or(ReadError::Missing(from))?,
         };
-        let walk = Walk::start(&self.files, first)?;
-        Ok(Entries { head: walk.head, walk, from, batch: Vec::new().into_iter(), failed: false })
+        Ok(Entries::new(Walk::start(&self.files, first)?, from))
+    }
+
+    /// As [`Reader::entries`], but without reading, and so without checking, the records before `from`.
+    pub fn seek(&self, from: Lsn) -> Result<Entries<D>, ReadError> {
+        let mut walk = self.entries(from)?.walk;
+        walk.seek(from)?;
+        Ok(Entries::new(walk, from))
+    }
+
+    /// The records at these positions, which must ascend, but for those that are no longer kept.
+    pub fn pick(&self, positions: impl IntoIterator<Item = Lsn>) -> Result<Vec<Entry>, ReadError> {
+        let segments = self.files.list_all(Kind::Segment)?;
+        let (mut picked, mut current) = (Vec::new(), None::<Entries<D>>);
+        for lsn in positions {
+            let Some(first) = holder(&segments, lsn) else { continue };
+            let mut entries = match current.take().filter(|entries| entries.walk.segment.first == first) {
+                Some(entries) => entries,
+                None => match Walk::start(&self.files, first) {
+                    Err(ReadError::Missing(_)) => continue,
+                    walk => Entries::new(walk?, lsn),
+                },
+            };
+            if lsn > entries.walk.head.lsn.next() {
+                entries.walk.seek(lsn)?;
+            }
+            entries.from = lsn;
+            picked
+                .push(entries.next().transpose()?.filter(|it| it.lsn == lsn).ok_or(ReadError::Missing(lsn))?);
+            current = Some(entries);
+        }
+        Ok(picked)
     }
 
     /// The positions of the checkpoints, oldest first.
@@ -74,6 +104,10 @@ pub struct Entries<D: Disk = FsDisk> {
 }
 
 impl<D: Disk> Entries<D> {
+    fn new(walk: Walk<D>, from: Lsn) -> Self {
+        Self { head: walk.head, walk, from, batch: Vec::new().into_iter(), failed: false }
+    }
+
     /// The chain after the last record given or skipped.
     pub fn head(&self) -> Head {
         self.head

@@ -40,6 +40,7 @@ pub(crate) fn recover<D: Disk>(files: &Files<D>) -> Result<Option<(Walk<D>, Reco
     };
 
     let mut walk = Walk::start(files, first)?;
+    walk.skim(base.lsn)?;
     let mut joined = walk.head == base;
     while let Some(batch) = walk.next()? {
         if joined {

@@ -85,6 +85,26 @@ fn zeroed_overwritten_or_swapped_batches_before_the_last_are_damage() {
 }
 
 #[test]
+fn damage_that_a_checkpoint_covers_is_found_in_the_live_segment() {
+    let harms: [fn(&mut Vec<u8>); 4] = [
+        |bytes| bytes[2 * SECTOR + 100] ^= 1,
+        |bytes| bytes[3 * SECTOR + 100] ^= 1,
+        |bytes| bytes[3 * SECTOR..4 * SECTOR].fill(0),
+        |bytes| bytes[2 * SECTOR..4 * SECTOR].rotate_left(SECTOR),
+    ];
+    for harm in harms {
+        let (_home, dir) = journal_with(|journal| {
+            fill(journal, 1);
+            journal.append(&[[1; 600]], Space::Ordinary).unwrap();
+            fill(journal, 2);
+            checkpoint(journal);
+        });
+        edit(&segment(&dir, 1), harm);
+        assert_eq!(refusal(&dir).offset, 2 * SECTOR as u64);
+    }
+}
+
+#[test]
 fn shortened_or_missing_segment_before_the_last_is_damage() {
     for length in [7 * SECTOR, 7 * SECTOR + 100] {
         let (_home, dir) = journal_with(|journal| fill(journal, 20));

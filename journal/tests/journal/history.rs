@@ -101,3 +101,29 @@ fn reading_where_there_is_no_journal_is_an_error_and_creates_nothing() {
     assert!(matches!(Reader::open(dir.path().join("journal")), Err(ReadError::NoJournal(_))));
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn seeking_and_picking_give_what_reading_from_the_start_does() {
+    let dir = tempfile::tempdir().unwrap();
+    let options = Options { segment_bytes: 16 << 10, ..Options::default() };
+    let (mut journal, _) = Journal::open(FsDisk::new(dir.path()), options).unwrap();
+    for batch in 0..40_u8 {
+        let records = vec![vec![batch; usize::from(batch % 7) * 150]; usize::from(batch % 5) + 1];
+        journal.append(&records, Space::Ordinary).unwrap();
+    }
+    checkpoint(&journal);
+    let reader = Reader::open(dir.path()).unwrap();
+    let all: Vec<_> = reader.entries(Lsn(0)).unwrap().map(Result::unwrap).collect();
+    for (index, entry) in all.iter().enumerate() {
+        let next: Vec<_> = reader.seek(entry.lsn).unwrap().take(3).map(Result::unwrap).collect();
+        assert_eq!(next, all[index..all.len().min(index + 3)]);
+        let some: Vec<_> = all.iter().step_by(index + 1).cloned().collect();
+        assert_eq!(reader.pick(some.iter().map(|it| it.lsn)).unwrap(), some);
+    }
+    let after = journal.last().next();
+    assert!(matches!(reader.pick([after]), Err(ReadError::Missing(lsn)) if lsn == after));
+    let mut follower = reader.seek(after).unwrap();
+    assert!(follower.next().is_none());
+    fill(&mut journal, 1);
+    assert_eq!(follower.next().unwrap().unwrap().lsn, after);
+}
