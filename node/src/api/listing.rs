@@ -1,9 +1,9 @@
 //! Reading sandboxes: one, or a filtered page.
 
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
-use aenv_statemachine::{OnTimeout, Sandbox};
+use aenv_statemachine::{OnTimeout, Sandbox, SandboxId, Timestamp};
 use axum::{Json, extract::State, response::Response};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -14,6 +14,7 @@ use super::{
     reference::Reference,
     render,
 };
+use crate::engine::Facet;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -54,9 +55,9 @@ pub(super) async fn running(
     query.finish()?;
     let filter =
         Filter { metadata, states: Some(vec![SandboxState::Running]), template: None, started_after: None };
-    Ok(Json(
-        api.engine.state().sandboxes_by_age(..).rev().filter_map(|sandbox| filter.row(sandbox)).collect(),
-    ))
+    Ok(Json(api.engine.with_candidates(&filter.facets(), (Unbounded, Unbounded), |sandboxes| {
+        sandboxes.rev().filter_map(|sandbox| filter.row(sandbox)).collect()
+    })))
 }
 
 pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
@@ -74,13 +75,23 @@ pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Respons
     let limit = query.take_limit()?;
     query.finish()?;
 
-    let state = api.engine.state();
+    let is_ascending = oldest_first == Some(true);
+    let earliest = filter.earliest();
+    let range = match cursor {
+        Excluded(cursor) if is_ascending && cursor >= earliest => (Excluded(cursor), Unbounded),
+        Excluded(cursor) if !is_ascending => (Included(earliest.min(cursor)), Excluded(cursor)),
+        _ => (Included(earliest), Unbounded),
+    };
+    // One more shows whether a page follows. The rows become JSON once the state is let go.
     let row = |sandbox: &Sandbox| Some(((sandbox.created_at, sandbox.id), filter.row(sandbox)?));
-    Ok(if oldest_first == Some(true) {
-        render::page(state.sandboxes_by_age((cursor, Unbounded)).filter_map(row), limit)
-    } else {
-        render::page(state.sandboxes_by_age((Unbounded, cursor)).rev().filter_map(row), limit)
-    })
+    let rows: Vec<_> = api.engine.with_candidates(&filter.facets(), range, |sandboxes| {
+        if is_ascending {
+            sandboxes.filter_map(row).take(limit + 1).collect()
+        } else {
+            sandboxes.rev().filter_map(row).take(limit + 1).collect()
+        }
+    });
+    Ok(render::page(rows.into_iter(), limit))
 }
 
 struct Filter {
@@ -91,6 +102,31 @@ struct Filter {
 }
 
 impl Filter {
+    /// What every match has.
+    fn facets(&self) -> Vec<Facet<'_>> {
+        let state = match self.states.as_deref() {
+            Some([SandboxState::Running]) => Some(Facet::Awake),
+            Some([SandboxState::Paused]) => Some(Facet::Asleep),
+            _ => None,
+        };
+        let template = self.template.as_ref().map(|wanted| match wanted {
+            Reference::Id(id) => Facet::Template(*id),
+            Reference::Name { name, .. } => Facet::TemplateName(name),
+        });
+        self.metadata
+            .iter()
+            .map(|(key, value)| Facet::Label(key, value))
+            .chain(state)
+            .chain(template)
+            .collect()
+    }
+
+    /// No match comes before this in a list.
+    fn earliest(&self) -> (Timestamp, SandboxId) {
+        let millis = self.started_after.and_then(|after| after.as_millisecond().try_into().ok());
+        (Timestamp(millis.unwrap_or(0)), 0.into())
+    }
+
     fn row(&self, sandbox: &Sandbox) -> Option<ListedSandbox> {
         let state = render::visible_state(sandbox)?;
         let is_from = |wanted: &Reference| {

@@ -126,12 +126,10 @@ impl Api {
     pub(crate) async fn sample_metrics(self: Arc<Self>) {
         loop {
             sleep(ROUND_PAUSE).await;
-            let mut running: Vec<_> = {
-                let state = self.engine.state();
-                let running =
-                    state.sandboxes().filter(|it| it.phase == Phase::Running && it.spec.recipe.is_none());
-                running.map(|it| it.id).collect()
-            };
+            let mut running = Vec::new();
+            self.engine.scan(|it| {
+                running.extend((it.phase == Phase::Running && it.spec.recipe.is_none()).then_some(it.id))
+            });
             running.sort_unstable();
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
                 let api = self.clone();

@@ -3,25 +3,35 @@
 //! Requests that arrive during one `fdatasync` make up the next batch. That is the group commit.
 
 use std::{
-    io,
+    collections::BTreeSet,
+    io, mem,
+    ops::Bound::{self, Excluded, Unbounded},
     sync::{
         Arc,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
-    thread::{self, JoinHandle},
+    thread,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use aenv_journal::{FsDisk, Lsn};
-use aenv_statemachine::{Actor, Command, Effect, State, Timestamp};
+use aenv_statemachine::{Actor, Command, Effect, Sandbox, SandboxId, State, Timestamp};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
-use super::{Admission, Engine, EngineError, Reply, Request};
+use super::{
+    Admission, Engine, EngineError, Reply, Request,
+    catalog::{Age, Catalog, Facet},
+    checkpoints::Checkpoints,
+};
 use crate::secrets::new_id;
 
+/// The weight of a request whose records may be as large as a request's body. Others weigh 1.
+const HEAVY: usize = 8;
 /// Keeps a batch of the largest requests within the journal's limit.
-const LARGEST_BATCH: usize = 128;
+const HEAVIEST_BATCH: usize = 128 * HEAVY;
+/// How many sandboxes a scan looks at before it lets a commit through.
+const SCAN_STRETCH: usize = 128;
 /// Deadlines are in wall-clock time, which can jump while the thread sleeps.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -41,7 +51,10 @@ fn now() -> Timestamp {
 pub(crate) struct Handle {
     messages: Sender<Message>,
     durable: Arc<RwLock<State>>,
+    catalog: Arc<RwLock<Catalog>>,
     committed: watch::Receiver<Lsn>,
+    /// Only ever closes. Waiting for that on `committed` would mean waking at each commit.
+    alive: watch::Receiver<()>,
     admission: Arc<Admission>,
 }
 
@@ -50,57 +63,48 @@ pub(crate) struct Driver {
     engine: Engine<Caller, FsDisk>,
     messages: Receiver<Message>,
     committed: watch::Sender<Lsn>,
+    _alive: watch::Sender<()>,
 }
 
 impl Engine<Caller, FsDisk> {
     pub(crate) fn into_driver(self) -> (Driver, Handle) {
         let (sender, messages) = mpsc::channel();
         let committed = watch::Sender::new(self.last());
+        let (_alive, alive) = watch::channel(());
         let handle = Handle {
+            alive,
+            catalog: self.catalog.clone(),
             messages: sender,
             durable: self.durable.clone(),
             committed: committed.subscribe(),
             admission: self.admission(),
         };
-        (Driver { engine: self, messages, committed }, handle)
+        (Driver { engine: self, messages, committed, _alive }, handle)
     }
 }
 
 impl Driver {
     pub(crate) fn start(self, effects: UnboundedSender<Effect>) -> io::Result<()> {
-        thread::Builder::new().name("engine".into()).spawn(move || self.run(&effects)).map(drop)
+        let checkpoints = Checkpoints::start(self.engine.state().clone())?;
+        thread::Builder::new().name("engine".into()).spawn(move || self.run(&effects, checkpoints)).map(drop)
     }
 
-    fn run(mut self, effects: &UnboundedSender<Effect>) {
-        let mut checkpointing: Option<JoinHandle<()>> = None;
-        let mut finishing = false;
-        let mut requests = Vec::new();
+    fn run(mut self, effects: &UnboundedSender<Effect>, mut checkpoints: Checkpoints<FsDisk>) {
+        let mut inbox = Inbox::default();
         // The first step must know of every VM that adoption found lost, or it would expire them.
-        let mut limit = usize::MAX;
+        self.messages.try_iter().for_each(|message| inbox.take(message));
         loop {
-            for message in self.messages.try_iter().take(std::mem::replace(&mut limit, LARGEST_BATCH)) {
-                finishing |= take(message, &mut requests);
-            }
-            if finishing {
+            if inbox.finishing {
                 self.engine.stop_expiring();
             }
-            let output = self.engine.step(now(), new_id, std::mem::take(&mut requests));
+            let output = self.engine.step(now(), new_id, inbox.empty());
             let last = self.engine.last();
-            self.committed.send_if_modified(|lsn| std::mem::replace(lsn, last) != last);
+            self.committed.send_if_modified(|lsn| mem::replace(lsn, last) != last);
             // A caller that has hung up cancels nothing, and executors go only when the node does.
             output.effects.into_iter().for_each(|effect| drop(effects.send(effect)));
             output.replies.into_iter().for_each(|(caller, reply)| drop(caller.send(reply)));
-            if let Some((checkpointer, state)) = output.checkpoint
-                && checkpointing.as_ref().is_none_or(JoinHandle::is_finished)
-            {
-                let write = move || {
-                    if let Err(error) = checkpointer.write(&state.encode()) {
-                        tracing::warn!(%error, "a checkpoint failed; the next one will catch up");
-                    }
-                };
-                checkpointing = thread::Builder::new().name("checkpoint".into()).spawn(write).ok();
-            }
-            if finishing && self.engine.is_idle() {
+            checkpoints.push(output.records, output.checkpoint);
+            if inbox.finishing && self.engine.is_idle() {
                 break;
             }
 
@@ -108,28 +112,84 @@ impl Driver {
                 self.engine.wake_at().map(|at| Duration::from_millis(at.0.saturating_sub(now().0)));
             match self.messages.recv_timeout(until_due.map_or(Duration::MAX, |wait| wait.min(LONGEST_SLEEP)))
             {
-                Ok(message) => finishing |= take(message, &mut requests),
+                Ok(message) => inbox.take(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
+            while inbox.weight < HEAVIEST_BATCH
+                && let Ok(message) = self.messages.try_recv()
+            {
+                inbox.take(message);
+            }
         }
-        drop(checkpointing.map(JoinHandle::join));
-        // The journal's lock goes before `committed`, whose closing announces the end.
+        checkpoints.finish();
+        // The journal's lock goes before the channels whose closing announces the end.
         drop(self.engine);
     }
 }
 
-/// Returns whether the message was [`Message::Finish`].
-fn take(message: Message, requests: &mut Vec<Request<Caller>>) -> bool {
-    let Message::Request(request) = message else { return true };
-    requests.push(*request);
-    false
+/// What has arrived for the next step.
+#[derive(Default)]
+struct Inbox {
+    requests: Vec<Request<Caller>>,
+    weight: usize,
+    finishing: bool,
+}
+
+impl Inbox {
+    fn take(&mut self, message: Message) {
+        let Message::Request(request) = message else { return self.finishing = true };
+        self.weight += match request.command {
+            Command::SetTimeout { .. }
+            | Command::Connect { .. }
+            | Command::Pause { .. }
+            | Command::Resume { .. }
+            | Command::Kill { .. }
+            | Command::Launched { .. }
+            | Command::Captured { .. }
+            | Command::Released { .. } => 1,
+            _ => HEAVY,
+        };
+        self.requests.push(*request);
+    }
+
+    fn empty(&mut self) -> Vec<Request<Caller>> {
+        self.weight = 0;
+        mem::take(&mut self.requests)
+    }
 }
 
 impl Handle {
     /// The durable state. Never hold it across an `await`.
     pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
         self.durable.read()
+    }
+
+    /// Gives `list`, oldest first, every sandbox in `range` that has all the facets, among others that may not.
+    pub(crate) fn with_candidates<T>(
+        &self,
+        facets: &[Facet],
+        range: (Bound<Age>, Bound<Age>),
+        list: impl FnOnce(&mut dyn DoubleEndedIterator<Item = &Sandbox>) -> T,
+    ) -> T {
+        let (state, catalog) = (self.state(), self.catalog.read());
+        list(&mut catalog.candidates(&state, facets, range))
+    }
+
+    /// Visits every sandbox without holding up commits, and so not all at one moment.
+    pub(crate) fn scan(&self, mut visit: impl FnMut(&Sandbox)) {
+        let mut after = Some(Unbounded);
+        while let Some(from) = after.take() {
+            for sandbox in self.state().sandboxes_by_age((from, Unbounded)).take(SCAN_STRETCH) {
+                visit(sandbox);
+                after = Some(Excluded((sandbox.created_at, sandbox.id)));
+            }
+        }
+    }
+
+    /// The sandboxes that have had an event since the last call, or else all. It can serve one chore only.
+    pub(crate) fn take_changed(&self) -> BTreeSet<SandboxId> {
+        self.catalog.write().take_changed()
     }
 
     /// The position of the last durable record. It closes when the engine ends.
@@ -181,6 +241,6 @@ impl Handle {
     }
 
     pub(crate) async fn ended(&self) {
-        self.until(|_| None::<()>).await;
+        let _ = self.alive.clone().changed().await;
     }
 }

@@ -6,7 +6,9 @@
 //! real ones, and `simulation` gives it ones that a seed controls.
 
 mod admission;
+mod catalog;
 mod changes;
+mod checkpoints;
 mod driver;
 #[cfg(test)]
 pub(crate) mod rig;
@@ -25,6 +27,8 @@ use aenv_statemachine::{
     Actor, Answer, Command, DecodeError, Effect, Event, OnTimeout, OpId, Outcome, Record, Refusal, SandboxId,
     State, Timestamp, apply, decide,
 };
+use catalog::Catalog;
+pub(crate) use catalog::Facet;
 use changes::Holding;
 pub(crate) use changes::{Changes, is_template, listed_epoch};
 pub(crate) use driver::Handle;
@@ -81,7 +85,10 @@ impl<C> Request<C> {
 pub(crate) struct Output<C, D: Disk> {
     pub(crate) replies: Vec<(C, Reply)>,
     pub(crate) effects: Vec<Effect>,
-    pub(crate) checkpoint: Option<(Checkpointer<D>, State)>,
+    /// What the step made durable.
+    pub(crate) records: Vec<Record>,
+    /// Due for the state after those records.
+    pub(crate) checkpoint: Option<Checkpointer<D>>,
 }
 
 /// Decisions that are in the working state, and not yet durable.
@@ -101,6 +108,8 @@ pub(crate) struct Engine<C, D: Disk> {
     /// Ahead of `durable` only inside a step.
     working: State,
     durable: Arc<RwLock<State>>,
+    /// Follows `durable`, whose lock comes first.
+    catalog: Arc<RwLock<Catalog>>,
     /// Callers whose operation is under way.
     waiting: BTreeMap<OpId, Vec<C>>,
     /// Requests that found their sandbox busy, to be decided again after its next event.
@@ -154,6 +163,7 @@ impl<C, D: Disk> Engine<C, D> {
             journal,
             changed: state.sandboxes().map(|sandbox| sandbox.id).collect(),
             durable: Arc::new(RwLock::new(state.clone())),
+            catalog: Arc::new(RwLock::new(Catalog::of(&state))),
             working: state,
             waiting: BTreeMap::new(),
             parked: BTreeMap::new(),
@@ -224,22 +234,23 @@ impl<C, D: Disk> Engine<C, D> {
             queue.extend(ticks.into_iter().filter(|_| self.expiring).map(Request::report));
         }
 
-        let mut replies = Vec::new();
+        let (mut replies, mut records) = (Vec::with_capacity(queue.len()), Vec::new());
         while !queue.is_empty() {
             let batch = self.decide_all(now, queue);
             queue = match self.append(&batch) {
                 Ok(()) => {
-                    self.publish(batch, &mut replies);
+                    records = self.publish(batch, &mut replies);
                     VecDeque::new()
                 }
                 Err(error) => self.roll_back(now, batch, error, &mut replies),
             };
         }
-        Output { replies, effects: self.newly_owed(), checkpoint: self.checkpoint() }
+        Output { replies, effects: self.newly_owed(), records, checkpoint: self.checkpoint() }
     }
 
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
-        let mut batch = Batch { decided: Vec::new(), records: Vec::new() };
+        let mut batch =
+            Batch { decided: Vec::with_capacity(queue.len()), records: Vec::with_capacity(queue.len()) };
         while let Some(request) = queue.pop_front() {
             let is_governed = Admission::governs(&request.actor, &request.command);
             let (answer, events) = match decide(&self.working, now, request.command.clone()) {
@@ -277,7 +288,7 @@ impl<C, D: Disk> Engine<C, D> {
         self.journal.append(&encoded, space).map(drop)
     }
 
-    fn publish(&mut self, batch: Batch<C>, replies: &mut Vec<(C, Reply)>) {
+    fn publish(&mut self, batch: Batch<C>, replies: &mut Vec<(C, Reply)>) -> Vec<Record> {
         for Decided { request, answer, .. } in batch.decided {
             let Some(caller) = request.caller else { continue };
             match answer {
@@ -287,12 +298,15 @@ impl<C, D: Disk> Engine<C, D> {
             }
         }
         self.since_checkpoint += batch.records.len();
-        let mut durable = self.durable.write();
+        let (mut durable, mut catalog) = (self.durable.write(), self.catalog.write());
         for record in &batch.records {
-            self.changed.extend(record.event.sandboxes());
             self.unlinking &= !matches!(record.event, Event::LayersUnlinked { .. });
             let watched = self.changes.as_ref().map(|it| (it, Holding::at_stake(&durable, &record.event)));
             let finished = apply(&mut durable, record);
+            for sandbox in record.event.sandboxes() {
+                catalog.update(&durable, sandbox);
+                self.changed.insert(sandbox);
+            }
             if let Some((changes, before)) = watched {
                 changes.note(self.journal.last(), before, &durable);
             }
@@ -301,6 +315,7 @@ impl<C, D: Disk> Engine<C, D> {
                 replies.extend(callers.into_iter().map(|caller| (caller, Ok(outcome.clone()))));
             }
         }
+        batch.records
     }
 
     /// Discards the working state, and returns the requests to decide again at once.
@@ -358,10 +373,10 @@ impl<C, D: Disk> Engine<C, D> {
         effects
     }
 
-    fn checkpoint(&mut self) -> Option<(Checkpointer<D>, State)> {
+    fn checkpoint(&mut self) -> Option<Checkpointer<D>> {
         (self.since_checkpoint >= self.checkpoint_records).then(|| {
             self.since_checkpoint = 0;
-            (self.journal.checkpointer(), self.working.clone())
+            self.journal.checkpointer()
         })
     }
 }

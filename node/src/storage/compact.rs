@@ -3,7 +3,13 @@
 //! A layer joins a merge only if it is no larger than all that lies above it, so each byte is
 //! rewritten a logarithmic number of times, and large shared layers are left alone.
 
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use aenv_statemachine::{Actor, Command, LayerId, Part, Phase, SandboxId, Stretch};
 use tokio::time::timeout;
@@ -29,18 +35,12 @@ type Merged = HashMap<Vec<LayerId>, LayerId>;
 impl Storage {
     pub(super) async fn keep_compact(self: Arc<Self>) {
         let mut pace = Pace::new(&self.engine, SETTLE, IDLE);
-        let mut merged = Merged::new();
+        let (mut merged, mut suspects) = (Merged::new(), BTreeSet::new());
         loop {
-            let long: Vec<_> = {
-                let state = self.engine.state();
-                merged.retain(|_, layer| state.needs(*layer));
-                let lasting = state.sandboxes().filter(|it| {
-                    !matches!(it.phase, Phase::Killing { .. }) && !is_flush(it.spec.recipe.as_deref())
-                });
-                let stretches =
-                    lasting.flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
-                stretches.filter(|(_, stretch)| stretch.layers.len() >= LONG).collect()
-            };
+            merged.retain(|_, layer| self.engine.state().needs(*layer));
+            suspects.append(&mut self.engine.take_changed());
+            let long: Vec<_> = suspects.iter().flat_map(|id| self.long_stretches(*id)).collect();
+            suspects = long.iter().map(|(sandbox, _)| *sandbox).collect();
             let (mut progressed, mut failed) = (false, false);
             for (sandbox, stretch) in &long {
                 match self.compact(*sandbox, stretch, &mut merged).await {
@@ -60,6 +60,15 @@ impl Storage {
                 (false, false) => pace.next(std::future::pending()).await,
             }
         }
+    }
+
+    fn long_stretches(&self, id: SandboxId) -> Vec<(SandboxId, Stretch)> {
+        let state = self.engine.state();
+        let lasting = state
+            .sandbox(id)
+            .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && !is_flush(it.spec.recipe.as_deref()));
+        let stretches = lasting.into_iter().flat_map(|it| it.stretches());
+        stretches.filter(|stretch| stretch.layers.len() >= LONG).map(|stretch| (id, stretch)).collect()
     }
 
     async fn compact(

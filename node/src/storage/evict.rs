@@ -79,13 +79,13 @@ impl Storage {
             return Ok((Vec::new(), 0));
         };
         let committed = Publication::Committed(repository.clone());
-        let (mut snapshots, in_use): (Vec<_>, HashSet<_>) = {
+        let (mut snapshots, mut in_use): (Vec<_>, HashSet<_>) = {
             let state = self.engine.state();
             let snapshots = state.snapshots().filter(|it| state.publication(it.id) == Some(&committed));
-            let running = state.sandboxes().filter(|it| it.vm.is_some()).flat_map(|it| it.layers());
             let own = state.snapshots().filter(|it| it.recipe.is_some()).flat_map(|it| it.image.layers());
-            (snapshots.map(|it| (it.id, it.image.clone())).collect(), running.chain(own).collect())
+            (snapshots.map(|it| (it.id, it.image.clone())).collect(), own.collect())
         };
+        self.engine.scan(|it| in_use.extend(it.vm.iter().flat_map(|_| it.layers())));
         let used = |image: &Image| fs::metadata(self.home.layer(top_layer(image)?)).ok()?.accessed().ok();
         snapshots.sort_by_cached_key(|(_, image)| std::cmp::Reverse(used(image)));
 

@@ -10,7 +10,7 @@ mod clients;
 mod host;
 
 use aenv_journal::{Checkpointer, Lsn, Options, Retention, sim::SimDisk};
-use aenv_statemachine::{OpId, Phase, State, Timestamp};
+use aenv_statemachine::{OpId, Phase, State, Timestamp, apply};
 use clients::{Clients, Ticket};
 use fastrand::Rng;
 use host::Host;
@@ -29,6 +29,8 @@ struct Simulation {
     engine: Option<Engine<Ticket, SimDisk>>,
     inbox: Vec<Request<Ticket>>,
     checkpoint: Option<(Checkpointer<SimDisk>, State)>,
+    /// The state that checkpoints are made of, which sees only the records that steps give out.
+    followed: State,
     host: Host,
     clients: Clients,
 }
@@ -42,6 +44,7 @@ impl Simulation {
             engine: None,
             inbox: Vec::new(),
             checkpoint: None,
+            followed: State::default(),
             host: Host::default(),
             clients: Clients::default(),
         };
@@ -88,7 +91,10 @@ impl Simulation {
         }
         self.clients.check(engine.state());
         self.host.perform(output.effects, engine.state());
-        self.checkpoint = self.checkpoint.take().or(output.checkpoint);
+        engine.catalog.read().assert_follows(engine.state());
+        output.records.iter().for_each(|record| drop(apply(&mut self.followed, record)));
+        self.checkpoint =
+            self.checkpoint.take().or(output.checkpoint.map(|due| (due, self.followed.clone())));
     }
 
     fn write_checkpoint(&mut self) {
@@ -146,6 +152,7 @@ impl Simulation {
         self.clients.check(engine.state());
         self.inbox =
             self.host.adopt(&mut self.random, engine.state()).into_iter().map(Request::report).collect();
+        self.followed = engine.state().clone();
         self.engine = Some(engine);
     }
 
