@@ -95,6 +95,21 @@ def test_lists_filter_by_state_and_metadata_and_come_in_pages(node):
     seen = [[info.sandbox_id for info in pages.next_items()] for _ in range(2)]
     assert (seen, pages.has_next) == ([[ids[2], ids[1]], [ids[0]]], False)
 
+    def one_by_one(query):
+        found, token = [], ""
+        while token is not None:
+            page = node.request("GET", f"/v2/sandboxes?limit=1&{query}&nextToken={token}")
+            found += [row["sandboxID"] for row in page.json()]
+            token = page.headers.get("x-next-token")
+        return found
+
+    second = node.request("GET", f"/sandboxes/{ids[1]}").json()
+    assert one_by_one(f"startedAfter={second['startedAt']}") == [ids[2], ids[1]]
+    assert one_by_one(f"startedAfter={second['startedAt']}&order=asc") == ids[1:]
+    assert one_by_one("template=base&state=running&order=asc") == [ids[0], ids[2]]
+    assert one_by_one(f"template={second['templateID']}") == ids[::-1]
+    assert one_by_one("template=other") == []
+
 
 def test_the_unversioned_routes_of_e2bs_cli_work_too(node):
     body = {"templateID": "base", "timeout": 300, "secure": True}
