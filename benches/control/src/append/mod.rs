@@ -1,8 +1,9 @@
 //! `journal_append`: durable records a second, with each writer waiting for its own.
 //!
-//! Ours are commands to the node's engine, which also decides and applies each one and writes its
-//! checkpoints. A baseline only stores the bytes of such a record. Each store is tried in every way
-//! that suits the number of writers, and the fastest is the baseline.
+//! The journal and the other stores keep the same bytes, behind the same group commit. Each other
+//! store is tried in every way that suits the number of writers, and the fastest is the baseline.
+//! The cases `engine_*` are commands to the node's engine, which also decides and applies each one
+//! and writes checkpoints, against that same baseline, which does neither.
 
 mod stores;
 mod writers;
@@ -69,9 +70,8 @@ fn compare(runtime: &Runtime, dir: &Path, writers: usize) -> Result<()> {
         };
         baselines.push(("raft-engine from threads", Box::new(own_groups)));
     }
-    // Beside ours, the bare journal shows what the engine's share is.
     let mut all: Vec<(_, Turn)> =
-        vec![("engine", Box::new(engine)), ("journal alone", exclusive(runtime, writers, log))];
+        vec![("engine", Box::new(engine)), ("journal", exclusive(runtime, writers, log))];
     all.extend(baselines);
 
     let mut rates = vec![Vec::new(); all.len()];
@@ -88,7 +88,8 @@ fn compare(runtime: &Runtime, dir: &Path, writers: usize) -> Result<()> {
         );
     }
     let fastest = rates[2..].iter().copied().fold(0.0, f64::max);
-    Row::new(format!("journal_append/{writers}"), rates[0], fastest, "records/s").print();
+    Row::new(format!("journal_append/{writers}"), rates[1], fastest, "records/s").print();
+    Row::new(format!("journal_append/engine_{writers}"), rates[0], fastest, "records/s").print();
     drop(all);
     runtime.block_on(commits.finish());
     Ok(())
