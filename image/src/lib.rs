@@ -26,6 +26,7 @@ mod digest;
 mod error;
 mod kernel;
 pub mod lazy;
+pub mod peers;
 mod pointer;
 pub mod pull;
 mod registry;

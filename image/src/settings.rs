@@ -7,6 +7,8 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::peers::PeerSettings;
+
 /// Everything needed to read remote layers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -22,6 +24,9 @@ pub struct Access {
     pub cache_bytes: u64,
     /// Whether the rest of a layer that is in use is fetched in the background.
     pub background_fill: bool,
+    /// How to ask other nodes first, if they are asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<PeerSettings>,
 }
 
 /// How to reach registries.

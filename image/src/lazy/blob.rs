@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::{
     Setup, Shared, background,
@@ -39,13 +40,15 @@ pub(super) struct Blob {
     open: Weak<()>,
     /// Whether the cache has wrong chunks of it, in a process that may not remove them.
     pub(super) distrusted: AtomicBool,
+    /// When its registry last let this process read it, if peers are asked.
+    pub(super) entitled_at: Mutex<Option<Instant>>,
 }
 
 impl Blob {
     pub(super) fn new(shared: Arc<Shared>, pointer: Pointer, open: Weak<()>) -> Self {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
         let (key, number) = (BlobKey::of(&pointer), NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
-        Self { shared, pointer, key, number, open, distrusted: false.into() }
+        Self { shared, pointer, key, number, open, distrusted: false.into(), entitled_at: Mutex::default() }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -140,6 +143,10 @@ impl Blob {
         need: Need,
         fetched: &mut Vec<Bytes>,
     ) -> Result<(), Fault> {
+        self.fetch_from_peers(setup, run, need, fetched)?;
+        if run.chunks.is_empty() {
+            return Ok(());
+        }
         let Pointer { digest, size, chunks: hashes, .. } = &self.pointer;
         let range = run.chunks.start * CHUNK as u64..run.chunks.end.saturating_mul(CHUNK as u64).min(*size);
         let mut reply = setup.origins.read(&self.pointer, range)?;
@@ -147,20 +154,33 @@ impl Blob {
             return Err(Fault::new(FaultKind::Wrong, format!("what the origin sent is not {digest}")));
         }
         for index in run.chunks.clone() {
-            let (key, chunk) = (self.key.chunk(index), reply.split_to(self.chunk_len(index)));
+            let chunk = reply.split_to(self.chunk_len(index));
             if hashes.as_ref().is_some_and(|hashes| hashes.get(index) != Some(chunk_hash(&chunk))) {
                 let at = index * CHUNK as u64;
                 let problem = format!("the chunk at offset {at} of {digest} fails its hash at the origin");
                 return Err(Fault::new(FaultKind::Wrong, problem));
             }
-            if !setup.cache.put(key, &chunk, need) && need == Need::Wanted {
-                self.shared.memory.put(key, &chunk);
-            }
-            run.land(Landing::Fetched(chunk.clone()));
-            fetched.push(chunk);
+            self.land(setup, run, need, chunk, fetched);
         }
         background::check_if_whole(self, setup);
         Ok(())
+    }
+
+    /// Stores the first chunk of `run`, and hands it to those who wait.
+    pub(super) fn land(
+        &self,
+        setup: &Setup,
+        run: &mut Run,
+        need: Need,
+        chunk: Bytes,
+        fetched: &mut Vec<Bytes>,
+    ) {
+        let key = self.key.chunk(run.chunks.start);
+        if !setup.cache.put(key, &chunk, need) && need == Need::Wanted {
+            self.shared.memory.put(key, &chunk);
+        }
+        run.land(Landing::Fetched(chunk.clone()));
+        fetched.push(chunk);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Layers whose path holds a [`Pointer`], read on demand.
 //!
 //! ```text
-//! Layer -> Remote -> Blob -> Memory, Cache -- miss --> Flights -> Origins -> registry, repository
+//! Layer -> Remote -> Blob -> Memory, Cache -- miss --> Flights -> peers, else Origins -> registry, repository
 //!            |        ^ ^
 //!         read-ahead -+ +- Background: fill, and checks of whole blobs
 //! ```
@@ -17,8 +17,10 @@ mod chunk;
 mod flight;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
+mod keeper;
 mod memory;
 mod origins;
+mod peers;
 mod remote;
 #[cfg(test)]
 mod tests;
@@ -41,11 +43,11 @@ use aenv_overlaybd::{Error, Layer, Source, Stack};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use rustix::fs::{Mode, OFlags};
 
-pub use self::cache::cached_bytes;
 use self::{
     background::Background, cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote,
 };
-use crate::{Access, Pointer};
+pub use self::{cache::cached_bytes, keeper::Keeper};
+use crate::{Access, Pointer, peers::Desk};
 
 /// How long a read waits for an origin that is out of reach.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -70,6 +72,13 @@ struct Setup {
     access: Access,
     origins: Arc<Origins>,
     cache: Arc<Cache>,
+    desk: Option<Desk>,
+}
+
+impl Setup {
+    fn new(access: Access, origins: Arc<Origins>, cache: Arc<Cache>) -> Arc<Self> {
+        Arc::new(Self { desk: access.peers.clone().map(Desk::new), access, origins, cache })
+    }
 }
 
 impl Shared {
@@ -95,7 +104,7 @@ impl Lazy {
     fn new(access: Access, cache: Cache, patience: Duration) -> Self {
         let origins = Arc::new(Origins::new(&access, patience));
         Self(Arc::new(Shared {
-            setup: Arc::new(Setup { access, origins, cache: cache.into() }).into(),
+            setup: Setup::new(access, origins, cache.into()).into(),
             memory: Memory::default(),
             flights: Flights::default(),
             background: Background::default(),
@@ -118,7 +127,7 @@ impl Lazy {
             true => old.origins.clone(),
             false => Origins::new(&access, old.origins.patience).into(),
         };
-        *RwLockUpgradableReadGuard::upgrade(old) = Arc::new(Setup { access, origins, cache });
+        *RwLockUpgradableReadGuard::upgrade(old) = Setup::new(access, origins, cache);
         background::fill_all(&self.0);
         Ok(())
     }

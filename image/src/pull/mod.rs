@@ -43,7 +43,11 @@ use self::{
     resolve::{Image, Layers},
 };
 pub use crate::registry::Login;
-use crate::{RegistrySettings, registry::Client};
+use crate::{
+    RegistrySettings,
+    peers::{Desk, PeerSettings},
+    registry::Client,
+};
 
 /// How many layers of one image are transferred at once.
 const TRANSFERS: usize = 3;
@@ -91,6 +95,7 @@ pub struct Images {
     client: Client,
     conversions: Arc<Semaphore>,
     sizes: Arc<native::DiskSizes>,
+    desk: Option<Arc<Desk>>,
 }
 
 impl Images {
@@ -102,7 +107,14 @@ impl Images {
             client: Client::new(registries)?,
             conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
             sizes: Arc::default(),
+            desk: None,
         })
+    }
+
+    /// Has pulls ask other nodes for a registry's layers first.
+    #[must_use]
+    pub fn with_peers(self, peers: PeerSettings) -> Self {
+        Self { desk: Some(Arc::new(Desk::new(peers))), ..self }
     }
 
     /// Makes an image's layers available. If this is dropped, a conversion that has begun still

@@ -105,7 +105,7 @@ impl Images {
             return Ok(entry);
         }
         let (cache, workspace, digest) = (self.cache.clone(), self.cache.workspace()?, blob.digest);
-        let input = store.fetch(blob, &workspace.path().join("blob"), &meter).await?;
+        let input = store.fetch(blob, &workspace.path().join("blob"), &meter, self.desk.as_ref()).await?;
         let is_downloaded = matches!(store, Store::Registry(..));
         blocking(move || {
             let entry = cache.insert(&claim, 0, |path| {

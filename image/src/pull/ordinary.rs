@@ -96,7 +96,10 @@ impl Images {
             (entry, Stage::Cached)
         } else {
             let workspace = self.cache.workspace()?;
-            let input = job.store.fetch(job.blob, &workspace.path().join("blob"), &job.meter).await?;
+            let input = job
+                .store
+                .fetch(job.blob, &workspace.path().join("blob"), &job.meter, self.desk.as_ref())
+                .await?;
             drop(chain.wait_for(parents_done).await);
             let parents = chain.borrow().done.clone();
             let permit = Arc::clone(&self.conversions).acquire_owned().await;

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Digest,
     digest::ChunkHashes,
+    peers::{self, Desk},
     registry::{Client, LARGEST_MANIFEST, Login, Reference, RegistryError, Repository, Version},
 };
 
@@ -76,12 +77,24 @@ impl Store {
 
     /// Opens a blob. A registry's is first downloaded to `path` and checked. An archive's is read
     /// where it is, and the reader checks it.
-    pub(super) async fn fetch(&self, blob: &Blob, path: &Path, meter: &Meter) -> Result<Member, PullError> {
+    pub(super) async fn fetch(
+        &self,
+        blob: &Blob,
+        path: &Path,
+        meter: &Meter,
+        desk: Option<&Arc<Desk>>,
+    ) -> Result<Member, PullError> {
         match self.clone() {
             Self::Registry(client, repository) => {
                 let progress = |done| meter.set(Stage::Downloading, done);
                 progress(0);
-                client.download(&repository, blob.digest, blob.size, path, &progress).await?;
+                let (digest, size) = (blob.digest, blob.size);
+                match desk {
+                    Some(desk) => {
+                        peers::download(desk, &client, &repository, (digest, size), path, &progress).await?
+                    }
+                    None => client.download(&repository, digest, size, path, &progress).await?,
+                }
                 File::open(path).and_then(Member::whole).map_err(PullError::disk("open", path))
             }
             Self::Archive(archive) => {

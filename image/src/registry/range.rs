@@ -55,6 +55,13 @@ impl Client {
         .await
     }
 
+    /// Whether the registry gives this client a blob, and in ranges. It takes one byte of it.
+    pub(crate) async fn serves_ranges(&self, repository: &Repository, digest: Digest) -> bool {
+        let what = format!("{repository}@{digest}");
+        let Ok(mut window) = self.window(repository, digest, 0..1, &what).await else { return false };
+        window.reply.status() == StatusCode::PARTIAL_CONTENT && window.next(&what).await.is_ok()
+    }
+
     pub(super) async fn window(
         &self,
         repository: &Repository,

@@ -8,6 +8,7 @@ mod layout;
 mod manifests;
 mod mock;
 mod native;
+mod peers;
 mod real;
 
 use std::{

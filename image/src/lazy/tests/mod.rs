@@ -3,6 +3,7 @@
 mod cache;
 mod fetching;
 mod origin;
+mod peers;
 
 use std::{fs, time::Instant};
 
