@@ -16,6 +16,8 @@ use aenv_statemachine::{LayerId, VmId};
 pub(crate) struct Home(PathBuf);
 
 impl Home {
+    pub(crate) const PEERS_SOCKET: &str = "peers.sock";
+
     /// Makes the directories that are missing. They hold guests' memory, so only their owner may enter.
     pub(crate) fn create(root: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(root)?;
@@ -69,6 +71,16 @@ impl Home {
     /// Chunks of remote layers.
     pub(crate) fn block_cache(&self) -> PathBuf {
         self.0.join("block-cache")
+    }
+
+    /// Chunks that this node has fetched as their keeper, for itself and its peers.
+    pub(crate) fn peer_cache(&self) -> PathBuf {
+        self.0.join("peer-cache")
+    }
+
+    /// Where pulls and the block daemon ask the node for what its peers have.
+    pub(crate) fn peers_socket(&self) -> PathBuf {
+        self.run().join(Self::PEERS_SOCKET)
     }
 
     /// The snapshot repository, unless another is configured.

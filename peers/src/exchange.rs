@@ -13,7 +13,7 @@ use bytes::Bytes;
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::{Shared, roster::Member};
+use crate::{Settings, Shared, roster::Member};
 
 /// Why a keeper is not asked again for a while.
 #[derive(Debug, thiserror::Error)]
@@ -48,11 +48,12 @@ pub(crate) async fn fetch(shared: &Arc<Shared>, keeper: &Member, request: &Reque
         shared.received_bytes.fetch_add(bytes.len() as u64, Relaxed);
         Ok(bytes)
     };
-    let lapse = match timeout(shared.settings.fetch_timeout, fetching).await {
+    let Settings { lookup_timeout, fetch_timeout, .. } = shared.settings;
+    let lapse = match timeout(fetch_timeout, fetching).await {
         Ok(Ok(bytes)) if bytes.len() == length => return Some(bytes.into()),
         Ok(Ok(bytes)) if !bytes.is_empty() => Lapse::WrongLength,
         // It may lack the login for one registry, and do well with the others.
-        Ok(Ok(_)) if asked.elapsed() < shared.settings.lookup_timeout => return None,
+        Ok(Ok(_)) if asked.elapsed() < lookup_timeout.min(fetch_timeout) => return None,
         Ok(Ok(_)) => Lapse::SlowToDecline,
         // It has left, and is welcome back.
         Ok(Err(Lapse::Broken(_)))

@@ -11,6 +11,8 @@
 //! | `POST /claims` | [`Claim`] | the [`Claim`] that holds |
 //! | `PUT /draining` | [`Draining`] | 204, once it is durable and in the [`Status`] |
 //! | `POST /search` | [`Sought`] | [`Found`], or null |
+//! | `PUT /peers` | [`PeerList`] | 204 |
+//! | `GET /peers` | | [`Sharing`] |
 //! | `POST /sandboxes/{id}/move` | [`Move`] | 204, once the other node owns the sandbox |
 //! | `POST /sandboxes/{id}/fork` | [`Spread`], and `Idempotency-Key` | as E2B's fork |
 
@@ -250,4 +252,25 @@ pub struct Found {
     pub waiting: bool,
     /// When the node's own newest build of the template was asked for, in Unix milliseconds.
     pub built_at: Option<u64>,
+}
+
+/// The nodes that a node is to share layers with, besides those in its configuration.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerList {
+    /// Each one's [`Status::peer`]. The node's own may be among them.
+    pub peers: Vec<String>,
+}
+
+/// How a node has shared layers since it started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Sharing {
+    /// The peers that it is connected to.
+    pub connected: Vec<String>,
+    /// Those that were slow or wrong, and that it asks for nothing for a while.
+    pub shunned: Vec<String>,
+    /// What peers have sent it.
+    pub received_bytes: u64,
+    /// What it has sent them.
+    pub sent_bytes: u64,
 }

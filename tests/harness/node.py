@@ -120,7 +120,7 @@ class Node(Api):
         wait_until(all_ended, "the node's processes have ended")
         for mount in reversed(self.mounts()):
             subprocess.run(["umount", "--lazy", "--no-canonicalize", mount], check=True)
-        for bulky in ("layers", "images", "block-cache", "snapshot-store"):
+        for bulky in ("layers", "images", "block-cache", "peer-cache", "snapshot-store"):
             shutil.rmtree(self.home / bulky, ignore_errors=True)
 
     def cli(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:

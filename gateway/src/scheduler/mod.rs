@@ -11,6 +11,7 @@
 pub(crate) mod claims;
 pub(crate) mod fleet;
 mod grpc;
+mod introduce;
 mod local;
 mod lookup;
 mod terms;
@@ -52,6 +53,7 @@ impl Scheduler {
     ) -> Result<Self, DiscoveryError> {
         let fleet = Arc::new(Fleet::default());
         let claims = discovery::start(discovery, nodes.clone(), fleet.clone(), tasks)?;
+        tasks.spawn(introduce::introduce(fleet.clone(), nodes.clone()));
         Ok(Self(Location::Local(Arc::new(Local::new(strategy, fleet, claims, nodes)))))
     }
 

@@ -3,6 +3,7 @@
 mod build;
 mod cluster;
 mod network;
+mod p2p;
 mod pool;
 mod proxy;
 mod storage;
@@ -77,6 +78,7 @@ pub(crate) struct Settings {
     pub(crate) pool: Pool,
     pub(crate) cluster: cluster::Cluster,
     pub(crate) sandbox: cluster::Sandbox,
+    pub(crate) p2p: p2p::P2p,
     image: storage::Image,
     ublk: storage::Ublk,
     snapshot: storage::Snapshot,
@@ -219,6 +221,7 @@ impl Config {
         settings.cluster.resolve(resolve)?;
         settings.sandbox.resolve()?;
         settings.pool.resolve()?;
+        settings.p2p.resolve()?;
         Ok(Self { home, deps, settings })
     }
 
@@ -257,6 +260,7 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.pool.check()?;
     settings.cluster.check()?;
     settings.sandbox.check()?;
+    settings.p2p.check()?;
     let ranges: [(&str, u32, RangeInclusive<u32>); _] = [
         ("machine.vcpu_count", settings.machine.vcpu_count.unwrap_or(1), 1..=32),
         ("machine.mem_size_mib", settings.machine.mem_size_mib, 128..=1 << 20),

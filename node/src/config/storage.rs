@@ -39,7 +39,7 @@ struct RemoteBlocks {
 /// Read as GiB, with fractions. Held as bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "f64")]
-struct Gigabytes(u64);
+pub(super) struct Gigabytes(pub(super) u64);
 
 impl Default for Gigabytes {
     fn default() -> Self {
@@ -171,6 +171,7 @@ impl super::Settings {
                 RepositorySettings::Posix(store.unwrap_or_else(|| home.snapshot_store()))
             }
         };
+        access.peers = self.p2p.access(home);
         access.cache_dir = home.block_cache();
         access.cache_bytes = self.block_cache_limit();
         access.background_fill = self.ublk.overlaybd.download_enable.unwrap_or(true);

@@ -22,6 +22,7 @@ mod images;
 mod incoming;
 mod pace;
 mod parcel;
+mod peers;
 mod push;
 mod record;
 mod survey;
@@ -40,6 +41,7 @@ use aenv_image::{
     pull::{Images, PullError},
     repository::{Repository, RepositoryError},
 };
+use aenv_peers::Peers;
 use aenv_statemachine::LayerId;
 pub(crate) use flush::Flushed;
 use identity::Acquaintance;
@@ -71,6 +73,8 @@ pub(crate) enum StorageError {
     Engine(#[from] EngineError),
     #[error(transparent)]
     Secrets(#[from] SecretsError),
+    #[error(transparent)]
+    Peers(#[from] peers::PeersError),
     #[error("the upload {0} has been used, or has expired: send it again")]
     NoUpload(String),
     #[error("the image {image} needs a disk of at least {least_mib} MiB")]
@@ -101,6 +105,7 @@ pub(crate) struct Storage {
     secrets: Arc<Secrets>,
     node_id: String,
     images: Images,
+    peers: Option<Peers>,
     /// Images that were pulled for a request that is yet to come.
     kept: Mutex<Vec<images::Kept>>,
     /// How much disk the layers that can be fetched again may take.
@@ -128,6 +133,7 @@ pub(crate) struct Storage {
 impl Storage {
     /// Refuses settings that `open` would, and touches nothing.
     pub(crate) fn check_settings(home: &Home, settings: &Settings) -> Result<(), StorageError> {
+        peers::check(settings)?;
         Ok(Repository::new(&settings.access(home).repository, "any").map(drop)?)
     }
 
@@ -149,8 +155,10 @@ impl Storage {
         if let Some(id) = acquaintance.as_ref().map(Acquaintance::recall).transpose()?.flatten() {
             repository.expect(&id);
         }
+        let images = Images::open(&home.images(), access.registries)?;
         Ok(Arc::new(Self {
-            images: Images::open(&home.images(), access.registries)?,
+            images: access.peers.into_iter().fold(images, Images::with_peers),
+            peers: peers::start(home, settings)?,
             repository,
             acquaintance,
             stopping: CancellationToken::new(),
@@ -184,6 +192,9 @@ impl Storage {
     pub(crate) async fn stop(self: &Arc<Self>) {
         self.stopping.cancel();
         self.repository.close().await;
+        if let Some(peers) = &self.peers {
+            peers.stop().await;
+        }
         let storage = self.clone();
         blocking(move || drop(storage.swapping.lock())).await;
     }
@@ -196,6 +207,10 @@ impl Storage {
     /// The ID of a repository that other nodes may be using, once it has answered.
     pub(crate) fn shared_repository_id(&self) -> Option<&str> {
         self.repository_id.get().filter(|_| self.is_shared).map(String::as_str)
+    }
+
+    pub(crate) fn peers(&self) -> Option<&Peers> {
+        self.peers.as_ref()
     }
 
     /// How much of the local disk a layer takes. Blocks.

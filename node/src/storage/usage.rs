@@ -14,7 +14,7 @@ use aenv_statemachine::LayerId;
 use serde::Serialize;
 
 use super::{Storage, StorageError};
-use crate::executor::blocking;
+use crate::{config::Settings, executor::blocking};
 
 const REPOSITORY_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -54,9 +54,9 @@ impl Tally {
 }
 
 impl Storage {
-    pub(crate) async fn usage(self: &Arc<Self>, block_cache_limit: u64) -> Result<Vec<Use>, StorageError> {
-        let storage = self.clone();
-        let local = blocking(move || storage.local_usage(block_cache_limit)).await;
+    pub(crate) async fn usage(self: &Arc<Self>, settings: &Settings) -> Result<Vec<Use>, StorageError> {
+        let (storage, limits) = (self.clone(), (settings.block_cache_limit(), settings.p2p.cache_limit()));
+        let local = blocking(move || storage.local_usage(limits)).await;
         let mut uses = local.map_err(StorageError::at("measure the home"))?;
         if self.is_shared {
             let usage = tokio::time::timeout(REPOSITORY_PATIENCE, self.repository.usage()).await;
@@ -66,7 +66,7 @@ impl Storage {
         Ok(uses)
     }
 
-    fn local_usage(&self, block_cache_limit: u64) -> io::Result<Vec<Use>> {
+    fn local_usage(&self, (block_cache_limit, peer_cache_limit): (u64, u64)) -> io::Result<Vec<Use>> {
         const HOLDERS: [&str; 5] =
             ["templates", "snapshots", "build cache", "paused sandboxes", "running sandboxes"];
         let mut held: [(usize, HashSet<LayerId>); 5] = Default::default();
@@ -101,6 +101,15 @@ impl Storage {
         ] {
             let bytes = dirs.iter().map(|dir| tally.tree(dir)).sum::<io::Result<_>>()?;
             uses.push(Use { kind, count: None, bytes: Some(bytes), limit_bytes });
+        }
+        if home.peer_cache().exists() {
+            let bytes = Some(tally.tree(&home.peer_cache())?);
+            uses.push(Use {
+                kind: "blocks for peers",
+                count: None,
+                bytes,
+                limit_bytes: Some(peer_cache_limit),
+            });
         }
         Ok(uses)
     }

@@ -4,6 +4,7 @@ mod claims;
 mod draining;
 mod feed;
 mod mobility;
+mod peers;
 mod search;
 mod status;
 
@@ -95,6 +96,7 @@ pub(super) fn routes(api: &Arc<Api>) -> Router<Arc<Api>> {
     Router::new()
         .route("/aenv/cluster/status", get(status::get))
         .route("/aenv/cluster/feed", get(feed::get))
+        .route("/aenv/cluster/peers", get(peers::get).put(peers::put))
         .route("/aenv/cluster/claims", post(claims::post))
         .route("/aenv/cluster/draining", put(draining::put))
         .route("/aenv/cluster/search", post(search::post))

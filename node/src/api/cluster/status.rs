@@ -43,7 +43,7 @@ pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
         default_memory_mib: api.machine.memory_mib.into(),
         platforms: membership.fixed.platforms.clone(),
         repository: api.storage.shared_repository_id().map(String::from),
-        peer: None,
+        peer: api.storage.peers().map(|peers| peers.address().to_string()),
     }
 }
 

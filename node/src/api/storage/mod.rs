@@ -118,7 +118,7 @@ async fn push(
 
 async fn usage(State(api): Shared, query: Query) -> Result<Response, ApiError> {
     query.finish()?;
-    Ok(Json(api.storage.usage(api.settings.block_cache_limit()).await?).into_response())
+    Ok(Json(api.storage.usage(&api.settings).await?).into_response())
 }
 
 /// Lines of JSON: `{"layers": ...}` as the work goes on, and last `{"image": ...}` or `{"error": ...}`.

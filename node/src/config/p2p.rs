@@ -1,0 +1,121 @@
+//! Settings for fetching layers from other nodes, under AgentENV's names where it has them.
+
+use std::{env, net::SocketAddr, time::Duration};
+
+use aenv_image::peers::PeerSettings;
+use aenv_peers::{MOST_PEERS, parse_address};
+use serde::Deserialize;
+
+use super::{ConfigError, storage::Gigabytes};
+use crate::home::Home;
+
+const LISTEN: &str = "AENV_P2P_LISTEN_ADDR";
+/// How much longer than for a peer an asker waits for its own node.
+const OWN_DELAY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct P2p {
+    pub(crate) enabled: bool,
+    /// Only read, so that a configuration that names AgentENV's one transport works.
+    transport: Transport,
+    listen_addr: Option<Address>,
+    peers: Vec<Address>,
+    lookup_timeout_ms: u64,
+    fetch_timeout_ms: u64,
+    max_size_gb: Gigabytes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Transport {
+    Iroh,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+struct Address(SocketAddr);
+
+impl TryFrom<String> for Address {
+    type Error = aenv_peers::BadAddress;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        parse_address(&text).map(Self)
+    }
+}
+
+impl Default for P2p {
+    fn default() -> Self {
+        Self {
+            enabled: false,
+            transport: Transport::Iroh,
+            listen_addr: None,
+            peers: Vec::new(),
+            lookup_timeout_ms: 2000,
+            fetch_timeout_ms: 15_000,
+            max_size_gb: Gigabytes(20 << 30),
+        }
+    }
+}
+
+impl P2p {
+    pub(super) fn check(&self) -> Result<(), String> {
+        if self.peers.len() > MOST_PEERS {
+            return Err(format!("p2p.peers has more than {MOST_PEERS} addresses"));
+        }
+        for (key, value) in [("lookup", self.lookup_timeout_ms), ("fetch", self.fetch_timeout_ms)] {
+            if !(10..=120_000).contains(&value) {
+                return Err(format!("p2p.{key}_timeout_ms is {value}, and must be 10 to 120000"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn resolve(&mut self) -> Result<(), ConfigError> {
+        let Some(text) = env::var_os(LISTEN).filter(|text| !text.is_empty()) else { return Ok(()) };
+        let rule = "the IP address and port that other nodes reach this one at, as in 10.0.0.5:7946";
+        let address = parse_address(&text.to_string_lossy());
+        self.listen_addr = Some(Address(address.map_err(|_| ConfigError::Variable { name: LISTEN, rule })?));
+        Ok(())
+    }
+
+    /// Nothing, without an address.
+    pub(crate) fn settings(&self) -> Option<aenv_peers::Settings> {
+        Some(aenv_peers::Settings {
+            address: self.listen_addr?.0,
+            peers: self.peers.iter().map(|peer| peer.0).collect(),
+            lookup_timeout: Duration::from_millis(self.lookup_timeout_ms),
+            fetch_timeout: Duration::from_millis(self.fetch_timeout_ms),
+        })
+    }
+
+    /// How much disk the pieces that this node keeps for its peers may take.
+    pub(crate) fn cache_limit(&self) -> u64 {
+        self.max_size_gb.0
+    }
+
+    /// How pulls and the block daemon reach the node's peers, if they are to.
+    pub(super) fn access(&self, home: &Home) -> Option<PeerSettings> {
+        let patience = Duration::from_millis(self.fetch_timeout_ms) + OWN_DELAY;
+        self.enabled.then(|| PeerSettings::new(home.peers_socket(), patience))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::parse;
+
+    #[test]
+    fn peers_are_off_by_default_and_a_bad_setting_is_named() {
+        assert!(!parse("").unwrap().p2p.enabled);
+        for (setting, words) in [
+            ("listen_addr = \"0.0.0.0:7946\"", "is not a peer's address"),
+            ("peers = [\"node-1\"]", "\"node-1\" is not"),
+            ("transport = \"torrent\"", "iroh"),
+            ("fetch_timeout_ms = 0", "p2p.fetch_timeout_ms is 0"),
+        ] {
+            let error = parse(&format!("[p2p]\n{setting}")).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}
