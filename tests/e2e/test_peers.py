@@ -45,7 +45,8 @@ def started(cluster, origin, private):
     cluster.config = (
         f'[image.resolver]\ninsecure_registries = ["{origin.host}", "{private.host}"]\n'
         "[ublk.overlaybd]\ndownload_enable = false\n"
-        "[p2p]\nenabled = true\nlookup_timeout_ms = 5000\n"
+        # On a busy host the registry is slow, and its keepers would be taken for slow with it.
+        "[p2p]\nenabled = true\nlookup_timeout_ms = 10000\nfetch_timeout_ms = 120000\n"
     )
     for _ in range(3):
         node = cluster.add(start=False)

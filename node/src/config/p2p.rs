@@ -52,7 +52,7 @@ impl Default for P2p {
             listen_addr: None,
             peers: Vec::new(),
             lookup_timeout_ms: 2000,
-            fetch_timeout_ms: 15_000,
+            fetch_timeout_ms: 30_000,
             max_size_gb: Gigabytes(20 << 30),
         }
     }
