@@ -7,10 +7,9 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs::File,
     io,
     num::NonZero,
-    os::unix::fs::{FileExt, MetadataExt},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -20,11 +19,13 @@ use aenv_statemachine::{Image, LayerId, VmId};
 use parking_lot::Mutex;
 use rustix::fs::Advice;
 
-use super::{Executor, Vm, blocking, vmm::MEMORY};
+use super::{
+    Executor, Vm, blocking,
+    vmm::{self, MEMORY},
+};
 
 /// What one fault reads.
 const BLOCK: u64 = 64 << 10;
-const PAGE: u64 = 4096;
 const MOST_BLOCKS: usize = 1024;
 const WATCHED_STARTS: u32 = 4;
 const WATCH_FOR: Duration = Duration::from_secs(1);
@@ -118,34 +119,12 @@ impl Executor {
     }
 }
 
-/// The blocks of `file` in which a process has a page mapped.
 fn touched_blocks(pid: i32, file: &Path) -> io::Result<Vec<u64>> {
-    const PRESENT: u64 = 1 << 63;
-    let inode = file.metadata()?.ino().to_string();
-    let name = fs::read_link(file)?;
-    let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
-    let mut touched = Vec::new();
-    for line in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines() {
-        let hex = |text| u64::from_str_radix(text, 16).map_err(io::Error::other);
-        let fields: Vec<_> = line.split_ascii_whitespace().collect();
-        let [range, _, offset, _, mapped, ..] = fields[..] else { continue };
-        let Some((start, end)) = range.split_once('-') else { continue };
-        if mapped != inode || !line.ends_with(&*name.to_string_lossy()) {
-            continue;
-        }
-        let (start, end, offset) = (hex(start)?, hex(end)?, hex(offset)?);
-        let mut entries = vec![0; 1 << 20];
-        for from in (start..end).step_by(entries.len() / 8 * 4096) {
-            let length =
-                usize::try_from((end - from) / PAGE * 8).map_or(entries.len(), |it| it.min(entries.len()));
-            pagemap.read_exact_at(&mut entries[..length], from / PAGE * 8)?;
-            let pages = entries[..length].as_chunks().0.iter().zip((offset + from - start..).step_by(4096));
-            let present = pages.filter(|(entry, _)| u64::from_ne_bytes(**entry) & PRESENT != 0);
-            touched.extend(present.map(|(_, at)| at / BLOCK));
-            touched.dedup();
-        }
-    }
-    Ok(touched)
+    let ranges = vmm::touched(pid, file)?.into_iter();
+    let mut blocks: Vec<_> =
+        ranges.flat_map(|range| range.start / BLOCK..range.end.div_ceil(BLOCK)).collect();
+    blocks.dedup();
+    Ok(blocks)
 }
 
 #[cfg(test)]

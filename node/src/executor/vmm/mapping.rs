@@ -31,17 +31,28 @@ pub(super) struct Mapping {
 impl Mapping {
     /// Where a process has mapped all `bytes` of `file`.
     pub(super) fn find(pid: i32, file: &Path, bytes: u64) -> io::Result<Self> {
-        // The inode and the size identify it from any mount namespace, which a path would not.
-        let inode = file.metadata()?.ino().to_string();
+        let whole = Self::parts(pid, file)?.into_iter().find(|(_, part)| part.bytes == bytes);
+        whole
+            .map(|(_, part)| part)
+            .ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))
+    }
+
+    /// Each part of `file` that a process has mapped, with its offset there.
+    fn parts(pid: i32, file: &Path) -> io::Result<Vec<(u64, Self)>> {
+        // These identify it from any mount namespace, which a path would not.
+        let file = file.metadata()?;
+        let device = format!("{:02x}:{:02x}", rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
+        let inode = file.ino().to_string();
         let maps = fs::read(format!("/proc/{pid}/maps"))?;
-        let found = String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let part = |line: &str| {
+            let hex = |text| u64::from_str_radix(text, 16).ok();
             let mut fields = line.split_ascii_whitespace();
             let (start, end) = fields.next()?.split_once('-')?;
-            let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-            (fields.nth(3)? == inode && end - start == bytes).then_some(start)
-        });
-        let address = found.ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))?;
-        Ok(Self { pid, address, bytes })
+            let (address, end, offset) = (hex(start)?, hex(end)?, hex(fields.nth(1)?)?);
+            let is_it = fields.next()? == device && fields.next()? == inode;
+            is_it.then_some((offset, Self { pid, address, bytes: end - address }))
+        };
+        Ok(String::from_utf8_lossy(&maps).lines().filter_map(part).collect())
     }
 
     pub(super) fn pagemap(&self) -> io::Result<File> {
@@ -51,6 +62,11 @@ impl Mapping {
     /// What has been written since the mapping was made, and not given back since. A page turns
     /// anonymous at its first write. Nothing is reset by looking.
     pub(super) fn private_runs(&self) -> io::Result<Vec<Run>> {
+        self.runs(|entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0)
+    }
+
+    /// The pages whose entries in `pagemap` are wanted.
+    fn runs(&self, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Run>> {
         let (pagemap, page) = (self.pagemap()?, PAGE as u64);
         let mut buffer = vec![0; STRIDE / PAGE * 8];
         let mut runs: Vec<Run> = Vec::new();
@@ -59,8 +75,7 @@ impl Mapping {
             let entries = &mut buffer[..length(&part) / PAGE * 8];
             pagemap.read_exact_at(entries, (self.address + start) / page * 8)?;
             for (entry, offset) in entries.as_chunks().0.iter().zip(part.step_by(PAGE)) {
-                let entry = u64::from_ne_bytes(*entry);
-                if entry & (PRESENT | SWAPPED) == 0 || entry & FILE_BACKED != 0 {
+                if !is_wanted(u64::from_ne_bytes(*entry)) {
                     continue;
                 }
                 match runs.last_mut() {
@@ -90,6 +105,16 @@ impl Mapping {
             Err(_) => Err(io::Error::last_os_error()),
         }
     }
+}
+
+/// The ranges of `file` that a process has touched, or that the kernel has mapped beside those.
+pub(in crate::executor) fn touched(pid: i32, file: &Path) -> io::Result<Vec<Range<u64>>> {
+    let mut touched = Vec::new();
+    for (offset, part) in Mapping::parts(pid, file)? {
+        let runs = part.runs(|entry| entry & PRESENT != 0)?;
+        touched.extend(runs.into_iter().map(|run| offset + run.start..offset + run.end));
+    }
+    Ok(touched)
 }
 
 pub(super) fn length(run: &Run) -> usize {

@@ -24,6 +24,7 @@ use std::{
 use aenv_image::lazy::Lazy;
 use aenv_statemachine::Machine;
 pub(crate) use host::{Host, HostError, Installed, platform};
+pub(super) use mapping::touched;
 use serde::{Deserialize, Serialize};
 
 pub(super) const MEMORY: &str = "memory";
