@@ -39,17 +39,15 @@ impl Mapping {
 
     /// Each part of `file` that a process has mapped, with its offset there.
     fn parts(pid: i32, file: &Path) -> io::Result<Vec<(u64, Self)>> {
-        // These identify it from any mount namespace, which a path would not.
-        let file = file.metadata()?;
-        let device = format!("{:02x}:{:02x}", rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
-        let inode = file.ino().to_string();
+        // The inode identifies it from any mount namespace, which a path would not.
+        let inode = file.metadata()?.ino().to_string();
         let maps = fs::read(format!("/proc/{pid}/maps"))?;
         let part = |line: &str| {
             let hex = |text| u64::from_str_radix(text, 16).ok();
             let mut fields = line.split_ascii_whitespace();
             let (start, end) = fields.next()?.split_once('-')?;
             let (address, end, offset) = (hex(start)?, hex(end)?, hex(fields.nth(1)?)?);
-            let is_it = fields.next()? == device && fields.next()? == inode;
+            let is_it = fields.nth(1)? == inode;
             is_it.then_some((offset, Self { pid, address, bytes: end - address }))
         };
         Ok(String::from_utf8_lossy(&maps).lines().filter_map(part).collect())
