@@ -9,7 +9,15 @@ from .cluster import Cluster, Member
 from .etcd import Etcd
 from .gateway import Gateway
 
-SMALL_GUESTS = "[machine]\nmem_size_mib = 256\n[pool.sandbox]\nenabled = false\n"
+#: Small guests, and no work ahead of requests.
+FRUGAL = """
+[machine]
+mem_size_mib = 256
+[pool.sandbox]
+enabled = false
+[ublk.overlaybd]
+download_enable = false
+"""
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Site:
 @contextmanager
 def site(directory: Path, max_sandboxes: int) -> Iterator[Site]:
     """Three nodes for small guests, each of which runs up to `max_sandboxes`."""
-    config = f"{SMALL_GUESTS}[orchestrator]\nmax_sandboxes = {max_sandboxes}\n"
+    config = f"{FRUGAL}[orchestrator]\nmax_sandboxes = {max_sandboxes}\n"
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster(directory, 0, config))
         etcd = stack.enter_context(Etcd(directory / "etcd", cluster.address))

@@ -35,7 +35,12 @@ impl Front {
             missing.rule_out(&format!("sandbox {id}")).err().unwrap_or_else(|| ApiError::no_sandbox(id))
         })?;
         let merged = match record {
-            Record::Events => json!(in_order(replies.iter().flat_map(events), "time")),
+            Record::Events => {
+                let mut events = in_order(replies.iter().flat_map(events), "time");
+                // An earlier owner may hear late that its move is done. The ending stays the last event.
+                events.sort_by_key(|event| event.get("platform_fault").is_some());
+                json!(events)
+            }
             Record::Samples => json!(in_order(replies.iter().flat_map(Reply::rows), "timestamp")),
             Record::Logs => logs(&replies, call),
         };

@@ -3,7 +3,7 @@
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
-use aenv_statemachine::{OnTimeout, Sandbox, SandboxId, Timestamp};
+use aenv_statemachine::{OnTimeout, Phase, Sandbox, SandboxId, Timestamp};
 use axum::{Json, extract::State, response::Response};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -30,6 +30,12 @@ pub(super) struct Detail {
 }
 
 pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<Detail>, ApiError> {
+    // A fork on another node may have answered with a child that is still starting here.
+    let started = caller.api.engine.until(|state| {
+        let is_starting = state.sandbox(id).is_some_and(|it| matches!(it.phase, Phase::Creating { .. }));
+        (!is_starting || state.epoch(id) == 0).then_some(())
+    });
+    started.await;
     let state = caller.api.engine.state();
     let sandbox = state.sandbox(id).ok_or_else(|| no_sandbox(id))?;
     let listed = render::listed(sandbox, Some(&caller.api.secrets)).ok_or_else(|| no_sandbox(id))?;
