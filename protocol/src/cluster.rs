@@ -83,6 +83,9 @@ pub struct Status {
     pub load: Load,
     /// How many of its sandboxes are paused.
     pub paused: u64,
+    /// Whether it has released a sandbox whose new owner has not confirmed that.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub releasing: bool,
     /// The memory of a sandbox that asks for no size.
     pub default_memory_mib: u64,
     /// What it can restore.

@@ -202,6 +202,11 @@ impl Front {
             let children = answer.as_ref().map(Reply::rows).unwrap_or_default();
             self.scheduler.settle(reservation, self.owners(&children).await).await;
             reply = answer?;
+            // A drain may have taken the parent away meanwhile.
+            if reply.is_not_found() && trail.follow().await? {
+                refused.clear();
+                reply = trail.ask(call).await?;
+            }
         }
         Ok(reply)
     }

@@ -101,7 +101,7 @@ impl Front {
                 Whereabouts::Here { epoch, paused, memory_mib, platform, .. } => {
                     return Ok(Some(Residence { owner: at, epoch, paused, memory_mib, platform }));
                 }
-                Whereabouts::Leaving { to, .. } => to,
+                Whereabouts::Leaving { to, .. } => self.node(&to.node).await.map_or(to, |it| it.address),
                 Whereabouts::Absent => match self.lookup(id, Some(&at.node)).await? {
                     Some(next) => next,
                     None => return Ok(None),

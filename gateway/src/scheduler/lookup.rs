@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use aenv_protocol::cluster::{Address, Status, Whereabouts};
+use aenv_protocol::cluster::{Address, Move, Status, Whereabouts};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::Method;
 use parking_lot::Mutex;
@@ -119,6 +119,21 @@ impl Finder {
                 self.fleet.learn(key, &owner.node, epoch);
                 return Ok(owner);
             }
+            // Clients retry a dead node's sandboxes, and must not have the whole fleet asked each time.
+            if let Some((Standing::Owned, owner)) = self.fleet.binding(key)
+                && !owner.displaced
+                && answers.unasked.contains(&owner.address.node)
+                && self.fleet.has_started()
+            {
+                return Err(SchedulerError::Unreachable { node: owner.address.node });
+            }
+        }
+        // A new owner that was asked first may have taken it, and confirmed that, before the old one was.
+        let newest = self.fleet.binding(key).filter(|(standing, _)| *standing != Standing::Ended);
+        let again = newest.map(|(_, it)| it).filter(|it| !answers.unasked.contains(&it.address.node));
+        if let Some((epoch, owner)) = self.ask_all(Vec::from_iter(again), id, &mut answers).await {
+            self.fleet.learn(key, &owner.node, epoch);
+            return Ok(owner);
         }
         drop(turn);
         if let Some((epoch, to)) = answers.leaving {
@@ -168,6 +183,7 @@ impl Finder {
             match answer {
                 Some(Whereabouts::Here { epoch, .. }) => return Some((epoch, address)),
                 Some(Whereabouts::Leaving { epoch, to }) => {
+                    self.readdress(id, &address, &to);
                     if answers.leaving.as_ref().is_none_or(|(newest, _)| *newest < epoch) {
                         answers.leaving = Some((epoch, to));
                     }
@@ -177,6 +193,17 @@ impl Finder {
             }
         }
         None
+    }
+
+    /// Tells a node that delivers a sandbox to an old URL, as of a pod that was replaced, the new one.
+    fn readdress(&self, id: Uuid, from: &Address, to: &Address) {
+        let has_moved = |it: &Contact| it.alive && it.address.node == to.node && it.address.url != to.url;
+        let Some(now) = self.fleet.contacts().into_iter().find(has_moved) else { return };
+        let (nodes, from, order) = (self.nodes.clone(), from.url.clone(), Move { to: now.address });
+        tokio::spawn(async move {
+            let path = format!("/sandboxes/{}/move", id.simple());
+            let _ = timeout(LIVE_DEADLINE, nodes.call::<()>(&from, Method::POST, &path, Some(&order))).await;
+        });
     }
 
     async fn ask(&self, contact: &Contact, id: Uuid) -> Option<Whereabouts> {

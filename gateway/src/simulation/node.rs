@@ -86,7 +86,7 @@ impl SimulatedNode {
             questions: 0,
             resets: 0,
         });
-        let shared = Shared { books, lines: broadcast::channel(256).0, stalled: watch::channel(false).0 };
+        let shared = Shared { books, lines: broadcast::channel(4096).0, stalled: watch::channel(false).0 };
         Self::serve(Arc::new(shared), socket).await
     }
 

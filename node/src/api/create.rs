@@ -70,7 +70,9 @@ async fn create(
         let reservation = api.executor.reserve(template);
         let create = Command::Create { sandbox: reservation.sandbox, op: new_id(), source, spec, ttl, key };
         let outcome = caller.try_submit(create).await;
-        api.executor.settle(reservation, outcome.is_err());
+        // A repeated key may have been answered with the first request's sandbox.
+        let is_unused = outcome.is_err() || api.engine.state().sandbox(reservation.sandbox).is_none();
+        api.executor.settle(reservation, is_unused);
         match outcome {
             // The name has just moved to a newer snapshot, or is gone. The state now says which.
             Err(EngineError::Refused(Refusal::NoSnapshot(_))) => {}

@@ -24,6 +24,8 @@ pub(crate) fn is_template(snapshot: &Snapshot) -> bool {
 pub(super) enum Holding {
     Sandbox(SandboxId, Option<u64>),
     Template(SnapshotId, bool),
+    /// It had not released this sandbox. The state forgets a release, and a late reader must not.
+    Unreleased(SandboxId),
 }
 
 impl Holding {
@@ -46,13 +48,16 @@ impl Holding {
         };
         let displaced = name.and_then(|name| state.snapshot_named(name)).map(|holder| holder.id);
         let templates = snapshot.into_iter().chain(displaced).map(|id| Self::template(state, id));
-        event.sandboxes().into_iter().map(|id| Self::sandbox(state, id)).chain(templates).collect()
+        let released = if let Event::MovedOut { sandbox, .. } = event { Some(*sandbox) } else { None };
+        let sandboxes = event.sandboxes().into_iter().map(|id| Self::sandbox(state, id));
+        sandboxes.chain(templates).chain(released.map(Self::Unreleased)).collect()
     }
 
     fn is_so(self, state: &State) -> bool {
         self == match self {
             Self::Sandbox(id, _) => Self::sandbox(state, id),
             Self::Template(id, _) => Self::template(state, id),
+            Self::Unreleased(_) => return false,
         }
     }
 }
@@ -63,6 +68,8 @@ pub(crate) struct Changed {
     /// Each with the highest epoch that it had before one of its changes.
     pub(crate) sandboxes: BTreeMap<SandboxId, u64>,
     pub(crate) templates: BTreeSet<SnapshotId>,
+    /// Those of the sandboxes that went to another node.
+    pub(crate) released: BTreeSet<SandboxId>,
 }
 
 pub(crate) struct Changes(Mutex<Recent>);
@@ -112,6 +119,7 @@ impl Changes {
                     *highest = epoch.unwrap_or(0).max(*highest);
                 }
                 Holding::Template(id, _) => drop(changed.templates.insert(id)),
+                Holding::Unreleased(id) => drop(changed.released.insert(id)),
             }
         }
         Some(changed)

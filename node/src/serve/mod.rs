@@ -32,6 +32,9 @@ use crate::{
 /// The history index trails the journal by about this much. A query catches up first.
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
+/// A standby may be waiting for a slow origin, which must not hold up the pause of real sandboxes.
+const POOLS_PATIENCE: Duration = Duration::from_secs(10);
+
 /// Why a node did not start, or did not stop cleanly.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
@@ -145,7 +148,13 @@ impl Node {
         };
         drop(listener);
         chores.shutdown().await;
-        tokio::join!(api.executor.stop_pools(), api.storage.stop());
+        let pools = tokio::time::timeout(POOLS_PATIENCE, api.executor.stop_pools());
+        if let (Err(_), ()) = tokio::join!(pools, api.storage.stop())
+            && successor.is_some()
+        {
+            tracing::warn!("a spare is still being made, so this node exits, and its successor removes it");
+            return Ok(());
+        }
         let stopping = async {
             match successor {
                 Some(successor) => stop::hand_over(&api, &server, successor).await,

@@ -1,17 +1,18 @@
 //! Getting a disk's changes from the page cache to the host's disk.
 
+use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::Disk;
+use super::files::Paths;
 use crate::{Error, write_back};
 
 /// Less dirty data than this is not worth a trip to the disk.
 const WRITE_BACK_THRESHOLD: u64 = 512 << 10;
 
-#[derive(Default)]
 pub(super) struct Durability {
     /// Bytes written since write-back last started.
     pub(super) backlog: AtomicU64,
@@ -22,6 +23,12 @@ pub(super) struct Durability {
     failed: AtomicBool,
 }
 
+impl Durability {
+    pub(super) fn of(paths: &Paths) -> Self {
+        Self { backlog: 0.into(), waiting: Mutex::default(), failed: paths.failed().exists().into() }
+    }
+}
+
 impl Disk {
     /// Waits until what was written is on the host's disk, and reports it if that ever failed.
     pub fn flush(&self) -> Result<(), Error> {
@@ -29,11 +36,19 @@ impl Disk {
         self.durability.backlog.store(0, Ordering::Relaxed);
         for (file, path) in [(&*files.data, &self.paths.data), (&files.log.file, &self.paths.log)] {
             if let Err(cause) = file.sync_data() {
-                self.durability.failed.store(true, Ordering::Relaxed);
+                self.note_failure();
                 return Err(Error::Flush { path: path.clone(), cause });
             }
         }
+        // A wait that has taken the error from under these syncs has noted it by its end.
+        drop(self.durability.waiting.lock());
         self.check_flushes()
+    }
+
+    /// A later server learns of it from the marker, since its own descriptors will not.
+    fn note_failure(&self) {
+        self.durability.failed.store(true, Ordering::Relaxed);
+        let _ = File::create(self.paths.failed());
     }
 
     pub(super) fn check_flushes(&self) -> Result<(), Error> {
@@ -70,7 +85,7 @@ impl Disk {
         if self.backlog() >= limit {
             let files = self.state.lock().files.clone();
             if write_back::wait(&files.data).is_err() {
-                self.durability.failed.store(true, Ordering::Relaxed);
+                self.note_failure();
             }
             self.write_back();
         }

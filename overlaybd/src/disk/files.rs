@@ -71,11 +71,17 @@ impl Paths {
         Self { data: data.into(), log: suffixed(data, ".index") }
     }
 
+    /// Exists once the host has failed to write some of the data.
+    pub(super) fn failed(&self) -> PathBuf {
+        suffixed(&self.data, ".failed")
+    }
+
     fn successor(&self) -> Self {
         Self::new(&suffixed(&self.data, ".next"))
     }
 
     pub(super) fn create(&self, size: u64) -> Result<Files, Error> {
+        remove(&self.failed())?;
         let header = Label::header(lsmt::DATA_FILE | lsmt::HYBRID, size);
         let files = create(&self.log, &encode_log(&header, &[]))
             .map(|log| Log::new(log, LABEL_LEN))
@@ -156,7 +162,7 @@ impl Paths {
     }
 
     fn remove_pair(&self) -> Result<(), Error> {
-        remove(&self.data).and(remove(&self.log))
+        remove(&self.data).and(remove(&self.log)).and(remove(&self.failed()))
     }
 
     /// Completes the renames of a seal that took effect.

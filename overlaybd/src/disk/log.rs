@@ -61,9 +61,10 @@ impl Log {
     }
 }
 
-/// Elsewhere a store may need a new block, and a full disk would answer it with `SIGBUS`.
+/// Elsewhere, and on XFS once a file has been reflinked, a store may need a new block,
+/// and a full disk would answer it with `SIGBUS`.
 fn rewrites_in_place(file: &File) -> bool {
-    let kinds = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC, libc::TMPFS_MAGIC];
+    let kinds = [libc::EXT4_SUPER_MAGIC, libc::TMPFS_MAGIC];
     rustix::fs::fstatfs(file).is_ok_and(|system| kinds.contains(&system.f_type))
 }
 

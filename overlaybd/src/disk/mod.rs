@@ -111,13 +111,8 @@ impl Disk {
 
     fn new(paths: Paths, state: State) -> Self {
         let size = state.files.header.virtual_size;
-        Self {
-            paths,
-            size,
-            claims: Claims::default(),
-            state: state.into(),
-            durability: Durability::default(),
-        }
+        let durability = Durability::of(&paths);
+        Self { paths, size, claims: Claims::default(), state: state.into(), durability }
     }
 
     /// The size in bytes.

@@ -79,7 +79,7 @@ struct Written {
 
 /// Whether a node has nothing and will be given nothing, so that no one need ask it again.
 pub(super) fn is_spent(status: &Status) -> bool {
-    status.draining && status.load.sandboxes == 0 && status.paused == 0
+    status.draining && status.load.sandboxes == 0 && status.paused == 0 && !status.releasing
 }
 
 impl Registration {

@@ -196,7 +196,10 @@ impl Fleet {
 
     pub(crate) fn owns_nothing(&self, node: &str) -> bool {
         let members = self.members.read();
-        members.slot(node).and_then(|slot| members.get(slot)).is_none_or(|member| member.owned == 0)
+        members
+            .slot(node)
+            .and_then(|slot| members.get(slot))
+            .is_none_or(|member| member.owned == 0 && !member.status.releasing)
     }
 
     /// The last word on a sandbox, and the node that it is about.

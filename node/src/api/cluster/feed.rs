@@ -101,7 +101,7 @@ fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>) -> Feed {
             Some(owned) => line.added.push(owned),
             None => {
                 line.removed.push(Owned { id: id.to_string(), epoch });
-                line.released.extend(state.departure(id).map(|_| id.to_string()));
+                line.released.extend(changed.released.get(&id).map(ToString::to_string));
             }
         }
     }

@@ -40,6 +40,7 @@ pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
         capacity: membership.fixed.capacity,
         load: Load { sandboxes: occupancy.active, memory_mib: occupancy.memory_mib },
         paused: occupancy.paused,
+        releasing: state.moves().any(|it| state.departure(it.sandbox).is_some()),
         default_memory_mib: api.machine.memory_mib.into(),
         platforms: membership.fixed.platforms.clone(),
         repository: api.storage.shared_repository_id().map(String::from),

@@ -89,11 +89,11 @@ impl Executor {
         Reservation { sandbox: twin(id), template, was_ready: Some(since) }
     }
 
-    /// Counts a create as demand, or if it was refused untouched, offers its standby again.
-    pub(crate) fn settle(&self, reservation: Reservation, was_refused: bool) {
+    /// Counts a create as demand, or if it made no sandbox, offers its standby again.
+    pub(crate) fn settle(&self, reservation: Reservation, is_unused: bool) {
         let Reservation { sandbox, template, was_ready } = reservation;
         let mut standbys = self.pools.standbys.lock();
-        if was_refused {
+        if is_unused {
             let entry = standbys.entries.get_mut(&twin(sandbox)).filter(|it| it.stage == Stage::Reserved);
             entry.zip(was_ready).into_iter().for_each(|(entry, since)| entry.stage = Stage::Ready(since));
         } else if self.pools.settings.enabled && self.pools.settings.sandbox.enabled {
