@@ -286,3 +286,14 @@ fn long_writes_at_round_offsets_do_not_make_the_file_outgrow_the_disk() {
     rig.disk.write_at(&model, 0).unwrap();
     assert_eq!(rig.len_of("upper"), 4096 + SIZE as u64);
 }
+
+#[test]
+fn disk_that_an_earlier_server_failed_to_write_is_never_flushed_or_sealed() {
+    let mut rig = Rig::new(SIZE);
+    File::create(rig.path("upper.failed")).unwrap();
+    rig.reopen();
+    assert!(matches!(rig.disk.flush(), Err(Error::Flush { .. })));
+    assert!(matches!(rig.disk.seal(&rig.path("layer")), Err(Error::Flush { .. })));
+    Disk::remove(&rig.path("upper")).unwrap();
+    assert_eq!(fs::read_dir(&rig.dir).unwrap().count(), 0);
+}
