@@ -94,7 +94,10 @@ def checked(result: int) -> None:
 
 
 class BareVm(ABC):
-    """A directory and a network, ready for one restore."""
+    """A directory and a network, ready for one restore.
+
+    Its VMM gets a session of its own, as aenv's do, since the kernel shares processors by session.
+    """
 
     def __init__(self, snapshot: PlainSnapshot, directory: Path, disk: Path) -> None:
         self.snapshot = snapshot
@@ -174,7 +177,11 @@ class BareQemu(BareVm):
             listener.listen()
             self.process = self.spawner.submit(
                 lambda: subprocess.Popen(
-                    self.snapshot.command, cwd=self.directory, stdin=listener.fileno(), stdout=state
+                    self.snapshot.command,
+                    cwd=self.directory,
+                    stdin=listener.fileno(),
+                    stdout=state,
+                    start_new_session=True,
                 )
             ).result()
             self.control.connect(str(self.directory / "qmp"))
@@ -214,7 +221,11 @@ class BareFirecracker(BareVm):
     def _start(self) -> None:
         command = [self.snapshot.command[0], "--api-sock", "api", "--level", "off"]
         self.process = subprocess.Popen(
-            command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+            command,
+            cwd=self.directory,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
         )
         while self.control.connect_ex(str(self.directory / "api")) != 0:
             if self.process.poll() is not None:
