@@ -52,7 +52,7 @@ impl Cluster {
             (1, _) if self.alive.len() < 4 => node.spread_command(sandbox, &[other, other], None).2,
             (2, _) => Command::Pause { sandbox, op, cause: PauseCause::Requested },
             (3, _) => Command::Connect { sandbox, op, ttl: TTL },
-            (4, _) if pick % 2 == 0 => Command::Kill { sandbox, op },
+            (4, _) if pick.is_multiple_of(2) => Command::Kill { sandbox, op },
             (4, _) => Command::Save { sandbox, op },
             (5, _) => return node.fail(sandbox),
             (6, _) => return node.tick(node.now + Seconds(100)),
