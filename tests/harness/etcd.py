@@ -6,13 +6,13 @@ import subprocess
 from base64 import b64decode
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 from .isolation import free_port
+from .server import Server
 from .waiting import wait_until
 
 
-class Etcd:
+class Etcd(Server):
     """Runs `etcd` on `address`, which must be one of this network namespace's.
 
     `directory` holds its data and `etcd.log`. As a context manager, it is started on entry and
@@ -31,18 +31,6 @@ class Etcd:
         self._peer_url = f"http://127.0.0.1:{free_port()}"
         #: Added to every `ctl`, as for a login.
         self.ctl_options: Sequence[str] = ()
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.kill()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
     def start(self) -> None:
         """Starts the server, and waits until it answers."""
@@ -79,13 +67,6 @@ class Etcd:
                 stderr=log,
             )
         wait_until(self._answers, "etcd answers")
-
-    def kill(self) -> None:
-        """`kill -9`, if it runs."""
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-            self.process = None
 
     def restart(self, *, lose_data: bool = False) -> None:
         self.kill()

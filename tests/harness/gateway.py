@@ -5,19 +5,17 @@ import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from .api import Api
 from .isolation import free_port
 from .paths import aenv_binary
+from .server import Server
 from .waiting import wait_until
 
 
-class _Server:
-    """One of the two commands, any number of times on one port.
-
-    As a context manager, it is started on entry and killed on exit.
-    """
+class _Command(Server):
+    """One of the two commands, any number of times on one port."""
 
     command = ""
     port: int
@@ -31,18 +29,6 @@ class _Server:
         self.env, self.args, self.config = dict(env), list(args), config
         #: A command that executes its arguments, as from `Kubernetes.as_pod`.
         self.wrapper: Sequence[str] = ()
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.kill()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
     def start(self) -> None:
         """Returns once the port is open, which may be before any node has been heard."""
@@ -66,13 +52,6 @@ class _Server:
         process.terminate()
         return process.wait(timeout=120)
 
-    def kill(self) -> None:
-        """`kill -9`, if it runs."""
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-            self.process = None
-
     def log(self) -> str:
         return (self.directory / "log").read_text(errors="replace")
 
@@ -84,7 +63,7 @@ class _Server:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
-class Scheduler(_Server):
+class Scheduler(_Command):
     """Runs `aenv scheduler` with `args`. `env` has the cluster's key, as `Cluster.env` does."""
 
     command = "scheduler"
@@ -97,7 +76,7 @@ class Scheduler(_Server):
         self.url = f"http://127.0.0.1:{self.port}"
 
 
-class Gateway(_Server, Api):
+class Gateway(_Command, Api):
     """Runs `aenv gateway` with `args`. `env` has the two keys, as `Cluster.env` does."""
 
     command = "gateway"
@@ -105,7 +84,7 @@ class Gateway(_Server, Api):
     def __init__(
         self, directory: Path, env: Mapping[str, str], *args: str, config: str = ""
     ) -> None:
-        _Server.__init__(self, directory, env, *args, config=config)
+        _Command.__init__(self, directory, env, *args, config=config)
         Api.__init__(self, free_port())
         self.api_key = env["AENV_API_KEY"]
 
