@@ -92,7 +92,7 @@ impl Layout {
     }
 
     /// Gives every block of `range` a home. The index is unchanged until the write is recorded.
-    pub(super) fn place(&mut self, range: &Range<u64>, disk_size: u64) -> Placement {
+    pub(super) fn place(&mut self, range: &Range<u64>, aligned_below: u64) -> Placement {
         let present = self.extents.overlapping(range.clone()).filter(|it| !it.is_zeroed());
         let present: Vec<Extent> = present.collect();
         if present.iter().map(Extent::len).sum::<u64>() == range.end - range.start {
@@ -104,7 +104,7 @@ impl Layout {
         for home in self.homes(range).into_iter().map(Some).chain([None]) {
             let gap_end = home.map_or(blocks.end, |home| home.start);
             while next < gap_end {
-                let fresh = self.allocate(next..gap_end, disk_size);
+                let fresh = self.allocate(next..gap_end, aligned_below);
                 placement.fresh.push(fresh);
                 push_joined(&mut placement.pieces, fresh.clip(range));
                 next = fresh.end;
@@ -152,12 +152,12 @@ impl Layout {
     }
 
     /// A home for the first of `blocks`, and for as many more as fit beside it.
-    fn allocate(&mut self, blocks: Range<u64>, disk_size: u64) -> Extent {
+    fn allocate(&mut self, blocks: Range<u64>, aligned_below: u64) -> Extent {
         let wanted = blocks.end - blocks.start;
         let round = self.end.next_multiple_of(WIDEST_ALIGNMENT.min(1 << wanted.ilog2()));
         if wanted >= SHORTEST_ALIGNED
             && self.free_bytes + (round - self.end) < WIDEST_ALIGNMENT
-            && round + wanted <= LABEL_LEN + disk_size
+            && round + wanted <= LABEL_LEN + aligned_below
         {
             let skipped = std::mem::replace(&mut self.end, round + wanted)..round;
             if !skipped.is_empty() {

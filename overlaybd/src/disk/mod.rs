@@ -41,6 +41,8 @@ const LOG_SLACK: u64 = 256 << 10;
 pub struct Disk {
     paths: Paths,
     size: u64,
+    /// How much data the file may come to hold by skipping to a round offset.
+    aligned_below: u64,
     claims: Claims,
     state: Mutex<State>,
     durability: Durability,
@@ -112,7 +114,13 @@ impl Disk {
     fn new(paths: Paths, state: State) -> Self {
         let size = state.files.header.virtual_size;
         let durability = Durability::of(&paths);
-        Self { paths, size, claims: Claims::default(), state: state.into(), durability }
+        Self { paths, size, aligned_below: size, claims: Claims::default(), state: state.into(), durability }
+    }
+
+    /// Leaves no gaps before long writes, for a layer whose size matters more than their speed.
+    #[must_use]
+    pub fn dense(self) -> Self {
+        Self { aligned_below: 0, ..self }
     }
 
     /// The size in bytes.
@@ -265,7 +273,7 @@ impl Disk {
     fn write_sectors(&self, data: &[u8], offset: u64) -> Result<(), Error> {
         let mut state = self.state.lock();
         let files = state.files.clone();
-        let placement = state.layout.place(&(offset..offset + data.len() as u64), self.size);
+        let placement = state.layout.place(&(offset..offset + data.len() as u64), self.aligned_below);
         drop(state);
 
         let mut outcome = placement.pieces.iter().try_for_each(|piece| {

@@ -46,7 +46,7 @@ impl Blocks {
         let scratch = scratch.map_err(|cause| ConvertError::Output { path: output.into(), cause })?;
         Ok(Self {
             inherited_size: stack.size(),
-            disk: Disk::create(Arc::new(stack), &scratch.path().join("upper"), limits::SIZE)?,
+            disk: Disk::create(Arc::new(stack), &scratch.path().join("upper"), limits::SIZE)?.dense(),
             scratch,
             output: output.into(),
             cache: BTreeMap::new(),
