@@ -107,7 +107,9 @@ def test_lists_filter_by_state_and_metadata_and_come_in_pages(node):
     assert one_by_one(f"startedAfter={second['startedAt']}") == [ids[2], ids[1]]
     assert one_by_one(f"startedAfter={second['startedAt']}&order=asc") == ids[1:]
     assert one_by_one("template=base&state=running&order=asc") == [ids[0], ids[2]]
-    assert one_by_one(f"template={second['templateID']}") == ids[::-1]
+    # In a cluster, each node's `base` has an ID of its own.
+    alike = [it for it in ids if Sandbox.get_info(it).template_id == second["templateID"]]
+    assert one_by_one(f"template={second['templateID']}") == alike[::-1]
     assert one_by_one("template=other") == []
 
 
