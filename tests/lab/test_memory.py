@@ -7,7 +7,7 @@ from harness import wait_until
 from harness.witness import LIFETIME
 
 #: In KiB, of all processes in the lab.
-ANONYMOUS = "awk '/^AnonPages/ { print $2 }' /proc/meminfo"
+ANONYMOUS = "grep ^AnonPages /proc/meminfo"
 
 
 @pytest.mark.full
@@ -18,7 +18,7 @@ def test_freed_memory_returns_and_its_next_content_is_captured(node):
         return on.commands.run(f"cd /dev/shm && {command}", timeout=0, request_timeout=600).stdout
 
     def used():
-        return int(node.lab.run(ANONYMOUS).stdout)
+        return int(node.lab.run(ANONYMOUS).stdout.split()[1])
 
     run("head -c 256K /dev/urandom > seed && for _ in {1..128}; do echo seed; done > list")
     run("xargs cat < list > first")
