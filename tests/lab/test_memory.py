@@ -28,6 +28,6 @@ def test_freed_memory_returns_and_its_next_content_is_captured(node):
     wait_until(lambda: used() < before - (16 << 10), "the host has the memory back", 600)
 
     # These pages were saved, then freed, and are now used again.
-    written = run("(echo shifted; xargs cat < list) > second && cksum second")
+    written = run("(echo shifted; xargs cat < list) > second && md5sum second")
     copy = Sandbox.create(sandbox.create_snapshot().snapshot_id, timeout=LIFETIME)
-    assert run("cksum second", copy) == written
+    assert run("md5sum second", copy) == written
