@@ -10,6 +10,7 @@ use rustix::fs::SeekFrom;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::Error;
+use crate::zfile::ZFile;
 
 /// How often bytes that fail a check are read again from a source that can forget them.
 pub(crate) const REREADS: usize = 3;
@@ -119,12 +120,14 @@ pub(crate) struct Blob {
     pub(crate) len: u64,
     source: Arc<dyn Source>,
     base: u64,
+    /// `source` again, if it is compressed.
+    zfile: Option<Arc<ZFile>>,
 }
 
 impl Blob {
     pub(crate) fn new(path: &Path, source: Arc<dyn Source>) -> Result<Self, Error> {
         let len = source.size().map_err(Error::open(path))?;
-        Ok(Self { path: path.into(), len, source, base: 0 })
+        Ok(Self::sized(path, source, len))
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
@@ -133,7 +136,23 @@ impl Blob {
 
     /// The whole of a source whose length is known.
     pub(crate) fn sized(path: &Path, source: Arc<dyn Source>, len: u64) -> Self {
-        Self { path: path.into(), len, source, base: 0 }
+        Self { path: path.into(), len, source, base: 0, zfile: None }
+    }
+
+    pub(crate) fn decoding(path: &Path, zfile: ZFile, len: u64) -> Self {
+        let zfile = Arc::new(zfile);
+        Self { zfile: Some(zfile.clone()), ..Self::sized(path, zfile, len) }
+    }
+
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.zfile.is_some()
+    }
+
+    /// Says that these bytes are likely to be read soon.
+    pub(crate) fn expect(&self, offset: u64, len: u64) {
+        if let Some(zfile) = &self.zfile {
+            zfile.expect(self.base + offset..self.base + offset + len);
+        }
     }
 
     pub(crate) fn narrow(self, offset: u64, len: u64) -> Result<Self, Error> {

@@ -25,6 +25,7 @@ mod pack;
 mod raw;
 mod restate;
 mod stack;
+mod streams;
 mod tar;
 mod write_back;
 mod writer;

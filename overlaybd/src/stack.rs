@@ -2,8 +2,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::blob::Wait;
 use crate::extent::{self, Extent, in_memory};
+use crate::streams::Streams;
 use crate::{Error, Layer, raw};
 
 /// Layers merged into one read-only image. A lookup is one binary search, however many there are.
@@ -13,6 +16,8 @@ pub struct Stack {
     /// The data that shows through. Whatever it does not cover is zeros.
     pub(crate) extents: Vec<Extent>,
     size: u64,
+    /// Followed only where there is something to decode ahead of them.
+    streams: Option<Mutex<Streams>>,
 }
 
 impl Stack {
@@ -32,7 +37,9 @@ impl Stack {
         extents.retain(|extent| !extent.is_zeroed());
         extents.shrink_to_fit();
         let size = layers.iter().map(|layer| layer.size).rfind(|&size| size != 0);
-        Self { layers: [&self.layers, layers].concat(), extents, size: size.unwrap_or(self.size) }
+        let layers = [&self.layers, layers].concat();
+        let streams = layers.iter().any(|layer| layer.blob.is_compressed()).then(Mutex::default);
+        Self { layers, extents, size: size.unwrap_or(self.size), streams }
     }
 
     /// The layers, lowest first.
@@ -70,8 +77,13 @@ impl Stack {
 
     /// Reads without regard to the stack's size, for a disk that has a size of its own.
     pub(crate) fn read_layers(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
-        let mut filled = 0;
-        for extent in extent::overlapping(&self.extents, offset..offset + buf.len() as u64) {
+        let (range, mut filled) = (offset..offset + buf.len() as u64, 0);
+        if let Some(ahead) = self.streams.as_ref().and_then(|streams| streams.lock().follow(&range)) {
+            for extent in extent::overlapping(&self.extents, ahead) {
+                self.layers[extent.layer].blob.expect(extent.position, extent.len());
+            }
+        }
+        for extent in extent::overlapping(&self.extents, range) {
             let place = extent.within(offset);
             buf[filled..place.start].fill(0);
             filled = place.end;

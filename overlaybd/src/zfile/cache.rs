@@ -17,6 +17,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Coding;
+use super::buffer::{self, Buffer};
 
 /// In decoded bytes.
 const CAPACITY: usize = 32 << 20;
@@ -37,7 +38,7 @@ pub(super) type Key = (u64, u64);
 /// A block as it is in the file, not yet checked.
 #[derive(Clone)]
 pub(super) struct Stored {
-    pub(super) batch: Arc<Vec<u8>>,
+    pub(super) batch: Arc<Buffer>,
     pub(super) place: Range<usize>,
 }
 
@@ -50,7 +51,7 @@ impl Stored {
 #[derive(Clone)]
 pub(super) enum Block {
     Stored(Stored),
-    Decoded(Arc<Vec<u8>>),
+    Decoded(Arc<Buffer>),
 }
 
 struct Entry {
@@ -84,7 +85,7 @@ pub(super) fn take(key: Key, needed_again: bool) -> Option<Block> {
 }
 
 /// Keeps a block of which a reader wanted only a part.
-pub(super) fn keep(key: Key, block: Vec<u8>, on_trial: bool) {
+pub(super) fn keep(key: Key, block: Buffer, on_trial: bool) {
     let (mut cache, len) = (CACHE.lock(), block.len());
     cache.insert(key, Block::Decoded(block.into()), len);
     if on_trial {
@@ -160,7 +161,7 @@ fn help() {
         };
         let (stored, len) = (stored.clone(), *len);
         let decoded = MutexGuard::unlocked(&mut cache, move || {
-            let mut block = vec![0; len];
+            let mut block = Buffer::of(len);
             coding.decode(stored.bytes(), &mut block).map(|()| block)
         });
         // Damage is for the reader to find and report.
@@ -169,4 +170,5 @@ fn help() {
         }
     }
     *cache = Cache { helpers: cache.helpers - 1, clock: cache.clock, ..Cache::default() };
+    buffer::free_spares();
 }

@@ -1,18 +1,16 @@
 //! ZFile: a layer compressed in independent blocks, with a table of their stored lengths.
 
+mod buffer;
 mod cache;
 mod encoder;
 mod reader;
 
 use std::cell::RefCell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) use self::encoder::Encoder;
-use self::reader::Streams;
 use crate::blob::{Blob, u32_at, u64_at};
 use crate::{Compression, Error};
 
@@ -47,7 +45,7 @@ struct Coding {
     has_crc: bool,
 }
 
-struct ZFile {
+pub(crate) struct ZFile {
     /// Names its blocks in the cache, and is never used again.
     id: u64,
     blob: Blob,
@@ -56,7 +54,6 @@ struct ZFile {
     size: u64,
     /// Where each block starts, and then where the last one ends.
     starts: Vec<u64>,
-    streams: Mutex<Streams>,
 }
 
 /// CRC-32C with neither of the standard inversions.
@@ -74,7 +71,7 @@ pub(crate) fn unwrap(blob: Blob) -> Result<(Blob, Option<Compression>), Error> {
     let file = ZFile::open(blob, &header)?;
     let ZFile { size, block_size, coding: Coding { codec, has_crc: checksums }, .. } = file;
     let compression = Compression { codec, block_size, blocks: size.div_ceil(block_size), checksums };
-    Ok((Blob::sized(&path, Arc::new(file), size), Some(compression)))
+    Ok((Blob::decoding(&path, file, size), Some(compression)))
 }
 
 /// The header or the trailer, whichever holds the final values, and its offset.
@@ -139,7 +136,7 @@ impl ZFile {
         }
         let (id, coding) =
             (NEXT_ID.fetch_add(1, Ordering::Relaxed), Coding { codec, has_crc: blocks_have_crc });
-        Ok(Self { id, blob, coding, block_size, size, starts, streams: Mutex::default() })
+        Ok(Self { id, blob, coding, block_size, size, starts })
     }
 }
 

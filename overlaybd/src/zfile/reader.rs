@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::ZFile;
+use super::buffer::Buffer;
 use super::cache::{self, Block, CORES, Stored};
 use crate::Error;
 use crate::blob::{REREADS, Source, Wait};
@@ -15,32 +16,38 @@ use crate::extent::in_memory;
 const BATCH: u64 = 1 << 20;
 /// Less content than this is decoded before a helper has woken.
 const WORTH_SHARING: u64 = 96 << 10;
-const LEAST_AHEAD: u64 = 64 << 10;
-const FURTHEST_AHEAD: u64 = 1 << 20;
-/// A sequential reader skips what higher layers hide.
-const LONGEST_SKIP: u64 = 64 << 10;
 
 /// The reads under way in this process. Once they fill the cores, helpers would only add work.
 static READS: AtomicUsize = AtomicUsize::new(0);
 
-/// The latest readers of a file, most recent first.
-pub(super) type Streams = [Option<Stream>; 4];
-
-#[derive(Clone, Copy)]
-pub(super) struct Stream {
-    start: u64,
-    next: u64,
-    /// The blocks before this one have been read or offered.
-    offered: u64,
-}
-
 /// The stored form of consecutive blocks.
 struct Batch {
     blocks: Range<u64>,
-    bytes: Arc<Vec<u8>>,
+    bytes: Arc<Buffer>,
+}
+
+/// What a read wants of one block.
+struct Part<'a> {
+    block: u64,
+    skip: usize,
+    wanted: &'a mut [u8],
+    /// Whether the whole read is shorter than a block.
+    is_small: bool,
 }
 
 impl ZFile {
+    /// Has `range` decoded ahead of its reader, if a core is free and its stored form is at hand.
+    pub(crate) fn expect(&self, range: Range<u64>) {
+        let blocks = range.start / self.block_size..range.end.min(self.size).div_ceil(self.block_size);
+        if READS.load(Ordering::Relaxed) + 1 < *CORES
+            && self.is_cacheable()
+            && !blocks.is_empty()
+            && let Ok(batch) = self.load(blocks.clone(), Wait::No)
+        {
+            self.offer(&batch, blocks);
+        }
+    }
+
     fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
         let cores_are_free = READS.fetch_add(1, Ordering::Relaxed) + 1 < *CORES;
         let outcome = self.read_blocks(buf, offset, wait, cores_are_free && self.is_cacheable());
@@ -54,74 +61,69 @@ impl ZFile {
     }
 
     fn read_blocks(&self, mut buf: &mut [u8], mut offset: u64, wait: Wait, share: bool) -> Result<(), Error> {
-        let range = offset..offset + buf.len() as u64;
-        let last = range.end.div_ceil(self.block_size);
-        let mut batch: Option<Batch> = None;
+        let len = buf.len() as u64;
+        let (last, is_small) = ((offset + len).div_ceil(self.block_size), len < self.block_size);
+        let (mut batch, mut put_off): (Option<Batch>, _) = (None, None);
         while !buf.is_empty() {
             let (block, skip) = (offset / self.block_size, in_memory(offset % self.block_size));
-            let (key, len) = ((self.id, block), self.len_of(block));
-            let (wanted, rest) = buf.split_at_mut(buf.len().min(len - skip));
+            let (wanted, rest) = buf.split_at_mut(buf.len().min(self.len_of(block) - skip));
             (offset, buf) = (offset + wanted.len() as u64, rest);
-            // Readers move forwards, so one that has reached a block's end is done with it.
-            let needed_again = skip + wanted.len() < len;
-            let stored = match (cache::take(key, needed_again), &batch) {
-                (Some(Block::Decoded(decoded)), _) => {
-                    wanted.copy_from_slice(&decoded[skip..][..wanted.len()]);
-                    continue;
+            let part = Part { block, skip, wanted, is_small };
+            let found = match (self.take(&part), &batch) {
+                (Some(found), _) => found,
+                (None, Some(batch)) if batch.blocks.contains(&block) => {
+                    Block::Stored(self.stored(batch, block))
                 }
-                (Some(Block::Stored(stored)), _) => stored,
-                (None, Some(batch)) if batch.blocks.contains(&block) => self.stored(batch, block),
                 (None, _) => {
                     let blocks = block..last.min(block + BATCH / self.block_size);
                     let batch = batch.insert(self.load(blocks.clone(), wait)?);
                     if share && (blocks.end - block - 1) * self.block_size >= WORTH_SHARING {
                         self.offer(batch, block + 1..blocks.end);
                     }
-                    self.stored(batch, block)
+                    Block::Stored(self.stored(batch, block))
                 }
             };
-            if wanted.len() == len {
-                self.decode(stored.bytes(), block, wanted, wait)?;
-                continue;
-            }
-            let mut decoded = vec![0; len];
-            self.decode(stored.bytes(), block, &mut decoded, wait)?;
-            wanted.copy_from_slice(&decoded[skip..][..wanted.len()]);
-            if needed_again && self.is_cacheable() {
-                cache::keep(key, decoded, range.end - range.start < self.block_size);
+            // The read before this one may be under way. It ends in this block, and will keep it.
+            if skip > 0 && !buf.is_empty() && matches!(found, Block::Stored(_)) {
+                put_off = Some((part, found));
+            } else {
+                self.fill(part, &found, wait)?;
             }
         }
-        let ahead = self.follow(&range, share);
-        if !ahead.is_empty()
-            && let Ok(batch) = self.load(ahead.clone(), Wait::No)
-        {
-            self.offer(&batch, ahead);
+        if let Some((part, stored)) = put_off {
+            let found = self.take(&part).unwrap_or(stored);
+            self.fill(part, &found, wait)?;
         }
         Ok(())
     }
 
-    /// Notes a read. Returns the blocks to decode ahead of it, if it continues another.
-    fn follow(&self, read: &Range<u64>, share: bool) -> Range<u64> {
-        let mut streams = self.streams.lock();
-        let continues = |it: &Stream| (it.next..=it.next + LONGEST_SKIP).contains(&read.start);
-        let found = streams.iter().position(|stream| stream.as_ref().is_some_and(continues));
-        let place = found.unwrap_or(streams.len() - 1);
-        streams[..=place].rotate_right(1);
-        let first = read.end.div_ceil(self.block_size);
-        let (Some(_), Some(stream)) = (found, &mut streams[0]) else {
-            streams[0] = Some(Stream { start: read.start, next: read.end, offered: first });
-            return 0..0;
-        };
-        stream.next = read.end;
-        if !share {
-            return 0..0;
+    /// Readers move forwards, so one that has reached a block's end is done with it.
+    fn is_needed_again(&self, part: &Part) -> bool {
+        part.skip + part.wanted.len() < self.len_of(part.block)
+    }
+
+    fn take(&self, part: &Part) -> Option<Block> {
+        cache::take((self.id, part.block), self.is_needed_again(part))
+    }
+
+    fn fill(&self, part: Part, found: &Block, wait: Wait) -> Result<(), Error> {
+        let (len, keep) = (self.len_of(part.block), self.is_needed_again(&part) && self.is_cacheable());
+        let Part { block, skip, wanted, is_small } = part;
+        match found {
+            Block::Decoded(decoded) => wanted.copy_from_slice(&decoded[skip..][..wanted.len()]),
+            Block::Stored(stored) if wanted.len() == len => {
+                self.decode(stored.bytes(), block, wanted, wait)?
+            }
+            Block::Stored(stored) => {
+                let mut decoded = Buffer::of(len);
+                self.decode(stored.bytes(), block, &mut decoded, wait)?;
+                wanted.copy_from_slice(&decoded[skip..][..wanted.len()]);
+                if keep {
+                    cache::keep((self.id, block), decoded, is_small);
+                }
+            }
         }
-        // It grows slowly, because a deep stack has such a window in each of its layers.
-        let window = ((read.end - stream.start) / 8).clamp(LEAST_AHEAD, FURTHEST_AHEAD);
-        let end = (read.end + window).min(self.size).div_ceil(self.block_size);
-        let ahead = first.max(stream.offered)..end;
-        stream.offered = stream.offered.max(end);
-        ahead
+        Ok(())
     }
 
     fn len_of(&self, block: u64) -> usize {
@@ -134,7 +136,7 @@ impl ZFile {
 
     fn load(&self, blocks: Range<u64>, wait: Wait) -> Result<Batch, Error> {
         let origin = self.start_of(blocks.start);
-        let mut bytes = vec![0; in_memory(self.start_of(blocks.end) - origin)];
+        let mut bytes = Buffer::of(in_memory(self.start_of(blocks.end) - origin));
         self.blob.read(&mut bytes, origin, wait)?;
         Ok(Batch { blocks, bytes: bytes.into() })
     }
