@@ -197,7 +197,7 @@ impl Sink {
             encoded.map_err(Error::write(&self.draft.path, self.stored))?;
             bytes = &self.compressed;
         }
-        self.draft.stream_at(bytes, self.stored)?;
+        self.draft.trickle_at(bytes, self.stored)?;
         self.stored += bytes.len() as u64;
         self.batch_len = 0;
         Ok(())

@@ -13,6 +13,7 @@ use crate::{Error, write_back};
 const BATCH: usize = 1 << 20;
 /// Write-back starts in steps of this many bytes, so that the caller's fsync finds little to do.
 const WRITE_BACK_STEP: u64 = 8 << 20;
+const FLUSH_STEP: u64 = 2 * WRITE_BACK_STEP;
 
 /// A file that takes its name only when it is complete, and is removed otherwise.
 #[derive(Debug)]
@@ -46,6 +47,16 @@ impl Draft {
         self.write_at(bytes, offset)?;
         if offset / WRITE_BACK_STEP != (offset + bytes.len() as u64) / WRITE_BACK_STEP {
             write_back::start(self.file.as_file());
+        }
+        Ok(())
+    }
+
+    /// Like [`Draft::stream_at`], for work that nobody waits for. It is flushed as it goes, so that
+    /// no other file's fsync finds much of it in the drive's cache.
+    pub(crate) fn trickle_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
+        self.stream_at(bytes, offset)?;
+        if offset / FLUSH_STEP != (offset + bytes.len() as u64) / FLUSH_STEP {
+            self.file.as_file().sync_data().map_err(Error::write(&self.path, offset))?;
         }
         Ok(())
     }

@@ -7,11 +7,13 @@
 //! | from `STEP`        | the same, at once                                      |
 //! | from `LIMIT`       | the writer, after waiting for the write-back under way |
 //!
+//! Each round also flushes the disks whose burst of writes is over.
+//!
 //! A capture never waits: its guest is stopped, and all of it is synced afterwards anyway.
 
 use std::sync::OnceLock;
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_overlaybd::Disk;
 
@@ -27,14 +29,24 @@ static THREAD: OnceLock<Thread> = OnceLock::new();
 
 pub(crate) fn run(devices: &Devices) {
     THREAD.get_or_init(thread::current);
+    let mut last_round = Instant::now();
     loop {
-        thread::park_timeout(INTERVAL);
+        thread::park_timeout(INTERVAL.saturating_sub(last_round.elapsed()));
+        let is_round = last_round.elapsed() >= INTERVAL;
         for device in devices.all() {
             let Content::Writable(disk) = &device.content else { continue };
-            match device.spec.role {
-                Role::Disk if disk.backlog() >= STEP => disk.keep_backlog_below(STEP),
-                _ => disk.write_back(),
+            if device.spec.role != Role::Disk {
+                disk.write_back();
+                continue;
             }
+            disk.keep_backlog_below(STEP);
+            if is_round {
+                disk.flush_in_lull();
+                disk.write_back();
+            }
+        }
+        if is_round {
+            last_round = Instant::now();
         }
     }
 }

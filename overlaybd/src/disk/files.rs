@@ -12,11 +12,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::fs::{CWD, FallocateFlags, RenameFlags, fallocate, fstatfs, renameat_with};
 
 use super::layout::Layout;
 use super::log::Log;
@@ -64,6 +65,15 @@ fn encode_log(header: &Label, extents: &[Extent]) -> Vec<u8> {
     let mut log = Label { flags, index_position: LABEL_LEN, ..*header }.encode();
     log.extend_from_slice(&lsmt::encode_records(extents));
     log
+}
+
+impl Files {
+    /// Only saves time, and only on ext4. The file's length stays, and a seal frees what is left.
+    pub(super) fn reserve(&self, room: &Range<u64>) {
+        if fstatfs(&self.data).is_ok_and(|system| system.f_type == libc::EXT4_SUPER_MAGIC) {
+            let _ = fallocate(&self.data, FallocateFlags::KEEP_SIZE, room.start, room.end - room.start);
+        }
+    }
 }
 
 impl Paths {

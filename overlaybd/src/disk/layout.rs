@@ -6,6 +6,9 @@
 //!
 //! The exception is a long write, which may skip a little free space to start at a round offset.
 //! The kernel then caches it in one large page instead of several, at half the cost.
+//!
+//! Long writes also have room set aside ahead of them. ext4 would otherwise account for each of their
+//! blocks as it takes the data, which is a fifth of its work.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,6 +18,7 @@ use crate::lsmt::LABEL_LEN;
 
 const SHORTEST_ALIGNED: u64 = 64 << 10;
 const WIDEST_ALIGNMENT: u64 = 256 << 10;
+const FURTHEST_AHEAD: u64 = 4 << 20;
 
 pub(super) struct Layout {
     pub(super) extents: ExtentMap,
@@ -23,6 +27,8 @@ pub(super) struct Layout {
     free_bytes: u64,
     /// Where the last home ends.
     end: u64,
+    /// Where the room that was last set aside ends.
+    reserved: u64,
 }
 
 /// Where one write goes.
@@ -34,6 +40,8 @@ pub(super) struct Placement {
     pub(super) fresh: Vec<Extent>,
     /// Whether every sector is there already, so that the index stays as it is.
     pub(super) in_place: bool,
+    /// The part of the file to set aside before the write.
+    pub(super) reserve: Option<Range<u64>>,
 }
 
 fn whole_blocks(range: &Range<u64>) -> Range<u64> {
@@ -42,7 +50,13 @@ fn whole_blocks(range: &Range<u64>) -> Range<u64> {
 
 impl Layout {
     pub(super) fn new() -> Self {
-        Self { extents: ExtentMap::default(), free: BTreeMap::new(), free_bytes: 0, end: LABEL_LEN }
+        Self {
+            extents: ExtentMap::default(),
+            free: BTreeMap::new(),
+            free_bytes: 0,
+            end: LABEL_LEN,
+            reserved: 0,
+        }
     }
 
     /// Finds the free space around replayed extents. `None` if they break the rule of homes.
@@ -96,11 +110,11 @@ impl Layout {
         let present = self.extents.overlapping(range.clone()).filter(|it| !it.is_zeroed());
         let present: Vec<Extent> = present.collect();
         if present.iter().map(Extent::len).sum::<u64>() == range.end - range.start {
-            return Placement { pieces: present, fresh: Vec::new(), in_place: true };
+            return Placement { pieces: present, in_place: true, ..Placement::default() };
         }
         let mut placement = Placement::default();
         let blocks = whole_blocks(range);
-        let mut next = blocks.start;
+        let (mut next, old_end) = (blocks.start, self.end);
         for home in self.homes(range).into_iter().map(Some).chain([None]) {
             let gap_end = home.map_or(blocks.end, |home| home.start);
             while next < gap_end {
@@ -113,6 +127,11 @@ impl Layout {
                 push_joined(&mut placement.pieces, home.clip(range));
                 next = home.end;
             }
+        }
+        if self.end - old_end >= SHORTEST_ALIGNED && self.end > self.reserved {
+            let until = (self.end + FURTHEST_AHEAD.min(old_end)).min(LABEL_LEN + aligned_below);
+            placement.reserve = (until > self.end).then_some(old_end.max(self.reserved)..until);
+            self.reserved = until;
         }
         placement
     }

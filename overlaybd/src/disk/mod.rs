@@ -41,7 +41,7 @@ const LOG_SLACK: u64 = 256 << 10;
 pub struct Disk {
     paths: Paths,
     size: u64,
-    /// How much data the file may come to hold by skipping to a round offset.
+    /// How much data the file may come to hold by skipping to a round offset, or by setting room aside.
     aligned_below: u64,
     claims: Claims,
     state: Mutex<State>,
@@ -194,7 +194,7 @@ impl Disk {
         let lowers = lowers.with_layers(&[Arc::new(Layer { blob, size: self.size, extents })]);
         let lowers = Arc::new(lowers);
         *self.state.lock() = State::new(fresh, lowers.clone(), Layout::new(), LABEL_LEN);
-        self.durability.backlog.store(0, Ordering::Relaxed);
+        self.durability.forget_writes();
         Ok(lowers)
     }
 
@@ -276,6 +276,9 @@ impl Disk {
         let placement = state.layout.place(&(offset..offset + data.len() as u64), self.aligned_below);
         drop(state);
 
+        if let Some(room) = &placement.reserve {
+            files.reserve(room);
+        }
         let mut outcome = placement.pieces.iter().try_for_each(|piece| {
             let written = files.data.write_all_at(&data[piece.within(offset)], piece.position);
             written.map_err(Error::write(&self.paths.data, piece.position))

@@ -1,5 +1,6 @@
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
@@ -263,6 +264,22 @@ fn a_writer_that_paces_itself_keeps_the_backlog_bounded() {
     }
     rig.seal();
     assert_eq!(rig.disk.backlog(), 0);
+}
+
+#[test]
+fn room_set_aside_for_long_writes_is_bounded_and_ends_with_the_seal() {
+    const WRITTEN: u64 = 9 << 20;
+    let taken = |path: PathBuf| path.metadata().unwrap().blocks() * 512;
+    for (size, most) in [(64 << 20, WRITTEN + (4 << 20)), (10 << 20, 10 << 20)] {
+        let (dir, data) = (tempdir().unwrap(), pattern(0, 256 << 10));
+        let disk = Disk::create(Arc::default(), &dir.path().join("upper"), size).unwrap();
+        for offset in (0..WRITTEN).step_by(data.len()) {
+            disk.write_at(&data, offset).unwrap();
+        }
+        assert!(taken(dir.path().join("upper")) <= most + (300 << 10));
+        disk.seal(&dir.path().join("layer")).unwrap();
+        assert!(taken(dir.path().join("layer")) <= WRITTEN + (300 << 10));
+    }
 }
 
 #[test]
