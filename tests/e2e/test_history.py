@@ -32,7 +32,11 @@ def test_events_outlive_the_sandbox_and_the_index_that_holds_them(node):
     assert (events[-1]["reason"], events[0]["actor"]["key"]) == ("requested", "default")
     assert events[0]["actor"]["peer"].startswith("127.0.0.1:")
 
-    for harm in (shutil.rmtree, lambda index: (index / "conf").write_text("garbage" * 9)):
+    def garble(index):
+        (conf,) = index.glob("*/conf")
+        conf.write_text("garbage" * 9)
+
+    for harm in (shutil.rmtree, garble):
         node.kill()
         harm(node.home / "history")
         node.start()

@@ -1,22 +1,36 @@
-//! Each sandbox's events, indexed in sled.
+//! Where each sandbox's events are in the journal.
 //!
-//! The index follows the journal and is never the truth: one that is missing, unreadable or from
-//! another journal is rebuilt. It holds positions only, under a sandbox's ID and the last of them,
-//! since sled's memory, and the time that it takes to open, grow with its keys and its bytes.
+//! ```text
+//! journal:  |------------ runs ------------|-- recent --|
+//!            sorted files, cut as it grows   sled, filled when someone asks
+//! ```
+//!
+//! sled keeps some memory for every key that it ever held, so it gets only the newest records, and
+//! is replaced when they become a run. The index follows the journal and is never the truth: what is
+//! missing, unreadable or from another journal is made again.
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+mod recent;
+mod runs;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use aenv_journal::{Entries, Entry, Lsn, ReadError, Reader};
 use aenv_statemachine::{DecodeError, Record, SandboxId};
 use parking_lot::Mutex;
 
+use self::{recent::Recent, runs::Runs};
 use crate::home::{Home, unless_missing};
 
-/// Holds the last position indexed and its hash. Its name is the version of the index.
-const HEAD: &str = "head/2";
-const CACHE_BYTES: u64 = 4 << 20;
-/// A sandbox's events within this many records share a key.
-const BATCH: usize = 20_000;
+/// How many records make a run.
+const RUN: u64 = if cfg!(test) { 20 } else { 20_000 };
+
+/// A sandbox's ID, and the position of one of its events. They sort as bytes.
+type Posting = [u8; 24];
+/// The start of all postings of one sandbox.
+type Prefix = [u8; 16];
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum HistoryError {
@@ -26,6 +40,8 @@ pub(crate) enum HistoryError {
     Record(#[from] DecodeError),
     #[error("the history index failed: {0}")]
     Index(#[from] sled::Error),
+    #[error("cannot use the history index's files: {0}")]
+    Files(#[from] io::Error),
     #[error("the node is stopping")]
     Closed,
 }
@@ -43,12 +59,10 @@ enum Slot {
 }
 
 struct Index {
-    db: sled::Db,
     reader: Reader,
-    entries: Entries,
-    last: Lsn,
-    /// The journal's oldest record when the index was last cut back to it.
-    pruned_to: Lsn,
+    runs: Runs,
+    /// What follows the runs.
+    recent: Option<Recent>,
 }
 
 impl History {
@@ -61,22 +75,21 @@ impl History {
         Reader::open(&self.journal)?.seek(from)
     }
 
-    /// Indexes the journal up to `durable`, and forgets what its retention has dropped. Blocks.
+    /// Cuts the runs that are due by `durable`, and forgets what the journal's retention has dropped. Blocks.
     pub(crate) fn catch_up(&self, durable: Lsn) -> Result<(), HistoryError> {
-        while self.with_index(|index| index.advance(durable))? {}
-        self.with_index(Index::prune)
+        while self.with_index(|index| index.advance(&self.dir, durable))? {}
+        Ok(())
     }
 
     /// A sandbox's events up to `durable`, oldest first. Blocks.
     pub(crate) fn of(&self, sandbox: SandboxId, durable: Lsn) -> Result<Vec<(Lsn, Record)>, HistoryError> {
-        self.catch_up(durable)?;
-        let (runs, reader) = self.with_index(|index| {
-            let runs: Result<Vec<_>, _> = index.db.scan_prefix(prefix(sandbox)).values().collect();
-            Ok((runs?, index.reader.clone()))
-        })?;
-        let entries =
-            reader.pick(runs.iter().flat_map(|run| run.chunks(size_of::<Lsn>())).filter_map(position))?;
-        entries.iter().map(|entry| Ok((entry.lsn, Record::decode(&entry.payload)?))).collect()
+        let find = || {
+            self.catch_up(durable)?;
+            self.with_index(|index| Ok((index.find(&self.dir, sandbox, durable)?, index.reader.clone())))
+        };
+        // A failure has the index opened anew, which mends it.
+        let (positions, reader) = find().or_else(|_| find())?;
+        reader.pick(positions)?.iter().map(|entry| Ok((entry.lsn, Record::decode(&entry.payload)?))).collect()
     }
 
     /// Lets go of the index's lock, for the next node.
@@ -98,129 +111,88 @@ impl History {
 
     fn open(&self) -> Result<Index, HistoryError> {
         let reader = Reader::open(&self.journal)?;
-        let open = || sled::Config::new().path(&self.dir).cache_capacity(CACHE_BYTES).open();
-        let resume = |db: sled::Db| {
-            let head = db.get(HEAD).ok()??;
-            let mut entries = reader.seek(position(&head)?).ok()?;
-            let entry = entries.next()?.ok().filter(|entry| head == head_of(entry))?;
-            Some((db, entries, entry.lsn))
-        };
-        let (db, entries, last) = match open().ok().and_then(resume) {
-            Some(resumed) => resumed,
-            None => {
-                unless_missing(fs::remove_dir_all(&self.dir)).map_err(sled::Error::Io)?;
-                (open()?, reader.entries(Lsn(0))?, Lsn(0))
+        fs::create_dir_all(&self.dir)?;
+        let runs = Runs::open(&self.dir, &reader)?;
+        let recent = Recent::path(&self.dir, runs.last());
+        for entry in fs::read_dir(&self.dir)? {
+            let path = entry?.path();
+            if path != recent && !runs.has(&path) {
+                remove(&path)?;
             }
-        };
-        Ok(Index { db, reader, entries, last, pruned_to: Lsn(1) })
+        }
+        Ok(Index { reader, runs, recent: None })
     }
 }
 
 impl Index {
-    /// Indexes one batch of records, and returns whether there were any.
-    fn advance(&mut self, durable: Lsn) -> Result<bool, HistoryError> {
-        let (mut runs, mut last) = (BTreeMap::<_, Vec<u8>>::new(), None);
-        for _ in 0..BATCH {
-            let Some(entry) = (self.last < durable).then(|| self.entries.next()).flatten().transpose()?
-            else {
-                break;
-            };
-            for sandbox in Record::decode(&entry.payload)?.event.sandboxes() {
-                runs.entry(sandbox).or_default().extend(entry.lsn.0.to_be_bytes());
-            }
-            (self.last, last) = (entry.lsn, Some(entry));
+    /// Cuts a run if one is due, and returns whether one was.
+    fn advance(&mut self, dir: &Path, durable: Lsn) -> Result<bool, HistoryError> {
+        let (oldest, indexed) = (self.reader.first()?, self.runs.last());
+        self.runs.drop_before(oldest)?;
+        let first = indexed.next().max(oldest);
+        let last = Lsn(first.0 + RUN - 1);
+        if last > durable {
+            return Ok(false);
         }
-        let Some(last) = last else { return Ok(false) };
-        let mut batch = sled::Batch::default();
-        for (sandbox, run) in runs {
-            batch.insert([&prefix(sandbox), &run[run.len() - size_of::<Lsn>()..]].concat(), run);
-        }
-        batch.insert(HEAD, head_of(&last));
-        self.db.apply_batch(batch)?;
+        let (postings, last) = read_postings(&self.reader, first, last)?;
+        self.runs.add(&postings, &last)?;
+        self.recent = None;
+        remove(&Recent::path(dir, indexed))?;
         Ok(true)
     }
 
-    fn prune(&mut self) -> Result<(), HistoryError> {
-        let first = self.reader.first()?;
-        if first > self.pruned_to {
-            for key in self.db.iter().keys() {
-                let key = key?;
-                if position(&key).is_some_and(|lsn| lsn < first) {
-                    self.db.remove(key)?;
-                }
-            }
-            self.pruned_to = first;
-        }
-        Ok(())
+    fn find(&mut self, dir: &Path, sandbox: SandboxId, durable: Lsn) -> Result<Vec<Lsn>, HistoryError> {
+        let recent = match &mut self.recent {
+            Some(recent) => recent,
+            empty => empty.insert(Recent::open(dir, self.runs.last(), &self.reader)?),
+        };
+        recent.advance(&self.reader, durable)?;
+        let prefix = prefix(sandbox);
+        Ok([self.runs.find(&prefix)?, recent.find(&prefix)?].concat())
     }
 }
 
-fn prefix(sandbox: SandboxId) -> Vec<u8> {
-    hex::decode(sandbox.to_string()).expect("an ID is hexadecimal")
+/// The postings of the records from `first` to `last`, sorted, and the last record.
+fn read_postings(reader: &Reader, first: Lsn, last: Lsn) -> Result<(Vec<Posting>, Entry), HistoryError> {
+    let mut postings = Vec::new();
+    for entry in reader.seek(first)? {
+        let entry = entry?;
+        for sandbox in Record::decode(&entry.payload)?.event.sandboxes() {
+            let posting = [&prefix(sandbox)[..], &entry.lsn.0.to_be_bytes()].concat();
+            postings.push(posting.try_into().expect("an ID and a position make a posting"));
+        }
+        if entry.lsn >= last {
+            postings.sort_unstable();
+            postings.dedup();
+            return Ok((postings, entry));
+        }
+    }
+    Err(ReadError::Missing(last).into())
 }
 
-fn head_of(entry: &Entry) -> Vec<u8> {
-    [entry.hash.0.as_slice(), &entry.lsn.0.to_be_bytes()].concat()
+/// Names a record, and with it the journal that has it.
+fn mark_of(entry: &Entry) -> String {
+    hex::encode(entry.hash.0)
 }
 
-/// The position at the end of a key, or of the head's value.
+fn journal_has(reader: &Reader, lsn: Lsn, mark: &str) -> bool {
+    reader.pick([lsn]).is_ok_and(|found| found.first().is_some_and(|entry| mark_of(entry) == mark))
+}
+
+fn prefix(sandbox: SandboxId) -> Prefix {
+    let mut prefix = Prefix::default();
+    hex::decode_to_slice(sandbox.to_string(), &mut prefix).expect("an ID is 32 hex digits");
+    prefix
+}
+
+/// The position at the end of a posting.
 fn position(bytes: &[u8]) -> Option<Lsn> {
     bytes.last_chunk().map(|lsn| Lsn(u64::from_be_bytes(*lsn)))
 }
 
-#[cfg(test)]
-mod tests {
-    use aenv_journal::{FsDisk, Journal, Options, Retention, Space};
-    use aenv_statemachine::{Actor, Event, Timestamp};
-
-    use super::*;
-
-    /// Appends a batch in which sandboxes 0, 1 and 2 have events in turn, by position.
-    fn append(journal: &mut Journal<FsDisk>, count: u64) {
-        let records = (journal.last().next().0..).take(count.try_into().unwrap()).map(|lsn| {
-            let event = Event::TimeoutSet { sandbox: u128::from(lsn % 3).into(), deadline: Timestamp(lsn) };
-            Record { at: Timestamp(lsn), actor: Actor::Node, event }.encode()
-        });
-        journal.append(&records.collect::<Vec<_>>(), Space::Ordinary).unwrap();
-    }
-
-    fn times(history: &History, journal: &Journal<FsDisk>) -> Vec<u64> {
-        history.of(0.into(), journal.last()).unwrap().iter().map(|(_, record)| record.at.0).collect()
-    }
-
-    fn open(dir: &tempfile::TempDir, retention: Retention) -> (Home, Journal<FsDisk>) {
-        let (home, options) = (Home::create(dir.path()).unwrap(), Options { segment_bytes: 4096, retention });
-        let (journal, _) = Journal::open(FsDisk::new(home.journal()), options).unwrap();
-        (home, journal)
-    }
-
-    #[test]
-    fn index_has_a_key_for_a_run_of_events_and_shrinks_with_the_journal() {
-        let dir = tempfile::tempdir().unwrap();
-        let (home, mut journal) = open(&dir, Retention::Bytes(0));
-        let history = History::new(&home);
-        let keys = || history.with_index(|index| Ok(index.db.len() - 1)).unwrap();
-        for round in 1..=4 {
-            append(&mut journal, 30);
-            assert_eq!(times(&history, &journal), Vec::from_iter((3..=round * 30).step_by(3)));
-        }
-        assert_eq!(keys(), 4 * 3);
-        journal.checkpointer().write(b"").unwrap();
-        assert_eq!(times(&history, &journal), Vec::from_iter((93..=120).step_by(3)));
-        assert_eq!(keys(), 3);
-    }
-
-    #[test]
-    fn index_of_version_1_is_rebuilt() {
-        let dir = tempfile::tempdir().unwrap();
-        let (home, mut journal) = open(&dir, Retention::Everything);
-        append(&mut journal, 6);
-        let last = Reader::open(home.journal()).unwrap().pick([Lsn(6)]).unwrap().remove(0);
-        let old = sled::open(home.history()).unwrap();
-        old.insert("head/1", head_of(&last)).unwrap();
-        old.insert([SandboxId::from(0).to_string().as_bytes(), &6_u64.to_be_bytes()].concat(), last.payload)
-            .unwrap();
-        drop(old);
-        assert_eq!(times(&History::new(&home), &journal), [3, 6]);
-    }
+fn remove(path: &Path) -> io::Result<()> {
+    unless_missing(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) })
 }
+
+#[cfg(test)]
+mod tests;
