@@ -21,8 +21,9 @@ impl Measured {
     fn claim(&self) -> bool {
         let mut last = self.0.lock();
         let is_due = last.is_none_or(|last| last.elapsed() >= MEASURE_DISK_EVERY);
-        last.take_if(|_| is_due);
-        last.get_or_insert_with(Instant::now);
+        if is_due {
+            *last = Some(Instant::now());
+        }
         is_due
     }
 }

@@ -9,7 +9,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
 };
 
@@ -40,10 +40,8 @@ pub(crate) enum NoRoom {
 pub(crate) struct Admission {
     most_sandboxes: Option<u32>,
     most_memory_mib: Option<u32>,
-    /// What the host has left for guests, if that is watched.
+    /// What the host has left, less the shares of the guests that were let in. `None` if that is not watched.
     spare_mib: Mutex<Option<u64>>,
-    /// Guests that were let in, and have not taken their share of that yet.
-    starting: AtomicU64,
     draining: AtomicBool,
     promised: Promised,
 }
@@ -75,8 +73,7 @@ impl Admission {
 
     /// Notes the memory that the host has left for guests, and how many are on their way.
     pub(crate) fn observe_host(&self, spare_mib: u64, starting: u64) {
-        *self.spare_mib.lock() = Some(spare_mib);
-        self.starting.store(starting, SeqCst);
+        *self.spare_mib.lock() = Some(spare_mib.saturating_sub(starting * STARTING_MIB));
     }
 
     /// Whether `count` more guests of `memory_mib` each fit. Outside the engine, this is only a forecast.
@@ -86,8 +83,7 @@ impl Admission {
             (used.active, used.memory_mib) = (used.active + 1, used.memory_mib + u64::from(*mib));
         }
         let passed = |most: Option<u32>, sum| most.map(u64::from).filter(|most| sum > *most);
-        let spare =
-            self.spare_mib.lock().map(|mib| mib.saturating_sub(self.starting.load(SeqCst) * STARTING_MIB));
+        let spare = *self.spare_mib.lock();
         if self.is_draining() {
             Err(NoRoom::Draining)
         } else if let Some(most) = passed(self.most_sandboxes, used.active + count) {
@@ -134,7 +130,9 @@ impl Admission {
         let Some((count, image)) = here else { return Ok(()) };
         self.has_room(state, count, image.machine.memory_mib)
             .inspect_err(|_| metrics::counter!("aenv_admission_refusals_total").increment(1))?;
-        self.starting.fetch_add(count, SeqCst);
+        if let Some(spare) = &mut *self.spare_mib.lock() {
+            *spare = spare.saturating_sub(count * STARTING_MIB);
+        }
         Ok(())
     }
 }
