@@ -3,8 +3,10 @@
 import base64
 import http.client
 import json
+import re
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -98,4 +100,5 @@ class Client:
 def unpooled_node(directory: Path, config: str = "") -> Iterator[Node]:
     """A node with its default settings, but that it restores no sandbox ahead of a request."""
     with Node(directory / "node", config=config + "\n[pool.sandbox]\nenabled = false\n") as node:
+        print(*re.findall("backends: .*", node.log()), file=sys.stderr)
         yield node

@@ -18,7 +18,7 @@ class Target:
 
 
 #: The first pattern that matches counts.
-TARGETS = {
+TARGETS: dict[str, Target | None] = {
     "create_warm": Target(0.5),
     "create_unpooled": Target(1.2),
     "resume*": Target(1.2),
@@ -39,6 +39,8 @@ TARGETS = {
     "layer_zstd/sequential*": Target(0.7),
     "layer_zstd/*": Target(1.2),
     "layer_*": Target(1.5),
+    # Its baseline leaves everything in the page cache, where `snapshot_1gdisk` forbids aenv to.
+    "device/*_stream": None,
     "device/*": Target(1.2),
     "cluster_*": Target(2),
     "gateway_exec": Target(1.15),

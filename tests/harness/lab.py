@@ -11,7 +11,7 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from io import BufferedRWPair
 from pathlib import Path
 from typing import Self
@@ -30,11 +30,15 @@ PATIENCE = 600
 class Lab:
     """One emulated host. As a context manager, it is booted on entry and switched off on exit."""
 
-    def __init__(self, directory: Path, memory_mib: int = 3072) -> None:
+    def __init__(
+        self, directory: Path, memory_mib: int = 3072, *, shared: Sequence[Path] = ()
+    ) -> None:
+        """The lab sees the `shared` directories of this host at their own paths, read-only."""
         self.directory = directory.resolve()
         #: The lab's `/`. What the lab writes here can be read from outside at once.
         self.root = self.directory / "root"
         self.memory_mib = memory_mib
+        self._shared = shared
         #: The port on loopback that reaches the lab's `NODE_PORT`.
         self.port = free_port()
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -124,12 +128,17 @@ class Lab:
         # The mounts exist for virtiofsd alone, so deleting the lab's directory cannot reach them.
         # It locks a file in /run named after its socket, which would shut out a second lab.
         script = """
-            mount --bind -o ro /usr root/usr
             mount --bind -o ro "$1" root/deps
+            shift
+            for shared in /usr "$@"; do
+                mkdir -p "root$shared"
+                mount --bind -o ro "$shared" "root$shared"
+            done
             mount -t tmpfs tmpfs /run
             exec "$0" --socket-path=virtiofs.sock -o "source=$PWD/root,cache=always"
         """
-        self._spawn(["unshare", "--mount", "sh", "-ec", script, virtiofsd, str(deps_path())])
+        arguments = map(str, (virtiofsd, deps_path(), *self._shared))
+        self._spawn(["unshare", "--mount", "sh", "-ec", script, *arguments])
         wait_until(listener.exists, f"virtiofsd listens (see {self.directory}/console.log)", 30)
 
     def _qemu(self, serial_fd: int) -> list[str]:

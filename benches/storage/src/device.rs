@@ -1,6 +1,8 @@
 //! `device`: a disk of the block daemon, beside a passthrough to a raw file on the same frontend.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::Instant;
 
 use aenv_ublkd::{Frontend, Role, ublk_available};
 use anyhow::{Result, ensure};
@@ -10,7 +12,7 @@ use crate::Bench;
 use crate::daemon::Daemon;
 use crate::image::HEIGHTS;
 use crate::layers::{WRITES, empty_file, write_case};
-use crate::load::{Load, compare};
+use crate::load::{Load, compare, each};
 use crate::passthrough::Passthrough;
 
 const DEPTHS: [usize; 2] = [1, 64];
@@ -27,6 +29,9 @@ pub(crate) fn run(bench: &Bench) -> Result<()> {
         }
         if exists && bench.wants(&format!("device/{name}_write")) {
             rig.writes()?;
+        }
+        if exists && bench.wants(&format!("device/{name}_stream")) {
+            rig.streams()?;
         }
     }
     Ok(())
@@ -71,27 +76,56 @@ impl Rig<'_> {
 
     fn writes(&self) -> Result<()> {
         let (image, (pages, mib)) = (&self.bench.image, self.sample_size());
-        let path = self.bench.dir.join("passed");
-        let raw = empty_file(&path, image.size())?;
-        let passthrough = Passthrough::start(self.name, &path)?;
         for (height, again) in WRITES {
             let layers = image.layers(height)?;
             for load in Load::all(&DEPTHS) {
-                let name = format!("device/{}_write_{}", self.name, write_case(load, height, again));
-                let sample = |offsets: &Vec<usize>, ours| {
-                    if ours {
-                        let write = |disk: &File| load.write(disk, offsets, again);
-                        return self.daemon.with(self.kind, &layers, image.size(), write);
-                    }
-                    let time = load.write(&passthrough.file, offsets, again);
-                    fallocate(&raw, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, image.size())?;
-                    time
-                };
-                if self.bench.wants(&name) {
-                    compare(&name, || load.offsets(image, pages, mib), sample)?;
-                }
+                let case = format!("write_{}", write_case(load, height, again));
+                let write = |disk: &File, offsets: &[usize]| load.write(disk, offsets, again);
+                self.compare_writes(&case, &layers, || load.offsets(image, pages, mib), write)?;
             }
         }
+        Ok(())
+    }
+
+    /// The whole disk is written, which is more than the daemon leaves unflushed.
+    fn streams(&self) -> Result<()> {
+        let (image, load) = (&self.bench.image, Load { len: 1 << 20, depth: 1 });
+        for (case, flush) in [("stream", false), ("stream_flushed", true)] {
+            let write = |disk: &File, offsets: &[usize]| {
+                let (writing, written) = (load.write(disk, offsets, false)?, Instant::now());
+                if flush {
+                    disk.sync_data()?;
+                }
+                Ok(writing + each(written.elapsed(), offsets.len()))
+            };
+            self.compare_writes(case, &[], || load.offsets(image, 0, image.bytes.len() >> 20), write)?;
+        }
+        Ok(())
+    }
+
+    /// Each sample starts on a disk that has had no writes.
+    fn compare_writes(
+        &self,
+        case: &str,
+        layers: &[PathBuf],
+        offsets: impl Fn() -> Vec<usize>,
+        write: impl Fn(&File, &[usize]) -> Result<f64>,
+    ) -> Result<()> {
+        let (name, size) = (format!("device/{}_{case}", self.name), self.bench.image.size());
+        if !self.bench.wants(&name) {
+            return Ok(());
+        }
+        let path = self.bench.dir.join("passed");
+        let raw = empty_file(&path, size)?;
+        let passthrough = Passthrough::start(self.name, &path)?;
+        compare(&name, offsets, |offsets, ours| {
+            if ours {
+                return self.daemon.with(self.kind, layers, size, |disk| write(disk, offsets));
+            }
+            let time = write(&passthrough.file, offsets);
+            fallocate(&raw, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, size)?;
+            time
+        })?;
         Ok(fs::remove_file(path)?)
     }
 }

@@ -14,8 +14,8 @@ use anyhow::{Result, ensure};
 use crate::image::{Image, PAGE, has_stamp, stamp};
 
 /// A case takes samples for this long, and at least `FEWEST_SAMPLES`.
-const CASE_TIME: Duration = Duration::from_millis(1100);
-const FEWEST_SAMPLES: usize = 5;
+const CASE_TIME: Duration = Duration::from_secs(2);
+const FEWEST_SAMPLES: usize = 11;
 
 pub(crate) trait Target: Sync {
     fn read(&self, buf: &mut [u8], offset: usize) -> Result<()>;
