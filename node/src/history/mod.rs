@@ -84,10 +84,11 @@ impl History {
     /// A sandbox's events up to `durable`, oldest first. Blocks.
     pub(crate) fn of(&self, sandbox: SandboxId, durable: Lsn) -> Result<Vec<(Lsn, Record)>, HistoryError> {
         let find = || {
-            self.catch_up(durable)?;
+            // Without a new run, as on a full disk, more of the journal counts as recent.
+            let _ = self.catch_up(durable);
             self.with_index(|index| Ok((index.find(&self.dir, sandbox, durable)?, index.reader.clone())))
         };
-        // A failure has the index opened anew, which mends it.
+        // Damage has the index opened anew, which mends it.
         let (positions, reader) = find().or_else(|_| find())?;
         reader.pick(positions)?.iter().map(|entry| Ok((entry.lsn, Record::decode(&entry.payload)?))).collect()
     }
@@ -106,7 +107,12 @@ impl History {
             *slot = Slot::Open(Box::new(self.open()?));
         }
         let Slot::Open(index) = &mut *slot else { return Err(HistoryError::Closed) };
-        work(index).inspect_err(|_| *slot = Slot::Unopened)
+        work(index).inspect_err(|error| {
+            // Opening reads every run, and would not help against a full disk or a damaged journal.
+            if matches!(error, HistoryError::Files(cause) if cause.kind() != io::ErrorKind::StorageFull) {
+                *slot = Slot::Unopened;
+            }
+        })
     }
 
     fn open(&self) -> Result<Index, HistoryError> {
@@ -130,25 +136,47 @@ impl Index {
         let (oldest, indexed) = (self.reader.first()?, self.runs.last());
         self.runs.drop_before(oldest)?;
         let first = indexed.next().max(oldest);
-        let last = Lsn(first.0 + RUN - 1);
+        let last = Lsn(indexed.0 + RUN).max(first);
         if last > durable {
             return Ok(false);
         }
         let (postings, last) = read_postings(&self.reader, first, last)?;
-        self.runs.add(&postings, &last)?;
         self.recent = None;
         remove(&Recent::path(dir, indexed))?;
+        self.runs.add(first, &postings, &last)?;
         Ok(true)
     }
 
     fn find(&mut self, dir: &Path, sandbox: SandboxId, durable: Lsn) -> Result<Vec<Lsn>, HistoryError> {
-        let recent = match &mut self.recent {
-            Some(recent) => recent,
-            empty => empty.insert(Recent::open(dir, self.runs.last(), &self.reader)?),
-        };
-        recent.advance(&self.reader, durable)?;
         let prefix = prefix(sandbox);
-        Ok([self.runs.find(&prefix)?, recent.find(&prefix)?].concat())
+        let old = self.runs.find(&prefix)?;
+        let new =
+            self.look_up_recent(dir, &prefix, durable).or_else(|_| self.scan_recent(&prefix, durable))?;
+        Ok([old, new].concat())
+    }
+
+    fn look_up_recent(
+        &mut self,
+        dir: &Path,
+        prefix: &Prefix,
+        durable: Lsn,
+    ) -> Result<Vec<Lsn>, HistoryError> {
+        let open = || Recent::open(dir, self.runs.last(), &self.reader);
+        let mut recent = self.recent.take().map_or_else(open, Ok)?;
+        recent.advance(&self.reader, durable)?;
+        let found = recent.find(prefix)?;
+        self.recent = Some(recent);
+        Ok(found)
+    }
+
+    /// Slower, and writes nothing.
+    fn scan_recent(&self, prefix: &Prefix, durable: Lsn) -> Result<Vec<Lsn>, HistoryError> {
+        let first = self.runs.last().next().max(self.reader.first()?);
+        if first > durable {
+            return Ok(Vec::new());
+        }
+        let (postings, _) = read_postings(&self.reader, first, durable)?;
+        Ok(postings.iter().filter(|it| it.starts_with(prefix)).filter_map(|it| position(it)).collect())
     }
 }
 

@@ -64,15 +64,19 @@ impl Runs {
         self.runs.iter().any(|run| run.path == path)
     }
 
-    /// Adds the sorted postings of the records since the last run, up to `last`.
-    pub(super) fn add(&mut self, postings: &[Posting], last: &Entry) -> io::Result<()> {
+    /// Adds the sorted postings of the records from `first` to `last`, which follow any run that is left.
+    pub(super) fn add(&mut self, first: Lsn, postings: &[Posting], last: &Entry) -> io::Result<()> {
         let fill = |file: &mut dyn Write| file.write_all(postings.as_flattened());
-        self.runs.push(Run::write(&self.dir, (self.last.next(), last.lsn), &mark_of(last), fill)?);
+        self.runs.push(Run::write(&self.dir, (first, last.lsn), &mark_of(last), fill)?);
         self.last = last.lsn;
         while let [.., older, newer] = &self.runs[..]
             && older.records() <= newer.records()
             && older.records() + newer.records() <= LONGEST
         {
+            // The sum would give damage a valid checksum.
+            if !(older.is_whole() && newer.is_whole()) {
+                return Err(io::Error::other("a run fails its checksum"));
+            }
             let fill = |file: &mut dyn Write| merge(&older.path, &newer.path, file);
             let merged = Run::write(&self.dir, (older.first, newer.last), &newer.mark, fill)?;
             let parts = self.runs.splice(self.runs.len() - 2.., [merged]).collect::<Vec<_>>();

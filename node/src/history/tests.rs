@@ -115,6 +115,38 @@ fn a_run_that_is_missing_or_damaged_is_made_again() {
 }
 
 #[test]
+fn damage_is_not_merged_into_a_run_that_looks_whole() {
+    let mut rig = Rig::new(Retention::Everything);
+    rig.append(RUN, SANDBOXES);
+    rig.assert_whole();
+    fs::write(&rig.files("v3")[0], [0; 48]).unwrap();
+    rig.append(RUN, SANDBOXES);
+    rig.assert_whole();
+}
+
+#[test]
+fn history_is_whole_where_sled_cannot_write() {
+    let mut rig = Rig::new(Retention::Everything);
+    rig.append(RUN + 9, SANDBOXES);
+    rig.history.catch_up(rig.journal.last()).unwrap();
+    let nowhere = |index: &mut Index| index.find(Path::new("/dev/null"), 3.into(), rig.journal.last());
+    assert_eq!(rig.history.with_index(nowhere).unwrap(), [3, 10, 17, 24].map(Lsn));
+}
+
+#[test]
+fn sled_is_replaced_even_if_the_journal_never_keeps_a_whole_run() {
+    let mut rig = Rig::new(Retention::Bytes(0));
+    let mut seen = std::collections::BTreeSet::new();
+    for _ in 0..12 {
+        rig.append(RUN / 2, SANDBOXES);
+        rig.journal.checkpointer().write(b"").unwrap();
+        rig.assert_whole();
+        seen.extend(rig.files("after"));
+    }
+    assert!(seen.len() >= 4, "{seen:?}");
+}
+
+#[test]
 fn parts_of_a_merge_that_was_cut_short_are_not_counted_twice() {
     let mut rig = Rig::new(Retention::Everything);
     rig.append(RUN, SANDBOXES);

@@ -13,7 +13,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::Disk;
 use super::files::Paths;
@@ -123,33 +123,37 @@ impl Disk {
         }
         flow.was_busy = true;
         flow.is_stream |= self.durability.unflushed.load(Ordering::Relaxed) >= LONGEST_BURST;
-        if flow.is_stream && self.at_risk() >= STREAM_STEP {
-            return self.flush_data(&flow);
-        }
         let files = self.state.lock().files.clone();
-        if write_back::wait(&files.data).is_err() {
+        let waited = if flow.is_stream && self.at_risk() >= STREAM_STEP {
+            self.durability.forget_writes();
+            files.data.sync_data()
+        } else {
+            let waited = write_back::wait(&files.data);
+            self.write_back();
+            waited
+        };
+        if waited.is_err() {
             self.note_failure();
         }
-        self.write_back();
     }
 
     /// Flushes a burst of writes if it is over: if [`keep_backlog_below`](Self::keep_backlog_below) has had
     /// nothing to do since the last call. Call it at intervals, from a thread that may block.
     pub fn flush_in_lull(&self) {
         let Some(mut flow) = self.durability.waiting.try_lock() else { return };
-        if !std::mem::take(&mut flow.was_busy) {
-            flow.is_stream = false;
-            if self.at_risk() >= FLUSH_THRESHOLD {
-                self.flush_data(&flow);
-            }
+        if std::mem::take(&mut flow.was_busy) {
+            return;
         }
-    }
-
-    fn flush_data(&self, _waiting: &MutexGuard<Flow>) {
-        let files = self.state.lock().files.clone();
-        self.durability.forget_writes();
-        if files.data.sync_data().is_err() {
-            self.note_failure();
+        flow.is_stream = false;
+        drop(flow);
+        if self.durability.unflushed.load(Ordering::Relaxed) >= FLUSH_THRESHOLD {
+            self.durability.unflushed.store(0, Ordering::Relaxed);
+            // Any file's sync empties the drive's cache. The log's takes no error of the data's,
+            // so a seal need not wait for it.
+            let files = self.state.lock().files.clone();
+            if files.log.file.sync_data().is_err() {
+                self.note_failure();
+            }
         }
     }
 }
@@ -183,11 +187,13 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let disk = disk(&dir);
         write(&disk, 20 * MIB);
+        disk.write_back();
         disk.flush_in_lull();
         assert_eq!(disk.at_risk(), 20 * MIB);
         disk.flush_in_lull();
         assert_eq!(disk.at_risk(), 0);
         write(&disk, MIB);
+        disk.write_back();
         disk.flush_in_lull();
         assert_eq!(disk.at_risk(), MIB);
     }
@@ -201,6 +207,7 @@ mod tests {
         assert_eq!(write(&disk, 3 * STREAM_STEP), STREAM_STEP);
         disk.seal(&dir.path().join("layer")).unwrap();
         assert_eq!(write(&disk, 2 * STREAM_STEP), STREAM_STEP);
+        disk.write_back();
         (0..2).for_each(|_| disk.flush_in_lull());
         assert_eq!(write(&disk, 2 * STREAM_STEP), 2 * STREAM_STEP);
     }
