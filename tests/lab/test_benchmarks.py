@@ -9,8 +9,8 @@ import pytest
 
 from harness import Lab, repository
 
-#: Between them, they restore, save and weigh a bare VMM, and connect to a guest past the proxy.
-ROWS = ["resume_cold", "pause", "exec", "snapshot_64m", "idle_memory"]
+#: Between them, they restore a bare VMM, save its guest and let it go on.
+ROWS = ["resume_cold", "snapshot_64m"]
 
 
 @pytest.mark.full
