@@ -3,7 +3,6 @@
 import base64
 import http.client
 import json
-import re
 import socket
 import struct
 import sys
@@ -100,5 +99,5 @@ class Client:
 def unpooled_node(directory: Path, config: str = "") -> Iterator[Node]:
     """A node with its default settings, but that it restores no sandbox ahead of a request."""
     with Node(directory / "node", config=config + "\n[pool.sandbox]\nenabled = false\n") as node:
-        print(*re.findall("backends: .*", node.log()), file=sys.stderr)
+        print(node.backends(), file=sys.stderr)
         yield node
