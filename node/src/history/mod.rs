@@ -171,13 +171,21 @@ impl Index {
 
     /// Slower, and writes nothing.
     fn scan_recent(&self, prefix: &Prefix, durable: Lsn) -> Result<Vec<Lsn>, HistoryError> {
-        let first = self.runs.last().next().max(self.reader.first()?);
-        if first > durable {
+        let Some((postings, _)) = postings_after(&self.reader, self.runs.last(), durable)? else {
             return Ok(Vec::new());
-        }
-        let (postings, _) = read_postings(&self.reader, first, durable)?;
+        };
         Ok(postings.iter().filter(|it| it.starts_with(prefix)).filter_map(|it| position(it)).collect())
     }
+}
+
+/// As [`read_postings`], for what the journal still has after `after`, if anything.
+fn postings_after(
+    reader: &Reader,
+    after: Lsn,
+    last: Lsn,
+) -> Result<Option<(Vec<Posting>, Entry)>, HistoryError> {
+    let first = after.next().max(reader.first()?);
+    (first <= last).then(|| read_postings(reader, first, last)).transpose()
 }
 
 /// The postings of the records from `first` to `last`, sorted, and the last record.

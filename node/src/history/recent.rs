@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use aenv_journal::{Lsn, Reader};
 
-use super::{HistoryError, Prefix, journal_has, mark_of, position, read_postings, remove};
+use super::{HistoryError, Prefix, journal_has, mark_of, position, postings_after, remove};
 
 /// Holds the mark and the position of the last record indexed. Its name is the version of the index.
 const HEAD: &str = "head/3";
@@ -39,11 +39,7 @@ impl Recent {
     }
 
     pub(super) fn advance(&mut self, reader: &Reader, durable: Lsn) -> Result<(), HistoryError> {
-        let first = self.last.next().max(reader.first()?);
-        if first > durable {
-            return Ok(());
-        }
-        let (postings, last) = read_postings(reader, first, durable)?;
+        let Some((postings, last)) = postings_after(reader, self.last, durable)? else { return Ok(()) };
         let mut batch = sled::Batch::default();
         // One key for all of a sandbox's new events: its first posting, which holds every position.
         for own in postings.chunk_by(|one, next| one.starts_with(&next[..size_of::<Prefix>()])) {
