@@ -1,6 +1,7 @@
 """Whether the node and the block daemon keep anything of sandboxes that have ended."""
 
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,8 @@ from .measure import QUICK, Row
 SETTLING, CYCLES = (2, 2) if QUICK else (200, 1000)
 #: Pools are on, and empty soon enough for a reading to wait for that.
 CONFIG = "[pool]\nidle_secs = 3\n[machine]\nmem_size_mib = 256\n"
+#: Long enough for idle threads to end, and for both processes to give freed memory back.
+REST_SECONDS = 1 if QUICK else 15
 
 
 def cycle(client: Client) -> None:
@@ -28,6 +31,7 @@ def reading_after(node: Node, cycles: int) -> dict[tuple[str, str], float]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(cycle, [Client(node)] * cycles))
     node.assert_no_leaks()
+    time.sleep(REST_SECONDS)
     assert node.process is not None
     reading = {}
     for name, pid in (("node", node.process.pid), ("daemon", node.block_pid("server"))):

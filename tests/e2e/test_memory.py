@@ -84,6 +84,18 @@ def test_freed_memory_returns_to_the_host_leaves_siblings_whole_and_is_not_saved
     assert layer.stat().st_size < 32 * MIB
 
 
+def test_node_gives_back_what_its_captures_needed(node):
+    def held_mib():
+        return int(procfs.status(node.process.pid)["RssAnon"].split()[0]) / 1024
+
+    ballast = Ballast.start(node)
+    ballast.do("fill", 0, 16)
+    for child in fork(ballast, 3):
+        child.do("change", 0, 16)
+        post(child, "pause")
+    wait_until(lambda: held_mib() < 10, "the node holds little more than a fresh one", 60)
+
+
 @pytest.mark.full
 def test_changing_memory_survives_snapshots_frees_pauses_and_forks(node):
     ballast = Ballast.start(node)

@@ -19,7 +19,6 @@ mod devices;
 mod dir;
 mod error;
 mod fuse;
-mod heap;
 mod link;
 mod log;
 mod protocol;

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, panic, process, thread};
 
 use parking_lot::Mutex;
@@ -16,7 +17,9 @@ use crate::link::{Farewell, Link, Part, Shared};
 use crate::log::{self, log};
 use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
 use crate::supervisor::BACK_OFF;
-use crate::{Error, fuse, heap, write_back};
+use crate::{Error, fuse, write_back};
+
+const TRIM_EVERY: Duration = Duration::from_secs(2);
 
 struct Server {
     shared: Arc<Shared>,
@@ -33,6 +36,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
     }));
     let _ = rustix::thread::set_name(c"ublkd-server");
     log::include_warnings();
+    aenv_heap::limit_spare();
     shared.dir.write_pid(Part::Server);
 
     let shared = Arc::new(shared);
@@ -46,7 +50,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
         server.stop(fuse::serve(&server.shared.fuse, &server.devices));
     })?;
     server.spawn(|server| write_back::run(&server.devices))?;
-    server.spawn(|_| heap::keep_trimmed())?;
+    server.spawn(|_| keep_heap_trimmed())?;
     server.devices.recover_ublk();
 
     loop {
@@ -57,6 +61,13 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
             log(error);
             thread::sleep(BACK_OFF);
         }
+    }
+}
+
+fn keep_heap_trimmed() {
+    loop {
+        thread::sleep(TRIM_EVERY);
+        aenv_heap::trim();
     }
 }
 

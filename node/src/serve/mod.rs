@@ -1,5 +1,6 @@
 //! A node's life: recover, serve, and then either pause everything or hand over to a successor.
 
+mod heap;
 mod start;
 mod stop;
 mod systemd;
@@ -30,7 +31,7 @@ use crate::{
     takeover::Door,
 };
 
-/// The history index trails the journal by about this much. A query catches up first.
+/// How often a busy node looks whether a run of its history index is due.
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
 /// A standby may be waiting for a slow origin, which must not hold up the pause of real sandboxes.
@@ -134,11 +135,13 @@ impl Node {
     /// Serves until SIGINT or SIGTERM, which pause every sandbox, or until a successor takes over.
     pub async fn serve(mut self, listen: SocketAddr) -> Result<(), ServeError> {
         let mut signals = Signals::new().map_err(Cause::Runtime)?;
+        aenv_heap::limit_spare();
         aenv_telemetry::install();
         let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let companion = self.companion.take();
         let Running { api, listener, door, mut chores } = self.start(listen).await?;
         chores.spawn(index_history(api.clone()));
+        chores.spawn(heap::keep_trimmed(api.engine.committed()));
         chores.spawn(api.clone().sample_metrics());
         if let Some(companion) = companion {
             chores.spawn(companion(listener.local_addr().unwrap_or(listen)));
