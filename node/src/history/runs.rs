@@ -73,11 +73,7 @@ impl Runs {
             && older.records() <= newer.records()
             && older.records() + newer.records() <= LONGEST
         {
-            // The sum would give damage a valid checksum.
-            if !(older.is_whole() && newer.is_whole()) {
-                return Err(io::Error::other("a run fails its checksum"));
-            }
-            let fill = |file: &mut dyn Write| merge(&older.path, &newer.path, file);
+            let fill = |file: &mut dyn Write| merge([older, newer], file);
             let merged = Run::write(&self.dir, (older.first, newer.last), &newer.mark, fill)?;
             let parts = self.runs.splice(self.runs.len() - 2.., [merged]).collect::<Vec<_>>();
             parts.iter().try_for_each(|part| fs::remove_file(&part.path))?;
@@ -127,9 +123,12 @@ impl Run {
         self.last.0 - self.first.0 + 1
     }
 
+    fn read(&self) -> io::Result<Crc32cReader<File>> {
+        File::open(&self.path).map(Crc32cReader::new)
+    }
+
     fn is_whole(&self) -> bool {
-        File::open(&self.path)
-            .map(Crc32cReader::new)
+        self.read()
             .is_ok_and(|mut file| io::copy(&mut file, &mut io::sink()).is_ok() && file.crc32c() == self.crc)
     }
 
@@ -157,19 +156,23 @@ impl Run {
     }
 }
 
-fn merge(one: &Path, other: &Path, output: &mut dyn Write) -> io::Result<()> {
-    let next = |file: &mut BufReader<File>| {
+fn merge(parts: [&Run; 2], output: &mut dyn Write) -> io::Result<()> {
+    let next = |file: &mut BufReader<_>| {
         let mut posting = Posting::default();
         match file.fill_buf()? {
             [] => Ok(None),
             _ => file.read_exact(&mut posting).map(|()| Some(posting)),
         }
     };
-    let mut files = [BufReader::new(File::open(one)?), BufReader::new(File::open(other)?)];
+    let mut files = [BufReader::new(parts[0].read()?), BufReader::new(parts[1].read()?)];
     let mut heads = [next(&mut files[0])?, next(&mut files[1])?];
     while let Some((least, side)) = (0..2).filter_map(|side| Some((heads[side]?, side))).min() {
         output.write_all(&least)?;
         heads[side] = next(&mut files[side])?;
+    }
+    // The sum would give damage a valid checksum.
+    if parts.iter().zip(&files).any(|(part, file)| file.get_ref().crc32c() != part.crc) {
+        return Err(io::Error::other("a run fails its checksum"));
     }
     Ok(())
 }
