@@ -45,7 +45,7 @@ impl Draft {
     /// Like [`Draft::write_at`], for a large file that is written from start to end.
     pub(crate) fn stream_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
         self.write_at(bytes, offset)?;
-        if offset / WRITE_BACK_STEP != (offset + bytes.len() as u64) / WRITE_BACK_STEP {
+        if ends_a_step(WRITE_BACK_STEP, bytes, offset) {
             write_back::start(self.file.as_file());
         }
         Ok(())
@@ -54,11 +54,11 @@ impl Draft {
     /// Like [`Draft::stream_at`], for work that nobody waits for. It is flushed as it goes, so that
     /// no other file's fsync finds much of it in the drive's cache.
     pub(crate) fn trickle_at(&self, bytes: &[u8], offset: u64) -> Result<(), Error> {
-        self.stream_at(bytes, offset)?;
-        if offset / FLUSH_STEP != (offset + bytes.len() as u64) / FLUSH_STEP {
-            self.file.as_file().sync_data().map_err(Error::write(&self.path, offset))?;
+        if !ends_a_step(FLUSH_STEP, bytes, offset) {
+            return self.stream_at(bytes, offset);
         }
-        Ok(())
+        self.write_at(bytes, offset)?;
+        self.file.as_file().sync_data().map_err(Error::write(&self.path, offset))
     }
 
     pub(crate) fn publish(self, len: u64) -> Result<(), Error> {
@@ -66,6 +66,10 @@ impl Draft {
         let renamed = self.file.persist(&self.path);
         renamed.map(drop).map_err(|failure| Error::publish(&self.path)(failure.error))
     }
+}
+
+fn ends_a_step(step: u64, bytes: &[u8], offset: u64) -> bool {
+    offset / step != (offset + bytes.len() as u64) / step
 }
 
 /// Writes a new layer from ranges given in ascending order.

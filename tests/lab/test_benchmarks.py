@@ -17,7 +17,7 @@ ROWS = ["resume_cold", "snapshot_64m"]
 def test_rows_run_unchanged_beside_the_bare_vmm(vmm, tmp_path):
     # The SDK makes no client without certificates, even for plain HTTP.
     with Lab(tmp_path, 4096, shared=[repository(), Path(sys.prefix), Path("/etc/ssl")]) as lab:
-        lab.run("mkdir /var /data/tmp; ln -s /data/tmp /var/tmp")
+        lab.run("mkdir -p /var /data/tmp; ln -s /data/tmp /var/tmp")
         env = "AENV_BENCH_QUICK=1 AENV_BIN=/lab/aenv AENV_DEPS_PATH=/deps PYTHONPATH=tests"
         if vmm == "firecracker":
             env += " AENV_FIRECRACKER=/lab/firecracker"

@@ -151,23 +151,31 @@ async fn forward_input(
     chunks: &mut mpsc::Receiver<Vec<u8>>,
     on_terminal: bool,
 ) -> Result<()> {
-    if on_terminal {
-        // Keys are read while a call hangs, since the user may want to leave just then.
-        let (typed, mut unsent) = mpsc::unbounded_channel();
-        let send = async {
-            while let Some(keys) = unsent.recv().await {
-                // Whatever makes this fail also ends the output, which says why.
-                let _ = process.send(Input::Pty(keys)).await;
-            }
-        };
-        let mut send = pin!(send);
-        tokio::select! {
-            () = read_keys(chunks, |keys| typed.send(keys.into()).is_ok()) => drop(typed),
-            () = &mut send => return Ok(()),
-        }
-        let _ = tokio::time::timeout(LAST_KEYS, send).await;
-        return Ok(());
+    if !on_terminal {
+        return Err(forward_script(process, chunks).await);
     }
+    forward_keys(process, chunks).await;
+    Ok(())
+}
+
+async fn forward_keys(process: &Process<'_>, chunks: &mut mpsc::Receiver<Vec<u8>>) {
+    // Keys are read while a call hangs, since the user may want to leave just then.
+    let (typed, mut unsent) = mpsc::unbounded_channel();
+    let send = async {
+        while let Some(keys) = unsent.recv().await {
+            // Whatever makes this fail also ends the output, which says why.
+            let _ = process.send(Input::Pty(keys)).await;
+        }
+    };
+    let mut send = pin!(send);
+    tokio::select! {
+        () = read_keys(chunks, |keys| typed.send(keys.into()).is_ok()) => drop(typed),
+        () = &mut send => return,
+    }
+    let _ = tokio::time::timeout(LAST_KEYS, send).await;
+}
+
+async fn forward_script(process: &Process<'_>, chunks: &mut mpsc::Receiver<Vec<u8>>) -> anyhow::Error {
     let feed = async {
         while let Some(chunk) = chunks.recv().await {
             process.send(Input::Stdin(chunk.into())).await?;
@@ -178,7 +186,7 @@ async fn forward_input(
     // Most likely the shell has exited, and its output is about to say so.
     tokio::time::sleep(RETURN_PATIENCE).await;
     let _ = process.terminate().await;
-    Err(error.context("a part of the script did not arrive"))
+    error.context("a part of the script did not arrive")
 }
 
 /// Gives `take` what is typed for the shell, until it says no or the user leaves.

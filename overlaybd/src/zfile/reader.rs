@@ -39,8 +39,7 @@ impl ZFile {
     /// Has `range` decoded ahead of its reader, if a core is free and its stored form is at hand.
     pub(crate) fn expect(&self, range: Range<u64>) {
         let blocks = range.start / self.block_size..range.end.min(self.size).div_ceil(self.block_size);
-        if READS.load(Ordering::Relaxed) + 1 < *CORES
-            && self.is_cacheable()
+        if self.may_share(READS.load(Ordering::Relaxed))
             && !blocks.is_empty()
             && let Ok(batch) = self.load(blocks.clone(), Wait::No)
         {
@@ -49,10 +48,15 @@ impl ZFile {
     }
 
     fn read(&self, buf: &mut [u8], offset: u64, wait: Wait) -> Result<(), Error> {
-        let cores_are_free = READS.fetch_add(1, Ordering::Relaxed) + 1 < *CORES;
-        let outcome = self.read_blocks(buf, offset, wait, cores_are_free && self.is_cacheable());
+        let share = self.may_share(READS.fetch_add(1, Ordering::Relaxed));
+        let outcome = self.read_blocks(buf, offset, wait, share);
         READS.fetch_sub(1, Ordering::Relaxed);
         outcome
+    }
+
+    /// Whether helpers may decode for a read, given the other reads under way.
+    fn may_share(&self, other_reads: usize) -> bool {
+        other_reads + 1 < *CORES && self.is_cacheable()
     }
 
     /// Without checksums, wrong bytes could stay here after their source has replaced them.
