@@ -5,15 +5,27 @@
 //! With another C library, these calls do nothing.
 #![allow(unsafe_code)]
 
-/// Limits what is kept at each arena's end, which [`trim`] does not reach. Call it once, early.
+/// Limits the arenas, and what is kept at the end of each, which [`trim`] does not reach.
+/// Call it before starting threads.
 pub fn limit_spare() {
-    // glibc would raise the first as far as 64 MiB. Setting it fixes the second too, so that is
-    // put above the buffers of a proxied connection, which come and go with every read.
     #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in [(libc::M_TRIM_THRESHOLD, 128 << 10), (libc::M_MMAP_THRESHOLD, 1 << 20)] {
+    for (parameter, value) in [
+        (libc::M_ARENA_MAX, arenas()),
+        // glibc would raise this as far as 64 MiB.
+        (libc::M_TRIM_THRESHOLD, 128 << 10),
+        // Setting that fixes this too. It is above a proxied connection's buffers, which come and go with every read.
+        (libc::M_MMAP_THRESHOLD, 1 << 20),
+    ] {
         // SAFETY: it takes no pointer, and locks what it changes.
-        let _ = unsafe { libc::mallopt(parameter, bytes) };
+        let _ = unsafe { libc::mallopt(parameter, value) };
     }
+}
+
+/// Enough that running threads seldom share one.
+#[cfg(target_env = "gnu")]
+fn arenas() -> i32 {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    i32::try_from(2 * cores).unwrap_or(i32::MAX)
 }
 
 /// Frees the whole pages between allocations. It holds up other threads' allocations meanwhile.

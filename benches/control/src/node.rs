@@ -35,6 +35,7 @@ pub(crate) fn serve(address: SocketAddr) -> Result<()> {
         command.arg(BLOCK_DAEMON).arg(dir);
         command
     };
+    aenv_heap::limit_spare();
     let node = aenv_node::simulated::node(Config::load(None)?, block_daemon)?;
     Ok(tokio::runtime::Runtime::new()?.block_on(node.serve(address))?)
 }

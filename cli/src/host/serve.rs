@@ -38,6 +38,7 @@ pub(super) fn run(args: &ServeArgs, config: Config) -> Result<ExitCode> {
         return detach();
     }
     super::process::prepare()?;
+    aenv_heap::limit_spare();
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve(args, config));
     // A step that was cut short may be blocked on a VMM.

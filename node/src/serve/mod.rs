@@ -135,7 +135,6 @@ impl Node {
     /// Serves until SIGINT or SIGTERM, which pause every sandbox, or until a successor takes over.
     pub async fn serve(mut self, listen: SocketAddr) -> Result<(), ServeError> {
         let mut signals = Signals::new().map_err(Cause::Runtime)?;
-        aenv_heap::limit_spare();
         aenv_telemetry::install();
         let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let companion = self.companion.take();
