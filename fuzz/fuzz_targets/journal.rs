@@ -114,7 +114,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     for (n, step) in (0u8..32).zip(&input.steps) {
         match *step {
             Step::Append { size, count } => {
-                let batch = vec![vec![n; usize::from(size % 700)]; usize::from(count % 4)];
+                let batch = vec![vec![n; usize::from(size % 2000)]; usize::from(count % 4)];
                 journal.append(&batch, Space::Ordinary).unwrap();
                 written.extend(batch);
             }

@@ -4,7 +4,8 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::Lsn;
-use crate::format::{MAX_BATCH_BYTES, VERSION};
+use crate::batch::MAX_BATCH_BYTES;
+use crate::format::VERSION;
 
 /// A failed system call, with the step it belonged to.
 #[derive(Debug, thiserror::Error)]

@@ -1,10 +1,9 @@
-//! The bytes on disk, format version 1. Integers are little-endian.
+//! File headers and sectors, as they are on disk. Integers are little-endian.
 //!
 //! ```text
 //! file header  magic[8] version:u32 crc:u32 | lsn:u64 hash[32] length:u64 body_crc:u32
 //!              zeros... crc:u32                                          (one sector)
 //! sector       "aj" index:u32 count:u32 data[496] crc:u32 "ja"
-//! batch        before_lsn:u64 before_hash[32] after_hash[32] records:u32 (length:u32 bytes)*
 //! ```
 //!
 //! A batch is spread over the data of `count` whole sectors. No sector is shared, so writing a
@@ -14,28 +13,27 @@
 use crc32c::{crc32c, crc32c_append};
 
 use crate::files::{Handle, Kind};
-use crate::{DiskFile, Entry, Hash, Head, Lsn, ReadError};
+use crate::{DiskFile, Hash, Head, Lsn, ReadError};
 
-pub(crate) const VERSION: u32 = 1;
+/// Version 2 differs from 1 only in that its segments may hold compressed batches.
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const SECTOR: usize = 512;
 pub(crate) const SECTOR_BYTES: u64 = SECTOR as u64;
-pub(crate) const MAX_BATCH_BYTES: usize = 256 << 20;
 
 const OPENING: &[u8; 2] = b"aj";
 const CLOSING: &[u8; 2] = b"ja";
 const DATA: usize = 496;
 const DATA_END: usize = 10 + DATA;
-const BATCH_HEADER: usize = 76;
 
 /// Takes fields off the front of some bytes.
-struct Fields<'a>(&'a [u8]);
+pub(crate) struct Fields<'a>(pub(crate) &'a [u8]);
 
 impl Fields<'_> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+    pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }
 
-    fn u32(&mut self) -> Option<u32> {
+    pub(crate) fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_le_bytes)
     }
 
@@ -43,7 +41,7 @@ impl Fields<'_> {
         self.array().map(u64::from_le_bytes)
     }
 
-    fn head(&mut self) -> Option<Head> {
+    pub(crate) fn head(&mut self) -> Option<Head> {
         let (lsn, hash) = (Lsn(self.u64()?), Hash(self.array()?));
         Some(Head { lsn, hash })
     }
@@ -58,6 +56,7 @@ fn magic(kind: Kind) -> &'static [u8; 8] {
 
 /// The first sector of every file.
 pub(crate) struct Header {
+    pub(crate) version: u32,
     /// The chain before a segment's first record, or after a checkpoint's last.
     pub(crate) head: Head,
     /// The length of a checkpoint's state; 0 in a segment.
@@ -97,8 +96,9 @@ impl Header {
         }
         let mut read_rest = || {
             let (covered, crc) = bytes.split_at_checked(SECTOR - 4)?;
-            let header = Self { head: fields.head()?, length: fields.u64()?, body_crc: fields.u32()? };
-            (version == Some(VERSION) && crc == crc32c(covered).to_le_bytes()).then_some(header)
+            let (head, length, body_crc) = (fields.head()?, fields.u64()?, fields.u32()?);
+            let header = Self { version: version?, head, length, body_crc };
+            (header.version > 0 && crc == crc32c(covered).to_le_bytes()).then_some(header)
         };
         read_rest().ok_or_else(|| file.damage(0, "its header fails its checksum").into())
     }
@@ -157,78 +157,30 @@ impl<'a> Sector<'a> {
     }
 }
 
-/// Records that are committed together.
-pub(crate) struct Batch {
-    pub(crate) before: Head,
-    pub(crate) after: Head,
-    pub(crate) entries: Vec<Entry>,
+/// The room that a batch's body takes in a segment.
+pub(crate) fn footprint(body: &[u8]) -> u64 {
+    body.len().div_ceil(DATA) as u64 * SECTOR_BYTES
 }
 
-impl Batch {
-    /// The size that [`MAX_BATCH_BYTES`] limits.
-    pub(crate) fn size(records: &[impl AsRef<[u8]>]) -> usize {
-        let sizes = records.iter().map(|record| 4 + record.as_ref().len());
-        sizes.fold(BATCH_HEADER, usize::saturating_add)
+/// The sectors of a batch's body that starts at `place`.
+pub(crate) fn frame(body: &[u8], mut place: Place) -> Vec<u8> {
+    let count = body.len().div_ceil(DATA);
+    let mut bytes = vec![0; count * SECTOR];
+    let sectors = bytes.chunks_mut(SECTOR).zip(body.chunks(DATA));
+    for (index, (sector, data)) in sectors.enumerate() {
+        sector[..2].copy_from_slice(OPENING);
+        sector[2..6].copy_from_slice(&short(index));
+        sector[6..10].copy_from_slice(&short(count));
+        sector[10..][..data.len()].copy_from_slice(data);
+        let crc = place.checksum(&sector[..DATA_END]);
+        sector[DATA_END..][..4].copy_from_slice(&crc);
+        sector[SECTOR - 2..].copy_from_slice(CLOSING);
+        place.offset += SECTOR_BYTES;
     }
+    bytes
+}
 
-    /// The room that a batch of that size takes in a segment.
-    pub(crate) fn footprint(size: usize) -> u64 {
-        size.div_ceil(DATA) as u64 * SECTOR_BYTES
-    }
-
-    /// The sectors of a batch that starts at `place`, and the head after it.
-    pub(crate) fn encode(before: Head, records: &[impl AsRef<[u8]>], mut place: Place) -> (Vec<u8>, Head) {
-        let short = |n: usize| u32::try_from(n).expect("a batch is limited").to_le_bytes();
-        let (size, records) = (Self::size(records), records.iter().map(AsRef::as_ref));
-        let after = records.clone().fold(before, Head::extend);
-
-        let mut body = Vec::with_capacity(size);
-        body.extend(before.lsn.0.to_le_bytes());
-        body.extend(before.hash.0);
-        body.extend(after.hash.0);
-        body.extend(short(records.len()));
-        for record in records {
-            body.extend(short(record.len()));
-            body.extend_from_slice(record);
-        }
-
-        let count = body.len().div_ceil(DATA);
-        let mut bytes = vec![0; count * SECTOR];
-        let sectors = bytes.chunks_mut(SECTOR).zip(body.chunks(DATA));
-        for (index, (sector, data)) in sectors.enumerate() {
-            sector[..2].copy_from_slice(OPENING);
-            sector[2..6].copy_from_slice(&short(index));
-            sector[6..10].copy_from_slice(&short(count));
-            sector[10..][..data.len()].copy_from_slice(data);
-            let crc = place.checksum(&sector[..DATA_END]);
-            sector[DATA_END..][..4].copy_from_slice(&crc);
-            sector[SECTOR - 2..].copy_from_slice(CLOSING);
-            place.offset += SECTOR_BYTES;
-        }
-        (bytes, after)
-    }
-
-    /// The chain before and after a batch, as the data of its first sector has them.
-    pub(crate) fn claimed(data: &[u8]) -> Option<(Head, Head)> {
-        let mut fields = Fields(data);
-        let (before, hash, count) = (fields.head()?, Hash(fields.array()?), fields.u32()?);
-        Some((before, Head { lsn: Lsn(before.lsn.0.checked_add(count.into())?), hash }))
-    }
-
-    /// Parses the joined data of a batch's sectors, if its records give the hash it claims.
-    pub(crate) fn decode(body: &[u8]) -> Option<Self> {
-        let mut fields = Fields(body);
-        let (before, claimed, count) = (fields.head()?, Hash(fields.array()?), fields.u32()?);
-        before.lsn.0.checked_add(u64::from(count) + 1)?;
-        let mut after = before;
-        let mut entries = Vec::new();
-        for _ in 0..count {
-            let length = fields.u32()? as usize;
-            let payload = fields.0.split_off(..length)?.to_vec();
-            after = after.extend(&payload);
-            let Head { lsn, hash } = after;
-            entries.push(Entry { lsn, hash, payload });
-        }
-        (count > 0 && after.hash == claimed).then_some(Self { before, after, entries })
-    }
+/// A length or count within a batch.
+pub(crate) fn short(n: usize) -> [u8; 4] {
+    u32::try_from(n).expect("a batch is limited").to_le_bytes()
 }

@@ -16,6 +16,7 @@
 //!
 //! All I/O goes through [`Disk`], so that the same code runs over a simulated disk that crashes.
 
+mod batch;
 mod chain;
 mod checkpoint;
 mod disk;

@@ -13,8 +13,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
+use crate::batch::Batch;
 use crate::files::{Files, Kind};
-use crate::format::{Batch, Header, Place, SECTOR_BYTES};
+use crate::format::{Header, Place, SECTOR_BYTES, VERSION, frame};
 use crate::segment::{Found, Segment};
 use crate::{Area, Disk, FsDisk, Head, IoError, Lsn, ReadError, Reader, RepairError, Verified, verify};
 
@@ -158,8 +159,8 @@ fn rebuild(reader: &Reader, run: &Run, target: &Files<FsDisk>) -> Result<(), Rea
         }
         let (segment, offset) = (output.0, output.1.len() as u64);
         let records: Vec<_> = batch.entries.iter().map(|entry| &entry.payload).collect();
-        let (bytes, after) = Batch::encode(head, &records, Place { segment, offset });
-        output.1.extend(bytes);
+        let (body, after) = Batch::encode(head, &records, VERSION);
+        output.1.extend(frame(&body, Place { segment, offset }));
         head = after;
         Ok(())
     })?;

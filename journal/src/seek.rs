@@ -3,7 +3,8 @@
 //! Every sector says where its batch begins, and every batch which records it lies between. So a
 //! segment can be bisected, which checks nothing, or skimmed, which finds any damage but a forgery.
 
-use crate::format::{Batch, Place, SECTOR, SECTOR_BYTES, Sector};
+use crate::batch::Batch;
+use crate::format::{Place, SECTOR, SECTOR_BYTES, Sector};
 use crate::walk::Walk;
 use crate::{Disk, Head, IoError, Lsn};
 

@@ -20,8 +20,9 @@
 
 use std::ops::Range;
 
+use crate::batch::Batch;
 use crate::files::{Handle, Kind};
-use crate::format::{Batch, Header, Place, SECTOR, SECTOR_BYTES, Sector};
+use crate::format::{Header, Place, SECTOR, SECTOR_BYTES, Sector};
 use crate::{DiskFile, Head, IoError, Lsn, ReadError};
 
 const READ_AHEAD: usize = 64 << 10;
@@ -57,15 +58,15 @@ impl<F: DiskFile> Segment<F> {
         Self { file, first, window: Vec::new(), window_range: 0..0 }
     }
 
-    /// The chain before the first record, as the header has it.
-    pub(crate) fn start(&self) -> Result<Head, ReadError> {
-        let head = Header::read(&self.file, Kind::Segment)?.head;
+    /// Its head is the chain before the first record.
+    pub(crate) fn header(&self) -> Result<Header, ReadError> {
+        let header @ Header { head, .. } = Header::read(&self.file, Kind::Segment)?;
         let false_genesis = head.lsn == Lsn(0) && head != Head::default();
         if head.lsn.0.checked_add(1) != Some(self.first.0) || false_genesis {
             let reason = "its header does not match its name";
             return Err(self.file.damage(0, reason).into());
         }
-        Ok(head)
+        Ok(header)
     }
 
     /// Forgets what was read ahead, which a live writer may have changed.

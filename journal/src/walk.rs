@@ -4,8 +4,9 @@
 //! mistake a live writer's progress for damage: it looks for a later segment before reading the
 //! end of this one, and believes in damage only when a fresh read shows it again.
 
+use crate::batch::Batch;
 use crate::files::{Files, Kind};
-use crate::format::{Batch, SECTOR_BYTES};
+use crate::format::{Header, SECTOR_BYTES};
 use crate::segment::{Found, Segment, Tail};
 use crate::{Area, Disk, Head, Lsn, ReadError};
 
@@ -15,6 +16,8 @@ const OPINIONS: usize = 3;
 pub(crate) struct Walk<D: Disk> {
     files: Files<D>,
     pub(crate) segment: Segment<D::File>,
+    /// The format of that segment.
+    pub(crate) version: u32,
     /// Where the next batch starts.
     pub(crate) offset: u64,
     pub(crate) head: Head,
@@ -29,9 +32,11 @@ impl<D: Disk> Walk<D> {
     pub(crate) fn start(files: &Files<D>, first: Lsn) -> Result<Self, ReadError> {
         let file = files.find(Kind::Segment, first)?;
         let segment = Segment::new(file.ok_or(ReadError::Missing(first))?, first);
+        let Header { version, head, .. } = segment.header()?;
         Ok(Self {
             files: files.clone(),
-            head: segment.start()?,
+            version,
+            head,
             segment,
             offset: SECTOR_BYTES,
             last_batch: None,

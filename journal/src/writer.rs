@@ -11,9 +11,10 @@
 
 use std::sync::Arc;
 
+use crate::batch::{Batch, MAX_BATCH_BYTES};
 use crate::checkpoint::Shared;
 use crate::files::{Files, Handle, Kind};
-use crate::format::{Batch, Header, MAX_BATCH_BYTES, Place, SECTOR_BYTES};
+use crate::format::{Header, Place, SECTOR_BYTES, VERSION, footprint, frame};
 use crate::recover::recover;
 use crate::walk::Walk;
 use crate::{
@@ -61,6 +62,8 @@ pub enum Space {
 struct Active<D: Disk> {
     file: Handle<D::File>,
     first: Lsn,
+    /// An earlier release's segment is filled in that release's format.
+    version: u32,
     end: u64,
     allocated: u64,
     /// A failed batch may lie from `end` up to here.
@@ -76,7 +79,7 @@ impl<D: Disk> Active<D> {
             file.write(0, &Header::encode(Kind::Segment, head, &[]))?;
             file.zero(SECTOR_BYTES, allocated)
         })?;
-        Ok(Self { file, first, end: SECTOR_BYTES, allocated, soiled: None, named: false })
+        Ok(Self { file, first, version: VERSION, end: SECTOR_BYTES, allocated, soiled: None, named: false })
     }
 
     /// Takes over where a walk ended.
@@ -91,8 +94,8 @@ impl<D: Disk> Active<D> {
             let len = usize::try_from(end - start).expect("the batch was just in memory");
             file.write(start, &file.read(start, len)?)?;
         }
-        let allocated = file.size()?;
-        Ok(Self { file, first, end, allocated, soiled: Some(allocated), named: false })
+        let (version, allocated) = (walk.version, file.size()?);
+        Ok(Self { file, first, version, end, allocated, soiled: Some(allocated), named: false })
     }
 
     /// Restores what recovery relies on: a durable name, and durable zeros after `end`.
@@ -172,13 +175,14 @@ impl<D: Disk> Journal<D> {
         if size > MAX_BATCH_BYTES {
             return Err(AppendError::TooLarge(size));
         }
+        let (body, head) = Batch::encode(self.head, records, self.active.version);
         self.active.settle(&self.shared.files)?;
-        self.make_room(Batch::footprint(size), space)?;
+        self.make_room(footprint(&body), space)?;
         self.active.settle(&self.shared.files)?;
 
         let active = &mut self.active;
         let (segment, offset) = (active.first, active.end);
-        let (bytes, head) = Batch::encode(self.head, records, Place { segment, offset });
+        let bytes = frame(&body, Place { segment, offset });
         let end = offset + bytes.len() as u64;
         let written = active.file.write(offset, &bytes);
         if let Err(error) = written.and_then(|()| active.file.sync()) {

@@ -22,7 +22,8 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let sizes = prop::collection::vec(prop_oneof![4 => 0..60usize, 1 => 400..2500usize], 1..4);
+    let sizes =
+        prop::collection::vec(prop_oneof![8 => 0..60usize, 2 => 400..2500usize, 1 => 4100..6000usize], 1..4);
     let space = prop_oneof![Just(Space::Ordinary), Just(Space::Reserve)];
     prop_oneof![
         12 => (sizes, space).prop_map(|(sizes, space)| Step::Append(sizes, space)),
@@ -86,7 +87,9 @@ impl World {
         match step {
             Step::Append(sizes, space) => {
                 self.written = self.written.wrapping_add(1);
-                let batch: Vec<_> = sizes.iter().map(|size| vec![self.written; *size]).collect();
+                // A large batch is compressed, and still takes several sectors.
+                let record = |size: &usize| noise(self.written, size.div_ceil(2)).repeat(2);
+                let batch: Vec<_> = sizes.iter().map(record).collect();
                 match journal.append(&batch, space) {
                     Ok(last) => {
                         self.durable.extend(batch);

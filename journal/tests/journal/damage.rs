@@ -152,13 +152,13 @@ fn newer_format_is_refused_and_left_alone() {
             checkpoint(journal);
         });
         edit(&dir.join(name), |bytes| {
-            bytes[8] = 2;
+            bytes[8] = 3;
             let crc = crc32c::crc32c(&bytes[..12]);
             bytes[12..16].copy_from_slice(&crc.to_le_bytes());
         });
         let before = contents(&dir);
         let error = Journal::open(FsDisk::new(&dir), small()).unwrap_err();
-        assert!(matches!(error, OpenError::Read(ReadError::NewerVersion { version: 2, .. })));
+        assert!(matches!(error, OpenError::Read(ReadError::NewerVersion { version: 3, .. })));
         assert!(matches!(repair(&dir), Err(RepairError::Read(ReadError::NewerVersion { .. }))));
         assert!(contents(&dir) == before);
     }

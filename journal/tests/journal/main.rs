@@ -2,6 +2,7 @@
 
 mod crashes;
 mod damage;
+mod formats;
 mod history;
 mod writing;
 
@@ -22,6 +23,12 @@ fn small() -> Options {
 
 fn payload(lsn: u64) -> Vec<u8> {
     format!("record {lsn}").into_bytes()
+}
+
+/// Bytes that start with `seed` and do not compress.
+fn noise(seed: u8, len: usize) -> Vec<u8> {
+    let next = |state: &u32| Some(crc32c::crc32c(&state.to_le_bytes()));
+    std::iter::successors(Some(seed.into()), next).map(|state| state.to_le_bytes()[0]).take(len).collect()
 }
 
 /// Appends `count` batches of one sector, each holding the [`payload`] of its position.

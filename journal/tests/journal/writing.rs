@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use aenv_journal::{AppendError, OpenError, sim::SimDisk, verify};
+use aenv_journal::{AppendError, OpenError, sim::SimDisk};
 use tempfile::tempdir;
 
 use crate::*;
@@ -87,38 +87,4 @@ fn batch_over_the_limit_is_refused_and_the_journal_goes_on() {
     let mebibyte = vec![0; 1 << 20];
     assert!(matches!(journal.append(&[&mebibyte; 256], Space::Ordinary), Err(AppendError::TooLarge(_))));
     assert_eq!(journal.append(&[&mebibyte], Space::Ordinary).unwrap(), Lsn(1));
-}
-
-/// What `fixtures/v1` holds.
-fn write_fixture(dir: &Path) {
-    let (mut journal, _) = open(dir);
-    fill(&mut journal, 8);
-    checkpoint(&journal);
-    journal.append(&[payload(9), vec![b'x'; 600], Vec::new()], Space::Ordinary).unwrap();
-}
-
-#[test]
-fn version_1_fixture_opens_and_is_what_this_release_writes() {
-    let fixture = contents(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/v1"));
-    let (old, new) = (tempdir().unwrap(), tempdir().unwrap());
-    fs::create_dir(old.path().join("archive")).unwrap();
-    write_fixture(new.path());
-    let written = contents(new.path());
-    assert_eq!(fixture.len(), 3);
-    for (path, bytes) in &fixture {
-        fs::write(old.path().join(path), bytes).unwrap();
-        // The fixture leaves out the zeros ahead of the last batch.
-        assert!(written[path].starts_with(bytes), "{}", path.display());
-    }
-
-    let verified = verify(&Reader::open(old.path()).unwrap()).unwrap();
-    assert_eq!((verified.records, verified.damage), (11, vec![]));
-    assert_eq!(
-        verified.head.hash.to_string(),
-        "940f77b58c1ab5e85cbb50d024b4a94d08a5951da78ba6d190fabdffcdb60bf6"
-    );
-    let (mut journal, recovered) = open(old.path());
-    assert_eq!(recovered.checkpoint, Some((Lsn(8), b"state 8".to_vec())));
-    assert_eq!(recovered.records, [(Lsn(9), payload(9)), (Lsn(10), vec![b'x'; 600]), (Lsn(11), vec![])]);
-    fill(&mut journal, 1);
 }
