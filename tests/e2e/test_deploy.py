@@ -12,6 +12,7 @@ from e2b import Sandbox
 
 from harness import Node, aenv_binary, deps_path, procfs, repository, wait_until
 from harness.gateway import Gateway
+from harness.witness import ending
 
 DEPLOY = repository() / "deploy"
 
@@ -72,9 +73,9 @@ def test_replaced_container_pauses_its_sandboxes_and_the_next_resumes_them(tmp_p
         paused.pause()
         container.end(signal.SIGKILL)
         container.start()
-        wait_until(lambda: container.state(running.sandbox_id) is None, "the lost one has ended")
-        ending = container.request("GET", f"/sandboxes/{running.sandbox_id}/events").json()[-1]
-        assert ending["platform_fault"] and ending["kept"], ending
+        last = ending(container, running.sandbox_id)
+        assert last["platform_fault"] and last["kept"], last
+        assert container.state(running.sandbox_id) is None
         assert paused.connect().files.read("name") == paused.sandbox_id
         assert container.end(signal.SIGTERM) == 0, container.log()
 
