@@ -6,7 +6,7 @@
 //! compressed  records_length:u32 length:u32 lz4_block          if the count has its top bit set
 //! ```
 //!
-//! Each byte of a segment reaches the disk twice, first as a zero. With many writers that is most of
+//! Each byte of a segment reaches the disk twice, first as a zero. With many writers that is much of
 //! a commit's time, and their records are much alike, so large batches are compressed.
 
 use std::borrow::Cow;

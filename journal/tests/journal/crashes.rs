@@ -88,7 +88,7 @@ impl World {
             Step::Append(sizes, space) => {
                 self.written = self.written.wrapping_add(1);
                 // A large batch is compressed, and still takes several sectors.
-                let record = |size: &usize| noise(self.written, size.div_ceil(2)).repeat(2);
+                let record = |&size: &usize| noise(self.written, size.div_ceil(2)).repeat(2)[..size].to_vec();
                 let batch: Vec<_> = sizes.iter().map(record).collect();
                 match journal.append(&batch, space) {
                     Ok(last) => {

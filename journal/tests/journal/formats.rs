@@ -51,13 +51,12 @@ fn shape(dir: &Path, first: u64) -> (u8, usize) {
 #[test]
 fn version_1_fixture_opens_and_its_last_segment_stays_version_1() {
     let old = fixture("v1");
-    assert_eq!(
-        verified_head(old.path()).hash.to_string(),
-        "940f77b58c1ab5e85cbb50d024b4a94d08a5951da78ba6d190fabdffcdb60bf6"
-    );
+    let head = verified_head(old.path());
+    assert_eq!(head.lsn, Lsn(11));
+    assert_eq!(head.hash.to_string(), "940f77b58c1ab5e85cbb50d024b4a94d08a5951da78ba6d190fabdffcdb60bf6");
     let (mut journal, recovered) = open(old.path());
     assert_eq!(recovered.checkpoint, Some((Lsn(8), b"state 8".to_vec())));
-    assert_eq!(payloads(recovered), after_checkpoint());
+    assert_eq!(recovered.records, [(Lsn(9), payload(9)), (Lsn(10), vec![b'x'; 600]), (Lsn(11), vec![])]);
 
     journal.append(&crowd(), Space::Ordinary).unwrap();
     assert_eq!(journal.head(), verified_head(fixture("v2").path()));
