@@ -84,16 +84,25 @@ def test_freed_memory_returns_to_the_host_leaves_siblings_whole_and_is_not_saved
     assert layer.stat().st_size < 32 * MIB
 
 
-def test_node_gives_back_what_its_captures_needed(node):
+def test_node_holds_little_more_for_reading_events_and_for_captures(new_node):
     def held_mib():
         return int(procfs.status(node.process.pid)["RssAnon"].split()[0]) / 1024
 
+    # What a process holds depends on all it has done, so this one has not even built `base`.
+    node = new_node()
+    Sandbox.create().kill()
+    node.kill()
+    node.start()
+    fresh = held_mib()
+
     ballast = Ballast.start(node)
+    assert node.request("GET", f"/sandboxes/{ballast.sandbox_id}/events").status == 200
     ballast.do("fill", 0, 16)
     for child in fork(ballast, 3):
         child.do("change", 0, 16)
         post(child, "pause")
-    wait_until(lambda: held_mib() < 10, "the node holds little more than a fresh one", 60)
+    # It grows by 2 or 3 MiB. sled's histograms alone, if they were touched, would take 20.
+    wait_until(lambda: held_mib() < fresh + 10, f"the node is near its first {fresh:.1f} MiB", 60)
 
 
 @pytest.mark.full
