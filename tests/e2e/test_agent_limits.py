@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 
 import pytest
 from e2b import CommandExitException, NotEnoughSpaceException, SandboxException
@@ -11,10 +10,6 @@ from harness import procfs, wait_until
 
 # More than the agent keeps for a reader, with all the sockets on the way.
 FLOOD = 32_000_000
-
-
-def kib(status, field):
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1])
 
 
 def agent_status(sandbox):
@@ -68,7 +63,7 @@ def test_a_gibibyte_passes_each_way_in_bounded_memory(node, sandbox):
     pid = node.process.pid
     with open(f"/proc/{pid}/clear_refs", "w") as peak:
         peak.write("5")
-    before = kib(procfs.read(pid, "status"), "VmHWM")
+    before = procfs.status_kib(pid, "VmHWM")
 
     sandbox.files.write("huge", content(), request_timeout=0)
     assert sandbox.files.get_info("huge").size == 1 << 30
@@ -76,8 +71,8 @@ def test_a_gibibyte_passes_each_way_in_bounded_memory(node, sandbox):
         received.update(chunk)
     assert received.digest() == sent.digest()
 
-    agent = kib(agent_status(sandbox), "VmHWM")
-    growth = kib(procfs.read(pid, "status"), "VmHWM") - before
+    agent = procfs.kib(agent_status(sandbox), "VmHWM")
+    growth = procfs.status_kib(pid, "VmHWM") - before
     print(f"peak memory: agent {agent} KiB, node {growth} KiB more than before")
     assert agent < 16 << 10
     assert growth < 64 << 10

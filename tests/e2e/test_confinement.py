@@ -19,19 +19,15 @@ def run(script):
     return subprocess.check_output(["bash", "-ec", script], text=True)
 
 
-def peak_kib(pid):
-    return int(procfs.status(pid)["VmHWM"].split()[0])
-
-
 @pytest.fixture
 def neighbour(node):
     """Has to work after the test, by which time the node's memory has grown by little."""
     pid, sandbox = node.process.pid, Sandbox.create(timeout=900)
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    before = peak_kib(pid)
+    before = procfs.status_kib(pid, "VmHWM")
     yield sandbox
     assert sandbox.commands.run("echo alive", timeout=0).stdout == "alive\n"
-    assert peak_kib(pid) - before < 32 << 10
+    assert procfs.status_kib(pid, "VmHWM") - before < 32 << 10
 
 
 def test_each_vmm_is_confined_on_its_own_also_after_a_crash_of_its_node(node, sandbox):

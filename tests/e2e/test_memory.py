@@ -55,7 +55,7 @@ def mapping(ballast):
 
 
 def private_mib(ballast):
-    return int(re.search(r"Anonymous: +(\d+)", mapping(ballast))[1]) // 1024
+    return procfs.kib(mapping(ballast), "Anonymous") // 1024
 
 
 def is_tracked(ballast):
@@ -86,7 +86,7 @@ def test_freed_memory_returns_to_the_host_leaves_siblings_whole_and_is_not_saved
 
 def test_node_holds_little_more_for_reading_events_and_for_captures(new_node):
     def held_mib():
-        return int(procfs.status(node.process.pid)["RssAnon"].split()[0]) / 1024
+        return procfs.status_kib(node.process.pid, "RssAnon") / 1024
 
     # What a process holds depends on all it has done, so this one has not even built `base`.
     node = new_node()

@@ -1,6 +1,7 @@
 """What /proc says about processes. Each may end at any moment, which reads as "has nothing"."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,16 @@ def children(pid: int) -> set[int]:
 def status(pid: int) -> dict[str, str]:
     fields = (line.partition(":") for line in read(pid, "status").splitlines())
     return {name: value.strip() for name, _, value in fields}
+
+
+def kib(text: str, field: str) -> int:
+    """A size from a `status` or a mapping. It must be there, or a dead process would seem small."""
+    (size,) = re.findall(rf"^{field}:\s+(\d+) kB", text, re.MULTILINE)
+    return int(size)
+
+
+def status_kib(pid: int, field: str) -> int:
+    return kib(read(pid, "status"), field)
 
 
 def cgroup_places() -> list[Path]:
