@@ -14,7 +14,6 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
-use crate::settings::STATE_DIR;
 use crate::sys::ext4;
 use crate::web::HttpError;
 
@@ -107,7 +106,7 @@ fn mount_point(path: &Path) -> Result<PathBuf, Failure> {
     let target = fs::create_dir_all(path)
         .and_then(|()| path.canonicalize())
         .map_err(|error| refused(format!("cannot create its mount point: {error}")))?;
-    let needed = ["/dev", "/proc", "/sys", STATE_DIR].map(Path::new);
+    let needed = ["/dev", "/proc", "/sys"].map(Path::new);
     match needed.iter().find(|needed| needed.starts_with(&target) || target.starts_with(needed)) {
         Some(needed) => Err(refused(format!("it would overlap {}, which the guest needs", needed.display()))),
         None => Ok(target),

@@ -87,7 +87,9 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
             generator: generator.context("cannot open /dev/urandom")?,
             settings,
         });
-        if !agent.settings.in_guest {
+        if agent.settings.in_guest {
+            crate::init::state::seal().context("cannot protect the agent's state")?;
+        } else {
             println!("envd {} control {}", envd.local_addr()?, control.local_addr()?);
         }
         tokio::spawn(accept_envd(envd, agent.clone()));

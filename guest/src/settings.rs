@@ -14,8 +14,10 @@ aenv-guest runs as /init in a sandbox. To serve envd on this machine's loopback 
                    [--accounts DIR] [--kernel-log FILE] [--stall-ms MS]
                    [--devices DIR] [--login-hook DIR]";
 
-/// A tmpfs of its own, which only root writes to, so that a full `/run` cannot fail a resume.
-pub(crate) const STATE_DIR: &str = "/run/aenv";
+/// A tmpfs of its own, which only root writes to, so that a full disk cannot fail a resume. It is
+/// below `/dev`, where no image has files.
+pub(crate) const STATE_DIR: &str = "/dev/.aenv";
+pub(crate) const IDENTITY_FILE: &str = "/dev/.aenv/identity.json";
 
 pub(crate) struct Settings {
     /// Whether the machine is ours, so that its clock and random generator are ours to set.
@@ -32,7 +34,8 @@ pub(crate) struct Settings {
     pub(crate) kernel_log: Option<PathBuf>,
     /// The directory that holds the drives' devices, `vdb` and so on.
     pub(crate) devices: Option<PathBuf>,
-    /// The directory for the script by which `PATH` holds in login shells.
+    /// The directory for the script by which `PATH` holds in login shells. In a guest it takes no
+    /// new file once the server has started.
     pub(crate) login_hook: Option<PathBuf>,
     /// How long a reader that takes nothing may hold up a process.
     pub(crate) stall: Duration,
@@ -45,7 +48,7 @@ impl Settings {
             envd: SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, ENVD_PORT),
             control: SocketAddrV4::new(GUEST_ADDRESS, CONTROL_PORT),
             node: HOST_ADDRESS,
-            identity: Some(PathBuf::from(STATE_DIR).join("identity.json")),
+            identity: Some(IDENTITY_FILE.into()),
             accounts: "/etc".into(),
             kernel_log: Some("/dev/kmsg".into()),
             devices: Some("/dev".into()),

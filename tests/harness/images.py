@@ -26,6 +26,13 @@ def start_cold(node: Api, image: str, **options: object) -> Sandbox:
     return sandbox
 
 
+def reboot(node: Api, sandbox: Sandbox) -> None:
+    """Pauses a sandbox without its memory, and resumes it."""
+    reply = node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", {"memory": False})
+    assert reply.status == 204, reply
+    sandbox.connect(timeout=LIFETIME)
+
+
 def pull(node: Api, image: str) -> dict[str, Any]:
     """Has the node pull an image and boot nothing. Returns the last line of its answer."""
     reply = node.request("POST", "/aenv/images/pull", {"image": image})

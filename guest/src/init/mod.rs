@@ -2,6 +2,8 @@
 
 mod network;
 mod root;
+mod run;
+pub(crate) mod state;
 
 use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
@@ -45,9 +47,13 @@ fn boot() -> Result<()> {
     root::load_modules()?;
     root::switch()?;
     root::mount_kernel_filesystems()?;
+    state::create()?;
     network::configure()?;
-    if let Err(error) = root::make_shared_directory("/tmp") {
-        eprintln!("aenv-guest: cannot create /tmp: {error}");
+    // A full disk must still boot, or nobody could free space on it.
+    for (path, outcome) in [("/tmp", root::make_shared_directory("/tmp")), (run::RUN, run::prepare())] {
+        if let Err(error) = outcome {
+            eprintln!("aenv-guest: cannot prepare {path}: {error}");
+        }
     }
     for (path, value) in TUNING {
         if let Err(error) = fs::write(path, value) {

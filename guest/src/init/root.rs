@@ -11,7 +11,6 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 
 use crate::disks::{self, ROOT_DEVICE};
-use crate::settings::STATE_DIR;
 
 const MODULES: &str = "/modules";
 const NEW_ROOT: &str = "/sysroot";
@@ -75,8 +74,6 @@ pub(super) fn mount_kernel_filesystems() -> Result<()> {
         ("cgroup2", "/sys/fs/cgroup", inert, c""),
         ("devpts", "/dev/pts", terminals, c"gid=5,mode=620,ptmxmode=666"),
         ("tmpfs", "/dev/shm", data, c"mode=1777"),
-        ("tmpfs", "/run", data, c"mode=755"),
-        ("tmpfs", STATE_DIR, inert, c"mode=711"),
     ] {
         mount(kind, target, kind, flags, options)?;
     }
@@ -88,7 +85,7 @@ pub(super) fn mount_kernel_filesystems() -> Result<()> {
     ] {
         symlink(target, link).with_context(|| format!("cannot create {link}"))?;
     }
-    make_shared_directory("/run/lock").context("cannot create /run/lock")
+    Ok(())
 }
 
 /// Gives an image that has no such directory one that everybody can write to.
@@ -111,7 +108,7 @@ pub(super) fn make_directory(path: &str) -> io::Result<()> {
     }
 }
 
-fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+pub(super) fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
     make_directory(target).with_context(|| format!("cannot create {target}"))?;
     rustix::mount::mount(source, target, kind, flags, options)
         .with_context(|| format!("cannot mount {source} ({kind}) on {target}"))

@@ -1,0 +1,41 @@
+"""What a guest has besides its image: `/run`, kernel modules, and the usual defaults."""
+
+from contextlib import suppress
+
+from e2b import PtySize, Sandbox, SandboxException
+from httpx import TransportError
+
+from harness import wait_until
+from harness.images import output, reboot, start_cold, tree
+from harness.registry import build_layout
+
+
+def test_run_is_the_images_and_a_boot_leaves_nothing_stale_there(node, busybox, registry, tmp_path):
+    files = tree(tmp_path / "files", {"run/daemon/note": "kept", "run/daemon/old.pid": "4000\n"})
+    image = registry.push(build_layout(tmp_path / "layout", [busybox, files]), "run:1")
+    sandbox = start_cold(node, image)
+    assert output(sandbox, "cat /run/daemon/note /run/daemon/old.pid") == "kept4000"
+    assert int(output(sandbox, "echo $$")) > 4000
+
+    log = "ln -s /run/daemon/socket /dev/log; syslogd -O /dev/null"
+    output(sandbox, f"echo later >/run/later; {log}; until [ -S /dev/log ]; do sleep .1; done")
+    reboot(node, sandbox)
+    assert output(sandbox, "cat /run/later; ls /run/daemon") == "later\nnote\nold.pid"
+
+
+def test_root_cannot_remove_what_the_agent_needs(node):
+    sandbox = Sandbox.create(timeout=900, envs={"PATH": "/opt/tool/bin:/usr/bin:/bin"})
+    output(sandbox, "rm -rf /run /tmp /dev /var/run || true", user="root")
+
+    def works():
+        assert output(sandbox, "echo $PATH").startswith("/opt/tool/bin:")
+        sandbox.pty.create(PtySize(24, 80)).kill()
+        return output(sandbox, "echo $PPID")
+
+    server = works()
+    sandbox.pause()
+    assert sandbox.connect() and works() == server
+    with suppress(SandboxException, TransportError):
+        output(sandbox, f"kill -9 {server}", user="root")
+    wait_until(sandbox.is_running, "the server is back")
+    assert works() != server
