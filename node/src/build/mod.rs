@@ -22,6 +22,7 @@ mod janitor;
 mod log;
 mod plan;
 mod scope;
+mod startup;
 mod steps;
 mod workshop;
 
