@@ -13,7 +13,7 @@ export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
 export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/kubernetes/bin:$target/compose/bin:$target/unpacked/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(build-essential libclang-dev)
-NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs mmdebstrap qemu-system-x86 xz-utils)
+NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 xz-utils)
 RUN_PACKAGES=("${NODE_PACKAGES[@]}" iproute2 python3-venv)
 LAB_PACKAGES=(kmod procps systemd)
 TEST_PACKAGES=(busybox-static nftables openssl skopeo tini tmux umoci)

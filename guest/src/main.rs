@@ -7,7 +7,8 @@
 //! ```
 //!
 //! The server is apart from PID 1 so that its death is not the sandbox's. `aenv-guest local` runs
-//! the server alone on a host's loopback interface, for tests.
+//! the server alone on a host's loopback interface, for tests. The kernel runs the same binary to load
+//! a module.
 
 mod accounts;
 mod control;
@@ -19,12 +20,14 @@ mod history;
 mod identity;
 mod init;
 mod metrics;
+mod modules;
 mod process;
 mod rpc;
 mod server;
 mod settings;
 mod setup;
 mod sys;
+mod systemd;
 mod tunnel;
 mod web;
 
@@ -39,6 +42,8 @@ fn main() -> Result<()> {
         // The kernel passes init whatever it does not understand on its command line.
         ["/init", ..] if std::process::id() == 1 => init::run(),
         [init::SERVER_NAME, "serve"] => server::run(Settings::guest()),
+        [init::SERVER_NAME, init::handover::SUPERVISE, server] => match init::handover::watch(server)? {},
+        [modules::load::HELPER, "-q", "--", name] => modules::load::run(name),
         [_, "local", ref options @ ..] => server::run(Settings::local(options)?),
         _ => bail!(settings::USAGE),
     }

@@ -9,7 +9,9 @@ use http::StatusCode;
 use crate::accounts::User;
 use crate::disks::{self, ROOT_DEVICE};
 use crate::filesystem::create_directories;
+use crate::init::handover;
 use crate::server::{Agent, blocking};
+use crate::systemd::Systemd;
 use crate::web::HttpError;
 
 /// Brings the guest from its present setup to `wanted`, and returns what then holds.
@@ -27,11 +29,19 @@ pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup
     }
     let (agent, is_first) = (agent.clone(), previous.is_none());
     blocking(move || {
+        let is_boot = is_first && agent.settings.in_guest;
+        // Before the drives and the working directory, since they may be in `/run`.
+        let systemd = Systemd::prepare(wanted.init.as_deref().filter(|_| is_boot))?;
         if is_first {
             prepare_disks(&agent, &wanted)?;
         }
         // After the drives, since it may be on one.
         create_workdir(&agent, &wanted)?;
+        match systemd {
+            Some(systemd) => systemd.start()?,
+            None if is_boot => handover::decline(),
+            None => {}
+        }
         Ok(wanted)
     })
     .await

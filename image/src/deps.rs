@@ -10,6 +10,8 @@ use crate::cpio::Archive;
 pub(crate) const KERNEL_DIR: &str = "kernel";
 pub(crate) const KERNEL_ELF: &str = "vmlinux";
 pub(crate) const BOOT_MODULES_DIR: &str = "initramfs";
+pub(crate) const MODULES_DIR: &str = "modules";
+pub(crate) const MODULES_LAYER: &str = "modules.lsmt";
 pub(crate) const BASE_DIR: &str = "base";
 pub(crate) const BASE_LAYER: &str = "rootfs.lsmt";
 pub(crate) const FORMAT_FILE: &str = "format";
@@ -22,6 +24,9 @@ pub struct Deps {
 }
 
 impl Deps {
+    /// The size of the disk in [`Deps::modules_layer`]. Saved guests depend on it.
+    pub const MODULES_SIZE: u64 = 256 << 20;
+
     /// Checks that `path` holds a finished setup.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, DepsError> {
         let path = path.as_ref();
@@ -38,6 +43,11 @@ impl Deps {
     /// The guest kernel, an ELF file. The path is absolute.
     pub fn kernel(&self) -> PathBuf {
         self.root.join(KERNEL_DIR).join(KERNEL_ELF)
+    }
+
+    /// The kernel's modules: ext4 in a sealed overlaybd layer, unless an older `setup` left it out.
+    pub fn modules_layer(&self) -> Option<PathBuf> {
+        Some(self.root.join(KERNEL_DIR).join(MODULES_LAYER)).filter(|layer| layer.is_file())
     }
 
     /// The root filesystem of `base`: ext4 in a sealed overlaybd layer. The path is absolute.
@@ -101,6 +111,7 @@ mod tests {
             ("kernel/vmlinux", "elf"),
             ("kernel/initramfs/01-second.ko", "two"),
             ("kernel/initramfs/00-first.ko", "one"),
+            ("kernel/modules.lsmt", "layer"),
             ("base/format", "1\n"),
             ("base/rootfs.lsmt", "layer"),
         ] {
@@ -117,6 +128,14 @@ mod tests {
         fs::remove_dir_all(root.path().join("base")).unwrap();
         let message = Deps::open(root.path()).unwrap_err().to_string();
         assert!(message.ends_with("base is missing: run `aenv setup`"));
+    }
+
+    #[test]
+    fn a_setup_without_the_modules_layer_opens() {
+        let root = finished_setup();
+        assert!(Deps::open(root.path()).unwrap().modules_layer().is_some());
+        fs::remove_file(root.path().join("kernel/modules.lsmt")).unwrap();
+        assert_eq!(Deps::open(root.path()).unwrap().modules_layer(), None);
     }
 
     #[test]

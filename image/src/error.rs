@@ -43,7 +43,7 @@ pub enum SetupError {
     Tool { tool: String, status: ExitStatus, output: String },
     #[error("cannot use Debian's kernel package: {problem}")]
     UnpackKernel { problem: String },
-    #[error("cannot turn the root filesystem into a layer: {cause}")]
+    #[error("cannot turn a filesystem into a layer: {cause}")]
     ImportLayer { cause: Box<dyn std::error::Error + Send + Sync> },
     #[error(transparent)]
     Existing(#[from] DepsError),

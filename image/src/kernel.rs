@@ -8,7 +8,7 @@ use std::process::Command;
 
 use crate::SetupError;
 use crate::apt::{Mirror, PrivateApt};
-use crate::deps::{BOOT_MODULES_DIR, KERNEL_ELF};
+use crate::deps::{BOOT_MODULES_DIR, KERNEL_ELF, MODULES_DIR};
 use crate::tool::Tools;
 
 const METAPACKAGE: &str = "linux-image-6.12-cloud-amd64";
@@ -41,7 +41,7 @@ pub(crate) fn fetch(
 
     let merged_usr = tree.join("usr/lib/modules");
     let shipped = if merged_usr.is_dir() { merged_usr } else { tree.join("lib/modules") };
-    let modules = out.join("modules");
+    let modules = out.join(MODULES_DIR);
     move_to(&shipped, &modules)?;
     write_boot_modules(tools, &modules, &out.join(BOOT_MODULES_DIR))
 }

@@ -10,13 +10,14 @@
 //! kernel/vmlinux                 the kernel as an ELF file, which is what the VMMs load
 //! kernel/vmlinuz                 the kernel as Debian ships it
 //! kernel/modules/<release>/      all of its modules, as Debian ships them
+//! kernel/modules.lsmt            the same with depmod's indexes, as a disk: ext4 in one layer
 //! kernel/initramfs/NN-name.ko    those a guest needs at boot, uncompressed, in load order
 //! base/rootfs.lsmt               an ext4 filesystem as one overlaybd layer
 //! {kernel,base}/format           the version of this layout
 //! ```
 //!
 //! `kernel/` and `base/` are each built in `staging/` and renamed into place, so each is whole
-//! or absent.
+//! or absent. `modules.lsmt` is then added in the same way, also to a kernel that lacks it.
 
 mod apt;
 pub mod convert;
@@ -28,6 +29,7 @@ mod error;
 pub mod https;
 mod kernel;
 pub mod lazy;
+mod modules;
 pub mod peers;
 mod pointer;
 pub mod pull;

@@ -5,9 +5,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::apt::Mirror;
-use crate::deps::{BASE_DIR, FORMAT, FORMAT_FILE, KERNEL_DIR, check_format};
+use crate::deps::{BASE_DIR, FORMAT, FORMAT_FILE, KERNEL_DIR, MODULES_LAYER, check_format};
 use crate::tool::{self, Tools};
-use crate::{Deps, DepsError, SetupError, kernel, rootfs};
+use crate::{Deps, DepsError, SetupError, kernel, modules, rootfs};
 
 /// Fills a directory with one part of the dependencies.
 type Recipe = fn(&Tools, &Mirror, &Path, &mut dyn FnMut(&str)) -> Result<(), SetupError>;
@@ -18,7 +18,8 @@ type Recipe = fn(&Tools, &Mirror, &Path, &mut dyn FnMut(&str)) -> Result<(), Set
 /// Packages come from the Debian mirror in the host's apt configuration, or in the file that
 /// `AENV_APT_SOURCES` names. Nothing is installed on the host.
 pub fn setup(deps: &Path, mut progress: impl FnMut(&str)) -> Result<Deps, SetupError> {
-    if !missing_parts(deps)?.is_empty() {
+    let lacks_modules = || !deps.join(KERNEL_DIR).join(MODULES_LAYER).exists();
+    if !missing_parts(deps)?.is_empty() || lacks_modules() {
         if !rustix::process::geteuid().is_root() {
             return Err(SetupError::NotRoot);
         }
@@ -26,15 +27,22 @@ pub fn setup(deps: &Path, mut progress: impl FnMut(&str)) -> Result<Deps, SetupE
         fs::create_dir_all(deps).map_err(SetupError::file("create", deps))?;
         let deps = fs::canonicalize(deps).map_err(SetupError::file("resolve", deps))?;
         let lock = lock(&deps.join("setup.lock"), &mut progress)?;
+        let tools = Tools { dir: &deps.join("staging"), lock: &lock };
         for (name, recipe) in missing_parts(&deps)? {
-            let staging = deps.join("staging");
-            remove_tree(&staging)?;
-            let tools = Tools { dir: &staging, lock: &lock };
-            let made = make(&tools, recipe, &deps.join(name), &mut progress);
-            made.and(remove_tree(&staging))?;
+            staged(&tools, || make(&tools, recipe, &deps.join(name), &mut progress))?;
+        }
+        if lacks_modules() {
+            progress("kernel: making its modules into a disk");
+            staged(&tools, || modules::pack(&tools, &deps.join(KERNEL_DIR)))?;
         }
     }
     Ok(Deps::open(deps)?)
+}
+
+/// Works in an empty directory, and leaves none.
+fn staged(tools: &Tools, work: impl FnOnce() -> Result<(), SetupError>) -> Result<(), SetupError> {
+    remove_tree(tools.dir)?;
+    work().and(remove_tree(tools.dir))
 }
 
 fn missing_parts(deps: &Path) -> Result<Vec<(&'static str, Recipe)>, DepsError> {

@@ -13,8 +13,9 @@ use crate::SetupError;
 pub(crate) const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// Each program or file that a setup needs, with its Debian package.
-const NEEDED: [(&str, &str); 7] = [
+const NEEDED: [(&str, &str); 8] = [
     ("apt-get", "apt"),
+    ("depmod", "kmod"),
     ("dpkg-deb", "dpkg"),
     ("mke2fs", "e2fsprogs"),
     ("mmdebstrap", "mmdebstrap"),

@@ -2,7 +2,13 @@
 //!
 //! It is built again when anything that went into it changes. Until then the old one serves, if it can.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use aenv_statemachine::{
     Actor, Command, Disk, Image, LayerId, Machine, OnTimeout, OpId, Outcome, Part, Sandbox, SandboxId,
@@ -14,7 +20,7 @@ use tokio::sync::watch;
 use crate::{
     engine::{EngineError, Handle},
     executor::{Executor, blocking},
-    home::{Home, sync},
+    home::{Home, link_or_copy, sync},
     secrets::new_id,
 };
 
@@ -108,7 +114,7 @@ impl Builder {
         // An earlier attempt's copy of the layer may still be on its way out.
         self.engine.until(|state| state.owed_unlink().is_none().then_some(())).await;
         let (from, home) = (rootfs.clone(), self.home.clone());
-        blocking(move || import(from, &home, layer)).await?;
+        blocking(move || import(&from, &home, layer)).await?;
 
         let sandbox: SandboxId = new_id();
         let source = Source::Image(Image {
@@ -155,12 +161,8 @@ impl Builder {
 }
 
 /// Gives the home a file of its own, so that what is stored there never depends on the deps.
-fn import(rootfs: PathBuf, home: &Home, layer: LayerId) -> io::Result<()> {
+fn import(rootfs: &Path, home: &Home, layer: LayerId) -> io::Result<()> {
     let path = home.layer(layer);
-    if !path.try_exists()? && fs::hard_link(rootfs.canonicalize()?, &path).is_err() {
-        let draft = path.with_extension("draft");
-        fs::copy(rootfs, &draft).and_then(|_| sync(&draft)).inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        fs::rename(draft, &path)?;
-    }
+    link_or_copy(rootfs, &path)?;
     sync(&path).and_then(|()| sync(&home.layers()))
 }

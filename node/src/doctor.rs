@@ -65,7 +65,6 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
     let found = Found::on_this_host(settings);
     let kind =
         if found.as_ref().is_ok_and(|it| it.firecracker.is_some()) { Kind::Firecracker } else { Kind::Qemu };
-    let deps = Deps::open(config.deps_path()).map(|_| config.deps_path().display());
     let findings = [
         (
             "user",
@@ -79,11 +78,19 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
         ("network", device("/dev/net/tun", "tun")),
         ("confinement", confinement(settings)),
         ("cgroups", cgroups(settings)),
-        ("setup", deps.map_or_else(problem, ok)),
+        ("setup", setup(config.deps_path())),
         ("memory", memory(settings)),
         ("home", home(config.home_path())),
     ];
     findings.into_iter().map(|(check, (verdict, detail))| Finding { check, verdict, detail }).collect()
+}
+
+fn setup(deps: &Path) -> Judged {
+    match Deps::open(deps).map(|deps| deps.modules_layer()) {
+        Ok(Some(_)) => ok(deps.display()),
+        Ok(None) => warning("guests have no kernel modules: run `aenv setup`"),
+        Err(error) => problem(error),
+    }
 }
 
 fn kernel(release: &str) -> Judged {

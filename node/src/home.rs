@@ -132,7 +132,7 @@ impl Home {
         self.0.join("vmm")
     }
 
-    /// The node's own socket, and the initramfs.
+    /// The node's own socket, the initramfs and the kernel's modules.
     pub(crate) fn run(&self) -> PathBuf {
         self.0.join("run")
     }
@@ -152,6 +152,22 @@ pub(crate) fn write_durably(path: &Path, contents: &[u8], mode: u32) -> io::Resu
     file.sync_all()?;
     std::fs::rename(draft, path)?;
     path.parent().map_or(Ok(()), sync)
+}
+
+/// Gives a file that never changes a second name, unless `to` exists. Where a link cannot be made,
+/// it is a durable copy with the same time.
+pub(crate) fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    if to.try_exists()? || std::fs::hard_link(from.canonicalize()?, to).is_ok() {
+        return Ok(());
+    }
+    let draft = to.with_extension("draft");
+    let copy = || {
+        std::fs::copy(from, &draft)?;
+        File::open(&draft)?.set_modified(from.metadata()?.modified()?)?;
+        sync(&draft)
+    };
+    copy().inspect_err(|_| drop(std::fs::remove_file(&draft)))?;
+    std::fs::rename(draft, to)
 }
 
 /// Calls `with` on a path to `dir/name` that fits a socket address, however long `dir` is.

@@ -28,6 +28,7 @@ mod ids;
 mod image;
 mod invariants;
 mod mobility;
+mod modules;
 mod occupancy;
 mod outcome;
 mod publish;

@@ -1,4 +1,4 @@
-"""What a guest has besides its image: `/run`, kernel modules, and the usual defaults."""
+"""What a guest has besides its image: `/run`, the agent's own files, and the usual defaults."""
 
 from contextlib import suppress
 
@@ -39,3 +39,27 @@ def test_root_cannot_remove_what_the_agent_needs(node):
         output(sandbox, f"kill -9 {server}", user="root")
     wait_until(sandbox.is_running, "the server is back")
     assert works() != server
+
+
+def test_any_user_has_what_docker_and_udev_give(sandbox):
+    script = """
+import ctypes, os, socket
+socket.create_server(("0.0.0.0", 80))
+socket.socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP)
+for device in "fuse", "net/tun", "null", "zero", "full", "random", "urandom", "ptmx":
+    open(f"/dev/{device}", "r+b", buffering=0)
+assert ctypes.CDLL(None).mq_open(b"/queue", os.O_CREAT, 0o600, None) >= 0
+print(*os.listdir("/dev/mqueue"), socket.gethostname(), open("/etc/hostname").read().strip())
+"""
+    sandbox.files.write("defaults.py", script)
+    assert output(sandbox, "python3 defaults.py") == "queue sandbox sandbox"
+    modes = output(sandbox, "cd /dev; stat -c '%n %a %G' vda loop0 loop-control tty mapper/control")
+    assert modes.splitlines() == [
+        "vda 660 disk",
+        "loop0 660 disk",
+        "loop-control 660 disk",
+        "tty 666 tty",
+        "mapper/control 600 root",
+    ]
+    settings = "sysctl -n kernel.pid_max vm.max_map_count; grep -c ' /dev/shm ' /etc/mtab"
+    assert output(sandbox, settings, user="root").split() == ["4194304", "1048576", "1"]

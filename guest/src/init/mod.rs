@@ -1,11 +1,16 @@
 //! PID 1: brings the machine up, then reaps orphans and keeps the server running.
 
+mod defaults;
+pub(crate) mod handover;
 mod network;
 mod root;
 mod run;
 pub(crate) mod state;
 
 use std::convert::Infallible;
+use std::fmt::Display;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -16,24 +21,18 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::system::RebootCommand;
 
+use crate::modules;
+
 /// The server's `argv[0]`.
 pub(crate) const SERVER_NAME: &str = "aenv-agent";
 
 /// The least time between two starts of the server.
 const RESTART_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Kernel settings whose absence is no reason to fail a boot.
-const TUNING: [(&str, &str); 4] = [
-    // The server inherits this; the commands it starts are reset to 0.
-    ("/proc/self/oom_score_adj", "-1000"),
-    // Each directory watch is an instance, and each directory below it a watch.
-    ("/proc/sys/fs/inotify/max_user_instances", "1024"),
-    ("/proc/sys/fs/inotify/max_user_watches", "524288"),
-    ("/proc/sys/net/ipv4/ping_group_range", "0 2147483647"),
-];
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 pub(crate) fn run() -> ! {
-    let Err(error) = boot().and_then(|()| supervise());
+    let Err(error) = boot().and_then(|()| serve());
     eprintln!("aenv-guest: fatal: {error:#}");
     // The message must leave the serial port before the machine does.
     let _ = rustix::termios::tcdrain(io::stderr());
@@ -48,50 +47,65 @@ fn boot() -> Result<()> {
     root::switch()?;
     root::mount_kernel_filesystems()?;
     state::create()?;
+    if modules::mount()? {
+        modules::static_nodes().and_then(defaults::make_static_nodes).context("cannot create devices")?;
+        warn("link the kernel's modules", modules::link());
+    }
     network::configure()?;
-    // A full disk must still boot, or nobody could free space on it.
-    for (path, outcome) in [("/tmp", root::make_shared_directory("/tmp")), (run::RUN, run::prepare())] {
-        if let Err(error) = outcome {
-            eprintln!("aenv-guest: cannot prepare {path}: {error}");
-        }
-    }
-    for (path, value) in TUNING {
-        if let Err(error) = fs::write(path, value) {
-            eprintln!("aenv-guest: cannot set {path}: {error}");
-        }
-    }
+    defaults::apply();
+    warn("create /tmp", root::make_shared_directory("/tmp"));
+    warn("prepare /run", run::prepare());
+    // The server inherits this; the commands it starts are reset to 0.
+    warn("set the OOM score", fs::write(OOM_SCORE, "-1000"));
     let files = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
     rustix::process::setrlimit(Resource::Nofile, files).context("cannot raise the open file limit")
 }
 
-fn supervise() -> Result<Infallible> {
-    let mut server = start_server().context("cannot start the server")?;
+/// For what is no reason to fail a boot. A full disk must still boot, or nobody could free space on it.
+fn warn(step: impl Display, outcome: io::Result<()>) {
+    if let Err(error) = outcome {
+        eprintln!("aenv-guest: cannot {step}: {error}");
+    }
+}
+
+fn serve() -> Result<Infallible> {
+    let (ours, theirs) = UnixStream::pair().context("cannot make a socket for the server")?;
+    let server = start_server(OwnedFd::from(theirs).into()).context("cannot start the server")?;
+    handover::offer(ours, server);
+    supervise(server)
+}
+
+fn supervise(mut server: Pid) -> Result<Infallible> {
     loop {
         let started = Instant::now();
         let status = reap_until(server).context("cannot wait for the server")?;
         eprintln!("aenv-guest: the server ended ({status:?}); restarting it");
         thread::sleep(RESTART_INTERVAL.saturating_sub(started.elapsed()));
-        // A guest that is out of memory or of processes may recover, so this is never fatal.
-        server = loop {
-            match start_server() {
-                Ok(pid) => break pid,
-                Err(error) => eprintln!("aenv-guest: cannot restart the server: {error}"),
-            }
-            while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-            thread::sleep(RESTART_INTERVAL);
-        };
+        server = restart_server();
     }
 }
 
-fn start_server() -> io::Result<Pid> {
+/// A guest that is out of memory or of processes may recover, so this never gives up.
+fn restart_server() -> Pid {
+    loop {
+        match start_server(Stdio::null()) {
+            Ok(pid) => return pid,
+            Err(error) => eprintln!("aenv-guest: cannot restart the server: {error}"),
+        }
+        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+        thread::sleep(RESTART_INTERVAL);
+    }
+}
+
+fn start_server(stdin: Stdio) -> io::Result<Pid> {
+    agent().arg("serve").stdin(stdin).spawn().map(|child| Pid::from_child(&child))
+}
+
+fn agent() -> Command {
     // The binary is in the initramfs, which no path reaches after the switch of root.
-    Command::new("/proc/self/exe")
-        .arg0(SERVER_NAME)
-        .arg("serve")
-        .env_clear()
-        .stdin(Stdio::null())
-        .spawn()
-        .map(|child| Pid::from_child(&child))
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(SERVER_NAME).env_clear().stdin(Stdio::null());
+    command
 }
 
 /// Reaps every process that ends, until `server` does.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use crate::sys::interface::Interfaces;
 
 const HOSTNAME: &str = "sandbox";
+const HOSTNAME_FILE: &str = "/etc/hostname";
 const HOSTS: &str = "/etc/hosts";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
@@ -30,15 +31,13 @@ pub(super) fn configure() -> Result<()> {
         .with_context(|| format!("cannot add the default route via {HOST_ADDRESS}"))?;
 
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("cannot set the hostname")?;
-    // A full disk must still boot, or nobody could free space on it.
     for (path, outcome) in [
         ("/etc", super::root::make_directory("/etc")),
+        (HOSTNAME_FILE, set_hostname_file()),
         (HOSTS, complete_hosts()),
         (RESOLV_CONF, set_name_server()),
     ] {
-        if let Err(error) = outcome {
-            eprintln!("aenv-guest: cannot update {path}: {error}");
-        }
+        super::warn(format_args!("update {path}"), outcome);
     }
     Ok(())
 }
@@ -51,9 +50,20 @@ fn set_name_server() -> io::Result<()> {
     if String::from_utf8_lossy(&present).lines().find(|line| line.starts_with("nameserver")) == Some(&ours) {
         return Ok(());
     }
+    replace(RESOLV_CONF, &ours)
+}
+
+/// An image has the name of the machine that built it there, which systemd would go by.
+fn set_hostname_file() -> io::Result<()> {
+    let is_ours =
+        Path::new(HOSTNAME_FILE).is_file() && fs::read(HOSTNAME_FILE)?.trim_ascii() == HOSTNAME.as_bytes();
+    if is_ours { Ok(()) } else { replace(HOSTNAME_FILE, HOSTNAME) }
+}
+
+fn replace(path: &str, line: &str) -> io::Result<()> {
     // Removed first, since a link may lead anywhere. If that fails, the write says why.
-    let _ = fs::remove_file(RESOLV_CONF).or_else(|_| fs::remove_dir(RESOLV_CONF));
-    fs::write(RESOLV_CONF, ours + "\n")
+    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+    fs::write(path, format!("{line}\n"))
 }
 
 /// Makes the guest's own names resolve without DNS, on which `sudo` would otherwise wait.

@@ -1,16 +1,16 @@
 //! From the initramfs to the image's root, with the kernel's filesystems mounted on it.
 
 use std::ffi::CStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+use std::os::unix::fs::{PermissionsExt, chroot};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 
 use crate::disks::{self, ROOT_DEVICE};
+use crate::modules::load::insert;
 
 const MODULES: &str = "/modules";
 const NEW_ROOT: &str = "/sysroot";
@@ -26,12 +26,7 @@ pub(super) fn load_modules() -> Result<()> {
     };
     modules.sort();
     for path in modules {
-        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-        match rustix::system::finit_module(&file, c"", 0) {
-            // NODEV is a driver for hardware that this machine lacks, such as a CPU extension.
-            Ok(()) | Err(Errno::EXIST | Errno::NODEV) => {}
-            Err(error) => return Err(error).with_context(|| format!("cannot load {}", path.display())),
-        }
+        insert(&path)?;
     }
     fs::remove_dir_all(MODULES).with_context(|| format!("cannot remove {MODULES}"))
 }
@@ -72,18 +67,14 @@ pub(super) fn mount_kernel_filesystems() -> Result<()> {
         ("proc", "/proc", inert, c""),
         ("sysfs", "/sys", inert, c""),
         ("cgroup2", "/sys/fs/cgroup", inert, c""),
+        ("bpf", "/sys/fs/bpf", inert, c"mode=700"),
+        ("fusectl", "/sys/fs/fuse/connections", inert, c""),
         ("devpts", "/dev/pts", terminals, c"gid=5,mode=620,ptmxmode=666"),
         ("tmpfs", "/dev/shm", data, c"mode=1777"),
+        ("mqueue", "/dev/mqueue", inert, c""),
+        ("hugetlbfs", "/dev/hugepages", data, c""),
     ] {
         mount(kind, target, kind, flags, options)?;
-    }
-    for (link, target) in [
-        ("/dev/fd", "/proc/self/fd"),
-        ("/dev/stdin", "/proc/self/fd/0"),
-        ("/dev/stdout", "/proc/self/fd/1"),
-        ("/dev/stderr", "/proc/self/fd/2"),
-    ] {
-        symlink(target, link).with_context(|| format!("cannot create {link}"))?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::root::{make_directory, make_shared_directory};
 
-pub(super) const RUN: &str = "/run";
+const RUN: &str = "/run";
 const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
 /// Daemons keep their files near the top, and a boot must not wait for a walk of a large tree.
 const DEEPEST: usize = 4;

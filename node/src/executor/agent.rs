@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, Init, Metrics, Setup, VERSION};
+use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, INIT_LABEL, Init, Metrics, Setup, VERSION};
 use aenv_statemachine::{Context, SandboxId, SnapshotId};
 use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
@@ -74,6 +74,7 @@ pub(super) fn setup(context: Option<&Context>) -> Setup {
     let mut setup = Setup::default();
     let Some(context) = context else { return setup };
     (setup.user, setup.workdir) = (context.user.clone(), context.workdir.clone());
+    setup.init = context.labels.get(INIT_LABEL).cloned();
     setup.drives.resize_with(context.drives.len(), Default::default);
     for (told, drive) in setup.drives.iter_mut().zip(&context.drives) {
         (told.mount_path, told.sub_path) = (drive.mount_path.clone(), drive.sub_path.clone());
@@ -173,7 +174,9 @@ async fn exchange(
         if status.is_success() {
             return Ok(body);
         }
-        Err(AgentError::Refused { status, message: String::from_utf8_lossy(&body).into_owned() })
+        let json = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
+        let message = json["message"].as_str().map_or_else(|| String::from_utf8_lossy(&body), Into::into);
+        Err(AgentError::Refused { status, message: message.into_owned() })
     };
     // The connection ends when the exchange drops its sender, and its errors surface there.
     tokio::join!(exchange, connection).0

@@ -23,7 +23,7 @@ use std::{
     sync::Arc,
 };
 
-use aenv_statemachine::{Capture, Command, LayerId, OpId, Part};
+use aenv_statemachine::{Capture, Command, LayerId, Memory, OpId, Part};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use futures_util::future::join_all;
@@ -216,7 +216,7 @@ impl Executor {
             dir: vm.dir.clone(),
             pid: vm.process.identity.pid,
             memory_bytes: u64::from(capture.base.machine.memory_mib) << 20,
-            below: self.home.chain(capture.base.memory.as_ref().map_or(&[], |memory| &memory.layers)),
+            below: self.home.chain(capture.base.memory.as_ref().map_or(&[], Memory::pages)),
             lazy: self.block.lazy.clone(),
             full,
             runs_on: capture.keep_running,
@@ -251,6 +251,7 @@ impl Executor {
             vm.daemon.client.seal(&device, &pages).await.map_err(CaptureError::MemoryDevice)?;
             vm.daemon.let_go(vm.id, &device).await.map_err(CaptureError::MemoryDevice)?;
         }
+        self.place_modules(vm, capture).await.map_err(CaptureError::Place)?;
         let place = |from, part| fs::rename(vm.dir.join(from), self.home.layer(capture.op.layer(part)));
         place(SAVED_MEMORY, Part::Memory)
             .and_then(|()| place(SAVED_STATE, Part::VmState))

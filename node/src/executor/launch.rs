@@ -5,7 +5,9 @@
 
 use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
-use aenv_statemachine::{Command, Failure, FailureKind, Image, Launch, LayerId, SandboxId, VmId, VmmStamp};
+use aenv_statemachine::{
+    Command, Failure, FailureKind, Image, Launch, LayerId, Memory, SandboxId, VmId, VmmStamp,
+};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use futures_util::future::join_all;
@@ -277,7 +279,7 @@ impl Executor {
             };
             (link, spec)
         });
-        let pages = image.memory.as_ref().map_or(&[][..], |memory| &memory.layers);
+        let pages = image.memory.as_ref().map_or(&[][..], Memory::pages);
         let frontend =
             if plan.installed.kind == Kind::Firecracker { Frontend::Fuse } else { frontends.memory };
         let memory = DeviceSpec {
@@ -288,10 +290,13 @@ impl Executor {
             frontend,
             role: Role::Memory,
         };
-        let opening = disks.chain([(vmm::MEMORY.to_owned(), memory)]).map(|(link, spec)| async move {
-            let device = daemon.open(vm, spec).await?;
-            symlink(device, plan.dir.join(link)).map_err(LaunchError::Directory)
-        });
+        let modules = self.modules_device(vm, image, plan).map_err(LaunchError::Directory)?;
+        let modules = modules.map(|spec| (vmm::MODULES.to_owned(), spec));
+        let opening =
+            disks.chain(modules).chain([(vmm::MEMORY.to_owned(), memory)]).map(|(link, spec)| async move {
+                let device = daemon.open(vm, spec).await?;
+                symlink(device, plan.dir.join(link)).map_err(LaunchError::Directory)
+            });
         // Every call runs to its end, so that a clean-up cannot overtake one.
         join_all(opening).await.into_iter().collect()
     }

@@ -14,6 +14,7 @@ pub(crate) mod envd;
 pub(crate) mod failpoint;
 mod ingress;
 mod launch;
+mod modules;
 mod network;
 mod pool;
 mod prefetch;
@@ -31,6 +32,7 @@ use aenv_ublkd::ClientError;
 pub(crate) use block::{Block, BlockError, Frontends};
 pub(crate) use confine::{ConfineError, Confinement, check_capabilities, describe_cgroups};
 pub(crate) use egress::{Cidr, Policy};
+pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 use tokio_util::task::TaskTracker;
@@ -69,6 +71,8 @@ impl Unfinished {
 pub(crate) struct Boot {
     pub(crate) kernel: PathBuf,
     pub(crate) initramfs: PathBuf,
+    /// The layer of the kernel's modules, if the deps have one.
+    pub(crate) modules: Option<PathBuf>,
     /// How long a boot or a restore may take.
     pub(crate) timeout: Duration,
 }
@@ -183,7 +187,8 @@ impl Executor {
 
     async fn unlink(&self, layers: Vec<LayerId>) -> Result<Command, Unfinished> {
         self.dismiss_readers_of(&layers).await;
-        let (paths, dir) = (self.home.chain(&layers), self.home.layers());
+        let (paths, dir) =
+            (self.home.chain(&[self.orphaned_modules(&layers), layers.clone()].concat()), self.home.layers());
         let remove = move || {
             paths.iter().try_for_each(|path| unless_missing(fs::remove_file(path)))?;
             // Otherwise a power cut could bring back files that the journal has forgotten.

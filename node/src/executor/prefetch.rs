@@ -67,7 +67,7 @@ impl Line {
 }
 
 fn line_of(image: &Image) -> Option<LayerId> {
-    image.memory.as_ref()?.layers.first().copied()
+    image.memory.as_ref()?.pages().first().copied()
 }
 
 impl Executor {

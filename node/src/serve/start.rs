@@ -25,7 +25,9 @@ use crate::{
     base::{Builder, Recipe},
     build::Builds,
     engine::{Admission, Engine, RecoverError},
-    executor::{BOOT_ARGUMENTS, Block, Boot, Confinement, Executor, Frontends, Host, blocking},
+    executor::{
+        BOOT_ARGUMENTS, Block, Boot, Confinement, Executor, Frontends, Host, blocking, import_modules,
+    },
     home::{Home, write_durably},
     mobility::{Courier, Mobility},
     secrets::{Secrets, SharedSeed, open_keyring},
@@ -45,7 +47,11 @@ impl Node {
         let deps = Deps::open(self.config.deps_path())?;
         let initramfs = deps.initramfs(self.agent)?;
         let home = Home::create(self.config.home_path()).map_err(unwritable(self.config.home_path()))?;
-        let host = Host::probe(settings, &home)?;
+        let made_modules = deps.modules_layer();
+        if made_modules.is_none() {
+            tracing::warn!("guests have no kernel modules: run `aenv setup`, and restart the node");
+        }
+        let host = Host::probe(settings, &home, made_modules.is_some())?;
         let vmm = &host.preferred;
         let frontends = Frontends::choose(&settings.block, vmm.kind)?;
         let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
@@ -60,11 +66,15 @@ impl Node {
         let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
-        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), timeout };
+        let modules = made_modules.as_ref().map(|_| home.run().join("modules"));
+        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), modules, timeout };
         let prepare = async |access| -> Result<Block, Cause> {
             // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
             if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
                 write_durably(&boot.initramfs, &initramfs, 0o644).map_err(unwritable(&boot.initramfs))?;
+            }
+            if let Some((made, kept)) = made_modules.as_ref().zip(boot.modules.as_ref()) {
+                import_modules(made, kept).map_err(unwritable(kept))?;
             }
             Ok(Block::attach(home.block(), self.block_daemon, frontends, access).await?)
         };

@@ -63,7 +63,8 @@ impl Sandbox {
         for layer in sealed {
             self.checkpoint.push_disk_layer(layer);
         }
-        let mut layers = self.checkpoint.memory.take().map(|memory| memory.layers).unwrap_or_default();
+        let mut layers =
+            self.checkpoint.memory.take().map_or_else(|| Memory::foundation(op, vmm), |it| it.layers);
         layers.push(op.layer(Part::Memory));
         self.checkpoint.memory = Some(Memory { layers, vm_state: op.layer(Part::VmState), vmm: vmm.clone() });
         self.saved = true;

@@ -65,7 +65,7 @@ impl Sandbox {
                 .push(below_top(part, self.loose.iter().filter(|it| it.part == part).copied().collect()));
         }
         let memory = self.checkpoint.memory.as_ref();
-        stretches.extend(memory.map(|memory| below_top(Part::Memory, memory.layers.clone())));
+        stretches.extend(memory.map(|memory| below_top(Part::Memory, memory.pages().to_vec())));
         stretches
     }
 

@@ -14,8 +14,8 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, PATIENCE, Plan, SAVED_MEMORY,
-    SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, disk, guest_mac,
+    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, PATIENCE, Plan,
+    SAVED_MEMORY, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, disk, guest_mac,
 };
 use crate::{
     executor::{
@@ -142,6 +142,10 @@ fn boot(api: &mut Api, plan: &Plan) -> Result<(), VmmError> {
             "rate_limiter": rate_limiter(plan),
         });
         api.call(&format!("PUT /drives/{name}"), &drive)?;
+    }
+    if plan.installed.stamp.has_modules() {
+        let drive = json!({ "drive_id": MODULES, "path_on_host": MODULES, "is_root_device": false, "is_read_only": true });
+        api.call(&format!("PUT /drives/{MODULES}"), &drive)?;
     }
     let interface = json!({ "iface_id": "eth0", "host_dev_name": TAP, "guest_mac": guest_mac() });
     api.call("PUT /network-interfaces/eth0", &interface)?;

@@ -67,6 +67,13 @@ impl Installed {
         self.stamp.kind += WITH_BALLOON;
         self
     }
+
+    /// The balloon stays last in the kind.
+    fn with_modules(mut self) -> Self {
+        let place = self.stamp.kind.strip_suffix(WITH_BALLOON).unwrap_or(&self.stamp.kind).len();
+        self.stamp.kind.insert_str(place, VmmStamp::WITH_MODULES);
+        self
+    }
 }
 
 pub(crate) struct Host {
@@ -133,7 +140,8 @@ pub(crate) fn has_virtualisation(cpuinfo: &str) -> bool {
 }
 
 impl Host {
-    pub(crate) fn probe(settings: &Settings, home: &Home) -> Result<Self, HostError> {
+    /// `has_modules` is whether guests that boot get the disk of their kernel's modules.
+    pub(crate) fn probe(settings: &Settings, home: &Home, has_modules: bool) -> Result<Self, HostError> {
         #[cfg(feature = "simulated")]
         if settings.vmm.simulated {
             let qemu = (PathBuf::new(), "0.0.simulated".into());
@@ -150,6 +158,7 @@ impl Host {
             Some((firecracker, cpu)) => kept_firecracker(&kept, &keep(&firecracker, &kept)?, cpu),
             _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()).with_balloon(),
         };
+        let preferred = if has_modules { preferred.with_modules() } else { preferred };
         Ok(Self { preferred, qemu, kvm_cpu, kept })
     }
 
@@ -168,6 +177,10 @@ impl Host {
 
     /// The VMM that can restore a guest saved under `saved`.
     pub(crate) fn restorer(&self, saved: &VmmStamp) -> Option<Installed> {
+        if saved.has_modules() {
+            let without = VmmStamp { kind: saved.kind.replace(VmmStamp::WITH_MODULES, ""), ..saved.clone() };
+            return self.restorer(&without).map(Installed::with_modules);
+        }
         if let Some(kind @ (QEMU_EMULATED | QEMU_KVM)) = saved.kind.strip_suffix(WITH_BALLOON) {
             let without = VmmStamp { kind: kind.into(), ..saved.clone() };
             return self.restorer(&without).map(Installed::with_balloon);
@@ -193,7 +206,10 @@ impl Host {
         let firecrackers = fs::read_dir(&self.kept).into_iter().flatten().filter_map(|kept| {
             Some(kept_firecracker(&self.kept, kept.ok()?.file_name().to_str()?, kvm_cpu?))
         });
-        let usable = qemus.chain(firecrackers).filter(|it| self.restorer(&it.stamp).is_some());
+        let usable = qemus
+            .chain(firecrackers)
+            .flat_map(|it| [it.clone().with_modules(), it])
+            .filter(|it| self.restorer(&it.stamp).is_some());
         let names = BTreeSet::from_iter(usable.map(|it| platform(&it.stamp).0));
         names.into_iter().map(Platform).collect()
     }
@@ -201,7 +217,7 @@ impl Host {
 
 /// As much of a stamp as [`Host::restorer`] goes by.
 pub(crate) fn platform(VmmStamp { kind, version, cpu }: &VmmStamp) -> Platform {
-    Platform(match series(version).filter(|_| kind != FIRECRACKER) {
+    Platform(match series(version).filter(|_| !kind.starts_with(FIRECRACKER)) {
         Some((major, minor)) => format!("{kind}/{major}.{minor}/{cpu}"),
         None => format!("{kind}/{version}/{cpu}"),
     })
@@ -283,6 +299,9 @@ mod tests {
             ("qemu-emulated-balloon", "7.2.1", EMULATED_CPU, true),
             ("qemu-kvm-balloon", "7.2.19", "amd", true),
             ("qemu-kvm-balloon", "7.2.19", "intel", false),
+            ("qemu-kvm-modules-balloon", "7.2.19", "amd", true),
+            ("firecracker-modules", "1.15.0+aa", "amd", true),
+            ("firecracker-modules", "1.15.0+bb", "amd", false),
             ("firecracker-balloon", "1.15.0+aa", "amd", false),
             (QEMU_KVM, "8.0.0", "amd", false),
             (QEMU_KVM, "7.2.19", "intel", false),

@@ -35,6 +35,8 @@ use super::{
 use crate::config::DiskRateLimit;
 
 pub(super) const MEMORY: &str = "memory";
+/// The read-only disk of the kernel's modules, which comes after all others.
+pub(super) const MODULES: &str = "modules";
 pub(super) const CONSOLE: &str = "console.log";
 pub(super) const LOG: &str = "vmm.log";
 const KERNEL: &str = "kernel";
@@ -103,6 +105,7 @@ impl Plan {
     pub(super) fn lend(&self) -> io::Result<Vec<Lent>> {
         let mut lent: Vec<_> = (0..self.disks).map(disk).map(Lent::to_write).collect();
         lent.push(Lent::to_read(MEMORY));
+        lent.extend(self.installed.stamp.has_modules().then(|| Lent::to_read(MODULES)));
         match &self.start {
             Start::Boot { kernel, initramfs } => {
                 lent.extend([

@@ -3,7 +3,7 @@
 //! Memory is a private mapping of the memory device. QEMU saves and loads device state only, and
 //! the pages are read from its process. The devices below are part of every saved guest: a
 //! release that changes them must keep this set for the guests saved with it, and say in the
-//! stamp which set a guest has, as for the balloon.
+//! stamp which set a guest has, as for the balloon and the modules.
 
 use std::{
     fs::File,
@@ -16,8 +16,8 @@ use std::{
 use serde_json::json;
 
 use super::{
-    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, Plan, SAVED_STATE, SOCKET, Save,
-    Start, Vmm, VmmError, disk, guest_mac, pages, qmp::Qmp, tracking,
+    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, Plan, SAVED_STATE, SOCKET,
+    Save, Start, Vmm, VmmError, disk, guest_mac, pages, qmp::Qmp, tracking,
 };
 use crate::{
     config::DiskRateLimit,
@@ -81,6 +81,13 @@ impl Vmm for Qemu {
             let options = "if=none,format=raw,discard=unmap,file.locking=off,werror=report";
             option("-drive", &format!("id={name},file={name},{cache},{options}{throttling}"));
             option("-device", &format!("virtio-blk-device,drive={name}"));
+        }
+        if plan.installed.stamp.has_modules() {
+            option(
+                "-drive",
+                &format!("id={MODULES},file={MODULES},if=none,format=raw,file.locking=off,readonly=on"),
+            );
+            option("-device", &format!("virtio-blk-device,drive={MODULES}"));
         }
         if plan.installed.has_balloon() {
             // A reported page reverts to the memory device's content, so no poison value can be kept.
