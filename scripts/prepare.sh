@@ -10,6 +10,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
+clients=$(dirname "$AENV_DEPS_PATH")/clients
 export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/kubernetes/bin:$target/compose/bin:$target/unpacked/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(build-essential libclang-dev)
@@ -105,6 +106,33 @@ install_from_conda() {
     quietly micromamba create --yes --prefix "$target/$folder" --channel conda-forge "$@"
 }
 
+# The harnesses need a newer Python than Debian 12's. This prints one, if there is any.
+newer_python() {
+    local python
+    for python in python3 python3.12 python3.13 python3.14 "$clients/python/bin/python3"; do
+        "$python" -c 'import ensurepip, sys; assert sys.version_info >= (3, 12); print(sys.executable)' 2>/dev/null && return 0
+    done
+    return 1
+}
+
+# install_clients NAME...: each has an environment of its own, since they want different releases of E2B's SDK.
+install_clients() {
+    local name python
+    if ! python=$(newer_python); then
+        command -v micromamba >/dev/null || return 0
+        announce "Installing Python 3.12"
+        quietly micromamba create --yes --prefix "$clients/python" --channel conda-forge python=3.12
+        python=$(newer_python)
+    fi
+    for name in "$@"; do
+        cmp --silent "tests/clients/$name.txt" "$clients/$name/installed.txt" && continue
+        announce "Installing $name in $clients/$name"
+        quietly "$python" -m venv --clear "$clients/$name"
+        quietly "$clients/$name/bin/pip" install --no-compile --requirement "tests/clients/$name.txt"
+        cp "tests/clients/$name.txt" "$clients/$name/installed.txt"
+    done
+}
+
 # Runs a command while the script goes on, until `finish_background`.
 in_background() {
     "$@" &
@@ -161,5 +189,7 @@ install_for_tests() {
     # Only a slow test needs it.
     [[ ${AENV_FULL:-} != 1 ]] || install_from_conda docker-compose compose docker-compose
     install_python tests/requirements.txt
+    install_clients harbor
+    [[ ${AENV_FULL:-} != 1 ]] || install_clients verifiers inspect
     install_javascript
 }

@@ -74,7 +74,7 @@ pub(crate) struct Builder {
     pub(crate) executor: Arc<Executor>,
 }
 
-fn name() -> SnapshotName {
+pub(crate) fn name() -> SnapshotName {
     SnapshotName { name: NAME.into(), tag: DEFAULT_TAG.into() }
 }
 

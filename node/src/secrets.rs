@@ -12,6 +12,8 @@ use crate::{config::Settings, home::write_durably};
 
 const SEALED_VERSION: u8 = 1;
 const NONCE_BYTES: usize = 24;
+/// No variable's name has an `=`.
+const STARTUP: &str = "=startup";
 const SEED_FILE: &str = "token-seed";
 
 pub(crate) type Environment = BTreeMap<String, String>;
@@ -148,7 +150,27 @@ impl Secrets {
         })
     }
 
+    /// A template's start command is as secret as its variables, and is sealed with them.
+    pub(crate) fn seal_template(
+        &self,
+        mut environment: Environment,
+        startup: Option<String>,
+    ) -> Option<Sealed> {
+        environment.extend(startup.map(|text| (STARTUP.into(), text)));
+        self.seal(&environment)
+    }
+
     pub(crate) fn unseal(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
+        let mut environment = self.decrypt(sealed)?;
+        environment.remove(STARTUP);
+        Ok(environment)
+    }
+
+    pub(crate) fn unseal_startup(&self, sealed: Option<&Sealed>) -> Result<Option<String>, SecretsError> {
+        Ok(self.decrypt(sealed)?.remove(STARTUP))
+    }
+
+    fn decrypt(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
         let Some(Sealed(bytes)) = sealed else { return Ok(Environment::new()) };
         let parts =
             bytes.strip_prefix(&[SEALED_VERSION]).and_then(|rest| rest.split_first_chunk::<NONCE_BYTES>());
@@ -218,6 +240,14 @@ mod tests {
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), environment);
         sealed.0[30] ^= 1;
         assert!(secrets.unseal(Some(&sealed)).is_err());
+    }
+
+    #[test]
+    fn start_command_is_no_variable() {
+        let (secrets, environment) = (with_known_keys(), Environment::from([("A".into(), "b".into())]));
+        let sealed = secrets.seal_template(environment.clone(), Some("serve".into()));
+        assert_eq!(secrets.unseal(sealed.as_ref()).unwrap(), environment);
+        assert_eq!(secrets.unseal_startup(sealed.as_ref()).unwrap().as_deref(), Some("serve"));
     }
 
     #[test]

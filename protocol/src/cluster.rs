@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 /// Carries the secret that a cluster's nodes, gateways and schedulers share.
 pub const KEY_HEADER: &str = "x-aenv-cluster-key";
-/// The `error_code` of a 503 from a node that is full or draining, and so has done nothing.
+/// The `error_code` from a node that is full (429) or draining (503), and so has done nothing.
 pub const NO_ROOM: &str = "sandbox_capacity_unavailable";
 pub use crate::rest::NODE_HEADER;
 /// On the proxy's refusal of a request that no guest has seen, so that it may be sent elsewhere.
@@ -252,6 +252,8 @@ pub struct Found {
     pub name: String,
     /// Whether a build of the template waits here for its files and its start.
     pub waiting: bool,
+    /// Whether one is being built here.
+    pub building: bool,
     /// When the node's own newest build of the template was asked for, in Unix milliseconds.
     pub built_at: Option<u64>,
 }

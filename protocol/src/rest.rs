@@ -16,6 +16,22 @@ pub const NODE_HEADER: &str = "x-aenv-node";
 /// On a gateway's list, the nodes that it could not ask.
 pub const MISSING_NODES_HEADER: &str = "x-aenv-missing-nodes";
 
+/// Begins the message of a 429 for a start that found no room. Harbor waits for room only on
+/// "maximum number of concurrent", and otherwise fails its trial.
+pub const AT_CAPACITY: &str = "the maximum number of concurrent sandboxes has been reached";
+
+/// Escapes the slash in a path's `aenv/NAME:TAG`, which is how the API spells an ID. Returns nothing
+/// if there is none.
+pub fn escape_namespace(method: &str, path: &str) -> Option<String> {
+    let routes = ["/templates/", "/v2/templates/", "/aenv/templates/", "/templates/aliases/", "/snapshots/"];
+    let (route, rest) =
+        routes.into_iter().find_map(|it| Some((it, path.strip_prefix(it)?.strip_prefix("aenv/")?)))?;
+    // These are the routes of a template that is itself called `aenv`.
+    let is_route = route.ends_with("/templates/")
+        && ["tags", "builds", "files", "push"].contains(&rest.split(['/', '?']).next()?);
+    (method == "DELETE" || !is_route).then(|| format!("{route}aenv%2F{rest}"))
+}
+
 /// Fields of a request that its type does not name.
 pub type Other = BTreeMap<String, serde_json::Value>;
 
@@ -161,4 +177,23 @@ pub struct Snapshot {
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
     pub names: Vec<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn id_is_escaped_and_a_template_called_aenv_keeps_its_routes() {
+        let escaped = |method, path: &str| escape_namespace(method, path).unwrap_or(path.into());
+        assert_eq!(escaped("DELETE", "/templates/aenv/a:b"), "/templates/aenv%2Fa:b");
+        assert_eq!(escaped("DELETE", "/templates/aenv/builds"), "/templates/aenv%2Fbuilds");
+        assert_eq!(escaped("GET", "/templates/aenv/a/builds?limit=1"), "/templates/aenv%2Fa/builds?limit=1");
+        assert_eq!(escaped("GET", "/templates/aliases/aenv/a"), "/templates/aliases/aenv%2Fa");
+        for path in
+            ["/templates/aenv", "/templates/aenv/builds?limit=1", "/templates/aenv/tags", "/aenv/disk"]
+        {
+            assert_eq!(escaped("GET", path), path);
+        }
+    }
 }

@@ -55,7 +55,7 @@ pub enum Refusal {
     #[error("Too many signed URLs are being checked: try again, or use the sandbox's own host name")]
     Busy,
     /// Traffic would have resumed the sandbox, on a node that is full or draining.
-    #[error("The sandbox is paused, and its node has no room to resume it")]
+    #[error("The sandbox is paused, and its node has reached its maximum number of concurrent sandboxes")]
     NoRoom,
 }
 
@@ -71,7 +71,7 @@ impl Refusal {
             Self::BadTrafficToken | Self::MayNotResume => StatusCode::FORBIDDEN,
             Self::BadSignature => StatusCode::UNAUTHORIZED,
             Self::Busy => StatusCode::TOO_MANY_REQUESTS,
-            Self::NoRoom => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NoRoom => StatusCode::TOO_MANY_REQUESTS,
         };
         let mut body = serde_json::json!({ "message": self.to_string(), "code": status.as_u16() });
         if self == Self::NoRoom {

@@ -1,7 +1,8 @@
 //! Template builds: `Waiting`, `Building`, then `Ready` or `Failed`.
 //!
 //! The work is done by ordinary commands on a hidden sandbox. A build's result is one snapshot for
-//! each of its tags, and they appear in the same decision that makes it ready.
+//! each of its tags, and they appear in the same decision that makes it ready. A result that loses
+//! its last tag to another is retained, with its build's ID for a tag.
 
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -30,7 +31,8 @@ impl Order {
         Self { name, tags, machine, free_disk_mib: None }
     }
 
-    fn names(&self) -> impl Iterator<Item = SnapshotName> {
+    /// What its result will be called.
+    pub fn names(&self) -> impl Iterator<Item = SnapshotName> {
         self.tags.iter().map(|tag| SnapshotName { name: self.name.clone(), tag: tag.clone() })
     }
 }
@@ -53,6 +55,13 @@ pub enum BuildStatus {
         /// Why.
         message: String,
     },
+}
+
+impl BuildStatus {
+    /// Whether it is ready or has failed.
+    pub fn has_ended(&self) -> bool {
+        !matches!(self, Self::Waiting | Self::Building)
+    }
 }
 
 /// A build that has not been forgotten.
@@ -88,6 +97,11 @@ impl Product {
     /// The guest in `snapshot`, with these settings.
     pub fn new(snapshot: SnapshotId, context: Context, env: Option<Sealed>) -> Self {
         Self { snapshot, context: Some(Box::new(context)), env }
+    }
+
+    /// Another build's result.
+    pub fn of(result: &Snapshot) -> Self {
+        Self { snapshot: result.id, context: result.context.clone(), env: result.env.clone() }
     }
 }
 
@@ -180,6 +194,30 @@ mod tests {
         assert!(made.iter().all(|it| it.recipe.is_none() && it.context.as_ref().unwrap().user.is_some()));
         let fail = Command::FailBuild { build, step: None, message: "late".into() };
         assert_eq!(world.submit(fail).unwrap_err(), Refusal::BuildMovedOn(build));
+    }
+
+    #[test]
+    fn result_that_loses_its_last_tag_is_retained_once_from_then_on() {
+        let mut world = World::new();
+        let builds = [(); 3].map(|()| {
+            let build = world.start_build("app");
+            let finish = world.finish_command(build);
+            world.now = world.now + Seconds(1);
+            world.finish(finish);
+            (build, world.now)
+        });
+        let retained = |world: &World| {
+            let retained = world.state.snapshots().filter(|it| it.is_retained());
+            std::collections::BTreeSet::from_iter(retained.map(|it| (it.build.unwrap(), it.created_at)))
+        };
+        let expected = [(builds[0].0, builds[1].1), (builds[1].0, builds[2].1)].into();
+        assert_eq!(retained(&world), expected);
+
+        // The last build keeps its other tag.
+        let snapshot = world.state.snapshots().find(|it| it.is_retained()).unwrap().id;
+        let (seed, names) = (world.id(), vec![name("app")]);
+        world.finish(Command::Tag { snapshot, seed, names });
+        assert_eq!(retained(&world), expected);
     }
 
     #[test]

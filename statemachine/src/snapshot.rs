@@ -1,6 +1,6 @@
 //! Snapshots: saved guests that outlive their source. A template is a named one.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -76,6 +76,12 @@ impl Snapshot {
             build: None,
         }
     }
+
+    /// Whether it is a build's result that had lost its last tag at `created_at`. Workers that chose
+    /// that build still start it by its ID.
+    pub fn is_retained(&self) -> bool {
+        self.name.as_ref().zip(self.build).is_some_and(|(name, build)| name.tag.parse().ok() == Some(build))
+    }
 }
 
 /// An event's JSON calls a snapshot's ID `snapshot`, as every other event does.
@@ -98,13 +104,35 @@ pub(crate) fn copies(
     seed: OpId,
     names: impl IntoIterator<Item = SnapshotName>,
 ) -> Result<Vec<Event>, Refusal> {
-    let copy = |(n, name)| {
+    let names = Vec::from_iter(names);
+    let tags = names.iter().map(|name| (original, name.clone()));
+    let copy = |(n, (original, name)): (_, (&Snapshot, _))| {
         state.refuse_built_in(&name)?;
         let id = seed.nth(n).snapshot();
         let snapshot = Snapshot { id, name: Some(name), created_at: now, recipe: None, ..original.clone() };
         Ok(Event::SnapshotAdded { snapshot: Box::new(snapshot) })
     };
-    names.into_iter().enumerate().map(copy).collect()
+    // The retained ones have the lower IDs, and so reach a repository before their tags move there.
+    untagged(state, original, &names).into_iter().chain(tags).enumerate().map(copy).collect()
+}
+
+/// The builds' results that have no tag left once `names` point at `target`, with the names to retain them by.
+fn untagged<'a>(
+    state: &'a State,
+    target: &Snapshot,
+    names: &[SnapshotName],
+) -> Vec<(&'a Snapshot, SnapshotName)> {
+    let displaced = names.iter().filter_map(|name| state.snapshot_named(name));
+    let mut losers = BTreeMap::from_iter(displaced.filter_map(|it| Some((it.build?, it))));
+    let keeps_tag =
+        |it: &Snapshot| !it.is_retained() && it.name.as_ref().is_some_and(|it| !names.contains(it));
+    losers.retain(|build, _| {
+        target.build != Some(*build) && !state.snapshots().any(|it| it.build == Some(*build) && keeps_tag(it))
+    });
+    let retained = |(build, it): (BuildId, &'a Snapshot)| {
+        Some((it, SnapshotName { name: it.name.as_ref()?.name.clone(), tag: build.to_string() }))
+    };
+    losers.into_iter().filter_map(retained).collect()
 }
 
 pub(crate) fn decide_tag(

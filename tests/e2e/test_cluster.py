@@ -125,7 +125,7 @@ def test_a_key_makes_one_sandbox_through_any_gateway_and_a_burst_overfills_no_no
         same = pool.map(attempt, range(4), ["once"] * 4)
         assert len({reply.json()["sandboxID"] for reply in same}) == 1
         burst = list(pool.map(attempt, range(3 * ROOM + 1), [None] * 12))
-    assert sorted(reply.status for reply in burst) == [201] * (3 * ROOM - 1) + [503] * 2
+    assert sorted(reply.status for reply in burst) == [201] * (3 * ROOM - 1) + [429] * 2
     assert [len(node.sandboxes()) for node in site.cluster.nodes] == [ROOM] * 3
     assert attempt(0, "once").status == 201
 

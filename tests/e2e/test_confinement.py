@@ -122,7 +122,7 @@ def test_limits_hold_under_a_strict_umask_and_a_full_host_admits_nothing(tmp_pat
             node.start()
             for path in ("/v2/sandboxes", f"/sandboxes/{sandbox.sandbox_id}/fork"):
                 reply = node.request("POST", path, {"templateID": "base"} if "v2" in path else {})
-                assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+                assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
                 assert reply.json()["error_code"] == "sandbox_capacity_unavailable"
                 assert "reserved_memory_mib" in reply.json()["message"]
             sandbox.pause()

@@ -101,8 +101,8 @@ def node(connected_node, internet):
 def test_by_default_a_guest_reaches_the_internet_and_nothing_near(node, internet):
     Sandbox.create(timeout=900)
     (neighbour,) = wait_until(lambda: len(found := addresses()) == 1 and found, "it has a link")
-    # Allowing them changes nothing.
-    guest = Guest(network={"allow_out": [PRIVATE, LINK_LOCAL, NODE, "10.0.0.0/8"]})
+    # Allowing a range that has them changes nothing.
+    guest = Guest(network={"allow_out": [ALL_TRAFFIC]})
     (own,) = addresses() - {neighbour}
     near = [PRIVATE, LINK_LOCAL, NODE, GATEWAY, neighbour, own]
     guest.expect(
@@ -273,6 +273,8 @@ def test_bad_policies_are_refused_by_name_and_the_largest_is_enforced(node):
         ({"allowOut": ["a.*.test"], "denyOut": [ALL_TRAFFIC]}, "a.*.test"),
         ({"allowOut": ["a." * 200 + "test"], "denyOut": [ALL_TRAFFIC]}, "allowOut"),
         ({"allowOut": ["2001:db8::/32"]}, "IPv6"),
+        ({"allowOut": [PRIVATE]}, "always_denied_cidrs"),
+        ({"allowOut": [NODE]}, "allowed_cidrs"),
         ({"denyOut": [f"{ONE} }}; flush ruleset"]}, "denyOut"),
         ({"denyOut": ONE}, "list of strings"),
         ({"denyOut": [ONE] * 1001}, "1000"),

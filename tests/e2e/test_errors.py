@@ -149,7 +149,6 @@ def test_a_feature_that_is_not_implemented_is_refused_by_name(refused):
     for feature, options in {
         "volumes": {"volumeMounts": [{"name": "data", "path": "/data"}]},
         "IAM": {"iam": {"tokens": {"a": {"audience": "b", "tokenType": "JWT-SVID"}}}},
-        "MCP": {"templateID": "mcp-gateway", "mcp": {}},
         "extension hooks": {"customExtensionParams": {"a": 1}},
         "boot arguments": {"extraBootArgs": "quiet"},
         "header rules": {"network": {"rules": {"a.test": [{"transform": {"headers": {}}}]}}},

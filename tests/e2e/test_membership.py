@@ -46,9 +46,10 @@ def create(node, key=None, **options):
     return node.request("POST", "/v2/sandboxes", BASE | options, headers={"Idempotency-Key": key})
 
 
-def assert_no_room(reply):
-    assert (reply.status, reply.json()["error_code"]) == (503, NO_ROOM)
+def assert_no_room(reply, status=429):
+    assert (reply.status, reply.json()["error_code"]) == (status, NO_ROOM)
     assert reply.headers["Retry-After"] == "1"
+    assert status != 429 or "maximum number of concurrent" in reply.json()["message"]
 
 
 def test_cluster_routes_take_the_cluster_key_alone_and_no_guest_sees_it(member, cluster):
@@ -134,14 +135,14 @@ def test_burst_fills_a_node_exactly_and_what_it_refused_can_be_asked_again(membe
 def test_draining_outlasts_a_takeover_that_an_open_feed_does_not_hold_up(member):
     sandbox = Sandbox.create(timeout=900)
     assert member.cluster_request("PUT", "/draining", {"draining": True}).status == 204
-    assert_no_room(create(member))
+    assert_no_room(create(member), 503)
     with feed(member) as read:
         assert read()["status"]["draining"]
         old, member.process = member.process, member.spawn("--takeover")
         assert old.wait(timeout=120) == 0
         assert read("reset") is None
     assert member.cluster_request("GET", "/status").json()["draining"]
-    assert_no_room(create(member))
+    assert_no_room(create(member), 503)
     sandbox.pause()
     assert member.cluster_request("PUT", "/draining", {"draining": False}).status == 204
     assert sandbox.connect().commands.run("echo back").stdout == "back\n"

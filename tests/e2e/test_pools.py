@@ -129,5 +129,5 @@ def test_a_full_node_keeps_its_standby_for_the_create_that_fits(node):
     node.restart()
     (ready,) = demand(node, count=1)
     assert Sandbox.create().sandbox_id == ready
-    assert node.request("POST", "/v2/sandboxes", {"templateID": "base"}).status == 503
+    assert node.request("POST", "/v2/sandboxes", {"templateID": "base"}).status == 429
     assert list(node.vms().values()) == [ready]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,13 @@ def pull(node: Api, image: str) -> dict[str, Any]:
     reply = node.request("POST", "/aenv/images/pull", {"image": image})
     last: dict[str, Any] = json.loads(reply.body.splitlines()[-1])
     return last
+
+
+def upload(node: Api, layout: Path) -> str:
+    """Sends the node an image, and returns the name under which it waits for one use."""
+    archive = subprocess.run(["tar", "-cC", layout, "."], capture_output=True, check=True).stdout
+    reply = node.request("POST", "/aenv/images/import", archive)
+    return str(json.loads(reply.body.splitlines()[-1])["image"])
 
 
 def output(sandbox: Sandbox, command: str, user: str | None = None) -> str:

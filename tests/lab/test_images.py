@@ -1,18 +1,9 @@
 """Images, drives and disk-only pauses, on KVM and ublk."""
 
-import json
-import subprocess
-
 import pytest
 
-from harness.images import output, start_cold, tree
+from harness.images import output, start_cold, tree, upload
 from harness.registry import build_layout, busybox_layer
-
-
-def upload(node, layout):
-    archive = subprocess.run(["tar", "-cC", layout, "."], capture_output=True, check=True).stdout
-    reply = node.request("POST", "/aenv/images/import", archive)
-    return json.loads(reply.body.splitlines()[-1])["image"]
 
 
 @pytest.mark.full

@@ -22,15 +22,20 @@ fn name_in(reference: &str) -> String {
 
 impl Front {
     /// The request for files names no build. So a build joins one of its name that still waits for them.
+    /// Failing that, it joins one that runs, whose node can tell if the two are identical.
     pub(super) async fn request_build(&self, call: &Call) -> Result<Reply, ApiError> {
         let body = call.json();
         let name = name_in(body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default());
         let prefer = match call.wished_node() {
             Some(node) => Some(node),
-            None => match self.holders(&name).await?.answers.into_iter().find(|(_, found)| found.waiting) {
-                Some((holder, _)) => Some(holder.node),
-                None => self.home_of(&name).await?.map(|home| home.node),
-            },
+            None => {
+                let holders = self.holders(&name).await?.answers;
+                let waiting = holders.iter().find(|(_, found)| found.waiting);
+                match waiting.or_else(|| holders.iter().find(|(_, found)| found.building)) {
+                    Some((holder, _)) => Some(holder.node.clone()),
+                    None => self.home_of(&name).await?.map(|home| home.node),
+                }
+            }
         };
         self.place(Want { prefer, ..Want::default() }, call).await
     }

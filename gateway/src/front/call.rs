@@ -161,7 +161,7 @@ impl Reply {
 
     /// Whether the node is full or draining, and so has done nothing.
     pub(super) fn is_no_room(&self) -> bool {
-        self.status == StatusCode::SERVICE_UNAVAILABLE && self.error().is_no_room()
+        !self.status.is_success() && self.error().is_no_room()
     }
 
     pub(super) fn error(&self) -> ApiError {

@@ -1,11 +1,14 @@
 //! The gateway's own errors, in the API's shape.
 //!
-//! The SDKs repeat a request, even a POST, after 429 and 502 to 504. So 503 means that nothing was
+//! The SDKs repeat a request, even a POST, after 429 and 502 to 504. So 429 and 503 mean that nothing was
 //! done, and a request whose outcome is unknown gets 500 and `Should-Retry: false`.
 
 use std::fmt::Display;
 
-use aenv_protocol::{cluster::NO_ROOM, rest::ErrorBody};
+use aenv_protocol::{
+    cluster::NO_ROOM,
+    rest::{AT_CAPACITY, ErrorBody},
+};
 use axum::{
     Json,
     response::{IntoResponse, Response},
@@ -55,7 +58,7 @@ impl ApiError {
     }
 
     pub(super) fn no_room(message: impl Display) -> Self {
-        Self::unavailable(message).coded(NO_ROOM)
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{AT_CAPACITY}: {message}")).coded(NO_ROOM)
     }
 
     pub(super) fn internal(message: impl Display) -> Self {
@@ -115,7 +118,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status = self.status;
         let mut response = (status, Json(self.body())).into_response();
-        if status == StatusCode::SERVICE_UNAVAILABLE {
+        if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         } else if status.is_server_error() {
             response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));

@@ -10,6 +10,7 @@
 use aenv_protocol::cluster::{Address, Sought, Status};
 use axum::{body::Body, response::Response};
 use http::Method;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -27,17 +28,22 @@ const MOST_NODES_TRIED: usize = 10;
 /// Starts the name of an imported image, which no other node can fetch.
 pub(super) const UPLOAD: &str = "upload:";
 
+fn one_sandbox(call: &Call, body: &Value) -> Want {
+    // A size that no node takes is for a node to refuse, and is no lack of room.
+    let memory_mib = body["memoryMB"].as_u64().filter(|mib| (128..=1 << 20).contains(mib));
+    Want { memory_mib, count: 1, prefer: call.wished_node(), ..Want::default() }
+}
+
 impl Front {
     pub(super) async fn create(&self, call: &Call) -> Result<Reply, ApiError> {
-        let template = call.json()["templateID"].as_str().filter(|it| it.len() <= 1024).map(String::from);
-        self.place(Want { template, count: 1, prefer: call.wished_node(), ..Want::default() }, call).await
+        let body = call.json();
+        let template = body["templateID"].as_str().filter(|it| it.len() <= 1024).map(String::from);
+        self.place(Want { template, ..one_sandbox(call, &body) }, call).await
     }
 
     pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply, ApiError> {
         let body = call.json();
-        // A size that no node takes is for a node to refuse, and is no lack of room.
-        let memory_mib = body["memoryMB"].as_u64().filter(|mib| (128..=1 << 20).contains(mib));
-        let mut want = Want { memory_mib, count: 1, prefer: call.wished_node(), ..Want::default() };
+        let mut want = one_sandbox(call, &body);
         let drives = body["attachedDrives"].as_array().into_iter().flatten().map(|it| &it["source"]["image"]);
         let images: Vec<_> =
             [&body["image"]].into_iter().chain(drives).filter_map(|it| it.as_str()).collect();

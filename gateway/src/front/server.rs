@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
+use aenv_protocol::rest::escape_namespace;
 use axum::{Router, response::Response};
 use http::Request;
 use hyper::body::Incoming;
@@ -61,7 +62,15 @@ impl Server {
             forwarded.remove(name).map(|value| request.headers_mut().insert(name, value));
         }
         match self.front.domains.route(&mut request) {
-            Ok(None) => self.router.call(request).await,
+            Ok(None) => {
+                if let Some(uri) = uri
+                    .path_and_query()
+                    .and_then(|it| escape_namespace(request.method().as_str(), it.as_str())?.parse().ok())
+                {
+                    *request.uri_mut() = uri;
+                }
+                self.router.call(request).await
+            }
             Ok(Some(route)) => {
                 // It is for the node to take off a leading `/proxy`.
                 *request.uri_mut() = uri;

@@ -68,7 +68,8 @@ impl Front {
             // Without this header the answer may be a guest's, or the guest may have acted.
             match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
                 Some(StatusCode::BAD_GATEWAY) if Box::pin(trail.follow()).await? => {}
-                Some(StatusCode::SERVICE_UNAVAILABLE) => {
+                // Only a refusal for lack of room has this header.
+                Some(_) if response.headers().contains_key(http::header::RETRY_AFTER) => {
                     Box::pin(revival.make_room(self, &id, &mut trail)).await?
                 }
                 refused => {

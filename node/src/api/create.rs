@@ -1,23 +1,28 @@
-//! Creating a sandbox from a template, and the options that every create has.
+//! Creating a sandbox from a template or an image, and the options that every create has.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use aenv_protocol::rest::{NewSandbox, Other};
-use aenv_statemachine::{Command, Machine, OnTimeout, Outcome, Refusal, Seconds, SnapshotId, Source, Spec};
+use aenv_statemachine::{
+    Command, Machine, OnTimeout, Outcome, Refusal, Seconds, Snapshot, SnapshotId, Source, Spec,
+};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    ApiError, egress, ingress,
-    input::{Body, Caller, refuse_others, take},
+    Api, ApiError, egress, ingress,
+    input::{Body, Caller, check_image_name, refuse_others, resized, take},
     lifecycle::{USUAL_TIMEOUT, happens_anyway, running, take_retention},
-    reference::{Reference, resolve},
+    on_demand,
+    reference::{Reference, is_image, resolve},
     storage::locate,
+    templates::inspect,
     unsupported::refuse_features,
 };
 use crate::{
     base,
+    build::Basis,
     engine::EngineError,
     secrets::{Environment, new_id},
 };
@@ -46,25 +51,18 @@ async fn create(
     secure: bool,
 ) -> Result<Response, ApiError> {
     let api = &caller.api;
-    // First, since the SDKs ask for a template that is not here when they ask for MCP.
     refuse_features(&body.other)?;
     let key = caller.idempotency(body)?;
-    let name = body.template_id.parse::<Reference>().ok().and_then(|it| it.name());
-    if name.is_some_and(|it| it.name == base::NAME) {
-        let mut ready = api.ready.clone();
-        let _ = tokio::time::timeout(BASE_PATIENCE, ready.wait_for(Result::is_ok)).await;
-        api.ready.borrow().clone().map_err(ApiError::not_ready)?;
-    }
+    let spec = |machine, env| spec(caller, body, Given { ttl, secure, machine, env });
     loop {
         // A repeated request gets its first answer, even if its template has since been deleted.
         let (template, spec) = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
             (SnapshotId::from(0), Spec::default())
         } else {
-            let reference = locate(api, &body.template_id).await?;
-            let state = api.engine.state();
-            let template = resolve(&state, &reference)?;
+            let template =
+                template(caller, body, |machine| spec(machine, Environment::new()).map(drop)).await?;
             let env = api.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
-            (template.id, spec(caller, body, Given { ttl, secure, machine: template.image.machine, env })?)
+            (template.id, spec(template.image.machine, env)?)
         };
         let (source, key) = (Source::Snapshot(template), key.clone());
         let reservation = api.executor.reserve(template);
@@ -79,6 +77,55 @@ async fn create(
             outcome => return created(caller, outcome?),
         }
     }
+}
+
+/// The template that the body names, or one that is made of the image or to the size that it names.
+/// `check` can refuse the request before anything is made.
+async fn template(
+    caller: &Caller,
+    body: &NewSandbox,
+    check: impl Fn(Machine) -> Result<(), ApiError>,
+) -> Result<Snapshot, ApiError> {
+    let (api, text) = (&caller.api, &body.template_id);
+    let mut other = body.other.clone();
+    let (vcpus, memory_mib) = (take(&mut other, "cpuCount")?, take(&mut other, "memoryMB")?);
+    let (basis, machine) = if is_image(text) {
+        check_image_name(text)?;
+        (Basis::Image(text.clone()), resized(api.machine, vcpus, memory_mib)?)
+    } else {
+        let template = named(api, text).await?;
+        let machine = resized(template.image.machine, vcpus, memory_mib)?;
+        if machine == template.image.machine {
+            return Ok(template);
+        }
+        (Basis::Template(Box::new(template)), machine)
+    };
+    check(machine)?;
+    await_base(api).await?;
+    named(api, &on_demand::template(caller, basis, machine).await?.to_string()).await
+}
+
+async fn named(api: &Api, text: &str) -> Result<Snapshot, ApiError> {
+    match text.parse::<Reference>().ok().and_then(|it| it.name()) {
+        Some(called) if called.name == base::NAME => await_base(api).await?,
+        Some(called) if inspect::owns(&called.name) => inspect::await_build(api, &called.name, text).await?,
+        _ => {}
+    }
+    let located = locate(api, text).await?;
+    let state = api.engine.state();
+    // A rebuild may have replaced the one that was located.
+    let found = resolve(&state, &located).or_else(|_| resolve(&state, text));
+    found.cloned().map_err(|error| {
+        ApiError::not_found(format!(
+            "{}. A name without a registry is a template's: name an image in full, as in docker.io/library/python:3",
+            error.body().message
+        ))
+    })
+}
+
+async fn await_base(api: &Api) -> Result<(), ApiError> {
+    let _ = tokio::time::timeout(BASE_PATIENCE, api.ready.clone().wait_for(Result::is_ok)).await;
+    api.ready.borrow().clone().map_err(ApiError::not_ready)
 }
 
 /// The answer to any kind of create.
@@ -111,7 +158,7 @@ pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<S
         Some(_) => return Err(ApiError::invalid("network must be an object")),
     };
     refuse_features(&network)?;
-    spec.egress = egress::take(&mut network, spec.offline)?;
+    spec.egress = egress::take(&caller.api, &mut network, spec.offline)?;
     spec.ingress = ingress::take(&mut network)?;
     if spec.ingress.private && !secure {
         return Err(ApiError::invalid(
@@ -119,6 +166,8 @@ pub(super) fn spec(caller: &Caller, body: &NewSandbox, given: Given) -> Result<S
         ));
     }
     refuse_others(&network, |_, _| false)?;
+    // The rest is the SDK's: it runs the template's MCP gateway with these servers.
+    take::<Other>(&mut other, "mcp")?;
     take_lifecycle(caller, &mut spec, &mut other, body.auto_pause, ttl)?;
     refuse_others(&other, |name, value| happens_anyway(name, value, Some(machine)))?;
 

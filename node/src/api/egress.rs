@@ -13,7 +13,7 @@ use super::{
     Api, ApiError,
     input::{Body, Caller, Id, refuse_others},
 };
-use crate::executor::Policy;
+use crate::executor::{Policy, check_allowed};
 
 pub(super) fn routes() -> Router<Arc<Api>> {
     Router::new().route("/sandboxes/{id}/network", put(replace))
@@ -25,7 +25,7 @@ async fn replace(
     Body(mut body): Body<Other>,
 ) -> Result<StatusCode, ApiError> {
     let offline = field(&mut body, "allow_internet_access", "true or false")? == Some(false);
-    let egress = take(&mut body, offline)?;
+    let egress = take(&caller.api, &mut body, offline)?;
     refuse_others(&body, |_, _| false)?;
     // A client that hangs up must not leave a policy journalled and not in force.
     let replacing =
@@ -39,7 +39,7 @@ async fn replace(
 }
 
 /// Takes the egress fields out of a `network` object, and leaves the others.
-pub(super) fn take(network: &mut Other, offline: bool) -> Result<Egress, ApiError> {
+pub(super) fn take(api: &Api, network: &mut Other, offline: bool) -> Result<Egress, ApiError> {
     if network.remove("rules").is_some_and(|rules| !rules.is_null() && rules != json!({})) {
         return Err(ApiError::invalid("aenv does not support network rules, which add headers to requests"));
     }
@@ -52,6 +52,7 @@ pub(super) fn take(network: &mut Other, offline: bool) -> Result<Egress, ApiErro
     egress.deny = list("denyOut")?.unwrap_or_default();
     egress.dns_servers = list("dnsServers")?;
     Policy::parse(&egress, offline).map_err(ApiError::invalid)?;
+    check_allowed(&egress.allow, &api.settings.network).map_err(ApiError::invalid)?;
     Ok(egress)
 }
 

@@ -4,7 +4,10 @@
 //! only when nothing was done, and every other failure of ours says not to retry.
 
 use aenv_journal::AppendError;
-use aenv_protocol::{cluster::NO_ROOM, rest::ErrorBody};
+use aenv_protocol::{
+    cluster::NO_ROOM,
+    rest::{AT_CAPACITY, ErrorBody},
+};
 use aenv_statemachine::{Failure, FailureKind, Refusal};
 use axum::{
     Json,
@@ -12,13 +15,17 @@ use axum::{
 };
 use http::{HeaderValue, StatusCode, header};
 
-use crate::engine::EngineError;
+use super::templates::as_uuid;
+use crate::{
+    build::StartError,
+    engine::{EngineError, NoRoom},
+};
 
 /// Messages quote what the client sent, which can be as long as a body.
 const LONGEST_MESSAGE: usize = 1000;
 const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct ApiError {
     status: StatusCode,
     message: String,
@@ -40,6 +47,10 @@ impl ApiError {
 
     pub(super) fn not_ready(message: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub(super) fn stopping() -> Self {
+        Self::not_ready("the node is stopping or being replaced: ask again")
     }
 
     pub(super) fn internal(message: impl ToString) -> Self {
@@ -76,11 +87,25 @@ impl From<EngineError> for ApiError {
                 Self::new(StatusCode::CONFLICT, error).coded("idempotency_request_mismatch")
             }
             EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
-            EngineError::NoRoom(_) => Self::not_ready(error).coded(NO_ROOM),
+            EngineError::NoRoom(NoRoom::Draining) => Self::not_ready(error).coded(NO_ROOM),
+            EngineError::NoRoom(_) => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{AT_CAPACITY}: {error}")).coded(NO_ROOM)
+            }
             EngineError::Journal(cause) if matches!(**cause, AppendError::Full) => {
                 Self::new(StatusCode::INSUFFICIENT_STORAGE, error)
             }
             EngineError::Journal(_) | EngineError::Stopped => Self::internal(error),
+        }
+    }
+}
+
+impl From<StartError> for ApiError {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Engine(error) => error.into(),
+            StartError::Identical(twin) => {
+                Self::new(StatusCode::CONFLICT, format!("{error}: wait for the build {}", as_uuid(twin)))
+            }
         }
     }
 }
@@ -105,7 +130,8 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, code) = (self.status, self.code);
         let mut response = (status, Json(self.body())).into_response();
-        if status == StatusCode::SERVICE_UNAVAILABLE && code != Some(UNRESPONSIVE) {
+        let is_busy = matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS);
+        if is_busy && code != Some(UNRESPONSIVE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         } else if status.is_server_error() {
             response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));

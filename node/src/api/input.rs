@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::{Api, ApiError, unsupported};
 use crate::engine::Reply;
 
+pub(super) const CPU_RANGE: RangeInclusive<u32> = 1..=32;
 const LARGEST_PAGE: usize = 100;
 const LONGEST_IMAGE_NAME: usize = 1024;
 
@@ -108,11 +109,19 @@ pub(super) fn memory_range() -> RangeInclusive<u32> {
 
 /// The size that `cpuCount` and `memoryMB` ask for.
 pub(super) fn machine(api: &Api, vcpus: Option<i64>, memory_mib: Option<i64>) -> Result<Machine, ApiError> {
+    resized(api.machine, vcpus, memory_mib)
+}
+
+/// As [`machine`], with `usual` for what is not given.
+pub(super) fn resized(
+    usual: Machine,
+    vcpus: Option<i64>,
+    memory_mib: Option<i64>,
+) -> Result<Machine, ApiError> {
     let sized = |name, given: Option<i64>, range| given.map(|given| within(name, given, range)).transpose();
     Ok(Machine {
-        vcpus: sized("cpuCount", vcpus, 1..=32)?.unwrap_or(api.machine.vcpus),
-        memory_mib: sized("on this host, memoryMB", memory_mib, memory_range())?
-            .unwrap_or(api.machine.memory_mib),
+        vcpus: sized("cpuCount", vcpus, CPU_RANGE)?.unwrap_or(usual.vcpus),
+        memory_mib: sized("on this host, memoryMB", memory_mib, memory_range())?.unwrap_or(usual.memory_mib),
     })
 }
 

@@ -13,6 +13,7 @@ mod listing;
 mod logs;
 mod metrics;
 mod nodes;
+mod on_demand;
 mod openapi;
 mod prometheus;
 mod reference;
@@ -77,6 +78,7 @@ pub(crate) struct Api {
     /// Cancelled when the node takes no more requests.
     pub(crate) closing: CancellationToken,
     membership: Option<Arc<Membership>>,
+    on_demand: on_demand::Attempts,
     samples: metrics::Samples,
     measured: prometheus::Measured,
     /// Anyone can send a signature, so the searches for its signer get one core at most.
@@ -115,6 +117,7 @@ impl Api {
             ready,
             closing,
             membership,
+            on_demand: on_demand::Attempts::default(),
             measured: prometheus::Measured::default(),
             searching: Arc::new(Semaphore::new(1)),
             instance: nodes::Instance::new(&home),

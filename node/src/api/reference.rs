@@ -1,13 +1,13 @@
 //! How clients name snapshots and templates: `[aenv/]name[:tag]`, or an ID.
 //!
-//! A build's ID may stand in place of the tag, or alone, for as long as a tag points at its result.
+//! A build's ID may stand in place of the tag, or alone, while its result has a tag or is retained.
 
 use std::str::FromStr;
 
 use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State};
 
 use super::ApiError;
-use crate::base::DEFAULT_TAG;
+use crate::{base::DEFAULT_TAG, build::is_on_demand};
 
 /// E2B puts a team's name here. A node has one tenant.
 const NAMESPACE: &str = "aenv";
@@ -96,8 +96,25 @@ pub(super) fn qualified(name: &str) -> String {
     format!("{NAMESPACE}/{name}")
 }
 
+/// Whether `text` begins with a registry, by Docker's rule for one.
+pub(super) fn is_image(text: &str) -> bool {
+    text.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
+}
+
+/// Harbor waits for a build only on the words "does not exist".
 pub(super) fn no_template(text: &str) -> ApiError {
-    ApiError::not_found(format!("template or snapshot {text:?} was not found"))
+    let shown = &text[..text.floor_char_boundary(300)];
+    ApiError::not_found(format!(
+        "template or snapshot {shown:?} was not found: it does not exist, or its build is not ready"
+    ))
+}
+
+/// A name for a client's own template or snapshot.
+pub(super) fn refuse_on_demand(name: &str) -> Result<(), ApiError> {
+    if is_on_demand(name) {
+        return Err(ApiError::invalid(format!("names such as {name} are reserved: choose another")));
+    }
+    Ok(())
 }
 
 /// What clients are told to call a snapshot.
@@ -116,6 +133,14 @@ mod tests {
         assert_eq!(spell(id, Some(&name)).parse::<Reference>().unwrap().name(), Some(name.clone()));
         assert!("Step-1".parse::<Reference>().unwrap().covers(id, Some(&name)));
         assert!(!"step-1:default".parse::<Reference>().unwrap().covers(id, Some(&name)));
+    }
+
+    #[test]
+    fn only_a_name_with_a_registry_is_an_images() {
+        assert!(["docker.io/python:3", "localhost/a", "host:5000/a/b", "[::1]/a"].into_iter().all(is_image));
+        assert!(
+            !["python:3.12", "library/python", "aenv/app:v1.2", "App/a", "a.b"].into_iter().any(is_image)
+        );
     }
 
     #[test]

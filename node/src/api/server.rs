@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_protocol::rest::escape_namespace;
 use axum::{Router, body::Body};
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::body::Incoming;
@@ -113,6 +114,12 @@ impl Server {
         let mut response = match self.front.domains.route(&mut request) {
             Ok(None) => {
                 self.annotate(&mut request, client);
+                if let Some(uri) = uri
+                    .path_and_query()
+                    .and_then(|it| escape_namespace(request.method().as_str(), it.as_str())?.parse().ok())
+                {
+                    *request.uri_mut() = uri;
+                }
                 let response = self.requests.track_future(self.router.call(request)).await?;
                 is_endless.fetch_or(response.extensions().get::<Endless>().is_some(), Ordering::Relaxed);
                 response

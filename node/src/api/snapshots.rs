@@ -13,7 +13,7 @@ use super::{
     ApiError, Shared,
     input::{Body, Caller, Id, Query, Segment, refuse_others},
     lifecycle::only,
-    reference::{Reference, no_template, resolve},
+    reference::{Reference, no_template, refuse_on_demand, resolve},
     render,
     storage::locate,
 };
@@ -40,9 +40,9 @@ pub(super) async fn create(
 }
 
 fn new_name(text: &str) -> Result<SnapshotName, ApiError> {
-    text.parse::<Reference>()?
-        .name()
-        .ok_or_else(|| ApiError::invalid("a name cannot be 32 hex digits, as an ID is"))
+    let called = text.parse::<Reference>()?.name();
+    let called = called.ok_or_else(|| ApiError::invalid("a name cannot be 32 hex digits, as an ID is"))?;
+    refuse_on_demand(&called.name).map(|()| called)
 }
 
 pub(super) async fn list(
@@ -136,7 +136,8 @@ pub(super) async fn delete_any(caller: &Caller, text: &str) -> Result<bool, ApiE
     let located = locate(&caller.api, text).await?;
     let snapshots: Vec<_> = {
         let state = caller.api.engine.state();
-        let located = resolve(&state, &located).ok().filter(|it| it.name.is_none()).map(|it| it.id);
+        let located =
+            resolve(&state, &located).ok().filter(|it| it.name.is_none() || it.is_retained()).map(|it| it.id);
         let is_meant = |it: &&Snapshot| reference.covers(it.id, it.name.as_ref()) || Some(it.id) == located;
         state.snapshots().filter(is_meant).map(|it| it.id).collect()
     };
@@ -144,6 +145,7 @@ pub(super) async fn delete_any(caller: &Caller, text: &str) -> Result<bool, ApiE
         return Ok(false);
     }
     caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
+    caller.api.builds.tidy();
     caller.api.storage.await_withdrawal(&snapshots).await;
     Ok(true)
 }

@@ -24,12 +24,11 @@ const ROUTES: [(&str, &str); 5] = [
 ];
 const OPEN_ROUTE: &str = "/volumecontent/{*rest}";
 
-const OPTIONS: [(&str, &str); 7] = [
+const OPTIONS: [(&str, &str); 6] = [
     ("customExtensionParams", HOOKS),
     ("egressProxy", "SOCKS egress proxies"),
     ("extraBootArgs", "extra kernel boot arguments"),
     ("iam", "IAM workload identity"),
-    ("mcp", "the MCP gateway"),
     ("rules", "header rules"),
     ("volumeMounts", VOLUMES),
 ];
@@ -65,8 +64,6 @@ pub(super) fn refuse_features(other: &Other) -> Result<(), ApiError> {
 
 fn asks(name: &str, value: &Value) -> bool {
     match name {
-        // The SDKs start the gateway even when it is given no servers.
-        "mcp" => !value.is_null(),
         "iam" if *value == json!({ "tokens": {} }) => false,
         _ => ![Value::Null, json!(""), json!([]), json!({})].contains(value),
     }

@@ -4,8 +4,13 @@ use std::time::Instant;
 
 use aenv_statemachine::{Actor, BuildId, Command, Order, Product};
 
-use super::{BuildError, plan::Plan, startup::Startup, steps::Builder};
-use crate::secrets::new_id;
+use super::{
+    BuildError, log::Log, plan::Plan, scope::Scope, startup::Startup, steps::Builder, workshop::Workshop,
+};
+use crate::{
+    api::Api,
+    secrets::{Environment, new_id},
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -39,13 +44,45 @@ pub(super) async fn run(
             guest.envd.write_text("/.e2b", format!("ENV_ID={name}\nTEMPLATE_ID={name}\nBUILD_ID={id}\n"));
         written.await.map_err(BuildError::guest("write /.e2b"))?;
     }
-    Startup::new(plan, &scope).run(guest, api.settings.build.ready_timeout_secs, log).await?;
+    let (startup, env) = (Startup::new(plan, &scope), scope.env.clone());
+    Template { shop, scope, env, startup }.save(api, build, log, began).await
+}
 
-    log.info("Saving the template");
-    let snapshot = shop.save_guest(&scope).await?;
-    let product = Product::new(snapshot, shop.context(&scope), api.secrets.seal(&scope.env));
-    // Clients stop reading the log soon after they see the build ready.
-    log.info(format!("Built in {:.1} s", began.elapsed().as_secs_f32()));
-    api.engine.submit(Actor::Node, Command::FinishBuild { build, seed: new_id(), product }).await?;
-    Ok(())
+/// A template's disks and settings, before its start command has run.
+pub(super) struct Template<'a> {
+    pub(super) shop: Workshop<'a>,
+    pub(super) scope: Scope,
+    /// The variables of its sandboxes.
+    pub(super) env: Environment,
+    pub(super) startup: Startup,
+}
+
+impl Template<'_> {
+    /// Starts it, and makes it the build's result once it is ready.
+    pub(super) async fn save(
+        self,
+        api: &Api,
+        build: BuildId,
+        log: &Log,
+        began: Instant,
+    ) -> Result<(), BuildError> {
+        let Self { mut shop, scope, env, startup } = self;
+        if startup.has_commands() {
+            // What they write is then the top layer of each disk and no other, which a resize leaves out.
+            shop.save_disks(&scope).await?;
+        }
+        startup.run(shop.guest(&scope).await?, api.settings.build.ready_timeout_secs, log).await?;
+
+        log.info("Saving the template");
+        let snapshot = shop.save_guest(&scope).await?;
+        let startup = serde_json::to_string(&startup).expect("strings and numbers are JSON");
+        let product =
+            Product::new(snapshot, shop.context(&scope), api.secrets.seal_template(env, Some(startup)));
+        let names = Vec::from_iter(api.engine.state().build(build).iter().flat_map(|it| it.order.names()));
+        api.storage.adopt_holders(names).await;
+        // Clients stop reading the log soon after they see the build ready.
+        log.info(format!("Built in {:.1} s", began.elapsed().as_secs_f32()));
+        api.engine.submit(Actor::Node, Command::FinishBuild { build, seed: new_id(), product }).await?;
+        Ok(())
+    }
 }

@@ -2,11 +2,9 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use aenv_statemachine::{
-    Actor, Build, BuildId, BuildStatus, Command, LayerId, Seconds, Snapshot, State, Timestamp,
-};
+use aenv_statemachine::{Actor, BuildId, BuildStatus, Command, LayerId, Seconds, Snapshot, State, Timestamp};
 
-use super::RECIPE;
+use super::{RECIPE, on_demand};
 use crate::{
     api::Api,
     engine::{EngineError, now},
@@ -80,18 +78,23 @@ fn owed(api: &Api) -> Vec<Command> {
     }
     let sandboxes = state.sandboxes().filter(|it| is_orphan(&it.spec.recipe));
     commands.extend(sandboxes.map(|it| Command::Kill { sandbox: it.id, op: new_id() }));
-    let snapshots = state.snapshots().filter(|it| is_orphan(&it.recipe) && !cached.contains(&it.id));
-    let snapshots: Vec<_> = snapshots.map(|it| it.id).collect();
+    let is_spent = |it: &&Snapshot| {
+        (is_orphan(&it.recipe) && !cached.contains(&it.id)) || (it.is_retained() && it.created_at < oldest)
+    };
+    let expired = on_demand::expired(&state, oldest);
+    let snapshots = state.snapshots().filter(is_spent).chain(expired.iter().copied());
+    let snapshots = Vec::from_iter(BTreeSet::from_iter(snapshots.map(|it| it.id)));
     commands.extend((!snapshots.is_empty()).then_some(Command::DeleteSnapshots { snapshots }));
-    let builds = forgettable(&state, oldest);
+    let mut builds = forgettable(&state, oldest);
+    builds.extend(expired.iter().filter_map(|it| it.build));
     commands.extend((!builds.is_empty()).then_some(Command::ForgetBuilds { builds }));
     commands
 }
 
 fn forgettable(state: &State, oldest: Timestamp) -> Vec<BuildId> {
     let tagged: BTreeSet<_> = state.snapshots().filter_map(|it| it.build).collect();
-    let is_over = |it: &&Build| !matches!(it.status, BuildStatus::Waiting | BuildStatus::Building);
-    let mut ended: Vec<_> = state.builds().filter(is_over).filter(|it| !tagged.contains(&it.id)).collect();
+    let mut ended: Vec<_> =
+        state.builds().filter(|it| it.status.has_ended() && !tagged.contains(&it.id)).collect();
     ended.sort_by_key(|it| std::cmp::Reverse(it.updated_at));
     let old =
         ended.into_iter().enumerate().filter(|(newer, it)| *newer >= MOST_ENDED || it.updated_at < oldest);

@@ -20,10 +20,12 @@ mod finalize;
 mod guest;
 mod janitor;
 mod log;
+mod on_demand;
 mod plan;
 mod scope;
 mod startup;
 mod steps;
+mod twins;
 mod workshop;
 
 use std::{
@@ -36,7 +38,8 @@ use std::{
     time::Duration,
 };
 
-use aenv_statemachine::{Actor, BuildId, Command, Order, Refusal};
+use aenv_statemachine::{Actor, BuildId, BuildStatus, Command, Order, Refusal};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, Semaphore, mpsc, oneshot},
@@ -49,23 +52,44 @@ use self::{cache::Cache, error::BuildError, log::Log};
 pub(crate) use self::{
     files::{FilesHash, UploadError, Uploads},
     log::Logs,
+    on_demand::{Basis, Resize, is_on_demand},
     plan::{Origin, Plan},
+    twins::Identity,
 };
 use crate::{
     api::Api,
     config::Settings,
-    engine::{EngineError, Reply},
+    engine::EngineError,
     home::{Home, unless_missing},
 };
 
 /// What the recipes of a build's sandboxes and snapshots begin with. The build's ID follows.
 const RECIPE: &str = "build:";
 
+pub(crate) enum Work {
+    Steps(Box<Plan>),
+    Resize(Box<Resize>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StartError {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error("an identical build is in flight")]
+    Identical(BuildId),
+}
+
 struct Job {
     build: BuildId,
-    plan: Plan,
+    work: Work,
+    identity: Option<Identity>,
     actor: Actor,
-    started: oneshot::Sender<Reply>,
+    started: oneshot::Sender<Result<(), StartError>>,
+}
+
+struct Active {
+    abandoned: CancellationToken,
+    identity: Option<Identity>,
 }
 
 pub(crate) struct Builds {
@@ -77,7 +101,7 @@ pub(crate) struct Builds {
     jobs: mpsc::UnboundedSender<Job>,
     queue: Mutex<Option<mpsc::UnboundedReceiver<Job>>>,
     /// The builds that have a task, from before they are `Building` until after.
-    active: Mutex<HashMap<BuildId, CancellationToken>>,
+    active: Mutex<HashMap<BuildId, Active>>,
     turns: Semaphore,
     untidy: Notify,
 }
@@ -103,16 +127,27 @@ impl Builds {
     }
 
     /// Returns once the journal has the build as started. A caller that hangs up cancels nothing.
-    pub(crate) async fn start(&self, build: BuildId, plan: Plan, actor: Actor) -> Reply {
+    pub(crate) async fn start(
+        &self,
+        build: BuildId,
+        work: Work,
+        identity: Option<Identity>,
+        actor: Actor,
+    ) -> Result<(), StartError> {
         let (started, reply) = oneshot::channel();
-        self.jobs.send(Job { build, plan, actor, started }).map_err(|_| EngineError::Stopped)?;
-        reply.await.unwrap_or(Err(EngineError::Stopped))
+        self.jobs.send(Job { build, work, identity, actor, started }).map_err(|_| EngineError::Stopped)?;
+        reply.await.unwrap_or(Err(EngineError::Stopped.into()))
     }
 
     /// Stops the work on builds that the journal has forgotten, and removes their logs.
     pub(crate) fn abandon(&self, builds: &[BuildId]) {
         let active = self.active.lock();
-        builds.iter().filter_map(|build| active.get(build)).for_each(CancellationToken::cancel);
+        builds.iter().filter_map(|build| active.get(build)).for_each(|it| it.abandoned.cancel());
+        self.tidy();
+    }
+
+    /// Has the janitor look now.
+    pub(crate) fn tidy(&self) {
         self.untidy.notify_one();
     }
 
@@ -151,13 +186,25 @@ struct Claim<'a> {
     builds: &'a Builds,
     build: BuildId,
     abandoned: CancellationToken,
+    /// An identical build that was in flight first.
+    twin: Option<BuildId>,
 }
 
 impl<'a> Claim<'a> {
-    fn new(builds: &'a Builds, build: BuildId) -> Option<Self> {
-        let mut active = builds.active.lock();
-        let abandoned = (!active.contains_key(&build)).then(|| active.entry(build).or_default().clone())?;
-        Some(Self { builds, build, abandoned })
+    fn new(api: &'a Api, build: BuildId, identity: Option<Identity>) -> Result<Self, StartError> {
+        let (builds, abandoned) = (&api.builds, CancellationToken::new());
+        let (mut active, state) = (builds.active.lock(), api.engine.state());
+        let status = &state.build(build).ok_or(EngineError::from(Refusal::NoBuild(build)))?.status;
+        if *status != BuildStatus::Waiting || active.contains_key(&build) {
+            return Err(EngineError::from(Refusal::BuildMovedOn(build)).into());
+        }
+        let alike = active.iter().filter(|(_, it)| identity.is_some() && it.identity == identity);
+        let twin = alike.map(|(id, _)| *id).find(|id| twins::is_in_flight(&state, *id));
+        if let Some(twin) = twin.filter(|_| identity.is_some_and(|it| !it.shares)) {
+            return Err(StartError::Identical(twin));
+        }
+        active.insert(build, Active { abandoned: abandoned.clone(), identity });
+        Ok(Self { builds, build, abandoned, twin })
     }
 }
 
@@ -168,17 +215,23 @@ impl Drop for Claim<'_> {
     }
 }
 
-async fn perform(api: Arc<Api>, Job { build, plan, actor, started }: Job) {
-    let Some(claim) = Claim::new(&api.builds, build) else {
-        return drop(started.send(Err(Refusal::BuildMovedOn(build).into())));
+async fn perform(api: Arc<Api>, Job { build, work, identity, actor, started }: Job) {
+    let claim = match Claim::new(&api, build, identity) {
+        Ok(claim) => claim,
+        Err(error) => return drop(started.send(Err(error))),
     };
     let reply = api.engine.submit(actor, Command::StartBuild { build }).await;
     let order = api.engine.state().build(build).filter(|_| reply.is_ok()).map(|it| it.order.clone());
-    let _ = started.send(reply);
+    let _ = started.send(reply.map(drop).map_err(StartError::from));
     let Some(order) = order else { return };
 
     let log = api.builds.logs.create(build);
-    let working = work(&api, build, &order, plan, &log);
+    let working = async {
+        match claim.twin {
+            Some(twin) if twins::share(&api, build, twin, &log).await? => Ok(()),
+            _ => take_turn(&api, build, &order, work, &log).await,
+        }
+    };
     if let Some(Err(error)) = claim.abandoned.run_until_cancelled(working).await {
         let step = log.fail(&error.to_string());
         let fail = Command::FailBuild { build, step: Some(step), message: error.for_journal() };
@@ -188,12 +241,21 @@ async fn perform(api: Arc<Api>, Job { build, plan, actor, started }: Job) {
     }
 }
 
-async fn work(api: &Api, build: BuildId, order: &Order, plan: Plan, log: &Log) -> Result<(), BuildError> {
+async fn take_turn(
+    api: &Api,
+    build: BuildId,
+    order: &Order,
+    work: Work,
+    log: &Log,
+) -> Result<(), BuildError> {
     if api.builds.turns.available_permits() == 0 {
         log.info("Waiting for other builds to end");
     }
     let _turn = api.builds.turns.acquire().await;
     let limit = api.settings.build.timeout_secs;
-    let building = Box::pin(steps::build(api, build, order, plan, log));
+    let building = match work {
+        Work::Steps(plan) => steps::build(api, build, order, *plan, log).boxed(),
+        Work::Resize(resize) => resize.run(api, build, order, log).boxed(),
+    };
     timeout(Duration::from_secs(limit.into()), building).await.unwrap_or(Err(BuildError::TimedOut(limit)))
 }

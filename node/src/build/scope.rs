@@ -13,7 +13,7 @@ const LARGEST_ENVIRONMENT: usize = 128 << 10;
 /// The variables that describe one user, and no other.
 pub(super) const PERSONAL: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(super) struct Scope {
     /// `name` or `name:group`. It is absent only where an image names none and no step runs.
     pub(super) user: Option<String>,

@@ -87,6 +87,10 @@ impl Startup {
         Self { start, ready }
     }
 
+    pub(super) fn has_commands(&self) -> bool {
+        self.start.is_some() || self.ready.is_some()
+    }
+
     /// Returns once the guest is ready, which it has `seconds` for.
     pub(super) async fn run(&self, guest: &mut Guest, seconds: u32, log: &Log) -> Result<(), BuildError> {
         let failed = |cause: String| BuildError::Command {

@@ -31,7 +31,7 @@ use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
 pub(crate) use block::{Block, BlockError, Frontends};
 pub(crate) use confine::{ConfineError, Confinement, check_capabilities, describe_cgroups};
-pub(crate) use egress::{Cidr, Policy};
+pub(crate) use egress::{Cidr, Policy, check_allowed};
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};

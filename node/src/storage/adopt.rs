@@ -85,6 +85,15 @@ impl Storage {
         Ok(found)
     }
 
+    /// Before these names move. Only a node that has a build's result can retain it.
+    pub(crate) async fn adopt_holders(self: &Arc<Self>, names: Vec<SnapshotName>) {
+        for name in names {
+            if let Err(error) = self.locate(Wanted::Name(name)).await {
+                return tracing::warn!(%error, "another node's build may not be retained when its tag moves");
+            }
+        }
+    }
+
     fn is_fresh(&self, id: SnapshotId) -> bool {
         !matches!(self.engine.state().publication(id), Some(Publication::Committed(_)))
             || self.adopting.fresh_until.lock().get(&id).is_some_and(|until| *until > Instant::now())

@@ -20,6 +20,8 @@ pub(super) const MANIFEST: &str = "manifest.json";
 const VM_STATE: &str = "vmstate";
 /// A file of its own, so that `snapshot.json` holds no secret.
 const ENVIRONMENT: &str = "environment";
+/// A template's start and ready commands, which may hold secrets too.
+const STARTUP: &str = "startup";
 /// A repository's limit. A snapshot with a longer name is known to other nodes by its ID alone.
 const LONGEST_NAME: usize = 255;
 const MEMORY: &str = "memory";
@@ -106,6 +108,8 @@ impl Storage {
         if snapshot.env.is_some() {
             let env = self.secrets.unseal(snapshot.env.as_ref())?;
             files.insert(ENVIRONMENT.into(), serde_json::to_vec(&env).expect(IS_JSON));
+            let startup = self.secrets.unseal_startup(snapshot.env.as_ref())?;
+            files.extend(startup.map(|text| (STARTUP.into(), text.into_bytes())));
         }
         let mut record = Record::default();
         (record.id, record.created_at_ms) = (snapshot.id.to_string(), snapshot.created_at.0);
@@ -170,7 +174,8 @@ impl Storage {
         if record.files.contains_key(ENVIRONMENT) {
             let env: Environment =
                 serde_json::from_value(json(ENVIRONMENT)?).map_err(|_| lacks("valid environment"))?;
-            snapshot.env = self.secrets.seal(&env);
+            let startup = record.files.get(STARTUP).map(|file| String::from_utf8_lossy(file).into());
+            snapshot.env = self.secrets.seal_template(env, startup);
         }
         Ok((snapshot, incoming))
     }

@@ -53,7 +53,7 @@ pub(super) fn error(status: u16, code: &str) -> Option<Response> {
 }
 
 pub(super) fn no_room() -> Option<Response> {
-    error(503, NO_ROOM)
+    error(429, NO_ROOM)
 }
 
 pub(super) fn ok(body: Value) -> Option<Response> {

@@ -50,7 +50,7 @@ async fn create_that_a_node_refuses_goes_to_another_and_its_key_with_it() {
     assert_eq!(cluster.a.requests(), 1);
 
     [&cluster.a, &cluster.b].iter().for_each(|node| node.answers(|_| no_room()));
-    assert_eq!(failure(&cluster.ask(CREATE).await), (503, NO_ROOM.into()));
+    assert_eq!(failure(&cluster.ask(CREATE).await), (429, NO_ROOM.into()));
 }
 
 #[tokio::test]

@@ -43,7 +43,8 @@ fn template(state: &State, text: &str) -> Option<Found> {
     let is_known = built_at.is_some()
         || state.snapshots().any(|it| it.name.as_ref().is_some_and(|called| called.name == name));
     let waiting = builds().any(|it| it.status == BuildStatus::Waiting);
-    is_known.then(|| Found { waiting, built_at, ..Found::default() })
+    let building = builds().any(|it| it.status == BuildStatus::Building);
+    is_known.then(|| Found { waiting, building, built_at, ..Found::default() })
 }
 
 fn unsaved(api: &Api) -> Option<&'static str> {

@@ -43,18 +43,24 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 
 /// Brings the node up to date with the repository on this reference, and returns the one to resolve.
 pub(crate) async fn locate(api: &Api, text: &str) -> Result<String, ApiError> {
-    let here = resolve(&api.engine.state(), text).ok().map(|it| it.id);
-    let wanted = match (text.parse::<Reference>().ok().and_then(|it| it.name()), here) {
-        (Some(name), None) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
+    let Ok(reference) = text.parse::<Reference>() else { return Ok(text.into()) };
+    let wanted = match reference.name() {
+        Some(name) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
+            let here = resolve(&api.engine.state(), text).ok().map(|it| it.id);
+            // If another node has moved its tag, this copy goes, and that node has retained the build.
+            if let Some(id) = here
+                && api.storage.locate(Wanted::Id(id)).await?.is_some()
+            {
+                return Ok(text.into());
+            }
             let committed = api.storage.committed().await;
             let built = built(committed.elsewhere(&api.engine.state()), &name).map(|it| it.id);
             built.map_or(Wanted::Name(name), Wanted::Id)
         }
-        (Some(name), _) => Wanted::Name(name),
-        (None, Some(id)) => Wanted::Id(id),
-        (None, None) => match text.parse() {
-            Ok(Reference::Id(id)) => Wanted::Id(id),
-            _ => return Ok(text.into()),
+        Some(name) => Wanted::Name(name),
+        None => match reference {
+            Reference::Id(id) => Wanted::Id(id),
+            Reference::Name { .. } => return Ok(text.into()),
         },
     };
     Ok(api.storage.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
@@ -153,7 +159,7 @@ pub(super) async fn until_closing<T>(
     work: impl Future<Output = Result<T, StorageError>>,
 ) -> Result<T, ApiError> {
     let done = api.closing.run_until_cancelled(work).await;
-    Ok(done.ok_or_else(|| ApiError::not_ready("the node is stopping or being replaced: ask again"))??)
+    Ok(done.ok_or_else(ApiError::stopping)??)
 }
 
 impl From<StorageError> for ApiError {

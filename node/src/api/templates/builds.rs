@@ -1,22 +1,25 @@
 //! Asking for a build, starting it, and deleting a template.
 
 use aenv_protocol::templates::{NewBuild, StartBuild};
-use aenv_statemachine::{BuildId, BuildStatus, Command, Order, Refusal};
+use aenv_statemachine::{BuildId, Command, Order, Refusal};
 use axum::Json;
 use http::{HeaderName, StatusCode, header};
 use serde_json::{Value, json};
 
-use super::{Segments, as_uuid, refuse_key, tags};
+use super::{Segments, as_uuid, inspect, refuse_key, tags};
 use crate::{
     api::{
         Api, ApiError,
-        input::{Body, Caller, Segment, check_image_name, machine, refuse_others, within},
-        reference::{Reference, parse_build, qualified, resolve},
+        input::{
+            Body, CPU_RANGE, Caller, Segment, check_image_name, machine, memory_range, refuse_others, take,
+            within,
+        },
+        reference::{Reference, parse_build, qualified, refuse_on_demand, resolve},
         snapshots,
         storage::locate,
     },
     base::{self, DEFAULT_TAG},
-    build::{FilesHash, Origin, Plan},
+    build::{FilesHash, Identity, Origin, Plan, StartError, Work},
     engine::EngineError,
     secrets::new_id,
 };
@@ -39,12 +42,11 @@ pub(super) async fn request(
         let hash = api.secrets.fingerprint(format!("build {}", it.key).as_bytes());
         BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
     });
-    let is_unfinished = |status: &BuildStatus| matches!(status, BuildStatus::Waiting | BuildStatus::Building);
-    if api.engine.state().builds().filter(|it| it.id != build && is_unfinished(&it.status)).count()
+    if api.engine.state().builds().filter(|it| it.id != build && !it.status.has_ended()).count()
         >= MOST_UNFINISHED
     {
         let message =
-            format!("{MOST_UNFINISHED} builds are waiting or building: try again when some have ended");
+            format!("the maximum number of concurrent builds, {MOST_UNFINISHED}, are waiting or building");
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     }
     match caller.try_submit(Command::RequestBuild { build, order: order.clone() }).await {
@@ -79,16 +81,21 @@ fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
     if RESERVED.contains(&name.as_str()) || name == base::NAME {
         return Err(ApiError::invalid(format!("the name {name} is reserved: choose another")));
     }
+    refuse_on_demand(&name)?;
     let mut tags = tags::parse(&name, tag.iter().chain(body.tags.iter().flatten()))?;
     if tags.is_empty() {
         tags.push(DEFAULT_TAG.into());
     }
     let machine = machine(api, body.cpu_count, body.memory_mb)?;
-    refuse_others(&body.other, |name, value| match name {
-        "maxCpuCount" => *value == machine.vcpus,
-        "maxMemoryMB" => *value == machine.memory_mib,
-        name => name == "teamID",
-    })?;
+    // These ask that the template can start at larger sizes, as every template can.
+    let mut other = body.other.clone();
+    for (name, least, most) in [
+        ("maxCpuCount", machine.vcpus, *CPU_RANGE.end()),
+        ("maxMemoryMB", machine.memory_mib, *memory_range().end()),
+    ] {
+        take(&mut other, name)?.map(|ceiling| within(name, ceiling, least..=most)).transpose()?;
+    }
+    refuse_others(&other, |name, _| name == "teamID")?;
     let mut order = Order::new(name, tags, machine);
     let free_mib = within("minFreeDiskMb", body.min_free_disk_mb.unwrap_or(0), 0..=1 << 20)?;
     order.free_disk_mib = (free_mib > 0).then_some(free_mib);
@@ -107,20 +114,35 @@ pub(super) fn in_path(api: &Api, template: &str, build: &str) -> Result<BuildId,
 pub(super) async fn start(
     caller: Caller,
     Segments(template, build): Segments,
-    Body(body): Body<StartBuild>,
+    Body(mut body): Body<StartBuild>,
 ) -> Result<(StatusCode, [(HeaderName, &'static str); 1]), ApiError> {
     let api = &caller.api;
     refuse_key(&caller)?;
     refuse_others(&body.other, |_, _| false)?;
     check_sizes(&body)?;
     let build = in_path(api, &template, &build)?;
-    let plan = Plan::new(origin(api, &body).await?, body).map_err(ApiError::invalid)?;
+    let origin = origin(api, &body).await?;
+    let order = api.engine.state().build(build).map(|it| it.order.clone());
+    order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
+    let identity = order.map(|order| identity(api, &order, &origin, &body));
+    let plan = Plan::new(origin, body).map_err(ApiError::invalid)?;
     if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
-    api.builds.start(build, plan, caller.actor.clone()).await?;
+    let started = api.builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await;
+    if matches!(started, Err(StartError::Identical(_))) {
+        // It would otherwise be shown as the template's latest build, until it timed out.
+        caller.submit(Command::ForgetBuilds { builds: vec![build] }).await?;
+    }
+    started?;
     // E2B's CLI takes an empty body of unstated length for broken JSON.
     Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
+}
+
+fn identity(api: &Api, order: &Order, origin: &Origin, body: &StartBuild) -> Identity {
+    let template = if let Origin::Template { id, .. } = origin { Some(id) } else { None };
+    let fingerprint = api.secrets.fingerprint(json!(["build", order, template, body]).to_string().as_bytes());
+    Identity { fingerprint, shares: inspect::owns(&order.name) }
 }
 
 fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {

@@ -27,6 +27,8 @@ pub(super) struct Build<'a> {
     pub(super) created_at: Timestamp,
     pub(super) updated_at: Timestamp,
     pub(super) machine: Machine,
+    /// The tags that were asked for, if the journal has the build.
+    pub(super) ordered: &'a [String],
 }
 
 /// A snapshot that no build made goes by the operation that captured it, which its tags share.
@@ -56,12 +58,21 @@ pub(super) fn gather<'a>(
     for it in state.builds().filter(|it| is_wanted(&it.order.name)) {
         let (created_at, updated_at, machine) = (it.created_at, it.updated_at, it.order.machine);
         let template = all.entry(&*it.order.name).or_insert_with(|| new(&it.order.name));
-        template.builds.push(Build { id: it.id, status: &it.status, created_at, updated_at, machine });
+        template.builds.push(Build {
+            id: it.id,
+            status: &it.status,
+            created_at,
+            updated_at,
+            machine,
+            ordered: &it.order.tags,
+        });
     }
     for it in state.snapshots().chain(committed.elsewhere(state)) {
         let Some(called) = it.name.as_ref().filter(|called| is_wanted(&called.name)) else { continue };
         let template = all.entry(&called.name).or_insert_with(|| new(&called.name));
-        template.tags.insert(&called.tag, it);
+        if !it.is_retained() {
+            template.tags.insert(&called.tag, it);
+        }
         let (id, at, machine) = (build_of(it), it.created_at, it.image.machine);
         if template.builds.iter().all(|build| build.id != id) {
             template.builds.push(Build {
@@ -70,6 +81,7 @@ pub(super) fn gather<'a>(
                 created_at: at,
                 updated_at: at,
                 machine,
+                ordered: &[],
             });
         }
     }
@@ -105,6 +117,32 @@ impl<'a> Template<'a> {
 
     pub(super) fn tags_of(&self, build: BuildId) -> impl Iterator<Item = (&'a str, &'a Snapshot)> {
         self.tags.iter().filter(move |(_, it)| build_of(it) == build).map(|(tag, it)| (*tag, *it))
+    }
+
+    /// Each tag's build, and since when it has had the tag. Workers find each other's builds by this.
+    ///
+    /// | A tag is listed with | Or else a worker |
+    /// |---|---|
+    /// | The build that is under way for it | That forced a rebuild, and got 409, would take the old result |
+    /// | Else the build that it starts | |
+    /// | Else its latest build, if that failed | That got 409 would wait for the tag for ever |
+    pub(super) fn listed_tags(&self) -> BTreeMap<&'a str, (BuildId, Timestamp)> {
+        let mut listed = BTreeMap::new();
+        let oldest_first = || self.builds.iter().rev();
+        let ordered = |it: &Build<'a>| {
+            let since = (it.id, it.updated_at);
+            it.ordered.iter().map(move |tag| (tag.as_str(), since))
+        };
+        for build in oldest_first() {
+            match build.status {
+                BuildStatus::Failed { .. } => listed.extend(ordered(build)),
+                BuildStatus::Ready => build.ordered.iter().for_each(|tag| _ = listed.remove(tag.as_str())),
+                _ => {}
+            }
+        }
+        listed.extend(self.tags.iter().map(|(tag, it)| (*tag, (build_of(it), it.created_at))));
+        listed.extend(oldest_first().filter(|it| *it.status == BuildStatus::Building).flat_map(ordered));
+        listed
     }
 
     pub(super) fn created_at(&self) -> Timestamp {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use aenv_protocol::{agent::ENVD_VERSION, rest::Other};
-use aenv_statemachine::{BuildStatus, Timestamp};
+use aenv_statemachine::Timestamp;
 use axum::{Json, extract::State, response::Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use crate::{
     api::{
         Api, ApiError, Shared,
         input::{Body, Query, Segment, refuse_others},
-        reference::qualified,
+        reference::{Reference, qualified, resolve},
         render::{self, time},
         storage::locate,
     },
@@ -79,7 +79,7 @@ fn build_row(template: &Template, build: &Build) -> Value {
         "envdVersion": ENVD_VERSION,
         "tags": Vec::from_iter(template.tags_of(build.id).map(|(tag, _)| tag)),
     });
-    if !matches!(build.status, BuildStatus::Waiting | BuildStatus::Building) {
+    if build.status.has_ended() {
         row["finishedAt"] = json!(time(build.updated_at));
     }
     row
@@ -147,7 +147,12 @@ pub(super) async fn with_builds(
     .await
 }
 
+/// A name is there from its first build on, and `name:tag` only once it can start.
 pub(super) async fn alias(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
+    if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
+        let located = locate(&api, &text).await?;
+        resolve(&api.engine.state(), &located)?;
+    }
     about(&api, &text, |_, it| {
         Json(json!({ "templateID": it.name, "public": api.builds.is_public(it.name) }))
     })

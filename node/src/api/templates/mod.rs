@@ -5,6 +5,7 @@
 
 mod builds;
 mod catalog;
+pub(super) mod inspect;
 mod listing;
 mod status;
 mod tags;
@@ -62,7 +63,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Segments {
 }
 
 /// The Python SDK parses a build's ID as a UUID.
-fn as_uuid(id: BuildId) -> String {
+pub(super) fn as_uuid(id: BuildId) -> String {
     uuid::Uuid::parse_str(&id.to_string()).unwrap_or_default().to_string()
 }
 

@@ -18,6 +18,7 @@ use crate::{
         storage::locate,
     },
     base::{self, DEFAULT_TAG},
+    build::is_on_demand,
     secrets::new_id,
 };
 
@@ -75,10 +76,11 @@ pub(super) async fn assign(
         let target = resolve(&state, &located)?;
         (target.id, build_of(target), target.name.clone())
     };
-    let called = called.filter(|it| it.name != base::NAME);
+    let called = called.filter(|it| it.name != base::NAME && !is_on_demand(&it.name));
     let called =
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
     let names = body.names(&called.name)?;
+    api.storage.adopt_holders(names.clone()).await;
     caller.submit(Command::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
     let tagged = names.iter().filter_map(|name| api.engine.state().snapshot_named(name).map(|it| it.id));
     join_all(Vec::from_iter(tagged).into_iter().map(|it| api.storage.await_commit(it))).await;
@@ -111,8 +113,8 @@ pub(super) async fn remove(caller: Caller, Body(body): Body<Change>) -> Result<S
 
 pub(super) async fn list(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
     about(&api, &text, |_, template| {
-        let rows = template.tags.iter().map(|(tag, it)| {
-            json!({ "tag": tag, "buildID": as_uuid(build_of(it)), "createdAt": time(it.created_at) })
+        let rows = template.listed_tags().into_iter().map(|(tag, (build, since))| {
+            json!({ "tag": tag, "buildID": as_uuid(build), "createdAt": time(since) })
         });
         Json(rows.collect())
     })

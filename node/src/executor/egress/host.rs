@@ -2,20 +2,19 @@
 
 use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
-use aenv_protocol::agent::{HOST_ADDRESS, PREFIX_LEN};
 use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    EgressError,
+    EgressError, denied,
     dns::Resolvers,
     link::{PREFIX, Pool},
     netlink::Socket,
     nftables,
     policy::{Lookups, Policy},
-    ranges::{Cidr, Ranges},
+    ranges::Ranges,
     rules::{self, DNS, Routing},
 };
 use crate::{
@@ -27,14 +26,6 @@ use crate::{
 const MOST_STREAMS: usize = 16_384;
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 const CHECK_EVERY: Duration = Duration::from_secs(2);
-/// No setting opens these: they are no other host's addresses.
-const NOWHERE: [Cidr; 5] = [
-    Cidr::v4([0, 0, 0, 0], 8),
-    Cidr::v4([127, 0, 0, 0], 8),
-    Cidr::v4([224, 0, 0, 0], 4),
-    Cidr::v4([255; 4], 32),
-    Cidr::v4(HOST_ADDRESS.octets(), PREFIX_LEN),
-];
 
 /// A host that is ready to carry guests' traffic.
 pub(in crate::executor) struct Gateway {
@@ -87,16 +78,14 @@ impl Gateway {
         let (egress, internal) = (&settings.egress, settings.internal.veth_cidr);
         let hash = Sha256::digest(home.as_os_str().as_bytes());
         let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
-        let is_single = |cidr: &&Cidr| cidr.bounds().is_some_and(|(first, last)| first == last);
-        let configured = Ranges::of(&egress.always_denied_cidrs).without(&Ranges::of(&egress.allowed_cidrs));
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             group,
             table: format!("aenv-{group:08x}"),
             pool: Pool::new(internal.bounds().expect("the configuration was checked")),
             internal: Ranges::of([&internal]),
-            opened: Ranges::of(egress.allowed_cidrs.iter().filter(is_single)),
-            denied: configured.with(&Ranges::of(NOWHERE.iter().chain([&internal]))),
+            opened: denied::opened(settings),
+            denied: denied::addresses(settings),
             resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
             is_closed: egress.resolvers.is_empty()
                 && Ranges::of(&egress.always_denied_cidrs).others().as_slice().is_empty(),

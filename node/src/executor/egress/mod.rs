@@ -11,6 +11,7 @@
 //! last one journalled is the last one loaded. If it cannot be loaded, the link is removed.
 
 mod cut;
+mod denied;
 mod dns;
 mod greeting;
 mod host;
@@ -25,6 +26,7 @@ mod rules;
 use std::{io, sync::Arc};
 
 use aenv_statemachine::{Egress, SandboxId};
+pub(crate) use denied::check_allowed;
 pub(super) use host::Gateway;
 use netlink::Socket;
 use parking_lot::Mutex;

@@ -98,6 +98,12 @@ impl Ranges {
         self.0.get(at).is_some_and(|range| range.0 <= address.to_bits())
     }
 
+    pub(super) fn covers(&self, cidr: &Cidr) -> bool {
+        let Some((first, last)) = cidr.bounds() else { return false };
+        let at = self.0.partition_point(|range| range.1 < last);
+        self.0.get(at).is_some_and(|range| range.0 <= first)
+    }
+
     pub(super) fn is_everything(&self) -> bool {
         self.0 == [(0, u32::MAX)]
     }

@@ -1,0 +1,38 @@
+//! What Inspect's E2B back end takes for granted. Its templates are known by their names.
+//!
+//! | Inspect | So |
+//! |---|---|
+//! | Builds for every sample, all at once, and fails a sample on 409 | Its identical builds share one result |
+//! | Takes a name that exists for one that is built | Its creates wait for the build |
+//! | Installs Docker for Compose, and leaves starting it to E2B's systemd | That template's start command is `dockerd` |
+
+use aenv_protocol::templates::StartBuild;
+use aenv_statemachine::State;
+
+use crate::api::{Api, ApiError, reference::resolve};
+
+const START_DOCKER: &str = "exec sudo sh -c 'exec dockerd >>/var/log/dockerd.log 2>&1'";
+const DOCKER_IS_READY: &str = "sudo docker version";
+
+pub(in crate::api) fn owns(template: &str) -> bool {
+    template.starts_with("inspect-")
+}
+
+pub(super) fn complete(template: &str, body: &mut StartBuild) {
+    let is_unset = body.start_cmd.is_none()
+        && body.start_args.is_none()
+        && body.ready_cmd.is_none()
+        && body.ready_port.is_none();
+    if template.starts_with("inspect-dind-") && is_unset {
+        (body.start_cmd, body.ready_cmd) = (Some(START_DOCKER.into()), Some(DOCKER_IS_READY.into()));
+    }
+}
+
+/// Returns once `reference` can start, or no build of `template` is under way.
+pub(in crate::api) async fn await_build(api: &Api, template: &str, reference: &str) -> Result<(), ApiError> {
+    let is_coming =
+        |state: &State| state.builds().any(|it| it.order.name == template && !it.status.has_ended());
+    let settled =
+        api.engine.until(|state| (resolve(state, reference).is_ok() || !is_coming(state)).then_some(()));
+    api.closing.run_until_cancelled(settled).await.map(drop).ok_or_else(ApiError::stopping)
+}

@@ -1,0 +1,4 @@
+FROM tasks/shell:1
+WORKDIR /app
+COPY numbers .
+CMD ["bash"]

@@ -1,0 +1,2 @@
+FROM tasks/shell:1
+RUN echo built >/built
