@@ -1,6 +1,8 @@
 //! Serves the three shapes of Connect call over HTTP, so that a method sees only messages.
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use aenv_protocol::connect::{Code, Codec, Deframer, Error, Frame, MAX_MESSAGE_LEN, Message, end_frame};
@@ -194,11 +196,14 @@ struct Reply<M> {
 
 impl<M: Message> Reply<M> {
     async fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
-        let next = within(self.deadline, timeout(self.idle, self.outbound.messages.next())).await?;
-        // A process killed at its deadline must read as a timeout, whichever timer fired first.
-        if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            return Err(deadline_exceeded());
-        }
+        let deadline = self.deadline;
+        // A process killed at its deadline must read as a timeout, whichever timer fired first. And
+        // a message that is taken counts as sent, so none is taken after the deadline.
+        let message = poll_fn(|context| match deadline {
+            Some(deadline) if deadline <= Instant::now() => Poll::Ready(Some(Err(deadline_exceeded()))),
+            _ => self.outbound.messages.poll_next_unpin(context),
+        });
+        let next = within(deadline, timeout(self.idle, message)).await?;
         match next {
             Ok(Some(message)) => self.codec.frame(&message?).map(Some),
             Ok(None) => Ok(None),

@@ -2,6 +2,8 @@
 # Runs inside the new root filesystem of `base`, and gives it what E2B's clients assume.
 set -eu
 
+# Under `set -e` it would replace the exit status of a login shell that a command starts itself.
+rm -f /etc/skel/.bash_logout
 useradd --create-home --user-group --groups sudo --shell /bin/bash user
 # Without `!fqdn`, sudo asks DNS for the host's name on every call.
 printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/user

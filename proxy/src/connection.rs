@@ -25,7 +25,7 @@ use tokio_util::{
     sync::{CancellationToken, WaitForCancellationFutureOwned},
 };
 
-use crate::{Refusal, tls};
+use crate::{Refusal, repeat::Exchange, tls};
 
 /// A guest that is stopped for a capture answers late. One that has hung never does.
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
@@ -80,7 +80,8 @@ impl tower_service::Service<Uri> for Connector {
             let connecting = tokio::time::timeout(CONNECT_LIMIT, this.connect(&uri));
             let in_time = this.gone.run_until_cancelled(connecting).await.ok_or(Refusal::NotFound)?;
             let stream = in_time.map_err(|_| Refusal::Silent)??;
-            Ok(TokioIo::new(Breakable { stream, gone: Box::pin(this.gone.cancelled_owned()) }))
+            let gone = Box::pin(this.gone.cancelled_owned());
+            Ok(TokioIo::new(Breakable { stream, gone, exchange: Arc::default() }))
         })
     }
 }
@@ -88,6 +89,7 @@ impl tower_service::Service<Uri> for Connector {
 pub(crate) struct Breakable {
     stream: Stream,
     gone: Pin<Box<WaitForCancellationFutureOwned>>,
+    exchange: Arc<Exchange>,
 }
 
 impl Breakable {
@@ -102,7 +104,7 @@ impl Breakable {
 
 impl Connection for Breakable {
     fn connected(&self) -> Connected {
-        Connected::new()
+        Connected::new().extra(self.exchange.clone())
     }
 }
 
@@ -112,17 +114,22 @@ impl AsyncRead for Breakable {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        let filled = buf.filled().len();
         let poll = match Pin::new(&mut self.stream).poll_read(cx, buf) {
             // Many servers close without ending TLS first. HTTP's own framing still shows a cut body.
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             poll => poll,
         };
+        if buf.filled().len() > filled {
+            self.exchange.note_read();
+        }
         self.unless_gone(cx, poll)
     }
 }
 
 impl AsyncWrite for Breakable {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.exchange.note_write();
         let poll = Pin::new(&mut self.stream).poll_write(cx, buf);
         self.unless_gone(cx, poll)
     }

@@ -10,6 +10,7 @@ mod cors;
 mod domains;
 mod headers;
 mod refusal;
+mod repeat;
 mod reset;
 mod route;
 mod server;

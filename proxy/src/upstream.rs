@@ -4,10 +4,7 @@ use std::{error::Error, io, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Request, Response, StatusCode, Uri, Version, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
-use hyper_util::{
-    client::legacy::Client,
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -15,6 +12,7 @@ use crate::{
     Refusal,
     connection::{Connector, Dial, GUEST, GUEST_OR_LOOPBACK},
     headers::{TRAFFIC_TOKEN, strip_hop_by_hop},
+    repeat::RepeatingClient,
     route::{PORT_HEADERS, SANDBOX_HEADERS},
 };
 
@@ -37,7 +35,7 @@ pub struct Passage {
 
 /// The way to one VM. Its connections are its own, so a request never reaches another.
 pub struct Upstream {
-    client: Client<Connector, Incoming>,
+    client: RepeatingClient,
     gone: CancellationToken,
 }
 
@@ -65,13 +63,14 @@ impl Upstream {
 
     fn through(connector: Connector) -> Self {
         let gone = connector.gone.clone();
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(IDLE_CONNECTIONS)
-            // As E2B's proxy writes them. Some servers in guests read `Host` and not `host`.
-            .http1_title_case_headers(true)
-            .build(connector);
+        let client = RepeatingClient::new(connector, |builder| {
+            builder
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .pool_max_idle_per_host(IDLE_CONNECTIONS)
+                // As E2B's proxy writes them. Some servers in guests read `Host` and not `host`.
+                .http1_title_case_headers(true);
+        });
         Self { client, gone }
     }
 

@@ -18,10 +18,23 @@ pub(super) struct Part {
     pub(super) filename: Option<String>,
 }
 
+/// How a client writes a file's name between quotes. Nothing declares it, but the boundary tells.
+///
+/// Neither escapes `%`, so a name that really holds `%22` cannot be told from one with a quote.
+#[derive(Clone, Copy)]
+enum Quoting {
+    /// HTML's, of browsers, Node, Bun, Deno and curl, whose boundaries start with a dash: `%22`, `%0A`
+    /// and `%0D`, with backslashes left bare.
+    Html,
+    /// That of httpx and Go: a backslash before `\` or `"`, and `%XX` for `"` or any control character.
+    Backslash,
+}
+
 /// Reads as the content of the current part.
 pub(super) struct Multipart<R> {
     source: R,
     delimiter: Finder<'static>,
+    quoting: Quoting,
     buffer: BytesMut,
 }
 
@@ -31,8 +44,9 @@ impl<R: BufRead> Multipart<R> {
             return Err(malformed(format!("Content-Type needs a boundary of 1 to {MAX_BOUNDARY_LEN} bytes")));
         }
         let delimiter = Finder::new(&format!("\r\n--{boundary}")).into_owned();
+        let quoting = if boundary.starts_with('-') { Quoting::Html } else { Quoting::Backslash };
         // With this line break, the first delimiter looks like the others.
-        Ok(Self { source, delimiter, buffer: BytesMut::from("\r\n") })
+        Ok(Self { source, delimiter, quoting, buffer: BytesMut::from("\r\n") })
     }
 
     /// Skips what is left of the current part, and reads the headers of the next.
@@ -45,7 +59,8 @@ impl<R: BufRead> Multipart<R> {
                 io::copy(&mut self.source, &mut io::sink())?;
                 return Ok(None);
             }
-            if let Some((len, part)) = parse_head(&self.buffer[..self.buffer.len().min(MAX_HEAD_LEN)])? {
+            let head = &self.buffer[..self.buffer.len().min(MAX_HEAD_LEN)];
+            if let Some((len, part)) = parse_head(head, self.quoting)? {
                 self.buffer.advance(len);
                 return Ok(Some(part));
             }
@@ -98,7 +113,7 @@ impl<R: BufRead> Read for Multipart<R> {
 }
 
 /// Parses the rest of a delimiter's line and the headers after it, if all of that has arrived.
-fn parse_head(bytes: &[u8]) -> io::Result<Option<(usize, Part)>> {
+fn parse_head(bytes: &[u8], quoting: Quoting) -> io::Result<Option<(usize, Part)>> {
     let Some(line) = memchr::memchr(b'\n', bytes) else { return Ok(None) };
     if !bytes[..line].trim_ascii().is_empty() {
         return Err(malformed("the boundary occurs inside a part"));
@@ -113,20 +128,24 @@ fn parse_head(bytes: &[u8]) -> io::Result<Option<(usize, Part)>> {
         .and_then(|header| str::from_utf8(header.value).ok())
         .ok_or_else(|| malformed("a part has no Content-Disposition in UTF-8"))?;
     let part = Part {
-        name: parameter(disposition, "name").unwrap_or_default(),
-        filename: parameter(disposition, "filename"),
+        name: find_parameter(disposition, "name", quoting).unwrap_or_default(),
+        filename: find_parameter(disposition, "filename", quoting),
     };
     Ok(Some((line + 1 + len, part)))
 }
 
 /// Finds a parameter in a header such as `form-data; name=file; filename="a;b"`.
 pub(super) fn parameter(header: &str, wanted: &str) -> Option<String> {
+    find_parameter(header, wanted, Quoting::Backslash)
+}
+
+fn find_parameter(header: &str, wanted: &str, quoting: Quoting) -> Option<String> {
     let mut rest = header;
     loop {
         let (name, after) = rest.split_once(';')?.1.split_once('=')?;
         let value;
         (value, rest) = match after.trim_start().strip_prefix('"') {
-            Some(quoted) => unquote(quoted)?,
+            Some(quoted) => quoting.unquote(quoted)?,
             None => {
                 let (token, rest) = after.split_at(after.find(';').unwrap_or(after.len()));
                 (token.trim().to_owned(), rest)
@@ -138,15 +157,35 @@ pub(super) fn parameter(header: &str, wanted: &str) -> Option<String> {
     }
 }
 
-/// Splits at the closing quote. Browsers leave backslashes bare, so one escapes only `\` and `"`.
-fn unquote(text: &str) -> Option<(String, &str)> {
-    let mut value = String::new();
-    let mut chars = text.chars();
-    loop {
-        match chars.next()? {
-            '"' => return Some((value, chars.as_str())),
-            '\\' if chars.as_str().starts_with(['\\', '"']) => value.extend(chars.next()),
-            other => value.push(other),
+impl Quoting {
+    /// Splits at the closing quote.
+    fn unquote(self, mut text: &str) -> Option<(String, &str)> {
+        let mut value = String::new();
+        loop {
+            if let Some(rest) = text.strip_prefix('"') {
+                return Some((value, rest));
+            }
+            let (next, len) = self.escape(text).or_else(|| text.chars().next().map(|c| (c, c.len_utf8())))?;
+            value.push(next);
+            text = &text[len..];
+        }
+    }
+
+    /// The character that `text` starts by escaping, and the length of the escape.
+    fn escape(self, text: &str) -> Option<(char, usize)> {
+        match (self, text.as_bytes()) {
+            (Self::Backslash, [b'\\', next @ (b'\\' | b'"'), ..]) => Some(((*next).into(), 2)),
+            // Older curls do escape a quote so.
+            (Self::Html, [b'\\', b'"', after, ..]) if *after != b';' => Some(('"', 2)),
+            (_, [b'%', b'0'..=b'2', b'0'..=b'9' | b'A'..=b'F', ..]) => {
+                let code = u8::from_str_radix(&text[1..3], 16).ok()?;
+                let is_escaped = match self {
+                    Self::Html => b"\"\r\n".contains(&code),
+                    Self::Backslash => matches!(code, b'"' | 0x01..=0x1a | 0x1c..=0x1f),
+                };
+                is_escaped.then_some((code.into(), 3))
+            }
+            _ => None,
         }
     }
 }
@@ -182,6 +221,19 @@ mod tests {
         let expected = [("/a b/c;\"d\\e".into(), "one\r\n--xy\r\n".into()), ("é".into(), String::new())];
         for piece_len in 1..=FORM.len() {
             assert_eq!(parse(FORM, piece_len).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_name_is_read_as_its_client_wrote_it() {
+        for (quoting, sent, name) in [
+            (Quoting::Backslash, r"say %22hi%22%0A%09 a\\\\b\\", "say \"hi\"\n\t a\\\\b\\"),
+            (Quoting::Backslash, r#"a\"; b%20%0a%1B%00%"#, "a\"; b%20%0a%1B%00%"),
+            (Quoting::Html, r"say %22hi%22%0D%0A%09 a\\b\", "say \"hi\"\r\n%09 a\\\\b\\"),
+            (Quoting::Html, r#"old \"curl\".txt"#, "old \"curl\".txt"),
+        ] {
+            let header = format!("form-data; filename=\"{sent}\"; name=file");
+            assert_eq!(find_parameter(&header, "filename", quoting).as_deref(), Some(name));
         }
     }
 

@@ -11,6 +11,7 @@
 
 mod routes;
 mod tail;
+mod unsent;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -19,12 +20,14 @@ use aenv_protocol::envd::Timestamp;
 use aenv_protocol::envd::process::ProcessInfo;
 use aenv_protocol::envd::process::process_event::EndEvent;
 use aenv_protocol::envd::process::process_event::data_event::Output;
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
 pub(crate) use self::routes::{list, read};
 use self::tail::Tail;
+pub(crate) use self::unsent::Cursor;
 
 const RUNNING_BUDGET: usize = 8 << 20;
 const FINISHED_BUDGET: usize = 8 << 20;
@@ -57,6 +60,8 @@ struct Record {
     started_at: Timestamp,
     /// Standard output, standard error and the terminal.
     tails: [Tail; 3],
+    /// How far any reader has been sent each of those.
+    sent: [u64; 3],
     end: Option<(EndEvent, Timestamp)>,
     /// There is more output, or the end.
     changed: Arc<Notify>,
@@ -84,6 +89,7 @@ impl History {
             args,
             started_at: now(),
             tails: Default::default(),
+            sent: [0; 3],
             end: None,
             changed: Arc::default(),
         };
@@ -99,12 +105,8 @@ impl History {
     pub(crate) fn append(&self, id: CommandId, chunk: &Output) {
         let State { records, running_memory, .. } = &mut *self.0.lock();
         let Some(record) = records.get_mut(&id) else { return };
-        let [stdout, stderr, pty] = &mut record.tails;
-        let (tail, bytes) = match chunk {
-            Output::Stdout(bytes) => (stdout, bytes),
-            Output::Stderr(bytes) => (stderr, bytes),
-            Output::Pty(bytes) => (pty, bytes),
-        };
+        let (stream, bytes) = stream_of(chunk);
+        let tail = &mut record.tails[stream];
         *running_memory -= tail.memory();
         tail.push(bytes);
         *running_memory += tail.memory();
@@ -161,6 +163,15 @@ impl State {
     }
 }
 
+/// The index of a chunk's tail, and its bytes.
+fn stream_of(chunk: &Output) -> (usize, &Bytes) {
+    match chunk {
+        Output::Stdout(bytes) => (0, bytes),
+        Output::Stderr(bytes) => (1, bytes),
+        Output::Pty(bytes) => (2, bytes),
+    }
+}
+
 fn now() -> Timestamp {
     let now = clock_gettime(ClockId::Realtime);
     Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec.try_into().unwrap_or_default() }
@@ -168,8 +179,6 @@ fn now() -> Timestamp {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
-
     use super::*;
 
     fn run(history: &History, output_len: usize) -> CommandId {

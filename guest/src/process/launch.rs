@@ -19,13 +19,14 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 use tokio::io::unix::AsyncFd;
 
+use super::cgroup::Cgroups;
 use super::child::{Channel, Process};
-use super::shell::{BASH, SH};
+use super::shell::{BASH, MAX_ARG_LEN, SH, split_long_script};
 use super::supervisor::Source;
 use crate::accounts::User;
 use crate::rpc::{Call, invalid};
 use crate::sys::poll;
-use crate::sys::spawn::{Launch, spawn};
+use crate::sys::spawn::{Launch, Spawned, spawn};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const PERSONAL: [&str; 3] = ["HOME", "USER", "LOGNAME"];
@@ -60,9 +61,11 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
         command => (command, locate(command, &env["PATH"], &cwd)?),
     };
     let mut args: Vec<String> = [name.into()].into_iter().chain(config.args.iter().cloned()).collect();
-    if let Some(hook) = call.agent.processes.login_hook.as_ref().filter(|_| has_own_path) {
-        hook.attach(&mut args, &mut env);
+    let processes = &call.agent.processes;
+    if let Some(hook) = &processes.login_hook {
+        hook.attach(&mut args, &mut env, has_own_path, request.pty.is_some());
     }
+    split_long_script(&mut args)?;
     let env = env.iter().map(variable).collect::<Result<Vec<_>, _>>()?;
     let args = args.into_iter().map(|arg| c_string(arg, "an argument")).collect::<Result<Vec<_>, _>>()?;
 
@@ -77,7 +80,9 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
     let groups: Vec<Gid> = accounts.groups_of(&user).into_iter().map(Gid::from_raw).collect();
     let uid = Uid::from_raw(user.uid);
     let own = rustix::process::geteuid();
-    let pid = spawn(&Launch {
+    let cgroup = processes.cgroups.as_ref().and_then(Cgroups::take);
+    let Spawned { pid, is_in_cgroup } = spawn(&Launch {
+        cgroup: cgroup.as_ref().map(AsFd::as_fd),
         program: &c_string(program.as_os_str().as_bytes(), "the command")?,
         args: &args,
         env: &env,
@@ -91,7 +96,8 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
     let pidfd = watch_exit(pid).map_err(failed)?;
 
     let info = ProcessInfo { config: Some(config), pid: pid.as_raw_pid().cast_unsigned(), tag: request.tag };
-    Ok((Process::new(info, pidfd, stdio.input, terminal.is_some()), stdio.sources))
+    let (id, cgroup) = (call.agent.history.begin(&info), cgroup.filter(|_| is_in_cgroup));
+    Ok((Process::new(id, info, pidfd, cgroup, stdio.input, terminal.is_some()), stdio.sources))
 }
 
 fn working_directory(user: &User, config: &ProcessConfig) -> Result<PathBuf, Error> {
@@ -139,15 +145,29 @@ fn variable((name, value): (&String, &String)) -> Result<CString, Error> {
 }
 
 fn c_string(bytes: impl Into<Vec<u8>>, what: &str) -> Result<CString, Error> {
+    let bytes = bytes.into();
+    if bytes.len() > MAX_ARG_LEN {
+        return Err(invalid(format!(
+            "{what} has {} bytes, over Linux's limit of {MAX_ARG_LEN}",
+            bytes.len()
+        )));
+    }
     CString::new(bytes).map_err(|_| invalid(format!("{what} contains a NUL byte")))
 }
 
 fn start_failure(command: &str, error: &io::Error) -> Error {
     let code = match error.kind() {
-        ErrorKind::NotFound
-        | ErrorKind::NotADirectory
-        | ErrorKind::PermissionDenied
-        | ErrorKind::ArgumentListTooLong => Code::InvalidArgument,
+        ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied => Code::InvalidArgument,
+        ErrorKind::ArgumentListTooLong => {
+            return invalid(format!(
+                "cannot start '{command}': its arguments and variables together are over Linux's limit of 2 MiB"
+            ));
+        }
+        ErrorKind::WouldBlock => {
+            let message =
+                format!("cannot start '{command}': the sandbox has too many processes: kill a command");
+            return Error::new(Code::ResourceExhausted, message);
+        }
         _ => Code::Internal,
     };
     Error::new(code, format!("cannot start '{command}': {error}"))

@@ -22,7 +22,6 @@ if [ -n "${AENV_LOGIN_PATH-}" ] && [ "${PATH-}" != "$AENV_LOGIN_PATH" ]; then
     export PATH="${_aenv_front%:}"
 fi
 # What brought the shell here is not passed on, unless a profile has made it its own.
-case ${BASH_ENV-} in */aenv-login.sh) unset BASH_ENV ;; esac
 case ${ENV-} in */aenv-login.sh) unset ENV ;; esac
 case ${PROMPT_COMMAND-} in ". "*/aenv-login.sh) unset PROMPT_COMMAND ;; esac
 unset AENV_LOGIN_PATH _aenv_front _aenv_rest

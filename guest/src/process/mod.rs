@@ -3,6 +3,7 @@
 //! A process belongs to the table here and to the task that supervises it, never to a connection:
 //! streams only listen to its [`output`].
 
+mod cgroup;
 mod child;
 mod launch;
 mod oom;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_protocol::connect::{Code, Error};
-use aenv_protocol::envd::process::process_event::{Event, KeepAlive, StartEvent};
+use aenv_protocol::envd::process::process_event::{DataEvent, Event, KeepAlive, StartEvent};
 use aenv_protocol::envd::process::process_selector::Selector;
 use aenv_protocol::envd::process::{
     CloseStdinRequest, CloseStdinResponse, ConnectRequest, ConnectResponse, ListRequest, ListResponse,
@@ -22,27 +23,27 @@ use aenv_protocol::envd::process::{
     SendSignalResponse, Signal, StartRequest, StartResponse, StreamInputRequest, StreamInputResponse,
     UpdateRequest, UpdateResponse, stream_input_request,
 };
-use futures_util::stream::{self, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use self::cgroup::Cgroups;
 use self::child::Process;
 use self::oom::OomLog;
-use self::output::Listener;
 use self::shell::LoginHook;
+use crate::history::Cursor;
 use crate::rpc::{Call, Inbound, Outbound, invalid};
 use crate::server::{Agent, blocking};
 use crate::settings::Settings;
 
-/// How long after its end a process can still be connected to.
-const REMEMBERED_FOR: Duration = Duration::from_secs(30);
 /// Ends a rehearsal that a login script holds up.
 const REHEARSAL_LIMIT: Duration = Duration::from_secs(30);
 const MAX_TAG_LEN: usize = 4096;
 
 pub(crate) struct Processes {
-    /// Oldest first.
+    /// The processes that run, oldest first.
     table: Mutex<Vec<Arc<Process>>>,
+    cgroups: Option<Arc<Cgroups>>,
     oom: OomLog,
     stall: Duration,
     login_hook: Option<LoginHook>,
@@ -58,36 +59,36 @@ impl Processes {
                 })
                 .ok()
         });
+        let cgroups = settings.in_guest.then(Cgroups::open).and_then(|opened| {
+            opened.inspect_err(|error| eprintln!("aenv-guest: commands get no cgroups: {error}")).ok()
+        });
         Self {
             login_hook,
+            cgroups,
             table: Mutex::default(),
             oom: OomLog::open(settings.kernel_log.as_deref()),
             stall: settings.stall,
         }
     }
 
-    fn insert(&self, process: Arc<Process>) {
-        let mut table = self.table.lock();
-        table.retain(|process| is_remembered(process));
-        table.push(process);
+    fn remove(&self, process: &Arc<Process>) {
+        self.table.lock().retain(|other| !Arc::ptr_eq(other, process));
     }
 
     pub(crate) fn forget(&self, tag: &str) {
         self.table.lock().retain(|process| process.info.tag.as_deref() != Some(tag));
     }
 
-    /// The newest process that matches. A live one wins over one that has ended.
-    fn find(&self, selector: Option<ProcessSelector>, or_ended: bool) -> Result<Arc<Process>, Error> {
+    /// The newest process that matches.
+    fn live(&self, selector: Option<ProcessSelector>) -> Result<Arc<Process>, Error> {
         let selector = selector
             .and_then(|selector| selector.selector)
             .ok_or_else(|| invalid("name a process by its pid or its tag"))?;
         let table = self.table.lock();
-        let mut matches = table.iter().rev().filter(|process| match &selector {
+        let found = table.iter().rfind(|process| match &selector {
             Selector::Pid(pid) => process.info.pid == *pid,
             Selector::Tag(tag) => process.info.tag.as_ref() == Some(tag),
         });
-        let live = matches.clone().find(|process| process.output.ended_at().is_none());
-        let found = live.or_else(|| matches.find(|process| or_ended && is_remembered(process)));
         found.cloned().ok_or_else(|| {
             let message = match &selector {
                 Selector::Pid(pid) => format!("process with pid {pid} not found"),
@@ -96,14 +97,6 @@ impl Processes {
             Error::new(Code::NotFound, message)
         })
     }
-
-    fn live(&self, selector: Option<ProcessSelector>) -> Result<Arc<Process>, Error> {
-        self.find(selector, false)
-    }
-}
-
-fn is_remembered(process: &Process) -> bool {
-    process.output.ended_at().is_none_or(|ended| ended.elapsed() < REMEMBERED_FOR)
 }
 
 pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<StartResponse>, Error> {
@@ -116,25 +109,53 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
         let oom_mark = processes.oom.mark();
         let (process, sources) = launch::launch(&call, request)?;
         let process = Arc::new(process);
-        let listener = process.output.listen();
-        let pid = process.info.pid;
-        processes.insert(process.clone());
-        let id = call.agent.history.begin(&process.info);
-        tokio::spawn(supervisor::supervise(call.agent, id, process, sources, call.deadline, oom_mark));
-        Ok(events(pid, listener, |event| StartResponse { event }))
+        let (pid, cursor, live) = (process.info.pid, Cursor::at_start(process.id), listen(&process));
+        processes.table.lock().push(process.clone());
+        tokio::spawn(supervisor::supervise(call.agent.clone(), process, sources, call.deadline, oom_mark));
+        Ok(events(call.agent, pid, cursor, live, |event| StartResponse { event }))
     })
     .await
 }
 
+/// Gives the output that no reader was sent, then what follows.
+///
+/// Supervisors share this thread, so no output can come between the two.
 pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbound<ConnectResponse>, Error> {
-    let process = call.agent.processes.find(request.process, true)?;
-    Ok(events(process.info.pid, process.output.listen(), |event| ConnectResponse { event }))
+    let history = &call.agent.history;
+    let (id, pid, live) = match call.agent.processes.live(request.process.clone()) {
+        Ok(process) => (process.id, process.info.pid, listen(&process)),
+        Err(error) => {
+            let finished = request.process.and_then(|named| history.finished(&named.selector?));
+            let (id, pid, end) = finished.ok_or(error)?;
+            (id, pid, stream::iter([Ok(Event::End(end))]).boxed())
+        }
+    };
+    let (cursor, unsent) = history.unsent(id)?;
+    let unsent = stream::iter(unsent).map(|chunk| Ok(Event::Data(DataEvent { output: Some(chunk) })));
+    Ok(events(call.agent, pid, cursor, unsent.chain(live).boxed(), |event| ConnectResponse { event }))
 }
 
-fn events<M: 'static>(pid: u32, listener: Listener, reply: fn(Option<ProcessEvent>) -> M) -> Outbound<M> {
+type Events = BoxStream<'static, Result<Event, Error>>;
+
+fn listen(process: &Process) -> Events {
+    stream::unfold(process.output.listen(), async |mut listener| Some((listener.next().await?, listener)))
+        .boxed()
+}
+
+fn events<M: 'static>(
+    agent: Arc<Agent>,
+    pid: u32,
+    mut cursor: Cursor,
+    rest: Events,
+    reply: fn(Option<ProcessEvent>) -> M,
+) -> Outbound<M> {
     let wrap = move |event| reply(Some(ProcessEvent { event: Some(event) }));
     let start = stream::iter([Ok(Event::Start(StartEvent { pid }))]);
-    let rest = stream::unfold(listener, async |mut listener| Some((listener.next().await?, listener)));
+    let rest = rest.inspect(move |event| {
+        if let Ok(Event::Data(DataEvent { output: Some(chunk) })) = event {
+            agent.history.advance(&mut cursor, chunk);
+        }
+    });
     Outbound {
         messages: start.chain(rest).map(move |event| event.map(wrap)).boxed(),
         keepalive: wrap(Event::Keepalive(KeepAlive {})),
@@ -143,8 +164,7 @@ fn events<M: 'static>(pid: u32, listener: Listener, reply: fn(Option<ProcessEven
 
 pub(crate) async fn list(call: Call, _: ListRequest) -> Result<ListResponse, Error> {
     let table = call.agent.processes.table.lock();
-    let live = table.iter().filter(|process| process.output.ended_at().is_none());
-    Ok(ListResponse { processes: live.map(|process| process.info.clone()).collect() })
+    Ok(ListResponse { processes: table.iter().map(|process| process.info.clone()).collect() })
 }
 
 pub(crate) async fn send_input(call: Call, request: SendInputRequest) -> Result<SendInputResponse, Error> {
@@ -192,7 +212,8 @@ pub(crate) async fn update(call: Call, request: UpdateRequest) -> Result<UpdateR
 
 /// Runs an empty command the way the SDKs run theirs, so that all it touches is in memory.
 pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
-    let call = Call { agent, username: None, deadline: Some(Instant::now() + REHEARSAL_LIMIT) };
+    let call =
+        Call { agent: agent.clone(), username: None, deadline: Some(Instant::now() + REHEARSAL_LIMIT) };
     let request = StartRequest {
         process: Some(ProcessConfig {
             cmd: shell::BASH.into(),
@@ -206,5 +227,7 @@ pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
     while let Some(event) = events.next().await {
         event?;
     }
+    // Else every sandbox of the template would do it.
+    blocking(move || agent.processes.cgroups.as_deref().map(Cgroups::tidy)).await;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Tells a process that the kernel killed for memory from one that anybody else killed.
 //!
 //! The kernel logs its victim before the victim can exit. Reading that log costs a command one
-//! system call, where a cgroup for each command would cost milliseconds under emulation.
+//! system call, where the cgroups' memory controller would add to the cost of every page and fork.
 
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};

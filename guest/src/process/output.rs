@@ -45,7 +45,7 @@ struct Shared {
 struct State {
     queues: Vec<Queue>,
     next_id: u64,
-    end: Option<(EndEvent, Instant)>,
+    end: Option<EndEvent>,
 }
 
 struct Queue {
@@ -102,18 +102,18 @@ impl Broadcast {
     }
 
     pub(super) fn finish(&self, end: EndEvent) {
-        self.0.state.lock().end = Some((end, Instant::now()));
+        self.0.state.lock().end = Some(end);
         self.0.published.notify_waiters();
     }
 
-    pub(super) fn ended_at(&self) -> Option<Instant> {
-        self.0.state.lock().end.as_ref().map(|(_, at)| *at)
+    pub(super) fn has_ended(&self) -> bool {
+        self.0.state.lock().end.is_some()
     }
 
     pub(super) async fn ended(&self) {
         loop {
             let published = self.0.published.notified();
-            if self.ended_at().is_some() {
+            if self.has_ended() {
                 return;
             }
             published.await;
@@ -151,7 +151,7 @@ impl Listener {
             return Some(Err(Error::new(Code::DataLoss, message)));
         };
         let Some(chunk) = queue.chunks.pop_front() else {
-            return state.end.as_ref().map(|(end, _)| Ok(Event::End(end.clone())));
+            return state.end.as_ref().map(|end| Ok(Event::End(end.clone())));
         };
         queue.backlog -= cost(&chunk);
         queue.progressed = Instant::now();

@@ -10,7 +10,6 @@
 use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -23,7 +22,6 @@ use tokio::time::{Instant, sleep_until};
 
 use super::child::{Channel, Process};
 use super::oom::Mark;
-use crate::history::CommandId;
 use crate::server::Agent;
 
 /// The capacity of a pipe, unless its user has enlarged it.
@@ -88,17 +86,16 @@ async fn read_any(sources: &mut Vec<Source>) -> Option<Output> {
 
 pub(super) async fn supervise(
     agent: Arc<Agent>,
-    id: CommandId,
     process: Arc<Process>,
     mut sources: Vec<Source>,
     mut deadline: Option<Instant>,
     oom_mark: Mark,
 ) {
     let publish = |chunk: &Output| {
-        agent.history.append(id, chunk);
+        agent.history.append(process.id, chunk);
         process.output.publish(chunk);
     };
-    let mut exit = pin!(process.reap());
+    let mut exit = Box::pin(process.reap());
     let mut status = None;
     let mut await_eof = !process.has_terminal;
     let status = loop {
@@ -138,13 +135,17 @@ pub(super) async fn supervise(
     {
         end.error = Some(format!("{}: the sandbox ran out of memory", end.status));
     }
-    process.release_input();
-    agent.history.finish(id, end.clone());
+    process.release();
+    agent.processes.remove(&process);
+    agent.history.finish(process.id, end.clone());
     process.output.finish(end);
 
     // Closing a terminal hangs up on what is left. Pipes stay open, so that a daemon which
     // inherited them does not die of SIGPIPE.
     if !process.has_terminal {
+        // That may be for ever, and a command line can be long.
+        drop(exit);
+        drop(process);
         while read_any(&mut sources).await.is_some() {}
     }
 }

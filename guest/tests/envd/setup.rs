@@ -75,7 +75,7 @@ async fn an_images_home_is_for_its_own_user_alone() {
 
 #[tokio::test]
 async fn an_images_path_holds_in_login_shells_behind_what_profiles_put_first() {
-    const SHOW: &str = "echo \"<$PATH|$(env | grep -ci 'aenv.login')>\"";
+    const SHOW: &str = "echo \"<$PATH|$(env | grep -ciE 'aenv.(login|profile|bash)')>\"";
     const SHOWN: &str = "</mine:/opt/go/bin:/bin:/usr/bin:/games|0>";
     let server = Server::start_with(Codec::Json, &["--login-hook", "."]).await;
     fs::write(server.home(".profile"), "PATH=/usr/bin:/bin:/games; PATH=/mine:$PATH").unwrap();
