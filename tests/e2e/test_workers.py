@@ -1,16 +1,15 @@
 """Several workers that share templates: identical builds, rebuilds, images and sizes on demand."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 from e2b import Sandbox, Template, wait_for_port
 from e2b.exceptions import BuildException, SandboxException
 
-from harness import Cluster, Gateway, Node, wait_until
-from harness.gateway import listing
+from harness import wait_until
 from harness.images import output
-from harness.registry import Registry, build_layout
+from harness.registry import build_layout
+from harness.service import service
 
 SMALL = "[machine]\nvcpu_count = 1\nmem_size_mib = 256\n"
 #: A ready command that holds a build in flight for as long as a test needs.
@@ -19,45 +18,28 @@ full = pytest.mark.full
 
 
 @pytest.fixture(scope="module", params=["node", pytest.param("gateway", marks=full)])
-def setting(request, tmp_path_factory, busybox):
-    """A node, or a gateway to two that share a repository, with warm pools on. Also an image."""
-    directory = tmp_path_factory.mktemp("workers")
-    layout = build_layout(directory / "oci", [busybox], env={"FROM_IMAGE": "yes"}, workdir="/tmp")
-    with ExitStack() as stack:
-        if request.param == "node":
-            registry = stack.enter_context(Registry(directory / "registry"))
-            api = stack.enter_context(Node(directory, config=f"{SMALL}[pool]"))
-            nodes = [api]
-        else:
-            cluster = stack.enter_context(Cluster(directory, 0, repository="directory"))
-            registry = Registry(directory / "registry", address=cluster.address)
-            insecure = f'insecure_registries = ["{stack.enter_context(registry).host}"]'
-            cluster.config = f"{SMALL}[pool]\n[image.resolver]\n{insecure}\n"
-            nodes = [cluster.add(), cluster.add()]
-            options = listing(cluster.urls)
-            api = stack.enter_context(Gateway(directory / "gateway", cluster.env, *options))
-            api.wait_for("ready", *(node.id for node in nodes))
-        yield api, nodes, registry.push(layout, "tools/small:1")
+def shared_service(request, tmp_path_factory):
+    with service(request.param, tmp_path_factory.mktemp("workers")) as running:
+        yield running
 
 
 @pytest.fixture
-def api(setting):
-    api = setting[0]
-    api.use()
-    yield api
-    api.delete_everything()
-    for name in names(api) - {"base"}:
-        api.request("DELETE", f"/templates/{name}")
+def api(shared_service):
+    shared_service.api.use()
+    yield shared_service.api
+    shared_service.empty()
 
 
 @pytest.fixture
-def nodes(setting):
-    return setting[1]
+def nodes(shared_service):
+    return shared_service.nodes
 
 
-@pytest.fixture
-def image(setting):
-    return setting[2]
+@pytest.fixture(scope="module")
+def image(shared_service, tmp_path_factory, busybox):
+    oci = tmp_path_factory.mktemp("oci")
+    layout = build_layout(oci, [busybox], env={"FROM_IMAGE": "yes"}, workdir="/tmp")
+    return shared_service.registry.push(layout, "tools/small:1")
 
 
 def names(api):

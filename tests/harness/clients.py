@@ -57,14 +57,15 @@ def harbor(api: Api, directory: Path, tasks: Path, *options: str) -> list[float 
 
 
 def shell_layer(directory: Path) -> Path:
-    """Busybox, and this host's bash, since harnesses' scripts need a real one."""
+    """Busybox, and this host's `bash` and `install`, which harnesses' own commands need."""
     busybox_layer(directory)
-    for path in [
-        "/bin/bash",
-        *re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True)),
-    ]:
+    programs = ["/bin/bash", "/bin/install"]
+    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True))
+    for path in {*programs, *libraries}:
         copy = directory / path.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
+        # It may be a link to busybox.
+        copy.unlink(missing_ok=True)
         shutil.copy(path, copy)
     return directory
 
