@@ -12,7 +12,8 @@ use aenv_statemachine::State;
 use crate::api::{Api, ApiError, reference::resolve};
 
 const START_DOCKER: &str = "exec sudo sh -c 'exec dockerd >>/var/log/dockerd.log 2>&1'";
-const DOCKER_IS_READY: &str = "sudo docker version";
+/// Inspect gives this 10 s in each sandbox, which then has the client and its plugins in memory already.
+const DOCKER_IS_READY: &str = "sudo docker info";
 
 pub(in crate::api) fn owns(template: &str) -> bool {
     template.starts_with("inspect-")
