@@ -11,6 +11,7 @@
 //! a module.
 
 mod accounts;
+mod build;
 mod control;
 mod disks;
 mod envd;
@@ -44,6 +45,7 @@ fn main() -> Result<()> {
         [init::SERVER_NAME, "serve"] => server::run(Settings::guest()),
         [init::SERVER_NAME, init::handover::SUPERVISE, server] => match init::handover::watch(server)? {},
         [modules::load::HELPER, "-q", "--", name] => modules::load::run(name),
+        _ if args == aenv_protocol::step::PROGRAM => build::main(),
         [_, "local", ref options @ ..] => server::run(Settings::local(options)?),
         _ => bail!(settings::USAGE),
     }

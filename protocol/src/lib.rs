@@ -7,7 +7,9 @@ pub mod connect;
 pub mod envd;
 #[cfg(feature = "cluster")]
 pub mod etcd;
+pub mod expand;
 pub mod rest;
 #[cfg(feature = "cluster")]
 pub mod scheduler;
+pub mod step;
 pub mod templates;

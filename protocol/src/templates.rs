@@ -1,14 +1,27 @@
-//! The bodies of E2B's routes for building templates, and the variables in their steps.
+//! The bodies of E2B's routes for building templates.
 //!
 //! As in [`crate::rest`], a request keeps the fields that it does not name in `other`. Those that
 //! can hold a password or a command are not `Debug`.
 
 #![allow(missing_docs, reason = "the fields are E2B's, under E2B's names")]
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::rest::Other;
+
+/// In `fromImage`, an empty disk.
+pub const SCRATCH: &str = "scratch";
+/// The `PATH` of an image that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The label by which a template asks for `systemd`.
+pub const INIT_LABEL: &str = "aenv.init";
+/// The most stages before a build's last.
+pub const MOST_STAGES: usize = 100;
+/// The most bytes in one of a build's secrets, as in BuildKit.
+pub const LARGEST_SECRET: usize = 500 << 10;
 
 /// `POST /v3/templates`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,7 +64,7 @@ pub struct StartBuild {
     pub start_cmd: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_cmd: Option<String>,
-    /// aenv's own: add nothing to the image, and start with its user and working directory.
+    /// aenv's own: add nothing to the image, and give each step the meaning that it has in Docker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unmodified: Option<bool>,
     /// aenv's own: a start command that no shell reads.
@@ -60,8 +73,30 @@ pub struct StartBuild {
     /// aenv's own: the guest is ready once something listens on this TCP port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_port: Option<u16>,
+    /// aenv's own: what is built first, for later steps to take files from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stages: Option<Vec<Stage>>,
+    /// aenv's own: start from the stage with this index.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_stage: Option<usize>,
+    /// aenv's own: the contents of secret mounts by ID, in base64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<BTreeMap<String, String>>,
     #[serde(flatten)]
     pub other: Other,
+}
+
+/// A stage before the last. It has one origin.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Stage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_image: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_template: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_stage: Option<usize>,
+    pub steps: Vec<Step>,
 }
 
 /// One instruction of a build.
@@ -77,8 +112,81 @@ pub struct Step {
     pub files_hash: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,
+    /// aenv's own: a COPY takes its files from an earlier stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<FromStage>,
+    /// aenv's own: a COPY makes a file of this text, whose variables are replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    /// aenv's own: what a RUN or EXEC has mounted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mounts: Option<Vec<Mount>>,
+    /// aenv's own: a RUN or EXEC has no network but loopback.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offline: Option<bool>,
     #[serde(flatten)]
     pub other: Other,
+}
+
+/// The files that `COPY --from` takes.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FromStage {
+    pub stage: usize,
+    pub sources: Vec<String>,
+    pub parents: bool,
+    pub exclude: Vec<String>,
+}
+
+/// A `RUN --mount`.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase", deny_unknown_fields)]
+pub enum Mount {
+    /// A path in a stage, or else in uploaded files. What is written to it is dropped.
+    Bind {
+        target: String,
+        source: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        stage: Option<usize>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        files_hash: Option<String>,
+        #[serde(default)]
+        writable: bool,
+    },
+    /// A directory that outlives the build.
+    Cache {
+        target: String,
+        id: String,
+        access: Access,
+        #[serde(default)]
+        writable: bool,
+    },
+    /// Of `size` bytes, or of half the guest's memory if that is 0.
+    Tmpfs {
+        target: String,
+        #[serde(default)]
+        size: u64,
+    },
+    /// One of the build's secrets, as a file, a variable or both.
+    Secret {
+        id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        target: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        env: Option<String>,
+        access: Access,
+    },
+    /// A program.
+    Script { target: String, text: String },
+}
+
+/// The owner and mode of a mount.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Access {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
 }
 
 impl Step {
@@ -107,93 +215,6 @@ impl LogEntry {
     }
 }
 
-const LONGEST_EXPANSION: usize = 128 << 10;
-const DEEPEST_DEFAULT: usize = 16;
-
-/// Why the variables in a step's argument cannot be replaced. It never quotes a value.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ExpandError {
-    #[error("a ${{ has no }}")]
-    Unclosed,
-    #[error("of the forms in ${{...}}, only NAME, NAME:-WORD, NAME-WORD, NAME:+WORD and NAME+WORD work")]
-    Unsupported,
-    #[error("it expands to more than 128 KiB, or nests ${{...}} more than 16 deep")]
-    TooLarge,
-}
-
-/// Replaces `$NAME`, `${NAME}`, `${NAME:-WORD}` and `${NAME:+WORD}`. An unset variable is empty.
-///
-/// Backslashes mean something only before a `$`: each pair is one, and an odd one keeps the `$` as
-/// it is. Nothing is ever run.
-pub fn expand(text: &str, lookup: &dyn Fn(&str) -> Option<String>) -> Result<String, ExpandError> {
-    expand_at(text, lookup, 0)
-}
-
-fn expand_at(
-    mut rest: &str,
-    lookup: &dyn Fn(&str) -> Option<String>,
-    depth: usize,
-) -> Result<String, ExpandError> {
-    let mut out = String::new();
-    while let Some((before, after)) = rest.split_once('$') {
-        if depth > DEEPEST_DEFAULT || out.len() > LONGEST_EXPANSION {
-            return Err(ExpandError::TooLarge);
-        }
-        let plain = before.trim_end_matches('\\');
-        let backslashes = before.len() - plain.len();
-        out.push_str(&before[..plain.len() + backslashes / 2]);
-        let (name, tail) = split_name(after);
-        rest = if backslashes % 2 == 1 || (name.is_empty() && !after.starts_with('{')) {
-            out.push('$');
-            after
-        } else if name.is_empty() {
-            let end = closing_brace(after).ok_or(ExpandError::Unclosed)?;
-            out.push_str(&braced(&after[1..end], lookup, depth)?);
-            &after[end + 1..]
-        } else {
-            out.push_str(&lookup(name).unwrap_or_default());
-            tail
-        };
-    }
-    out.push_str(rest);
-    if out.len() > LONGEST_EXPANSION { Err(ExpandError::TooLarge) } else { Ok(out) }
-}
-
-fn split_name(text: &str) -> (&str, &str) {
-    let is_name =
-        |(at, c): &(usize, char)| *c == '_' || c.is_ascii_alphabetic() || (*at > 0 && c.is_ascii_digit());
-    text.split_at(text.char_indices().take_while(is_name).count())
-}
-
-fn closing_brace(text: &str) -> Option<usize> {
-    let mut open = 0;
-    text.bytes().position(|byte| {
-        open += i64::from(byte == b'{') - i64::from(byte == b'}');
-        open == 0
-    })
-}
-
-fn braced(
-    inside: &str,
-    lookup: &dyn Fn(&str) -> Option<String>,
-    depth: usize,
-) -> Result<String, ExpandError> {
-    let (name, form) = split_name(inside);
-    let (value, operation) = match form.strip_prefix(':') {
-        Some(operation) => (lookup(name).filter(|value| !value.is_empty()), operation),
-        None => (lookup(name), form),
-    };
-    match (operation.split_at_checked(1), value) {
-        _ if name.is_empty() => Err(ExpandError::Unsupported),
-        (_, value) if form.is_empty() => Ok(value.unwrap_or_default()),
-        (Some(("-", _)), Some(value)) => Ok(value),
-        (Some(("+", _)), None) => Ok(String::new()),
-        (Some(("-" | "+", word)), _) => expand_at(word, lookup, depth + 1),
-        _ => Err(ExpandError::Unsupported),
-    }
-}
-
 /// A path's names, with `..` taken back as far as the start, as a build reads its sources and targets.
 pub fn components(path: &str) -> Vec<&str> {
     let mut names = Vec::new();
@@ -205,36 +226,4 @@ pub fn components(path: &str) -> Vec<&str> {
         }
     }
     names
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn expanded(text: &str) -> Result<String, ExpandError> {
-        let known = [("A", "$B".to_owned()), ("E", String::new()), ("BIG", "x".repeat(100_000))];
-        expand(text, &|name| known.iter().find(|(it, _)| *it == name).map(|(_, value)| value.clone()))
-    }
-
-    #[test]
-    fn variables_are_replaced_once_and_all_else_stays_text() {
-        for (text, wanted) in [
-            ("$A/${A}é$NONE.", "$B/$Bé."),
-            ("${E:-${A}}|${E-x}|${NONE-y}|${A:+z}|${E:+z}|${E+w}", "$B||y|z||w"),
-            (r"\$A \\$A a\b", r"$A \$B a\b"),
-            ("$(id) `id` $1 $ \"'", "$(id) `id` $1 $ \"'"),
-        ] {
-            assert_eq!(expanded(text).unwrap(), wanted);
-        }
-    }
-
-    #[test]
-    fn what_cannot_be_expanded_is_refused() {
-        assert_eq!(expanded("${A"), Err(ExpandError::Unclosed));
-        for text in ["${}", "${A%x}", "${A:}", "${Aé}", "${A:?no}"] {
-            assert_eq!(expanded(text), Err(ExpandError::Unsupported), "{text}");
-        }
-        assert_eq!(expanded("$BIG$BIG"), Err(ExpandError::TooLarge));
-        assert_eq!(expanded(&("${N:-".repeat(99) + &"}".repeat(99))), Err(ExpandError::TooLarge));
-    }
 }

@@ -90,7 +90,9 @@ def test_every_kind_of_step_builds_and_is_cached_and_tags_follow_builds(node, im
             .copy("one", "/etc/renamed", user="root", mode=0o600, gzip=False)
             .run_cmd(last)
             .set_start_cmd(
-                "cat /proc/sys/kernel/random/uuid > started; httpd -f -p 8080", wait_for_port(8080)
+                'cat /proc/sys/kernel/random/uuid > started; (echo "$GREETING"; run.sh) > seen; '
+                "httpd -f -p 8080",
+                wait_for_port(8080),
             )
         )
 
@@ -100,7 +102,8 @@ def test_every_kind_of_step_builds_and_is_cached_and_tags_follow_builds(node, im
     assert output(sandbox, "id -un; pwd; cat /home/user/first").split() == [
         *("app", "/app", "user", "/home/user")
     ]
-    assert output(sandbox, 'echo "$GREETING"; run.sh') == "hi yes $(id) 'x\"\nran"
+    assert output(sandbox, "cat seen") == "hi yes $(id) 'x\"\nran"
+    assert output(sandbox, 'echo "[$GREETING] $FROM_IMAGE"') == "[] yes"
     assert output(sandbox, "stat -c '%U %a %N' src/a/b src/link /etc/renamed").splitlines() == [
         "app 644 src/a/b",
         "app 777 'src/link' -> 'a/b'",
@@ -276,10 +279,11 @@ def test_template_from_a_template_starts_afresh_with_the_room_it_asked_for(node)
     count = "echo started >> starts; touch /run/lock/up"
     parent = Template().from_template("base").set_envs({"KEPT": "1"}).set_workdir("/code")
     build(parent.set_start_cmd(count, wait_for_file("/run/lock/up")), "parent")
-    child = Template().from_template("parent").run_cmd("sudo touch /by-root; date +%N > stamp")
+    step = "sudo touch /by-root; date +%N > stamp; echo $KEPT > kept"
+    child = Template().from_template("parent").run_cmd(step)
     build(child, "child", min_free_disk_mb=6000)
     sandbox = Sandbox.create("child")
-    assert output(sandbox, "cat starts; echo $KEPT; ls /by-root").split() == [
+    assert output(sandbox, "cat starts kept; echo $KEPT; ls /by-root").split() == [
         "started",
         "1",
         "/by-root",

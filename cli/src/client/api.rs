@@ -192,7 +192,7 @@ fn refusal(status: StatusCode, body: &[u8]) -> Refused {
 }
 
 /// The system's roots, or those in `SSL_CERT_FILE`. Reading them takes a while, so only `https` does.
-fn tls(is_needed: bool) -> Result<ClientConfig> {
+pub(super) fn tls(is_needed: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if is_needed {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

@@ -53,12 +53,18 @@ fn boot() -> Result<()> {
     }
     network::configure()?;
     defaults::apply();
-    warn("create /tmp", root::make_shared_directory("/tmp"));
-    warn("prepare /run", run::prepare());
+    prepare_files();
     // The server inherits this; the commands it starts are reset to 0.
     warn("set the OOM score", fs::write(OOM_SCORE, "-1000"));
     let files = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
     rustix::process::setrlimit(Resource::Nofile, files).context("cannot raise the open file limit")
+}
+
+/// What every boot sees to on the root disk.
+pub(crate) fn prepare_files() {
+    network::write_files();
+    warn("create /tmp", root::make_shared_directory("/tmp"));
+    warn("prepare /run", run::prepare());
 }
 
 /// For what is no reason to fail a boot. A full disk must still boot, or nobody could free space on it.

@@ -30,7 +30,10 @@ pub(super) fn configure() -> Result<()> {
         .add_default_route(HOST_ADDRESS)
         .with_context(|| format!("cannot add the default route via {HOST_ADDRESS}"))?;
 
-    rustix::system::sethostname(HOSTNAME.as_bytes()).context("cannot set the hostname")?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).context("cannot set the hostname")
+}
+
+pub(super) fn write_files() {
     for (path, outcome) in [
         ("/etc", super::root::make_directory("/etc")),
         (HOSTNAME_FILE, set_hostname_file()),
@@ -39,7 +42,6 @@ pub(super) fn configure() -> Result<()> {
     ] {
         super::warn(format_args!("update {path}"), outcome);
     }
-    Ok(())
 }
 
 /// A plain file on the disk, since editors and `sed -i` cannot replace a mounted one. If it asks

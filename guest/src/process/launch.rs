@@ -13,6 +13,7 @@ use std::sync::Arc;
 use aenv_protocol::connect::{Code, Error};
 use aenv_protocol::envd::process::process_event::data_event::Output;
 use aenv_protocol::envd::process::{ProcessConfig, ProcessInfo, Pty, StartRequest};
+use aenv_protocol::templates::DEFAULT_PATH;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
 use rustix::pty::OpenptFlags;
@@ -21,14 +22,13 @@ use tokio::io::unix::AsyncFd;
 
 use super::cgroup::Cgroups;
 use super::child::{Channel, Process};
-use super::shell::{BASH, MAX_ARG_LEN, SH, split_long_script};
+use super::shell::{BASH, LoginHook, MAX_ARG_LEN, SH, split_long_script};
 use super::supervisor::Source;
 use crate::accounts::User;
 use crate::rpc::{Call, invalid};
 use crate::sys::poll;
 use crate::sys::spawn::{Launch, Spawned, spawn};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const PERSONAL: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 
 pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec<Source>), Error> {
@@ -50,21 +50,10 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
         }
     }
     env.extend(config.envs.clone());
-    let has_own_path = env.contains_key("PATH");
-    let personal = [&*user.home.to_string_lossy(), &user.name, &user.name].map(String::from);
-    for (name, value) in PERSONAL.into_iter().zip(personal).chain([("PATH", DEFAULT_PATH.into())]) {
-        env.entry(name.into()).or_insert(value);
-    }
-
-    let (name, program) = match &*config.cmd {
-        BASH if !is_program(Path::new(BASH)) => stand_in_for_bash(&env["PATH"], &cwd)?,
-        command => (command, locate(command, &env["PATH"], &cwd)?),
-    };
-    let mut args: Vec<String> = [name.into()].into_iter().chain(config.args.iter().cloned()).collect();
+    let mut args: Vec<String> = [&config.cmd].into_iter().chain(&config.args).cloned().collect();
     let processes = &call.agent.processes;
-    if let Some(hook) = &processes.login_hook {
-        hook.attach(&mut args, &mut env, has_own_path, request.pty.is_some());
-    }
+    let program =
+        complete(&mut args, &mut env, &user, &cwd, processes.login_hook.as_ref(), request.pty.is_some())?;
     split_long_script(&mut args)?;
     let env = env.iter().map(variable).collect::<Result<Vec<_>, _>>()?;
     let args = args.into_iter().map(|arg| c_string(arg, "an argument")).collect::<Result<Vec<_>, _>>()?;
@@ -98,6 +87,31 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
     let info = ProcessInfo { config: Some(config), pid: pid.as_raw_pid().cast_unsigned(), tag: request.tag };
     let (id, cgroup) = (call.agent.history.begin(&info), cgroup.filter(|_| is_in_cgroup));
     Ok((Process::new(id, info, pidfd, cgroup, stdio.input, terminal.is_some()), stdio.sources))
+}
+
+/// Gives a command its user's variables and its login shell, and finds its program.
+pub(crate) fn complete(
+    args: &mut Vec<String>,
+    env: &mut BTreeMap<String, String>,
+    user: &User,
+    cwd: &Path,
+    hook: Option<&LoginHook>,
+    has_terminal: bool,
+) -> Result<PathBuf, Error> {
+    let has_own_path = env.contains_key("PATH");
+    let personal = [&*user.home.to_string_lossy(), &user.name, &user.name].map(String::from);
+    for (name, value) in PERSONAL.into_iter().zip(personal).chain([("PATH", DEFAULT_PATH.into())]) {
+        env.entry(name.into()).or_insert(value);
+    }
+    let (name, program) = match &*args[0] {
+        BASH if !is_program(Path::new(BASH)) => stand_in_for_bash(&env["PATH"], cwd)?,
+        command => (command, locate(command, &env["PATH"], cwd)?),
+    };
+    args[0] = name.into();
+    if let Some(hook) = hook {
+        hook.attach(args, env, has_own_path, has_terminal);
+    }
+    Ok(program)
 }
 
 fn working_directory(user: &User, config: &ProcessConfig) -> Result<PathBuf, Error> {

@@ -29,8 +29,9 @@ use tokio::time::Instant;
 
 use self::cgroup::Cgroups;
 use self::child::Process;
+pub(crate) use self::launch::complete;
 use self::oom::OomLog;
-use self::shell::LoginHook;
+pub(crate) use self::shell::LoginHook;
 use crate::history::Cursor;
 use crate::rpc::{Call, Inbound, Outbound, invalid};
 use crate::server::{Agent, blocking};

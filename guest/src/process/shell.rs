@@ -88,13 +88,13 @@ impl Invocation {
 }
 
 /// The paths of the installed scripts, which need no quoting.
-pub(super) struct LoginHook {
+pub(crate) struct LoginHook {
     login: String,
     profile: String,
 }
 
 impl LoginHook {
-    pub(super) fn install(directory: &Path) -> io::Result<Self> {
+    pub(crate) fn install(directory: &Path) -> io::Result<Self> {
         let install = |name: &str, script: &str| -> io::Result<String> {
             let path = std::path::absolute(directory.join(name))?;
             let is_plain = |text: &&str| text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));

@@ -2,6 +2,7 @@
 
 pub(crate) mod ext4;
 pub(crate) mod interface;
+pub(crate) mod namespace;
 pub(crate) mod poll;
 pub(crate) mod random;
 pub(crate) mod spawn;

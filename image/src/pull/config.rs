@@ -36,6 +36,10 @@ pub struct RunConfig {
     pub entrypoint: Vec<String>,
     /// `Cmd`.
     pub cmd: Vec<String>,
+    /// Docker's `Shell`.
+    pub shell: Vec<String>,
+    /// Docker's `OnBuild`.
+    pub on_build: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,6 +72,8 @@ struct Container {
     labels: Option<BTreeMap<String, Option<String>>>,
     entrypoint: Option<Words>,
     cmd: Option<Words>,
+    shell: Option<Words>,
+    on_build: Option<Words>,
 }
 
 /// Docker reads a lone string as a list of one.
@@ -103,8 +109,18 @@ impl Config {
     }
 
     pub(super) fn into_run_config(self) -> RunConfig {
-        let Container { env, user, working_dir, exposed_ports, volumes, labels, entrypoint, cmd } =
-            self.config;
+        let Container {
+            env,
+            user,
+            working_dir,
+            exposed_ports,
+            volumes,
+            labels,
+            entrypoint,
+            cmd,
+            shell,
+            on_build,
+        } = self.config;
         let keys = |set: Option<BTreeMap<_, _>>| set.unwrap_or_default().into_keys().collect();
         let words = |words| match words {
             Some(Words::List(words)) => words,
@@ -121,6 +137,8 @@ impl Config {
             labels: labels.into_iter().flatten().map(|(name, it)| (name, it.unwrap_or_default())).collect(),
             entrypoint: words(entrypoint),
             cmd: words(cmd),
+            shell: words(shell),
+            on_build: words(on_build),
         }
     }
 }

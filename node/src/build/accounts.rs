@@ -2,11 +2,22 @@
 
 use aenv_protocol::envd::filesystem::FileType;
 
-use super::{BuildError, guest::Guest, log::Log, scope::account};
+use regex_lite::Regex;
+
+use super::{
+    BuildError,
+    action::{Action, Run, Step},
+    guest::Guest,
+    log::Log,
+    plan::Script,
+    scope::account,
+};
 
 /// The account that E2B's clients expect in every template.
 pub(super) const USER: &str = "user";
-const FIRST_ID: u32 = 1000;
+/// Just above the range that `useradd` chooses from, so that a step's own accounts get the IDs that
+/// they would in Docker, and `useradd -u 1000` works.
+const FIRST_ID: u32 = 60_900;
 /// Without `!fqdn`, sudo asks DNS for the host's name on every call.
 const SUDOERS: &str = "Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n";
 const OPEN_UP: &str = "chmod 440 /etc/sudoers.d/user; chmod -R a+rwX /usr/local /code";
@@ -108,6 +119,33 @@ async fn ensure_group(guest: &mut Guest, name: &str, from: u32) -> Result<u32, B
     }
     let gid = groups.free_id(from);
     groups.add(guest, "root:x:0:", format!("{name}:x:{gid}:")).await.map(|()| gid)
+}
+
+/// How many steps come before [`provision`]. None, unless they make [`USER`] themselves without
+/// having needed it, as in `RUN useradd -u 1000 user`.
+pub(super) fn steps_before_provision(steps: &[Step]) -> usize {
+    let makes_it = Regex::new(r"\b(useradd|adduser)\s([^;&|\n]*\s)?user(\s|[;&|]|$)").expect("it is a regex");
+    let mut current = USER;
+    for (index, step) in steps.iter().enumerate() {
+        let runs_as = match &step.action {
+            Action::Set(_) => continue,
+            Action::User(name) => {
+                current = name;
+                current
+            }
+            Action::Run(run) => run.user.as_deref().unwrap_or(current),
+            Action::Copy(copy) => copy.owner.as_deref().unwrap_or(current),
+            Action::Workdir(_) => current,
+        };
+        match &step.action {
+            _ if account(runs_as) == USER => break,
+            Action::Run(Run { script: Script::Shell(text), .. }) if makes_it.is_match(text) => {
+                return index + 1;
+            }
+            _ => {}
+        }
+    }
+    0
 }
 
 /// Adds what E2B adds to every template, as far as that needs no network.

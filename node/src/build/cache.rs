@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
+    num::NonZeroUsize,
     path::PathBuf,
 };
 
@@ -21,6 +22,8 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Layer {
     pub(super) snapshot: SnapshotId,
+    /// Which of its disks. Only a cache mount's is not the root.
+    pub(super) disk: usize,
     /// The home of the user that the next step runs as, which only the guest could tell.
     pub(super) home: String,
 }
@@ -28,6 +31,8 @@ pub(super) struct Layer {
 #[derive(Serialize, Deserialize)]
 struct Entry {
     snapshot: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    disk: Option<NonZeroUsize>,
     home: String,
     used: u64,
 }
@@ -71,12 +76,19 @@ impl Cache {
         let index = &mut *self.index.lock();
         let entry = index.steps.get_mut(key)?;
         (entry.used, index.is_changed) = (now.0, true);
-        Some(Layer { snapshot: entry.snapshot.parse().ok()?, home: entry.home.clone() })
+        Some(Layer {
+            snapshot: entry.snapshot.parse().ok()?,
+            disk: entry.disk.map_or(0, usize::from),
+            home: entry.home.clone(),
+        })
     }
 
-    pub(super) fn put(&self, key: String, Layer { snapshot, home }: Layer, now: Timestamp) {
+    pub(super) fn put(&self, key: String, Layer { snapshot, disk, home }: Layer, now: Timestamp) {
         let mut index = self.index.lock();
-        index.steps.insert(key, Entry { snapshot: snapshot.to_string(), home, used: now.0 });
+        index.steps.insert(
+            key,
+            Entry { snapshot: snapshot.to_string(), disk: NonZeroUsize::new(disk), home, used: now.0 },
+        );
         index.is_changed = true;
     }
 
@@ -122,7 +134,7 @@ mod tests {
     const VERSION_1: &str = include_str!("../../fixtures/build-cache-v1.json");
 
     fn layer(snapshot: u128) -> Layer {
-        Layer { snapshot: snapshot.into(), home: "/home/user".into() }
+        Layer { snapshot: snapshot.into(), disk: 0, home: "/home/user".into() }
     }
 
     #[test]

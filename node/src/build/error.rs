@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_protocol::templates::ExpandError;
+use aenv_protocol::expand::ExpandError;
 
 use crate::{engine::EngineError, executor::envd::EnvdError, secrets::SecretsError, storage::StorageError};
 

@@ -36,11 +36,11 @@ pub(super) async fn run(api: Arc<Api>) {
     }
 }
 
-/// The layers of a step's root disk that are not its image's.
+/// The layers of a step's disks that are not their images' or stages'.
 fn own_layers(snapshot: &Snapshot) -> impl Iterator<Item = LayerId> {
-    let shared =
-        snapshot.context.as_ref().and_then(|it| it.image_layers.first()).map_or(1, |count| *count as usize);
-    snapshot.image.disks.iter().take(1).flat_map(move |root| root.layers.iter().skip(shared).copied())
+    let shared = snapshot.context.iter().flat_map(|it| it.image_layers.iter().copied());
+    let disks = snapshot.image.disks.iter().zip(shared.chain(std::iter::repeat(1)));
+    disks.flat_map(|(disk, shared)| disk.layers.iter().skip(shared as usize).copied())
 }
 
 fn owed(api: &Api) -> Vec<Command> {

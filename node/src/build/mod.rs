@@ -11,16 +11,17 @@
 //! it fails the build, kills its sandboxes and deletes the snapshots that the cache does not list.
 
 mod accounts;
-mod archive;
+mod action;
 mod cache;
-mod copy;
 mod error;
 mod files;
 mod finalize;
 mod guest;
 mod janitor;
+mod job;
 mod log;
 mod on_demand;
+mod origin;
 mod plan;
 mod scope;
 mod startup;

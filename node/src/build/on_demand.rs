@@ -5,10 +5,16 @@
 
 use std::{collections::BTreeSet, time::Instant};
 
-use aenv_statemachine::{BuildId, Image, Machine, Order, Snapshot, SnapshotName, State, Timestamp};
+use aenv_statemachine::{BuildId, Machine, Order, Snapshot, SnapshotName, State, Timestamp};
 use sha2::{Digest, Sha256};
 
-use super::{BuildError, finalize, log::Log, scope::Scope, startup::Startup, workshop::Workshop};
+use super::{
+    BuildError, finalize,
+    log::Log,
+    scope::Scope,
+    startup::Startup,
+    workshop::{Disks, Workshop},
+};
 use crate::{api::Api, base, secrets::Secrets};
 
 const IMAGE: &str = "_image-";
@@ -83,17 +89,15 @@ pub(super) fn expired(state: &State, oldest: Timestamp) -> Vec<&Snapshot> {
 /// A snapshot's disks, and what brings a guest that boots from them to where the snapshot is.
 pub(crate) struct Resize {
     source: Snapshot,
-    disks: Image,
+    disks: Disks,
     startup: Startup,
 }
 
 impl Resize {
     /// The error says why the snapshot has only the size that it was taken at.
     pub(crate) fn new(source: Snapshot, secrets: &Secrets) -> Result<Self, String> {
-        let startup = match secrets.unseal_startup(source.env.as_ref()).map_err(|error| error.to_string())? {
-            Some(text) => {
-                serde_json::from_str(&text).map_err(|_| "a newer release built it: upgrade aenv")?
-            }
+        let startup = match Startup::of(&source, secrets)? {
+            Some(startup) => startup,
             None if source.build.is_some() => {
                 return Err("the release that built it did not keep its start command: build it again".into());
             }
@@ -104,10 +108,7 @@ impl Resize {
             }
             None => Startup::default(),
         };
-        let mut disks = Image { memory: None, ..source.image.clone() };
-        if startup.has_commands() {
-            disks.disks.iter_mut().for_each(|disk| _ = disk.layers.pop());
-        }
+        let disks = Disks::saved(startup.disks_before(source.image.disks.clone()), None);
         Ok(Self { source, disks, startup })
     }
 
@@ -125,7 +126,7 @@ impl Resize {
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };
         let env = api.secrets.unseal(source.env.as_ref())?;
-        let shop = Workshop::new(api, build, order.machine, disks, None, context);
+        let shop = Workshop::new(api, build, order.machine, disks, context);
         log.enter("finalize");
         finalize::Template { shop, scope, env, startup }.save(api, build, log, began).await
     }

@@ -1,14 +1,20 @@
 //! What a client asks a build to do, checked before anything starts.
 
+use std::collections::BTreeMap;
+
 use aenv_image::pull::Login;
 use aenv_protocol::{
     rest::Other,
-    templates::{self, StartBuild},
+    templates::{self, LARGEST_SECRET, Mount, StartBuild},
 };
 use aenv_statemachine::{SnapshotId, SnapshotName};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use super::FilesHash;
+use super::{
+    FilesHash,
+    action::{Action, Step},
+};
 
 const MOST_STEPS: usize = 1000;
 /// Each adds a layer to the disk.
@@ -28,9 +34,13 @@ pub(crate) enum Origin {
         id: SnapshotId,
         name: Option<SnapshotName>,
     },
+    /// By its index.
+    Stage(usize),
 }
 
 pub(crate) struct Plan {
+    pub(super) stages: Vec<Stage>,
+    pub(super) secrets: BTreeMap<String, Vec<u8>>,
     pub(super) origin: Origin,
     pub(super) unmodified: bool,
     pub(super) force: bool,
@@ -39,38 +49,16 @@ pub(crate) struct Plan {
     pub(super) ready: Ready,
 }
 
-pub(super) struct Step {
-    pub(super) action: Action,
-    pub(super) force: bool,
-}
-
-#[derive(Serialize)]
-pub(super) enum Action {
-    Run {
-        script: Script,
-        user: Option<String>,
-    },
-    Copy(Copy),
-    Env(Vec<(String, String)>),
-    /// Variables that the finished template does not have.
-    Arg(Vec<(String, String)>),
-    Workdir(String),
-    User(String),
+/// A stage before the last.
+pub(super) struct Stage {
+    pub(super) origin: Origin,
+    pub(super) steps: Vec<Step>,
 }
 
 #[derive(Serialize)]
 pub(super) enum Script {
     Shell(String),
     Args(Vec<String>),
-}
-
-#[derive(Serialize)]
-pub(super) struct Copy {
-    pub(super) source: String,
-    pub(super) target: String,
-    pub(super) owner: Option<String>,
-    pub(super) mode: Option<u32>,
-    pub(super) files: FilesHash,
 }
 
 pub(super) enum Ready {
@@ -96,17 +84,18 @@ impl Plan {
     }
 
     pub(crate) fn new(origin: Origin, body: StartBuild) -> Result<Self, String> {
-        let steps = body.steps.unwrap_or_default();
-        if steps.len() > MOST_STEPS {
-            return Err(format!("a build has at most {MOST_STEPS} steps"));
+        Self::staged(Vec::new(), origin, body)
+    }
+
+    /// `earlier` has the origin of each of the body's stages.
+    pub(crate) fn staged(earlier: Vec<Origin>, origin: Origin, body: StartBuild) -> Result<Self, String> {
+        let (mut stages, mut count) = (Vec::new(), 0);
+        let steps = body.stages.into_iter().flatten().map(|stage| stage.steps);
+        for (origin, steps) in earlier.into_iter().zip(steps) {
+            stages.push(Stage::new(origin, steps, stages.len(), &mut count)?);
         }
-        let numbered = |(index, step)| Step::new(step).map_err(|why| format!("step {}: {why}", index + 1));
-        let steps = steps.into_iter().enumerate().map(numbered).collect::<Result<Vec<_>, _>>()?;
-        if steps.iter().filter(|it| !matches!(it.action, Action::Env(_) | Action::Arg(_))).count()
-            > MOST_LAYERS
-        {
-            return Err(format!("a build has at most {MOST_LAYERS} steps besides ENV and ARG"));
-        }
+        let Stage { origin, steps } =
+            Stage::new(origin, body.steps.unwrap_or_default(), stages.len(), &mut count)?;
         let (start_cmd, ready_cmd) = (given(body.start_cmd), given(body.ready_cmd));
         check_text(start_cmd.iter().chain(&ready_cmd).chain(body.start_args.iter().flatten()))?;
         let start = match (start_cmd, body.start_args) {
@@ -122,22 +111,68 @@ impl Plan {
             _ => return Err("readyPort must be from 1 to 65535, and cannot go with readyCmd".into()),
         };
         let (unmodified, force) = (body.unmodified == Some(true), body.force == Some(true));
-        Ok(Self { origin, unmodified, force, steps, start, ready })
+        if !unmodified && !stages.is_empty() {
+            return Err("stages need unmodified: true".into());
+        }
+        let secrets = secrets(body.secrets.unwrap_or_default())?;
+        let plan = Self { stages, secrets, origin, unmodified, force, steps, start, ready };
+        let missing = plan.all_steps().flat_map(|step| step.action.mounts()).find_map(|mount| match mount {
+            Mount::Secret { id, .. } if !plan.secrets.contains_key(id) => Some(id.clone()),
+            _ => None,
+        });
+        missing
+            .map_or(Ok(plan), |id| Err(format!("a step mounts the secret {id:?}, which is not in secrets")))
     }
 
-    pub(crate) fn files(&self) -> impl Iterator<Item = &FilesHash> {
-        self.steps.iter().filter_map(|step| match &step.action {
-            Action::Copy(copy) => Some(&copy.files),
-            _ => None,
-        })
+    pub(super) fn all_steps(&self) -> impl Iterator<Item = &Step> {
+        self.stages.iter().flat_map(|stage| &stage.steps).chain(&self.steps)
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = FilesHash> {
+        self.all_steps().flat_map(|step| step.action.uploads())
     }
 }
 
-fn given(text: Option<String>) -> Option<String> {
+impl Stage {
+    /// `count` is how many steps the stages before `index` have, and then this one too.
+    fn new(
+        origin: Origin,
+        given: Vec<templates::Step>,
+        index: usize,
+        count: &mut usize,
+    ) -> Result<Self, String> {
+        if *count + given.len() > MOST_STEPS {
+            return Err(format!("a build has at most {MOST_STEPS} steps"));
+        }
+        if matches!(origin, Origin::Stage(from) if from >= index) {
+            return Err("fromStage must be the index of an earlier stage".into());
+        }
+        let mut steps = Vec::new();
+        for step in given {
+            *count += 1;
+            steps.push(Step::new(step, index).map_err(|why| format!("step {count}: {why}"))?);
+        }
+        if steps.iter().filter(|it| !matches!(it.action, Action::Set(_))).count() > MOST_LAYERS {
+            return Err(format!("a stage has at most {MOST_LAYERS} steps that change files"));
+        }
+        Ok(Self { origin, steps })
+    }
+}
+
+/// No error quotes a value.
+fn secrets(encoded: BTreeMap<String, String>) -> Result<BTreeMap<String, Vec<u8>>, String> {
+    let decode = |(id, text): (String, String)| match BASE64_STANDARD.decode(text) {
+        Ok(bytes) if bytes.len() <= LARGEST_SECRET => Ok((id, bytes)),
+        _ => Err(format!("the secret {id:?} is not base64, or is larger than {} KiB", LARGEST_SECRET >> 10)),
+    };
+    encoded.into_iter().map(decode).collect()
+}
+
+pub(super) fn given(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.trim().is_empty())
 }
 
-fn check_text<'a>(mut texts: impl Iterator<Item = &'a String>) -> Result<(), String> {
+pub(super) fn check_text<'a>(mut texts: impl Iterator<Item = &'a String>) -> Result<(), String> {
     if texts.any(|text| text.len() > LONGEST_ARGUMENT || text.contains('\0')) {
         return Err("a command or argument must be shorter than 128 KiB, and have no NUL".into());
     }
@@ -153,56 +188,6 @@ impl Ready {
             None => Self::Command(Script::Shell(text)),
         }
     }
-}
-
-impl Step {
-    fn new(step: templates::Step) -> Result<Self, String> {
-        // The SDKs send along what they have themselves acted on.
-        let is_done = |name: &str| ["forceUpload", "resolveSymlinks", "gzip"].contains(&name);
-        if let Some((name, _)) = step.other.iter().find(|(name, value)| !value.is_null() && !is_done(name)) {
-            return Err(format!("aenv does not support the option {name:?}"));
-        }
-        check_text(step.args.iter())?;
-        let kind = step.kind.to_ascii_uppercase();
-        let optional = |index: usize| given(step.args.get(index).cloned());
-        let takes = |what| Err(format!("the args of {kind} are {what}"));
-        let action = match (kind.as_str(), &step.args[..]) {
-            ("RUN", [text] | [text, _]) => {
-                Action::Run { script: Script::Shell(text.clone()), user: optional(1) }
-            }
-            ("RUN", _) => return takes("a command, and optionally a user"),
-            ("EXEC", [_, ..]) => Action::Run { script: Script::Args(step.args.clone()), user: None },
-            ("EXEC", _) => return takes("a program and its arguments"),
-            ("COPY" | "ADD", [source, target, rest @ ..]) if rest.len() <= 2 && !target.is_empty() => {
-                let mode = optional(3).map(|text| {
-                    let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
-                    mode.ok_or(format!("the mode {text:?} is not octal, as 0755 is"))
-                });
-                let files = step.files_hash.as_deref().ok_or(format!("{kind} needs filesHash"))?.parse()?;
-                let (source, target) = (source.clone(), target.clone());
-                Action::Copy(Copy { source, target, owner: optional(2), mode: mode.transpose()?, files })
-            }
-            ("COPY" | "ADD", _) => return takes("a source, a target, and optionally an owner and a mode"),
-            ("ENV", args) => Action::Env(pairs(args)?),
-            ("ARG", args) => Action::Arg(pairs(args)?),
-            ("WORKDIR", [path]) if !path.is_empty() => Action::Workdir(path.clone()),
-            ("WORKDIR", _) => return takes("one path"),
-            ("USER", [name]) if !name.is_empty() => Action::User(name.clone()),
-            ("USER", _) => return takes("one name"),
-            _ => return Err(format!("aenv does not support steps of type {:?}", step.kind)),
-        };
-        Ok(Self { action, force: step.force == Some(true) })
-    }
-}
-
-fn pairs(args: &[String]) -> Result<Vec<(String, String)>, String> {
-    let (pairs, []) = args.as_chunks::<2>() else {
-        return Err("the args of ENV and ARG are names, each followed by its value".into());
-    };
-    if pairs.iter().any(|[name, _]| name.is_empty() || name.contains('=')) {
-        return Err("a variable's name is empty, or has an = in it".into());
-    }
-    Ok(pairs.iter().map(|[name, value]| (name.clone(), value.clone())).collect())
 }
 
 impl Script {
@@ -221,20 +206,5 @@ impl Script {
         };
         let end = text.floor_char_boundary(2000);
         format!("{}{}", &text[..end], if end < text.len() { "..." } else { "" })
-    }
-}
-
-impl Action {
-    /// Leaves out the values of variables, which are often secrets.
-    pub(super) fn shown(&self) -> String {
-        let names = |pairs: &[(String, String)]| Vec::from_iter(pairs.iter().map(|it| &*it.0)).join(" ");
-        match self {
-            Self::Run { script, .. } => format!("RUN {}", script.shown()),
-            Self::Copy(copy) => format!("COPY {} {}", copy.source, copy.target),
-            Self::Env(pairs) => format!("ENV {}", names(pairs)),
-            Self::Arg(pairs) => format!("ARG {}", names(pairs)),
-            Self::Workdir(path) => format!("WORKDIR {path}"),
-            Self::User(name) => format!("USER {name}"),
-        }
     }
 }

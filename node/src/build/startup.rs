@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use aenv_statemachine::{Disk, Snapshot};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     executor::envd::{Happening, Program},
-    secrets::Environment,
+    secrets::{Environment, Secrets},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -30,6 +31,9 @@ const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "zsh"];
 pub(super) struct Startup {
     start: Option<Invocation>,
     ready: Option<Check>,
+    /// The variables that the builds which start from the template get, and its sandboxes do not.
+    #[serde(default, skip_serializing_if = "Environment::is_empty")]
+    pub(super) private: Environment,
 }
 
 /// A script, with the user, directory and variables that the build gave it.
@@ -84,7 +88,22 @@ impl Startup {
             Ready::Command(script) => Some(Check::Command(Invocation::new(script, scope))),
             &Ready::Port { port, udp_too } => Some(Check::Port { port, udp_too }),
         };
-        Self { start, ready }
+        Self { start, ready, private: scope.private.clone() }
+    }
+
+    /// What a template has kept. A snapshot of a sandbox has none.
+    pub(super) fn of(template: &Snapshot, secrets: &Secrets) -> Result<Option<Self>, String> {
+        let text = secrets.unseal_startup(template.env.as_ref()).map_err(|error| error.to_string())?;
+        text.map(|it| serde_json::from_str(&it).map_err(|_| "a newer release built it: upgrade aenv".into()))
+            .transpose()
+    }
+
+    /// Its template's disks, without what its commands wrote.
+    pub(super) fn disks_before(&self, mut disks: Vec<Disk>) -> Vec<Disk> {
+        if self.has_commands() {
+            disks.iter_mut().for_each(|disk| _ = disk.layers.pop());
+        }
+        disks
     }
 
     pub(super) fn has_commands(&self) -> bool {

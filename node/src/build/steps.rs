@@ -1,52 +1,58 @@
-//! One build, from its origin to its last step.
+//! One build: each stage, from its origin to its last step.
 //!
-//! A step's key in the cache covers the snapshot before it, the scope and the step itself. So a
-//! step that is run again makes a new snapshot, and with it every later step misses.
+//! A step's key in the cache covers the snapshot before it, the scope, the step itself and the
+//! stages that it reads. So a step that is run again makes a new snapshot, and with it every step
+//! that depends on it misses.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
-use aenv_statemachine::{BuildId, Context, Image, Order};
+use aenv_protocol::{step::Job, templates::Mount};
+use aenv_statemachine::{BuildId, Order};
 use serde::Serialize;
-use tokio::sync::watch;
 
 use super::{
     BuildError, accounts,
+    action::{Action, Step},
     cache::Layer,
-    copy, finalize,
+    finalize,
+    job::{self, Preparation},
     log::Log,
-    plan::{Action, Origin, Plan},
-    scope::{PERSONAL, Scope, account},
-    workshop::Workshop,
+    origin::{self, Point},
+    plan::{Origin, Plan},
+    scope::{Scope, account},
+    workshop::{Attachment, Disks, Workshop},
 };
-use crate::engine::now;
-use crate::{
-    api::Api,
-    secrets::Environment,
-    storage::{Flushed, Incoming, Root, Size},
-};
+use crate::{api::Api, engine::now};
 
 /// Raised when a step's result changes, so that what older releases cached is not used.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
+/// Each use adds a layer to a cache mount's disk. Past this many it starts afresh.
+const LONGEST_CACHE_CHAIN: usize = 100;
 
+/// One stage under way.
 pub(super) struct Builder<'a> {
     pub(super) api: &'a Api,
     pub(super) log: &'a Log,
     pub(super) shop: Workshop<'a>,
     pub(super) scope: Scope,
-    /// Whether a user's program has run in the present guest, and may have left processes there.
+    /// Whether a user's program has run in the present guest, and may have changed its kernel's state.
     pub(super) is_used: bool,
     /// Names the disks as they stand.
     parent: String,
     force: bool,
 }
 
-struct Start {
-    identity: String,
-    disks: Image,
-    incoming: Option<Incoming>,
-    flushed: Option<Flushed>,
-    context: Context,
-    env: Environment,
+/// What a build's stages share.
+struct Progress<'a> {
+    api: &'a Api,
+    id: BuildId,
+    order: &'a Order,
+    plan: &'a Plan,
+    log: &'a Log,
+    stages: Vec<Point>,
+    /// The cache mounts that this build has used, as it left them.
+    caches: BTreeMap<String, Disks>,
+    steps_begun: usize,
 }
 
 pub(super) async fn build(
@@ -57,161 +63,228 @@ pub(super) async fn build(
     log: &Log,
 ) -> Result<(), BuildError> {
     let began = Instant::now();
-    let Start { identity, disks, incoming, flushed: _flushed, context, env } =
-        start(api, order, &plan.origin, log).await?;
-    let scope = first_scope(&plan, &context, env);
-    let parent = format!("{identity} {:?}", Vec::from_iter(disks.disks.iter().map(|disk| disk.bytes)));
-    let shop = Workshop::new(api, id, order.machine, disks, incoming, context);
-    let mut builder = Builder { api, log, shop, scope, is_used: false, parent, force: plan.force };
-    if !plan.unmodified || !plan.steps.is_empty() {
-        builder.prepare(plan.unmodified).await?;
+    let (stages, caches) = Default::default();
+    let mut progress = Progress { api, id, order, plan: &plan, log, stages, caches, steps_begun: 0 };
+    for stage in &plan.stages {
+        let Builder { shop, scope, parent, .. } = progress.stage(&stage.origin, &stage.steps).await?;
+        let (disks, context) = shop.close().await?;
+        progress.stages.push(Point { disks, identity: parent, context, scope });
     }
-    for (index, step) in plan.steps.iter().enumerate() {
-        log.enter(index + 1);
-        builder.force |= step.force;
-        builder.step(&step.action, &format!("[{}/{}]", index + 1, plan.steps.len())).await?;
-    }
+    let mut builder = progress.stage(&plan.origin, &plan.steps).await?;
     log.enter("finalize");
+    if plan.unmodified && plan.all_steps().next().is_some() {
+        builder.make_volumes().await?;
+    }
+    builder.shop.end_steps(&builder.scope).await?;
     finalize::run(builder, id, order, &plan, began).await
 }
 
-async fn start(api: &Api, order: &Order, origin: &Origin, log: &Log) -> Result<Start, BuildError> {
-    match origin {
-        Origin::Image { name, login } => {
-            log.info(format!("FROM {name}"));
-            let image = api.storage.pull(name, login.clone(), watch::Sender::default()).await?;
-            log.info(format!("Pulled {}", image.name));
-            let identity = image.name.clone();
-            let size = order.free_disk_mib.map_or(Size::Default, |mib| Size::Free(u64::from(mib) << 20));
-            let staged = api.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
-            let (disks, incoming) = (staged.image, Some(staged.incoming));
-            Ok(Start { identity, disks, incoming, flushed: None, context: staged.context, env: staged.env })
+impl<'a> Progress<'a> {
+    async fn stage(&mut self, origin: &Origin, steps: &[Step]) -> Result<Builder<'a>, BuildError> {
+        let Self { api, log, plan, order, .. } = *self;
+        log.enter("base");
+        let Point { disks, identity, context, scope } =
+            origin::start(api, order, plan, origin, &self.stages, log).await?;
+        let shop = Workshop::new(api, self.id, order.machine, disks, context);
+        let mut builder =
+            Builder { api, log, shop, scope, is_used: false, parent: identity, force: plan.force };
+        let provision_at = (!plan.unmodified).then(|| accounts::steps_before_provision(steps));
+        for index in 0..=steps.len() {
+            if provision_at == Some(index) {
+                builder.provision().await?;
+            }
+            if let Some(step) = steps.get(index) {
+                self.steps_begun += 1;
+                log.enter(self.steps_begun);
+                builder.force |= step.force;
+                self.step(&mut builder, &step.action, &steps[index + 1..]).await?;
+            }
         }
-        Origin::Template { id, name } => {
-            let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
-            log.info(format!("FROM the template {shown}"));
-            let template = {
-                let state = api.engine.state();
-                name.as_ref().map_or(state.snapshot(*id), |name| state.snapshot_named(name)).cloned()
-            };
-            let template = template.ok_or(BuildError::NoTemplate(shown))?;
-            let (disks, flushed) = api.storage.disks_of(&template).await?;
-            Ok(Start {
-                identity: template.id.to_string(),
-                disks,
-                incoming: None,
-                flushed,
-                context: template.context.as_deref().cloned().unwrap_or_default(),
-                env: api.secrets.unseal(template.env.as_ref())?,
-            })
-        }
-    }
-}
-
-/// | Build | User | Directory |
-/// |---|---|---|
-/// | E2B's, from an image | `user` | its home |
-/// | E2B's, from a template | the template's, or `user` | the template's, or the user's home |
-/// | Unmodified, with steps | the origin's, or `root` | the origin's, or `/` |
-/// | Unmodified, without | the origin's | the origin's |
-fn first_scope(plan: &Plan, context: &Context, mut env: Environment) -> Scope {
-    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-    let (user, workdir) = (given(&context.user), given(&context.workdir));
-    let workdir = workdir.map(|path| format!("/{}", path.trim_start_matches('/')));
-    let (user, workdir) = match (&plan.origin, plan.unmodified) {
-        (Origin::Image { .. }, false) => {
-            env.retain(|name, _| !PERSONAL.contains(&name.as_str()));
-            (Some(accounts::USER.into()), None)
-        }
-        (Origin::Template { .. }, false) => (user.or(Some(accounts::USER.into())), workdir),
-        (_, true) if plan.steps.is_empty() => (user, workdir),
-        (_, true) => (user.or(Some("root".into())), workdir.or(Some("/".into()))),
-    };
-    Scope { user, workdir, home: "/".into(), env, args: Environment::new() }
-}
-
-impl Builder<'_> {
-    async fn prepare(&mut self, unmodified: bool) -> Result<(), BuildError> {
-        let key = self.key(&unmodified);
-        let is_cached = self.reuse(&key).await?;
-        let result = if is_cached { "hit" } else { "miss" };
-        metrics::counter!("aenv_cache_lookups_total", "cache" => "build_steps", "result" => result)
-            .increment(1);
-        if is_cached {
-            return Ok(());
-        }
-        let guest = self.shop.guest(&self.scope).await?;
-        if !unmodified {
-            accounts::provision(guest, self.log).await?;
-        }
-        self.scope.home = accounts::home(guest, account(self.scope.user())).await?;
-        self.keep(key).await
+        Ok(builder)
     }
 
-    async fn step(&mut self, action: &Action, number: &str) -> Result<(), BuildError> {
-        if let Action::Env(pairs) | Action::Arg(pairs) = action {
-            self.log.info(format!("{number} {}", action.shown()));
-            return self.scope.set(pairs, matches!(action, Action::Env(_)));
-        }
-        let key = self.key(action);
-        let (mut user, mut workdir) = (self.scope.user.clone(), self.scope.workdir.clone());
+    async fn step(
+        &mut self,
+        builder: &mut Builder<'_>,
+        action: &Action,
+        later: &[Step],
+    ) -> Result<(), BuildError> {
+        let number = format!("[{}/{}]", self.steps_begun, self.plan.all_steps().count());
+        let scope = &mut builder.scope;
+        let (mut user, mut workdir) = (scope.user.clone(), scope.workdir.clone());
         match action {
-            Action::User(name) => user = Some(self.scope.expand(name)?),
-            Action::Workdir(path) => workdir = Some(self.scope.resolve(&self.scope.expand(path)?)),
+            Action::Set(setting) => {
+                self.log.info(format!("{number} {}", action.shown()));
+                return scope.set(setting, &mut builder.shop.context);
+            }
+            Action::User(name) => user = Some(scope.expand(name)?),
+            Action::Workdir(path) => workdir = Some(scope.resolve(&scope.expand(path)?)),
             _ => {}
         }
-        if self.reuse(&key).await? {
+        let read = Vec::from_iter(action.stages().map(|index| &self.stages[index].identity));
+        let key = builder.key(&(action, read));
+        if builder.reuse(&key).await? {
             self.log.info(format!("{number} CACHED {}", action.shown()));
         } else {
             self.log.info(format!("{number} {}", action.shown()));
-            self.perform(action, user.as_deref().unwrap_or_default(), workdir.as_deref().unwrap_or_default())
-                .await?;
-            self.keep(key).await?;
+            self.attach(builder, action, later).await?;
+            let (user, workdir) =
+                (user.as_deref().unwrap_or_default(), workdir.as_deref().unwrap_or_default());
+            self.perform(builder, action, user, workdir).await?;
+            builder.keep(key).await?;
+            self.keep_caches(builder, action)?;
+            let writes_to_a_stage =
+                |it: &Mount| matches!(it, Mount::Bind { stage: Some(_), writable: true, .. });
+            if action.mounts().iter().any(writes_to_a_stage) {
+                builder.shop.halt().await?;
+            }
         }
-        if user != self.scope.user && user.as_ref().is_some_and(|user| user.contains(':')) {
-            // Only a sandbox's own user can have a group of choice.
-            self.shop.halt().await?;
-            self.is_used = false;
+        (builder.scope.user, builder.scope.workdir) = (user, workdir);
+        Ok(())
+    }
+
+    /// Sees to it that the guest has the step's disks. Only a boot attaches any, so it takes those
+    /// of the later steps too, as far as there is room.
+    async fn attach(
+        &self,
+        builder: &mut Builder<'_>,
+        action: &Action,
+        later: &[Step],
+    ) -> Result<(), BuildError> {
+        let mut wanted = job::attachments(action, &builder.scope)?;
+        if builder.shop.is_running_with(&wanted) {
+            return Ok(());
         }
-        (self.scope.user, self.scope.workdir) = (user, workdir);
+        let room = builder.shop.room();
+        if wanted.len() > room {
+            return Err(BuildError::Step(format!(
+                "a step has at most {room} caches and other sources of files"
+            )));
+        }
+        for next in later.iter().flat_map(|it| job::attachments(&it.action, &builder.scope)).flatten() {
+            if wanted.len() < room && !wanted.contains(&next) {
+                wanted.push(next);
+            }
+        }
+        let mut attached = Vec::new();
+        for attachment in wanted {
+            let disks = match &attachment {
+                Attachment::Stage(index) => Some(self.stages[*index].disks.clone()),
+                Attachment::Cache(id) => self.cache(id),
+                Attachment::Scratch => None,
+            };
+            attached.push((
+                attachment,
+                if let Some(disks) = disks { disks } else { Disks::blank(self.api).await? },
+            ));
+        }
+        builder.shop.boot_for_steps(&builder.scope, attached).await
+    }
+
+    /// A cache mount, as this build or else the last one left it.
+    fn cache(&self, id: &str) -> Option<Disks> {
+        let stored = || {
+            let layer = self.api.builds.cache.get(&fingerprint(self.api, &("cache mount", id)), now())?;
+            let disk = self.api.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
+            (!self.plan.force).then(|| Disks::saved(vec![disk], None))
+        };
+        self.caches
+            .get(id)
+            .cloned()
+            .or_else(stored)
+            .filter(|it| it.list[0].layers.len() < LONGEST_CACHE_CHAIN)
+    }
+
+    fn keep_caches(&mut self, builder: &Builder<'_>, action: &Action) -> Result<(), BuildError> {
+        for attachment in job::attachments(action, &builder.scope)? {
+            if let (Attachment::Cache(id), Some((snapshot, index, disk))) =
+                (&attachment, builder.shop.last_saved(&attachment))
+            {
+                let layer = Layer { snapshot, disk: index, home: String::new() };
+                self.api.builds.cache.put(fingerprint(self.api, &("cache mount", id)), layer, now());
+                self.caches.insert(id.clone(), Disks::saved(vec![disk], None));
+            }
+        }
         Ok(())
     }
 
     /// `user` and `workdir` are what the scope will have afterwards.
-    async fn perform(&mut self, action: &Action, user: &str, workdir: &str) -> Result<(), BuildError> {
-        let guest = self.shop.guest(&self.scope).await?;
-        match action {
-            Action::Run { script, user } => {
-                self.is_used = true;
-                let ended =
-                    guest.run(self.scope.program(script, user.as_deref()), |line| self.log.output(line));
-                ended.await.map_err(|cause| BuildError::Command { command: script.shown(), cause })?;
+    async fn perform(
+        &self,
+        builder: &mut Builder<'_>,
+        action: &Action,
+        user: &str,
+        workdir: &str,
+    ) -> Result<(), BuildError> {
+        let (uploads, secrets, disks) =
+            (&self.api.builds.uploads, &self.plan.secrets, builder.shop.attached());
+        let guest = builder.shop.guest(&builder.scope).await?;
+        let mut preparation =
+            Preparation { scope: &builder.scope, uploads, secrets, disks, archives: Vec::new() };
+        let job = match action {
+            Action::Run(run) => preparation.run(run)?,
+            Action::Copy(copy) => preparation.copy(copy)?,
+            Action::Workdir(_) => Job::MakeDirectories { paths: vec![workdir.into()], owner: user.into() },
+            Action::User(_) => {
+                return accounts::ensure(guest, user).await.map(|home| builder.scope.home = home);
             }
-            Action::Copy(copy) => {
-                copy::run(guest, &self.api.builds.uploads, copy, &self.scope, self.log).await?
-            }
-            Action::Workdir(_) => {
-                let made = guest.envd.make_dir(workdir, account(user)).await;
-                made.map_err(BuildError::guest(format!("make the directory {workdir}")))?;
-            }
-            Action::User(_) => self.scope.home = accounts::ensure(guest, user).await?,
-            Action::Env(_) | Action::Arg(_) => {}
+            Action::Set(_) => return Ok(()),
+        };
+        let ended = guest.perform(&job, preparation.archives, |line| self.log.output(line)).await?;
+        builder.is_used |= matches!(action, Action::Run(_));
+        ended.map_err(|cause| match action {
+            Action::Run(run) => BuildError::Command { command: run.script.shown(), cause },
+            _ => BuildError::Step(cause),
+        })
+    }
+}
+
+/// A keyed hash, so that the index does not help to guess the secrets in a step.
+fn fingerprint(api: &Api, what: &impl Serialize) -> String {
+    let all = serde_json::to_vec(&(REVISION, what));
+    hex::encode(api.secrets.fingerprint(&all.expect("strings and numbers are JSON")))
+}
+
+impl Builder<'_> {
+    /// Adds what E2B's clients expect of every template.
+    async fn provision(&mut self) -> Result<(), BuildError> {
+        let key = self.key(&"provision");
+        if self.reuse(&key).await? {
+            return Ok(());
         }
-        Ok(())
+        let guest = self.shop.step_guest(&self.scope).await?;
+        accounts::provision(guest, self.log).await?;
+        self.scope.home = accounts::home(guest, account(self.scope.user())).await?;
+        self.keep(key).await
     }
 
-    /// A keyed hash, so that the index does not help to guess the secrets in a step.
+    /// In a container, each volume is a directory.
+    async fn make_volumes(&mut self) -> Result<(), BuildError> {
+        let paths = Vec::from_iter(self.shop.context.volumes.iter().map(|path| self.scope.resolve(path)));
+        let key = self.key(&("volumes", &paths));
+        if paths.is_empty() || self.reuse(&key).await? {
+            return Ok(());
+        }
+        let job = Job::MakeDirectories { paths, owner: "0".into() };
+        let guest = self.shop.step_guest(&self.scope).await?;
+        guest.perform(&job, Vec::new(), drop).await?.map_err(BuildError::Step)?;
+        self.keep(key).await
+    }
+
     fn key(&self, step: &impl Serialize) -> String {
-        let all = serde_json::to_vec(&("build step", REVISION, &self.parent, &self.scope, step));
-        hex::encode(self.api.secrets.fingerprint(&all.expect("strings and numbers are JSON")))
+        fingerprint(self.api, &("build step", &self.parent, &self.scope, step))
     }
 
     async fn reuse(&mut self, key: &str) -> Result<bool, BuildError> {
-        let Some(layer) = self.api.builds.cache.get(key, now()).filter(|_| !self.force) else {
-            return Ok(false);
+        let layer = self.api.builds.cache.get(key, now()).filter(|_| !self.force);
+        let is_there = match &layer {
+            Some(layer) => self.shop.switch_to(layer.snapshot).await?,
+            None => false,
         };
-        let is_there = self.shop.switch_to(layer.snapshot).await?;
-        if is_there {
+        let result = if is_there { "hit" } else { "miss" };
+        metrics::counter!("aenv_cache_lookups_total", "cache" => "build_steps", "result" => result)
+            .increment(1);
+        if let Some(layer) = layer.filter(|_| is_there) {
             (self.parent, self.scope.home, self.is_used) = (layer.snapshot.to_string(), layer.home, false);
         }
         Ok(is_there)
@@ -220,7 +293,7 @@ impl Builder<'_> {
     async fn keep(&mut self, key: String) -> Result<(), BuildError> {
         let snapshot = self.shop.save_disks(&self.scope).await?;
         self.parent = snapshot.to_string();
-        self.api.builds.cache.put(key, Layer { snapshot, home: self.scope.home.clone() }, now());
+        self.api.builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
         // The janitor writes the index.
         self.api.builds.untidy.notify_one();
         Ok(())

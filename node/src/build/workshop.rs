@@ -2,8 +2,11 @@
 //!
 //! A guest boots only when a step needs one, so the steps that are cached cost nothing.
 
+use std::{collections::BTreeMap, sync::Arc};
+
+use aenv_protocol::{agent::MAX_DRIVES, templates::INIT_LABEL};
 use aenv_statemachine::{
-    Actor, BuildId, Command, Context, Image, Machine, OnTimeout, Outcome, Refusal, SandboxId, Seconds,
+    Actor, BuildId, Command, Context, Disk, Image, Machine, OnTimeout, Outcome, Refusal, SandboxId, Seconds,
     SnapshotId, Source, Spec,
 };
 
@@ -13,23 +16,64 @@ use crate::{
     engine::{EngineError, Reply},
     executor::envd::Envd,
     secrets::new_id,
-    storage::Incoming,
+    storage::{Flushed, Incoming},
 };
 
 /// A sandbox outlives its build's time limit by this much, in case nothing kills it.
 const SPARE: u32 = 600;
+
+/// Disks, the root first, with whatever keeps their layers until a snapshot does.
+#[derive(Clone)]
+pub(super) struct Disks {
+    pub(super) list: Vec<Disk>,
+    incoming: Option<Arc<Incoming>>,
+    _flushed: Option<Arc<Flushed>>,
+}
+
+impl Disks {
+    pub(super) fn incoming(list: Vec<Disk>, incoming: Incoming) -> Self {
+        Self { list, incoming: Some(Arc::new(incoming)), _flushed: None }
+    }
+
+    pub(super) fn saved(list: Vec<Disk>, flushed: Option<Flushed>) -> Self {
+        Self { list, incoming: None, _flushed: flushed.map(Arc::new) }
+    }
+
+    pub(super) async fn blank(api: &Api) -> Result<Self, BuildError> {
+        let (disk, incoming) = api.storage.blank_disk().await?;
+        Ok(Self::incoming(vec![disk], incoming))
+    }
+
+    fn exist(&self, api: &Api) -> bool {
+        let state = api.engine.state();
+        self.incoming.is_some() || self.list.iter().flat_map(|it| &it.layers).all(|it| state.needs(*it))
+    }
+}
+
+/// A disk that a guest has for its steps, and that is no part of the result.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Attachment {
+    /// An earlier stage's root.
+    Stage(usize),
+    /// A cache mount.
+    Cache(String),
+    /// Room for the files of bind mounts.
+    Scratch,
+}
 
 pub(super) struct Workshop<'a> {
     api: &'a Api,
     build: BuildId,
     machine: Machine,
     /// What the next guest boots from.
-    disks: Image,
-    /// Holds the layers of `disks` until a sandbox does.
-    incoming: Option<Incoming>,
-    /// The origin's settings, of which the steps replace the user and the directory.
-    context: Context,
+    disks: Disks,
+    /// The origin's settings. The scope replaces the user and the directory.
+    pub(super) context: Context,
     guest: Option<Guest>,
+    /// What the guest has after `disks`.
+    attached: Vec<Attachment>,
+    /// The latest snapshot of the guest, with all its disks.
+    saved: Option<(SnapshotId, Vec<Disk>)>,
 }
 
 impl<'a> Workshop<'a> {
@@ -37,11 +81,10 @@ impl<'a> Workshop<'a> {
         api: &'a Api,
         build: BuildId,
         machine: Machine,
-        disks: Image,
-        incoming: Option<Incoming>,
+        disks: Disks,
         context: Context,
     ) -> Self {
-        Self { api, build, machine, disks, incoming, context, guest: None }
+        Self { api, build, machine, disks, context, guest: None, attached: Vec::new(), saved: None }
     }
 
     pub(super) fn context(&self, scope: &Scope) -> Context {
@@ -50,39 +93,100 @@ impl<'a> Workshop<'a> {
         context
     }
 
-    /// The running guest. One that boots here has the scope's user and directory.
+    /// The running guest. One that boots here is as the template's sandboxes will be.
     pub(super) async fn guest(&mut self, scope: &Scope) -> Result<&mut Guest, BuildError> {
         let guest = match self.guest.take() {
             Some(guest) => guest,
-            None => self.boot(scope).await?,
+            None => self.boot(self.context(scope), Vec::new()).await?,
         };
         Ok(self.guest.insert(guest))
     }
 
-    async fn boot(&mut self, scope: &Scope) -> Result<Guest, BuildError> {
+    /// The running guest, for a step that needs no other disk.
+    pub(super) async fn step_guest(&mut self, scope: &Scope) -> Result<&mut Guest, BuildError> {
+        if self.guest.is_none() {
+            self.boot_for_steps(scope, Vec::new()).await?;
+        }
+        self.guest(scope).await
+    }
+
+    /// Ends the guest, and boots another with these disks too.
+    pub(super) async fn boot_for_steps(
+        &mut self,
+        scope: &Scope,
+        attached: Vec<(Attachment, Disks)>,
+    ) -> Result<(), BuildError> {
+        self.halt().await?;
+        let mut context = self.context(scope);
+        // As in Docker, steps run without systemd.
+        context.labels.remove(INIT_LABEL);
+        context.image_layers.resize(self.disks.list.len(), 1);
+        // Only a cache's layers are this build's to merge, and to answer for.
+        context.image_layers.extend(attached.iter().map(|(attachment, disks)| match attachment {
+            Attachment::Stage(_) => disks.list[0].layers.len().try_into().unwrap_or(u32::MAX),
+            Attachment::Cache(_) | Attachment::Scratch => 1,
+        }));
+        let (attached, disks) = attached.into_iter().unzip();
+        (self.guest, self.attached) = (Some(self.boot(context, disks).await?), attached);
+        Ok(())
+    }
+
+    /// Ends a guest that could not become the template.
+    pub(super) async fn end_steps(&mut self, scope: &Scope) -> Result<(), BuildError> {
+        // Only the user that a guest boots with can have a group of choice.
+        let is_fit = self.attached.is_empty()
+            && !scope.user().contains(':')
+            && !self.context.labels.contains_key(INIT_LABEL);
+        if is_fit { Ok(()) } else { self.halt().await }
+    }
+
+    /// Ends the guest, and gives up the stage's result.
+    pub(super) async fn close(mut self) -> Result<(Disks, Context), BuildError> {
+        self.halt().await.map(|()| (self.disks, self.context))
+    }
+
+    /// How many disks can be attached.
+    pub(super) fn room(&self) -> usize {
+        (1 + MAX_DRIVES).saturating_sub(self.disks.list.len())
+    }
+
+    pub(super) fn is_running_with(&self, wanted: &[Attachment]) -> bool {
+        self.guest.is_some() && wanted.iter().all(|it| self.attached.contains(it))
+    }
+
+    /// The index of each attached disk.
+    pub(super) fn attached(&self) -> BTreeMap<Attachment, u8> {
+        self.attached.iter().cloned().zip((0..).skip(self.disks.list.len())).collect()
+    }
+
+    /// The latest snapshot, with the index and the state of an attached disk in it.
+    pub(super) fn last_saved(&self, attachment: &Attachment) -> Option<(SnapshotId, usize, Disk)> {
+        let (index, (snapshot, disks)) =
+            (usize::from(*self.attached().get(attachment)?), self.saved.as_ref()?);
+        Some((*snapshot, index, disks.get(index)?.clone()))
+    }
+
+    async fn boot(&mut self, context: Context, mut others: Vec<Disks>) -> Result<Guest, BuildError> {
         let (api, sandbox): (_, SandboxId) = (self.api, new_id());
+        let mut disks = self.disks.list.clone();
+        disks.extend(others.iter().map(|it| it.list[0].clone()));
+        others.push(self.disks.clone());
+        if !others.iter().all(|it| it.exist(api)) {
+            return Err(BuildError::Sandbox(
+                "what the build began from has been deleted: build again".into(),
+            ));
+        }
         let mut spec = Spec::default();
         (spec.on_timeout, spec.secure) = (OnTimeout::Kill, true);
         spec.recipe = Some(format!("{RECIPE}{}", self.build));
-        spec.context = Some(Box::new(self.context(scope)));
-        let source = Source::Image(Image { machine: self.machine, memory: None, ..self.disks.clone() });
+        spec.context = Some(Box::new(context));
+        let source = Source::Image(Image { machine: self.machine, memory: None, disks });
         let ttl = Seconds(api.settings.build.timeout_secs.saturating_add(SPARE));
-        let create = Command::Create { sandbox, op: new_id(), source, spec, ttl, key: None };
-        succeeded(match self.incoming.take() {
-            Some(incoming) => incoming.submit(Actor::Node, create).await,
-            None if !self
-                .disks
-                .disks
-                .iter()
-                .flat_map(|it| &it.layers)
-                .all(|it| api.engine.state().needs(*it)) =>
-            {
-                return Err(BuildError::Sandbox(
-                    "what the build began from has been deleted: build again".into(),
-                ));
-            }
-            None => api.engine.submit(Actor::Node, create).await,
-        })?;
+        let (engine, op) = (api.engine.clone(), new_id());
+        let create = Command::Create { sandbox, op, source, spec, ttl, key: None };
+        // The layers must stay until the journal has answered, even if the build is abandoned.
+        let creating = tokio::spawn(async move { (engine.submit(Actor::Node, create).await, others).0 });
+        succeeded(creating.await.unwrap_or(Err(EngineError::Stopped)))?;
         let vm = api.engine.state().sandbox(sandbox).and_then(|it| api.executor.vm(it.vm?));
         let vm =
             vm.ok_or_else(|| BuildError::Sandbox("the build's VM ended as soon as it had started".into()))?;
@@ -91,6 +195,7 @@ impl<'a> Workshop<'a> {
 
     /// Ends the guest. What it wrote since the last snapshot is lost.
     pub(super) async fn halt(&mut self) -> Result<(), BuildError> {
+        self.attached.clear();
         let Some(Guest { sandbox, .. }) = self.guest.take() else { return Ok(()) };
         match self.api.engine.submit(Actor::Node, Command::Kill { sandbox, op: new_id() }).await {
             Ok(_) | Err(EngineError::Refused(Refusal::NoSandbox(_))) => Ok(()),
@@ -103,17 +208,21 @@ impl<'a> Workshop<'a> {
         if !self.take_disks(snapshot) {
             return Ok(false);
         }
-        self.incoming = None;
         self.halt().await.map(|()| true)
     }
 
     fn take_disks(&mut self, snapshot: SnapshotId) -> bool {
-        self.api.engine.state().snapshot(snapshot).map(|it| self.disks = it.image.clone()).is_some()
+        let Some(all) = self.api.engine.state().snapshot(snapshot).map(|it| it.image.disks.clone()) else {
+            return false;
+        };
+        self.disks = Disks::saved(all.iter().take(self.disks.list.len()).cloned().collect(), None);
+        self.saved = Some((snapshot, all));
+        true
     }
 
     /// The guest grows its filesystem when it next boots.
     pub(super) async fn grow(&mut self, bytes: u64) -> Result<(), BuildError> {
-        self.disks.disks.iter_mut().take(1).for_each(|root| root.bytes += bytes);
+        self.disks.list.iter_mut().take(1).for_each(|root| root.bytes += bytes);
         self.halt().await
     }
 

@@ -9,16 +9,18 @@ use aenv_protocol::{
     envd::{
         filesystem::{FileType, MakeDirRequest, MakeDirResponse, StatRequest, StatResponse},
         process::{
-            ProcessConfig, StartRequest, StartResponse,
+            ProcessConfig, ProcessInput, ProcessSelector, SendInputRequest, SendInputResponse, StartRequest,
+            StartResponse,
             process_event::{Event, data_event::Output},
+            process_input::Input,
+            process_selector::Selector,
         },
     },
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
 use http::{Method, Request, Response, StatusCode, header, request};
-use http_body_util::{BodyExt, Limited, StreamBody, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 
@@ -55,6 +57,7 @@ pub(crate) struct Program {
     pub(crate) cwd: Option<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) tag: Option<String>,
+    pub(crate) has_stdin: bool,
 }
 
 pub(crate) struct Envd {
@@ -74,7 +77,12 @@ impl Envd {
         let mut args = program.args.into_iter();
         let (cmd, envs) = (args.next().unwrap_or_default(), program.env.into_iter().collect());
         let process = Some(ProcessConfig { cmd, args: args.collect(), envs, cwd: program.cwd });
-        let start = StartRequest { process, stdin: Some(false), tag: program.tag, ..StartRequest::default() };
+        let start = StartRequest {
+            process,
+            stdin: Some(program.has_stdin),
+            tag: program.tag,
+            ..StartRequest::default()
+        };
         let frame = CODEC.frame(&start).map_err(|_| EnvdError::Unsendable)?;
         let request =
             self.call("/process.Process/Start", program.user.as_deref(), CODEC.stream_content_type());
@@ -82,28 +90,27 @@ impl Envd {
         Ok(Running { body: response.into_body(), frames: Deframer::default() })
     }
 
+    /// Returns once the program with this tag has taken the bytes.
+    pub(crate) async fn send_input(&mut self, tag: &str, bytes: Bytes) -> Result<(), EnvdError> {
+        let request = SendInputRequest {
+            process: Some(ProcessSelector { selector: Some(Selector::Tag(tag.into())) }),
+            input: Some(ProcessInput { input: Some(Input::Stdin(bytes)) }),
+        };
+        self.unary::<SendInputResponse>("/process.Process/SendInput", "root", &request).await.map(drop)
+    }
+
     /// A file's contents, unless it is missing.
     pub(crate) async fn read(&mut self, path: &str) -> Result<Option<Bytes>, EnvdError> {
-        match self.exchange(self.files(Method::GET, path, "root"), whole(Bytes::new())).await {
+        match self.exchange(self.files(Method::GET, path), whole(Bytes::new())).await {
             Err(EnvdError::Status { status: StatusCode::NOT_FOUND, .. }) => Ok(None),
             contents => contents.map(Some),
         }
     }
 
-    /// Writes a file and its missing parents, for `owner`. A new file has mode 0644.
-    pub(crate) async fn write(
-        &mut self,
-        path: &str,
-        owner: &str,
-        contents: impl Stream<Item = Bytes> + Send + 'static,
-    ) -> Result<(), EnvdError> {
-        let request = self.files(Method::POST, path, owner);
-        let request = request.header(header::CONTENT_TYPE, "application/octet-stream");
-        self.exchange(request, streamed(contents)).await.map(drop)
-    }
-
+    /// Writes a file and its missing parents, for root. A new file has mode 0644.
     pub(crate) async fn write_text(&mut self, path: &str, text: impl Into<Bytes>) -> Result<(), EnvdError> {
-        self.write(path, "root", stream::iter([text.into()])).await
+        let request = self.files(Method::POST, path).header(header::CONTENT_TYPE, "application/octet-stream");
+        self.exchange(request, whole(text.into())).await.map(drop)
     }
 
     /// Makes a directory and its missing parents, for `owner`. Returns whether it was missing.
@@ -141,9 +148,9 @@ impl Envd {
         basic.into_iter().fold(request, |request, basic| request.header(header::AUTHORIZATION, basic))
     }
 
-    fn files(&self, method: Method, path: &str, user: &str) -> request::Builder {
+    fn files(&self, method: Method, path: &str) -> request::Builder {
         let mut query = form_urlencoded::Serializer::new(String::new());
-        let query = query.append_pair("path", path).append_pair("username", user).finish();
+        let query = query.append_pair("path", path).append_pair("username", "root").finish();
         Request::builder().method(method).uri(format!("/files?{query}")).header("x-access-token", &self.token)
     }
 
@@ -187,10 +194,6 @@ impl Envd {
 
 fn whole(bytes: Bytes) -> Body {
     http_body_util::Full::new(bytes).boxed_unsync()
-}
-
-fn streamed(pieces: impl Stream<Item = Bytes> + Send + 'static) -> Body {
-    StreamBody::new(pieces.map(|piece| Ok(hyper::body::Frame::data(piece)))).boxed_unsync()
 }
 
 async fn send(

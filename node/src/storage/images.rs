@@ -20,7 +20,7 @@ use crate::{
 
 const GIB: u64 = 1 << 30;
 /// The free space of a disk whose size nobody chose. Disks are sparse, so it costs nothing unused.
-const USUAL_FREE: u64 = 16 * GIB;
+pub(super) const USUAL_FREE: u64 = 16 * GIB;
 const UPLOAD: &str = "upload:";
 const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
 

@@ -13,6 +13,7 @@
 //! executors do, but nobody's operation waits for them.
 
 mod adopt;
+mod blank;
 mod commit;
 mod compact;
 mod evict;

@@ -1,5 +1,7 @@
 //! From a Dockerfile's bytes to its instructions: comments, continuations and here-documents.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail, ensure};
 
 pub(super) struct Instruction {
@@ -11,12 +13,21 @@ pub(super) struct Instruction {
     pub(super) documents: Vec<Document>,
 }
 
+impl Instruction {
+    /// For an error.
+    pub(super) fn place(&self) -> String {
+        format!("line {}: {}", self.line, String::from_iter(self.keyword.escape_debug().take(40)))
+    }
+}
+
 /// A here-document.
 pub(super) struct Document {
     /// What opened it, such as `<<-"END"`.
     pub(super) opening: String,
     pub(super) body: String,
     pub(super) end: String,
+    /// Whether its variables stay as they are.
+    pub(super) is_quoted: bool,
 }
 
 /// Text as editors and shells save it, with `\n` for every end of line.
@@ -38,17 +49,22 @@ pub(super) fn split(text: &str) -> Result<Vec<Instruction>> {
     check_directives(text)?;
     let is_nothing = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
     let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
+    let all_lines = HashSet::from_iter(text.lines().map(str::trim));
     while let Some((line, first)) = lines.find(|(_, text)| !is_nothing(text)) {
         let (mut whole, mut part) = (String::new(), first);
-        while let Some(continued) = part.trim_end().strip_suffix('\\') {
+        // As in BuildKit, a backslash after another does not continue the line.
+        while let Some(continued) = part.trim_end().strip_suffix('\\').filter(|it| !it.ends_with('\\')) {
             whole.push_str(continued);
             part = lines.find(|(_, text)| !is_nothing(text)).map_or("", |(_, text)| text);
         }
         whole.push_str(part);
         let (keyword, rest) = whole.trim().split_once(char::is_whitespace).unwrap_or((whole.trim(), ""));
         let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.trim().to_owned());
-        let mut documents =
-            if matches!(&*keyword, "RUN" | "COPY" | "ADD") { openings(&rest) } else { Vec::new() };
+        let mut documents = if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
+            openings(&rest, &all_lines)
+        } else {
+            Vec::new()
+        };
         for document in &mut documents {
             let tabs: &[char] = if document.opening.starts_with("<<-") { &['\t'] } else { &[] };
             loop {
@@ -74,8 +90,9 @@ fn check_directives(text: &str) -> Result<()> {
     Ok(())
 }
 
-/// The here-documents that a command opens, outside its quotes and its arithmetic.
-fn openings(command: &str) -> Vec<Document> {
+/// The here-documents that a command opens, outside its quotes and its arithmetic. Docker knows
+/// only those that begin a word, so another counts only if it ends on one of `lines`.
+fn openings(command: &str, lines: &HashSet<&str>) -> Vec<Document> {
     let (mut documents, mut quote, mut arithmetic, mut rest) = (Vec::new(), None, 0_u32, command);
     while let Some(c) = rest.chars().next() {
         let mut taken = c.len_utf8();
@@ -93,8 +110,13 @@ fn openings(command: &str) -> Vec<Document> {
                     word.find(|c: char| c.is_whitespace() || ";&|<>()".contains(c)).unwrap_or(word.len());
                 taken = rest.len() - word.len() + length;
                 let end = word[..length].replace(['"', '\'', '\\'], "");
-                let document = Document { opening: rest[..taken].into(), body: String::new(), end };
-                documents.extend((length > 0).then_some(document));
+                let before =
+                    command[..command.len() - rest.len()].trim_end_matches(|c: char| c.is_ascii_digit());
+                let begins_word = before.chars().next_back().is_none_or(char::is_whitespace);
+                if length > 0 && (begins_word || lines.contains(&*end)) {
+                    let (opening, is_quoted) = (rest[..taken].into(), word[..length].contains(['"', '\'']));
+                    documents.push(Document { opening, body: String::new(), end, is_quoted });
+                }
             }
             (None, _) => {}
         }

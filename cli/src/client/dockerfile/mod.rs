@@ -1,314 +1,215 @@
-//! Reads a Dockerfile of one stage into the steps of a build.
+//! Reads a Dockerfile into the stages and steps of a build.
 //!
 //! It is our own because the crates that parse Dockerfiles stop at the syntax, and most of the work
 //! is in the quoting of words and in what each instruction means here.
 
+mod copy;
+mod flags;
 mod lines;
+mod mounts;
+mod stage;
 #[cfg(test)]
 mod tests;
+mod variables;
 mod words;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aenv_protocol::templates::{Step, expand};
+use aenv_protocol::templates::{MOST_STAGES, Step};
 use anyhow::{Context, Result, bail, ensure};
 
+pub(super) use self::copy::{Local, is_url};
+use self::lines::Instruction;
 pub(super) use self::lines::decode;
-use self::lines::{Document, Instruction};
+use self::stage::{Settings, StageReader};
+use self::variables::Variables;
 
 /// Guests are all of one kind.
-const PLATFORM: [(&str, &str); 3] = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64")];
-/// Docker passes these on without an `ARG`.
-const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
+const PLATFORM: [(&str, &str); 5] =
+    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("OSVERSION", ""), ("ARCH", "amd64"), ("VARIANT", "")];
 
-type Variables = BTreeMap<String, String>;
-
+/// What the command line adds to a Dockerfile.
 #[derive(Default)]
+pub(super) struct Given {
+    pub(super) args: BTreeMap<String, String>,
+    /// The IDs of the secrets.
+    pub(super) secrets: BTreeSet<String>,
+    /// The stage to build, if not the last.
+    pub(super) target: Option<String>,
+}
+
 pub(super) struct Dockerfile {
-    pub(super) image: String,
-    pub(super) steps: Vec<Planned>,
-    pub(super) start: Option<Program>,
+    /// Only those that the result needs, each after the ones that it needs. The result is the last.
+    pub(super) stages: Vec<Stage>,
+    pub(super) start: Option<Vec<String>>,
     pub(super) ready: Option<String>,
     pub(super) warnings: Vec<String>,
 }
 
-pub(super) struct Planned {
-    pub(super) line: usize,
-    /// A COPY or ADD has its source and its hash left to fill in.
-    pub(super) step: Step,
-    /// Its patterns in the context.
-    pub(super) sources: Vec<String>,
+pub(super) struct Stage {
+    pub(super) base: Base,
+    pub(super) steps: Vec<Planned>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Program {
-    Shell(String),
-    Args(Vec<String>),
+pub(super) enum Base {
+    /// An image or a template.
+    Named(String),
+    Stage(usize),
 }
 
-#[derive(Default)]
-struct Reader {
-    file: Dockerfile,
-    line: usize,
-    given: Variables,
-    used: BTreeSet<String>,
-    /// The `ARG`s before `FROM`.
+pub(super) struct Planned {
+    pub(super) line: usize,
+    /// Whatever it takes from this machine has its hash left to fill in.
+    pub(super) step: Step,
+    /// The sources of a COPY or ADD, unless they are a stage's or a here-document.
+    pub(super) local: Option<Local>,
+}
+
+/// A `FROM`, and the instructions up to the next.
+struct Section<'a> {
+    from: &'a Instruction,
+    /// In lower case.
+    name: Option<String>,
+    instructions: &'a [Instruction],
+}
+
+struct Reader<'a> {
+    given: &'a Given,
+    sections: &'a [Section<'a>],
+    /// The `ARG`s before the first `FROM`.
     global: Variables,
-    /// What the file itself has set since. The image's variables are the node's to know.
-    args: Variables,
-    env: Variables,
-    shell: Option<Vec<String>>,
-    entrypoint: Option<Program>,
-    cmd: Option<Program>,
+    /// The names of all `ARG`s.
+    declared: BTreeSet<String>,
+    stages: Vec<Stage>,
+    /// For each section that has been read, its index in `stages` and what it leaves to its heirs.
+    done: BTreeMap<usize, (usize, Settings)>,
+    warnings: Vec<String>,
 }
 
-pub(super) fn parse(bytes: &[u8], build_args: Variables) -> Result<Dockerfile> {
-    let mut reader = Reader { given: build_args, ..Reader::default() };
-    for (name, value) in PLATFORM {
-        reader.global.extend(["TARGET", "BUILD"].map(|side| (format!("{side}{name}"), value.to_owned())));
+pub(super) fn parse(bytes: &[u8], given: &Given) -> Result<Dockerfile> {
+    let instructions = lines::split(&decode(bytes)?)?;
+    let first = instructions.iter().position(|it| it.keyword == "FROM").context("it has no FROM")?;
+    let mut sections = Vec::new();
+    for section in instructions[first..].chunk_by(|_, next| next.keyword != "FROM") {
+        let (from, instructions) = (&section[0], &section[1..]);
+        ensure!(sections.len() < MOST_STAGES, "{}: there are more than {MOST_STAGES} stages", from.place());
+        let name = stage_name(from).with_context(|| from.place())?;
+        sections.push(Section { from, name, instructions });
     }
-    for instruction in lines::split(&decode(bytes)?)? {
-        reader.line = instruction.line;
-        let keyword = String::from_iter(instruction.keyword.escape_debug().take(40));
-        reader.read(&instruction).with_context(|| format!("line {}: {keyword}", instruction.line))?;
+    let (global, declared, stages, done, warnings) = Default::default();
+    let mut reader = Reader { given, sections: &sections, global, declared, stages, done, warnings };
+    for (side, (name, value)) in
+        ["TARGET", "BUILD"].into_iter().flat_map(|side| PLATFORM.map(|it| (side, it)))
+    {
+        reader.global.set(&format!("{side}{name}"), Some(value.into()));
     }
-    let Reader { mut file, given, used, entrypoint, cmd, .. } = reader;
-    ensure!(!file.image.is_empty(), "it has no FROM");
-    let unused = given.keys().filter(|name| !used.contains(*name));
-    file.warnings.extend(unused.map(|name| format!("no ARG takes --build-arg {name}")));
-    file.start = match (entrypoint, cmd) {
-        (Some(Program::Args(first)), Some(Program::Args(rest))) => {
-            Some(Program::Args([first, rest].concat()))
-        }
-        (Some(Program::Args(first)), Some(Program::Shell(text))) if !first.is_empty() => {
-            Some(Program::Args([first, vec!["/bin/sh".into(), "-c".into(), text]].concat()))
-        }
-        (Some(Program::Args(first)), cmd) if first.is_empty() => cmd,
-        (entrypoint, cmd) => entrypoint.or(cmd),
+    for instruction in &instructions[..first] {
+        reader.global_arg(instruction).with_context(|| instruction.place())?;
+    }
+    let target = match &given.target {
+        Some(name) => reader.section_named(name).with_context(|| format!("it has no stage {name}"))?,
+        None => sections.len() - 1,
     };
-    file.start.take_if(|start| *start == Program::Args(Vec::new()));
-    Ok(file)
+    let (_, settings) = reader.section(target)?;
+    let Reader { stages, declared, mut warnings, .. } = reader;
+    let unused = given.args.keys().filter(|name| !declared.contains(*name));
+    warnings.extend(unused.map(|name| format!("no ARG takes --build-arg {name}")));
+    Ok(Dockerfile { stages, start: settings.start(), ready: settings.ready, warnings })
 }
 
-/// Takes the leading `--name=value` words.
-fn flags(mut rest: &str) -> (Vec<(&str, &str)>, &str) {
-    let mut flags = Vec::new();
-    while rest.starts_with("--") {
-        let (flag, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        flags.push(flag.split_once('=').unwrap_or((flag, "")));
-        rest = after.trim_start();
+fn stage_name(from: &Instruction) -> Result<Option<String>> {
+    match &words::split(flags::take(&from.rest).1)?[..] {
+        [_] => Ok(None),
+        [_, word, name] if word.eq_ignore_ascii_case("as") => Ok(Some(name.to_ascii_lowercase())),
+        _ => bail!("it takes an image, and optionally AS and a name"),
     }
-    (flags, rest)
 }
 
-fn json_form(text: &str) -> Option<Vec<String>> {
-    serde_json::from_str(text).ok()
+/// Takes every spelling that Docker takes for a platform whose programs a guest runs.
+pub(super) fn check_platform(platform: &str) -> Result<()> {
+    let lowered = platform.to_ascii_lowercase();
+    let is_amd64 = |name| matches!(name, "amd64" | "x86_64" | "x86-64");
+    let is_ours = match Vec::from_iter(lowered.split('/'))[..] {
+        ["" | "linux"] => true,
+        [name] | ["linux", name] | ["linux", name, "" | "v1" | "v2" | "v3" | "v4"] => is_amd64(name),
+        _ => false,
+    };
+    ensure!(is_ours, "guests are linux/amd64, not {platform}");
+    Ok(())
 }
 
-fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
-impl Reader {
-    fn read(&mut self, Instruction { keyword, rest, documents, .. }: &Instruction) -> Result<()> {
-        let has_flags = matches!(&**keyword, "FROM" | "RUN" | "COPY" | "ADD" | "HEALTHCHECK");
-        let (flags, rest) = if has_flags { flags(rest) } else { (Vec::new(), &**rest) };
-        match &**keyword {
-            "FROM" => self.from(&flags, rest)?,
-            "ARG" => self.arg(rest)?,
-            "ENV" => self.env(rest)?,
-            "RUN" => self.run(&flags, rest, documents)?,
-            "COPY" | "ADD" if !documents.is_empty() => bail!("aenv supports here-documents only in RUN"),
-            "COPY" | "ADD" => self.copy(keyword, &flags, rest)?,
-            "WORKDIR" | "USER" => self.push(keyword, vec![words::one(rest)?], Vec::new())?,
-            "SHELL" => {
-                let shell = json_form(rest).filter(|shell| !shell.is_empty());
-                self.shell = Some(shell.context("it takes a JSON array, such as [\"/bin/bash\", \"-c\"]")?);
-            }
-            "CMD" => self.cmd = Some(self.program(rest)),
-            "ENTRYPOINT" => self.entrypoint = Some(self.program(rest)),
-            "HEALTHCHECK" => self.health_check(!flags.is_empty(), rest)?,
-            "EXPOSE" | "VOLUME" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" => {
-                self.warn(&format!("{keyword} has no effect on a sandbox"));
-            }
-            "ONBUILD" => bail!("aenv does not support it"),
-            _ => bail!("there is no such instruction"),
-        }
-        ensure!(!rest.is_empty(), "it needs an argument");
-        ensure!(keyword == "ARG" || !self.file.image.is_empty(), "only ARG can come before FROM");
-        Ok(())
-    }
-
-    fn warn(&mut self, text: &str) {
-        self.file.warnings.push(format!("line {}: {text}", self.line));
-    }
-
-    fn push(&mut self, kind: &str, args: Vec<String>, sources: Vec<String>) -> Result<()> {
-        if !matches!(kind, "RUN" | "EXEC") {
-            // The node would refuse it too, but late, and without the line.
-            args.iter().try_for_each(|arg| expand(arg, &|_| None).map(drop))?;
-        }
-        self.file.steps.push(Planned { line: self.line, step: Step::new(kind, args), sources });
-        Ok(())
-    }
-
-    fn lookup(&self, name: &str) -> Option<String> {
-        let args = if self.file.image.is_empty() { &self.global } else { &self.args };
-        self.env.get(name).or(args.get(name)).cloned()
-    }
-
-    fn expand(&self, word: &str) -> Result<String> {
-        Ok(expand(word, &|name| self.lookup(name))?)
-    }
-
-    /// For a word that the client needs, and that must not quietly lose a variable of the image's.
-    fn expand_known(&self, word: &str) -> Result<String> {
-        let marked = expand(word, &|name| self.lookup(name).or(Some("\0".into())))?;
-        let has_default = word.contains(":-");
-        ensure!(
-            has_default || !marked.contains('\0'),
-            "{word} has a variable that no ARG or ENV here has set"
-        );
-        self.expand(word)
-    }
-
-    fn from(&mut self, flags: &[(&str, &str)], rest: &str) -> Result<()> {
-        ensure!(self.file.image.is_empty(), "aenv builds one stage only, and this is a second");
-        for &(name, value) in flags {
-            ensure!(name == "--platform", "aenv does not support {name}");
-            ensure!(self.expand(&words::one(value)?)? == PLATFORM[0].1, "guests are linux/amd64");
-        }
-        let image = match &words::split(rest)?[..] {
-            [image] => self.expand(image)?,
-            [image, word, _] if word.eq_ignore_ascii_case("as") => self.expand(image)?,
-            _ => bail!("it takes an image, and optionally AS and a name"),
-        };
-        ensure!(!image.is_empty(), "the image's name is empty: is a --build-arg missing?");
-        ensure!(image != "scratch", "aenv does not support scratch: start from an image");
-        self.file.image = image;
-        let proxies = self.given.iter().filter(|(name, _)| PROXIES.contains(&&*name.to_ascii_lowercase()));
-        for (name, value) in
-            Vec::from_iter(proxies.map(|(name, value)| (name.clone(), words::literal(value))))
-        {
-            self.used.insert(name.clone());
-            self.push("ARG", vec![name, value], Vec::new())?;
+impl Reader<'_> {
+    fn global_arg(&mut self, instruction: &Instruction) -> Result<()> {
+        ensure!(instruction.keyword == "ARG", "only ARG can come before FROM");
+        for (name, value) in self.arguments(&instruction.rest)? {
+            let value = value.map(|it| self.global.expand(&it)).transpose()?;
+            self.global.set(&name, value);
         }
         Ok(())
     }
 
-    fn arg(&mut self, rest: &str) -> Result<()> {
+    /// The names in an `ARG`, each with the word for its value: from the command line, the
+    /// instruction or an `ARG` before the first `FROM`.
+    fn arguments(&mut self, rest: &str) -> Result<Vec<(String, Option<String>)>> {
+        let mut arguments = Vec::new();
         for word in words::split(rest)? {
             let (name, default) = word.split_once('=').map_or((&*word, None), |(name, it)| (name, Some(it)));
             ensure!(!name.is_empty(), "a variable has no name");
-            self.used.insert(name.into());
-            let given = self.given.get(name).map(|it| words::literal(it));
-            let inherited = self.global.get(name).map(|it| words::literal(it));
-            let Some(value) = given.or(default.map(String::from)).or(inherited) else { continue };
-            let known = self.expand(&value)?;
-            if self.file.image.is_empty() {
-                self.global.insert(name.into(), known);
-            } else {
-                self.args.insert(name.into(), known);
-                self.push("ARG", vec![name.into(), value], Vec::new())?;
-            }
+            self.declared.insert(name.into());
+            let given = self.given.args.get(name).map(|it| words::literal(it));
+            let inherited = self.global.get(name).map(|it| words::literal(&it));
+            arguments.push((name.into(), given.or(default.map(String::from)).or(inherited)));
         }
-        Ok(())
+        ensure!(!arguments.is_empty(), "it needs an argument");
+        Ok(arguments)
     }
 
-    fn env(&mut self, rest: &str) -> Result<()> {
-        let (first, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        let pairs: Vec<[String; 2]> = if first.contains('=') {
-            let pair = |word: &String| {
-                Some(word.split_once('=').filter(|it| !it.0.is_empty())?).map(|(a, b)| [a.into(), b.into()])
-            };
-            let pairs: Option<_> = words::split(rest)?.iter().map(pair).collect();
-            pairs.context("each word must be NAME=VALUE: quote a value that has spaces")?
-        } else {
-            ensure!(!after.trim().is_empty(), "it takes NAME=VALUE");
-            vec![[first.into(), words::one(after.trim())?]]
+    fn section_named(&self, name: &str) -> Option<usize> {
+        self.sections.iter().rposition(|it| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name)))
+    }
+
+    /// Reads a section and what it needs, once. Returns its index in `stages`, and its settings.
+    fn section(&mut self, index: usize) -> Result<(usize, Settings)> {
+        if let Some(done) = self.done.get(&index) {
+            return Ok(done.clone());
+        }
+        let Section { from, instructions, .. } = self.sections[index];
+        let image = self.image_in(from).with_context(|| from.place())?;
+        let is_it = |it: &Section| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(&image));
+        let (base, settings) = match self.sections[..index].iter().rposition(is_it) {
+            Some(parent) => self.section(parent).map(|(stage, settings)| (Base::Stage(stage), settings))?,
+            None => (Base::Named(image), Settings::default()),
         };
-        let known = pairs.iter().map(|[name, value]| Ok((name.clone(), self.expand(value)?)));
-        let known = known.collect::<Result<Vec<_>>>()?;
-        self.env.extend(known);
-        self.push("ENV", pairs.concat(), Vec::new())
+        let (steps, settings) = StageReader::read(self, index, settings, from.line, instructions)?;
+        self.stages.push(Stage { base, steps });
+        Ok(self.done.entry(index).or_insert((self.stages.len() - 1, settings)).clone())
     }
 
-    fn program(&self, text: &str) -> Program {
-        json_form(text).map_or_else(|| self.script(text.into()), Program::Args)
+    fn image_in(&self, from: &Instruction) -> Result<String> {
+        let (flags, rest) = flags::take(&from.rest);
+        for (name, value) in flags {
+            ensure!(name == "--platform", "aenv does not support {name}");
+            check_platform(&self.global.expand(&words::one(&value)?)?)?;
+        }
+        let image = self.global.expand(&words::split(rest)?[0])?;
+        ensure!(!image.is_empty(), "the image's name is empty: is a --build-arg missing?");
+        Ok(image)
     }
 
-    fn script(&self, text: String) -> Program {
-        match &self.shell {
-            Some(shell) => Program::Args([shell.clone(), vec![text]].concat()),
-            None => Program::Shell(text),
+    /// The index in `stages` of what a `--from` in section `user` names: a stage, or an image.
+    fn source(&mut self, name: &str, user: usize) -> Result<usize> {
+        ensure!(!name.is_empty(), "--from takes a stage or an image");
+        if let Some(index) = self.section_named(name).or(name.parse().ok()) {
+            ensure!(index < user, "the stage {name} does not come before this one");
+            return Ok(self.section(index)?.0);
         }
-    }
-
-    fn run(&mut self, flags: &[(&str, &str)], rest: &str, documents: &[Document]) -> Result<()> {
-        if let Some((name, _)) = flags.first() {
-            bail!("aenv does not support {name}");
-        }
-        let program = match documents {
-            [] => self.program(rest),
-            [Document { opening, body, end }] if opening == rest => match body.strip_prefix("#!") {
-                Some(script) => {
-                    let interpreter = script.lines().next().unwrap_or_default();
-                    let file = r#"f=$(mktemp); trap 'rm -f "$f"' EXIT"#;
-                    Program::Shell(format!(
-                        "{file}; cat >\"$f\" <<{}\n{body}{end}\n{interpreter} \"$f\"",
-                        quote(end)
-                    ))
-                }
-                None => self.script(body.clone()),
-            },
-            _ => self.script(
-                documents.iter().fold(rest.into(), |text, it| format!("{text}\n{}{}", it.body, it.end)),
-            ),
-        };
-        match program {
-            Program::Shell(text) => self.push("RUN", vec![text], Vec::new()),
-            Program::Args(args) if args.is_empty() => bail!("it needs a program"),
-            Program::Args(args) => self.push("EXEC", args, Vec::new()),
-        }
-    }
-
-    fn copy(&mut self, keyword: &str, flags: &[(&str, &str)], rest: &str) -> Result<()> {
-        let (mut owner, mut mode) = ("root".to_owned(), String::new());
-        for &(name, value) in flags {
-            match name {
-                "--chown" if value.is_empty() => bail!("--chown takes =USER or =USER:GROUP"),
-                "--chown" => owner = words::one(value)?,
-                "--chmod" => {
-                    mode = self.expand_known(&words::one(value)?)?;
-                    let is_octal = u32::from_str_radix(&mode, 8).is_ok_and(|mode| mode <= 0o7777);
-                    ensure!(is_octal, "aenv supports only an octal mode, as in --chmod=755");
-                }
-                // It says only how BuildKit may cache the step.
-                "--link" => {}
-                _ => bail!("aenv does not support {name}"),
-            }
-        }
-        let mut paths = json_form(rest).map_or_else(|| words::split(rest), Ok)?;
-        let target = paths.pop().filter(|_| !paths.is_empty()).context("it takes sources and a target")?;
-        let sources = paths.iter().map(|path| self.expand_known(path)).collect::<Result<Vec<_>>>()?;
-        let is_remote = |source: &String| source.contains("://") || source.starts_with("git@");
-        ensure!(!sources.iter().any(is_remote), "aenv does not support a URL as a source: fetch it in a RUN");
-        self.push(keyword, vec![String::new(), target, owner, mode], sources)
-    }
-
-    fn health_check(&mut self, has_flags: bool, rest: &str) -> Result<()> {
-        let (kind, command) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        self.file.ready = match (&*kind.to_ascii_uppercase(), command.trim()) {
-            ("NONE", "") => None,
-            ("CMD", command) if !command.is_empty() => Some(match self.program(command) {
-                Program::Shell(text) => text,
-                Program::Args(args) => Vec::from_iter(args.iter().map(|arg| quote(arg))).join(" "),
-            }),
-            _ => bail!("it takes NONE, or CMD and a command"),
-        };
-        if has_flags {
-            self.warn("HEALTHCHECK is run only until it first succeeds, so its options have no effect");
-        }
-        Ok(())
+        let base = Base::Named(name.into());
+        let known = self.stages.iter().position(|it| it.base == base && it.steps.is_empty());
+        ensure!(self.stages.len() < MOST_STAGES, "there are more than {MOST_STAGES} stages and images");
+        Ok(known.unwrap_or_else(|| {
+            self.stages.push(Stage { base, steps: Vec::new() });
+            self.stages.len() - 1
+        }))
     }
 }

@@ -1,7 +1,9 @@
 //! An instruction's words, with their quotes and escapes resolved and their variables left in.
 //!
 //! Only the node knows the image's variables, so a word is given in the form that
-//! [`aenv_protocol::templates::expand`] reads.
+//! [`aenv_protocol::expand::expand`] reads.
+
+use std::{iter::Peekable, str::Chars};
 
 use anyhow::{Result, ensure};
 
@@ -27,62 +29,123 @@ pub(super) fn literal(text: &str) -> String {
     word.0
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Words,
+    One,
+    /// Its quotes are text.
+    Document,
+}
+
 /// All of `text` as one word.
 pub(super) fn one(text: &str) -> Result<String> {
-    Ok(scan(text, false)?.pop().unwrap_or_default())
+    Ok(scan(text, Form::One)?.pop().unwrap_or_default())
+}
+
+/// The body of a here-document as one word.
+pub(super) fn document(text: &str) -> Result<String> {
+    Ok(scan(text, Form::Document)?.pop().unwrap_or_default())
 }
 
 pub(super) fn split(text: &str) -> Result<Vec<String>> {
-    scan(text, true)
+    scan(text, Form::Words)
 }
 
-fn scan(text: &str, splits: bool) -> Result<Vec<String>> {
-    let (mut words, mut open, mut quote, mut braces) = (Vec::new(), None::<Word>, None, 0_u32);
+fn scan(text: &str, form: Form) -> Result<Vec<String>> {
+    let (mut words, mut open, mut quote) = (Vec::new(), None::<Word>, None);
+    // For each `${` that is open, the quote around it, and whether it holds a pattern.
+    let mut braces: Vec<(Option<char>, bool)> = Vec::new();
     let mut rest = text.chars().peekable();
     while let Some(c) = rest.next() {
-        if c.is_whitespace() && splits && quote.is_none() && braces == 0 {
+        if c.is_whitespace() && form == Form::Words && quote.is_none() && braces.is_empty() {
             words.extend(open.take().map(|word| word.0));
             continue;
         }
         let word = open.get_or_insert_default();
-        match (quote, c) {
-            (Some(open), _) if open == c => quote = None,
-            (Some('\''), _) => word.literal(c),
-            (None, '"' | '\'') => quote = Some(c),
-            (None, '\\') => word.literal(rest.next().unwrap_or(c)),
-            (Some(_), '\\') => word.literal(rest.next_if(|next| "\"$\\".contains(*next)).unwrap_or(c)),
+        let is_pattern = braces.last().is_some_and(|(_, is_pattern)| *is_pattern);
+        let plain = match (quote, c) {
+            (Some(open), _) if open == c => {
+                quote = None;
+                continue;
+            }
+            (Some('\''), _) => c,
+            (None, '"' | '\'') if form != Form::Document => {
+                quote = Some(c);
+                continue;
+            }
+            (None, '\\') => rest.next().unwrap_or(c),
+            (Some(_), '\\') => rest.next_if(|next| "\"$\\".contains(*next)).unwrap_or(c),
+            (None, '}') if let Some((outer, _)) = braces.pop() => {
+                word.0.push(c);
+                quote = outer;
+                continue;
+            }
             (_, '$') => {
-                let name = String::from_iter(std::iter::from_fn(|| {
-                    rest.next_if(|c| c.is_ascii_alphanumeric() || *c == '_')
-                }));
-                let is_braced = name.is_empty() && rest.peek() == Some(&'{');
-                let is_named = name.starts_with(|c: char| !c.is_ascii_digit());
-                word.dollar(is_braced || is_named);
-                braces += u32::from(is_braced);
-                // Without braces, a name would run on into what follows a quote.
-                word.0 += &if is_named { format!("{{{name}}}") } else { name };
+                if let Some(is_pattern) = variable(&mut rest, word) {
+                    braces.push((quote.take(), is_pattern));
+                }
+                continue;
             }
-            _ => {
-                braces = braces.saturating_sub((c == '}').into());
-                word.literal(c);
+            (None, _) => {
+                word.0.push(c);
+                continue;
             }
+            (Some(_), _) => c,
+        };
+        if (plain == '}' && !braces.is_empty()) || (is_pattern && "*?/\\".contains(plain)) {
+            word.0.push('\\');
         }
+        word.literal(plain);
     }
     ensure!(quote.is_none(), "a quote is not closed");
     words.extend(open.map(|word| word.0));
     Ok(words)
 }
 
+/// Reads what follows a `$`. If that opens a brace, returns whether a pattern is next.
+fn variable(rest: &mut Peekable<Chars>, word: &mut Word) -> Option<bool> {
+    let is_braced = rest.next_if_eq(&'{').is_some();
+    // A shell's own parameters, such as `$1` and `$$`, are never set here.
+    if !is_braced && rest.next_if(|c| "@*#?-$!".contains(*c)).is_some() {
+        return None;
+    }
+    let is_number = rest.peek().is_some_and(char::is_ascii_digit);
+    let is_part = |c: &char| if is_number { c.is_ascii_digit() } else { c.is_alphanumeric() || *c == '_' };
+    let name = String::from_iter(std::iter::from_fn(|| rest.next_if(is_part)));
+    if is_braced {
+        word.dollar(true);
+        word.0.extend(["{", &name]);
+        return Some(rest.peek().is_some_and(|c| "#%/".contains(*c)));
+    }
+    if name.is_empty() {
+        word.dollar(false);
+    } else if !is_number {
+        // Without braces, a name would run on into what follows a quote.
+        word.dollar(true);
+        word.0.extend(["{", &name, "}"]);
+    }
+    None
+}
+
 #[cfg(test)]
 mod tests {
-    use aenv_protocol::templates::expand;
+    use aenv_protocol::expand::expand;
 
     #[test]
     fn quotes_and_escapes_decide_what_is_a_variable() {
-        let words = super::split(r#"$A "$A"b '$A' \$A "\\$A" '\$A' a\ b "" ${N:-x y} "a\nb" $1"#).unwrap();
-        let expanded =
-            words.iter().map(|word| expand(word, &|name| (name == "A").then(|| "1".into())).unwrap());
-        let wanted = ["1", "1b", "$A", "$A", r"\1", r"\$A", "a b", "", "x y", r"a\nb", "$1"];
-        assert_eq!(Vec::from_iter(expanded), wanted);
+        let lookup = |name: &str| (name == "A").then(|| "1".into());
+        for (text, wanted) in [
+            (
+                r#"$A "$A"b '$A' \$A "\\$A" '\$A' a\ b """#,
+                &["1", "1b", "$A", "$A", r"\1", r"\$A", "a b", ""][..],
+            ),
+            (r#"${N:-x y} "a\nb" "$$ x" $1a ${2:-b} $ a$"#, &["x y", r"a\nb", " x", "a", "b", "$", "a$"]),
+            (r#""${N:-"a b"}" ${N:-'}'} "${A%'*'}" ${A%*} a}"#, &["a b", "}", "1", "1", "a}"]),
+        ] {
+            let words = super::split(text).unwrap();
+            assert_eq!(Vec::from_iter(words.iter().map(|word| expand(word, &lookup).unwrap())), wanted);
+        }
+        let document = super::document("it's \"$A\" \\$A\n").unwrap();
+        assert_eq!(expand(&document, &lookup).unwrap(), "it's \"1\" $A\n");
     }
 }

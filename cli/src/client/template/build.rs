@@ -1,25 +1,27 @@
 //! `aenv build`. Whatever is wrong with the Dockerfile or its context is found before the node is asked.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use aenv_protocol::templates::StartBuild;
+use aenv_context::{Context, Rules};
+use aenv_protocol::templates::{Stage, StartBuild};
 use anyhow::{Context as _, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use http::{Method, header::CONTENT_LENGTH};
 use serde::Deserialize;
 
-use super::context::Context;
+use super::files::Packer;
 use super::launch::{Launch, Options};
-use super::name;
+use super::{base, name, secrets};
 use crate::client::api::{Api, escape};
-use crate::client::dockerfile::{self, Planned, Program};
+use crate::client::dockerfile::{self, Base, Given, Planned};
 use crate::client::{body, image};
 use crate::progress;
 
 const LARGEST_FILE: u64 = 1 << 20;
-const ARCHIVES: [&str; 8] = [".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst"];
 
 #[derive(Args)]
 pub(crate) struct Build {
@@ -32,10 +34,19 @@ pub(crate) struct Build {
     /// A value for an ARG. Without =VALUE, it is this shell's variable
     #[arg(long, value_name = "NAME=VALUE")]
     build_arg: Vec<String>,
+    /// A secret for RUN --mount=type=secret: id=ID,src=FILE or id=ID,env=NAME
+    #[arg(long, value_name = "id=ID,src=FILE")]
+    secret: Vec<String>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Only linux/amd64, in any spelling
+    #[arg(long)]
+    platform: Option<String>,
     /// Run every step, cached or not
     #[arg(long)]
     no_cache: bool,
-    /// Start from this image, and not from the one in FROM
+    /// Build on this image, and not on the one in FROM
     #[arg(long, alias = "user-image")]
     image: Option<String>,
     /// Print the steps as JSON, and build nothing
@@ -47,9 +58,24 @@ pub(crate) struct Build {
 
 /// A build as the node will be asked for it, with the archives that its steps name.
 pub(super) struct Prepared {
-    pub(super) body: StartBuild,
+    /// Without its origin, its stages and its secrets.
+    body: StartBuild,
+    /// With the names that the Dockerfile has. The last has given its steps to `body`.
+    stages: Vec<Stage>,
+    secrets: BTreeMap<String, String>,
     archives: Vec<(File, String)>,
     context: PathBuf,
+}
+
+impl Prepared {
+    /// All but the secrets.
+    pub(super) fn body(&self) -> StartBuild {
+        let (mut body, mut stages) = (self.body.clone(), self.stages.clone());
+        let last = stages.pop().unwrap_or_default();
+        (body.from_image, body.from_template) = (last.from_image, last.from_template);
+        (body.from_stage, body.stages) = (last.from_stage, Some(stages).filter(|it| !it.is_empty()));
+        body
+    }
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -72,70 +98,78 @@ impl Build {
         Ok((self.path.clone(), Path::new(".").join(&self.path).parent().unwrap_or(Path::new("/")).into()))
     }
 
-    pub(super) fn prepare(&self) -> Result<Prepared> {
+    pub(super) async fn prepare(&self) -> Result<Prepared> {
         let (path, root) = self.paths()?;
-        let given = self.build_arg.iter().filter_map(|arg| match arg.split_once('=') {
+        self.platform.as_deref().map(dockerfile::check_platform).transpose()?;
+        let args = self.build_arg.iter().filter_map(|arg| match arg.split_once('=') {
             Some((name, value)) => Some((name.into(), value.into())),
             None => Some((arg.clone(), std::env::var(arg).ok()?)),
         });
-        let file =
-            dockerfile::parse(&read(&path)?, given.collect()).with_context(|| path.display().to_string())?;
+        let secrets =
+            self.secret.iter().map(|it| secrets::read(it).map(|(id, it)| (id, BASE64_STANDARD.encode(it))));
+        let secrets: BTreeMap<_, _> = secrets.collect::<Result<_>>()?;
+        let given = Given {
+            args: args.collect(),
+            secrets: secrets.keys().cloned().collect(),
+            target: self.target.clone(),
+        };
+        let file = dockerfile::parse(&read(&path)?, &given).with_context(|| path.display().to_string())?;
         file.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", path.display()));
         let ignore = [path.with_added_extension("dockerignore"), root.join(".dockerignore")];
-        let ignore = ignore.iter().find(|it| it.exists());
-        let ignore =
-            ignore.map(|it| dockerfile::decode(&read(it)?).with_context(|| it.display().to_string()));
-        let context = Context::new(&root, &ignore.transpose()?.unwrap_or_default())?;
+        let ignore = ignore.iter().find(|it| it.exists()).map(|it| {
+            let rules = dockerfile::decode(&read(it)?).and_then(|text| Ok(Rules::new(text.lines())?));
+            rules.with_context(|| it.display().to_string())
+        });
+        let context = Context::new(&root, ignore.transpose()?.unwrap_or_default())?;
 
-        let (mut body, mut archives) = (StartBuild::default(), Vec::new());
-        for mut planned in file.steps {
-            if !planned.sources.is_empty() {
-                let place = format!("{}: line {}: {}", path.display(), planned.line, planned.step.kind);
-                archives.push(pack(&context, &mut planned).context(place)?);
+        let mut packer = Packer { context, downloads: !self.dry_run, archives: Vec::new() };
+        let mut stages = Vec::new();
+        for dockerfile::Stage { base, steps } in file.stages {
+            let stage = stages.push_mut(match base {
+                Base::Named(name) => Stage { from_image: Some(name), ..Stage::default() },
+                Base::Stage(index) => Stage { from_stage: Some(index), ..Stage::default() },
+            });
+            for Planned { line, mut step, local } in steps {
+                let packed = match local {
+                    Some(local) => packer.copy(step, &local).await,
+                    None => packer.bind(&mut step).map(|()| vec![step]),
+                };
+                stage.steps.extend(packed.with_context(|| format!("{}: line {line}", path.display()))?);
             }
-            body.steps.get_or_insert_default().push(planned.step);
         }
-        (body.from_image, body.force) = (self.image.clone().or(Some(file.image)), Some(self.no_cache));
-        match file.start {
-            Some(Program::Shell(text)) => body.start_cmd = Some(text),
-            Some(Program::Args(args)) => body.start_args = Some(args),
-            None => {}
-        }
-        body.ready_cmd = file.ready;
+        let first = first_ancestor(&stages);
+        stages[first].from_image = self.image.clone().or(stages[first].from_image.take());
+        let mut body = StartBuild::default();
+        body.steps =
+            stages.last_mut().map(|last| std::mem::take(&mut last.steps)).filter(|it| !it.is_empty());
+        (body.start_args, body.ready_cmd, body.force) = (file.start, file.ready, Some(self.no_cache));
         self.options.apply(&mut body);
-        Ok(Prepared { body, archives, context: root.canonicalize()? })
+        Ok(Prepared { body, stages, secrets, archives: packer.archives, context: root.canonicalize()? })
     }
 
-    pub(super) async fn run(
-        &self,
-        api: &Api,
-        Prepared { mut body, archives, context }: Prepared,
-    ) -> Result<()> {
-        let name = self.options.name(|| name::valid(&context.file_name()?.to_string_lossy()))?;
-        // A Dockerfile may be a stranger's, so only --image can have an image on this machine sent.
-        let from = format!("docker://{}", body.from_image.take().unwrap_or_default());
-        let wanted = self.image.clone().unwrap_or(from);
-        body.from_image = Some(image::fetch(api, &wanted).await?);
+    pub(super) async fn run(&self, api: &Api, mut prepared: Prepared) -> Result<()> {
+        let name = self.options.name(|| name::valid(&prepared.context.file_name()?.to_string_lossy()))?;
+        let first = first_ancestor(&prepared.stages);
+        for (index, stage) in prepared.stages.iter_mut().enumerate() {
+            match self.image.as_ref().filter(|_| index == first) {
+                Some(image) => stage.from_image = Some(image::fetch(api, image).await?),
+                None => base::resolve(api, stage).await?,
+            }
+        }
+        let mut body = prepared.body();
+        body.secrets = Some(prepared.secrets).filter(|it| !it.is_empty());
         let launch = Launch::request(api, &name, &self.options).await?;
-        for (archive, hash) in archives {
+        for (archive, hash) in prepared.archives {
             upload(api, &launch.template, archive, &hash).await?;
         }
         launch.start(body).await
     }
 }
 
-fn pack(context: &Context, Planned { step, sources, .. }: &mut Planned) -> Result<(File, String)> {
-    if step.kind == "ADD" {
-        for source in sources.iter() {
-            let name = context.select(std::slice::from_ref(source)).map(|it| it.source).unwrap_or_default();
-            let is_archive = ARCHIVES.iter().any(|ending| name.ends_with(ending) || source.ends_with(ending));
-            ensure!(!is_archive, "aenv does not unpack archives: COPY {source}, and unpack it in a RUN");
-        }
-    }
-    let selection = context.select(sources)?;
-    let (archive, hash) = selection.pack()?;
-    (step.args[0], step.files_hash) = (selection.source, Some(hash.clone()));
-    Ok((archive, hash))
+/// The stage whose image the result is built on.
+fn first_ancestor(stages: &[Stage]) -> usize {
+    let ancestors = std::iter::successors(stages.len().checked_sub(1), |index| stages[*index].from_stage);
+    ancestors.last().unwrap_or_default()
 }
 
 async fn upload(api: &Api, template: &str, archive: File, hash: &str) -> Result<()> {

@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use aenv_protocol::templates::{NewBuild, StartBuild};
+use aenv_protocol::templates::{INIT_LABEL, NewBuild, StartBuild, Step};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use serde::Deserialize;
 
-use super::watch;
+use super::{name, watch};
 use crate::client::api::{Api, escape};
 
 #[derive(Args)]
 pub(crate) struct Options {
     /// The template's name, or NAME:TAG [default: the image's or the directory's]
-    #[arg(long)]
+    #[arg(short = 't', long, alias = "tag")]
     name: Option<String>,
     /// Processors [default: the node's]
     #[arg(long, alias = "cpu-count", value_name = "N")]
@@ -30,6 +30,9 @@ pub(crate) struct Options {
     /// The guest is ready once something listens on this TCP port
     #[arg(long, value_name = "PORT", conflicts_with = "ready_cmd", value_parser = clap::value_parser!(u16).range(1..))]
     probe: Option<u16>,
+    /// Have systemd manage its services
+    #[arg(long)]
+    systemd: bool,
     /// Do not wait for the build
     #[arg(short, long)]
     detach: bool,
@@ -42,6 +45,10 @@ impl Options {
     /// The options take the place of what `body` says about starting.
     pub(super) fn apply(&self, body: &mut StartBuild) {
         body.unmodified = Some(true);
+        if self.systemd {
+            let label = Step::new("LABEL", [INIT_LABEL, "systemd"].map(String::from).into());
+            body.steps.get_or_insert_default().push(label);
+        }
         if self.start_cmd.is_some() {
             (body.start_cmd, body.start_args) = (self.start_cmd.clone(), None);
         }
@@ -51,7 +58,14 @@ impl Options {
     }
 
     pub(super) fn name(&self, default: impl FnOnce() -> Option<String>) -> Result<String> {
-        self.name.clone().or_else(default).context("cannot make up a name for the template: give --name")
+        // Docker's names have dots and slashes. Anything else that is wrong is the node's to refuse.
+        let docker = |text: &String| name::reference(text).filter(|_| text.contains(['.', '/']));
+        self.name
+            .as_ref()
+            .and_then(docker)
+            .or(self.name.clone())
+            .or_else(default)
+            .context("cannot make up a name for the template: give --name")
     }
 }
 

@@ -1,9 +1,12 @@
 //! `aenv pull`, `aenv build` and `aenv template`.
 
+mod base;
 mod build;
-mod context;
+mod download;
+mod files;
 mod launch;
 mod name;
+mod secrets;
 mod watch;
 
 use aenv_protocol::templates::StartBuild;
@@ -82,9 +85,9 @@ pub(super) async fn run(api: impl Fn() -> Result<Api>, command: Command) -> Resu
             Launch::request(&api, &name, &options).await?.start(body).await
         }
         Command::Build(build) if build.dry_run => {
-            Ok(say!("{}", serde_json::to_string_pretty(&build.prepare()?.body)?)?)
+            Ok(say!("{}", serde_json::to_string_pretty(&build.prepare().await?.body())?)?)
         }
-        Command::Build(build) => build.run(&api()?, build.prepare()?).await,
+        Command::Build(build) => build.run(&api()?, build.prepare().await?).await,
         Command::Template(command) => manage(&api()?, command).await,
     }
 }

@@ -1,4 +1,4 @@
-//! The name that a template gets when the user gives none.
+//! Templates' names, made from those of images and directories.
 
 use crate::client::image::{ARCHIVES, TRANSPORTS};
 
@@ -9,6 +9,15 @@ pub(super) fn of_image(image: &str) -> Option<String> {
     let image = TRANSPORTS.iter().find_map(|scheme| image.strip_prefix(scheme)).unwrap_or(image);
     let last = image.trim_end_matches('/').rsplit('/').next()?.split([':', '@']).next()?;
     valid(ARCHIVES.iter().find_map(|suffix| last.strip_suffix(suffix)).unwrap_or(last))
+}
+
+/// `NAME[:TAG]` for what Docker would call an image, such as `team/sweb.base.py:latest`.
+pub(super) fn reference(text: &str) -> Option<String> {
+    let text = text.strip_prefix("aenv/").unwrap_or(text);
+    match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+        Some((name, tag)) => Some(format!("{}:{tag}", valid(name)?)),
+        None => valid(text),
+    }
 }
 
 /// `text` in the characters that a name may have.

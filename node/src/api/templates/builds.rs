@@ -1,6 +1,7 @@
 //! Asking for a build, starting it, and deleting a template.
 
-use aenv_protocol::templates::{NewBuild, StartBuild};
+use aenv_image::pull::Login;
+use aenv_protocol::templates::{MOST_STAGES, NewBuild, StartBuild};
 use aenv_statemachine::{BuildId, Command, Order, Refusal};
 use axum::Json;
 use http::{HeaderName, StatusCode, header};
@@ -121,11 +122,11 @@ pub(super) async fn start(
     refuse_others(&body.other, |_, _| false)?;
     check_sizes(&body)?;
     let build = in_path(api, &template, &build)?;
-    let origin = origin(api, &body).await?;
+    let (earlier, origin) = origins(api, &body).await?;
     let order = api.engine.state().build(build).map(|it| it.order.clone());
     order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
-    let identity = order.map(|order| identity(api, &order, &origin, &body));
-    let plan = Plan::new(origin, body).map_err(ApiError::invalid)?;
+    let identity = order.map(|order| identity(api, &order, earlier.iter().chain([&origin]), &body));
+    let plan = Plan::staged(earlier, origin, body).map_err(ApiError::invalid)?;
     if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
@@ -139,15 +140,22 @@ pub(super) async fn start(
     Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
 }
 
-fn identity(api: &Api, order: &Order, origin: &Origin, body: &StartBuild) -> Identity {
-    let template = if let Origin::Template { id, .. } = origin { Some(id) } else { None };
-    let fingerprint = api.secrets.fingerprint(json!(["build", order, template, body]).to_string().as_bytes());
+fn identity<'a>(
+    api: &Api,
+    order: &Order,
+    origins: impl Iterator<Item = &'a Origin>,
+    body: &StartBuild,
+) -> Identity {
+    let templates =
+        Vec::from_iter(origins.map(|it| if let Origin::Template { id, .. } = it { Some(id) } else { None }));
+    let fingerprint =
+        api.secrets.fingerprint(json!(["build", order, templates, body]).to_string().as_bytes());
     Identity { fingerprint, shares: inspect::owns(&order.name) }
 }
 
 fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
-    let steps = body.steps.as_deref().unwrap_or_default();
-    if steps.iter().map(|step| &step.args).chain(&body.start_args).any(|args| args.len() > MOST_ARGUMENTS) {
+    let steps = body.stages.iter().flatten().flat_map(|it| &it.steps).chain(body.steps.iter().flatten());
+    if steps.clone().map(|step| &step.args).chain(&body.start_args).any(|args| args.len() > MOST_ARGUMENTS) {
         return Err(ApiError::invalid(format!("a step or command has at most {MOST_ARGUMENTS} args")));
     }
     for (number, step) in (1..).zip(steps) {
@@ -162,12 +170,33 @@ fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
     Ok(())
 }
 
-async fn origin(api: &Api, body: &StartBuild) -> Result<Origin, ApiError> {
-    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+/// Those of the earlier stages, and that of the last.
+async fn origins(api: &Api, body: &StartBuild) -> Result<(Vec<Origin>, Origin), ApiError> {
+    let stages = body.stages.as_deref().unwrap_or_default();
+    if stages.len() > MOST_STAGES {
+        return Err(ApiError::invalid(format!("a build has at most {MOST_STAGES} stages")));
+    }
+    let mut earlier = Vec::new();
+    for stage in stages {
+        earlier.push(origin(api, &stage.from_image, &stage.from_template, stage.from_stage, None).await?);
+    }
     let login = body.from_image_registry.as_ref().map(Plan::login).transpose().map_err(ApiError::invalid)?;
-    match (given(&body.from_image), given(&body.from_template), login) {
-        (Some(name), None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
-        (None, Some(text), None) => {
+    let origin = origin(api, &body.from_image, &body.from_template, body.from_stage, login).await?;
+    Ok((earlier, origin))
+}
+
+async fn origin(
+    api: &Api,
+    image: &Option<String>,
+    template: &Option<String>,
+    stage: Option<usize>,
+    login: Option<Login>,
+) -> Result<Origin, ApiError> {
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+    match (given(image), given(template), stage, login) {
+        (Some(name), None, None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
+        (None, None, Some(index), None) => Ok(Origin::Stage(index)),
+        (None, Some(text), None, None) => {
             if text.parse::<Reference>().ok().and_then(|it| it.name()).is_some_and(|it| it.name == base::NAME)
             {
                 api.ready.borrow().clone().map_err(ApiError::not_ready)?;

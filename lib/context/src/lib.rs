@@ -1,0 +1,41 @@
+//! Which files a Dockerfile's COPY takes from a tree, and their archive.
+//!
+//! The CLI applies these rules to a build's context, and the guest's agent to an earlier stage. The
+//! archive is laid out as the target will be.
+
+mod mode;
+mod pack;
+mod rules;
+mod select;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use mode::Chmod;
+pub use pack::Owners;
+pub use rules::Rules;
+pub use select::{Context, Found, Selection};
+
+/// Why files cannot be taken.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error("{0:?} is not a pattern: {1}")]
+    Pattern(String, &'static str),
+    #[error("{0} was not found")]
+    Missing(String),
+    #[error("{0} was not found, as .dockerignore leaves it out")]
+    Ignored(String),
+    #[error("{} is a link that leads out of the context", .0.display())]
+    Outside(PathBuf),
+    #[error("it takes more than {0} files")]
+    TooMany(usize),
+    #[error("cannot {doing} {}: {cause}", path.display())]
+    File { doing: &'static str, path: PathBuf, cause: io::Error },
+}
+
+impl Error {
+    fn file(doing: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::File { doing, path: path.into(), cause }
+    }
+}

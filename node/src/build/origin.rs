@@ -1,0 +1,118 @@
+//! What a stage starts from: an image, a template, an earlier stage or an empty disk.
+
+use aenv_protocol::templates::SCRATCH;
+use aenv_statemachine::{Context, Order};
+use tokio::sync::watch;
+
+use super::{
+    BuildError, accounts,
+    log::Log,
+    plan::{Origin, Plan},
+    scope::{PERSONAL, SHELL_LABEL, Scope},
+    startup::Startup,
+    workshop::Disks,
+};
+use crate::{
+    api::Api,
+    secrets::Environment,
+    storage::{Root, Size},
+};
+
+/// A stage, before its first step or after its last.
+#[derive(Clone)]
+pub(super) struct Point {
+    pub(super) disks: Disks,
+    /// Names the disks' contents, for the cache.
+    pub(super) identity: String,
+    pub(super) context: Context,
+    pub(super) scope: Scope,
+}
+
+pub(super) async fn start(
+    api: &Api,
+    order: &Order,
+    plan: &Plan,
+    origin: &Origin,
+    earlier: &[Point],
+    log: &Log,
+) -> Result<Point, BuildError> {
+    let mut private = Environment::new();
+    let (identity, disks, context, env) = match origin {
+        Origin::Stage(index) => {
+            log.info(format!("FROM stage {index}"));
+            return Ok(earlier[*index].clone());
+        }
+        Origin::Image { name, .. } if name == SCRATCH => {
+            log.info(format!("FROM {SCRATCH}"));
+            let mut context = Context::default();
+            (context.user, context.image_layers) = (Some("root".into()), vec![1]);
+            (SCRATCH.into(), Disks::blank(api).await?, context, Environment::new())
+        }
+        Origin::Image { name, login } => {
+            log.info(format!("FROM {name}"));
+            let image = api.storage.pull(name, login.clone(), watch::Sender::default()).await?;
+            log.info(format!("Pulled {}", image.name));
+            if plan.unmodified && !plan.steps.is_empty() && !image.config.on_build.is_empty() {
+                let advice = "copy them into the Dockerfile, and start from that image's own base";
+                return Err(BuildError::Step(format!(
+                    "aenv does not run the ONBUILD steps of {name}: {advice}"
+                )));
+            }
+            let digest = image.name.rsplit('@').next().unwrap_or_default().to_owned();
+            let shell = Some(&image.config.shell).filter(|it| !it.is_empty()).map(|it| serde_json::json!(it));
+            let size = order.free_disk_mib.map_or(Size::Default, |mib| Size::Free(u64::from(mib) << 20));
+            let mut staged = api.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
+            staged.context.labels.extend(shell.map(|shell| (SHELL_LABEL.into(), shell.to_string())));
+            (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, staged.env)
+        }
+        Origin::Template { id, name } => {
+            let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
+            log.info(format!("FROM the template {shown}"));
+            let template = {
+                let state = api.engine.state();
+                name.as_ref().map_or(state.snapshot(*id), |name| state.snapshot_named(name)).cloned()
+            };
+            let template = template.ok_or(BuildError::NoTemplate(shown))?;
+            let (image, flushed) = api.storage.disks_of(&template).await?;
+            let context = template.context.as_deref().cloned().unwrap_or_default();
+            let env = api.secrets.unseal(template.env.as_ref())?;
+            let startup = Startup::of(&template, &api.secrets).map_err(BuildError::Step)?.unwrap_or_default();
+            // In Docker, an image's CMD has not run in it.
+            let disks = if plan.unmodified { startup.disks_before(image.disks) } else { image.disks };
+            private = startup.private;
+            // All tags of a build have the same disks.
+            let identity = template.build.map_or(template.id.to_string(), |build| build.to_string());
+            (identity, Disks::saved(disks, flushed), context, env)
+        }
+    };
+    let identity = format!("{identity} {:?}", Vec::from_iter(disks.list.iter().map(|disk| disk.bytes)));
+    Ok(Point {
+        disks,
+        identity,
+        scope: Scope { private, ..first_scope(plan, origin, &context, env) },
+        context,
+    })
+}
+
+/// | Build | User | Directory |
+/// |---|---|---|
+/// | E2B's, from an image | `user` | its home |
+/// | E2B's, from a template | the template's, or `user` | the template's, or the user's home |
+/// | Unmodified, with steps | the origin's, or `root` | the origin's, or `/` |
+/// | Unmodified, without | the origin's | the origin's |
+fn first_scope(plan: &Plan, origin: &Origin, context: &Context, mut env: Environment) -> Scope {
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+    let (user, workdir) = (given(&context.user), given(&context.workdir));
+    let workdir = workdir.map(|path| format!("/{}", path.trim_start_matches('/')));
+    let (user, workdir) = match (origin, plan.unmodified) {
+        (Origin::Image { .. }, false) => {
+            env.retain(|name, _| !PERSONAL.contains(&name.as_str()));
+            (Some(accounts::USER.into()), None)
+        }
+        (_, false) => (user.or(Some(accounts::USER.into())), workdir),
+        (_, true) if plan.all_steps().next().is_none() => (user, workdir),
+        (_, true) => (user.or(Some("root".into())), workdir.or(Some("/".into()))),
+    };
+    let shell = context.labels.get(SHELL_LABEL).and_then(|it| serde_json::from_str(it).ok());
+    Scope { as_docker: plan.unmodified, user, workdir, home: "/".into(), shell, env, ..Scope::default() }
+}
