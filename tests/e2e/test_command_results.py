@@ -75,7 +75,7 @@ read -r line; echo "$0 $# $LINENO $line" 'a\\b "$1"'; ls /proc/self/fd | wc -l; 
 
     with pytest.raises(InvalidArgumentException, match="over the limit of 1572864"):
         sandbox.commands.run("#" * (2 * MIB))
-    with pytest.raises(InvalidArgumentException, match="variable has .* limit of 131071"):
+    with pytest.raises(InvalidArgumentException, match=r"variable has .* limit of 131071"):
         sandbox.commands.run("true", envs={"LONG": "x" * MIB})
 
     sandbox.files.remove("/bin/bash")

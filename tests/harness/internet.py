@@ -11,7 +11,7 @@ import ssl
 import struct
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -35,6 +35,8 @@ NAMES = {
 }
 LINK = "internet0"
 
+Serve = Callable[[socket.socket], None]
+
 
 def _ip(*commands: str) -> None:
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
@@ -54,6 +56,8 @@ class Internet:
         self.datagrams: list[bytes] = []
         #: Each DNS query, whole.
         self.queries: list[bytes] = []
+        #: The TCP servers of each host that was added, by port.
+        self._added: dict[str, Mapping[int, Serve]] = {}
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._stack = ExitStack()
 
@@ -72,12 +76,18 @@ class Internet:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self._build).result()
         self._stack.callback(_ip, f"link delete {LINK}")
-        routes = (f"route add {host} via {ROUTER}" for host in HOSTS)
+        routes = (f"route add {host} via {ROUTER}" for host in [*HOSTS, *self._added])
         _ip(f"address add {NODE}/24 dev {LINK}", f"link set {LINK} up", *routes)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def add_host(self, names: Iterable[str], servers: Mapping[int, Serve]) -> None:
+        """Adds a host with these names and TCP servers. Call it before entering."""
+        address = f"198.51.100.{100 + len(self._added)}"
+        self._added[address] = servers
+        self.names |= dict.fromkeys(names, address)
 
     def serve_on_node(self, dns_port: int) -> None:
         """Echoes on all of the node's own addresses, with a stub resolver on its loopback."""
@@ -95,7 +105,7 @@ class Internet:
         _ip(
             f"link add eth0 type veth peer name {LINK} netns {os.getpid()}",
             f"address add {ROUTER}/24 dev eth0",
-            *(f"address add {host}/32 dev eth0" for host in HOSTS),
+            *(f"address add {host}/32 dev eth0" for host in [*HOSTS, *self._added]),
             "link set eth0 up",
         )
         # Packets with forged sources must be seen if they get here.
@@ -106,6 +116,9 @@ class Internet:
             self._streams(host, 80, self._http)
             self._streams(host, 443, self._https)
             self._datagrams(host, ECHO, self._record)
+        for host, servers in self._added.items():
+            for port, serve in servers.items():
+                self._streams(host, port, serve)
         self._streams(RESOLVER, 53, self._resolve_stream)
         self._datagrams(RESOLVER, 53, self._resolve)
 
@@ -128,7 +141,7 @@ class Internet:
         thread.start()
         self._stack.callback(stop)
 
-    def _streams(self, host: str, port: int, serve: Callable[[socket.socket], None]) -> None:
+    def _streams(self, host: str, port: int, serve: Serve) -> None:
         server = socket.create_server((host, port))
 
         def session(client: socket.socket) -> None:

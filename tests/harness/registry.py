@@ -32,8 +32,11 @@ class Registry:
     With `login`, it wants `USERNAME` and `PASSWORD`.
     """
 
-    def __init__(self, directory: Path, *, login: bool = False, address: str = "127.0.0.1") -> None:
+    def __init__(
+        self, directory: Path, *, login: bool = False, address: str = "127.0.0.1", port: int = 0
+    ) -> None:
         self.address = address
+        self.port = port
         self.directory = directory.resolve()
         self.login = login
         #: `ADDRESS:PORT`, once entered. It is the first part of an image's name.
@@ -139,7 +142,7 @@ class _Proxy(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, registry: Registry) -> None:
-        super().__init__((registry.address, 0), _Forward)
+        super().__init__((registry.address, registry.port), _Forward)
         self.registry = registry
 
 
