@@ -15,4 +15,4 @@ WORKDIR /home/user
 
 CMD ["python3", "/opt/code-interpreter/server.py"]
 # The server listens only once its first kernel runs.
-HEALTHCHECK CMD exec 3<>/dev/tcp/127.0.0.1/49999
+HEALTHCHECK CMD ["bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/49999"]

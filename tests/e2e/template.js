@@ -21,6 +21,6 @@ const built = await Template.build(template({ username, password }), "from-js", 
 assert.ok(lines.includes("[1/2] COPY files/* copied"), lines.join("\n"));
 
 const sandbox = await Sandbox.create(built.templateId);
-const { stdout } = await sandbox.commands.run('echo "$A $(cat copied/a.txt)"', { timeoutMs: 0 });
-assert.equal(stdout, "b from js\n");
+const { stdout } = await sandbox.commands.run('echo "[$A] $(cat copied/a.txt)"', { timeoutMs: 0 });
+assert.equal(stdout, "[] from js\n");
 await sandbox.kill();

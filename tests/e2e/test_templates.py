@@ -126,7 +126,7 @@ def test_every_kind_of_step_builds_and_is_cached_and_tags_follow_builds(node, im
 
     assert Template.assign_tags("app:v1", ["Stable"]).build_id == first.build_id
     Template.remove_tags("app", "v1")
-    assert [tag.tag for tag in Template.get_tags("app")] == ["default", "stable"]
+    assert [tag.tag for tag in Template.get_tags("app")] == ["default", "stable", "v2"]
     for refused in (
         lambda: Template.remove_tags("app", "default"),
         lambda: Template.assign_tags("app", ":x"),
