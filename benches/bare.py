@@ -52,8 +52,11 @@ class PlainSnapshot:
         image = state["sandboxes"][sandbox_id]["checkpoint"]
         layers = node.home / "layers"
         directory.mkdir()
-        for name, chain in (("memory", image["memory"]), ("disk0", image["disks"][0])):
-            paths = (str(layers / layer) for layer in chain["layers"])
+        chains = {"memory": image["memory"]["layers"], "disk0": image["disks"][0]["layers"]}
+        if "-modules" in image["memory"]["vmm"]["kind"]:
+            chains["modules"] = [chains["memory"].pop(0)]
+        for name, chain in chains.items():
+            paths = (str(layers / layer) for layer in chain)
             node.cli("layer", "flatten", "--output", str(directory / name), *paths)
         shutil.copy(layers / image["memory"]["vm_state"], directory / "vmstate")
         command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
@@ -117,7 +120,8 @@ class BareVm(ABC):
         self.control = socket.socket(socket.AF_UNIX)
         self.control.settimeout(PATIENCE)
         directory.mkdir()
-        (directory / "memory").symlink_to(snapshot.directory / "memory")
+        for name in ("memory", "modules"):
+            (directory / name).symlink_to(snapshot.directory / name)
         (directory / "disk0").symlink_to(disk)
         with leaving_this_namespace():
             checked(LIBC.unshare(CLONE_NEWNET))

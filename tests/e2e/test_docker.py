@@ -126,7 +126,7 @@ def test_each_fork_of_a_compose_stack_has_its_own_data(sandbox, tmp_path):
         ]
 
     # What a copy has is on its own disk too.
-    output(copies["b"], "docker compose down && sync && sudo sysctl vm.drop_caches=3")
+    output(copies["b"], "docker compose down && sync && echo 3 | sudo tee /proc/sys/vm/drop_caches")
     output(copies["b"], "docker compose up --detach")
     await_database(copies["b"])
     assert sql(copies["b"], "select * from notes") == ["shared", "b"]

@@ -174,7 +174,8 @@ def test_no_page_is_missed_when_the_node_dies_in_a_capture(new_node, tmp_path):
     with pytest.raises(ConnectionError):
         node.request("POST", path, {})
     (top,) = (name for name in node.layers() - before if name.endswith(".memory"))
-    assert unsaved_pages(ballast, [*chain, top], tmp_path / "memory") == []
+    # The lowest layer is the kernel's modules.
+    assert unsaved_pages(ballast, [*chain[1:], top], tmp_path / "memory") == []
 
 
 @pytest.mark.full

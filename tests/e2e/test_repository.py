@@ -134,7 +134,7 @@ def test_sandbox_is_snapshotted_at_every_step_and_its_chains_stay_short(node, st
         Sandbox.kill(sandbox_id)
     for snapshot in node.snapshots():
         delete(node, snapshot["snapshotID"])
-    wait_until(lambda: sum(".disk" in name for name in node.layers()) <= 27, "they are freed")
+    wait_until(lambda: sum(".disk0" in name for name in node.layers()) <= 27, "they are freed")
     Sandbox.pause(witness.sandbox_id)
     Sandbox.connect(witness.sandbox_id, timeout=LIFETIME)
     witness.check()

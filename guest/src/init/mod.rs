@@ -49,7 +49,6 @@ fn boot() -> Result<()> {
     state::create()?;
     if modules::mount()? {
         modules::static_nodes().and_then(defaults::make_static_nodes).context("cannot create devices")?;
-        warn("link the kernel's modules", modules::link());
     }
     network::configure()?;
     defaults::apply();
@@ -63,6 +62,7 @@ fn boot() -> Result<()> {
 /// What every boot sees to on the root disk.
 pub(crate) fn prepare_files() {
     network::write_files();
+    warn("link the kernel's modules", modules::link());
     warn("create /tmp", root::make_shared_directory("/tmp"));
     warn("prepare /run", run::prepare());
 }

@@ -51,7 +51,8 @@ fn of_this_kernel(parent: &str) -> PathBuf {
 /// installed. What the image has there is left as it is.
 pub(crate) fn link() -> io::Result<()> {
     // In an image with no programs yet, a `/lib` of ours could stand in the way of its own.
-    if !["/lib", "/bin"].into_iter().any(|dir| Path::new(dir).is_dir()) {
+    let has_programs = ["/lib", "/bin"].into_iter().any(|dir| Path::new(dir).is_dir());
+    if !has_programs || !Path::new(MOUNT).exists() {
         return Ok(());
     }
     let place = of_this_kernel(USUAL_PLACE);
