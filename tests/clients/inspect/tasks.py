@@ -33,7 +33,7 @@ def single() -> Task:
 @task
 def compose() -> Task:
     return Task(
-        dataset=[Sample(input=word, target=f"served {word}") for word in ("one", "two")],
+        dataset=[Sample(input="one", target="served one")],
         solver=oracle("wget -qO- server:8080/page && cat /tmp/input"),
         scorer=exact(),
         sandbox=("e2b", "compose/compose.yaml"),
