@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 import pytest
-from e2b import CommandExitException, SandboxException
+from e2b import CommandExitException, Sandbox, SandboxException
 from httpx import TransportError
 
 from harness import standins, wait_until
-from harness.images import output, reboot, start_cold, tree
+from harness.images import output, reboot, tree
 from harness.registry import build_layout
 from harness.witness import LIFETIME
 
@@ -32,11 +32,16 @@ def test_an_init_that_cannot_be_had_is_refused(node, busybox, registry, tmp_path
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_systemd_runs_the_services_and_leaves_commands_alone(node, registry, tmp_path):
-    files = {"etc/systemd/system/mine.service": UNIT, "run/daemon/note": "hello\n", "tmp/kept": ""}
-    layers = [standins.unpack("systemd", tmp_path), tree(tmp_path / "files", files)]
-    layout = build_layout(tmp_path / "layout", layers, labels={"aenv.init": "systemd"})
-    sandbox = start_cold(node, registry.push(layout, "systemd:1"), memoryMB=512)
+def test_systemd_runs_the_services_and_leaves_commands_alone(new_node, registry, tmp_path):
+    node = new_node(config="[pool]")
+    dockerfile = f"""
+        FROM {registry.push(standins.layout("systemd"), "systemd:1")}
+        COPY mine.service /etc/systemd/system/
+        RUN mkdir /run/daemon && echo hello >/run/daemon/note && touch /tmp/kept
+    """
+    context = tree(tmp_path, {"Dockerfile": dockerfile, "mine.service": UNIT})
+    node.cli("build", str(context), "--name=services", "--systemd", "--memory=512")
+    sandbox = Sandbox.create("services", timeout=LIFETIME)
 
     assert output(sandbox, "systemctl is-system-running --wait || systemctl --failed") == "running"
     assert output(sandbox, "ls /tmp/kept; hostname").split() == ["/tmp/kept", "sandbox"]

@@ -38,7 +38,7 @@ def layout(name: str) -> Path:
 
 
 def unpack(name: str, directory: Path) -> Path:
-    """Writes a stand-in's files as a plain tar file, for `build_layout` or `docker import`."""
+    """Writes a stand-in's files as a plain tar file, as `docker import` takes it."""
     layer = max((layout(name) / "blobs/sha256").iterdir(), key=lambda blob: blob.stat().st_size)
     with gzip.open(layer) as packed, (directory / f"{name}.tar").open("wb") as plain:
         shutil.copyfileobj(packed, plain)
