@@ -51,8 +51,9 @@ def test_the_kernel_loads_modules_in_forks_and_after_a_pause(sandbox):
 def test_an_images_own_modprobe_works_beside_its_drives(node, busybox, registry, tmp_path):
     own = tree(tmp_path / "own", {"lib/modules/5.0/modules.dep": "the image's"})
     image = registry.push(build_layout(tmp_path / "layout", [busybox, own]), "modules:1")
-    sandbox = start_cold(node, image, attachedDrives=[{"driveID": "d", "source": {"image": image}}])
-    assert output(sandbox, "cat /mnt/d/lib/modules/5.0/modules.dep") == "the image's"
+    drives = [{"driveID": name, "source": {"image": image}} for name in "abcdefgh"]
+    sandbox = start_cold(node, image, attachedDrives=drives)
+    assert output(sandbox, "cat /mnt/h/lib/modules/5.0/modules.dep") == "the image's"
     assert output(sandbox, "find /lib/modules -type f") == "/lib/modules/5.0/modules.dep"
     output(sandbox, "modprobe br_netfilter")
     assert {"bridge", "br_netfilter"} <= loaded(sandbox)
