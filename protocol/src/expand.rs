@@ -10,10 +10,14 @@
 //! Backslashes mean something before a `$`: each pair is one, and an odd one keeps the `$` as it
 //! is. Inside braces, one also keeps a `}`, and in a pattern any character.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use regex_lite::{NoExpand, Regex};
 
 const LONGEST_EXPANSION: usize = 128 << 10;
-const LONGEST_PATTERN: usize = 256;
+/// The sum of each value's length times its pattern's.
+const MOST_WORK: usize = 8 << 20;
 const DEEPEST: usize = 16;
 
 /// Finds a variable's value.
@@ -30,22 +34,41 @@ pub enum ExpandError {
     #[error("{0} must be set")]
     Required(String),
     #[error(
-        "it expands to more than 128 KiB, nests ${{...}} more than 16 deep, or has a pattern of over 256 bytes"
+        "it expands to more than 128 KiB, nests ${{...}} more than 16 deep, or its patterns are too many or too long"
     )]
     TooLarge,
 }
 
-/// Replaces each variable in `text`, once.
-pub fn expand(text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
-    expand_at(text, lookup, 0, 0)
+/// Replaces variables. It and its clones together spend a bounded time on patterns.
+#[derive(Clone, Default)]
+pub struct Expander {
+    work: Arc<AtomicUsize>,
 }
 
-/// As [`expand`], for the text of a file. The limit is on how much that grows.
-pub fn expand_document(text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
-    expand_at(text, lookup, 0, text.len())
+impl Expander {
+    /// Replaces each variable in `text`, once.
+    pub fn word(&self, text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
+        expand_at(text, Variables { lookup, work: &self.work }, 0, 0)
+    }
+
+    /// The same for the text of a file. The limit is on how much that grows.
+    pub fn document(&self, text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
+        expand_at(text, Variables { lookup, work: &self.work }, 0, text.len())
+    }
 }
 
-fn expand_at(mut rest: &str, lookup: Lookup<'_>, depth: usize, extra: usize) -> Result<String, ExpandError> {
+#[derive(Clone, Copy)]
+struct Variables<'a> {
+    lookup: Lookup<'a>,
+    work: &'a AtomicUsize,
+}
+
+fn expand_at(
+    mut rest: &str,
+    variables: Variables<'_>,
+    depth: usize,
+    extra: usize,
+) -> Result<String, ExpandError> {
     let mut out = String::new();
     while let Some((before, after)) = rest.split_once('$') {
         if depth > DEEPEST || out.len() > LONGEST_EXPANSION + extra {
@@ -60,11 +83,11 @@ fn expand_at(mut rest: &str, lookup: Lookup<'_>, depth: usize, extra: usize) -> 
             out.push('$');
             after
         } else if is_named {
-            out.push_str(&lookup(name).unwrap_or_default());
+            out.push_str(&(variables.lookup)(name).unwrap_or_default());
             tail
         } else {
             let (inside, tail) = split_outside_braces(&after[1..], b'}').ok_or(ExpandError::Unclosed)?;
-            out.push_str(&braced(inside, lookup, depth + 1)?);
+            out.push_str(&braced(inside, variables, depth + 1)?);
             tail
         };
     }
@@ -91,9 +114,10 @@ fn split_outside_braces(text: &str, mark: u8) -> Option<(&str, &str)> {
     }
 }
 
-fn braced(inside: &str, lookup: Lookup<'_>, depth: usize) -> Result<String, ExpandError> {
+fn braced(inside: &str, variables: Variables<'_>, depth: usize) -> Result<String, ExpandError> {
+    let Variables { lookup, work } = variables;
     let (name, form) = split_name(inside);
-    let word = |text: &str| expand_at(&text.replace("\\}", "}"), lookup, depth, 0);
+    let word = |text: &str| expand_at(&text.replace("\\}", "}"), variables, depth, 0);
     let (value, operation) = match form.strip_prefix(':') {
         Some(operation) => (lookup(name).filter(|value| !value.is_empty()), operation),
         None => (lookup(name), form),
@@ -111,17 +135,22 @@ fn braced(inside: &str, lookup: Lookup<'_>, depth: usize) -> Result<String, Expa
                 "/" => split_outside_braces(rest, b'/').ok_or(ExpandError::Unsupported)?,
                 _ => (rest, ""),
             };
-            let pattern = expand_at(pattern, lookup, depth, 0)?;
-            edit(&value.unwrap_or_default(), mark, is_doubled, &pattern, &word(replacement)?)
+            let pattern = expand_at(pattern, variables, depth, 0)?;
+            let value = value.unwrap_or_default();
+            // Finding every match may take a pass for each.
+            let passes = if mark == "/" && is_doubled && pattern.contains('*') { value.len() + 1 } else { 1 };
+            let cost =
+                (value.len() + 16).saturating_mul(pattern.len() + 16).saturating_mul(passes).min(MOST_WORK);
+            if work.fetch_add(cost, Ordering::Relaxed) + cost >= MOST_WORK {
+                return Err(ExpandError::TooLarge);
+            }
+            edit(&value, mark, is_doubled, &pattern, &word(replacement)?)
         }
         _ => Err(ExpandError::Unsupported),
     }
 }
 
 fn edit(value: &str, mark: &str, is_doubled: bool, pattern: &str, with: &str) -> Result<String, ExpandError> {
-    if pattern.len() > LONGEST_PATTERN {
-        return Err(ExpandError::TooLarge);
-    }
     let (mut wanted, mut rest) = (String::new(), pattern.chars());
     while let Some(c) = rest.next() {
         match c {
@@ -156,7 +185,8 @@ mod tests {
     fn expanded(text: &str) -> Result<String, ExpandError> {
         let big = "x".repeat(100_000);
         let known = [("A", "$B"), ("E", ""), ("V", "3.11.7"), ("P", "a/b*"), ("BIG", &big)];
-        expand(text, &|name| known.iter().find(|(it, _)| *it == name).map(|(_, value)| (*value).into()))
+        Expander::default()
+            .word(text, &|name| known.iter().find(|(it, _)| *it == name).map(|(_, value)| (*value).into()))
     }
 
     #[test]
@@ -180,7 +210,13 @@ mod tests {
         for text in ["${}", "${A:%x}", "${A:}", "${A:1}", "${A^^}", "${A/x}"] {
             assert_eq!(expanded(text), Err(ExpandError::Unsupported), "{text}");
         }
-        for text in ["$BIG$BIG", "${BIG//x/$BIG}", "${A#$BIG}", &("${N:-".repeat(99) + &"}".repeat(99))] {
+        for text in [
+            "$BIG$BIG",
+            "${BIG//x/$BIG}",
+            "${BIG#$BIG}",
+            &"${BIG#y}".repeat(9),
+            &("${N:-".repeat(99) + &"}".repeat(99)),
+        ] {
             assert_eq!(expanded(text), Err(ExpandError::TooLarge));
         }
     }

@@ -94,6 +94,8 @@ pub struct Copy {
     pub mode: Option<String>,
     /// Whether directories that exist take the owner and mode of their copies.
     pub as_docker: bool,
+    /// Whether a directory takes the place of a file or a link, and the other way round.
+    pub replaces: bool,
 }
 
 /// The files of a [`Copy`].
@@ -102,6 +104,6 @@ pub struct Copy {
 pub enum Files {
     /// The next archive, which holds what the path or pattern `source` matched.
     Archive { source: String },
-    /// What `sources` match on the disk with this index.
-    Disk { disk: u8, sources: Vec<String>, parents: bool, exclude: Vec<String> },
+    /// What `sources` match on the disk with this index. One that began empty has `from_scratch`.
+    Disk { disk: u8, from_scratch: bool, sources: Vec<String>, parents: bool, exclude: Vec<String> },
 }

@@ -70,6 +70,12 @@ pub struct StartBuild {
     /// aenv's own: a start command that no shell reads.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_args: Option<Vec<String>>,
+    /// aenv's own: the end of the start command, which the build's `SHELL` reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_shell: Option<String>,
+    /// aenv's own: a ready command that the build's `SHELL` reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_shell: Option<String>,
     /// aenv's own: the guest is ready once something listens on this TCP port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_port: Option<u16>,

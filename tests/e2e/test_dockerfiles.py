@@ -88,7 +88,7 @@ FROM small:1
 ARG VERSION=3.11.7
 WORKDIR /srv
 RUN sleep 100000 & echo $! >/pid; echo export PROFILE=yes >>/etc/profile
-RUN ! pidof sleep && echo "[$PROFILE] $PWD" >/seen && mkdir -p /run/daemon && : >/run/daemon/note
+RUN kill $$ && ! pidof sleep && echo "[$PROFILE] $PWD" >/seen && mkdir -p /run/daemon && : >/run/daemon/note
 COPY --from=maker /link/ stage/
 COPY --from=small:1 /bin/busybox /opt/
 COPY optional* /optional/
@@ -143,10 +143,12 @@ def test_chain_builds_on_templates_and_an_image_is_cached_by_its_digest(
     assert "CACHED RUN" in again.stderr
     failed = build("FROM my-base\nRUN false; true", check=False)
     assert (failed.returncode, "exit status 1" in failed.stderr) == (1, True)
-    build("FROM sweb.base.py.x86_64:latest\nRUN echo $A $B >/both")
+    child = "FROM sweb.base.py.x86_64:latest\nRUN echo $A $B >/both\nCMD echo $0 >>/both"
+    build(child)
     sandbox = Sandbox.create("built")
     assert lines(sandbox, "cat /both /stamp") == [
         "image base",
+        "sh",
         output(Sandbox.create("my-base"), "cat /stamp"),
     ]
 
@@ -265,3 +267,45 @@ RUN set -e; exit 0
         sandbox = Sandbox.create("sdk")
         assert lines(sandbox, 'id -u; cat /during; echo "[$TOKEN]"') == ["1000", "hush", "[]"]
         assert sandbox.commands.run("sudo id -u", user="user").stdout == "0\n"
+
+
+@pytest.mark.full
+def test_owners_proxies_and_stages_files_stay_where_docker_keeps_them(build, tmp_path):
+    tree(tmp_path, {"home/app/f": "f", "x": "x"})
+    with tarfile.open(tmp_path / "release.tar", "w") as tar:
+        link = tarfile.TarInfo("current")
+        link.type, link.linkname = tarfile.SYMTYPE, "v2"
+        tar.addfile(link)
+    dockerfile = """\
+FROM scratch AS files
+COPY x /bin/
+FROM small:1
+ARG OWNER MODE
+ENV SEEN=[$http_proxy]
+RUN mkdir -p /home/app /opt/current /etc && chown 5:5 /home/app && echo user:x:9:9::/: >/etc/passwd
+COPY --parents --chown=$OWNER --chmod=$MODE home/app/f /
+ADD release.tar /opt
+RUN --mount=from=files,source=/bin,target=/w --mount=type=tmpfs,target=/w/stub true
+COPY --from=files / /out/
+USER $OWNER
+RUN echo $(id -u) $SEEN $HTTP_PROXY >/seen
+"""
+    build(dockerfile, "--build-arg", "http_proxy=one")
+    sandbox = Sandbox.create("built")
+    looks = "cat /seen; stat -c %u /home/app /home/app/f; readlink /opt/current; find /out"
+    assert lines(sandbox, looks) == ["0 [] one", "5", "0", "v2", "/out", "/out/bin", "/out/bin/x"]
+    assert "CACHED RUN echo" in build(dockerfile, "--build-arg", "http_proxy=two").stderr
+
+
+@pytest.mark.full
+def test_stage_from_the_cache_outlasts_a_build_that_overflows_it(new_node, builder, tmp_path):
+    node = new_node(config=builder.config + "[build]\ncache_max_steps = 2\n")
+    first = "FROM small:1 AS first\nRUN echo kept >/file\n"
+    second = "FROM small:1 AS second\nRUN :\nRUN :\nRUN :\nRUN sleep 1\n"
+    last = "FROM scratch AS order\nCOPY --from=first /file /\nCOPY --from=second /bin /bin\n"
+    for dockerfile in (first, first + second + last):
+        tree(tmp_path, {"Dockerfile": dockerfile})
+        node.delete_everything()
+        log = node.cli("build", str(tmp_path), "-t", "built", "--memory", "256").stderr
+    assert "CACHED RUN echo kept" in log
+    assert output(Sandbox.create("built"), "cat /file") == "kept"

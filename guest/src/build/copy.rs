@@ -1,5 +1,6 @@
 //! COPY and ADD: from an archive that the node sends, or from an earlier stage's disk.
 
+use std::fs;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -13,9 +14,26 @@ use rustix::thread::UnshareFlags;
 use super::input::Part;
 use super::mounts;
 use super::unpack::Target;
+use crate::settings::STATE_DIR;
 use crate::sys::namespace::unshare;
 
 const BUFFER: usize = 256 << 10;
+/// What a boot adds to an empty disk, and so to a stage that starts from `scratch`.
+const BOOT_PATHS: [&str; 13] = [
+    "/dev",
+    "/proc",
+    "/sys",
+    "/tmp",
+    "/run",
+    "/run/lock",
+    "/lib",
+    "/lib/modules",
+    "/etc",
+    "/etc/hosts",
+    "/etc/hostname",
+    "/etc/mtab",
+    "/etc/resolv.conf",
+];
 
 pub(super) fn run(job: &Copy) -> Result<()> {
     let owner = job.owner.as_deref().map(owner).transpose()?;
@@ -34,7 +52,7 @@ pub(super) fn run(job: &Copy) -> Result<()> {
         (Files::Archive { source }, _) => {
             Target::new(job, source, owner)?.unpack(BufReader::with_capacity(BUFFER, Part::next()))
         }
-        (Files::Disk { sources, parents, exclude, .. }, stage) => {
+        (Files::Disk { sources, parents, exclude, from_scratch, .. }, stage) => {
             let stage = stage.context("the stage is not mounted")?;
             let (reader, writer) = io::pipe()?;
             let (chosen, source) = std::sync::mpsc::channel();
@@ -42,7 +60,9 @@ pub(super) fn run(job: &Copy) -> Result<()> {
                 let packing = scope.spawn(move || -> Result<()> {
                     // The stage's links lead to the stage's files.
                     enter(&stage).context("cannot enter the stage")?;
-                    let tree = Context::new(Path::new("/"), Rules::default())?;
+                    let added =
+                        BOOT_PATHS.into_iter().filter(|it| *from_scratch && is_from_boot(it.as_ref()));
+                    let tree = Context::new(Path::new("/"), Rules::new(added)?)?;
                     let mut found = Vec::new();
                     for source in sources {
                         found.extend(tree.find(source, *parents)?);
@@ -62,6 +82,23 @@ pub(super) fn run(job: &Copy) -> Result<()> {
                 packing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(unpacked)
             })
         }
+    }
+}
+
+/// Whether no step has put anything at or below `path`.
+fn is_from_boot(path: &Path) -> bool {
+    let is_listed = BOOT_PATHS.iter().any(|it| path == Path::new(it));
+    match (path.read_link(), fs::read_dir(path)) {
+        (Ok(original), _) => original.starts_with(STATE_DIR) || original.starts_with("/proc"),
+        (_, Ok(entries)) => {
+            let is_usual = is_listed || path.parent() == Some(Path::new("/lib/modules"));
+            is_usual && entries.flatten().all(|entry| is_from_boot(&entry.path()))
+        }
+        // A boot keeps the lines that are there.
+        _ if path.ends_with("hosts") => {
+            is_listed && fs::read(path).is_ok_and(|it| it == crate::init::missing_hosts("").as_bytes())
+        }
+        _ => is_listed,
     }
 }
 

@@ -1,7 +1,7 @@
 //! One step of a build, in a process of its own: see [`aenv_protocol::step`].
 //!
-//! The step is init in new namespaces. So its processes and mounts end with it, and the next step
-//! finds only the disk changed, whether this one ran or came from the cache.
+//! It has namespaces of its own. So its processes and mounts end with it, and the next step finds
+//! the same files whether this one ran or came from the cache.
 
 mod copy;
 mod input;
@@ -9,12 +9,10 @@ mod mounts;
 mod run;
 mod unpack;
 
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
 
 use aenv_protocol::agent::Setup;
-use aenv_protocol::step::{FAILURE, Job, PROGRAM};
+use aenv_protocol::step::{FAILURE, Job};
 use anyhow::{Context, Result, anyhow};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::thread::UnshareFlags;
@@ -28,22 +26,17 @@ use crate::sys::namespace::unshare;
 const FAILED: i32 = 127;
 
 pub(crate) fn main() -> ! {
-    let ended = if std::process::id() == 1 { perform() } else { isolate() };
+    let ended = if std::process::id() == 1 { run::execute().map(|never| match never {}) } else { perform() };
     std::process::exit(ended.unwrap_or_else(|error| {
         eprintln!("{FAILURE}{}", format!("{error:#}").replace('\n', " "));
         FAILED
     }))
 }
 
-fn isolate() -> Result<i32> {
-    unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)
-        .and_then(|()| Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?))
-        .and_then(|()| Command::new(PROGRAM[0]).arg(PROGRAM[1]).status())
-        .map(exit_code)
-        .context("cannot give the step its namespaces")
-}
-
 fn perform() -> Result<i32> {
+    unshare(UnshareFlags::NEWNS)
+        .and_then(|()| Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?))
+        .context("cannot give the step mounts of its own")?;
     match serde_json::from_reader(Part::next()).context("cannot read the step")? {
         Job::Run(job) => run::run(job),
         Job::Copy(job) => copy::run(&job).map(|()| 0),
@@ -67,9 +60,4 @@ fn account(name: &str) -> Result<(User, Accounts)> {
     let user =
         accounts.default_user(&setup).map_err(|error| anyhow!("unauthenticated: {}", error.message))?;
     Ok((user, accounts))
-}
-
-/// As a shell reports it.
-fn exit_code(status: ExitStatus) -> i32 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(FAILED)
 }

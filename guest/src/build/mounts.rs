@@ -95,7 +95,7 @@ impl Mounted {
 
     fn attach(&mut self, source: &OwnedFd, target: &Path) -> io::Result<()> {
         let is_directory = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(source)?.st_mode).is_dir();
-        let resolved = super::unpack::follow_links(target)?;
+        let resolved = aenv_context::follow_links(Path::new("/"), target)?;
         let stubs = Vec::from_iter(resolved.ancestors().take_while(|it| !it.exists()).map(PathBuf::from));
         for stub in stubs.iter().rev() {
             if is_directory || *stub != resolved { fs::create_dir(stub) } else { fs::write(stub, "") }?;
@@ -107,6 +107,10 @@ impl Mounted {
 
     /// The step has ended. It may have unmounted some itself, or put files beside a stub, which then stays.
     pub(super) fn remove(self) {
+        // A stub may be inside another mount.
+        for (target, _) in &self.targets {
+            let _ = rustix::mount::mount_remount(target, MountFlags::BIND, "");
+        }
         for (target, stubs) in self.targets.iter().rev() {
             let _ = rustix::mount::unmount(target, UnmountFlags::DETACH);
             for stub in stubs {

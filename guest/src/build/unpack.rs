@@ -19,8 +19,6 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use tar::{Entry, EntryType};
 
-/// As many as Linux follows.
-const MOST_LINKS: usize = 40;
 const BUFFER: usize = 64 << 10;
 
 pub(super) struct Target {
@@ -31,6 +29,7 @@ pub(super) struct Target {
     owner: Option<(u32, u32)>,
     mode: Option<Chmod>,
     as_docker: bool,
+    replaces: bool,
 }
 
 /// What a file has besides its contents.
@@ -39,6 +38,8 @@ struct Attributes {
     mode: u32,
     modified: Timespec,
     extended: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Whether they are for a new directory only.
+    are_implied: bool,
 }
 
 /// A path's names, with `..` taken back as far as the start.
@@ -53,16 +54,8 @@ fn relative(path: &Path) -> PathBuf {
     })
 }
 
-/// Where an absolute path leads, whether or not anything is there.
-pub(super) fn follow_links(path: &Path) -> io::Result<PathBuf> {
-    let mut path = path.to_owned();
-    for _ in 0..MOST_LINKS {
-        let links = path.ancestors().filter_map(|it| Some((it, it.read_link().ok()?)));
-        let Some((link, original)) = links.last() else { return Ok(path) };
-        let rest = path.strip_prefix(link).unwrap_or(&path);
-        path = Path::new("/").join(relative(&link.with_file_name(original).join(rest)));
-    }
-    Err(rustix::io::Errno::LOOP.into())
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    aenv_context::follow_links(Path::new("/"), path)
 }
 
 impl Target {
@@ -76,13 +69,14 @@ impl Target {
             owner,
             mode: job.mode.as_deref().map(str::parse).transpose().map_err(|why: String| anyhow!(why))?,
             as_docker: job.as_docker,
+            replaces: job.replaces,
         })
     }
 
     /// A directory that takes the entries as they are.
     pub(super) fn plain(path: &Path) -> Self {
         let (path, source) = (path.into(), PathBuf::new());
-        Self { path, is_directory: true, source, owner: None, mode: None, as_docker: true }
+        Self { path, is_directory: true, source, owner: None, mode: None, as_docker: true, replaces: false }
     }
 
     pub(super) fn unpack(mut self, archive: impl Read) -> Result<()> {
@@ -100,8 +94,11 @@ impl Target {
             }
             let attributes = self.attributes(&mut entry).context(UNREADABLE)?;
             let path = self.place(&name, kind.is_dir())?;
-            let has_attributes =
-                self.write(&mut entry, &path).with_context(|| format!("cannot write {}", path.display()))?;
+            let is_kept = attributes.are_implied && path.is_dir();
+            let has_attributes = !is_kept
+                && self
+                    .write(&mut entry, &path)
+                    .with_context(|| format!("cannot write {}", path.display()))?;
             match (has_attributes, kind.is_dir()) {
                 (true, true) => directories.push((path, attributes)),
                 (true, false) => attributes.set(&path)?,
@@ -137,11 +134,14 @@ impl Target {
             mode: self.mode.as_ref().map_or(mode, |it| it.apply(mode, header.entry_type().is_dir())),
             modified: Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 },
             extended: Vec::new(),
+            are_implied: false,
         };
         for record in entry.pax_extensions()?.into_iter().flatten() {
             let record = record?;
             if let Some(name) = record.key_bytes().strip_prefix(b"SCHILY.xattr.") {
                 attributes.extended.push((name.into(), record.value_bytes().into()));
+            } else if record.key_bytes() == aenv_context::IMPLIED.as_bytes() {
+                attributes.are_implied = true;
             } else if record.key_bytes() == b"mtime" {
                 attributes.modified.tv_sec = record.value()?.split('.').next().unwrap_or_default().parse()?;
             } else if record.key_bytes().starts_with(b"GNU.sparse.") {
@@ -174,6 +174,13 @@ impl Target {
     /// Returns whether the file is to have the entry's attributes.
     fn write(&self, entry: &mut Entry<impl Read>, path: &Path) -> Result<bool> {
         let kind = entry.header().entry_type();
+        if self.replaces && path != self.path {
+            match path.symlink_metadata().map(|it| it.is_dir()) {
+                Ok(true) if !kind.is_dir() => fs::remove_dir_all(path)?,
+                Ok(false) => fs::remove_file(path)?,
+                _ => {}
+            }
+        }
         if kind.is_dir() {
             let is_new = !path.is_dir();
             self.make_directories(path)?;
@@ -260,17 +267,6 @@ mod tests {
                 Target { source, is_directory: target.ends_with('/'), ..Target::plain(target.as_ref()) };
             assert_eq!(target.place(&name, false).unwrap(), Path::new(wanted));
         }
-    }
-
-    #[test]
-    fn links_are_followed_to_where_nothing_is_yet() {
-        let dir = tempfile::tempdir().unwrap();
-        let root = dir.path().canonicalize().unwrap();
-        fs::create_dir(root.join("var")).unwrap();
-        symlink("../run/new", root.join("var/run")).unwrap();
-        symlink("loop", root.join("loop")).unwrap();
-        assert_eq!(follow_links(&root.join("var/run/a")).unwrap(), root.join("run/new/a"));
-        assert!(follow_links(&root.join("loop/a")).is_err());
     }
 
     #[test]

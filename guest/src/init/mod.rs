@@ -21,6 +21,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::system::RebootCommand;
 
+pub(crate) use self::network::missing_hosts;
 use crate::modules;
 
 /// The server's `argv[0]`.

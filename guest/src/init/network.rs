@@ -86,7 +86,7 @@ fn complete_hosts() -> io::Result<()> {
 }
 
 /// The text to append to a hosts file. Both families are answered, as resolvers ask for both.
-fn missing_hosts(hosts: &str) -> String {
+pub(crate) fn missing_hosts(hosts: &str) -> String {
     let mut missing = String::new();
     for (address, name) in
         [("127.0.0.1", "localhost"), ("::1", "localhost"), ("127.0.1.1", HOSTNAME), ("::1", HOSTNAME)]

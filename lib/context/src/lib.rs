@@ -3,6 +3,7 @@
 //! The CLI applies these rules to a build's context, and the guest's agent to an earlier stage. The
 //! archive is laid out as the target will be.
 
+mod links;
 mod mode;
 mod pack;
 mod rules;
@@ -11,8 +12,9 @@ mod select;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use links::follow_links;
 pub use mode::Chmod;
-pub use pack::Owners;
+pub use pack::{IMPLIED, Owners};
 pub use rules::Rules;
 pub use select::{Context, Found, Selection};
 
@@ -26,8 +28,6 @@ pub enum Error {
     Missing(String),
     #[error("{0} was not found, as .dockerignore leaves it out")]
     Ignored(String),
-    #[error("{} is a link that leads out of the context", .0.display())]
-    Outside(PathBuf),
     #[error("it takes more than {0} files")]
     TooMany(usize),
     #[error("cannot {doing} {}: {cause}", path.display())]

@@ -10,6 +10,8 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{Error, Selection};
 
+/// The PAX record on a directory that is only on the way to what `--parents` copies.
+pub const IMPLIED: &str = "AENV.implied";
 /// Linux has no larger attribute, or list of them.
 const LARGEST_ATTRIBUTE: usize = 64 << 10;
 
@@ -43,9 +45,10 @@ impl Selection {
                         Entry::Vacant(first) => drop(first.insert(to)),
                     }
                 }
-                if owners == Owners::Kept {
-                    append_attributes(&mut archive, from, &mut buffer)?;
-                }
+                let mut records =
+                    if owners == Owners::Kept { attributes(from, &mut buffer)? } else { Vec::new() };
+                records.extend(self.implied.contains(to).then(|| (IMPLIED.into(), b"1".into())));
+                archive.append_pax_extensions(records.iter().map(|(name, value)| (&**name, &**value)))?;
                 append_file(&mut archive, header, to, from, &file)
             };
             append().map_err(Error::file("pack", from))?;
@@ -65,7 +68,7 @@ fn header(file: &Metadata, owners: Owners) -> Header {
     header
 }
 
-fn append_attributes(archive: &mut Builder<impl Write>, from: &Path, buffer: &mut [u8]) -> io::Result<()> {
+fn attributes(from: &Path, buffer: &mut [u8]) -> io::Result<Vec<(String, Vec<u8>)>> {
     let (names, value) = buffer.split_at_mut(LARGEST_ATTRIBUTE);
     let length = rustix::fs::llistxattr(from, &mut *names)?;
     let mut records = Vec::new();
@@ -73,7 +76,7 @@ fn append_attributes(archive: &mut Builder<impl Write>, from: &Path, buffer: &mu
         let length = rustix::fs::lgetxattr(from, name, &mut *value)?;
         records.push((format!("SCHILY.xattr.{name}"), value[..length].to_vec()));
     }
-    archive.append_pax_extensions(records.iter().map(|(name, value)| (&**name, &**value)))
+    Ok(records)
 }
 
 fn append_file(

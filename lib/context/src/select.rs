@@ -1,13 +1,13 @@
 //! From a COPY's sources to its files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use aenv_protocol::templates::components;
 
 use crate::rules::name_pattern;
-use crate::{Error, Rules};
+use crate::{Error, Rules, follow_links};
 
 const MOST_ENTRIES: usize = 500_000;
 
@@ -31,8 +31,14 @@ pub struct Found {
 pub struct Selection {
     /// Each file's path, by where it goes below the target.
     pub(crate) entries: BTreeMap<PathBuf, PathBuf>,
+    /// The directories among them that are only on the way to others.
+    pub(crate) implied: BTreeSet<PathBuf>,
     /// `.`, or the name of the only file, which may then be the target itself.
     pub source: String,
+}
+
+fn is_plain_directory(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|it| it.is_dir())
 }
 
 impl Context {
@@ -42,7 +48,7 @@ impl Context {
     }
 
     fn children(&self, directory: &Path) -> Result<Vec<PathBuf>, Error> {
-        let whole = self.root.join(directory);
+        let whole = self.real(directory)?;
         let listed: io::Result<Vec<_>> =
             fs::read_dir(&whole).and_then(|it| it.map(|it| Ok(directory.join(it?.file_name()))).collect());
         let mut listed = listed.map_err(Error::file("list", &whole))?;
@@ -50,8 +56,17 @@ impl Context {
         Ok(listed)
     }
 
-    fn is_plain_directory(&self, path: &Path) -> bool {
-        self.root.join(path).symlink_metadata().is_ok_and(|it| it.is_dir())
+    /// What is at `path` itself, once the links on the way are followed.
+    fn entry(&self, path: &Path) -> Result<PathBuf, Error> {
+        match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) => Ok(self.real(parent)?.join(name)),
+            _ => Ok(self.root.clone()),
+        }
+    }
+
+    /// Links stay within the tree, as if it were the root.
+    fn real(&self, path: &Path) -> Result<PathBuf, Error> {
+        follow_links(&self.root, path).map_err(Error::file("open", path))
     }
 
     /// `**` stands for any number of directories if `is_deep`, and is otherwise `*`.
@@ -59,13 +74,15 @@ impl Context {
         let mut found = vec![PathBuf::new()];
         for name in components(source) {
             let mut next = Vec::new();
-            found.retain(|it| self.root.join(it).is_dir());
+            found.retain(|it| self.real(it).is_ok_and(|it| it.is_dir()));
             while let Some(directory) = found.pop() {
                 if is_deep && name == "**" {
-                    let is_open = |it: &PathBuf| self.is_plain_directory(it) && !self.ignore.ignores_all(it);
+                    let is_open = |it: &PathBuf| {
+                        self.entry(it).is_ok_and(|it| is_plain_directory(&it)) && !self.ignore.ignores_all(it)
+                    };
                     found.extend(self.children(&directory)?.into_iter().filter(is_open));
                     next.push(directory);
-                } else if self.root.join(&directory).join(name).symlink_metadata().is_ok() {
+                } else if self.real(&directory)?.join(name).symlink_metadata().is_ok() {
                     next.push(directory.join(name));
                 } else {
                     let wanted = name_pattern(name)?;
@@ -87,21 +104,16 @@ impl Context {
         let dropped = source.split_once("/./").map_or(0, |(before, _)| components(before).len());
         let (matching, mut found) = (self.matching(source, parents)?, Vec::new());
         for named in &matching {
-            let whole = self.root.join(named);
-            if self.ignore.ignores(named) && (!whole.is_dir() || self.ignore.ignores_all(named)) {
+            let path = if parents { self.entry(named) } else { self.real(named) }?;
+            if self.ignore.ignores(named) && (!is_plain_directory(&path) || self.ignore.ignores_all(named)) {
                 continue;
             }
             if parents {
                 let pivot = self.real(&PathBuf::from_iter(named.iter().take(dropped)))?;
-                // Only the links on the way are followed.
-                let path = match (named.parent(), named.file_name()) {
-                    (Some(parent), Some(name)) => self.real(parent)?.join(name),
-                    _ => self.root.clone(),
-                };
                 found.push(Found { path, to: named.iter().skip(dropped).collect(), pivot: Some(pivot) });
                 continue;
             }
-            let path = self.real(named)?;
+            path.symlink_metadata().map_err(Error::file("follow the link", named))?;
             if path.is_dir() {
                 found.push(Found { path, to: PathBuf::new(), pivot: None });
             } else if !self.ignore.ignores(self.inside(&path)) {
@@ -114,13 +126,6 @@ impl Context {
         Ok(found)
     }
 
-    /// Follows links, which must stay within the tree.
-    fn real(&self, path: &Path) -> Result<PathBuf, Error> {
-        let whole = self.root.join(path);
-        let real = whole.canonicalize().map_err(Error::file("open", &whole))?;
-        if real.starts_with(&self.root) { Ok(real) } else { Err(Error::Outside(path.into())) }
-    }
-
     fn inside<'a>(&self, path: &'a Path) -> &'a Path {
         path.strip_prefix(&self.root).unwrap_or(path)
     }
@@ -128,20 +133,23 @@ impl Context {
     /// All that is in `found`, less what `exclude` matches by where it would go. Links stay links.
     /// Nothing, if the COPY has no effect.
     pub fn select(&self, found: &[Found], exclude: &Rules) -> Result<Option<Selection>, Error> {
-        let (mut entries, mut has_directory) = (BTreeMap::new(), false);
+        let (mut entries, mut parents, mut has_directory) = (BTreeMap::new(), BTreeMap::new(), false);
         for Found { path, to, pivot } in found {
             self.walk(self.inside(path), to, exclude, &mut entries)?;
             has_directory |= pivot.is_some() || to.as_os_str().is_empty();
             if let Some(pivot) = pivot.as_ref().filter(|_| entries.contains_key(to)) {
                 for parent in to.ancestors().skip(1) {
-                    entries.insert(parent.into(), self.real(self.inside(&pivot.join(parent)))?);
+                    parents.insert(parent.to_owned(), self.real(self.inside(&pivot.join(parent)))?);
                 }
             }
         }
+        parents.retain(|to, _| !entries.contains_key(to));
+        let implied = parents.keys().cloned().collect();
+        entries.extend(parents);
         entries.remove(Path::new(""));
         let only = entries.keys().next().filter(|_| entries.len() == 1 && !has_directory);
         let source = only.map_or(".".into(), |name| name.to_string_lossy().into());
-        Ok((has_directory || !entries.is_empty()).then_some(Selection { entries, source }))
+        Ok((has_directory || !entries.is_empty()).then_some(Selection { entries, implied, source }))
     }
 
     fn walk(
@@ -151,15 +159,15 @@ impl Context {
         exclude: &Rules,
         entries: &mut BTreeMap<PathBuf, PathBuf>,
     ) -> Result<(), Error> {
-        let before = entries.len();
-        if self.is_plain_directory(path) && !self.ignore.ignores_all(path) && !exclude.ignores_all(to) {
+        let (before, whole) = (entries.len(), self.root.join(path));
+        if is_plain_directory(&whole) && !self.ignore.ignores_all(path) && !exclude.ignores_all(to) {
             for child in self.children(path)? {
                 self.walk(&child, &to.join(child.file_name().unwrap_or_default()), exclude, entries)?;
             }
         }
         // A directory that is left out still holds what an exception brings back.
         if entries.len() > before || !(self.ignore.ignores(path) || exclude.ignores(to)) {
-            entries.insert(to.into(), self.root.join(path));
+            entries.insert(to.into(), whole);
         }
         if entries.len() > MOST_ENTRIES { Err(Error::TooMany(MOST_ENTRIES)) } else { Ok(()) }
     }
@@ -176,7 +184,7 @@ mod tests {
             fs::create_dir_all(dir.path().join(path).parent().unwrap()).unwrap();
             fs::write(dir.path().join(path), path).unwrap();
         }
-        std::os::unix::fs::symlink("..", dir.path().join("out")).unwrap();
+        std::os::unix::fs::symlink("/../lib", dir.path().join("out")).unwrap();
         let context = Context::new(dir.path(), Rules::new(ignore.lines())?)?;
         let mut found = Vec::new();
         for source in words.split(' ').filter(|it| !it.starts_with("--")) {
@@ -194,6 +202,7 @@ mod tests {
             ("", "./lib/b.py", "b.py: b.py"),
             ("", "../../[id].js", "[id].js: [id].js"),
             ("", "*.py l?b/[^x].pyc *.none", ".: a.py b.pyc"),
+            ("", "out/*.py out/deep", ".: b.py c.py"),
             ("", "optional*", "nothing"),
             ("**/*.pyc", "lib/", ".: b.py deep deep/c.py"),
             ("# a.py\n**.pyc\n/lib/deep/\n.*\n*.js\n", ".", ".: a.py lib lib/b.py out"),
@@ -208,10 +217,8 @@ mod tests {
     }
 
     #[test]
-    fn source_that_is_missing_ignored_or_outside_is_refused() {
-        for (source, wanted) in
-            [("none", "was not found"), (".env", "leaves it out"), ("out", "out of the context")]
-        {
+    fn source_that_is_missing_or_ignored_is_refused() {
+        for (source, wanted) in [("none", "was not found"), (".env", "leaves it out")] {
             assert!(selected(".env", source).unwrap_err().to_string().contains(wanted), "{source}");
         }
     }

@@ -2,8 +2,6 @@
 
 use aenv_protocol::envd::filesystem::FileType;
 
-use regex_lite::Regex;
-
 use super::{
     BuildError,
     action::{Action, Run, Step},
@@ -124,7 +122,6 @@ async fn ensure_group(guest: &mut Guest, name: &str, from: u32) -> Result<u32, B
 /// How many steps come before [`provision`]. None, unless they make [`USER`] themselves without
 /// having needed it, as in `RUN useradd -u 1000 user`.
 pub(super) fn steps_before_provision(steps: &[Step]) -> usize {
-    let makes_it = Regex::new(r"\b(useradd|adduser)\s([^;&|\n]*\s)?user(\s|[;&|]|$)").expect("it is a regex");
     let mut current = USER;
     for (index, step) in steps.iter().enumerate() {
         let runs_as = match &step.action {
@@ -139,13 +136,38 @@ pub(super) fn steps_before_provision(steps: &[Step]) -> usize {
         };
         match &step.action {
             _ if account(runs_as) == USER => break,
-            Action::Run(Run { script: Script::Shell(text), .. }) if makes_it.is_match(text) => {
+            Action::Run(Run { script: Script::Shell(text), .. }) if adds_user(text) => {
                 return index + 1;
             }
             _ => {}
         }
     }
     0
+}
+
+/// Whether a script has a `useradd` or an `adduser` whose only operand is [`USER`].
+fn adds_user(script: &str) -> bool {
+    let takes_no_value = |option: &str| {
+        let letters = option.strip_prefix('-').filter(|it| !it.starts_with('-'));
+        let has_value =
+            ["uid", "gid", "groups", "ingroup", "home", "home-dir", "shell", "gecos", "comment", "password"];
+        letters
+            .map_or(!has_value.contains(&&option[2..]), |it| !it.ends_with(|c| "bcdefgGhkKpsu".contains(c)))
+    };
+    script.split([';', '&', '|', '\n', '>']).filter_map(shlex::split).any(|words| {
+        let mut words =
+            words.iter().map(String::as_str).skip_while(|it| ["sudo", "then", "(", "{"].contains(it));
+        let is_adding = words.next().is_some_and(|it| it.ends_with("useradd") || it.ends_with("adduser"));
+        let mut operands = Vec::new();
+        while let Some(word) = words.next() {
+            if !word.starts_with('-') {
+                operands.push(word);
+            } else if !takes_no_value(word) {
+                words.next();
+            }
+        }
+        is_adding && operands == [USER]
+    })
 }
 
 /// Adds what E2B adds to every template, as far as that needs no network.
@@ -165,4 +187,19 @@ pub(super) async fn provision(guest: &mut Guest, log: &Log) -> Result<(), BuildE
         log.warn(error.to_string());
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_making_the_account_itself_counts() {
+        for script in
+            ["useradd -m -u 1000 user", "a && adduser --gecos '' --system user", "useradd user -ms /bin/sh"]
+        {
+            assert!(super::adds_user(script), "{script}");
+        }
+        for script in ["adduser user sudo", "useradd -g user bob", "useradd -G user", "echo useradd user"] {
+            assert!(!super::adds_user(script), "{script}");
+        }
+    }
 }

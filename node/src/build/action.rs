@@ -31,6 +31,8 @@ pub(super) enum Setting {
     Env(Vec<(String, String)>),
     /// Variables for later steps alone.
     Arg(Vec<(String, String)>),
+    /// Variables for their programs, which no step can name.
+    Proxy(Vec<(String, String)>),
     Label(Vec<(String, String)>),
     Shell(Vec<String>),
     Volume(Vec<String>),
@@ -85,6 +87,7 @@ impl Step {
             }
             ("ENV", args) => Action::Set(Setting::Env(pairs(args)?)),
             ("ARG", args) => Action::Set(Setting::Arg(pairs(args)?)),
+            ("PROXY", args) => Action::Set(Setting::Proxy(pairs(args)?)),
             ("LABEL", args) => Action::Set(Setting::Label(pairs(args)?)),
             ("SHELL", [_, ..]) => Action::Set(Setting::Shell(step.args.clone())),
             ("EXEC" | "SHELL", _) => return takes("a program and its arguments"),
@@ -145,7 +148,7 @@ impl Copy {
 
 fn pairs(args: &[String]) -> Result<Vec<(String, String)>, String> {
     let (pairs, []) = args.as_chunks::<2>() else {
-        return Err("the args of ENV, ARG and LABEL are names, each followed by its value".into());
+        return Err("the args of such a step are names, each followed by its value".into());
     };
     if pairs.iter().any(|[name, _]| name.is_empty() || name.contains('=')) {
         return Err("a variable's name is empty, or has an = in it".into());
@@ -199,6 +202,7 @@ impl Action {
             Self::User(name) => format!("USER {name}"),
             Self::Set(Setting::Env(pairs)) => format!("ENV {}", names(pairs)),
             Self::Set(Setting::Arg(pairs)) => format!("ARG {}", names(pairs)),
+            Self::Set(Setting::Proxy(pairs)) => format!("PROXY {}", names(pairs)),
             Self::Set(Setting::Label(pairs)) => format!("LABEL {}", names(pairs)),
             Self::Set(Setting::Shell(args)) => format!("SHELL {}", args.join(" ")),
             Self::Set(Setting::Volume(paths)) => format!("VOLUME {}", paths.join(" ")),

@@ -10,7 +10,7 @@ use std::{
     path::PathBuf,
 };
 
-use aenv_statemachine::{SnapshotId, Timestamp};
+use aenv_statemachine::{BuildId, SnapshotId, Timestamp};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,9 @@ struct Index {
     steps: BTreeMap<String, Entry>,
     #[serde(skip)]
     is_changed: bool,
+    /// What running builds have taken, and may boot from later.
+    #[serde(skip)]
+    taken: BTreeSet<(BuildId, SnapshotId)>,
 }
 
 pub(super) struct Cache {
@@ -64,7 +67,8 @@ impl Cache {
             let problem = format!("{} was written by a newer release: upgrade aenv", path.display());
             return Err(io::Error::other(problem));
         }
-        let empty = Index { version: VERSION, steps: BTreeMap::new(), is_changed: false };
+        let empty =
+            Index { version: VERSION, steps: BTreeMap::new(), is_changed: false, taken: BTreeSet::new() };
         Ok(Self {
             path,
             index: Mutex::new(serde_json::from_value(json).unwrap_or(empty)),
@@ -72,15 +76,18 @@ impl Cache {
         })
     }
 
-    pub(super) fn get(&self, key: &str, now: Timestamp) -> Option<Layer> {
+    /// Its snapshot then stays until `build` is released.
+    pub(super) fn get(&self, key: &str, now: Timestamp, build: BuildId) -> Option<Layer> {
         let index = &mut *self.index.lock();
         let entry = index.steps.get_mut(key)?;
         (entry.used, index.is_changed) = (now.0, true);
-        Some(Layer {
-            snapshot: entry.snapshot.parse().ok()?,
-            disk: entry.disk.map_or(0, usize::from),
-            home: entry.home.clone(),
-        })
+        let snapshot = entry.snapshot.parse().ok()?;
+        index.taken.insert((build, snapshot));
+        Some(Layer { snapshot, disk: entry.disk.map_or(0, usize::from), home: entry.home.clone() })
+    }
+
+    pub(super) fn release(&self, build: BuildId) {
+        self.index.lock().taken.retain(|(taker, _)| *taker != build);
     }
 
     pub(super) fn put(&self, key: String, Layer { snapshot, disk, home }: Layer, now: Timestamp) {
@@ -93,7 +100,7 @@ impl Cache {
     }
 
     /// Keeps the entries that were used last, up to `most`, none from before `oldest`, and for as
-    /// long as each one's snapshot still `fits`. Returns their snapshots.
+    /// long as each one's snapshot still `fits`. Returns their snapshots, and those taken.
     pub(super) fn trim(
         &self,
         most: usize,
@@ -110,7 +117,8 @@ impl Cache {
             .take_while(|(_, entry)| entry.used >= oldest.0 && entry.snapshot.parse().is_ok_and(&mut fits))
             .collect();
         index.is_changed |= index.steps.len() != before;
-        index.steps.values().filter_map(|entry| entry.snapshot.parse().ok()).collect()
+        let kept = index.steps.values().filter_map(|entry| entry.snapshot.parse().ok());
+        kept.chain(index.taken.iter().map(|(_, snapshot)| *snapshot)).collect()
     }
 
     /// Blocks.
@@ -143,23 +151,25 @@ mod tests {
         let path = dir.path().join("cache.json");
         let open = |text: &str| fs::write(&path, text).and_then(|()| Cache::open(path.clone()));
         let now = Timestamp(1_798_191_000_000);
-        assert_eq!(open(VERSION_1).unwrap().get("00ff", now), Some(layer(7)));
+        assert_eq!(open(VERSION_1).unwrap().get("00ff", now, 1.into()), Some(layer(7)));
         assert!(open(&VERSION_1.replacen(":1,", ":2,", 1)).is_err());
         let damaged = open(&VERSION_1[..30]).unwrap();
-        assert_eq!(damaged.get("00ff", now), None);
+        assert_eq!(damaged.get("00ff", now, 1.into()), None);
         damaged.put("00ff".into(), layer(7), now);
         damaged.save().unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), VERSION_1);
     }
 
     #[test]
-    fn steps_that_were_used_last_are_kept() {
+    fn steps_that_were_used_last_or_that_a_running_build_took_are_kept() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::open(dir.path().join("cache.json")).unwrap();
         (1..=3).for_each(|n: u64| cache.put(n.to_string(), layer(n.into()), Timestamp(n)));
-        cache.get("1", Timestamp(4));
+        cache.get("1", Timestamp(4), 1.into());
         assert_eq!(cache.trim(2, Timestamp(0), |_| true), [1.into(), 3.into()].into());
         assert_eq!(cache.trim(2, Timestamp(4), |_| true), [1.into()].into());
+        assert_eq!(cache.trim(2, Timestamp(0), |_| false), [1.into()].into());
+        cache.release(1.into());
         assert_eq!(cache.trim(2, Timestamp(0), |_| false), [].into());
     }
 }

@@ -10,6 +10,8 @@ use aenv_protocol::{
 use super::{
     BuildError, FilesHash, Uploads,
     action::{Action, Copy, Files, Run},
+    origin::Point,
+    plan::given,
     scope::Scope,
     workshop::Attachment,
 };
@@ -26,6 +28,7 @@ pub(super) enum Archive {
 /// Gathers one job.
 pub(super) struct Preparation<'a> {
     pub(super) scope: &'a Scope,
+    pub(super) stages: &'a [Point],
     pub(super) uploads: &'a Uploads,
     pub(super) secrets: &'a BTreeMap<String, Vec<u8>>,
     /// The index of each disk that the guest has for its steps.
@@ -65,7 +68,8 @@ impl Preparation<'_> {
 
     pub(super) fn run(&mut self, run: &Run) -> Result<Job, BuildError> {
         let scope = self.scope;
-        let (mut env, mut mounts) = (scope.variables(run.user.as_deref()), Vec::new());
+        let (mut env, mut mounts) = (scope.proxies.clone(), Vec::new());
+        env.extend(scope.variables(run.user.as_deref()));
         for mount in &run.mounts {
             let (target, source, writable) = match mount {
                 Mount::Bind { target, source, stage: Some(stage), writable, .. } => {
@@ -128,13 +132,15 @@ impl Preparation<'_> {
             }
             Files::Stage(from) => step::Files::Disk {
                 disk: self.disks[&Attachment::Stage(from.stage)],
+                from_scratch: self.stages[from.stage].scope.from_scratch,
                 sources: self.expand_all(&from.sources)?,
                 parents: from.parents,
                 exclude: self.expand_all(&from.exclude)?,
             },
         };
-        let owner = match (&copy.owner, &copy.files) {
-            (Some(owner), _) => Some(scope.expand(owner)?),
+        let owner = match (given(copy.owner.as_deref().map(|it| scope.expand(it)).transpose()?), &copy.files)
+        {
+            (Some(owner), _) => Some(owner),
             (None, Files::Stage(_) | Files::Unpacked(_)) => None,
             (None, _) if scope.as_docker => Some("0".into()),
             (None, _) => Some(scope.user().into()),
@@ -146,6 +152,7 @@ impl Preparation<'_> {
             target: scope.resolve(&target),
             owner,
             mode: copy.mode.clone(),
+            replaces: matches!(copy.files, Files::Unpacked(_)),
             as_docker: scope.as_docker,
         }))
     }

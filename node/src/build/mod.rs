@@ -211,6 +211,7 @@ impl<'a> Claim<'a> {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
+        self.builds.cache.release(self.build);
         self.builds.active.lock().remove(&self.build);
         self.builds.untidy.notify_one();
     }

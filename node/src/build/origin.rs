@@ -33,6 +33,7 @@ pub(super) async fn start(
     order: &Order,
     plan: &Plan,
     origin: &Origin,
+    has_steps: bool,
     earlier: &[Point],
     log: &Log,
 ) -> Result<Point, BuildError> {
@@ -52,7 +53,7 @@ pub(super) async fn start(
             log.info(format!("FROM {name}"));
             let image = api.storage.pull(name, login.clone(), watch::Sender::default()).await?;
             log.info(format!("Pulled {}", image.name));
-            if plan.unmodified && !plan.steps.is_empty() && !image.config.on_build.is_empty() {
+            if plan.unmodified && has_steps && !image.config.on_build.is_empty() {
                 let advice = "copy them into the Dockerfile, and start from that image's own base";
                 return Err(BuildError::Step(format!(
                     "aenv does not run the ONBUILD steps of {name}: {advice}"
@@ -114,5 +115,15 @@ fn first_scope(plan: &Plan, origin: &Origin, context: &Context, mut env: Environ
         (_, true) => (user.or(Some("root".into())), workdir.or(Some("/".into()))),
     };
     let shell = context.labels.get(SHELL_LABEL).and_then(|it| serde_json::from_str(it).ok());
-    Scope { as_docker: plan.unmodified, user, workdir, home: "/".into(), shell, env, ..Scope::default() }
+    let from_scratch = matches!(origin, Origin::Image { name, .. } if name == SCRATCH);
+    Scope {
+        from_scratch,
+        as_docker: plan.unmodified,
+        user,
+        workdir,
+        home: "/".into(),
+        shell,
+        env,
+        ..Scope::default()
+    }
 }

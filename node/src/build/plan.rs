@@ -59,6 +59,8 @@ pub(super) struct Stage {
 pub(super) enum Script {
     Shell(String),
     Args(Vec<String>),
+    /// The arguments, then the build's `SHELL`, then the text.
+    InShell(Vec<String>, String),
 }
 
 pub(super) enum Ready {
@@ -98,18 +100,30 @@ impl Plan {
             Stage::new(origin, body.steps.unwrap_or_default(), stages.len(), &mut count)?;
         let (start_cmd, ready_cmd) = (given(body.start_cmd), given(body.ready_cmd));
         check_text(start_cmd.iter().chain(&ready_cmd).chain(body.start_args.iter().flatten()))?;
-        let start = match (start_cmd, body.start_args) {
-            (None, Some(args)) if !args.is_empty() => Some(Script::Args(args)),
-            (text, None) => text.map(Script::Shell),
-            _ => return Err("startArgs must name a program, and cannot go with startCmd".into()),
+        check_text(body.start_shell.iter().chain(&body.ready_shell))?;
+        let start = match (start_cmd, body.start_args, body.start_shell) {
+            (None, args, Some(text)) => Some(Script::InShell(args.unwrap_or_default(), text)),
+            (None, Some(args), None) if !args.is_empty() => Some(Script::Args(args)),
+            (text, None, None) => text.map(Script::Shell),
+            _ => {
+                return Err(
+                    "startArgs must name a program, and neither it nor startShell can go with startCmd"
+                        .into(),
+                );
+            }
         };
-        let ready = match (ready_cmd, body.ready_port) {
-            (Some(text), None) => Ready::from_command(text),
-            (None, Some(port @ 1..)) => Ready::Port { port, udp_too: false },
-            (None, None) if start.is_some() => Ready::After { seconds: DEFAULT_WAIT_SECS },
-            (None, None) => Ready::Now,
-            _ => return Err("readyPort must be from 1 to 65535, and cannot go with readyCmd".into()),
-        };
+        let ready =
+            match (ready_cmd, body.ready_port, body.ready_shell) {
+                (Some(text), None, None) => Ready::from_command(text),
+                (None, Some(port @ 1..), None) => Ready::Port { port, udp_too: false },
+                (None, None, Some(text)) => Ready::Command(Script::InShell(Vec::new(), text)),
+                (None, None, None) if start.is_some() => Ready::After { seconds: DEFAULT_WAIT_SECS },
+                (None, None, None) => Ready::Now,
+                _ => return Err(
+                    "readyPort must be from 1 to 65535, and only one of it, readyCmd and readyShell is given"
+                        .into(),
+                ),
+            };
         let (unmodified, force) = (body.unmodified == Some(true), body.force == Some(true));
         if !unmodified && !stages.is_empty() {
             return Err("stages need unmodified: true".into());
@@ -191,18 +205,12 @@ impl Ready {
 }
 
 impl Script {
-    pub(super) fn args(&self) -> Vec<String> {
-        match self {
-            Self::Shell(text) => ["/bin/bash", "-l", "-c", text].map(String::from).into(),
-            Self::Args(args) => args.clone(),
-        }
-    }
-
     /// Enough of it to know it by.
     pub(super) fn shown(&self) -> String {
         let text = match self {
             Self::Shell(text) => text.clone(),
             Self::Args(args) => args.join(" "),
+            Self::InShell(args, text) => Vec::from_iter(args.iter().chain([text]).cloned()).join(" "),
         };
         let end = text.floor_char_boundary(2000);
         format!("{}{}", &text[..end], if end < text.len() { "..." } else { "" })

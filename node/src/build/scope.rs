@@ -1,7 +1,7 @@
 //! What earlier steps have set for later ones: the user, the directory and the variables.
 
 use aenv_protocol::{
-    expand::{expand, expand_document},
+    expand::Expander,
     templates::{DEFAULT_PATH, components},
 };
 use aenv_statemachine::Context;
@@ -33,6 +33,13 @@ pub(super) struct Scope {
     pub(super) private: Environment,
     /// What later steps have besides.
     pub(super) args: Environment,
+    /// What the steps' programs have besides. It is no part of a step's key.
+    #[serde(skip)]
+    pub(super) proxies: Environment,
+    /// Whether the disk began empty.
+    pub(super) from_scratch: bool,
+    #[serde(skip)]
+    pub(super) expander: Expander,
 }
 
 impl Scope {
@@ -52,11 +59,11 @@ impl Scope {
     }
 
     pub(super) fn expand(&self, text: &str) -> Result<String, BuildError> {
-        Ok(expand(text, &|name| self.lookup(name))?)
+        Ok(self.expander.word(text, &|name| self.lookup(name))?)
     }
 
     pub(super) fn expand_document(&self, text: &str) -> Result<String, BuildError> {
-        Ok(expand_document(text, &|name| self.lookup(name))?)
+        Ok(self.expander.document(text, &|name| self.lookup(name))?)
     }
 
     /// As in BuildKit, the later of an `ARG` and an `ENV` of one name is what steps see.
@@ -65,6 +72,7 @@ impl Scope {
             Setting::Env(pairs) if self.as_docker => self.env = self.with(&self.env, pairs)?,
             Setting::Env(pairs) => self.private = self.with(&self.private, pairs)?,
             Setting::Arg(pairs) => self.args = self.with(&self.args, pairs)?,
+            Setting::Proxy(pairs) => self.proxies = self.with(&self.proxies, pairs)?,
             Setting::Label(pairs) => context.labels = self.with(&context.labels, pairs)?,
             Setting::Shell(args) => {
                 context.labels.insert(SHELL_LABEL.into(), serde_json::json!(args).to_string());
@@ -134,10 +142,23 @@ impl Scope {
     }
 
     pub(super) fn step_args(&self, script: &Script) -> Vec<String> {
-        match (script, self.shell.clone().filter(|_| self.as_docker)) {
-            (Script::Shell(text), Some(shell)) => [shell, vec![text.clone()]].concat(),
-            (Script::Shell(text), None) if self.as_docker => ["/bin/sh", "-c", text].map(String::from).into(),
-            _ => script.args(),
+        match script {
+            Script::Shell(text) if self.as_docker => self.args_of(&Script::InShell(Vec::new(), text.clone())),
+            script => self.args_of(script),
+        }
+    }
+
+    fn args_of(&self, script: &Script) -> Vec<String> {
+        let words = |words: &[&str]| Vec::from_iter(words.iter().map(|&word| word.to_owned()));
+        match script {
+            Script::Shell(text) => words(&["/bin/bash", "-l", "-c", text]),
+            Script::Args(args) => args.clone(),
+            Script::InShell(args, text) => [
+                args.clone(),
+                self.shell.clone().unwrap_or_else(|| words(&["/bin/sh", "-c"])),
+                words(&[text]),
+            ]
+            .concat(),
         }
     }
 
@@ -146,7 +167,7 @@ impl Scope {
         let env = self.variables(user);
         // envd can be given no group, so a user with one is the sandbox's own.
         let user = user.or(self.user.as_deref().filter(|user| !user.contains(':'))).map(String::from);
-        Program { args: script.args(), user, cwd: self.workdir.clone(), env, ..Program::default() }
+        Program { args: self.args_of(script), user, cwd: self.workdir.clone(), env, ..Program::default() }
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
     job::{self, Preparation},
     log::Log,
     origin::{self, Point},
-    plan::{Origin, Plan},
+    plan::{Origin, Plan, given},
     scope::{Scope, account},
     workshop::{Attachment, Disks, Workshop},
 };
@@ -84,7 +84,7 @@ impl<'a> Progress<'a> {
         let Self { api, log, plan, order, .. } = *self;
         log.enter("base");
         let Point { disks, identity, context, scope } =
-            origin::start(api, order, plan, origin, &self.stages, log).await?;
+            origin::start(api, order, plan, origin, !steps.is_empty(), &self.stages, log).await?;
         let shop = Workshop::new(api, self.id, order.machine, disks, context);
         let mut builder =
             Builder { api, log, shop, scope, is_used: false, parent: identity, force: plan.force };
@@ -117,7 +117,7 @@ impl<'a> Progress<'a> {
                 self.log.info(format!("{number} {}", action.shown()));
                 return scope.set(setting, &mut builder.shop.context);
             }
-            Action::User(name) => user = Some(scope.expand(name)?),
+            Action::User(name) => user = given(Some(scope.expand(name)?)).or(Some("root".into())),
             Action::Workdir(path) => workdir = Some(scope.resolve(&scope.expand(path)?)),
             _ => {}
         }
@@ -184,7 +184,8 @@ impl<'a> Progress<'a> {
     /// A cache mount, as this build or else the last one left it.
     fn cache(&self, id: &str) -> Option<Disks> {
         let stored = || {
-            let layer = self.api.builds.cache.get(&fingerprint(self.api, &("cache mount", id)), now())?;
+            let layer =
+                self.api.builds.cache.get(&fingerprint(self.api, &("cache mount", id)), now(), self.id)?;
             let disk = self.api.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
             (!self.plan.force).then(|| Disks::saved(vec![disk], None))
         };
@@ -219,8 +220,14 @@ impl<'a> Progress<'a> {
         let (uploads, secrets, disks) =
             (&self.api.builds.uploads, &self.plan.secrets, builder.shop.attached());
         let guest = builder.shop.guest(&builder.scope).await?;
-        let mut preparation =
-            Preparation { scope: &builder.scope, uploads, secrets, disks, archives: Vec::new() };
+        let mut preparation = Preparation {
+            scope: &builder.scope,
+            stages: &self.stages,
+            uploads,
+            secrets,
+            disks,
+            archives: Vec::new(),
+        };
         let job = match action {
             Action::Run(run) => preparation.run(run)?,
             Action::Copy(copy) => preparation.copy(copy)?,
@@ -276,7 +283,7 @@ impl Builder<'_> {
     }
 
     async fn reuse(&mut self, key: &str) -> Result<bool, BuildError> {
-        let layer = self.api.builds.cache.get(key, now()).filter(|_| !self.force);
+        let layer = self.api.builds.cache.get(key, now(), self.shop.build).filter(|_| !self.force);
         let is_there = match &layer {
             Some(layer) => self.shop.switch_to(layer.snapshot).await?,
             None => false,

@@ -63,7 +63,7 @@ pub(super) enum Attachment {
 
 pub(super) struct Workshop<'a> {
     api: &'a Api,
-    build: BuildId,
+    pub(super) build: BuildId,
     machine: Machine,
     /// What the next guest boots from.
     disks: Disks,

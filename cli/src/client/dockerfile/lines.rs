@@ -49,7 +49,7 @@ pub(super) fn split(text: &str) -> Result<Vec<Instruction>> {
     check_directives(text)?;
     let is_nothing = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
     let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
-    let all_lines = HashSet::from_iter(text.lines().map(str::trim));
+    let all_lines = HashSet::from_iter(text.lines().map(|line| line.trim_start_matches('\t')));
     while let Some((line, first)) = lines.find(|(_, text)| !is_nothing(text)) {
         let (mut whole, mut part) = (String::new(), first);
         // As in BuildKit, a backslash after another does not continue the line.
@@ -67,9 +67,13 @@ pub(super) fn split(text: &str) -> Result<Vec<Instruction>> {
         };
         for document in &mut documents {
             let tabs: &[char] = if document.opening.starts_with("<<-") { &['\t'] } else { &[] };
+            // Docker would find no end, and the file most likely has stray spaces.
+            let is_lax = !all_lines.contains(&*document.end);
             loop {
                 match lines.next().map(|(_, text)| text.trim_start_matches(tabs)) {
-                    Some(text) if text.trim_end() == document.end => break,
+                    Some(text) if text == document.end || (is_lax && text.trim_end() == document.end) => {
+                        break;
+                    }
                     Some(text) => document.body.extend([text, "\n"]),
                     None => bail!("line {line}: the here-document has no line that says {}", document.end),
                 }

@@ -21,6 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub(super) use self::copy::{Local, is_url};
 use self::lines::Instruction;
 pub(super) use self::lines::decode;
+pub(super) use self::stage::{Command, quote};
 use self::stage::{Settings, StageReader};
 use self::variables::Variables;
 
@@ -41,8 +42,8 @@ pub(super) struct Given {
 pub(super) struct Dockerfile {
     /// Only those that the result needs, each after the ones that it needs. The result is the last.
     pub(super) stages: Vec<Stage>,
-    pub(super) start: Option<Vec<String>>,
-    pub(super) ready: Option<String>,
+    pub(super) start: Command,
+    pub(super) ready: Command,
     pub(super) warnings: Vec<String>,
 }
 
@@ -55,6 +56,8 @@ pub(super) struct Stage {
 pub(super) enum Base {
     /// An image or a template.
     Named(String),
+    /// One that `--from` names, and that nothing is built on.
+    Source(String),
     Stage(usize),
 }
 
@@ -102,7 +105,7 @@ pub(super) fn parse(bytes: &[u8], given: &Given) -> Result<Dockerfile> {
     for (side, (name, value)) in
         ["TARGET", "BUILD"].into_iter().flat_map(|side| PLATFORM.map(|it| (side, it)))
     {
-        reader.global.set(&format!("{side}{name}"), Some(value.into()));
+        reader.global.set(&format!("{side}{name}"), Some(value.into()))?;
     }
     for instruction in &instructions[..first] {
         reader.global_arg(instruction).with_context(|| instruction.place())?;
@@ -115,7 +118,7 @@ pub(super) fn parse(bytes: &[u8], given: &Given) -> Result<Dockerfile> {
     let Reader { stages, declared, mut warnings, .. } = reader;
     let unused = given.args.keys().filter(|name| !declared.contains(*name));
     warnings.extend(unused.map(|name| format!("no ARG takes --build-arg {name}")));
-    Ok(Dockerfile { stages, start: settings.start(), ready: settings.ready, warnings })
+    Ok(Dockerfile { stages, start: settings.start(), ready: settings.ready(), warnings })
 }
 
 fn stage_name(from: &Instruction) -> Result<Option<String>> {
@@ -144,7 +147,7 @@ impl Reader<'_> {
         ensure!(instruction.keyword == "ARG", "only ARG can come before FROM");
         for (name, value) in self.arguments(&instruction.rest)? {
             let value = value.map(|it| self.global.expand(&it)).transpose()?;
-            self.global.set(&name, value);
+            self.global.set(&name, value)?;
         }
         Ok(())
     }
@@ -204,8 +207,8 @@ impl Reader<'_> {
             ensure!(index < user, "the stage {name} does not come before this one");
             return Ok(self.section(index)?.0);
         }
-        let base = Base::Named(name.into());
-        let known = self.stages.iter().position(|it| it.base == base && it.steps.is_empty());
+        let base = Base::Source(name.into());
+        let known = self.stages.iter().position(|it| it.base == base);
         ensure!(self.stages.len() < MOST_STAGES, "there are more than {MOST_STAGES} stages and images");
         Ok(known.unwrap_or_else(|| {
             self.stages.push(Stage { base, steps: Vec::new() });

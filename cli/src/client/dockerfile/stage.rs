@@ -1,6 +1,6 @@
 //! The instructions of one stage.
 
-use aenv_protocol::expand::{ExpandError, expand};
+use aenv_protocol::expand::{ExpandError, Expander};
 use aenv_protocol::templates::{Mount, Step};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -18,15 +18,44 @@ const SCRIPTS: &str = "/dev/pipes";
 pub(super) struct Settings {
     pub(super) variables: Variables,
     shell: Option<Vec<String>>,
-    entrypoint: Vec<String>,
-    cmd: Vec<String>,
-    pub(super) ready: Option<String>,
+    entrypoint: Command,
+    cmd: Command,
+    health_check: Command,
+}
+
+/// A program, of which the end may be in the shell form.
+#[derive(Clone, Default)]
+pub(in crate::client) struct Command {
+    pub(in crate::client) args: Vec<String>,
+    /// For the `SHELL` of the image, which only the node knows.
+    pub(in crate::client) text: Option<String>,
 }
 
 impl Settings {
-    pub(super) fn start(&self) -> Option<Vec<String>> {
-        Some([&*self.entrypoint, &*self.cmd].concat()).filter(|args| !args.is_empty())
+    pub(super) fn start(&self) -> Command {
+        let Self { entrypoint, cmd, .. } = self;
+        // A shell takes no more than its script.
+        let both = Command { args: [&*entrypoint.args, &*cmd.args].concat(), text: cmd.text.clone() };
+        self.settle(if entrypoint.text.is_some() { entrypoint.clone() } else { both })
     }
+
+    pub(super) fn ready(&self) -> Command {
+        self.settle(self.health_check.clone())
+    }
+
+    /// The node knows only the last `SHELL`, which is not for what came before it.
+    fn settle(&self, Command { mut args, mut text }: Command) -> Command {
+        args.extend(
+            text.take_if(|_| self.shell.is_some())
+                .into_iter()
+                .flat_map(|it| ["/bin/sh".into(), "-c".into(), it]),
+        );
+        Command { args, text }
+    }
+}
+
+pub(in crate::client) fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 pub(super) struct StageReader<'a, 'b> {
@@ -46,7 +75,7 @@ pub(super) fn json_form(text: &str) -> Option<Vec<String>> {
 /// The node would refuse it too, but late, and without the line.
 pub(super) fn check_words<'a>(words: impl IntoIterator<Item = &'a String>) -> Result<()> {
     for word in words {
-        match expand(word, &|_| None) {
+        match Expander::default().word(word, &|_| None) {
             Ok(_) | Err(ExpandError::Required(_)) => {}
             Err(error) => return Err(error.into()),
         }
@@ -68,7 +97,8 @@ impl<'a, 'b> StageReader<'a, 'b> {
             given.args.iter().filter(|(name, _)| PROXIES.contains(&&*name.to_ascii_lowercase()))
         {
             reader.file.declared.insert(name.clone());
-            reader.push(Step::new("ARG", vec![name.clone(), words::literal(value)]));
+            let names = [name.to_ascii_lowercase(), name.to_ascii_uppercase()];
+            reader.push(Step::new("PROXY", names.map(|name| [name, words::literal(value)]).concat()));
         }
         for instruction in instructions {
             reader.line = instruction.line;
@@ -84,7 +114,7 @@ impl<'a, 'b> StageReader<'a, 'b> {
             "ARG" => self.arg(rest)?,
             "ENV" => {
                 let pairs = self.pairs(rest)?;
-                self.settings.variables.assign(&pairs);
+                self.settings.variables.assign(&pairs)?;
                 self.push_words("ENV", pairs.concat())?;
             }
             "LABEL" => self.push_words("LABEL", self.pairs(rest)?.concat())?,
@@ -101,7 +131,9 @@ impl<'a, 'b> StageReader<'a, 'b> {
             "CMD" => (self.settings.cmd, self.has_own_cmd) = (self.program(rest), true),
             "ENTRYPOINT" => {
                 self.settings.entrypoint = self.program(rest);
-                self.settings.cmd.retain(|_| self.has_own_cmd);
+                if !self.has_own_cmd {
+                    self.settings.cmd = Command::default();
+                }
             }
             "HEALTHCHECK" => self.health_check(!flags.is_empty(), rest)?,
             "EXPOSE" | "MAINTAINER" | "STOPSIGNAL" => {
@@ -144,10 +176,10 @@ impl<'a, 'b> StageReader<'a, 'b> {
             match value {
                 Some(value) => {
                     let pair = [name, value];
-                    self.settings.variables.assign(std::slice::from_ref(&pair));
+                    self.settings.variables.assign(std::slice::from_ref(&pair))?;
                     self.push_words("ARG", pair.into())?;
                 }
-                None => self.settings.variables.set(&name, None),
+                None => self.settings.variables.set(&name, None)?,
             }
         }
         Ok(())
@@ -171,9 +203,12 @@ impl<'a, 'b> StageReader<'a, 'b> {
         words::split(rest)?.into_iter().map(pair).collect()
     }
 
-    fn program(&self, text: &str) -> Vec<String> {
-        let shell = self.settings.shell.clone().unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]);
-        json_form(text).unwrap_or_else(|| [shell, vec![text.into()]].concat())
+    fn program(&self, text: &str) -> Command {
+        match (json_form(text), &self.settings.shell) {
+            (Some(args), _) => Command { args, text: None },
+            (None, Some(shell)) => Command { args: [&**shell, &[text.into()]].concat(), text: None },
+            (None, None) => Command { args: Vec::new(), text: Some(text.into()) },
+        }
     }
 
     fn run(&mut self, flags: &[(String, String)], rest: &str, documents: &[Document]) -> Result<()> {
@@ -194,7 +229,7 @@ impl<'a, 'b> StageReader<'a, 'b> {
             ([Document { opening, body, end, .. }], _) if opening == rest && body.starts_with("#!") => {
                 let target = format!("{SCRIPTS}/{end}");
                 mounts.push(Mount::Script { target: words::literal(&target), text: body.clone() });
-                Step::new("EXEC", vec![target])
+                Step::new("RUN", vec![quote(&target)])
             }
             ([Document { opening, body, .. }], _) if opening == rest => Step::new("RUN", vec![body.clone()]),
             _ => {
@@ -210,12 +245,9 @@ impl<'a, 'b> StageReader<'a, 'b> {
 
     fn health_check(&mut self, has_flags: bool, rest: &str) -> Result<()> {
         let (kind, command) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        let quote = |arg: &String| format!("'{}'", arg.replace('\'', r"'\''"));
-        self.settings.ready = match (&*kind.to_ascii_uppercase(), command.trim()) {
-            ("NONE", "") => None,
-            ("CMD", command) if !command.is_empty() => {
-                Some(Vec::from_iter(self.program(command).iter().map(quote)).join(" "))
-            }
+        self.settings.health_check = match (&*kind.to_ascii_uppercase(), command.trim()) {
+            ("NONE", "") => Command::default(),
+            ("CMD", command) if !command.is_empty() => self.program(command),
             _ => bail!("it takes NONE, or CMD and a command"),
         };
         if has_flags {

@@ -18,7 +18,7 @@ fn steps(text: &str) -> Vec<String> {
 
 fn bases(file: &Dockerfile) -> Vec<String> {
     let shown = |it: &Stage| match &it.base {
-        Base::Named(name) => name.clone(),
+        Base::Named(name) | Base::Source(name) => name.clone(),
         Base::Stage(index) => index.to_string(),
     };
     file.stages.iter().map(shown).collect()
@@ -46,7 +46,8 @@ fn here_documents_reach_the_shell_or_the_file_whole() {
     assert_eq!(steps("RUN <<E\n# kept\na \\\nE\nUSER b"), ["RUN|# kept\na \\\n", "USER|b"]);
     assert_eq!(steps("RUN cat <<-'A' >x <<B\n\t$a\n\tA\nb\nB"), ["RUN|cat <<-'A' >x <<B\n$a\nA\nb\nB"]);
     assert_eq!(steps("RUN echo '<<A' $((1<<N)) <<<B a<<C\nUSER b").len(), 2);
-    assert_eq!(steps("RUN <<E\n#!/usr/bin/env python3\n1\nE"), ["EXEC|/dev/pipes/E"]);
+    assert_eq!(steps("RUN <<E\nE \nE\nRUN <<F\na\nF "), ["RUN|E \n", "RUN|a\n"]);
+    assert_eq!(steps("RUN <<E\n#!/usr/bin/env python3\n1\nE"), ["RUN|'/dev/pipes/E'"]);
     assert_eq!(
         steps("COPY f <<a <<\"b\" /to\n'$A'\na\n$A\nb"),
         ["COPY|f||/to/||", "COPY|a|/to/|||'${A}'\n", "COPY|b|/to/|||\\$A\n"]
@@ -122,15 +123,18 @@ fn every_spelling_of_the_platform_is_known() {
 fn entrypoint_and_cmd_combine_as_in_docker() {
     for (text, wanted) in [
         ("CMD [\"b\"]\nENTRYPOINT [\"a\"]", Some("a b")),
-        ("ENTRYPOINT [\"a\"]\nCMD b", Some("a /bin/sh -c b")),
+        ("ENTRYPOINT [\"a\"]\nCMD b", Some("a SHELL b")),
+        ("ENTRYPOINT a\nCMD [\"b\"]", Some("SHELL a")),
+        ("CMD b\nSHELL [\"a\"]", Some("/bin/sh -c b")),
         ("SHELL [\"bash\", \"-c\"]\nENTRYPOINT []\nCMD b", Some("bash -c b")),
         ("CMD a\nCMD []", None),
         ("CMD [\"b\"]\nFROM first", Some("b")),
         ("CMD [\"b\"]\nFROM first\nENTRYPOINT [\"a\"]", Some("a")),
         ("CMD [\"b\"]\nFROM other", None),
     ] {
-        let start = read(&format!("FROM a AS first\n{text}")).unwrap().start;
-        assert_eq!(start.map(|it| it.join(" ")).as_deref(), wanted, "{text}");
+        let Command { args, text: script } = read(&format!("FROM a AS first\n{text}")).unwrap().start;
+        let start = [args, script.into_iter().flat_map(|it| ["SHELL".into(), it]).collect()].concat();
+        assert_eq!(start.join(" "), wanted.unwrap_or_default(), "{text}");
     }
 }
 
@@ -160,7 +164,15 @@ fn what_is_not_implemented_is_refused_by_name_and_line() {
         let error = format!("{:#}", read(&format!("FROM a\n\n{text}")).err().unwrap());
         assert!(error.starts_with(&format!("line 3: {wanted}")), "{error}");
     }
-    for text in ["", "RUN a\nFROM a", "# escape=`\nFROM a", &"FROM a\n".repeat(101)] {
+    let large = format!("FROM a\nENV B={}\nENV C=$B D=$B", "x".repeat(100_000));
+    for text in [
+        &large,
+        "FROM a\nENV S=$HOME\nCOPY ${S:-b} c",
+        "",
+        "RUN a\nFROM a",
+        "# escape=`\nFROM a",
+        &"FROM a\n".repeat(101),
+    ] {
         assert!(read(text).is_err(), "{text}");
     }
 }

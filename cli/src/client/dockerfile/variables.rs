@@ -3,48 +3,80 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use aenv_protocol::expand::expand;
+use aenv_protocol::expand::Expander;
 use anyhow::{Result, ensure};
 
-/// A name without a value was declared by an `ARG` that got none.
+/// A node takes 128 KiB of `ENV`, and as much of `ARG`.
+const LARGEST: usize = 256 << 10;
+
+#[derive(Clone)]
+enum Value {
+    /// An `ARG` that got no value.
+    Unset,
+    Known(String),
+    /// It was made from a variable of the image's.
+    Unknown,
+}
+
 #[derive(Clone, Default)]
-pub(super) struct Variables(BTreeMap<String, Option<String>>);
+pub(super) struct Variables {
+    values: BTreeMap<String, Value>,
+    size: usize,
+    expander: Expander,
+}
+
+fn cost(name: &str, value: &Value) -> usize {
+    name.len() + 16 + if let Value::Known(text) = value { text.len() } else { 0 }
+}
 
 impl Variables {
     pub(super) fn get(&self, name: &str) -> Option<String> {
-        self.0.get(name).cloned().flatten()
+        if let Some(Value::Known(value)) = self.values.get(name) { Some(value.clone()) } else { None }
     }
 
     /// Without a value, it keeps the one that it has.
-    pub(super) fn set(&mut self, name: &str, value: Option<String>) {
-        let known = self.0.entry(name.into()).or_default();
-        *known = value.or(known.take());
-    }
-
-    /// Notes each word as its name's value, unless only the node can tell what that is.
-    pub(super) fn assign(&mut self, pairs: &[[String; 2]]) {
-        for (name, value) in Vec::from_iter(pairs.iter().map(|[name, word]| (name, self.expand_known(word))))
-        {
-            match value {
-                Ok(value) => self.set(name, Some(value)),
-                Err(_) => drop(self.0.remove(name)),
-            }
+    pub(super) fn set(&mut self, name: &str, value: Option<String>) -> Result<()> {
+        match value {
+            None if self.values.contains_key(name) => Ok(()),
+            value => self.insert(name, value.map_or(Value::Unset, Value::Known)),
         }
     }
 
+    fn insert(&mut self, name: &str, value: Value) -> Result<()> {
+        self.size += cost(name, &value);
+        self.size -= self.values.insert(name.into(), value).map_or(0, |old| cost(name, &old));
+        ensure!(self.size <= LARGEST, "the variables are larger than 256 KiB together");
+        Ok(())
+    }
+
+    /// Notes each word as its name's value. Each sees the variables as they were before.
+    pub(super) fn assign(&mut self, pairs: &[[String; 2]]) -> Result<()> {
+        let mut assigned = Self::default();
+        for [name, word] in pairs {
+            assigned.insert(name, self.expand_known(word).map_or(Value::Unknown, Value::Known))?;
+        }
+        assigned.values.into_iter().try_for_each(|(name, value)| self.insert(&name, value))
+    }
+
     pub(super) fn expand(&self, word: &str) -> Result<String> {
-        Ok(expand(word, &|name| self.get(name))?)
+        Ok(self.expander.word(word, &|name| self.get(name))?)
     }
 
     /// For a word that the client needs, and that must not quietly lose a variable of the image's.
+    /// One that the file provides for being unset is taken to be so.
     pub(super) fn expand_known(&self, word: &str) -> Result<String> {
-        let has_unknown = Cell::new(false);
-        let expanded = expand(word, &|name| {
-            has_unknown.set(has_unknown.get() || !self.0.contains_key(name));
+        let is_known = Cell::new(true);
+        let expanded = self.expander.word(word, &|name| {
+            let may_be_unset =
+                || [":-", "-", ":+", "+"].iter().any(|it| word.contains(&format!("{{{name}{it}")));
+            match self.values.get(name) {
+                Some(Value::Unset | Value::Known(_)) => {}
+                None if !is_known.get() || may_be_unset() => {}
+                Some(Value::Unknown) | None => is_known.set(false),
+            }
             self.get(name)
         })?;
-        let has_default = word.contains(":-");
-        ensure!(has_default || !has_unknown.get(), "{word} has a variable that no ARG or ENV here has set");
+        ensure!(is_known.get(), "{word} has a variable that only the image can set: give it with an ARG");
         Ok(expanded)
     }
 }

@@ -1,7 +1,7 @@
 //! An instruction's words, with their quotes and escapes resolved and their variables left in.
 //!
 //! Only the node knows the image's variables, so a word is given in the form that
-//! [`aenv_protocol::expand::expand`] reads.
+//! [`aenv_protocol::expand::Expander`] reads.
 
 use std::{iter::Peekable, str::Chars};
 
@@ -129,7 +129,7 @@ fn variable(rest: &mut Peekable<Chars>, word: &mut Word) -> Option<bool> {
 
 #[cfg(test)]
 mod tests {
-    use aenv_protocol::expand::expand;
+    use aenv_protocol::expand::Expander;
 
     #[test]
     fn quotes_and_escapes_decide_what_is_a_variable() {
@@ -143,9 +143,12 @@ mod tests {
             (r#""${N:-"a b"}" ${N:-'}'} "${A%'*'}" ${A%*} a}"#, &["a b", "}", "1", "1", "a}"]),
         ] {
             let words = super::split(text).unwrap();
-            assert_eq!(Vec::from_iter(words.iter().map(|word| expand(word, &lookup).unwrap())), wanted);
+            assert_eq!(
+                Vec::from_iter(words.iter().map(|word| Expander::default().word(word, &lookup).unwrap())),
+                wanted
+            );
         }
         let document = super::document("it's \"$A\" \\$A\n").unwrap();
-        assert_eq!(expand(&document, &lookup).unwrap(), "it's \"1\" $A\n");
+        assert_eq!(Expander::default().word(&document, &lookup).unwrap(), "it's \"1\" $A\n");
     }
 }

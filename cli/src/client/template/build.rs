@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aenv_context::{Context, Rules};
-use aenv_protocol::templates::{Stage, StartBuild};
+use aenv_protocol::templates::{Stage, StartBuild, Step};
 use anyhow::{Context as _, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
@@ -125,8 +125,11 @@ impl Build {
         let mut packer = Packer { context, downloads: !self.dry_run, archives: Vec::new() };
         let mut stages = Vec::new();
         for dockerfile::Stage { base, steps } in file.stages {
+            let is_built_on = matches!(base, Base::Named(_));
             let stage = stages.push_mut(match base {
-                Base::Named(name) => Stage { from_image: Some(name), ..Stage::default() },
+                Base::Named(name) | Base::Source(name) => {
+                    Stage { from_image: Some(name), ..Stage::default() }
+                }
                 Base::Stage(index) => Stage { from_stage: Some(index), ..Stage::default() },
             });
             for Planned { line, mut step, local } in steps {
@@ -136,13 +139,22 @@ impl Build {
                 };
                 stage.steps.extend(packed.with_context(|| format!("{}: line {line}", path.display()))?);
             }
+            if is_built_on && stage.steps.is_empty() {
+                // A node takes a stage without steps for the image as it is, and not for a FROM.
+                stage.steps.push(Step::new("ARG", Vec::new()));
+            }
         }
         let first = first_ancestor(&stages);
         stages[first].from_image = self.image.clone().or(stages[first].from_image.take());
         let mut body = StartBuild::default();
         body.steps =
             stages.last_mut().map(|last| std::mem::take(&mut last.steps)).filter(|it| !it.is_empty());
-        (body.start_args, body.ready_cmd, body.force) = (file.start, file.ready, Some(self.no_cache));
+        let (start, ready) =
+            (file.start, Vec::from_iter(file.ready.args.iter().map(|it| dockerfile::quote(it))));
+        (body.start_args, body.start_shell) = (Some(start.args).filter(|it| !it.is_empty()), start.text);
+        (body.ready_cmd, body.ready_shell) =
+            (Some(ready.join(" ")).filter(|it| !it.is_empty()), file.ready.text);
+        body.force = Some(self.no_cache);
         self.options.apply(&mut body);
         Ok(Prepared { body, stages, secrets, archives: packer.archives, context: root.canonicalize()? })
     }

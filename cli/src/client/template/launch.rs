@@ -50,10 +50,10 @@ impl Options {
             body.steps.get_or_insert_default().push(label);
         }
         if self.start_cmd.is_some() {
-            (body.start_cmd, body.start_args) = (self.start_cmd.clone(), None);
+            (body.start_cmd, body.start_args, body.start_shell) = (self.start_cmd.clone(), None, None);
         }
         if self.ready_cmd.is_some() || self.probe.is_some() {
-            (body.ready_cmd, body.ready_port) = (self.ready_cmd.clone(), self.probe);
+            (body.ready_cmd, body.ready_port, body.ready_shell) = (self.ready_cmd.clone(), self.probe, None);
         }
     }
 
