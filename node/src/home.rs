@@ -155,7 +155,7 @@ pub(crate) fn write_durably(path: &Path, contents: &[u8], mode: u32) -> io::Resu
 }
 
 /// Gives a file that never changes a second name, unless `to` exists. Where a link cannot be made,
-/// it is a durable copy with the same time.
+/// as past ext4's 65,000, it is a durable copy with the same time.
 pub(crate) fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
     if to.try_exists()? || std::fs::hard_link(from.canonicalize()?, to).is_ok() {
         return Ok(());

@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 use crate::{config::Settings, home::write_durably};
 
 const SEALED_VERSION: u8 = 1;
+/// The same, with [`STARTUP`] among the variables.
+const TEMPLATE_VERSION: u8 = 2;
 const NONCE_BYTES: usize = 24;
 /// No variable's name has an `=`.
 const STARTUP: &str = "=startup";
@@ -146,7 +148,8 @@ impl Secrets {
             let plain = serde_json::to_vec(environment).expect("a map of strings is JSON");
             let secret =
                 self.cipher.encrypt(&nonce.into(), plain.as_slice()).expect("it is far below 256 GiB");
-            Sealed([&[SEALED_VERSION], nonce.as_slice(), &secret].concat())
+            let version = if environment.contains_key(STARTUP) { TEMPLATE_VERSION } else { SEALED_VERSION };
+            Sealed([&[version], nonce.as_slice(), &secret].concat())
         })
     }
 
@@ -172,8 +175,10 @@ impl Secrets {
 
     fn decrypt(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
         let Some(Sealed(bytes)) = sealed else { return Ok(Environment::new()) };
-        let parts =
-            bytes.strip_prefix(&[SEALED_VERSION]).and_then(|rest| rest.split_first_chunk::<NONCE_BYTES>());
+        let [SEALED_VERSION | TEMPLATE_VERSION, rest @ ..] = &bytes[..] else {
+            return Err(SecretsError::Unseal);
+        };
+        let parts = rest.split_first_chunk::<NONCE_BYTES>();
         let plain = parts.and_then(|(nonce, secret)| self.cipher.decrypt(nonce.into(), secret).ok());
         plain.and_then(|plain| serde_json::from_slice(&plain).ok()).ok_or(SecretsError::Unseal)
     }

@@ -32,6 +32,11 @@ pub fn escape_namespace(method: &str, path: &str) -> Option<String> {
     (method == "DELETE" || !is_route).then(|| format!("{route}aenv%2F{rest}"))
 }
 
+/// Whether `text` begins with a registry, by Docker's rule for one.
+pub fn is_image(text: &str) -> bool {
+    text.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
+}
+
 /// Fields of a request that its type does not name.
 pub type Other = BTreeMap<String, serde_json::Value>;
 

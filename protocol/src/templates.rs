@@ -18,6 +18,8 @@ pub const SCRATCH: &str = "scratch";
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The label by which a template asks for `systemd`.
 pub const INIT_LABEL: &str = "aenv.init";
+/// Comes before the ID that ends the refusal of a build that is identical to one in flight.
+pub const WAIT_FOR_BUILD: &str = ": wait for the build ";
 /// The most stages before a build's last.
 pub const MOST_STAGES: usize = 100;
 /// The most bytes in one of a build's secrets, as in BuildKit.

@@ -53,6 +53,8 @@ def test_a_script_has_what_its_profiles_define_and_its_children_read_none(sandbo
     sandbox.files.write(".bash_profile", "bash -c 'echo once'; mine=kept")
     script = "tool $mine${list[1]}; bash -c 'echo ${BASH_ENV-none}'; env | grep -c ^AENV_[BL]"
     assert run(sandbox, script, envs={"SSH_CLIENT": "x"}) == (1, "once\nkeptb\nnone\n0\n", "")
+    sandbox.files.write(".bash_profile", "set -e\n[ -f none ] && . none")
+    assert run(sandbox, "echo ran") == (0, "ran\n", "")
 
 
 def test_a_command_of_a_mebibyte_means_what_a_short_one_does(node, sandbox):

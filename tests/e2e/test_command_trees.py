@@ -44,6 +44,20 @@ def test_a_kill_or_a_deadline_ends_a_commands_whole_tree_and_no_other(sandbox):
     wait_until(lambda: output(sandbox, gone), "the empty cgroup has gone")
 
 
+def test_a_deadline_spares_what_a_shell_that_has_exited_left_behind(sandbox):
+    # The subshell of the `&&` holds the command's output open.
+    script = "cd . && nohup sleep 301 >log 2>&1 & touch left"
+
+    def times_out_once_left():
+        with pytest.raises(TimeoutException):
+            sandbox.commands.run(script, timeout=2)
+        return sandbox.files.exists("left")
+
+    wait_until(times_out_once_left, "a deadline has passed after the shell's exit")
+    wait_until(lambda: not sandbox.commands.list(), "the command has ended")
+    assert "301" in sleepers(sandbox)
+
+
 def test_sigterm_reaches_the_rest_of_the_tree_once_the_command_has_ended(node, sandbox):
     detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
     headers = {

@@ -88,7 +88,8 @@ FROM small:1
 ARG VERSION=3.11.7
 WORKDIR /srv
 RUN sleep 100000 & echo $! >/pid; echo export PROFILE=yes >>/etc/profile
-RUN kill $$ && ! pidof sleep && echo "[$PROFILE] $PWD" >/seen && mkdir -p /run/daemon && : >/run/daemon/note
+RUN kill $$ && ! pidof sleep && echo "[$PROFILE] $PWD" >/seen
+RUN mkdir -p /run/daemon && : >/run/daemon/note
 COPY --from=maker /link/ stage/
 COPY --from=small:1 /bin/busybox /opt/
 COPY optional* /optional/
@@ -111,7 +112,8 @@ VOLUME /volume
 CMD ["sh"]
 """
     secret = ("--secret", f"id=key,src={tmp_path}/key")
-    assert "CACHED" not in build(dockerfile, *secret).stderr
+    log = build(dockerfile, *secret).stderr
+    assert "CACHED" not in log and "Waiting" not in log
     sandbox = Sandbox.create("built")
     assert lines(sandbox, "cat /seen /etc/motto /mounted /cached stage/out; ls /run/daemon") == [
         *("[] /srv", '"3.11" $HOME', "boundmade HusH HusH", "x", "made", "note")
@@ -128,7 +130,6 @@ CMD ["sh"]
     assert output(sandbox, f"ls -d {gone}; true") == ""
     assert "hush" not in node.log() + node.cli("journal", "show").stdout
 
-    tree(served, {"page": "changed"})
     dry = build(dockerfile, *secret, "--dry-run").stdout
     assert "secrets" not in json.loads(dry) and f"{url}/page" in dry
 
@@ -144,7 +145,7 @@ def test_chain_builds_on_templates_and_an_image_is_cached_by_its_digest(
     failed = build("FROM my-base\nRUN false; true", check=False)
     assert (failed.returncode, "exit status 1" in failed.stderr) == (1, True)
     child = "FROM sweb.base.py.x86_64:latest\nRUN echo $A $B >/both\nCMD echo $0 >>/both"
-    build(child)
+    assert "The start command has ended" in build(child).stderr
     sandbox = Sandbox.create("built")
     assert lines(sandbox, "cat /both /stamp") == [
         "image base",

@@ -11,7 +11,9 @@ from harness.registry import build_layout
 
 
 def test_run_is_the_images_and_a_boot_leaves_nothing_stale_there(node, busybox, registry, tmp_path):
-    files = tree(tmp_path / "files", {"run/daemon/note": "kept", "run/daemon/old.pid": "4000\n"})
+    # Process 2 is always one of the kernel's.
+    daemon = {"note": "kept", "old.pid": "4000\n", "low.pid": "2\n"}
+    files = tree(tmp_path / "files", {f"run/daemon/{name}": text for name, text in daemon.items()})
     image = registry.push(build_layout(tmp_path / "layout", [busybox, files]), "run:1")
     sandbox = start_cold(node, image)
     assert output(sandbox, "cat /run/daemon/note /run/daemon/old.pid") == "kept4000"

@@ -1,9 +1,10 @@
 """Several workers that share templates: identical builds, rebuilds, images and sizes on demand."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
-from e2b import Sandbox, Template, wait_for_port
+from e2b import Sandbox, Template, wait_for_port, wait_for_timeout
 from e2b.exceptions import BuildException, SandboxException
 
 from harness import wait_until
@@ -143,10 +144,13 @@ def test_inspects_identical_builds_share_one_result(api, image):
 
 
 def test_image_that_is_named_in_full_is_made_into_a_template_once(api, nodes, image):
-    sandboxes = at_once(3, lambda: create(image, **on(nodes[0])))
+    sandboxes = at_once(3, lambda: create(image))
     (name,) = names(api) - {"base"}
-    wait_until(lambda: nodes[-1].request("GET", f"/templates/{name}").status == 200, "it is shared")
-    sandboxes.append(create(image, **on(nodes[-1])))
+    for node in nodes:
+        shared = partial(node.request, "GET", f"/templates/{name}")
+        wait_until(lambda shared=shared: shared().status == 200, "it is shared")
+    sandboxes += [create(image, **on(node)) for node in nodes]
+    assert len({it.get_info().template_id for it in sandboxes}) == 1
     assert {output(it, "echo $FROM_IMAGE $PWD $(id -un)") for it in sandboxes} == {"yes /tmp root"}
     assert len(Template.list_builds(name).next_items()) == 1
 
@@ -160,7 +164,7 @@ def test_wrong_name_is_a_404_that_leaves_nothing(api, image):
     for options in ({"templateID": image, "what": 1}, {"cpuCount": 33}, {"memoryMB": "1"}):
         reply = api.request("POST", "/v2/sandboxes", {"templateID": "base", **options})
         assert reply.status == 400, reply
-    assert api.request("POST", "/v3/templates", {"name": "_image-mine"}).status == 400
+    assert api.request("POST", "/v3/templates", {"name": f"_image-a-{0:032}"}).status == 400
     assert names(api) == {"base"}
 
 
@@ -207,3 +211,45 @@ def test_id_is_taken_as_it_was_given_and_mcp_is_accepted(api):
     assert api.request("GET", f"/snapshots/{snapshot}").status == 200
     assert [api.request("DELETE", f"/templates/{snapshot}").status for _ in range(2)] == [204, 404]
     assert api.request("POST", "/v2/sandboxes", {"templateID": "base", "mcp": "a"}).status == 400
+
+
+@full
+def test_build_that_waits_its_turn_starts_from_the_build_that_it_named(new_node, registry, busybox):
+    node = new_node(config=f"{SMALL}[build]\nmax_concurrent = 1\n")
+    image = registry.push(build_layout(node.directory / "oci", [busybox]), "tools/pinned:1")
+    old = Template.build(Template().from_image(image).run_cmd("echo old >age"), "app").build_id
+    Template.build_in_background(Template().from_image(image).run_cmd("echo new >age"), "app")
+    Template.build(Template().from_template(f"app:{old}"), "child")
+    assert [output(create(name), "cat age") for name in ("app", "child")] == ["new", "old"]
+
+
+@full
+def test_idle_start_command_has_no_token_and_a_daemon_gets_its_time(api, image):
+    dockerfile = f"FROM {image}\nARG TOKEN=hush\nCMD sleep 9999\n"
+    Template.build(Template().from_dockerfile(dockerfile), "idle")
+    sandbox = create("idle")
+    assert "hush" not in repr(sandbox.commands.list())
+    assert output(sandbox, "grep -lc hush /proc/$(pidof sleep)/environ; pidof sleep | wc -w") == "1"
+
+    late = "(sleep 3; touch ~/up) >/dev/null 2>&1 &"
+    template = Template().from_image(image).set_start_cmd(late, wait_for_timeout(20_000))
+    Template.build(template, "late")
+    assert create("late").files.exists("up")
+
+
+@full
+def test_identical_pulls_at_once_both_succeed(api, image):
+    pulls = at_once(2, lambda: api.cli("pull", image, "--name", "twice"))
+    assert all(it.stdout.endswith("Build status: ready\n") for it in pulls)
+
+
+def test_size_that_can_never_fit_is_not_worth_waiting_for(api):
+    reply = api.request("POST", "/v2/sandboxes", {"templateID": "base", "memoryMB": 900_000})
+    assert (reply.status, "memoryMB" in reply.json()["message"]) == (400, True), reply
+
+
+@full
+def test_size_above_the_nodes_own_limit_is_a_400(new_node):
+    node = new_node(config=f"{SMALL}[orchestrator]\nmax_memory_mib = 300\n")
+    reply = node.request("POST", "/v2/sandboxes", {"templateID": "base", "memoryMB": 512})
+    assert (reply.status, "max_memory_mib is 300" in reply.json()["message"]) == (400, True), reply

@@ -221,7 +221,7 @@ impl Front {
 
 /// Whether a move that failed so has left the sandbox as it was, and might work to another node.
 fn blames_target(error: &ApiError) -> bool {
-    matches!(error.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT)
+    error.is_no_room() || matches!(error.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT)
 }
 
 /// Room for `count` sandboxes with this one's memory, on nodes that can restore it.

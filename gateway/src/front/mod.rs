@@ -31,10 +31,11 @@ mod templates;
 mod tests;
 mod traffic;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use aenv_keys::Keyring;
 use aenv_proxy::{BadDomain, Domains, Tls, TlsError};
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -64,6 +65,8 @@ pub(crate) struct Front {
     public_url: Option<String>,
     pulse: Pulse,
     turns: Turns,
+    /// The images and sizes that sandboxes have been created with.
+    started: Mutex<HashSet<String>>,
     searching: Semaphore,
     document: OnceCell<serde_json::Value>,
     /// Cancelled when the gateway takes no more requests.
@@ -92,6 +95,7 @@ impl Front {
             nodes,
             scheduler,
             public_url: settings.public_url.clone(),
+            started: Mutex::default(),
             turns: Turns::default(),
             searching: Semaphore::new(SEARCHES_AT_ONCE),
             document: OnceCell::new(),

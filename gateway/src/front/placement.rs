@@ -7,7 +7,10 @@
 //! | Was never reached | Another is tried, unless the key is bound to this one: an earlier request may have reached it |
 //! | Broke off | The outcome is unknown, and nothing is repeated |
 
-use aenv_protocol::cluster::{Address, Sought, Status};
+use aenv_protocol::{
+    cluster::{Address, Sought, Status},
+    rest::is_image,
+};
 use axum::{body::Body, response::Response};
 use http::Method;
 use serde_json::Value;
@@ -25,6 +28,7 @@ use crate::{
 };
 
 const MOST_NODES_TRIED: usize = 10;
+const MOST_REMEMBERED: usize = 10_000;
 /// Starts the name of an imported image, which no other node can fetch.
 pub(super) const UPLOAD: &str = "upload:";
 
@@ -38,7 +42,26 @@ impl Front {
     pub(super) async fn create(&self, call: &Call) -> Result<Reply, ApiError> {
         let body = call.json();
         let template = body["templateID"].as_str().filter(|it| it.len() <= 1024).map(String::from);
-        self.place(Want { template, ..one_sandbox(call, &body) }, call).await
+        let mut want = Want { template, ..one_sandbox(call, &body) };
+        let (vcpus, memory) = (&body["cpuCount"], &body["memoryMB"]);
+        let is_plain = vcpus.is_null() && memory.is_null();
+        let Some(name) = want.template.as_ref().filter(|name| !is_plain || is_image(name)) else {
+            return self.place(want, call).await;
+        };
+        // A node may have to make a template for it. Until one has, all who ask go to the same one.
+        let subject = format!("{name} {vcpus} {memory}");
+        if want.prefer.is_none() && !self.started.lock().contains(&subject) {
+            want.prefer = self.home_of(&subject).await?.map(|home| home.node);
+        }
+        let reply = self.place(want, call).await?;
+        if reply.status.is_success() {
+            let mut started = self.started.lock();
+            if started.len() == MOST_REMEMBERED {
+                started.clear();
+            }
+            started.insert(subject);
+        }
+        Ok(reply)
     }
 
     pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply, ApiError> {
@@ -70,6 +93,9 @@ impl Front {
             }
             let Placement { mut shares, reservation } = match self.scheduler.schedule(asked).await {
                 Ok(placement) => placement,
+                Err(SchedulerError::NoRoom) if let Some(refusal) = self.never_fits(&want).await => {
+                    return Err(refusal);
+                }
                 Err(error) => {
                     return Err(unreached.filter(|_| want.refused.is_empty()).unwrap_or(error.into()));
                 }
@@ -93,6 +119,17 @@ impl Front {
             }
         }
         Err(SchedulerError::NoRoom.into())
+    }
+
+    /// Harbor would wait on a 429 for room that no node will ever have.
+    async fn never_fits(&self, want: &Want) -> Option<ApiError> {
+        let (wanted, nodes) = (want.memory_mib?, self.scheduler.nodes().await.ok()?);
+        // One that has not answered yet has no capacity, and may be the large one.
+        let most = nodes.iter().map(|it| Some(it.status.capacity.memory_mib).filter(|it| *it > 0));
+        let most = most.collect::<Option<Vec<_>>>()?.into_iter().max().filter(|most| wanted > *most)?;
+        Some(ApiError::invalid(format!(
+            "memoryMB is {wanted}, and the largest node's max_memory_mib is {most}"
+        )))
     }
 
     /// A node that would be chosen, and has just answered. A key that is bound to a dead node waits for it.

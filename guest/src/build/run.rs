@@ -21,13 +21,10 @@ use serde::{Deserialize, Serialize};
 use super::mounts::Mounted;
 use crate::accounts::User;
 use crate::filesystem::create_directories;
+use crate::init::{LAST_PID, LEAST_PID};
 use crate::process::{self, LoginHook};
 use crate::settings::STATE_DIR;
 use crate::sys::{interface::Interfaces, namespace::unshare};
-
-const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
-/// A daemon may leave its pid in a file. In a sandbox, a lower number would be a kernel thread's.
-const LEAST_PID: u32 = 1000;
 
 /// What the agent gives the copy of itself that becomes the program.
 #[derive(Serialize, Deserialize)]
@@ -40,6 +37,7 @@ struct Start {
 pub(super) fn run(mut job: Run) -> Result<i32> {
     // After a cached step the guest has just booted.
     crate::init::prepare_files();
+    // A daemon may leave its pid in a file, which no process of a sandbox must then have.
     let last_pid = fs::read_to_string(LAST_PID)?.trim().parse::<u32>()?.max(LEAST_PID);
     if job.offline {
         unshare(UnshareFlags::NEWNET)

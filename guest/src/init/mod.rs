@@ -22,6 +22,7 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::system::RebootCommand;
 
 pub(crate) use self::network::missing_hosts;
+pub(crate) use self::run::{LAST_PID, LEAST_PID};
 use crate::modules;
 
 /// The server's `argv[0]`.

@@ -8,12 +8,14 @@ use std::path::Path;
 use super::root::{make_directory, make_shared_directory};
 
 const RUN: &str = "/run";
-const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
+pub(crate) const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
+/// The processes of a boot have lower numbers.
+pub(crate) const LEAST_PID: u32 = 1000;
 /// Daemons keep their files near the top, and a boot must not wait for a walk of a large tree.
 const DEEPEST: usize = 4;
 const MOST_ENTRIES: usize = 10_000;
 
-/// Keeps every file, and sees to it that none stands in the way of a daemon's next start.
+/// Sees to it that no file stands in the way of a daemon's next start.
 pub(super) fn prepare() -> io::Result<()> {
     make_directory(RUN)?;
     let mut highest = None;
@@ -23,7 +25,13 @@ pub(super) fn prepare() -> io::Result<()> {
             // Nothing listens there any more, and its name could not be bound again.
             fs::remove_file(entry.path())?;
         } else if kind.is_file() && entry.file_name().as_encoded_bytes().ends_with(b"pid") {
-            highest = highest.max(read_pid(&entry.path()));
+            match read_pid(&entry.path()) {
+                // It names one of the kernel's threads, or the agent, and would pass for a live daemon.
+                Some(pid @ 1..LEAST_PID) if Path::new(&format!("/proc/{pid}")).exists() => {
+                    fs::remove_file(entry.path())?
+                }
+                pid => highest = highest.max(pid),
+            }
         }
     }
     // A daemon does not start if its pid file names a live process, so no new one gets such a number.

@@ -167,12 +167,7 @@ impl Cgroup {
         if signal == Signal::KILL && write(self, "cgroup.kill", "1").is_ok() {
             return Ok(());
         }
-        let members = read(self, "cgroup.procs")?;
-        for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
-            // It may have ended meanwhile.
-            let _ = rustix::process::kill_process(pid, signal);
-        }
-        Ok(())
+        signal_each(&self.directory, signal)
     }
 }
 
@@ -187,6 +182,15 @@ impl Drop for Cgroup {
         self.owner.state.lock().held.remove(&self.name);
         self.owner.untidy.notify_one();
     }
+}
+
+fn signal_each(cgroup: &OwnedFd, signal: Signal) -> io::Result<()> {
+    for pid in read(cgroup, "cgroup.procs")?.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+        // It may have ended meanwhile.
+        let _ = rustix::process::kill_process(pid, signal);
+    }
+    let mut inner = children(cgroup).into_iter().filter_map(|name| open_directory(cgroup, name).ok());
+    inner.try_for_each(|inner| signal_each(&inner, signal))
 }
 
 /// Removes an empty cgroup, with any that its command made inside it.

@@ -7,13 +7,14 @@ if [ -n "${AENV_BASH_ENV+set}" ]; then
 fi
 logout() { exit "$@"; }
 
-if [ -r /etc/profile ]; then . /etc/profile; fi
+# A profile may turn on `set -e`, and end in a test that is false.
+if [ -r /etc/profile ]; then . /etc/profile || :; fi
 if [ -r ~/.bash_profile ]; then
-    . ~/.bash_profile
+    . ~/.bash_profile || :
 elif [ -r ~/.bash_login ]; then
-    . ~/.bash_login
+    . ~/.bash_login || :
 elif [ -r ~/.profile ]; then
-    . ~/.profile
+    . ~/.profile || :
 fi
 if [ -n "${BASH_ENV-}" ]; then
     # Bash expands this variable's value, and does not search PATH for the file.
@@ -23,7 +24,7 @@ if [ -n "${BASH_ENV-}" ]; then
     \~/*) _aenv_file=~/${_aenv_file#*/} ;;
     *) _aenv_file=./$_aenv_file ;;
     esac
-    if [ -r "$_aenv_file" ]; then . "$_aenv_file"; fi
+    if [ -r "$_aenv_file" ]; then . "$_aenv_file" || :; fi
     unset _aenv_file
 fi
 if [ -n "${AENV_LOGIN_PATH-}" ]; then . "${BASH_SOURCE[0]%/*}/aenv-login.sh"; fi

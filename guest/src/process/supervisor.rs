@@ -113,7 +113,10 @@ pub(super) async fn supervise(
             () = process.signalled.notified() => await_eof = false,
             () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
                 deadline = None;
-                if let Err(error) = process.signal(Signal::KILL) {
+                if status.is_some() {
+                    // Only what it left in the background holds its output, and that runs on.
+                    await_eof = false;
+                } else if let Err(error) = process.signal(Signal::KILL) {
                     eprintln!("aenv-guest: at its deadline, {error}");
                 }
             }

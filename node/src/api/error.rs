@@ -7,6 +7,7 @@ use aenv_journal::AppendError;
 use aenv_protocol::{
     cluster::NO_ROOM,
     rest::{AT_CAPACITY, ErrorBody},
+    templates::WAIT_FOR_BUILD,
 };
 use aenv_statemachine::{Failure, FailureKind, Refusal};
 use axum::{
@@ -88,6 +89,8 @@ impl From<EngineError> for ApiError {
             }
             EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
             EngineError::NoRoom(NoRoom::Draining) => Self::not_ready(error).coded(NO_ROOM),
+            // Harbor would wait on a 429 until its time is up. By the code, a gateway still tries others.
+            EngineError::NoRoom(NoRoom::TooLarge { .. }) => Self::invalid(error).coded(NO_ROOM),
             EngineError::NoRoom(_) => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{AT_CAPACITY}: {error}")).coded(NO_ROOM)
             }
@@ -104,7 +107,7 @@ impl From<StartError> for ApiError {
         match error {
             StartError::Engine(error) => error.into(),
             StartError::Identical(twin) => {
-                Self::new(StatusCode::CONFLICT, format!("{error}: wait for the build {}", as_uuid(twin)))
+                Self::new(StatusCode::CONFLICT, format!("{error}{WAIT_FOR_BUILD}{}", as_uuid(twin)))
             }
         }
     }

@@ -118,10 +118,11 @@ pub(super) fn resized(
     vcpus: Option<i64>,
     memory_mib: Option<i64>,
 ) -> Result<Machine, ApiError> {
-    let sized = |name, given: Option<i64>, range| given.map(|given| within(name, given, range)).transpose();
+    let vcpus = vcpus.map(|given| within("cpuCount", given, CPU_RANGE));
+    let memory_mib = memory_mib.map(|given| within("on this host, memoryMB", given, memory_range()));
     Ok(Machine {
-        vcpus: sized("cpuCount", vcpus, CPU_RANGE)?.unwrap_or(usual.vcpus),
-        memory_mib: sized("on this host, memoryMB", memory_mib, memory_range())?.unwrap_or(usual.memory_mib),
+        vcpus: vcpus.unwrap_or(Ok(usual.vcpus))?,
+        memory_mib: memory_mib.unwrap_or(Ok(usual.memory_mib))?,
     })
 }
 

@@ -40,6 +40,7 @@ use error::ApiError;
 pub(crate) use front::{Front, FrontError};
 use http::{Method, StatusCode, Uri};
 pub(crate) use server::Server;
+pub(crate) use templates::inspect;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 

@@ -4,6 +4,7 @@
 
 use std::str::FromStr;
 
+pub(super) use aenv_protocol::rest::is_image;
 use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State};
 
 use super::ApiError;
@@ -94,11 +95,6 @@ pub(super) fn parse_build(text: &str) -> Option<BuildId> {
 /// A template's name, as E2B's lists have it.
 pub(super) fn qualified(name: &str) -> String {
     format!("{NAMESPACE}/{name}")
-}
-
-/// Whether `text` begins with a registry, by Docker's rule for one.
-pub(super) fn is_image(text: &str) -> bool {
-    text.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
 
 /// Harbor waits for a build only on the words "does not exist".

@@ -6,14 +6,14 @@ use aenv_statemachine::{Actor, BuildId, BuildStatus, Command, LayerId, Seconds, 
 
 use super::{RECIPE, on_demand};
 use crate::{
-    api::Api,
+    api::{Api, inspect},
     engine::{EngineError, now},
     executor::blocking,
     secrets::new_id,
 };
 
 const EVERY: u32 = 30;
-/// How many records of ended builds are kept, besides those of the templates that exist.
+/// How many results are retained, and how many records are kept of builds that have no result.
 const MOST_ENDED: usize = 1000;
 const INTERRUPTED: &str =
     "the node stopped during the build: start it again, and it reuses the steps that were done";
@@ -78,17 +78,27 @@ fn owed(api: &Api) -> Vec<Command> {
     }
     let sandboxes = state.sandboxes().filter(|it| is_orphan(&it.spec.recipe));
     commands.extend(sandboxes.map(|it| Command::Kill { sandbox: it.id, op: new_id() }));
-    let is_spent = |it: &&Snapshot| {
-        (is_orphan(&it.recipe) && !cached.contains(&it.id)) || (it.is_retained() && it.created_at < oldest)
-    };
+    let is_spent = |it: &&Snapshot| is_orphan(&it.recipe) && !cached.contains(&it.id);
     let expired = on_demand::expired(&state, oldest);
-    let snapshots = state.snapshots().filter(is_spent).chain(expired.iter().copied());
+    let snapshots =
+        state.snapshots().filter(is_spent).chain(expired.iter().copied()).chain(overdue(&state, now, oldest));
     let snapshots = Vec::from_iter(BTreeSet::from_iter(snapshots.map(|it| it.id)));
     commands.extend((!snapshots.is_empty()).then_some(Command::DeleteSnapshots { snapshots }));
     let mut builds = forgettable(&state, oldest);
     builds.extend(expired.iter().filter_map(|it| it.build));
     commands.extend((!builds.is_empty()).then_some(Command::ForgetBuilds { builds }));
     commands
+}
+
+/// The retained results that are past their time or their number.
+fn overdue(state: &State, now: Timestamp, oldest: Timestamp) -> impl Iterator<Item = &Snapshot> {
+    let mut retained = Vec::from_iter(state.snapshots().filter(|it| it.is_retained()));
+    retained.sort_by_key(|it| std::cmp::Reverse(it.created_at));
+    retained.into_iter().enumerate().filter_map(move |(newer, it)| {
+        let is_inspect = it.name.as_ref().is_some_and(|called| inspect::owns(&called.name));
+        let is_old = it.created_at < oldest || (is_inspect && it.created_at + inspect::RETAINED_FOR < now);
+        (is_old || newer >= MOST_ENDED).then_some(it)
+    })
 }
 
 fn forgettable(state: &State, oldest: Timestamp) -> Vec<BuildId> {

@@ -48,7 +48,9 @@ impl Basis {
 }
 
 pub(crate) fn is_on_demand(name: &str) -> bool {
-    name.starts_with(IMAGE) || name.starts_with(RESIZED)
+    let ends_in_hash =
+        name.rsplit_once('-').is_some_and(|(_, last)| last.len() == 32 && hex::decode(last).is_ok());
+    (name.starts_with(IMAGE) || name.starts_with(RESIZED)) && ends_in_hash
 }
 
 /// Enough of `text` for a person to know it by, as a part of a name.

@@ -66,12 +66,15 @@ pub(super) async fn start(
             staged.context.labels.extend(shell.map(|shell| (SHELL_LABEL.into(), shell.to_string())));
             (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, staged.env)
         }
-        Origin::Template { id, name } => {
+        Origin::Template { id, name, build } => {
             let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
             log.info(format!("FROM the template {shown}"));
             let template = {
                 let state = api.engine.state();
-                name.as_ref().map_or(state.snapshot(*id), |name| state.snapshot_named(name)).cloned()
+                let retained = || state.snapshots().find(|it| build.is_some() && it.build == *build);
+                name.as_ref()
+                    .map_or_else(|| state.snapshot(*id).or_else(retained), |name| state.snapshot_named(name))
+                    .cloned()
             };
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
             let (image, flushed) = api.storage.disks_of(&template).await?;

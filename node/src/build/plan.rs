@@ -7,7 +7,7 @@ use aenv_protocol::{
     rest::Other,
     templates::{self, LARGEST_SECRET, Mount, StartBuild},
 };
-use aenv_statemachine::{SnapshotId, SnapshotName};
+use aenv_statemachine::{BuildId, SnapshotId, SnapshotName};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
@@ -29,10 +29,12 @@ pub(crate) enum Origin {
         name: String,
         login: Option<Login>,
     },
-    /// By name if it has one, since that may move while the build waits for its turn.
+    /// By name if it was asked for so, since that may move while the build waits for its turn.
     Template {
         id: SnapshotId,
         name: Option<SnapshotName>,
+        /// A result that has been retained meanwhile has another ID.
+        build: Option<BuildId>,
     },
     /// By its index.
     Stage(usize),

@@ -17,7 +17,7 @@ use super::{
     scope::Scope,
 };
 use crate::{
-    executor::envd::{Happening, Program},
+    executor::envd::{Envd, Happening, Program},
     secrets::{Environment, Secrets},
 };
 
@@ -49,7 +49,7 @@ struct Invocation {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Check {
-    /// Nothing tells when the start command is ready. It gets this long, unless it ends first.
+    /// Nothing tells when the start command is ready. It gets this long, unless all of it ends first.
     Grace {
         seconds: u64,
     },
@@ -74,7 +74,11 @@ impl Invocation {
 
 impl Startup {
     pub(super) fn new(plan: &Plan, scope: &Scope) -> Self {
-        let start = plan.start.as_ref().map(|script| Invocation::new(script, scope));
+        let mut start = plan.start.as_ref().map(|script| Invocation::new(script, scope));
+        if let Some(idle) = start.as_mut().filter(|it| is_idle(&it.args)) {
+            // A sandbox can read the variables of a process that runs in it, and this one needs no token.
+            idle.env.retain(|name, _| name == "PATH" || !scope.private.contains_key(name));
+        }
         let grace =
             |seconds| start.as_ref().filter(|it| !is_idle(&it.args)).map(|_| Check::Grace { seconds });
         let ready = match &plan.ready {
@@ -127,10 +131,14 @@ impl Startup {
             }
         }
         let Some(ready) = &self.ready else { return Ok(()) };
+        let mut watcher = guest.envd.another();
         let ending = async {
             if let Some(running) = running {
                 follow(running, |line| log.output(line)).await.map_err(failed)?;
                 if matches!(ready, Check::Grace { .. }) {
+                    while has_processes(&mut watcher).await? {
+                        sleep(FIRST_RETRY).await;
+                    }
                     log.info("The start command has ended");
                     return Ok(());
                 }
@@ -178,6 +186,12 @@ impl Check {
             pause = SLOWEST_RETRY.min(pause * 2);
         }
     }
+}
+
+/// Whether anything that a command started is still running, such as a daemon that needs its time.
+async fn has_processes(envd: &mut Envd) -> Result<bool, BuildError> {
+    let events = envd.read("/sys/fs/cgroup/aenv/cgroup.events").await?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(&events).contains("populated 1"))
 }
 
 /// Asks the guest's kernel, so that the image needs no tool for it.

@@ -237,10 +237,9 @@ impl<'a> Workshop<'a> {
 
     /// Saves the guest with its memory, and ends it.
     pub(super) async fn save_guest(&mut self, scope: &Scope) -> Result<SnapshotId, BuildError> {
-        let api = self.api;
         let guest = self.guest(scope).await?;
         // Dropping the client closes its connection, which every sandbox would otherwise inherit.
-        guest.envd = Envd::new(guest.vm.clone(), api.secrets.access_token(guest.sandbox));
+        guest.envd = guest.envd.another();
         guest.vm.warm().await.map_err(BuildError::guest("prepare the guest for its snapshot"))?;
         let sandbox = guest.sandbox;
         let snapshot = self.save(Command::Snapshot { sandbox, op: new_id(), name: None, key: None }).await?;

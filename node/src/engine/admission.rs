@@ -24,6 +24,8 @@ const STARTING_MIB: u64 = 64;
 pub(crate) enum NoRoom {
     #[error("this node is draining, and starts no sandbox")]
     Draining,
+    #[error("a sandbox of {wanted} MiB can never start on this node, whose max_memory_mib is {most}")]
+    TooLarge { wanted: u32, most: u64 },
     #[error("this node has no room for {wanted} more: it runs {used} sandboxes, and max_sandboxes is {most}")]
     Sandboxes { wanted: u64, used: u64, most: u64 },
     #[error(
@@ -86,6 +88,8 @@ impl Admission {
         let spare = *self.spare_mib.lock();
         if self.is_draining() {
             Err(NoRoom::Draining)
+        } else if let Some(most) = passed(self.most_memory_mib, memory_mib.into()) {
+            Err(NoRoom::TooLarge { wanted: memory_mib, most })
         } else if let Some(most) = passed(self.most_sandboxes, used.active + count) {
             Err(NoRoom::Sandboxes { wanted: count, used: used.active, most })
         } else if let Some(most) = passed(self.most_memory_mib, used.memory_mib + wanted) {

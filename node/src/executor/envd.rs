@@ -72,6 +72,11 @@ impl Envd {
         Self { vm, token, idle: None }
     }
 
+    /// A second client of the same guest.
+    pub(crate) fn another(&self) -> Self {
+        Self::new(self.vm.clone(), self.token.clone())
+    }
+
     /// Starts a program, which runs on if the result is dropped.
     pub(crate) async fn start(&self, program: Program) -> Result<Running, EnvdError> {
         let mut args = program.args.into_iter();

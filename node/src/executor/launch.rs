@@ -290,7 +290,7 @@ impl Executor {
             frontend,
             role: Role::Memory,
         };
-        let modules = self.modules_device(vm, image, plan).map_err(LaunchError::Directory)?;
+        let modules = self.modules_device(vm, image, plan).await.map_err(LaunchError::Directory)?;
         let modules = modules.map(|spec| (vmm::MODULES.to_owned(), spec));
         let opening =
             disks.chain(modules).chain([(vmm::MEMORY.to_owned(), memory)]).map(|(link, spec)| async move {

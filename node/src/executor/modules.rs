@@ -17,7 +17,7 @@ const BOOTED_WITH: &str = "modules.layer";
 
 impl Executor {
     /// The device, if the guest is to have one.
-    pub(super) fn modules_device(
+    pub(super) async fn modules_device(
         &self,
         vm: VmId,
         image: &Image,
@@ -27,7 +27,8 @@ impl Executor {
             (Some(Some(layer)), _) => (format!("{layer}.modules"), self.home.layer(layer)),
             (None, Some(installed)) => {
                 let own = plan.dir.join(BOOTED_WITH);
-                link_or_copy(installed, &own)?;
+                let (from, to) = (installed.clone(), own.clone());
+                blocking(move || link_or_copy(&from, &to)).await?;
                 (format!("{vm}.modules"), own)
             }
             (Some(None), _) | (None, None) => return Ok(None),

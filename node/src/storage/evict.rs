@@ -93,6 +93,8 @@ impl Storage {
             (snapshots.map(|it| (it.id, it.image.clone())).collect(), own.collect())
         };
         self.engine.scan(|it| in_use.extend(it.vm.iter().flat_map(|_| it.layers())));
+        // All guests of one kernel share the file of its modules with the node, so evicting it frees nothing.
+        in_use.extend(snapshots.iter().filter_map(|(_, image)| image.memory.as_ref()?.modules()));
         let used = |image: &Image| fs::metadata(self.home.layer(top_layer(image)?)).ok()?.accessed().ok();
         snapshots.sort_by_cached_key(|(_, image)| std::cmp::Reverse(used(image)));
 

@@ -1,8 +1,6 @@
 //! From an OCI image to the disks of a VM that can boot.
 
 use std::{
-    fs, io,
-    path::Path,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -15,6 +13,7 @@ use tokio::sync::watch;
 use super::{Incoming, Storage, StorageError, measure};
 use crate::{
     executor::blocking,
+    home::link_or_copy,
     secrets::{Environment, random},
 };
 
@@ -209,14 +208,6 @@ impl Size {
             }
         }
     }
-}
-
-/// A file can have only so many links: 65,000 on ext4.
-fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
-    fs::hard_link(from, to).or_else(|error| match error.kind() {
-        io::ErrorKind::TooManyLinks | io::ErrorKind::CrossesDevices => fs::copy(from, to).map(drop),
-        _ => Err(error),
-    })
 }
 
 fn count_lookups(progress: &Progress) {

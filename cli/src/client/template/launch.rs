@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use aenv_protocol::templates::{INIT_LABEL, NewBuild, StartBuild, Step};
+use aenv_protocol::templates::{INIT_LABEL, NewBuild, StartBuild, Step, WAIT_FOR_BUILD};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use http::StatusCode;
 use serde::Deserialize;
 
 use super::{name, watch};
-use crate::client::api::{Api, escape};
+use crate::client::api::{Api, Refused, escape};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -97,8 +98,17 @@ impl<'a> Launch<'a> {
 
     pub(super) async fn start(self, body: StartBuild) -> Result<()> {
         let Self { api, template, build, options } = self;
-        api.post::<()>(&format!("/v2/templates/{}/builds/{}", escape(&template), escape(&build)), &body)
-            .await?;
+        let route = format!("/v2/templates/{}/builds/{}", escape(&template), escape(&build));
+        let build = match api.post::<()>(&route, &body).await {
+            Ok(()) => build,
+            Err(error) => {
+                let is_conflict = Refused::is(&error, StatusCode::CONFLICT);
+                let twin = error.to_string().split_once(WAIT_FOR_BUILD).map(|(_, twin)| twin.to_owned());
+                let twin = twin.filter(|_| is_conflict).ok_or(error)?;
+                say!("An identical build is under way, and takes its place: {twin}")?;
+                twin
+            }
+        };
         let hint = format!("follow it with `aenv template watch {template}`");
         if options.detach {
             return Ok(say!("Build started.\nTo see how it goes, {hint}")?);

@@ -204,7 +204,9 @@ async fn origin(
             let located = locate(api, &text).await?;
             let state = api.engine.state();
             let template = resolve(&state, &located)?;
-            Ok(Origin::Template { id: template.id, name: template.name.clone() })
+            let asked = text.parse::<Reference>().ok().and_then(|it| it.name());
+            let name = template.name.clone().filter(|name| asked.as_ref() == Some(name));
+            Ok(Origin::Template { id: template.id, name, build: template.build })
         }
         _ => Err(ApiError::invalid(
             "a build needs either fromImage, perhaps with fromImageRegistry, or fromTemplate",

@@ -2,20 +2,22 @@
 //!
 //! | Inspect | So |
 //! |---|---|
-//! | Builds for every sample, all at once, and fails a sample on 409 | Its identical builds share one result |
+//! | Builds for every sample, all at once, and fails a sample on 409 | Its identical builds share one result. It starts none by its ID, so none is retained for long |
 //! | Takes a name that exists for one that is built | Its creates wait for the build |
 //! | Installs Docker for Compose, and leaves starting it to E2B's systemd | That template's start command is `dockerd` |
 
 use aenv_protocol::templates::StartBuild;
-use aenv_statemachine::State;
+use aenv_statemachine::{Seconds, State};
 
 use crate::api::{Api, ApiError, reference::resolve};
 
+/// Long enough for the builds that share a result to have taken it.
+pub(crate) const RETAINED_FOR: Seconds = Seconds(60);
 const START_DOCKER: &str = "exec sudo sh -c 'exec dockerd >>/var/log/dockerd.log 2>&1'";
 /// Inspect gives this 10 s in each sandbox, which then has the client and its plugins in memory already.
 const DOCKER_IS_READY: &str = "sudo docker info";
 
-pub(in crate::api) fn owns(template: &str) -> bool {
+pub(crate) fn owns(template: &str) -> bool {
     template.starts_with("inspect-")
 }
 

@@ -5,7 +5,7 @@
 
 mod builds;
 mod catalog;
-pub(super) mod inspect;
+pub(crate) mod inspect;
 mod listing;
 mod status;
 mod tags;

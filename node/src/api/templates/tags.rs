@@ -81,6 +81,9 @@ pub(super) async fn assign(
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
     let names = body.names(&called.name)?;
     api.storage.adopt_holders(names.clone()).await;
+    if names.iter().any(|it| it.tag == build.to_string()) {
+        return Err(ApiError::invalid("a build's own ID cannot be its tag, and starts it already"));
+    }
     caller.submit(Command::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
     let tagged = names.iter().filter_map(|name| api.engine.state().snapshot_named(name).map(|it| it.id));
     join_all(Vec::from_iter(tagged).into_iter().map(|it| api.storage.await_commit(it))).await;

@@ -50,7 +50,7 @@ impl Executor {
     pub(in crate::executor) fn settle_in(&self, plan: &Plan) -> io::Result<Option<Slot>> {
         let pools = &self.pools;
         let fits = |spare: &mut Spare| {
-            let is_preferred = plan.installed.stamp == self.host.preferred.stamp;
+            let is_preferred = plan.installed.is_same_program(&self.host.preferred);
             spare.slot.blank.as_ref().is_none_or(|(blank, _)| is_preferred && !blank.has_exited())
         };
         let spare = {

@@ -58,6 +58,11 @@ pub(crate) struct Installed {
 }
 
 impl Installed {
+    /// Whether a process of the one will do for the other, before it has been given any device.
+    pub(in crate::executor) fn is_same_program(&self, other: &Self) -> bool {
+        (self.kind, self.kvm, &self.binary) == (other.kind, other.kvm, &other.binary)
+    }
+
     /// Whether QEMU is to have a balloon. Firecracker finds its devices in the saved state.
     pub(super) fn has_balloon(&self) -> bool {
         self.stamp.kind.ends_with(WITH_BALLOON)
