@@ -53,7 +53,7 @@ pub(super) fn error(status: u16, code: &str) -> Option<Response> {
 }
 
 pub(super) fn no_room() -> Option<Response> {
-    error(429, NO_ROOM)
+    Some(([(http::header::RETRY_AFTER, "1")], error(429, NO_ROOM)?).into_response())
 }
 
 pub(super) fn ok(body: Value) -> Option<Response> {
