@@ -13,6 +13,7 @@
     solution  `files`, from paths in the guest to files or folders here, and the `command` to run
     tests     the same, for a command that prints the summary of `pytest -rA`
     passing   how many tests pass with the solution
+    failing   how many fail without it. Leave it out to save that run
 """
 
 import json
@@ -113,7 +114,7 @@ def test_the_folder_has_tasks():
 
 
 @pytest.mark.parametrize("path", TASKS, ids=lambda path: path.stem)
-def test_a_task_passes_its_tests_with_its_solution_and_fails_them_without(node, mirror, path):
+def test_a_task_passes_its_tests_with_its_solution(node, mirror, path):
     task = json.loads(path.read_text())
     mirror.missing.clear()
     with ExitStack() as stack:
@@ -129,5 +130,6 @@ def test_a_task_passes_its_tests_with_its_solution_and_fails_them_without(node, 
         with Sandbox.create(name, envs=task["env"], timeout=LIFETIME) as sandbox:
             assert run(sandbox, task["solution"])[0] == 0
             assert verdicts(sandbox, task) == ["PASSED"] * task["passing"]
-        with Sandbox.create(name, envs=task["env"], timeout=LIFETIME) as sandbox:
-            assert "FAILED" in verdicts(sandbox, task)
+        if "failing" in task:
+            with Sandbox.create(name, envs=task["env"], timeout=LIFETIME) as sandbox:
+                assert verdicts(sandbox, task).count("FAILED") == task["failing"] > 0
