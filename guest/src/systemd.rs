@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use aenv_protocol::agent::INIT_LABEL;
+use aenv_protocol::templates::INIT_LABEL;
 use http::StatusCode;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::MountFlags;

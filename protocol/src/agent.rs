@@ -46,8 +46,6 @@ pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x15];
 pub const HOST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x16];
 /// The `Upgrade` header of a tunnel.
 pub const TUNNEL_PROTOCOL: &str = "aenv-tunnel";
-/// The label by which an image asks for `systemd` as the manager of its services.
-pub const INIT_LABEL: &str = "aenv.init";
 /// The most disks that a guest has besides its root.
 pub const MAX_DRIVES: usize = 8;
 
@@ -93,7 +91,7 @@ pub struct Setup {
     pub workdir: Option<String>,
     /// Where the disks after the root go, in order. Only the first init after a boot mounts them.
     pub drives: Vec<Drive>,
-    /// The value of [`INIT_LABEL`]. Only the first init after a boot acts on it.
+    /// The value of [`INIT_LABEL`](crate::templates::INIT_LABEL). Only the first init after a boot acts on it.
     pub init: Option<String>,
 }
 

@@ -5,7 +5,8 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, INIT_LABEL, Init, Metrics, Setup, VERSION};
+use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, Init, Metrics, Setup, VERSION};
+use aenv_protocol::templates::INIT_LABEL;
 use aenv_statemachine::{Context, SandboxId, SnapshotId};
 use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
