@@ -152,6 +152,7 @@ def test_image_that_is_named_in_full_is_made_into_a_template_once(api, nodes, im
     sandboxes += [create(image, **on(node)) for node in nodes]
     assert len({it.get_info().template_id for it in sandboxes}) == 1
     assert {output(it, "echo $FROM_IMAGE $PWD $(id -un)") for it in sandboxes} == {"yes /tmp root"}
+    assert api.state(api.cli("start", image, "--detach").stdout.strip()) == "running"
     assert len(Template.list_builds(name).next_items()) == 1
 
 
