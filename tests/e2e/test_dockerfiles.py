@@ -162,6 +162,16 @@ def test_template_named_after_an_image_does_not_pass_for_its_latest(node, build)
 
 
 @pytest.mark.full
+def test_image_s_shell_reads_steps_and_its_onbuild_is_refused(build, busybox, tmp_path):
+    shell = build_layout(tmp_path / "shell", [busybox], shell=["env", "VIA=shell", "sh", "-c"])
+    build("FROM any\nRUN echo $VIA >/seen\n", "--image", str(shell))
+    assert lines(Sandbox.create("built"), "cat /seen") == ["shell"]
+    triggers = build_layout(tmp_path / "triggers", [busybox], on_build=["RUN true"])
+    refused = build("FROM any\n", "--image", str(triggers), check=False)
+    assert (refused.returncode, "ONBUILD" in refused.stderr) == (1, True)
+
+
+@pytest.mark.full
 def test_cached_build_has_the_files_of_a_fresh_one(build):
     first = "RUN echo nameserver 10.0.0.1 >/etc/resolv.conf; : >/dev/shm/a; mount -t tmpfs a /bin"
     look = "RUN (cat /etc/resolv.conf; ls /dev/shm; hostname) >/seen #"

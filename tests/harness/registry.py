@@ -223,6 +223,8 @@ def build_layout(
     labels: Mapping[str, str] | None = None,
     entrypoint: Sequence[str] = (),
     cmd: Sequence[str] = (),
+    shell: Sequence[str] = (),
+    on_build: Sequence[str] = (),
 ) -> Path:
     """Adds the image `tag` to the OCI layout at `layout`, which is made if need be.
 
@@ -254,6 +256,8 @@ def build_layout(
             "Labels": dict(labels or {}),
             "Entrypoint": list(entrypoint),
             "Cmd": list(cmd),
+            "Shell": list(shell),
+            "OnBuild": list(on_build),
         },
     }
     manifest = {

@@ -146,7 +146,7 @@ impl Config {
 /// The config blob of an overlaybd image. It has no date, so the same input gives the same digest.
 pub(super) fn write(run: &RunConfig, layers: &[Digest], chunks: &BTreeMap<Digest, ChunkHashes>) -> Vec<u8> {
     let set = |keys: &[String]| keys.iter().map(|key| (key.clone(), json!({}))).collect::<BTreeMap<_, _>>();
-    let config = json!({
+    let mut config = json!({
         "aenv": {"chunks": chunks, "version": EXTENSION_VERSION},
         "architecture": "amd64",
         "config": {
@@ -162,6 +162,12 @@ pub(super) fn write(run: &RunConfig, layers: &[Digest], chunks: &BTreeMap<Digest
         "os": "linux",
         "rootfs": {"diff_ids": layers, "type": "layers"},
     });
+    // These two are Docker's own, and most images have neither.
+    for (name, words) in [("Shell", &run.shell), ("OnBuild", &run.on_build)] {
+        if !words.is_empty() {
+            config["config"][name] = json!(words);
+        }
+    }
     config.to_string().into_bytes()
 }
 

@@ -109,7 +109,8 @@ async fn every_form_of_an_image_gives_the_same_layers_and_config() {
     assert!(!debugfs(&first.layers, "ls /").contains("gone"));
     assert_eq!(first.disk_bytes, Stack::open(&first.layers).unwrap().size());
     let expected = json!({"env": {"A": "b=c"}, "user": "7:8", "workdir": "/w", "ports": ["80/tcp"],
-        "volumes": ["/v"], "labels": {"k": "v"}, "entrypoint": ["e"], "cmd": ["c"]});
+        "volumes": ["/v"], "labels": {"k": "v"}, "entrypoint": ["e"], "cmd": ["c"],
+        "shell": [], "on_build": []});
     assert_eq!(json!(first.config), expected);
 
     let archives = ["layout", "oci.tar", "oci.tar.zst", "docker.tar", "docker.tar.gz"];
