@@ -17,6 +17,8 @@ use crate::init::state;
 
 /// Outside the image's tree, which tasks copy, archive, `chown -R` and `rm -rf`.
 const MOUNT: &str = "/dev/.aenv/modules";
+/// A link to this kernel's directory there. A link to a path this short takes no block of the root disk.
+const SHORTCUT: &str = "/dev/.aenv/kernel";
 /// Where an image's own `modprobe` looks.
 const USUAL_PLACE: &str = "/lib/modules";
 
@@ -26,6 +28,7 @@ pub(crate) fn mount() -> Result<bool> {
     fs::create_dir(MOUNT)
         .and_then(|()| disks::mount_ext4(&device, Path::new(MOUNT), true))
         .with_context(|| format!("cannot mount the kernel's modules ({})", device.display()))?;
+    symlink(of_this_kernel(MOUNT), SHORTCUT).with_context(|| format!("cannot create {SHORTCUT}"))?;
     state::install_agent(load::HELPER)?;
     fs::write("/proc/sys/kernel/modprobe", load::HELPER).context("cannot set the kernel's modprobe")?;
     Ok(true)
@@ -57,7 +60,7 @@ pub(crate) fn link() -> io::Result<()> {
     }
     let place = of_this_kernel(USUAL_PLACE);
     fs::create_dir_all(&place)?;
-    for entry in fs::read_dir(of_this_kernel(MOUNT))? {
+    for entry in fs::read_dir(SHORTCUT)? {
         let entry = entry?;
         match symlink(entry.path(), place.join(entry.file_name())) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -74,7 +77,7 @@ pub(crate) fn link() -> io::Result<()> {
 fn unlink(release: &Path) -> io::Result<()> {
     let entries = fs::read_dir(release).into_iter().flatten().flatten().map(|entry| entry.path());
     let ours: Vec<_> =
-        entries.filter(|path| path.read_link().is_ok_and(|to| to.starts_with(MOUNT))).collect();
+        entries.filter(|path| path.read_link().is_ok_and(|to| to.starts_with(SHORTCUT))).collect();
     ours.iter().try_for_each(fs::remove_file)?;
     if !ours.is_empty() {
         let _ = fs::remove_dir(release);
@@ -91,8 +94,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let [ours, mixed, empty] = ["ours", "mixed", "empty"].map(|name| root.path().join(name));
         [&ours, &mixed, &empty].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
-        symlink(format!("{MOUNT}/6.1/kernel"), ours.join("kernel")).unwrap();
-        symlink(format!("{MOUNT}/6.2/kernel"), mixed.join("kernel")).unwrap();
+        symlink(format!("{SHORTCUT}/kernel"), ours.join("kernel")).unwrap();
+        symlink(format!("{SHORTCUT}/kernel"), mixed.join("kernel")).unwrap();
         symlink("/usr/src/linux", mixed.join("build")).unwrap();
         [&ours, &mixed, &empty].into_iter().for_each(|dir| unlink(dir).unwrap());
         assert!(!ours.exists() && empty.exists());
