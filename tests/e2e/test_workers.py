@@ -230,7 +230,9 @@ def test_idle_start_command_has_no_token_and_a_daemon_gets_its_time(api, image):
     Template.build(Template().from_dockerfile(dockerfile), "idle")
     sandbox = create("idle")
     assert "hush" not in repr(sandbox.commands.list())
-    assert output(sandbox, "grep -lc hush /proc/$(pidof sleep)/environ; pidof sleep | wc -w") == "1"
+    assert (
+        output(sandbox, "grep -c hush /proc/$(pidof sleep)/environ; pidof sleep | wc -w") == "0\n1"
+    )
 
     late = "(sleep 3; touch ~/up) >/dev/null 2>&1 &"
     template = Template().from_image(image).set_start_cmd(late, wait_for_timeout(20_000))
