@@ -1,5 +1,6 @@
 //! The agent's side of [`aenv_protocol::agent`].
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -10,6 +11,7 @@ use serde::Deserialize;
 
 use crate::identity::Identity;
 use crate::server::{Agent, blocking};
+use crate::sys::ext4;
 use crate::web::{self, HttpError, Request, Response};
 use crate::{process, setup, tunnel};
 
@@ -86,7 +88,12 @@ async fn warm(agent: Arc<Agent>) -> Response {
     }
     // The commands that built a template are not those of its sandboxes.
     agent.history.forget_finished();
-    sync().await
+    let synced = sync().await;
+    if agent.settings.in_guest {
+        // It is half of what a boot writes, and every template would store it. Not every VMM discards.
+        let _ = blocking(|| ext4::empty_journal(&File::open("/")?)).await;
+    }
+    synced
 }
 
 fn forget_rehearsal(agent: &Agent) -> Response {

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from e2b import CommandExitException, InvalidArgumentException, SandboxException
 
-from harness import repository, wait_until
+from harness import aenv_binary, repository, wait_until
 
 MIB = 1 << 20
 #: Debian's, which fails where there is no console, with a line that would be seen.
@@ -46,6 +46,9 @@ def test_logout_files_change_neither_a_scripts_status_nor_its_output(node, sandb
     assert run(sandbox, "set -e; exit 0", user="root", envs={"PATH": "/bin"}) == (0, "", "")
     done = node.cli("exec", sandbox.sandbox_id, "--", "bash", "-elc", "exit 7", check=False)
     assert (done.returncode, done.stdout, done.stderr) == (7, "", "")
+    piped = [aenv_binary(), "connect", sandbox.sandbox_id]
+    done = subprocess.run(piped, input="set -e; exit 0\n", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_a_script_has_what_its_profiles_define_and_its_children_read_none(sandbox):

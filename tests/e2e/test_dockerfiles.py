@@ -150,7 +150,7 @@ def test_chain_builds_on_templates_and_an_image_is_cached_by_its_digest(
     assert lines(sandbox, "cat /both /stamp") == [
         "image base",
         "sh",
-        output(Sandbox.create("my-base"), "cat /stamp"),
+        output(Sandbox.create("sweb.base.py.x86_64:latest"), "cat /stamp"),
     ]
 
 

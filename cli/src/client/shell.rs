@@ -24,7 +24,10 @@ use super::exec::INTERRUPTED;
 use super::sandbox;
 use super::terminal::{self, Mode};
 
-const BASH_OR_SH: &str = "if command -v bash >/dev/null; then exec bash -l; else exec sh -l; fi";
+const ON_TERMINAL: [&str; 3] =
+    ["/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash -l; else exec sh -l; fi"];
+/// The agent keeps logout files from the status of a script that it gives to bash itself, or to sh without bash.
+const ON_PIPES: [&str; 3] = ["/bin/bash", "-l", "-s"];
 const LEFT: &str = "The shell runs on";
 const CTRL_C: u8 = 3;
 const LAST_KEYS: Duration = Duration::from_secs(2);
@@ -86,7 +89,7 @@ pub(super) async fn run(api: &Api, sandbox: &Sandbox, timeout: u32, shell: Shell
 
 async fn latest(envd: Envd<'_>) -> Result<u32> {
     let listed: ListResponse = envd.call("process.Process/List", &ListRequest {}).await?;
-    let is_shell = |config: &ProcessConfig| config.args.last().is_some_and(|script| script == BASH_OR_SH);
+    let is_shell = |config: &ProcessConfig| [ON_TERMINAL, ON_PIPES].iter().any(|it| config.args == it[1..]);
     let shells = listed.processes.iter().filter(|it| it.config.as_ref().is_some_and(is_shell));
     shells.map(|it| it.pid).max().context("no shell was left running in this sandbox")
 }
@@ -115,10 +118,11 @@ async fn come_back<'a>(envd: Envd<'a>, id: &str, pid: Option<u32>) -> Result<Opt
 
 fn start_request(on_terminal: bool) -> StartRequest {
     let term = env::var("TERM").unwrap_or_else(|_| "xterm-256color".into());
+    let [cmd, args @ ..] = if on_terminal { ON_TERMINAL } else { ON_PIPES }.map(String::from);
     StartRequest {
         process: Some(ProcessConfig {
-            cmd: "/bin/sh".into(),
-            args: vec!["-c".into(), BASH_OR_SH.into()],
+            cmd,
+            args: args.into(),
             envs: [("TERM".into(), term), ("LANG".into(), "C.UTF-8".into())].into(),
             cwd: None,
         }),

@@ -32,9 +32,10 @@ impl FromStr for Reference {
             (1..=LONGEST_PART).contains(&part.len())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
+        // Docker's names have dots, as SWE-bench's do.
+        let name = &*name.replace('.', "-");
         if !is_word(name, "_-") || !tag.is_none_or(|tag| is_word(tag, "_-.")) {
-            let rule =
-                "up to 128 letters, digits, - and _, then optionally : and a tag, which may also have dots";
+            let rule = "up to 128 letters, digits, dots, - and _, then optionally : and a tag of the same";
             return Err(ApiError::invalid(format!("a name is {rule}; {text:?} is not")));
         }
         Ok(match name.parse() {
@@ -127,7 +128,7 @@ mod tests {
         let (id, name) = (SnapshotId::from(7), SnapshotName { name: "step-1".into(), tag: "v1.2".into() });
         assert_eq!(spell(id, None).parse::<Reference>().unwrap(), Reference::Id(id));
         assert_eq!(spell(id, Some(&name)).parse::<Reference>().unwrap().name(), Some(name.clone()));
-        assert!("Step-1".parse::<Reference>().unwrap().covers(id, Some(&name)));
+        assert!("Step.1".parse::<Reference>().unwrap().covers(id, Some(&name)));
         assert!(!"step-1:default".parse::<Reference>().unwrap().covers(id, Some(&name)));
     }
 
@@ -141,7 +142,7 @@ mod tests {
 
     #[test]
     fn name_that_could_be_taken_for_a_path_is_refused() {
-        for text in ["", "a b", "../a", "team/a", "a:", ":t", "a:b:c", "a.b", &"a".repeat(129)] {
+        for text in ["", "a b", "../a", "team/a", "a:", ":t", "a:b:c", &"a".repeat(129)] {
             assert!(text.parse::<Reference>().is_err(), "{text}");
         }
     }
