@@ -17,7 +17,13 @@ use crate::scheduler::Want;
 /// The name in `[aenv/]name[:tag]`.
 fn name_in(reference: &str) -> String {
     let reference = reference.to_ascii_lowercase();
-    reference.strip_prefix("aenv/").unwrap_or(&reference).split(':').next().unwrap_or_default().into()
+    reference
+        .strip_prefix("aenv/")
+        .unwrap_or(&reference)
+        .split(':')
+        .next()
+        .unwrap_or_default()
+        .replace('.', "-")
 }
 
 impl Front {

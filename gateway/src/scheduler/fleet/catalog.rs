@@ -25,8 +25,8 @@ impl TemplateKey {
         let (name, tag) = local.split_once(':').unwrap_or((local, DEFAULT_TAG));
         Self(match Uuid::try_parse(name) {
             Ok(id) if tag == DEFAULT_TAG => format!("{}:{tag}", id.simple()),
-            _ if Uuid::try_parse(tag).is_ok() => name.into(),
-            _ => format!("{name}:{tag}"),
+            _ if Uuid::try_parse(tag).is_ok() => name.replace('.', "-"),
+            _ => format!("{}:{tag}", name.replace('.', "-")),
         })
     }
 
