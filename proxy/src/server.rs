@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::{
     body::{Body, Incoming},
     server::conn::{http1, http2},
@@ -45,9 +45,18 @@ pub async fn serve<Answer, B>(
     let _ = stream.set_nodelay(true);
     let Some(Accepted { stream, tls, http2 }) = greet(stream, tls, closing).await else { return };
     let (io, asked) = (TokioIo::new(stream), &AtomicBool::new(false));
-    let service = service_fn(move |request| {
+    let service = service_fn(move |request: Request<Incoming>| {
         asked.store(true, Ordering::Relaxed);
-        answer(request, tls)
+        let may_be_unread = !http2 && !request.body().is_end_stream();
+        let answering = answer(request, tls);
+        async move {
+            let Ok(mut response) = answering.await;
+            // An unread body ends the connection. Untold, a client would put its next request on it.
+            if may_be_unread && response.status() >= StatusCode::BAD_REQUEST {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
+        }
     });
     // A connection's error is its client's or its guest's, and has been shown to the other by closing it.
     if http2 {

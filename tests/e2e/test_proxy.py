@@ -263,6 +263,16 @@ def test_events_arrive_at_once_and_their_streams_are_aborted_with_the_vm(node, s
                 list(lines)
 
 
+@pytest.mark.parametrize("host", ["localhost", f"8000-{'0' * 32}.localhost"])
+def test_a_refusal_that_leaves_a_body_unread_says_that_the_connection_ends(node, host):
+    with socket.create_connection(("127.0.0.1", node.port), timeout=120) as client:
+        client.sendall(
+            f"POST /sandboxes HTTP/1.1\r\nHost: {host}\r\nContent-Length: 9\r\n\r\n".encode()
+        )
+        with client.makefile("rb") as answer:
+            assert b"\r\nconnection: close\r\n" in answer.read()
+
+
 def test_a_plain_connection_is_reset_with_the_vm_and_not_closed(node, sandbox):
     with socket.create_connection(("127.0.0.1", node.port), timeout=120) as client:
         client.sendall(f"GET /events HTTP/1.1\r\nHost: {sandbox.get_host(8000)}\r\n\r\n".encode())
