@@ -126,8 +126,6 @@ def test_a_task_passes_its_tests_with_its_solution(node, mirror, path):
             )
             print(built.stdout, built.stderr)
             assert built.returncode == 0
-        # A template's name cannot hold all that an image's can.
-        name = re.search(r"Created template (\S+)", built.stdout)[1]
 
         with Sandbox.create(name, envs=task["env"], timeout=LIFETIME) as sandbox:
             assert run(sandbox, task["solution"])[0] == 0
