@@ -12,7 +12,6 @@ use crate::peers::PeerSettings;
 /// Everything needed to read remote layers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Access {
     /// How to reach registries.
     pub registries: RegistrySettings,
@@ -32,7 +31,6 @@ pub struct Access {
 /// How to reach registries.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct RegistrySettings {
     /// Docker's `config.json`, for logins. It need not exist, and is read again when it changes.
     pub docker_config: Option<PathBuf>,
@@ -50,7 +48,6 @@ pub struct RegistrySettings {
 /// Where the snapshot repository is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum RepositorySettings {
     /// A directory, which nodes may share over a network filesystem.
     Posix(PathBuf),
@@ -67,7 +64,6 @@ impl Default for RepositorySettings {
 /// An S3 bucket. Without keys, the `AWS_*` variables and the instance's role are tried.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are S3's")]
 pub struct Bucket {
     pub endpoint: Option<String>,

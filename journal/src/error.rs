@@ -46,7 +46,6 @@ pub struct Damage {
 
 /// Why a journal cannot be read.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ReadError {
     /// The directory holds no journal.
     #[error("no journal in {}", .0.display())]
@@ -78,7 +77,6 @@ pub enum ReadError {
 
 /// Why a journal cannot be opened for writing.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum OpenError {
     /// Another writer has it.
     #[error("the journal is locked: another node is running on this home")]
@@ -110,7 +108,6 @@ impl From<ReadError> for OpenError {
 
 /// Why a batch was not appended. The journal stays usable after each of these.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum AppendError {
     /// There is no room for it.
     #[error("the disk under the journal is full: free some space, or kill sandboxes")]
@@ -131,7 +128,6 @@ impl From<IoError> for AppendError {
 
 /// Why a checkpoint was not completed. The log is unharmed, and the next one catches up.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum CheckpointError {
     /// The checkpoint was not written.
     #[error("checkpoint not written: {0}")]
@@ -146,7 +142,6 @@ pub enum CheckpointError {
 
 /// Why a repair was not made. The journal is as it was.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum RepairError {
     /// A writer has the journal.
     #[error("the journal is locked: stop the node before repairing it")]

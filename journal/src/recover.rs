@@ -7,7 +7,6 @@ use crate::{Area, Damage, Disk, Head, Lsn, ReadError};
 
 /// What a journal held when it was opened. All of it is durable.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Recovered {
     /// The newest usable checkpoint: the last record in it, and its state.
     pub checkpoint: Option<(Lsn, Vec<u8>)>,

@@ -21,7 +21,6 @@ use crate::{Area, Disk, FsDisk, Head, IoError, Lsn, ReadError, Reader, RepairErr
 
 /// What a repair keeps and gives up.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Repair {
     /// History starts after this position: 0, or that of a checkpoint.
     pub base: Lsn,

@@ -8,7 +8,6 @@ use crate::{Damage, Disk, Hash, Head, Lsn, ReadError, Reader};
 
 /// What [`verify`] found.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Verified {
     /// The oldest record kept.
     pub first: Lsn,

@@ -23,7 +23,6 @@ const LITTLE_DISK: u64 = 10 << 30;
 /// How a part of the host bears on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Verdict {
     /// As good as it gets.
     Ok,
@@ -35,7 +34,6 @@ pub enum Verdict {
 
 /// One thing that was looked at.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Finding {
     /// What it is.
     pub check: &'static str,

@@ -22,7 +22,6 @@ const TURBO_KEYS: [&str; 4] = ["targetFile", "targetDigest", "gzipIndex", "targe
 /// The layers of one device. The fields are the keys of the file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct ImageConfig {
     pub repo_blob_url: String,
@@ -44,7 +43,6 @@ pub struct ImageConfig {
 /// A finished layer: at `file`, else in `dir`, else in a registry under `digest`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Lower {
     #[serde(skip_serializing_if = "is_default")]
@@ -64,7 +62,6 @@ pub struct Lower {
 /// The writable layer. Without `data` there is none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Upper {
     pub data: PathBuf,
@@ -76,7 +73,6 @@ pub struct Upper {
 /// How an upper layer takes writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub enum UpperMode {
     /// Each is appended. This is the default.
     LogStructured,
@@ -89,7 +85,6 @@ pub enum UpperMode {
 /// Another implementation's background download. aenv keeps the values and does not act on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Download {
     pub enable: bool,

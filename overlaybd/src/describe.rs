@@ -12,7 +12,6 @@ use crate::{Codec, Error, tar, zfile};
 
 /// The wrappers and the index of a layer. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Description {
     /// Of the file, wrappers included.
     pub size: u64,
@@ -38,7 +37,6 @@ pub struct Description {
 
 /// A ZFile wrapper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Compression {
     /// How the blocks are compressed.
     pub codec: Codec,

@@ -22,7 +22,6 @@ const BATCH: usize = 1 << 20;
 
 /// The wrappers around a packed layer. The default is what a registry gets: zstd, in tar.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Packing {
     /// How to compress, or `None` for no ZFile.
     pub codec: Option<Codec>,

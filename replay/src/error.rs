@@ -7,7 +7,6 @@ use aenv_statemachine::{DecodeError, SandboxId};
 
 /// Why history cannot be read, or does not hold what was asked for.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The journal's files cannot be read.
     #[error(transparent)]

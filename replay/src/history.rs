@@ -172,7 +172,6 @@ impl History {
 
 /// The state at a point in history. Displays as tables of its sandboxes and snapshots.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Moment {
     /// The last record that it includes.
     pub lsn: Lsn,

@@ -13,7 +13,6 @@ use crate::{
 
 /// What a client asked to have built.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Order {
     /// The template's name.
     pub name: String,
@@ -40,7 +39,6 @@ impl Order {
 /// Where a build is.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "status", rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum BuildStatus {
     /// Its files may be uploaded.
     Waiting,
@@ -66,7 +64,6 @@ impl BuildStatus {
 
 /// A build that has not been forgotten.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Build {
     /// Its ID.
     pub id: BuildId,
@@ -83,7 +80,6 @@ pub struct Build {
 
 /// What a build has made: the guest in a snapshot, with the settings that its steps left.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Product {
     /// The guest.
     pub snapshot: SnapshotId,

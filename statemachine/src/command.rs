@@ -7,7 +7,6 @@ use crate::{
 
 /// What a new sandbox starts from.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum Source {
     /// A snapshot or template.
     Snapshot(SnapshotId),
@@ -17,7 +16,6 @@ pub enum Source {
 
 /// A client's request, the passing of time, or an executor's report. New IDs must be random.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for their types")]
 #[allow(clippy::large_enum_variant, reason = "boxing `Create`'s fields would break its callers")]
 pub enum Command {
@@ -137,7 +135,6 @@ pub enum Command {
 
 /// Why a command changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Refusal {
     /// No such sandbox, or it has ended.
     #[error("sandbox {0} was not found")]

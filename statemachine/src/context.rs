@@ -17,7 +17,6 @@ use rkyv::{Archive, Deserialize, Serialize};
     serde::Serialize,
     serde::Deserialize,
 )]
-#[non_exhaustive]
 pub struct Context {
     /// The image that the root disk came from.
     pub image: Option<String>,
@@ -51,7 +50,6 @@ pub struct Context {
     serde::Serialize,
     serde::Deserialize,
 )]
-#[non_exhaustive]
 pub struct Drive {
     /// The client's name for it.
     pub id: String,

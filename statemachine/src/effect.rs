@@ -25,7 +25,6 @@ pub enum Effect {
 
 /// The details of [`Effect::Launch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Launch {
     /// The VM's owner.
     pub sandbox: SandboxId,
@@ -45,7 +44,6 @@ pub struct Launch {
 
 /// The details of [`Effect::Capture`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Capture {
     /// The VM's owner.
     pub sandbox: SandboxId,

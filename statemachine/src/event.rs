@@ -21,7 +21,6 @@ pub struct Record {
 /// Who caused an event.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Actor {
     /// The node itself: its timer, its executors, its shutdown.
     Node,
@@ -37,7 +36,6 @@ pub enum Actor {
 /// Why a sandbox was paused.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum PauseCause {
     /// A client asked.
     Requested,
@@ -52,7 +50,6 @@ pub enum PauseCause {
 /// Why a sandbox ended.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum EndReason {
     /// A client asked.
     Requested,
@@ -83,7 +80,6 @@ impl EndReason {
 /// durable, with the files it names, before a client hears of it.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum Event {
     /// A sandbox begins, from `template`'s image or, without a template, from `image`.

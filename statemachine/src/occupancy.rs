@@ -4,7 +4,6 @@ use crate::{Afterwards, Phase, Sandbox, State};
 
 /// What a node's sandboxes take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Occupancy {
     /// Those that are not paused, and the children that forks under way are about to start.
     pub active: u64,

@@ -37,7 +37,6 @@ impl Decision {
 /// The result of a command.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Outcome {
     /// It succeeded, and there is no more to say.
     Done,
@@ -94,7 +93,6 @@ pub struct Failure {
     Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq,
 )]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum FailureKind {
     /// The host's disk is full.
     DiskFull,

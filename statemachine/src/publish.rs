@@ -15,7 +15,6 @@ use crate::{Decision, Event, Refusal, Snapshot, SnapshotId, State};
 /// How far a snapshot has got into the repository.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Publication {
     /// Some of it may be there.
     Pending,

@@ -39,7 +39,6 @@ impl<'de> serde::Deserialize<'de> for SnapshotName {
 
 /// A saved guest that sandboxes can start from.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Snapshot {
     /// Its ID.
     pub id: SnapshotId,

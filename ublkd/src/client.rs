@@ -29,7 +29,6 @@ const LONGEST_LOG: u64 = 1 << 20;
 
 /// Why a call to the block daemon failed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ClientError {
     /// A daemon was needed and none could be started.
     #[error("cannot start the block daemon: {0}")]

@@ -27,7 +27,6 @@ impl Front {
                 Ok(target) => target,
                 Err(refusal) => return refusal,
             },
-            _ => return refuse(Refusal::BadRoute("a gateway does not route this kind of request"), None),
         };
         let preflight = Preflight::of(&request);
         let upgrade =

@@ -30,7 +30,6 @@ const STRIPE: u64 = 16;
 
 /// How to ask the node for what its peers have.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PeerSettings {
     /// Where it takes a [`Request`].
     pub socket: PathBuf,

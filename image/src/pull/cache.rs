@@ -34,7 +34,6 @@ const RECORD: &str = "record";
 
 /// What the image cache takes on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Usage {
     /// Layers that only the cache holds, which trimming can free.
     pub unused_bytes: u64,

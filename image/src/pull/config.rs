@@ -18,7 +18,6 @@ const EXTENSION_VERSION: u64 = 1;
 /// How an image wants to be run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct RunConfig {
     /// `Env`.
     pub env: BTreeMap<String, String>,

@@ -16,7 +16,6 @@ pub struct PullError(Box<Cause>);
 
 /// Whose fault a [`PullError`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum PullErrorKind {
     /// The image, or a part of it, does not exist.
     NotFound,

@@ -55,7 +55,6 @@ const MOST_CONVERSIONS: usize = 8;
 
 /// Where an image is.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum ImageSource {
     /// In a registry.
     Registry {
@@ -75,7 +74,6 @@ pub enum ImageSource {
 
 /// An image whose layers stay in the cache while this value lives.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Pulled {
     /// The image's full name, ending in the digest of its manifest.
     pub name: String,

@@ -7,7 +7,6 @@ use crate::Digest;
 
 /// How far a pull or a push has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Progress {
     /// Lowest first. There are none until the manifest has been read.
     pub layers: Vec<LayerProgress>,
@@ -15,7 +14,6 @@ pub struct Progress {
 
 /// How far one layer has come.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct LayerProgress {
     /// The layer's digest in the image.
     pub digest: Digest,
@@ -30,7 +28,6 @@ pub struct LayerProgress {
 /// What is happening to a layer. It ends as `Cached`, `Remote` or `Done`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Stage {
     /// It is not its turn, or another pull is working on it.
     Waiting,

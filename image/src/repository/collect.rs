@@ -30,7 +30,6 @@ const BATCH: usize = 500;
 
 /// What a collection freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Collected {
     /// How many layers.
     pub layers: usize,

@@ -6,7 +6,6 @@ use super::{Repository, error::Result, layout, record::Manifest};
 
 /// The IDs of a repository's snapshots.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Listing {
     /// Those that can be looked up.
     pub committed: BTreeSet<String>,
@@ -15,7 +14,6 @@ pub struct Listing {
 }
 
 /// A snapshot without its layers, and with one of its files. It never changes.
-#[non_exhaustive]
 pub struct Outline {
     /// As in its [`Record`](super::Record).
     pub name: Option<String>,

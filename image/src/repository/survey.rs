@@ -15,7 +15,6 @@ use crate::Digest;
 
 /// What the repository holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Usage {
     /// Committed snapshots.
     pub snapshots: usize,

@@ -83,7 +83,6 @@ impl Traffic {
                 Ok(Target { sandbox: signer.ok_or(Refusal::BadSignature)?.to_string(), port: ENVD_PORT })
             }),
             Route::Preflight(preflight) => return preflight.response().map(Body::new),
-            _ => Err(Refusal::BadRoute("a node does not route this kind of request")),
         };
         let target = match target {
             Ok(target) => target,

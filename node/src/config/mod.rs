@@ -38,7 +38,6 @@ const DEFAULT_HOME: &str = "/var/lib/aenv";
 
 /// Settings that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ConfigError {
     /// The file is missing, too large or not text.
     #[error("cannot read the configuration {}: {cause}", path.display())]

@@ -33,7 +33,6 @@ impl Acquaintance {
             RepositorySettings::S3(it) => {
                 [it.endpoint.as_deref().unwrap_or_default(), &it.name, &it.prefix].join("\n")
             }
-            _ => String::new(),
         };
         Self(
             home.node_id().with_file_name(format!("repository-{}", hex::encode(&Sha256::digest(place)[..8]))),

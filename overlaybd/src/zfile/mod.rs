@@ -30,7 +30,6 @@ const BLOCK_SIZES: std::ops::RangeInclusive<u64> = 512..=65536;
 /// How the blocks of a ZFile are compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Codec {
     /// The bare lz4 block format.
     Lz4 = 1,

@@ -11,7 +11,6 @@ const MAX_LINE_BYTES: u64 = 64 << 20;
 
 /// Why an export is not to be trusted.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum CheckError {
     /// It cannot be read.
     #[error("cannot read the export: {0}")]
@@ -48,7 +47,6 @@ pub enum CheckError {
 
 /// An export that passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Checked {
     /// How many rows the head vouches for.
     pub confirmed: u64,

@@ -8,7 +8,6 @@ use sha2::{Digest, Sha256};
 
 /// Text that is not an [`Anchor`] or a [`Cursor`].
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum BadAnchor {
     /// An anchor was wanted.
     #[error("a head is POSITION:HASH as `aenv journal verify` prints it, or an exported row's cursor")]

@@ -13,7 +13,6 @@ const CSV_EVENT_COLUMN: usize = 9;
 
 /// How the audit log is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Format {
     /// One JSON object per line.
     JsonLines,

@@ -23,7 +23,6 @@ pub const FORMAT_VERSION: u16 = 3;
 
 /// Bytes that are not a record or checkpoint of this release.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum DecodeError {
     /// A later release wrote them.
     #[error("it has format version {0}, and this release reads up to {FORMAT_VERSION}: upgrade aenv")]

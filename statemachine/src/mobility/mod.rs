@@ -37,7 +37,6 @@ pub struct Destination {
     Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq,
 )]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Afterwards {
     /// It stays paused.
     Rest,
@@ -53,7 +52,6 @@ pub enum Afterwards {
     Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
 )]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Passport {
     /// Its ID.
     pub sandbox: SandboxId,
@@ -75,7 +73,6 @@ pub struct Passport {
 
 /// One sandbox's move from this node.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Move {
     /// The sandbox.
     pub sandbox: SandboxId,
@@ -89,7 +86,6 @@ pub struct Move {
 
 /// A sandbox that has been released, and that its new owner has not yet confirmed.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Departure {
     /// Higher than that of every earlier release by this node.
     pub serial: u64,

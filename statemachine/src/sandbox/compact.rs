@@ -39,7 +39,6 @@ pub(crate) fn decide_unpin(
 
 /// Consecutive layers of one chain, any run of which may be merged.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stretch {
     /// The chain.
     pub part: Part,

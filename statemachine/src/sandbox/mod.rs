@@ -76,7 +76,6 @@ pub enum OnTimeout {
     Eq,
 )]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Spec {
     /// The client's labels.
     pub metadata: BTreeMap<String, String>,
@@ -135,7 +134,6 @@ pub struct Template {
 /// Where a sandbox is in its life. Every phase but `Running`, `Paused` and `Moving` owes a step.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "state", rename_all = "snake_case")]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum Phase {
     /// Its first VM is starting.
@@ -198,7 +196,6 @@ impl Phase {
 
 /// A sandbox that has not ended.
 #[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Sandbox {
     /// Its ID.
     pub id: SandboxId,

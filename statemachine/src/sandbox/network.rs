@@ -18,7 +18,6 @@ use crate::{Decision, Event, Refusal, SandboxId, State};
     Eq,
 )]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Egress {
     /// Addresses, CIDRs and domains that pass whatever is denied.
     pub allow: Vec<String>,
@@ -42,7 +41,6 @@ pub struct Egress {
     Eq,
 )]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Ingress {
     /// Whether its ports demand the traffic token.
     pub private: bool,

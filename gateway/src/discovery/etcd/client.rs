@@ -45,7 +45,6 @@ const LARGEST_FILE: u64 = 1 << 20;
 
 /// Settings with which no client of etcd can be made.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum EtcdSetupError {
     /// A certificate, key or password cannot be read.
     #[error("cannot read {}, which is needed for etcd: {cause}", path.display())]

@@ -90,7 +90,6 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, BadAddress> {
 
 /// What a node has done since it started, and with whom.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Report {
     /// The peers that it has connections to.
     pub connected: Vec<SocketAddr>,

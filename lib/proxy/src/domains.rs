@@ -10,7 +10,6 @@ const LOCALHOST: &str = "localhost";
 
 /// A list of domains that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum BadDomain {
     /// One is malformed.
     #[error("{0:?} is not a domain, which looks like sandboxes.example.com or sandboxes.example.com:8443")]

@@ -21,7 +21,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How one request is to be carried.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Passage {
     /// Whether the port speaks TLS.
     pub tls: bool,

@@ -28,7 +28,6 @@ pub const LARGEST_SECRET: usize = 500 << 10;
 /// `POST /v3/templates`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct NewBuild {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
@@ -50,7 +49,6 @@ pub struct NewBuild {
 /// `POST /v2/templates/{id}/builds/{id}`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct StartBuild {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_image: Option<String>,
@@ -110,7 +108,6 @@ pub struct Stage {
 /// One instruction of a build.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Step {
     #[serde(rename = "type")]
     pub kind: String,
@@ -206,7 +203,6 @@ impl Step {
 
 /// A line of a build's log.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct LogEntry {
     pub timestamp: Timestamp,
     /// `debug`, `info`, `warn` or `error`.

@@ -83,7 +83,6 @@ impl fmt::Debug for Init {
 /// What an image asks of the guest. It travels in `POST /init`, beside the fields of [`Init`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Setup {
     /// The default user, as an image's config spells it: `user`, `uid`, or either with `:group`.
     pub user: Option<String>,
@@ -98,7 +97,6 @@ pub struct Setup {
 /// A disk besides the root.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Drive {
     /// Where it is mounted.
     pub mount_path: String,
@@ -111,7 +109,6 @@ pub struct Drive {
 /// What a guest uses. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Metrics {
     /// The number of processors.
     pub cpu_count: u32,

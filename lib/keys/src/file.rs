@@ -21,7 +21,6 @@ const RESERVED: [&str; 3] = [DEFAULT, "cluster", "traffic"];
 
 /// What is known of a key. The key itself is not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct NamedKey {
     /// Its name in the audit log.
     pub name: String,

@@ -8,7 +8,6 @@ use crate::Target;
 
 /// Why a request did not reach a guest, or got no answer from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Refusal {
     /// The routing headers are malformed.
     #[error("{0}")]

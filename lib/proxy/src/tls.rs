@@ -32,7 +32,6 @@ const LARGEST_FILE: u64 = 1 << 20;
 
 /// A certificate or key that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum TlsError {
     #[error("cannot read {}: {cause}", path.display())]
@@ -50,7 +49,6 @@ pub enum TlsError {
 pub struct Tls(TlsAcceptor);
 
 /// A client's connection, ready for HTTP.
-#[non_exhaustive]
 pub struct Accepted {
     /// Its bytes, decrypted if need be.
     pub stream: Stream,

@@ -19,7 +19,6 @@ pub struct Target {
 
 /// What is to be done with a request.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Route {
     /// It goes to a guest.
     Sandbox(Target),
