@@ -9,7 +9,7 @@
 
 use std::{collections::BTreeMap, fs};
 
-use aenv_image::fuzz::{digest, image_in};
+use aenv_oci::fuzz::{digest, image_in};
 
 fn files(lines: &[&str]) -> BTreeMap<String, String> {
     let (mut files, mut later) = (BTreeMap::new(), Vec::<(String, String)>::new());

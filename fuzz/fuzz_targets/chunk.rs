@@ -53,5 +53,5 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let mut data = Vec::from_iter(0..251).repeat(len.div_ceil(251));
     data.truncate(len);
     let harms = |file: &mut Vec<u8>| input.harms.iter().take(4).for_each(|it| harm(file, len, it));
-    aenv_image::fuzz::chunk_file(&data, harms, &input.reads.map(|(at, len)| (at.into(), len.into())));
+    aenv_layerstore::fuzz::chunk_file(&data, harms, &input.reads.map(|(at, len)| (at.into(), len.into())));
 });

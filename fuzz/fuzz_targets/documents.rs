@@ -5,7 +5,8 @@
 
 use std::path::Path;
 
-use aenv_image::{Pointer, fuzz};
+use aenv_layerstore::Pointer;
+use aenv_oci::fuzz;
 use aenv_overlaybd::ImageConfig;
 
 fn overlaybd_config(bytes: &[u8]) {
@@ -37,11 +38,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     overlaybd_config(bytes);
     pointer(bytes);
     let text = String::from_utf8_lossy(bytes);
-    fuzz::chunk_name(&text);
+    aenv_layerstore::fuzz::chunk_name(&text);
     fuzz::reference(&text);
     fuzz::challenge(&text);
     fuzz::docker_config(&text);
     fuzz::manifest(&text);
     fuzz::image_config(&text);
-    fuzz::repository_document(&text);
+    aenv_layerstore::fuzz::repository_document(&text);
 });

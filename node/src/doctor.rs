@@ -4,7 +4,7 @@
 
 use std::{fs, path::Path};
 
-use aenv_image::Deps;
+use aenv_deps::Deps;
 use aenv_ublkd::Frontend;
 use serde::Serialize;
 

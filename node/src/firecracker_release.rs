@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::https;
+use aenv_oci::https;
 use flate2::read::GzDecoder;
 use sha2::{Digest, Sha256};
 

@@ -11,7 +11,7 @@ from harness import aenv_binary
 from harness.paths import repository
 
 LAYER = repository() / "overlaybd/tests/fixtures/v1.lsmt"
-POINTER = repository() / "image/fixtures/pointer-v1"
+POINTER = repository() / "lib/layerstore/fixtures/pointer-v1"
 
 
 def layer(*args):

@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use aenv_image::lazy::LayerFile;
+use aenv_layerstore::lazy::LayerFile;
 use aenv_overlaybd::{Layer, Stack};
 use parking_lot::Mutex;
 

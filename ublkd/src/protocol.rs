@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use aenv_image::Access;
+use aenv_layerstore::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::DeviceSpec;

@@ -7,8 +7,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use aenv_image::Access;
-use aenv_image::lazy::Lazy;
+use aenv_layerstore::{Access, lazy::Lazy};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

@@ -16,7 +16,7 @@ pub(crate) struct SetupArgs {
 
 pub(super) fn run(args: &SetupArgs, config: &Config) -> Result<()> {
     let (start, spinner) = (Instant::now(), progress::spinner("Setting up"));
-    aenv_image::setup(config.deps_path(), |step| {
+    aenv_deps::setup(config.deps_path(), |step| {
         spinner.suspend(|| eprintln!("[{:3} s] {step}", start.elapsed().as_secs()));
     })?;
     drop(spinner);

@@ -14,7 +14,7 @@ use std::{
     process::Command,
 };
 
-use aenv_image::convert::{ConvertError, convert};
+use aenv_oci::convert::{ConvertError, convert};
 use aenv_overlaybd::Stack;
 use arbitrary::Arbitrary;
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_image::peers::{LONGEST_REQUEST, Request, VERSION};
+use aenv_layerstore::peers::{LONGEST_REQUEST, Request, VERSION};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},

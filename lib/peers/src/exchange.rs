@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use aenv_image::peers::{LONGEST_REQUEST, Piece, Request, VERSION};
+use aenv_layerstore::peers::{LONGEST_REQUEST, Piece, Request, VERSION};
 use bytes::Bytes;
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 use tokio::{task::spawn_blocking, time::timeout};

@@ -10,7 +10,7 @@
 //!                 mesh: connections, between holders of the cluster's key (identity)
 //! ```
 //!
-//! Nothing here checks a piece's bytes, or knows an origin: `aenv_image::peers` does both.
+//! Nothing here checks a piece's bytes, or knows an origin: `aenv_layerstore::peers` does both.
 
 mod desk;
 mod exchange;
@@ -28,7 +28,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::peers::{Keeper, Piece};
+use aenv_layerstore::peers::{Keeper, Piece};
 use bytes::Bytes;
 use tokio::{
     net::UnixListener,

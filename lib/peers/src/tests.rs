@@ -2,7 +2,7 @@
 
 use std::{net::UdpSocket, sync::atomic::AtomicU8};
 
-use aenv_image::peers::{Request, VERSION};
+use aenv_layerstore::peers::{Request, VERSION};
 use iroh::EndpointAddr;
 use parking_lot::Mutex;
 use serde_json::json;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use aenv_image::pull::PullErrorKind;
+use aenv_oci::image::PullErrorKind;
 use aenv_protocol::templates::StartBuild;
 use aenv_statemachine::{Actor, BuildStatus, Command, Machine, Order, SnapshotName};
 use futures_util::{

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_image::pull::Login;
+use aenv_oci::registry::Login;
 use aenv_protocol::{
     rest::Other,
     templates::{self, LARGEST_SECRET, Mount, StartBuild},

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use aenv_image::peers::PeerSettings;
+use aenv_layerstore::peers::PeerSettings;
 use aenv_peers::{MOST_PEERS, parse_address};
 use serde::Deserialize;
 

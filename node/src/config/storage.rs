@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf};
 
-use aenv_image::{Access, Bucket, RepositorySettings};
+use aenv_layerstore::{Access, Bucket, RepositorySettings};
 use serde::Deserialize;
 
 use super::Secret;

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::{Access, lazy::Lazy};
+use aenv_layerstore::{Access, lazy::Lazy};
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
 use parking_lot::Mutex;

@@ -6,7 +6,7 @@
 
 use std::{fs, io, path::Path};
 
-use aenv_image::Deps;
+use aenv_deps::Deps;
 use aenv_statemachine::{Capture, Image, LayerId, Memory, Part, VmId};
 use aenv_ublkd::{DeviceSpec, Frontend, Role};
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::https::{self, explain};
+use aenv_oci::https::{self, explain};
 use aenv_protocol::{
     cluster::{KEY_HEADER, NO_ROOM},
     rest::ErrorBody,

@@ -2,7 +2,7 @@
 
 use std::{pin::pin, time::Duration};
 
-use aenv_image::repository::RepositoryError;
+use aenv_layerstore::repository::RepositoryError;
 use aenv_statemachine::{
     Actor, Afterwards, Command, Destination, Failure, FailureKind, OpId, Outcome, Passport, Phase, Refusal,
     Sandbox, SandboxId, State,

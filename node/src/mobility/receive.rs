@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use aenv_image::repository::Found;
+use aenv_layerstore::repository::Found;
 use aenv_statemachine::{
     Actor, Afterwards, Arrival, Command, Failure, FailureKind, OpId, Phase, Refusal, SandboxId, Seconds,
 };

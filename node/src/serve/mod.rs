@@ -53,7 +53,7 @@ enum Cause {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
     #[error(transparent)]
-    Deps(#[from] aenv_image::DepsError),
+    Deps(#[from] aenv_deps::DepsError),
     #[error(transparent)]
     Front(#[from] FrontError),
     #[error(transparent)]

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_image::Deps;
+use aenv_deps::Deps;
 use aenv_journal::{FsDisk, OpenError, Options, Retention};
 use aenv_statemachine::Machine;
 use rustix::process::{Resource, Rlimit};

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_image::repository::Key;
+use aenv_layerstore::repository::Key;
 use aenv_statemachine::{Actor, Command, Publication, Refusal, SnapshotId, SnapshotName, State};
 use parking_lot::Mutex;
 use tokio::time::timeout;

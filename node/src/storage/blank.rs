@@ -14,7 +14,7 @@ impl Storage {
         let made = blocking(move || {
             // Two empty blocks end a tar archive.
             let write =
-                |to: &_| aenv_image::convert::convert(&[], &[0; 1024][..], to).map_err(io::Error::other);
+                |to: &_| aenv_oci::convert::convert(&[], &[0; 1024][..], to).map_err(io::Error::other);
             let layer = incoming.add(Part::Disk(0), write)?;
             incoming.place().map(|()| (Disk { bytes: USUAL_FREE, layers: vec![layer] }, incoming))
         });

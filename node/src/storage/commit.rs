@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_image::{
+use aenv_layerstore::{
     Pointer,
     repository::{Holdings, RepositoryError},
 };

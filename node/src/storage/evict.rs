@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_image::Pointer;
+use aenv_layerstore::Pointer;
 use aenv_statemachine::{Image, LayerId, Publication, SnapshotId};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use aenv_image::RepositorySettings;
+use aenv_layerstore::RepositorySettings;
 use sha2::{Digest, Sha256};
 
 use super::StorageError;

@@ -5,7 +5,8 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::pull::{ImageSource, Login, Progress, Pulled, Stage};
+use aenv_layerstore::pull::{ImageSource, Progress, Pulled, Stage};
+use aenv_oci::registry::Login;
 use aenv_statemachine::{Context, Disk, Drive, Image, Machine, Part};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;

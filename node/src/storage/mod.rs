@@ -38,11 +38,12 @@ use std::{
 };
 
 pub(crate) use adopt::Wanted;
-use aenv_image::{
-    Digest, Pointer,
-    pull::{Images, PullError},
+use aenv_layerstore::{
+    Pointer,
+    pull::Images,
     repository::{Repository, RepositoryError},
 };
+use aenv_oci::{Digest, image::PullError};
 use aenv_peers::Peers;
 use aenv_statemachine::{LayerId, SnapshotId};
 pub(crate) use flush::Flushed;

@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use aenv_image::{
+use aenv_layerstore::{
     Pointer,
     repository::{Found, Key},
 };

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, UdpSocket},
 };
 
-use aenv_image::peers::Keeper;
+use aenv_layerstore::peers::Keeper;
 use aenv_peers::Peers;
 use tokio::net::UnixListener;
 

@@ -1,6 +1,7 @@
 //! Publishing a snapshot's root disk as an overlaybd image.
 
-use aenv_image::pull::{Progress, RunConfig};
+use aenv_layerstore::pull::Progress;
+use aenv_oci::image::RunConfig;
 use aenv_statemachine::Snapshot;
 use tokio::sync::watch;
 

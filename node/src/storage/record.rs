@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
-use aenv_image::{
+use aenv_layerstore::{
     Pointer,
     repository::{Outline, Record},
 };

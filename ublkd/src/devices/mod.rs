@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aenv_image::Access;
+use aenv_layerstore::Access;
 use aenv_overlaybd::Disk;
 use parking_lot::{Condvar, Mutex, RwLock};
 

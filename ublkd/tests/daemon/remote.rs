@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{slice, thread};
 
-use aenv_image::lazy::cached_bytes;
-use aenv_image::{Access, RepositorySettings};
+use aenv_layerstore::{Access, RepositorySettings, lazy::cached_bytes};
 use aenv_overlaybd::{Packing, pack};
 use aenv_ublkd::{Client, DeviceSpec, Frontend, Role};
 use serde_json::{Value, json};

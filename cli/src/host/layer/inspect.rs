@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::{fmt, io};
 
-use aenv_image::lazy::LayerFile;
-use aenv_image::{Digest, Pointer};
+use aenv_layerstore::{Pointer, lazy::LayerFile};
+use aenv_oci::Digest;
 use aenv_overlaybd::{Description, ImageConfig};
 use anyhow::{Context, Result};
 use serde::Serialize;

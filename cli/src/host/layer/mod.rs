@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_image::lazy::LayerFile;
+use aenv_layerstore::lazy::LayerFile;
 use aenv_overlaybd::{Codec, ImageConfig, Layer, Packing, Stack};
 use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, ValueEnum};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aenv_image::pull::Progress;
+use aenv_layerstore::pull::Progress;
 use aenv_protocol::agent::MAX_DRIVES;
 use aenv_protocol::rest::{NewSandbox, Other};
 use aenv_statemachine::{Command, Drive, SnapshotId, Source, Spec};

@@ -4,7 +4,8 @@ mod cold;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use aenv_image::pull::{Progress, PullErrorKind};
+use aenv_layerstore::pull::Progress;
+use aenv_oci::image::PullErrorKind;
 use aenv_protocol::rest::Other;
 use axum::{
     Json, Router,

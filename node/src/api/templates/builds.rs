@@ -1,6 +1,6 @@
 //! Asking for a build, starting it, and deleting a template.
 
-use aenv_image::pull::Login;
+use aenv_oci::registry::Login;
 use aenv_protocol::templates::{MOST_STAGES, NewBuild, StartBuild};
 use aenv_statemachine::{BuildId, Command, Order, Refusal};
 use axum::Json;

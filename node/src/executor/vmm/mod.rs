@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_image::lazy::Lazy;
+use aenv_layerstore::lazy::Lazy;
 use aenv_statemachine::Machine;
 pub(crate) use host::{
     Found, Host, HostError, Installed, cpu_field, find_firecracker, has_virtualisation, platform, version,

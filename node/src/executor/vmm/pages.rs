@@ -15,7 +15,7 @@ use std::{
     thread,
 };
 
-use aenv_image::Pointer;
+use aenv_layerstore::Pointer;
 use aenv_overlaybd::{LayerWriter, Stack};
 use parking_lot::{Condvar, Mutex};
 

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use aenv_image::lazy::Lazy;
+use aenv_layerstore::lazy::Lazy;
 use rustix::mm::{Advice, MapFlags, ProtFlags, UserfaultfdFlags, madvise, mmap, munmap, userfaultfd};
 
 use super::*;

@@ -1,0 +1,210 @@
+//! From the name of an image to its layers, and back.
+//!
+//! ```text
+//! registry -- resolve --+              +-- ordinary: download, convert --+
+//!                       +--> Image --> +                                 +--> cache --> Pulled
+//! archive --- layout ---+              +-- native: point, or copy -------+
+//! ```
+//!
+//! Nothing reaches the cache before its digests have been checked, and all unfinished work is in
+//! the cache's scratch directory, which [`Images::open`] empties.
+
+mod cache;
+mod native;
+mod ordinary;
+mod progress;
+mod push;
+
+use std::{
+    fmt,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use aenv_oci::{
+    image::{Blob, Image, Layers, Member, PullError, RunConfig, Store, blocking},
+    registry::{Client, Login, RegistrySettings},
+};
+use tokio::sync::{Semaphore, watch};
+
+pub use self::{
+    cache::Usage,
+    progress::{LayerProgress, Progress, Stage},
+};
+use self::{
+    cache::{Cache, Entry},
+    progress::Meter,
+};
+use crate::peers::{self, Desk, PeerSettings};
+
+/// How many layers of one image are transferred at once.
+const TRANSFERS: usize = 3;
+const MOST_CONVERSIONS: usize = 8;
+
+/// Where an image is.
+#[derive(Clone, Debug)]
+pub enum ImageSource {
+    /// In a registry.
+    Registry {
+        /// Its name, as Docker spells it.
+        name: String,
+        /// Used instead of the login in Docker's `config.json`.
+        login: Option<Login>,
+    },
+    /// On this host.
+    Archive {
+        /// An OCI layout, or a tar file (plain, gzip or zstd) of one or from `docker save`.
+        path: PathBuf,
+        /// Which image, if there are several.
+        tag: Option<String>,
+    },
+}
+
+/// An image whose layers stay in the cache while this value lives.
+#[derive(Debug)]
+pub struct Pulled {
+    /// The image's full name, ending in the digest of its manifest.
+    pub name: String,
+    /// Layer files or [pointers](crate::Pointer), lowest first, synced.
+    pub layers: Vec<PathBuf>,
+    /// The size of the disk that they make.
+    pub disk_bytes: u64,
+    /// How the image wants to be run.
+    pub config: RunConfig,
+    _entries: Vec<Entry>,
+}
+
+/// A cache of images' layers, and the means to fill it. Clones share both.
+#[derive(Clone)]
+pub struct Images {
+    cache: Arc<Cache>,
+    client: Client,
+    conversions: Arc<Semaphore>,
+    sizes: Arc<native::DiskSizes>,
+    desk: Option<Arc<Desk>>,
+}
+
+impl Images {
+    /// Opens the cache in `dir`, which no other process may be using, and clears unfinished work.
+    pub fn open(dir: &Path, registries: RegistrySettings) -> Result<Self, PullError> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Self {
+            cache: Arc::new(Cache::open(dir)?),
+            client: Client::new(registries)?,
+            conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
+            sizes: Arc::default(),
+            desk: None,
+        })
+    }
+
+    /// Has pulls ask other nodes for a registry's layers first.
+    #[must_use]
+    pub fn with_peers(self, peers: PeerSettings) -> Self {
+        Self { desk: Some(Arc::new(Desk::new(peers))), ..self }
+    }
+
+    /// Makes an image's layers available. If this is dropped, a conversion that has begun still
+    /// ends and is cached.
+    pub async fn pull(
+        &self,
+        source: &ImageSource,
+        progress: watch::Sender<Progress>,
+    ) -> Result<Pulled, PullError> {
+        let image = match source {
+            ImageSource::Registry { name, login } => Image::in_registry(&self.client, name, login).await?,
+            ImageSource::Archive { path, tag } => {
+                Image::in_archive(path, self.cache.scratch(), tag.as_deref()).await?
+            }
+        };
+        let streamed = async {
+            let Some(referrer) = image.overlaybd_referrer().await? else { return Ok(None) };
+            self.layers(&referrer, &progress).await.map(Some)
+        };
+        let streamed = streamed.await.unwrap_or_else(|error| {
+            tracing::warn!(image = image.name, %error, "no usable overlaybd referrer, so converting");
+            None
+        });
+        let (entries, disk_bytes) = match streamed {
+            Some(layers) => layers,
+            None => self.layers(&image, &progress).await?,
+        };
+        let layers = entries.iter().map(|entry| entry.path.clone()).collect();
+        Ok(Pulled { name: image.name, layers, disk_bytes, config: image.config, _entries: entries })
+    }
+
+    async fn layers(
+        &self,
+        image: &Image,
+        progress: &watch::Sender<Progress>,
+    ) -> Result<(Vec<Entry>, u64), PullError> {
+        match &image.layers {
+            Layers::Ordinary(layers) => {
+                let entries = self.convert_all(&image.store, layers, progress).await?;
+                let disk_bytes = entries.iter().filter_map(|it| it.disk_bytes).rfind(|&size| size != 0);
+                Ok((entries, disk_bytes.unwrap_or_default()))
+            }
+            Layers::Native(layers) => self.adopt_all(image, layers, progress).await,
+        }
+    }
+
+    /// Opens a blob. A registry's is first downloaded to `path` and checked. An archive's is read
+    /// where it is, and the reader checks it.
+    async fn fetch(
+        &self,
+        store: &Store,
+        blob: &Blob,
+        path: &Path,
+        meter: &Meter,
+    ) -> Result<Member, PullError> {
+        match store.clone() {
+            Store::Registry(client, repository) => {
+                let progress = |done| meter.set(Stage::Downloading, done);
+                progress(0);
+                let (digest, size) = (blob.digest, blob.size);
+                match &self.desk {
+                    Some(desk) => {
+                        peers::download(desk, &client, &repository, (digest, size), path, &progress).await?
+                    }
+                    None => client.download(&repository, digest, size, path, &progress).await?,
+                }
+                File::open(path).and_then(Member::whole).map_err(PullError::disk("open", path))
+            }
+            Store::Archive(archive) => {
+                let blob = blob.clone();
+                blocking(move || archive.blob(&blob)).await
+            }
+        }
+    }
+
+    /// What the cache takes on disk. This blocks.
+    pub fn usage(&self) -> io::Result<Usage> {
+        self.cache.usage()
+    }
+
+    /// Removes unused layers, least recently used first, until they fit. This blocks.
+    pub fn trim(&self, most_unused_bytes: u64) -> io::Result<()> {
+        self.cache.trim(most_unused_bytes)
+    }
+}
+
+impl fmt::Debug for Images {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Images").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pull_and_a_push_can_move_between_threads() {
+        fn is_send(_: impl Send) {}
+        let _ = |images: &Images, source: &ImageSource, lazy: &crate::lazy::Lazy| {
+            is_send(images.pull(source, watch::Sender::default()));
+            is_send(images.push(lazy, &[], &RunConfig::default(), "", None, watch::Sender::default()));
+        };
+    }
+}

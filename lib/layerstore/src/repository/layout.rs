@@ -1,0 +1,99 @@
+//! The names of the repository's objects.
+
+use aenv_oci::Digest;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::error::{RepositoryError, Result};
+
+pub(super) const MARKER: &str = "repository.json";
+pub(super) const LAYERS: &str = "layers/sha256";
+pub(super) const SNAPSHOTS: &str = "snapshots";
+pub(super) const NAMES: &str = "names";
+pub(super) const WITHDRAWN: &str = "withdrawn";
+pub(super) const NODES: &str = "nodes";
+pub(super) const CONDEMNED: &str = "condemned";
+pub(super) const UPLOADS: &str = "uploads";
+pub(super) const MANIFEST: &str = "snapshot.json";
+
+const LONGEST_ID: usize = 128;
+/// What a filesystem allows in one component.
+const LONGEST_NAME: usize = 255;
+
+pub(super) fn layer(digest: Digest) -> String {
+    format!("{LAYERS}/{}", digest.hex())
+}
+
+pub(super) fn chunks(digest: Digest) -> String {
+    format!("{}.chunks", layer(digest))
+}
+
+/// The layer that an object under [`LAYERS`] belongs to, and whether it is the layer itself.
+pub(super) fn parse_layer(name: &str) -> Option<(Digest, bool)> {
+    let hex = name.strip_suffix(".chunks");
+    Some((format!("sha256:{}", hex.unwrap_or(name)).parse().ok()?, hex.is_none()))
+}
+
+pub(super) fn snapshot(id: &str) -> String {
+    format!("{SNAPSHOTS}/{id}")
+}
+
+pub(super) fn file(id: &str, name: &str) -> String {
+    format!("{SNAPSHOTS}/{id}/{name}")
+}
+
+pub(super) fn manifest(id: &str) -> String {
+    file(id, MANIFEST)
+}
+
+pub(super) fn tombstone(id: &str) -> String {
+    format!("{WITHDRAWN}/{id}")
+}
+
+pub(super) fn active_pins(node: &str) -> String {
+    format!("{NODES}/{node}/active.json")
+}
+
+pub(super) fn held_pins(node: &str) -> String {
+    format!("{NODES}/{node}/held.json")
+}
+
+/// A name in `directory` that has never been used, and that says whose it is.
+pub(super) fn scratch(directory: &str, node: &str) -> String {
+    format!("{directory}/{node}.{}", random_id())
+}
+
+/// Whether `node` made the [`scratch`] object that is listed as `name`.
+pub(super) fn is_scratch_of(name: &str, node: &str) -> bool {
+    name.split_once('.').is_some_and(|(owner, _)| owner == node)
+}
+
+pub(super) fn random_id() -> String {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .expect("the kernel gives random bytes");
+    hex::encode(bytes)
+}
+
+fn is_word(text: &str, longest: usize, punctuation: &str) -> bool {
+    (1..=longest).contains(&text.len())
+        && !matches!(text, "." | "..")
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || punctuation.contains(it))
+}
+
+pub(super) fn is_id(text: &str) -> bool {
+    is_word(text, LONGEST_ID, "_-")
+}
+
+pub(super) fn is_name(text: &str) -> bool {
+    is_word(text, LONGEST_NAME, "_.:-") && !text.contains(char::is_uppercase)
+}
+
+pub(super) fn is_file_name(text: &str) -> bool {
+    is_word(text, LONGEST_ID, "_.-") && text != MANIFEST
+}
+
+pub(super) fn check_id(id: &str) -> Result<()> {
+    is_id(id).then_some(()).ok_or_else(|| {
+        RepositoryError::Invalid(format!("the ID {id:?} is not 1 to {LONGEST_ID} letters, digits, _ and -"))
+    })
+}

@@ -1,0 +1,72 @@
+//! Where remote layers are, and how much of them is kept here.
+//!
+//! The block daemon fetches without the node, so the node hands it these as JSON. A field that is
+//! added needs a default, and one that is not known is passed over.
+
+use std::{fmt, path::PathBuf};
+
+use aenv_oci::registry::RegistrySettings;
+use serde::{Deserialize, Serialize};
+
+use crate::peers::PeerSettings;
+
+/// Everything needed to read remote layers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Access {
+    /// How to reach registries.
+    pub registries: RegistrySettings,
+    /// The snapshot repository.
+    pub repository: RepositorySettings,
+    /// Where fetched chunks are kept.
+    pub cache_dir: PathBuf,
+    /// How much disk they may take.
+    pub cache_bytes: u64,
+    /// Whether the rest of a layer that is in use is fetched in the background.
+    pub background_fill: bool,
+    /// How to ask other nodes first, if they are asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<PeerSettings>,
+}
+
+/// Where the snapshot repository is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RepositorySettings {
+    /// A directory, which nodes may share over a network filesystem.
+    Posix(PathBuf),
+    /// A bucket.
+    S3(Box<Bucket>),
+}
+
+impl Default for RepositorySettings {
+    fn default() -> Self {
+        Self::Posix(PathBuf::new())
+    }
+}
+
+/// An S3 bucket. Without keys, the `AWS_*` variables and the instance's role are tried.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[allow(missing_docs, reason = "the fields are S3's")]
+pub struct Bucket {
+    pub endpoint: Option<String>,
+    pub name: String,
+    pub region: Option<String>,
+    pub prefix: String,
+    pub access_key_id: Option<String>,
+    pub access_key_secret: Option<String>,
+    pub security_token: Option<String>,
+    /// Whether the bucket's name goes in the host name, and not in the path.
+    pub virtual_hosted: bool,
+}
+
+/// Leaves out the keys.
+impl fmt::Debug for Bucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bucket")
+            .field("endpoint", &self.endpoint)
+            .field("name", &self.name)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,46 @@
+//! Why a registry did not give or take what was asked.
+
+use std::time::Duration;
+
+/// `what` names a manifest or a blob. It is never a URL, which may be signed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum RegistryError {
+    #[error("{name:?} is not an image's name: {problem}")]
+    Name { name: String, problem: &'static str },
+    #[error("{0} is not among the registries that this node allows")]
+    NotAllowed(String),
+    #[error("{what} does not exist: {problem}")]
+    NotFound { what: String, problem: String },
+    #[error("access to {what} is denied ({problem}): check its name, and the login for its registry")]
+    Denied { what: String, problem: String },
+    #[error("cannot get the login for {host}: {problem}")]
+    Login { host: String, problem: String },
+    /// Asking again would end the same way.
+    #[error("cannot transfer {what}: {problem}")]
+    Refused { what: String, problem: String },
+    /// Asking again may help.
+    #[error("cannot transfer {what}: {problem}")]
+    Unreachable { what: String, problem: String, retry_after: Option<Duration> },
+    #[error("{what} is damaged: what the registry sent does not have that digest and size")]
+    Mismatch { what: String },
+    #[error("cannot use the local copy of {what}: {error}")]
+    Disk { what: String, error: std::io::Error },
+    #[error("cannot set up an HTTP client: {0}")]
+    Setup(String),
+}
+
+impl RegistryError {
+    /// Whether asking again later is pointless, unless somebody changes something.
+    pub fn is_permanent(&self) -> bool {
+        !matches!(self, Self::Unreachable { .. } | Self::Mismatch { .. })
+    }
+
+    pub(super) fn unreachable(what: &str, problem: impl Into<String>) -> Self {
+        Self::Unreachable { what: what.into(), problem: problem.into(), retry_after: None }
+    }
+
+    pub(super) fn refused(what: &str, problem: impl Into<String>) -> Self {
+        Self::Refused { what: what.into(), problem: problem.into() }
+    }
+}
