@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_fs::{link_or_copy, sync};
 use aenv_statemachine::{
     Actor, Command, Disk, Image, LayerId, Machine, OnTimeout, OpId, Outcome, Part, Sandbox, SandboxId,
     Seconds, SnapshotName, Source, Spec,
@@ -20,7 +21,7 @@ use tokio::sync::watch;
 use crate::{
     engine::{EngineError, Handle},
     executor::{Executor, blocking},
-    home::{Home, link_or_copy, sync},
+    home::Home,
     secrets::new_id,
 };
 
@@ -86,7 +87,7 @@ impl Builder {
         let memory = image
             .filter(|image| image.machine == self.recipe.machine)
             .and_then(|image| image.memory.as_ref());
-        let restorer = memory.and_then(|memory| self.executor.host.restorer(&memory.vmm));
+        let restorer = memory.and_then(|memory| self.executor.restorer(&memory.vmm));
         let preferred = &self.executor.host.preferred;
         let usable = restorer.is_some_and(|it| (it.kind, it.kvm) == (preferred.kind, preferred.kvm));
         if usable { Ok(()) } else { Err("the template base is being built".into()) }

@@ -6,14 +6,13 @@ use std::{fs, path::Path};
 
 use aenv_deps::Deps;
 use aenv_ublkd::Frontend;
+use aenv_vmm::{
+    Found, Kind, check_capabilities, describe_cgroups, has_virtualisation,
+    settings::{AcceleratorChoice, CgroupChoice, VmmChoice},
+};
 use serde::Serialize;
 
-use crate::{
-    Config,
-    config::{AcceleratorChoice, CgroupChoice, Settings, VmmChoice},
-    executor::{Found, Frontends, Kind, check_capabilities, describe_cgroups, has_virtualisation},
-    memory::HostMemory,
-};
+use crate::{Config, config::Settings, executor::Frontends, memory::HostMemory};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
 /// From here on, FUSE requests outlive the block daemon's server.
@@ -60,7 +59,7 @@ fn problem(detail: impl ToString) -> Judged {
 /// Looks at this host as a node with this configuration would.
 pub fn diagnose(config: &Config) -> Vec<Finding> {
     let (settings, is_root) = (&config.settings, rustix::process::geteuid().is_root());
-    let found = Found::on_this_host(settings);
+    let found = Found::on_this_host(&settings.vmm, &settings.firecracker);
     let kind =
         if found.as_ref().is_ok_and(|it| it.firecracker.is_some()) { Kind::Firecracker } else { Kind::Qemu };
     let findings = [

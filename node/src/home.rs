@@ -1,15 +1,13 @@
 //! Where a node keeps what.
 
 use std::{
-    fs::{DirBuilder, File},
-    io::{self, Write},
-    os::{
-        fd::AsRawFd,
-        unix::fs::{DirBuilderExt, PermissionsExt},
-    },
+    fs::DirBuilder,
+    io,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
+use aenv_fs::sync;
 use aenv_statemachine::{LayerId, VmId};
 
 #[derive(Clone, Debug)]
@@ -136,51 +134,4 @@ impl Home {
     pub(crate) fn run(&self) -> PathBuf {
         self.0.join("run")
     }
-}
-
-/// Makes a file's contents, or a directory's entries, durable.
-pub(crate) fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-/// Replaces a file so that after any crash it has either its old contents or all of the new.
-pub(crate) fn write_durably(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    let draft = path.with_added_extension("draft");
-    let mut file = File::create(&draft)?;
-    file.set_permissions(PermissionsExt::from_mode(mode))?;
-    file.write_all(contents)?;
-    file.sync_all()?;
-    std::fs::rename(draft, path)?;
-    path.parent().map_or(Ok(()), sync)
-}
-
-/// Gives a file that never changes a second name, unless `to` exists. Where a link cannot be made,
-/// as past ext4's 65,000, it is a durable copy with the same time.
-pub(crate) fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
-    if to.try_exists()? || std::fs::hard_link(from.canonicalize()?, to).is_ok() {
-        return Ok(());
-    }
-    let draft = to.with_extension("draft");
-    let copy = || {
-        std::fs::copy(from, &draft)?;
-        File::open(&draft)?.set_modified(from.metadata()?.modified()?)?;
-        sync(&draft)
-    };
-    copy().inspect_err(|_| drop(std::fs::remove_file(&draft)))?;
-    std::fs::rename(draft, to)
-}
-
-/// Calls `with` on a path to `dir/name` that fits a socket address, however long `dir` is.
-pub(crate) fn socket_in<T>(
-    dir: &Path,
-    name: &str,
-    with: impl FnOnce(PathBuf) -> io::Result<T>,
-) -> io::Result<T> {
-    let dir = File::open(dir)?;
-    with(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into())
-}
-
-/// For removals, to which a missing file is success.
-pub(crate) fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

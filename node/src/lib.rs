@@ -16,7 +16,6 @@ mod config;
 mod doctor;
 mod engine;
 mod executor;
-mod firecracker_release;
 mod history;
 mod home;
 mod memory;
@@ -31,5 +30,4 @@ mod takeover;
 
 pub use config::{Config, ConfigError, EtcdMembership};
 pub use doctor::{Finding, Verdict, diagnose};
-pub use firecracker_release::{FirecrackerRelease, InstallError};
 pub use serve::{Node, ServeError};

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path, path::PathBuf};
 
+use aenv_fs::write_durably;
 use aenv_keys::{KeyError, KeyFile, Keyring};
 use aenv_statemachine::{SandboxId, Sealed};
 use chacha20poly1305::{XChaCha20Poly1305, aead::Aead};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
-use crate::{config::Settings, home::write_durably};
+use crate::config::Settings;
 
 const SEALED_VERSION: u8 = 1;
 /// The same, with [`STARTUP`] among the variables.

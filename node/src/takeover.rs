@@ -16,6 +16,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_fs::{socket_in, unless_missing};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
@@ -25,7 +26,7 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::home::{Home, socket_in, unless_missing};
+use crate::home::Home;
 
 const SOCKET: &str = "node.sock";
 const VERSION: u8 = 1;

@@ -144,7 +144,7 @@ class Lab:
     def _qemu(self, serial_fd: int) -> list[str]:
         kernel_options = (
             "root=root rootfstype=virtiofs rw init=/lab/init console=ttyS0 quiet panic=-1 "
-            # See AVOID_CMPXCHG16B in node/src/executor/vmm/qemu.rs.
+            # See AVOID_CMPXCHG16B in lib/vmm/src/qemu.rs.
             "mitigations=off init_on_alloc=0 clearcpuid=cx16"
         )
         options = f"""

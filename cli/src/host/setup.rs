@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Instant};
 
-use aenv_node::{Config, FirecrackerRelease, Verdict};
+use aenv_node::{Config, Verdict};
 use anyhow::Result;
 
 use crate::{listing::Listing, progress};
@@ -22,7 +22,7 @@ pub(super) fn run(args: &SetupArgs, config: &Config) -> Result<()> {
     drop(spinner);
     say!("The guest kernel and `base` are in {}", config.deps_path().display())?;
 
-    let release = FirecrackerRelease::of(config);
+    let release = config.firecracker_release();
     if args.firecracker || release.is_lacking() {
         let bar = progress::bar("firecracker", "fetching");
         let installing = release.install(|done, total| {

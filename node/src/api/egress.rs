@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_network::check_allowed;
 use aenv_protocol::rest::Other;
 use aenv_statemachine::{Command, Egress};
 use axum::{Router, routing::put};
@@ -13,7 +14,7 @@ use super::{
     Api, ApiError,
     input::{Body, Caller, Id, refuse_others},
 };
-use crate::executor::{Policy, check_allowed};
+use crate::executor::policy;
 
 pub(super) fn routes() -> Router<Arc<Api>> {
     Router::new().route("/sandboxes/{id}/network", put(replace))
@@ -51,7 +52,7 @@ pub(super) fn take(api: &Api, network: &mut Other, offline: bool) -> Result<Egre
     egress.allow = list("allowOut")?.unwrap_or_default();
     egress.deny = list("denyOut")?.unwrap_or_default();
     egress.dns_servers = list("dnsServers")?;
-    Policy::parse(&egress, offline).map_err(ApiError::invalid)?;
+    policy(&egress, offline).map_err(ApiError::invalid)?;
     check_allowed(&egress.allow, &api.settings.network).map_err(ApiError::invalid)?;
     Ok(egress)
 }

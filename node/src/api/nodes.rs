@@ -10,6 +10,7 @@ use std::{
 };
 
 use aenv_statemachine::{Machine, Phase};
+use aenv_vmm::cpu_field;
 use axum::{Json, extract::State};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -19,11 +20,7 @@ use super::{
     Api, ApiError, Shared,
     input::{Query, Segment},
 };
-use crate::{
-    executor::{blocking, cpu_field},
-    home::Home,
-    memory::HostMemory,
-};
+use crate::{executor::blocking, home::Home, memory::HostMemory};
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {

@@ -10,11 +10,10 @@ use std::{
     path::PathBuf,
 };
 
+use aenv_fs::write_durably;
 use aenv_statemachine::{BuildId, SnapshotId, Timestamp};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-
-use crate::home::write_durably;
 
 const VERSION: u32 = 1;
 

@@ -13,12 +13,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use aenv_fs::unless_missing;
 use axum::body::Body;
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 
-use crate::{executor::blocking, home::unless_missing};
+use crate::executor::blocking;
 
 const DRAFT: &str = ".draft";
 const STALL: Duration = Duration::from_secs(60);

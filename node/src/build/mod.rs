@@ -39,6 +39,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_fs::unless_missing;
 use aenv_statemachine::{Actor, BuildId, BuildStatus, Command, Order, Refusal};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
@@ -57,12 +58,7 @@ pub(crate) use self::{
     plan::{Origin, Plan},
     twins::Identity,
 };
-use crate::{
-    api::Api,
-    config::Settings,
-    engine::EngineError,
-    home::{Home, unless_missing},
-};
+use crate::{api::Api, config::Settings, engine::EngineError, home::Home};
 
 /// What the recipes of a build's sandboxes and snapshots begin with. The build's ID follows.
 const RECIPE: &str = "build:";

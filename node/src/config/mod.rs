@@ -3,7 +3,6 @@
 mod agentenv;
 mod build;
 mod cluster;
-mod network;
 mod orchestrator;
 mod p2p;
 mod pool;
@@ -19,20 +18,25 @@ use std::{
     str::FromStr,
 };
 
-pub use self::cluster::EtcdMembership;
-use self::{
-    build::Build,
-    vm::{Confinement, Envd, Machine, Vmm},
-};
-pub(crate) use self::{
-    network::Network,
-    orchestrator::Orchestrator,
-    pool::Pool,
-    proxy::SandboxProxy,
-    vm::{AcceleratorChoice, Block, CgroupChoice, DiskRateLimit, Firecracker, FrontendChoice, VmmChoice},
+use aenv_network::NetworkSettings;
+use aenv_vmm::{
+    FirecrackerRelease,
+    settings::{ConfinementSettings, FirecrackerSettings, VmmSettings},
 };
 use serde::Deserialize;
 use uuid::Uuid;
+
+pub use self::cluster::EtcdMembership;
+use self::{
+    build::Build,
+    vm::{Envd, Machine},
+};
+pub(crate) use self::{
+    orchestrator::Orchestrator,
+    pool::Pool,
+    proxy::SandboxProxy,
+    vm::{Block, FrontendChoice},
+};
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
 
@@ -86,13 +90,13 @@ pub(crate) struct Settings {
     listen_addr: Option<SocketAddr>,
     pub(crate) machine: Machine,
     pub(crate) orchestrator: Orchestrator,
-    pub(crate) vmm: Vmm,
-    pub(crate) confinement: Confinement,
-    pub(crate) firecracker: Firecracker,
+    pub(crate) vmm: VmmSettings,
+    pub(crate) confinement: ConfinementSettings,
+    pub(crate) firecracker: FirecrackerSettings,
     pub(crate) block: Block,
     pub(crate) envd: Envd,
     pub(crate) journal: Journal,
-    pub(crate) network: Network,
+    pub(crate) network: NetworkSettings,
     pub(crate) sandbox_proxy: SandboxProxy,
     pub(crate) build: Build,
     pub(crate) pool: Pool,
@@ -215,6 +219,11 @@ impl Config {
         self.settings.cluster.etcd_membership()
     }
 
+    /// The release of Firecracker that `aenv setup` installs.
+    pub fn firecracker_release(&self) -> FirecrackerRelease<'_> {
+        FirecrackerRelease(&self.settings.firecracker)
+    }
+
     /// Where `aenv setup` keeps the guest kernel and the root filesystem of `base`.
     pub fn deps_path(&self) -> &Path {
         &self.deps
@@ -257,6 +266,8 @@ fn parsed<T: FromStr>(name: &'static str, rule: &'static str) -> Result<Option<T
 
 #[cfg(test)]
 mod tests {
+    use aenv_vmm::settings::VmmChoice;
+
     use super::*;
 
     #[test]

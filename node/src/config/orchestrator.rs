@@ -44,6 +44,11 @@ impl Orchestrator {
         self.reserved_memory_mib.map_or((host.total_mib / 16).clamp(256, 8192), u64::from)
     }
 
+    /// All of the host's memory but the reserve.
+    pub(crate) fn unreserved_mib(&self) -> Option<u64> {
+        HostMemory::now().map(|host| host.total_mib.saturating_sub(self.reserved_mib(host)))
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         let ranges = [
             ("default_sandbox_timeout_secs", self.default_sandbox_timeout_secs, 1..=MOST),

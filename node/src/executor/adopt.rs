@@ -11,9 +11,10 @@
 use std::{collections::BTreeMap, fs, io, sync::Arc};
 
 use aenv_statemachine::{Command, EndReason, SandboxId, VmId};
+use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
-use super::{Executor, Unfinished, Vm, egress, ending, process::Process, vm::Manifest};
+use super::{Executor, Unfinished, Vm, ending, vm::Manifest};
 use crate::secrets::new_id;
 
 /// How many VMs are given their policies at a time.
@@ -35,7 +36,7 @@ impl Executor {
         }
         let mut adopted = Vec::new();
         for (&vm, &sandbox) in &live {
-            match self.find(sandbox, vm).map_err(Unfinished::at("adopt a VM"))? {
+            match self.find(vm).map_err(Unfinished::at("adopt a VM"))? {
                 Ok(found) => {
                     self.watch(sandbox, found.clone());
                     adopted.push((sandbox, found));
@@ -49,7 +50,7 @@ impl Executor {
 
         // The last node may have died between journalling a policy and loading it.
         let enforcing = stream::iter(adopted.clone()).for_each_concurrent(AT_ONCE, async |(sandbox, vm)| {
-            if let Err(error) = egress::enforce(vm).await {
+            if let Err(error) = self.enforce_on(sandbox, vm).await {
                 tracing::warn!(%sandbox, %error, "a sandbox has no way out until its policy is set again");
             }
         });
@@ -68,7 +69,7 @@ impl Executor {
         Ok(adopted.len())
     }
 
-    fn find(&self, sandbox: SandboxId, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {
+    fn find(&self, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {
         let (dir, daemon) = (self.home.vm(id), self.block.daemon());
         let manifest = match Manifest::read(&dir)? {
             Some(manifest) if manifest.process.is_of_this_boot()? => manifest,
@@ -85,8 +86,6 @@ impl Executor {
             return loss();
         }
         manifest.devices.iter().for_each(|name| daemon.hold(id, name));
-        let network = network?.into();
-        let outlet = self.outlet(sandbox, &network);
-        Ok(Ok(Vm::new(id, dir, manifest, process, network, outlet, daemon)))
+        Ok(Ok(Vm::new(id, dir, manifest, process, network?.into(), self.host_network.clone(), daemon)))
     }
 }

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use aenv_network::Network;
 use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, Init, Metrics, Setup, VERSION};
 use aenv_protocol::templates::INIT_LABEL;
 use aenv_statemachine::{Context, SandboxId, SnapshotId};
@@ -14,7 +15,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time};
 
-use super::{Vm, network::Network};
+use super::Vm;
 use crate::secrets::{Environment, random};
 
 /// A lost SYN is sent again only after a second. Starting afresh is quicker.

@@ -12,11 +12,11 @@ use std::{
 use aenv_layerstore::{Access, lazy::Lazy};
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
+use aenv_vmm::Kind;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::Kind;
 use crate::config::{self, FrontendChoice};
 
 const ATTACH_RETRY: Duration = Duration::from_secs(1);

@@ -23,19 +23,14 @@ use std::{
     sync::Arc,
 };
 
+use aenv_fs::{sync, unless_missing};
 use aenv_statemachine::{Capture, Command, LayerId, Memory, OpId, Part};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
+use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
 use futures_util::future::join_all;
 
-use super::{
-    Executor, Unfinished, Vm, agent, blocking,
-    confine::{Lent, writable},
-    failpoint, failure,
-    vm::disk_device,
-    vmm::{self, SAVED_MEMORY, SAVED_STATE, Save, VmmError},
-};
-use crate::home::{sync, unless_missing};
+use super::{Executor, Unfinished, Vm, agent, blocking, failpoint, failure, stamp, vm::disk_device};
 
 const RESUME_ATTEMPTS: usize = 3;
 /// Registers and devices take some tens of KiB for each processor.
@@ -113,7 +108,9 @@ impl Executor {
     pub(super) async fn capture(&self, capture: &Capture) -> Result<Command, Unfinished> {
         let Capture { sandbox, op, .. } = *capture;
         let result = match self.vm(capture.vm) {
-            Some(vm) => self.capture_vm(&vm, capture).await?.map(|()| vm.manifest.stamp.clone()),
+            Some(vm) => {
+                self.capture_vm(&vm, capture).await?.map(|()| stamp::journalled(vm.manifest.stamp.clone()))
+            }
             None => Err(CaptureError::Gone),
         };
         failpoint::reached("capture-synced");
@@ -191,7 +188,7 @@ impl Executor {
         // Firecracker flushes its drives as it saves, and only logs a failure. A descriptor that
         // was open by then hears of it too.
         let buffered = (0..capture.base.disks.len()).filter(|_| vm.manifest.vmm.vmm().buffers_disks());
-        let buffered: Vec<_> = buffered.map(|index| vm.dir.join(vmm::disk(index))).collect();
+        let buffered: Vec<_> = buffered.map(|index| vm.dir.join(aenv_vmm::disk(index))).collect();
         let open = move || buffered.iter().map(File::open).collect::<io::Result<Vec<_>>>();
         let buffered = blocking(open).await.map_err(CaptureError::OpenDisk)?;
         let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };

@@ -16,12 +16,8 @@ use std::{
 };
 
 use aenv_statemachine::EndReason;
+use aenv_vmm::{CONSOLE, Identity, LOG};
 use rustix::fs::FallocateFlags;
-
-use super::{
-    process::Identity,
-    vmm::{CONSOLE, LOG},
-};
 
 const TAIL_BYTES: u64 = 8192;
 const CONSOLE_BYTES: u64 = 1 << 20;

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use aenv_network::Network;
 use aenv_protocol::agent::{CONTROL_PORT, TUNNEL_PROTOCOL};
 use aenv_proxy::Upstream;
 use tokio::{
@@ -9,8 +10,6 @@ use tokio::{
     net::TcpStream,
 };
 use tokio_util::sync::CancellationToken;
-
-use super::network::Network;
 
 const LONGEST_HEAD: usize = 1024;
 

@@ -1,32 +1,28 @@
-//! Starting a VM: devices and network, then the VMM, then the guest's identity, and last its way out.
+//! Starting a VM: devices and network, then the VMM, then the guest's identity, and last its egress.
 //!
 //! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
 //! short is removed and done again.
 
 use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
+use aenv_network::{EgressError, Network, Uplink};
 use aenv_statemachine::{
     Command, Failure, FailureKind, Image, Launch, LayerId, Memory, SandboxId, VmId, VmmStamp,
 };
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
+use aenv_vmm::{self, Installed, Kind, Machine, Plan, Start, VmmError};
 use futures_util::future::join_all;
 use http::StatusCode;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Executor, Kind, Unfinished, Vm,
+    Executor, Unfinished, Vm,
     agent::{self, AgentError},
     block::Daemon,
-    blocking,
-    confine::{Cell, Confinement},
-    egress::{EgressError, Wiring},
-    ending, failpoint, failure,
-    network::Network,
+    blocking, ending, failpoint, failure,
     pool::{Slot, Standby},
-    process::Process,
     vm::{Manifest, disk_device, process_name},
-    vmm::{self, Installed, Plan, Start, VmmError},
 };
 use crate::{config::Orchestrator, memory::HostMemory, secrets::SecretsError};
 
@@ -67,7 +63,7 @@ pub(super) enum LaunchError {
 pub(super) struct Spawned {
     pub(super) vm: Arc<Vm>,
     pub(super) plan: Plan,
-    pub(super) wiring: Option<Wiring>,
+    pub(super) uplink: Option<Uplink>,
 }
 
 impl Executor {
@@ -79,9 +75,9 @@ impl Executor {
             self.top_up();
             Ok(Command::Launched { sandbox, vm: id })
         };
-        if let Some(Standby { vm, wiring }) = self.claim_standby(id, &launch.image).await {
+        if let Some(Standby { vm, uplink }) = self.claim_standby(id, &launch.image).await {
             metrics::counter!("aenv_pool_hits_total", "pool" => "sandbox").increment(1);
-            match self.admit(launch, &vm, wiring, vm.set_running(true)).await {
+            match self.admit(launch, &vm, uplink, vm.set_running(true)).await {
                 Ok(()) => return launched(vm),
                 Err(error) => {
                     tracing::warn!(%sandbox, %error, "a standby failed, so the sandbox starts afresh")
@@ -95,9 +91,9 @@ impl Executor {
         stages.end("queue");
         let daemon = self.block.daemon();
         let mut starting = std::pin::pin!(async {
-            let Spawned { vm, plan, wiring } =
+            let Spawned { vm, plan, uplink } =
                 self.spawn_vm(sandbox, id, &launch.image, daemon.clone()).await?;
-            self.admit(launch, &vm, wiring, vm.load(plan)).await.map(|()| vm)
+            self.admit(launch, &vm, uplink, vm.load(plan)).await.map(|()| vm)
         });
         let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
         drop(turn);
@@ -162,14 +158,14 @@ impl Executor {
             let Some(slot) = slot else {
                 return blocking(Network::create).await.map(|network| Slot {
                     network,
-                    wiring: None,
+                    uplink: None,
                     blank: None,
                 });
             };
             Ok(slot)
         };
         let (devices, slot) = tokio::join!(self.link_devices(&daemon, id, image, &plan), slot);
-        let Slot { network, wiring, blank } = slot.map_err(LaunchError::Network)?;
+        let Slot { network, uplink, blank } = slot.map_err(LaunchError::Network)?;
         devices?;
         failpoint::reached("launch-devices");
         self.prefetch(image, &plan.dir);
@@ -177,16 +173,17 @@ impl Executor {
         stages.end("devices");
 
         let (inside, confinement) = (network.clone(), self.confinement.clone());
-        let (spawned, plan) = blocking(move || (spawn(&confinement, id, &plan, &inside, blank), plan)).await;
+        let (spawned, plan) =
+            blocking(move || (plan.spawn(&confinement, &id.to_string(), &inside, blank), plan)).await;
         let spawned = spawned.map_err(LaunchError::Spawn)?;
         failpoint::reached("launch-spawned");
         stages.end("spawn");
         let Installed { kind, ref stamp, .. } = plan.installed;
         let manifest = Manifest::new(sandbox, &spawned, kind, stamp.clone(), &daemon, id);
-        let outlet = self.outlet(sandbox, &network);
-        let vm = Vm::new(id, plan.dir.clone(), manifest, spawned.0, network, outlet, daemon);
+        let vm =
+            Vm::new(id, plan.dir.clone(), manifest, spawned.0, network, self.host_network.clone(), daemon);
         self.attend(&vm, async { vm.manifest.write(&vm.dir).map_err(LaunchError::Directory) }).await?;
-        Ok(Spawned { vm, plan, wiring })
+        Ok(Spawned { vm, plan, uplink })
     }
 
     /// Makes a guest the sandbox's, once `running` has got it running.
@@ -194,7 +191,7 @@ impl Executor {
         &self,
         launch: &Launch,
         vm: &Arc<Vm>,
-        wiring: Option<Wiring>,
+        uplink: Option<Uplink>,
         running: impl Future<Output = Result<(), VmmError>>,
     ) -> Result<(), LaunchError> {
         self.attend(vm, async {
@@ -203,13 +200,15 @@ impl Executor {
             let init =
                 || agent::identity(launch.sandbox, launch.template.as_ref().map(|it| it.id), token, env);
             let mut stages = Stages::of("launch");
-            let (gate, running) = tokio::join!(vm.outlet.clone().prepare(wiring), running);
+            let (gate, running) = tokio::join!(self.prepare_egress(launch.sandbox, vm, uplink), running);
             running?;
             let gate = gate?;
             stages.end("restore");
             agent::initialise(&vm.network, init, agent::setup(launch.context.as_deref())).await?;
             stages.end("agent");
-            gate.open().await?;
+            if let Some(gate) = gate {
+                blocking(|| gate.open()).await?;
+            }
             stages.end("network");
             Ok(())
         })
@@ -236,9 +235,7 @@ impl Executor {
     fn plan(&self, id: VmId, image: &Image) -> Result<Plan, LaunchError> {
         let (installed, start) = match &image.memory {
             Some(memory) => (
-                self.host
-                    .restorer(&memory.vmm)
-                    .ok_or_else(|| LaunchError::Incompatible(memory.vmm.clone()))?,
+                self.restorer(&memory.vmm).ok_or_else(|| LaunchError::Incompatible(memory.vmm.clone()))?,
                 Start::Restore { vm_state: self.home.layer(memory.vm_state) },
             ),
             None => (
@@ -251,7 +248,7 @@ impl Executor {
             installed,
             dir,
             name,
-            machine: image.machine,
+            machine: Machine { vcpus: image.machine.vcpus, memory_mib: image.machine.memory_mib },
             disks: image.disks.len(),
             disk_rate_limit: self.disk_rate_limit,
             start,
@@ -268,7 +265,7 @@ impl Executor {
     ) -> Result<(), LaunchError> {
         let frontends = self.block.frontends;
         let disks = image.disks.iter().enumerate().map(|(index, disk)| {
-            let link = vmm::disk(index);
+            let link = aenv_vmm::disk(index);
             let spec = DeviceSpec {
                 name: disk_device(vm, index),
                 size: disk.bytes,
@@ -291,12 +288,13 @@ impl Executor {
             role: Role::Memory,
         };
         let modules = self.modules_device(vm, image, plan).await.map_err(LaunchError::Directory)?;
-        let modules = modules.map(|spec| (vmm::MODULES.to_owned(), spec));
-        let opening =
-            disks.chain(modules).chain([(vmm::MEMORY.to_owned(), memory)]).map(|(link, spec)| async move {
+        let modules = modules.map(|spec| (aenv_vmm::MODULES.to_owned(), spec));
+        let opening = disks.chain(modules).chain([(aenv_vmm::MEMORY.to_owned(), memory)]).map(
+            |(link, spec)| async move {
                 let device = daemon.open(vm, spec).await?;
                 symlink(device, plan.dir.join(link)).map_err(LaunchError::Directory)
-            });
+            },
+        );
         // Every call runs to its end, so that a clean-up cannot overtake one.
         join_all(opening).await.into_iter().collect()
     }
@@ -308,29 +306,4 @@ fn memory_device(vm: VmId, pages: &[LayerId], frontend: Frontend) -> String {
     let Some(top) = pages.last() else { return format!("{vm}.blank") };
     let chain = pages.iter().fold(Sha256::new(), |hash, layer| hash.chain_update(layer.to_string()));
     format!("{top}.{}.{frontend:?}", hex::encode(&chain.finalize()[..16])).to_lowercase()
-}
-
-/// Gives the plan to a blank VMM, or else to a new one.
-fn spawn(
-    confinement: &Confinement,
-    id: VmId,
-    plan: &Plan,
-    network: &Network,
-    blank: Option<(Process, Cell)>,
-) -> io::Result<(Process, Cell)> {
-    let (vmm, lent) = (plan.installed.kind.vmm(), plan.lend()?);
-    let (process, cell) = match blank {
-        Some((process, cell)) => {
-            cell.fit(plan.machine)?;
-            cell.lend(&process, &plan.dir, &lent)?;
-            (process, cell)
-        }
-        None => {
-            let mut program = vmm.command(plan, network)?;
-            program.lent.extend(lent);
-            confinement.spawn(program, id, &plan.dir, network, Some(plan.machine))?
-        }
-    };
-    vmm.spawned(process.identity.pid);
-    Ok((process, cell))
 }

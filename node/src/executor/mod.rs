@@ -7,7 +7,6 @@ mod adopt;
 mod agent;
 mod block;
 mod capture;
-mod confine;
 mod egress;
 mod ending;
 pub(crate) mod envd;
@@ -15,39 +14,31 @@ pub(crate) mod failpoint;
 mod ingress;
 mod launch;
 mod modules;
-mod network;
 mod pool;
 mod prefetch;
-mod process;
 mod rebase;
+mod stamp;
 mod vm;
-mod vmm;
 mod warm_up;
 
 use std::{collections::HashMap, error::Error, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
+use aenv_fs::unless_missing;
+use aenv_network::HostNetwork;
 use aenv_statemachine::{Command, Effect, Failure, FailureKind, LayerId, VmId};
 use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
+use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
 pub(crate) use block::{Block, BlockError, Frontends};
-pub(crate) use confine::{ConfineError, Confinement, check_capabilities, describe_cgroups};
-pub(crate) use egress::{Cidr, Policy, check_allowed};
+pub(crate) use egress::policy;
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
+pub(crate) use stamp::platform;
 use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 use tokio_util::task::TaskTracker;
 pub(crate) use vm::Vm;
-pub(crate) use vmm::{
-    BOOT_ARGUMENTS, Found, Host, HostError, Kind, cpu_field, find_firecracker, has_virtualisation, platform,
-    version,
-};
 
-use crate::{
-    config::{DiskRateLimit, Settings},
-    engine::Handle,
-    home::{Home, unless_missing},
-    secrets::Secrets,
-};
+use crate::{config::Settings, engine::Handle, home::Home, secrets::Secrets};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
@@ -86,8 +77,8 @@ pub(crate) struct Executor {
     boot: Boot,
     secrets: Arc<Secrets>,
     engine: Handle,
-    /// None on a host that cannot give guests a way out.
-    gateway: Option<Arc<egress::Gateway>>,
+    /// None on a host that cannot give guests egress.
+    host_network: Option<Arc<HostNetwork>>,
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
     /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
     launching: Semaphore,
@@ -109,7 +100,9 @@ impl Executor {
         settings: &Settings,
     ) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let gateway = egress::Gateway::open(&settings.network, &home.vms(), &engine);
+        let watched = engine.clone();
+        let host_network =
+            HostNetwork::open(&settings.network, &home.vms(), async move { watched.ended().await });
         Self {
             home,
             host,
@@ -119,7 +112,7 @@ impl Executor {
             boot,
             secrets,
             engine,
-            gateway,
+            host_network,
             vms: Mutex::default(),
             launching: Semaphore::new(cores * launch::TURNS_PER_CORE),
             starting: TaskTracker::new(),
@@ -152,7 +145,7 @@ impl Executor {
     async fn perform(self: Arc<Self>, effect: Effect) {
         #[cfg(feature = "simulated")]
         if self.host.is_simulated() {
-            return crate::simulated::perform(effect, &self.engine, &self.home, &self.host.preferred.stamp);
+            return crate::simulated::perform(effect, &self.engine, &self.home, &self.preferred_stamp());
         }
         let (step, sandbox) = match &effect {
             Effect::Launch(launch) => ("launch", Some(launch.sandbox)),
@@ -192,7 +185,7 @@ impl Executor {
         let remove = move || {
             paths.iter().try_for_each(|path| unless_missing(fs::remove_file(path)))?;
             // Otherwise a power cut could bring back files that the journal has forgotten.
-            crate::home::sync(&dir)
+            aenv_fs::sync(&dir)
         };
         blocking(remove).await.map_err(Unfinished::at("delete layers"))?;
         Ok(Command::Unlinked { layers })

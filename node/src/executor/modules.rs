@@ -7,11 +7,12 @@
 use std::{fs, io, path::Path};
 
 use aenv_deps::Deps;
+use aenv_fs::{link_or_copy, unless_missing};
 use aenv_statemachine::{Capture, Image, LayerId, Memory, Part, VmId};
 use aenv_ublkd::{DeviceSpec, Frontend, Role};
+use aenv_vmm::Plan;
 
-use super::{Executor, Vm, blocking, vmm::Plan};
-use crate::home::{link_or_copy, unless_missing};
+use super::{Executor, Vm, blocking};
 
 const BOOTED_WITH: &str = "modules.layer";
 

@@ -16,13 +16,11 @@ use std::{
 };
 
 use aenv_statemachine::{Image, LayerId, VmId};
+use aenv_vmm::MEMORY;
 use parking_lot::Mutex;
 use rustix::fs::Advice;
 
-use super::{
-    Executor, Vm, blocking,
-    vmm::{self, MEMORY},
-};
+use super::{Executor, Vm, blocking};
 
 /// What one fault reads.
 const BLOCK: u64 = 64 << 10;
@@ -120,7 +118,7 @@ impl Executor {
 }
 
 fn touched_blocks(pid: i32, file: &Path) -> io::Result<Vec<u64>> {
-    let ranges = vmm::touched(pid, file)?.into_iter();
+    let ranges = aenv_vmm::touched(pid, file)?.into_iter();
     let mut blocks: Vec<_> =
         ranges.flat_map(|range| range.start / BLOCK..range.end.div_ceil(BLOCK)).collect();
     blocks.dedup();

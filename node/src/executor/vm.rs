@@ -11,24 +11,21 @@ use std::{
     time::Duration,
 };
 
+use aenv_fs::unless_missing;
+use aenv_network::{Firewall, HostNetwork, Network};
 use aenv_proxy::Upstream;
-use aenv_statemachine::{BadId, Command, SandboxId, VmId, VmmStamp};
+use aenv_statemachine::{BadId, Command, SandboxId, VmId};
+use aenv_vmm::{Cell, Identity, Kind, Plan, Process, Stamp, VmmError};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Executor, Kind, Unfinished,
+    Executor, Unfinished,
     agent::{self, AgentError},
     block::Daemon,
-    blocking,
-    confine::Cell,
-    egress::Outlet,
-    ending, failpoint,
-    network::Network,
-    process::{Identity, Process},
-    vmm::{Plan, VmmError},
+    blocking, egress, ending, failpoint,
 };
-use crate::{home::unless_missing, secrets::new_id};
+use crate::secrets::new_id;
 
 const MANIFEST: &str = "vm.json";
 const MANIFEST_VERSION: u32 = 1;
@@ -42,21 +39,11 @@ pub(super) struct Manifest {
     #[serde(flatten)]
     pub(super) process: Identity,
     pub(super) vmm: Kind,
-    #[serde(with = "Stamp")]
-    pub(super) stamp: VmmStamp,
+    pub(super) stamp: Stamp,
     /// The generation of the block daemon that serves `devices`.
     pub(super) daemon: String,
     pub(super) devices: Vec<String>,
-    #[serde(default)]
     pub(super) cell: Cell,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "VmmStamp")]
-struct Stamp {
-    kind: String,
-    version: String,
-    cpu: String,
 }
 
 impl Manifest {
@@ -64,7 +51,7 @@ impl Manifest {
         sandbox: SandboxId,
         (process, cell): &(Process, Cell),
         vmm: Kind,
-        stamp: VmmStamp,
+        stamp: Stamp,
         daemon: &Daemon,
         vm: VmId,
     ) -> Self {
@@ -119,7 +106,7 @@ pub(super) fn twin<T: FromStr<Err = BadId>>(id: impl Display) -> T {
 
 /// The name under which the block daemon serves one of a VM's disks.
 pub(super) fn disk_device(vm: VmId, index: usize) -> String {
-    format!("{vm}.{}", super::vmm::disk(index))
+    format!("{vm}.{}", aenv_vmm::disk(index))
 }
 
 pub(crate) struct Vm {
@@ -129,7 +116,7 @@ pub(crate) struct Vm {
     pub(super) manifest: Manifest,
     pub(super) process: Process,
     pub(super) network: Network,
-    pub(super) outlet: Arc<Outlet>,
+    pub(super) firewall: Arc<Firewall>,
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
     pub(super) gone: CancellationToken,
@@ -142,13 +129,14 @@ impl Vm {
         manifest: Manifest,
         process: Process,
         network: Network,
-        outlet: Arc<Outlet>,
+        host_network: Option<Arc<HostNetwork>>,
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
         let gone = CancellationToken::new();
         let upstream = super::ingress::upstream(network.clone(), gone.clone());
+        let firewall = Firewall::new(network.clone(), host_network);
         let devices_lost = daemon.lost.child_token();
-        Arc::new(Self { upstream, id, dir, manifest, process, network, outlet, daemon, devices_lost, gone })
+        Arc::new(Self { upstream, id, dir, manifest, process, network, firewall, daemon, devices_lost, gone })
     }
 
     /// Gets its guest running.
@@ -167,7 +155,7 @@ impl Vm {
         self.process.kill();
         self.process.exited().await;
         self.gone.cancel();
-        tokio::spawn(self.outlet.clone().close());
+        egress::close(self);
     }
 
     pub(crate) async fn warm(&self) -> Result<(), AgentError> {
@@ -195,7 +183,7 @@ impl Executor {
             }
         };
         vm.gone.cancel();
-        tokio::spawn(vm.outlet.clone().close());
+        egress::close(&vm);
         if self.engine.has_ended() {
             // A successor has the VM now. This node only kept it for the streams that it carries.
             self.vms.lock().remove(&vm.id);
@@ -236,7 +224,7 @@ impl Executor {
             Ok::<_, Unfinished>(())
         };
         let (devices, cleared) =
-            tokio::join!(devices, blocking(move || confinement.clear(id, cell.as_ref())));
+            tokio::join!(devices, blocking(move || confinement.clear(&id.to_string(), cell.as_ref())));
         devices?;
         cleared.map_err(Unfinished::at("remove a VM's cgroup"))?;
         let remove = move || unless_missing(fs::remove_dir_all(dir));

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use aenv_network::Uplink;
 use aenv_protocol::agent::REHEARSAL_TAG;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Executor, Vm, agent, blocking,
-    egress::Wiring,
     envd::{Envd, Happening, Program},
     launch::{LaunchError, Spawned},
     pool::{Order, Standby},
@@ -24,21 +24,23 @@ impl Executor {
     ) -> Result<Standby, LaunchError> {
         let sandbox = twin(order.id);
         let spawned = self.spawn_vm(sandbox, order.id, &order.image, self.block.daemon()).await?;
-        let Spawned { vm, plan, wiring } = spawned;
+        let Spawned { vm, plan, uplink } = spawned;
         let token = self.secrets.access_token(sandbox);
         let init = || agent::identity(sandbox, Some(order.template), Some(token.clone()), Default::default());
         let run = async {
-            let (gateway, network) = (self.gateway.clone().filter(|_| wiring.is_none()), vm.network.clone());
-            let wired = blocking(move || gateway.map(|it| Wiring::usual(&it, &network)).transpose()).await?;
+            let (host_network, network) =
+                (self.host_network.clone().filter(|_| uplink.is_none()), vm.network.clone());
+            let wired =
+                blocking(move || host_network.map(|it| Uplink::usual(&it, &network)).transpose()).await?;
             vm.load(plan).await?;
             agent::initialise(&vm.network, init, agent::setup(order.context.as_deref())).await?;
             rehearse(&vm, token.clone()).await?;
             vm.set_running(false).await?;
-            Ok(wiring.or(wired))
+            Ok(uplink.or(wired))
         };
         let run = async { dismiss.run_until_cancelled(run).await.unwrap_or(Err(LaunchError::Dismissed)) };
-        let wiring = self.attend(&vm, run).await?;
-        Ok(Standby { vm, wiring })
+        let uplink = self.attend(&vm, run).await?;
+        Ok(Standby { vm, uplink })
     }
 }
 

@@ -17,12 +17,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use aenv_fs::unless_missing;
 use aenv_journal::{Entries, Entry, Lsn, ReadError, Reader};
 use aenv_statemachine::{DecodeError, Record, SandboxId};
 use parking_lot::Mutex;
 
 use self::{recent::Recent, runs::Runs};
-use crate::home::{Home, unless_missing};
+use crate::home::Home;
 
 /// How many records make a run.
 const RUN: u64 = if cfg!(test) { 20 } else { 20_000 };

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     engine::{EngineError, NoRoom, Promise, Reply},
-    executor::{Policy, blocking, failpoint},
+    executor::{blocking, failpoint, policy},
     secrets::new_id,
     storage::Unpacked,
 };
@@ -107,7 +107,7 @@ impl Mobility {
                 "its tokens would be void here: give both nodes one AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED",
             ));
         }
-        if let Some(vmm) = offer.vmm.as_ref().filter(|vmm| self.executor.host.restorer(vmm).is_none()) {
+        if let Some(vmm) = offer.vmm.as_ref().filter(|vmm| self.executor.restorer(vmm).is_none()) {
             let saver = format!("{} {} on {}", vmm.kind, vmm.version, vmm.cpu);
             return Err(incompatible(format!("it was saved by {saver}, which this host cannot run")));
         }
@@ -117,7 +117,7 @@ impl Mobility {
         if self.engine.state().sandbox(passport.sandbox).is_some() {
             return Err(incompatible("this node has a sandbox with its ID"));
         }
-        Policy::parse(&passport.spec.egress, passport.spec.offline).map(drop).map_err(incompatible)
+        policy(&passport.spec.egress, passport.spec.offline).map(drop).map_err(incompatible)
     }
 
     async fn lapse(self: Arc<Self>, id: SandboxId, over: CancellationToken) {

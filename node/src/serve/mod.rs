@@ -15,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_vmm::{ConfineError, HostError};
 use futures_util::future::BoxFuture;
 use tokio::{
     net::TcpListener,
@@ -26,7 +27,7 @@ use crate::{
     Config,
     api::{Api, Front, FrontError, Server},
     engine::RecoverError,
-    executor::{BlockError, ConfineError, HostError, Unfinished, blocking},
+    executor::{BlockError, Unfinished, blocking},
     secrets::SecretsError,
     takeover::Door,
 };

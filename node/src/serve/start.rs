@@ -10,8 +10,10 @@ use std::{
 };
 
 use aenv_deps::Deps;
+use aenv_fs::write_durably;
 use aenv_journal::{FsDisk, OpenError, Options, Retention};
 use aenv_statemachine::Machine;
+use aenv_vmm::{BOOT_ARGUMENTS, Confinement, Host};
 use rustix::process::{Resource, Rlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -25,10 +27,8 @@ use crate::{
     base::{Builder, Recipe},
     build::Builds,
     engine::{Admission, Engine, RecoverError},
-    executor::{
-        BOOT_ARGUMENTS, Block, Boot, Confinement, Executor, Frontends, Host, blocking, import_modules,
-    },
-    home::{Home, write_durably},
+    executor::{Block, Boot, Executor, Frontends, blocking, import_modules},
+    home::Home,
     mobility::{Courier, Mobility},
     secrets::{Secrets, SharedSeed, open_keyring},
     storage::Storage,
@@ -51,7 +51,7 @@ impl Node {
         if made_modules.is_none() {
             tracing::warn!("guests have no kernel modules: run `aenv setup`, and restart the node");
         }
-        let host = Host::probe(settings, &home, made_modules.is_some())?;
+        let host = Host::probe(&settings.vmm, &settings.firecracker, home.vmms(), made_modules.is_some())?;
         let vmm = &host.preferred;
         let frontends = Frontends::choose(&settings.block, vmm.kind)?;
         let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
@@ -61,7 +61,9 @@ impl Node {
         let ingredients = [&initramfs, words.as_bytes()];
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
-        let confinement = Confinement::open(settings, &home, &host)?;
+        let spare_mib = settings.orchestrator.unreserved_mib();
+        let confinement =
+            Confinement::open(&settings.confinement, home.root(), &home.run(), &host, spare_mib)?;
         let keys = open_keyring(&home.secrets(), self.config.api_keys_path())?;
         let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 

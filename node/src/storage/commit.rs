@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aenv_fs::unless_missing;
 use aenv_layerstore::{
     Pointer,
     repository::{Holdings, RepositoryError},
@@ -21,7 +22,6 @@ use super::{Storage, StorageError, pace::Pace};
 use crate::{
     engine::EngineError,
     executor::{blocking, failpoint},
-    home::unless_missing,
 };
 
 const SETTLE: Duration = Duration::from_millis(200);

@@ -5,14 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use aenv_fs::write_durably;
 use aenv_layerstore::RepositorySettings;
 use sha2::{Digest, Sha256};
 
 use super::StorageError;
-use crate::{
-    home::{Home, write_durably},
-    secrets::random,
-};
+use crate::{home::Home, secrets::random};
 
 pub(super) fn node_id(home: &Home) -> io::Result<String> {
     if let Some(id) = read(&home.node_id())? {

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_fs::link_or_copy;
 use aenv_layerstore::pull::{ImageSource, Progress, Pulled, Stage};
 use aenv_oci::registry::Login;
 use aenv_statemachine::{Context, Disk, Drive, Image, Machine, Part};
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 use super::{Incoming, Storage, StorageError, measure};
 use crate::{
     executor::blocking,
-    home::link_or_copy,
     secrets::{Environment, random},
 };
 

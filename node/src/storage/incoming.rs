@@ -9,13 +9,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use aenv_fs::{sync, unless_missing};
 use aenv_journal::AppendError;
 use aenv_statemachine::{Actor, Command, LayerId, OpId, Part};
 
 use crate::{
     engine::{EngineError, Handle, Reply},
     executor::{blocking, failpoint},
-    home::{Home, sync, unless_missing},
+    home::Home,
     secrets::new_id,
 };
 

@@ -5,14 +5,12 @@ use std::{
     net::{IpAddr, UdpSocket},
 };
 
+use aenv_fs::{socket_in, unless_missing};
 use aenv_layerstore::peers::Keeper;
 use aenv_peers::Peers;
 use tokio::net::UnixListener;
 
-use crate::{
-    config::Settings,
-    home::{Home, socket_in, unless_missing},
-};
+use crate::{config::Settings, home::Home};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum PeersError {

@@ -2,6 +2,7 @@
 
 use std::{fs, io, path::PathBuf, sync::Arc};
 
+use aenv_fs::{sync, unless_missing, write_durably};
 use aenv_protocol::cluster::Draining;
 use aenv_statemachine::Command;
 use http::StatusCode;
@@ -12,7 +13,7 @@ use crate::{
     api::{ApiError, input::Body},
     engine::Admission,
     executor::blocking,
-    home::{Home, sync, unless_missing, write_durably},
+    home::Home,
 };
 
 pub(super) struct Marker {

@@ -52,7 +52,7 @@ async fn whereabouts(Insider { caller, .. }: Insider, Segment(text): Segment) ->
             platform: match &sandbox.checkpoint.memory {
                 Some(memory) => Some(platform(&memory.vmm)),
                 // A guest that was booted is about to be saved by the VMM that booted it.
-                None => sandbox.vm.map(|_| platform(&caller.api.executor.host.preferred.stamp)),
+                None => sandbox.vm.map(|_| platform(&caller.api.executor.preferred_stamp())),
             },
         },
         (None, Some((Destination { node, url }, departure))) => Whereabouts::Leaving {

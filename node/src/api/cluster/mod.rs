@@ -12,6 +12,7 @@ use std::{io, sync::Arc};
 
 use aenv_journal::Disk;
 use aenv_protocol::cluster::KEY_HEADER;
+use aenv_vmm::Host;
 use axum::{
     Router,
     extract::FromRequestParts,
@@ -27,7 +28,6 @@ use super::{Api, ApiError, input::Caller};
 use crate::{
     config::Settings,
     engine::{Changes, Engine},
-    executor::Host,
     home::Home,
 };
 

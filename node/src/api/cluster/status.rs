@@ -2,13 +2,13 @@
 
 use aenv_protocol::cluster::{Load, Platform, Status, VERSION};
 use aenv_statemachine::State;
+use aenv_vmm::Host;
 use axum::Json;
 
 use super::{Insider, Membership};
 use crate::{
     api::{Api, input::memory_range},
     config::Settings,
-    executor::Host,
 };
 
 /// Guests share their template's pages, and touch little of the rest.

@@ -43,7 +43,7 @@ pub(super) struct Pools {
 impl Pools {
     pub(super) fn new(settings: &config::Settings) -> Self {
         // A spare holds an address, of which real sandboxes must not run short.
-        let addresses = settings.network.internal.veth_cidr.bounds().map_or(0, |(first, last)| last - first);
+        let addresses = settings.network.addresses().saturating_sub(1);
         let pool = settings.pool.clone();
         let high = pool.high_watermark.min(addresses / 8) as usize;
         let idle = Duration::from_secs(pool.idle_secs.into());

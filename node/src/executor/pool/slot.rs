@@ -2,18 +2,15 @@
 
 use std::{collections::VecDeque, fs, io, time::Instant};
 
+use aenv_network::{Network, Uplink};
 use aenv_statemachine::VmId;
+use aenv_vmm::{Cell, DIRECTORY_MODE, Plan, Process, set_mode};
 
 use super::{Room, demand::Demand};
 use crate::{
     executor::{
         Executor, blocking,
-        confine::{Cell, DIRECTORY_MODE, set_mode},
-        egress::Wiring,
-        network::Network,
-        process::Process,
         vm::{Manifest, process_name, twin},
-        vmm::Plan,
     },
     secrets::new_id,
 };
@@ -21,7 +18,7 @@ use crate::{
 pub(in crate::executor) struct Slot {
     pub(in crate::executor) network: Network,
     /// Absent on a host that gives guests no way out, and in a slot that is made on demand.
-    pub(in crate::executor) wiring: Option<Wiring>,
+    pub(in crate::executor) uplink: Option<Uplink>,
     /// The preferred VMM, if it can be started before it is given a guest.
     pub(in crate::executor) blank: Option<(Process, Cell)>,
 }
@@ -122,22 +119,22 @@ impl Executor {
     }
 
     async fn make_slot(&self, id: VmId) -> io::Result<Slot> {
-        let (gateway, installed) = (self.gateway.clone(), self.host.preferred.clone());
+        let (host_network, installed) = (self.host_network.clone(), self.host.preferred.clone());
         let (dir, daemon) = (self.home.vm(id), self.block.daemon());
         let confinement = self.confinement.clone();
         let blank = installed.kind.vmm().blank().filter(|_| self.pools.settings.firecracker.enabled);
         blocking(move || {
             let network = Network::create()?;
-            let wiring =
-                gateway.map(|it| Wiring::usual(&it, &network)).transpose().map_err(io::Error::other)?;
-            let start = |command: crate::executor::vmm::Blank| {
+            let uplink =
+                host_network.map(|it| Uplink::usual(&it, &network)).transpose().map_err(io::Error::other)?;
+            let start = |command: aenv_vmm::Blank| {
                 fs::create_dir(&dir)?;
                 let program = command(&installed, &dir, &process_name(id))?;
-                let process = confinement.spawn(program, id, &dir, &network, None)?;
+                let process = confinement.spawn(program, &id.to_string(), &dir, &network, None)?;
                 let (kind, stamp) = (installed.kind, installed.stamp.clone());
                 Manifest::new(twin(id), &process, kind, stamp, &daemon, id).write(&dir).map(|()| process)
             };
-            Ok(Slot { blank: blank.map(start).transpose()?, network, wiring })
+            Ok(Slot { blank: blank.map(start).transpose()?, network, uplink })
         })
         .await
     }

@@ -16,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aenv_network::Uplink;
 use aenv_statemachine::{Context, Image, LayerId, SandboxId, SnapshotId, VmId};
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
@@ -23,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Room, demand::Demand};
 use crate::{
-    executor::{Executor, Vm, egress::Wiring, vm::twin},
+    executor::{Executor, Vm, vm::twin},
     secrets::new_id,
 };
 
@@ -33,7 +34,7 @@ const REMOVE_AGAIN: Duration = Duration::from_secs(1);
 /// A guest that is stopped, behind a closed gate.
 pub(in crate::executor) struct Standby {
     pub(in crate::executor) vm: Arc<Vm>,
-    pub(in crate::executor) wiring: Option<Wiring>,
+    pub(in crate::executor) uplink: Option<Uplink>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,0 +1,234 @@
+//! The host's part: forwarding, the node's table, and what the operator denies to every guest.
+
+use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
+
+use rustix::process::{Resource, getrlimit};
+use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    EgressError, denied,
+    dns::Resolvers,
+    link::{PREFIX, Pool},
+    netlink::{Socket, discard},
+    nftables,
+    policy::{Lookups, Policy},
+    ranges::Ranges,
+    rules::{self, DNS, Routing},
+};
+use crate::{NetworkSettings, namespace::Network};
+
+const MOST_STREAMS: usize = 16_384;
+const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+
+/// A host that is ready to carry guests' traffic.
+pub struct HostNetwork {
+    /// Marks this node's links. It comes from the home, so a successor has the same, and a neighbour another.
+    group: u32,
+    table: String,
+    pool: Pool,
+    internal: Ranges,
+    /// The single addresses that the operator opened, which may be the host's own.
+    opened: Ranges,
+    pub(crate) denied: Ranges,
+    pub(crate) resolvers: Resolvers,
+    /// Whether the operator denies everything and names no resolver, so that DNS is off too.
+    is_closed: bool,
+    /// For the connections that the node carries for all sandboxes, each of which takes two descriptors.
+    pub(crate) streams: Semaphore,
+    /// Cancelled when the node has let go of the journal.
+    pub(crate) retired: CancellationToken,
+}
+
+impl HostNetwork {
+    /// Prepares the host, or says in the log why guests will have no egress. It lets go of it when `ended`.
+    pub fn open(
+        settings: &NetworkSettings,
+        home: &Path,
+        ended: impl Future<Output = ()> + Send + 'static,
+    ) -> Option<Arc<Self>> {
+        let host = Arc::new(Self::new(settings, home));
+        match host.prepare() {
+            Ok(socket) => {
+                let retired = host.retired.clone();
+                tokio::spawn(retired.clone().run_until_cancelled_owned(host.clone().keep_table(socket)));
+                tokio::spawn(async move {
+                    ended.await;
+                    retired.cancel();
+                });
+                Some(host)
+            }
+            Err(error) => {
+                tracing::warn!(
+                    "sandboxes have no way out: {error}. The node needs a writable /proc/sys/net, and a kernel \
+                     with veth, nf_tables, connection tracking and NAT (see docs/network.md)"
+                );
+                None
+            }
+        }
+    }
+
+    fn new(settings: &NetworkSettings, home: &Path) -> Self {
+        let (egress, internal) = (&settings.egress, settings.internal.veth_cidr);
+        let hash = Sha256::digest(home.as_os_str().as_bytes());
+        let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        Self {
+            group,
+            table: format!("aenv-{group:08x}"),
+            pool: Pool::new(internal.bounds().expect("the configuration was checked")),
+            internal: Ranges::of([&internal]),
+            opened: denied::opened(settings),
+            denied: denied::addresses(settings),
+            resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
+            is_closed: egress.resolvers.is_empty()
+                && Ranges::of(&egress.always_denied_cidrs).others().as_slice().is_empty(),
+            streams: Semaphore::new(
+                usize::try_from(descriptors / 8).unwrap_or(MOST_STREAMS).min(MOST_STREAMS),
+            ),
+            retired: CancellationToken::new(),
+        }
+    }
+
+    fn prepare(&self) -> Result<Socket, EgressError> {
+        let mut socket = Socket::netfilter().map_err(EgressError::Rules)?;
+        self.load_table(&mut socket).map_err(EgressError::Rules)?;
+        // Writing it resets other settings of every link, even if it was on.
+        if fs::read_to_string(FORWARDING).map_err(EgressError::Forwarding)?.trim() == "0" {
+            fs::write(FORWARDING, "1").map_err(EgressError::Forwarding)?;
+            tracing::info!("turned on net.ipv4.ip_forward");
+        }
+        self.rehearse()?;
+        for table in nftables::dropping_forwards(&mut socket).unwrap_or_default() {
+            tracing::warn!(
+                "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
+                 unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
+            );
+        }
+        Ok(socket)
+    }
+
+    /// Uses all that a sandbox can, so that a missing module is found now and loaded before a launch.
+    fn rehearse(&self) -> Result<(), EgressError> {
+        let network = Network::create().map_err(EgressError::Link)?;
+        let mut socket = network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
+        let (direct, by_name) = (self.internal.clone(), self.internal.clone());
+        let routing = Routing { direct, by_name, resolver: Some(DNS) };
+        rules::sandbox(&routing, true).commit(&mut socket).map_err(EgressError::Rules)?;
+        super::cut::denied(&network, &mut socket, &routing).map_err(EgressError::Cut)?;
+        let connected = self.connect(&network);
+        discard((socket, network));
+        match connected {
+            // Adopted sandboxes may hold every address for now.
+            Err(EgressError::Link(error)) if error.kind() == io::ErrorKind::AddrInUse => Ok(()),
+            connected => connected,
+        }
+    }
+
+    fn load_table(&self, socket: &mut Socket) -> io::Result<()> {
+        rules::host(&self.table, self.group, &self.internal, &self.opened).commit(socket)
+    }
+
+    /// Reloading a host's firewall often flushes every table, and so ours.
+    async fn keep_table(self: Arc<Self>, mut socket: Socket) {
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            let this = self.clone();
+            let checked = tokio::task::spawn_blocking(move || {
+                if nftables::has_rules(&mut socket, &this.table).is_ok_and(|has| !has) {
+                    let outcome = this.load_table(&mut socket);
+                    tracing::warn!(?outcome, "the table {} was flushed, and is loaded again", this.table);
+                }
+                socket
+            });
+            let Ok(returned) = checked.await else { return };
+            socket = returned;
+        }
+    }
+
+    /// A sandbox's policy, less the lookups that the operator forbids.
+    pub(crate) fn narrow(&self, mut policy: Policy) -> Policy {
+        if self.is_closed {
+            policy.lookups = Lookups::None;
+        }
+        policy
+    }
+
+    pub(crate) fn routing(&self, policy: &Policy) -> Routing {
+        let rest = || policy.addresses.with(&self.denied).others();
+        Routing {
+            direct: policy.addresses.without(&self.denied),
+            by_name: if policy.has_domains() { rest() } else { Ranges::default() },
+            resolver: (policy.lookups == Lookups::Any)
+                .then(|| rules::reachable_by_nat(self.resolvers.first()))
+                .flatten(),
+        }
+    }
+
+    /// Gives a namespace, whose rules are in place, its link to the host.
+    pub(crate) fn connect(&self, network: &Network) -> Result<(), EgressError> {
+        let tune = || {
+            // Refusals must come at once, however many there are.
+            fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
+            // The two ends judge sequence numbers. A tracker that has missed a packet cannot.
+            fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1")?;
+            fs::write(FORWARDING, "1")
+        };
+        network.inside(tune).map_err(EgressError::Forwarding)?;
+        self.pool.connect(network, self.group).map_err(EgressError::Link)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use rustix::process::{Resource, Rlimit};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root, and prints the figures of docs/network.md"]
+    fn thousands_of_sandboxes_each_get_a_link_that_ends_with_its_namespace() {
+        const COUNT: usize = 2000;
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(4096), maximum: Some(4096) })
+            .unwrap();
+        let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(PREFIX).count();
+        let measure = || {
+            let host = HostNetwork::new(&NetworkSettings::default(), Path::new("/"));
+            host.load_table(&mut Socket::netfilter()?)?;
+            let policy = Policy::parse(crate::Entries::default()).unwrap();
+            let (mut networks, mut preparing, mut opening) = (Vec::new(), Vec::new(), Vec::new());
+            for _ in 0..COUNT {
+                let (network, start) = (Network::create()?, Instant::now());
+                let mut socket = network.inside(Socket::netfilter)?;
+                rules::sandbox(&host.routing(&policy), true).commit(&mut socket)?;
+                host.connect(&network).unwrap();
+                preparing.push(start.elapsed());
+                let start = Instant::now();
+                rules::open_gate().commit(&mut socket)?;
+                opening.push(start.elapsed());
+                networks.push(network);
+            }
+            for (step, times) in [("prepare", preparing), ("open", opening)] {
+                for (which, part) in [("first", &times[..200]), ("last", &times[COUNT - 200..])] {
+                    let mut part = part.to_vec();
+                    part.sort();
+                    println!("{step}, {which} 200: median {:?}, p95 {:?}", part[100], part[190]);
+                }
+            }
+            assert_eq!(links(), COUNT);
+            drop(networks);
+            let start = Instant::now();
+            while links() > 0 {
+                assert!(start.elapsed() < Duration::from_secs(300), "links outlive their namespaces");
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            Ok(())
+        };
+        // A namespace of the test's own stands for the host's.
+        Network::create().unwrap().inside(measure).unwrap();
+    }
+}

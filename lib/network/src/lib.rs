@@ -1,0 +1,37 @@
+//! A guest's network: a namespace of its own, and egress from it under a policy.
+//!
+//! ```text
+//!            the sandbox's namespace            |     the host's
+//! guest -- tap0 -- its policy, NAT ----- out0 --+-- aenvXXXXXXXX -- guard, NAT -- the internet
+//!                    \-- the node's relay --/   |
+//! ```
+//!
+//! The kernel holds all of it but the relay, so it outlives the node and ends with the namespace.
+
+mod cut;
+mod denied;
+mod dns;
+mod error;
+mod firewall;
+mod greeting;
+mod host;
+mod link;
+mod namespace;
+mod netlink;
+mod nftables;
+mod policy;
+mod ranges;
+mod relay;
+mod rules;
+mod settings;
+
+pub use self::{
+    denied::{AlwaysDenied, check_allowed},
+    error::EgressError,
+    firewall::{Firewall, Gate, Uplink},
+    host::HostNetwork,
+    namespace::{FORKING, Network, TAP},
+    policy::{Entries, Policy, PolicyError},
+    ranges::NotCidr,
+    settings::NetworkSettings,
+};

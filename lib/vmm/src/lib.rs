@@ -1,0 +1,244 @@
+//! Firecracker and QEMU behind one trait, and their processes: confined, and found again after a restart.
+//!
+//! A VMM runs in its VM's directory and is given relative names only, so every VM sees the same
+//! paths: Firecracker stores its drives' paths in a snapshot. Each call makes its own connection
+//! and blocks, so a restarted node controls an adopted VM exactly as it does a new one.
+
+mod confine;
+mod firecracker;
+mod host;
+mod inject;
+mod mapping;
+mod pages;
+mod process;
+mod qemu;
+mod qmp;
+mod release;
+pub mod settings;
+mod tracking;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_layerstore::lazy::Lazy;
+use aenv_network::Network;
+use serde::{Deserialize, Serialize};
+
+use self::settings::DiskRateLimit;
+pub use self::{
+    confine::{
+        Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
+        set_mode, writable,
+    },
+    host::{Found, Host, HostError, Installed, Stamp, cpu_field, has_virtualisation},
+    mapping::touched,
+    process::{Identity, Process},
+    release::{FirecrackerRelease, InstallError},
+};
+
+/// The link to a guest's memory, in its directory.
+pub const MEMORY: &str = "memory";
+/// The read-only disk of the kernel's modules, which comes after all others.
+pub const MODULES: &str = "modules";
+/// What the guest has printed.
+pub const CONSOLE: &str = "console.log";
+/// What the VMM has printed.
+pub const LOG: &str = "vmm.log";
+const KERNEL: &str = "kernel";
+const INITRAMFS: &str = "initramfs";
+/// Where [`Vmm::save`] leaves registers and devices. The file has to be there.
+pub const SAVED_STATE: &str = "saved.vmstate";
+/// Where [`Vmm::save`] leaves changed pages.
+pub const SAVED_MEMORY: &str = "saved.memory";
+const SOCKET: &str = "control.sock";
+
+/// Long enough for a full capture of a large guest, or for the block daemon to come back.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// The guest kernel's command line.
+pub const BOOT_ARGUMENTS: &str = concat!(
+    "console=ttyS0 quiet panic=-1 init_on_alloc=0 i8042.noaux i8042.nomux i8042.dumbkbd",
+    // Pages on the processors' own free lists are never reported. Left to size themselves, those
+    // lists grow to tens of MiB in a burst of use, and an idle guest does not shrink them.
+    " sysctl.vm.percpu_pagelist_high_fraction=1024",
+);
+
+/// The link to a disk, in the directory of its VM.
+pub fn disk(index: usize) -> String {
+    format!("disk{index}")
+}
+
+/// The step that failed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum VmmError {
+    #[error("cannot talk to the VMM: {0}")]
+    Io(#[from] io::Error),
+    #[error("the VMM refused {request}: {message}")]
+    Refused { request: String, message: String },
+    #[error("cannot read the guest's memory: {0}")]
+    ReadMemory(io::Error),
+    #[error("cannot write the guest's memory to a layer: {0}")]
+    WriteMemory(#[from] aenv_overlaybd::Error),
+}
+
+/// Which program a VMM is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Kind {
+    Qemu,
+    Firecracker,
+}
+
+impl Kind {
+    /// How to drive it.
+    pub fn vmm(self) -> &'static dyn Vmm {
+        match self {
+            Self::Qemu => &qemu::Qemu,
+            Self::Firecracker => &firecracker::Firecracker,
+        }
+    }
+}
+
+/// The size of a VM.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    /// Virtual processors.
+    pub vcpus: u32,
+    /// Memory, in MiB.
+    pub memory_mib: u32,
+}
+
+/// A VM to start. Its disks and memory are linked into `dir`.
+pub struct Plan {
+    /// What runs it.
+    pub installed: Installed,
+    /// Where its VMM runs.
+    pub dir: PathBuf,
+    /// An argument by which the process can be recognised.
+    pub name: String,
+    /// Its size.
+    pub machine: Machine,
+    /// How many it has, besides the modules.
+    pub disks: usize,
+    /// For each of them.
+    pub disk_rate_limit: Option<DiskRateLimit>,
+    /// Where its guest comes from.
+    pub start: Start,
+}
+
+impl Plan {
+    /// Gives the plan to a blank VMM, or else to a new one.
+    pub fn spawn(
+        &self,
+        confinement: &Confinement,
+        cgroup: &str,
+        network: &Network,
+        blank: Option<(Process, Cell)>,
+    ) -> io::Result<(Process, Cell)> {
+        let (vmm, lent) = (self.installed.kind.vmm(), self.lend()?);
+        let (process, cell) = match blank {
+            Some((process, cell)) => {
+                cell.fit(self.machine)?;
+                cell.lend(&process, &self.dir, &lent)?;
+                (process, cell)
+            }
+            None => {
+                let mut program = vmm.command(self, network)?;
+                program.lent.extend(lent);
+                confinement.spawn(program, cgroup, &self.dir, network, Some(self.machine))?
+            }
+        };
+        vmm.spawned(process.identity.pid);
+        Ok((process, cell))
+    }
+
+    /// Links what the guest boots from, and returns all that the VMM has to see.
+    fn lend(&self) -> io::Result<Vec<Lent>> {
+        let mut lent: Vec<_> = (0..self.disks).map(disk).map(Lent::to_write).collect();
+        lent.push(Lent::to_read(MEMORY));
+        lent.extend(self.installed.stamp.has_modules().then(|| Lent::to_read(MODULES)));
+        match &self.start {
+            Start::Boot { kernel, initramfs } => {
+                lent.extend([
+                    Lent::link(kernel, &self.dir, KERNEL)?,
+                    Lent::link(initramfs, &self.dir, INITRAMFS)?,
+                ]);
+            }
+            Start::Restore { vm_state } if self.installed.kind == Kind::Firecracker => {
+                lent.push(Lent::link(vm_state, &self.dir, firecracker::VM_STATE)?);
+            }
+            Start::Restore { .. } => {}
+        }
+        Ok(lent)
+    }
+}
+
+/// Where a guest comes from.
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Start {
+    Boot { kernel: PathBuf, initramfs: PathBuf },
+    Restore { vm_state: PathBuf },
+}
+
+/// A stopped guest to save.
+pub struct Save {
+    /// Where its VMM runs.
+    pub dir: PathBuf,
+    /// Its VMM's process.
+    pub pid: i32,
+    /// The size of its memory.
+    pub memory_bytes: u64,
+    /// The layers that the saved pages will lie on.
+    pub below: Vec<PathBuf>,
+    /// Reads them.
+    pub lazy: Arc<Lazy>,
+    /// Whether the VMM's own record of changed pages cannot be trusted.
+    pub full: bool,
+    /// Whether the guest is to go on, and so may be saved again.
+    pub runs_on: bool,
+}
+
+/// Gives the command of a VMM that has no guest yet, for a directory and a name as in a [`Plan`].
+pub type Blank = fn(&Installed, &Path, &str) -> io::Result<Program>;
+
+/// What differs between VMMs.
+pub trait Vmm: Sync {
+    /// How to spawn it ahead of its plan, if its command line says nothing of the guest.
+    fn blank(&self) -> Option<Blank> {
+        None
+    }
+
+    /// Its binary, to be run in `dir`, with no arguments or descriptors yet.
+    fn program(&self, installed: &Installed, dir: &Path) -> io::Result<Program>;
+
+    /// The process to spawn, in the VM's directory and network namespace.
+    fn command(&self, plan: &Plan, network: &Network) -> io::Result<Program>;
+
+    /// Gets the guest running, once the process is spawned. Gives up if `exited` becomes true.
+    fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError>;
+
+    /// Readies a process for later captures. It must be new, and its launch not yet journalled.
+    fn spawned(&self, _pid: i32) {}
+
+    /// Stops the guest's processors, or lets them go on. Either may be repeated.
+    fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;
+
+    /// Whether it writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
+    /// device that turns those writes into a layer. Otherwise `save` writes the layer itself.
+    fn saves_raw_memory(&self) -> bool;
+
+    /// Whether its writes to a disk wait in the host's page cache, above the block daemon.
+    fn buffers_disks(&self) -> bool;
+
+    /// Writes [`SAVED_STATE`] and [`SAVED_MEMORY`].
+    fn save(&self, save: &Save) -> Result<(), VmmError>;
+}
+
+fn guest_mac() -> String {
+    aenv_protocol::agent::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}

@@ -1,0 +1,183 @@
+//! QEMU's `microvm` machine, on KVM or emulated.
+//!
+//! Memory is a private mapping of the memory device. QEMU saves and loads device state only, and
+//! the pages are read from its process. The devices below are part of every saved guest: a
+//! release that changes them must keep this set for the guests saved with it, and say in the
+//! stamp which set a guest has, as for the balloon and the modules.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::{fs::FileTypeExt, net::UnixListener},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use aenv_fs::socket_in;
+use aenv_network::Network;
+use serde_json::json;
+
+use super::{
+    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, Plan, SAVED_STATE, SOCKET,
+    Save, Start, Vmm, VmmError, disk, guest_mac, pages, qmp::Qmp, tracking,
+};
+use crate::{
+    confine::{Descriptor, Filter, Program, writable},
+    settings::DiskRateLimit,
+};
+
+/// The oldest model with the x86-64-v2 instructions and AES. Newer ones are slower to emulate.
+pub(crate) const EMULATED_CPU: &str = "Westmere";
+
+/// QEMU 7.2 can leave rubbish in the flags after it emulates `cmpxchg16b`, and an interrupt just then
+/// is a double fault. The kernel's allocator uses the instruction all the time, unless it is told
+/// not to. Programs still see it in `cpuid`, as x86-64-v2 demands.
+const AVOID_CMPXCHG16B: &str = " clearcpuid=cx16";
+
+pub(crate) struct Qemu;
+
+impl Vmm for Qemu {
+    fn program(&self, installed: &Installed, _dir: &Path) -> io::Result<Program> {
+        let (path, arguments) = (installed.binary.clone(), vec![installed.binary.clone().into()]);
+        Ok(Program {
+            path,
+            arguments,
+            descriptors: Vec::new(),
+            lent: Vec::new(),
+            opens_tap: false,
+            filter: Filter::MemoryOnStdin,
+        })
+    }
+
+    fn command(&self, plan: &Plan, network: &Network) -> io::Result<Program> {
+        let mut program = self.program(&plan.installed, &plan.dir)?;
+        let mut option = |name: &str, value: &str| program.arguments.extend([name.into(), value.into()]);
+        let (kvm, memory) = (plan.installed.kvm, plan.machine.memory_mib);
+        option("-name", &plan.name);
+        option("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
+        option("-display", "none");
+        // Linux uses neither the PIT nor the PIC here, but they would tick in every idle VM.
+        option("-machine", "microvm,acpi=on,pit=off,pic=off,suppress-vmdesc=on,memory-backend=ram");
+        option("-accel", if kvm { "kvm" } else { "tcg,tb-size=64" });
+        option("-cpu", &format!("{},check=off", if kvm { "host" } else { EMULATED_CPU }));
+        option("-smp", &plan.machine.vcpus.to_string());
+        option("-m", &format!("{memory}M"));
+        option("-object", &format!("memory-backend-file,id=ram,size={memory}M,mem-path={MEMORY},share=off"));
+        option("-global", "migration.send-configuration=off");
+        option("-global", "migration.store-global-state=off");
+        option("-global", "virtio-mmio.force-legacy=off");
+        option("-serial", &format!("file:{CONSOLE}"));
+        option("-netdev", "tap,id=net,fd=4");
+        option("-device", &format!("virtio-net-device,netdev=net,mac={},guest_announce=off", guest_mac()));
+        let throttling = plan.disk_rate_limit.map(throttling).unwrap_or_default();
+        for name in (0..plan.disks).map(disk) {
+            // A FUSE disk has no page cache anyway. Flushing buys nothing, as a running VM's disk
+            // does not outlive the host, and it would lengthen every stop.
+            let is_device = plan.dir.join(&name).metadata()?.file_type().is_block_device();
+            let cache = format!("cache.no-flush=on,cache.direct={}", if is_device { "on" } else { "off" });
+            // On a full host disk the default would stop the guest, and nothing would start it again.
+            let options = "if=none,format=raw,discard=unmap,file.locking=off,werror=report";
+            option("-drive", &format!("id={name},file={name},{cache},{options}{throttling}"));
+            option("-device", &format!("virtio-blk-device,drive={name}"));
+        }
+        if plan.installed.stamp.has_modules() {
+            option(
+                "-drive",
+                &format!("id={MODULES},file={MODULES},if=none,format=raw,file.locking=off,readonly=on"),
+            );
+            option("-device", &format!("virtio-blk-device,drive={MODULES}"));
+        }
+        if plan.installed.has_balloon() {
+            // A reported page reverts to the memory device's content, so no poison value can be kept.
+            option("-device", "virtio-balloon-device,free-page-reporting=on,page-poison=off");
+        }
+        // With the socket bound already, nobody has to poll for it.
+        option("-chardev", "socket,id=qmp,fd=3,server=on,wait=off");
+        option("-mon", "chardev=qmp,mode=control");
+        // QEMU writes nothing to standard output, which therefore carries the saved state.
+        let state = match &plan.start {
+            Start::Restore { vm_state } => {
+                option("-incoming", "fd:1");
+                File::open(vm_state)?
+            }
+            Start::Boot { .. } => {
+                let mut arguments = format!("{BOOT_ARGUMENTS} reboot=t");
+                if !kvm {
+                    // An emulated guest cannot calibrate its clock reliably, and has no speculation to mitigate.
+                    arguments +=
+                        &format!(" mitigations=off no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz());
+                    arguments += AVOID_CMPXCHG16B;
+                }
+                option("-kernel", KERNEL);
+                option("-initrd", INITRAMFS);
+                option("-append", &arguments);
+                File::open("/dev/null")?
+            }
+        };
+        program.arguments.extend(["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into));
+        writable(&plan.dir, CONSOLE)?;
+        program.descriptors = vec![
+            Descriptor::Lent(MEMORY),
+            state.into(),
+            File::create(plan.dir.join(LOG))?.into(),
+            socket_in(&plan.dir, SOCKET, UnixListener::bind)?.into(),
+            network.open_tap()?.into(),
+        ];
+        Ok(program)
+    }
+
+    fn start(&self, plan: &Plan, _exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
+        // The guest starts by itself. Once QEMU answers, its tap takes packets.
+        Qmp::connect(&plan.dir).map(drop)
+    }
+
+    fn spawned(&self, pid: i32) {
+        if let Err(error) = tracking::prepare(pid) {
+            tracing::debug!(%error, "cannot give QEMU a userfaultfd, so its captures will compare");
+        }
+    }
+
+    fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {
+        Qmp::connect(dir)?.execute(if running { "cont" } else { "stop" }, json!({}))
+    }
+
+    fn saves_raw_memory(&self) -> bool {
+        false
+    }
+
+    fn buffers_disks(&self) -> bool {
+        false
+    }
+
+    fn save(&self, save: &Save) -> Result<(), VmmError> {
+        // Despite its name, this needs no Xen. It is the only command that leaves memory out.
+        let arguments = json!({ "filename": SAVED_STATE, "live": false });
+        Qmp::connect(&save.dir)?.execute("xen-save-devices-state", arguments)?;
+        pages::save_changed(save)
+    }
+}
+
+/// A drive's options. QEMU's bucket holds a second's worth of the highest rate.
+fn throttling(limit: DiskRateLimit) -> String {
+    let options = |(name, (rate, burst)): (&str, (u64, u64))| match rate {
+        0 => String::new(),
+        _ => format!(",throttling.{name}-total={rate},throttling.{name}-total-max={}", rate + burst),
+    };
+    [("bps", limit.bytes()), ("iops", limit.operations())].map(options).concat()
+}
+
+/// The rate of the host's time stamp counter, which an emulated guest reads as its own.
+#[allow(unsafe_code)]
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let counter = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of several readings, the one that was not interrupted is the quickest.
+    let reading = || {
+        let readings = (0..16).map(|_| (counter(), Instant::now(), counter()));
+        readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are 16")
+    };
+    let (first, start, _) = reading();
+    std::thread::sleep(Duration::from_millis(50));
+    let (last, end, _) = reading();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+}
