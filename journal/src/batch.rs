@@ -38,8 +38,8 @@ impl Batch {
         sizes.fold(HEADER, usize::saturating_add)
     }
 
-    /// The body for a segment of that version or a later one, and the head after it.
-    pub(crate) fn encode(before: Head, records: &[impl AsRef<[u8]>], version: u32) -> (Vec<u8>, Head) {
+    /// The body, and the head after it.
+    pub(crate) fn encode(before: Head, records: &[impl AsRef<[u8]>]) -> (Vec<u8>, Head) {
         let (size, records) = (Self::size(records), records.iter().map(AsRef::as_ref));
         let after = records.clone().fold(before, Head::extend);
 
@@ -52,7 +52,7 @@ impl Batch {
             body.extend(short(record.len()));
             body.extend_from_slice(record);
         }
-        let compressed = (version >= 2 && size > WORTH_COMPRESSING).then(|| compress(&body));
+        let compressed = (size > WORTH_COMPRESSING).then(|| compress(&body));
         (compressed.filter(|it| footprint(it) < footprint(&body)).unwrap_or(body), after)
     }
 

@@ -15,7 +15,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::batch::Batch;
 use crate::files::{Files, Kind};
-use crate::format::{Header, Place, SECTOR_BYTES, VERSION, frame};
+use crate::format::{Header, Place, SECTOR_BYTES, frame};
 use crate::segment::{Found, Segment};
 use crate::{Area, Disk, FsDisk, Head, IoError, Lsn, ReadError, Reader, RepairError, Verified, verify};
 
@@ -158,7 +158,7 @@ fn rebuild(reader: &Reader, run: &Run, target: &Files<FsDisk>) -> Result<(), Rea
         }
         let (segment, offset) = (output.0, output.1.len() as u64);
         let records: Vec<_> = batch.entries.iter().map(|entry| &entry.payload).collect();
-        let (body, after) = Batch::encode(head, &records, VERSION);
+        let (body, after) = Batch::encode(head, &records);
         output.1.extend(frame(&body, Place { segment, offset }));
         head = after;
         Ok(())

@@ -62,8 +62,8 @@ pub enum Space {
 struct Active<D: Disk> {
     file: Handle<D::File>,
     first: Lsn,
-    /// An earlier release's segment is filled in that release's format.
-    version: u32,
+    /// Whether it has an earlier format, and so is to be followed at once.
+    outdated: bool,
     end: u64,
     allocated: u64,
     /// A failed batch may lie from `end` up to here.
@@ -79,7 +79,7 @@ impl<D: Disk> Active<D> {
             file.write(0, &Header::encode(Kind::Segment, head, &[]))?;
             file.zero(SECTOR_BYTES, allocated)
         })?;
-        Ok(Self { file, first, version: VERSION, end: SECTOR_BYTES, allocated, soiled: None, named: false })
+        Ok(Self { file, first, outdated: false, end: SECTOR_BYTES, allocated, soiled: None, named: false })
     }
 
     /// Takes over where a walk ended.
@@ -94,8 +94,8 @@ impl<D: Disk> Active<D> {
             let len = usize::try_from(end - start).expect("the batch was just in memory");
             file.write(start, &file.read(start, len)?)?;
         }
-        let (version, allocated) = (walk.version, file.size()?);
-        Ok(Self { file, first, version, end, allocated, soiled: Some(allocated), named: false })
+        let (outdated, allocated) = (walk.version < VERSION, file.size()?);
+        Ok(Self { file, first, outdated, end, allocated, soiled: Some(allocated), named: false })
     }
 
     /// Restores what recovery relies on: a durable name, and durable zeros after `end`.
@@ -175,7 +175,7 @@ impl<D: Disk> Journal<D> {
         if size > MAX_BATCH_BYTES {
             return Err(AppendError::TooLarge(size));
         }
-        let (body, head) = Batch::encode(self.head, records, self.active.version);
+        let (body, head) = Batch::encode(self.head, records);
         self.active.settle(&self.shared.files)?;
         self.make_room(footprint(&body), space)?;
         self.active.settle(&self.shared.files)?;
@@ -212,7 +212,7 @@ impl<D: Disk> Journal<D> {
 
     fn make_room(&mut self, footprint: u64, space: Space) -> Result<(), IoError> {
         let has_records = self.active.end > SECTOR_BYTES;
-        if has_records && self.active.end >= self.options.segment_bytes {
+        if self.active.outdated || has_records && self.active.end >= self.options.segment_bytes {
             match Active::create(&self.shared.files, self.head, &self.options) {
                 Ok(next) => {
                     let sealed = std::mem::replace(&mut self.active, next);

@@ -49,7 +49,7 @@ fn shape(dir: &Path, first: u64) -> (u8, usize) {
 }
 
 #[test]
-fn version_1_fixture_opens_and_its_last_segment_stays_version_1() {
+fn version_1_fixture_opens_and_goes_on_in_a_new_segment() {
     let old = fixture("v1");
     let head = verified_head(old.path());
     assert_eq!(head.lsn, Lsn(11));
@@ -62,7 +62,7 @@ fn version_1_fixture_opens_and_its_last_segment_stays_version_1() {
     assert_eq!(journal.head(), verified_head(fixture("v2").path()));
     fill(&mut journal, 1);
     journal.append(&crowd(), Space::Ordinary).unwrap();
-    assert_eq!([shape(old.path(), 8), shape(old.path(), 112)], [(1, 3 + 41), (2, 1 + 5)]);
+    assert_eq!([shape(old.path(), 8), shape(old.path(), 12)], [(1, 3), (2, 5 + 1 + 5)]);
     drop(journal);
     let expected = [after_checkpoint(), crowd(), vec![payload(112)], crowd()].concat();
     assert_eq!(payloads(open(old.path()).1), expected);
