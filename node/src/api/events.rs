@@ -21,7 +21,10 @@ use super::{
     Api, ApiError, Shared,
     input::{Id, Query, no_sandbox},
 };
-use crate::{executor::blocking, history::HistoryError};
+use crate::{
+    executor::blocking,
+    history::{Direction, HistoryError},
+};
 
 const BATCH: u64 = 256;
 
@@ -31,19 +34,30 @@ pub(super) async fn of_sandbox(
     query: Query,
 ) -> Result<Json<Vec<Value>>, ApiError> {
     query.finish()?;
-    let events = history(api, id).await?;
-    Ok(Json(events.iter().map(|(lsn, record)| aenv_replay::describe(*lsn, record)).collect()))
+    let describe = |lsn, record: &Record| Some(aenv_replay::describe(lsn, record));
+    history(api, id, Direction::Forward, usize::MAX, describe).await.map(Json)
 }
 
-/// The events of a sandbox that clients may see, whether or not it has ended.
-pub(super) async fn history(api: Arc<Api>, id: SandboxId) -> Result<Vec<(Lsn, Record)>, ApiError> {
+/// The first `limit` things that `keep` makes of a sandbox's events, whether or not it has ended.
+pub(super) async fn history<T: Send + 'static>(
+    api: Arc<Api>,
+    id: SandboxId,
+    direction: Direction,
+    limit: usize,
+    keep: impl Fn(Lsn, &Record) -> Option<T> + Send + 'static,
+) -> Result<Vec<T>, ApiError> {
     let durable = *api.engine.committed().borrow();
-    let events = blocking(move || api.history.of(id, durable)).await.map_err(ApiError::internal)?;
-    match events.first().map(|(_, record)| &record.event) {
-        Some(Change::CreateRequested { spec, .. }) if spec.recipe.is_some() => Err(no_sandbox(id)),
-        Some(_) => Ok(events),
-        None => Err(no_sandbox(id)),
-    }
+    blocking(move || {
+        let first = api.history.of(id, durable, Direction::Forward).next().ok_or_else(|| no_sandbox(id))?;
+        let (_, first) = first.map_err(ApiError::internal)?;
+        if matches!(first.event, Change::CreateRequested { spec, .. } if spec.recipe.is_some()) {
+            return Err(no_sandbox(id));
+        }
+        let events = api.history.of(id, durable, direction);
+        let kept = events.filter_map(|event| event.map(|(lsn, record)| keep(lsn, &record)).transpose());
+        kept.take(limit).collect::<Result<_, _>>().map_err(ApiError::internal)
+    })
+    .await
 }
 
 /// Every durable event after `Last-Event-ID`, or from now on. An event's ID is its position.

@@ -14,6 +14,7 @@ use super::{
     input::{Id, Query, within},
     render,
 };
+use crate::history::Direction;
 
 const MOST_ENTRIES: u32 = 1000;
 const LONGEST_SEARCH: usize = 256;
@@ -39,9 +40,8 @@ pub(super) async fn v1(State(api): Shared, Id(id): Id, mut query: Query) -> Resu
     let start = query.take("start", millis)?;
     let limit = take_limit(&mut query)?;
     query.finish()?;
-    let entries = entries(api, id).await?.into_iter();
-    let entries: Vec<_> =
-        entries.filter(|it| start.is_none_or(|start| it.timestamp >= start)).take(limit).collect();
+    let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= start);
+    let entries = entries(api, id, Direction::Forward, limit, keep).await?;
     let lines = entries.iter().map(|entry| {
         let mut line = json!(entry.fields);
         (line["level"], line["message"]) = (json!(entry.level), json!(entry.message));
@@ -60,18 +60,15 @@ pub(super) async fn v2(State(api): Shared, Id(id): Id, mut query: Query) -> Resu
     let limit = take_limit(&mut query)?;
     query.finish()?;
 
-    let (mut entries, backward) = (entries(api, id).await?, backward.unwrap_or(false));
-    entries.retain(|it| {
+    let backward = backward.unwrap_or(false);
+    let keep = move |it: &Entry| {
         it.level >= level
             && search.as_ref().is_none_or(|search| it.message.contains(search))
             && cursor
                 .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
-    });
-    if backward {
-        entries.reverse();
-    }
-    entries.truncate(limit);
-    Ok(Json(json!({ "logs": entries })))
+    };
+    let direction = if backward { Direction::Backward } else { Direction::Forward };
+    Ok(Json(json!({ "logs": entries(api, id, direction, limit, keep).await? })))
 }
 
 fn millis(text: &str) -> Option<Timestamp> {
@@ -83,8 +80,15 @@ fn take_limit(query: &mut Query) -> Result<usize, ApiError> {
     Ok(within("limit", limit, 0..=MOST_ENTRIES)? as usize)
 }
 
-async fn entries(api: Arc<Api>, id: SandboxId) -> Result<Vec<Entry>, ApiError> {
-    Ok(events::history(api, id).await?.iter().map(|(lsn, record)| entry(*lsn, record)).collect())
+async fn entries(
+    api: Arc<Api>,
+    id: SandboxId,
+    direction: Direction,
+    limit: usize,
+    keep: impl Fn(&Entry) -> bool + Send + 'static,
+) -> Result<Vec<Entry>, ApiError> {
+    events::history(api, id, direction, limit, move |lsn, record| Some(entry(lsn, record)).filter(&keep))
+        .await
 }
 
 fn entry(lsn: Lsn, record: &Record) -> Entry {

@@ -1,3 +1,5 @@
+use std::fs;
+
 use aenv_journal::{FsDisk, Journal, Options, Retention, Space};
 use aenv_statemachine::{Actor, Event, Timestamp};
 
@@ -32,142 +34,124 @@ impl Rig {
     }
 
     fn restart(&mut self) {
+        self.history.close();
         self.history = History::new(&self.home);
     }
 
-    fn files(&self, start: &str) -> Vec<PathBuf> {
-        let all = fs::read_dir(self.home.history()).unwrap().map(Result::unwrap);
-        let mut files: Vec<_> =
-            all.filter(|it| it.file_name().to_str().unwrap().starts_with(start)).collect();
-        files.sort_by_key(fs::DirEntry::file_name);
-        files.iter().map(fs::DirEntry::path).collect()
+    fn files(&self) -> Vec<String> {
+        let all = fs::read_dir(self.home.history()).into_iter().flatten();
+        all.map(|it| it.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
+    fn events(&self, sandbox: u64, direction: Direction) -> impl Iterator<Item = Result<u64, HistoryError>> {
+        let events = self.history.of(u128::from(sandbox).into(), self.journal.last(), direction);
+        events.map(|event| event.map(|(_, record)| record.at.0))
     }
 
     #[track_caller]
     fn assert_whole(&self) {
-        let (first, last) =
-            (Reader::open(self.home.journal()).unwrap().first().unwrap(), self.journal.last());
+        let first = Reader::open(self.home.journal()).unwrap().first().unwrap();
         for sandbox in 0..=SANDBOXES {
-            let found = self.history.of(u128::from(sandbox).into(), last).unwrap();
-            let expected = (first.0..=last.0).filter(|lsn| lsn % SANDBOXES == sandbox);
-            assert_eq!(Vec::from_iter(found.iter().map(|(_, it)| it.at.0)), Vec::from_iter(expected));
+            for direction in [Direction::Forward, Direction::Backward] {
+                let expected = (first.0..=self.journal.last().0).filter(|lsn| lsn % SANDBOXES == sandbox);
+                let found = self.events(sandbox, direction).map(Result::unwrap);
+                assert_eq!(Vec::from_iter(found), Vec::from_iter(direction.order(expected)));
+            }
         }
     }
 }
 
 #[test]
-fn history_is_whole_across_runs_merges_and_restarts() {
+fn history_is_whole_across_spans_pages_and_restarts() {
     let (mut rig, mut random) = (Rig::new(Retention::Everything), fastrand::Rng::with_seed(6));
-    while rig.journal.last().0 < 15 * RUN {
-        rig.append(random.u64(1..RUN), SANDBOXES);
+    while rig.journal.last().0 < 10 * SPAN {
+        rig.append(random.u64(1..SPAN), SANDBOXES);
         if random.u8(..4) == 0 {
             rig.restart();
         }
         rig.assert_whole();
-        let runs = rig.journal.last().0 / RUN;
-        assert_eq!((rig.files("v3").len(), rig.files("after").len()), (runs.count_ones() as usize, 1));
+        assert_eq!(rig.files(), ["v4-1"]);
     }
 }
 
 #[test]
-fn sled_is_not_opened_until_someone_asks() {
+fn the_first_event_from_either_end_is_found_without_reading_the_rest() {
     let mut rig = Rig::new(Retention::Everything);
-    rig.append(2 * RUN + 5, SANDBOXES);
-    rig.history.catch_up(rig.journal.last()).unwrap();
-    assert_eq!((rig.files("v3").len(), rig.files("").len()), (1, 1));
+    (0..60).for_each(|_| rig.append(PAGE as u64, 1));
+    assert_eq!(rig.events(0, Direction::Forward).count(), 60 * PAGE);
+    let files = fs::read_dir(rig.home.journal()).unwrap().map(|it| it.unwrap().path());
+    let mut segments = Vec::from_iter(files.filter(|it| it.extension().is_some_and(|it| it == "segment")));
+    segments.sort();
+    segments[1..segments.len() - 1].iter().for_each(|path| fs::write(path, "unreadable").unwrap());
+
+    assert_eq!(rig.events(0, Direction::Forward).next().unwrap().unwrap(), 1);
+    assert_eq!(rig.events(0, Direction::Backward).next().unwrap().unwrap(), rig.journal.last().0);
+    let last = rig.events(0, Direction::Forward).last().unwrap();
+    assert!(matches!(last, Err(HistoryError::Journal(_))), "damage is an error, not a shorter history");
 }
 
 #[test]
-fn runs_go_with_the_records_that_they_index() {
+fn events_past_the_durable_position_are_left_out() {
+    let mut rig = Rig::new(Retention::Everything);
+    rig.append(2 * SPAN, SANDBOXES);
+    rig.assert_whole();
+    let found = rig.history.of(3.into(), Lsn(23), Direction::Backward).map(|it| it.unwrap().0);
+    assert_eq!(Vec::from_iter(found), [17, 10, 3].map(Lsn));
+}
+
+#[test]
+fn sled_is_not_opened_until_a_span_is_full_or_someone_asks() {
+    let mut rig = Rig::new(Retention::Everything);
+    for (count, indexes) in [(SPAN - 1, 0), (1, 1)] {
+        rig.append(count, SANDBOXES);
+        rig.history.catch_up(rig.journal.last()).unwrap();
+        assert_eq!(rig.files().len(), indexes);
+    }
+}
+
+#[test]
+fn index_shrinks_with_the_journal() {
     let mut rig = Rig::new(Retention::Bytes(0));
-    let mut dropped = 0;
-    for _ in 0..3 {
-        (0..7).for_each(|_| rig.append(RUN, SANDBOXES));
-        rig.assert_whole();
-        let before = rig.files("v3");
+    let mut seen = std::collections::BTreeSet::new();
+    for _ in 0..12 {
+        rig.append(SPAN, SANDBOXES);
         rig.journal.checkpointer().write(b"").unwrap();
         rig.assert_whole();
-        let kept = rig.files("v3");
-        dropped += before.len() - kept.len();
-        rig.restart();
-        rig.assert_whole();
-        assert_eq!(rig.files("v3"), kept);
+        assert_eq!(rig.files().len(), 1);
+        seen.extend(rig.files());
     }
-    assert!(dropped > 0);
+    assert!(seen.len() >= 3, "{seen:?}");
 }
 
 #[test]
-fn a_run_that_is_missing_or_damaged_is_made_again() {
+fn damaged_index_is_made_again() {
     let mut rig = Rig::new(Retention::Everything);
-    rig.append(7 * RUN + 3, SANDBOXES);
+    rig.append(3 * SPAN, SANDBOXES);
     rig.assert_whole();
-    let runs = rig.files("v3");
-    for run in &runs {
-        fs::remove_file(run).unwrap();
-        rig.assert_whole();
-        let mut bytes = fs::read(run).unwrap();
-        bytes[23] ^= 1;
-        fs::write(run, bytes).unwrap();
-        rig.restart();
-        rig.assert_whole();
-        assert_eq!(rig.files("v3"), runs);
-    }
-}
-
-#[test]
-fn damage_is_not_merged_into_a_run_that_looks_whole() {
-    let mut rig = Rig::new(Retention::Everything);
-    rig.append(RUN, SANDBOXES);
+    rig.restart();
+    let conf = rig.home.history().join("v4-1/conf");
+    fs::write(&conf, "garbage".repeat(9)).unwrap();
     rig.assert_whole();
-    fs::write(&rig.files("v3")[0], [0; 48]).unwrap();
-    rig.append(RUN, SANDBOXES);
-    rig.assert_whole();
+    assert!(!fs::read(conf).unwrap().starts_with(b"garbage"));
 }
 
 #[test]
 fn history_is_whole_where_sled_cannot_write() {
     let mut rig = Rig::new(Retention::Everything);
-    rig.append(RUN + 9, SANDBOXES);
-    rig.history.catch_up(rig.journal.last()).unwrap();
-    let nowhere = |index: &mut Index| index.find(Path::new("/dev/null"), 3.into(), rig.journal.last());
-    assert_eq!(rig.history.with_index(nowhere).unwrap(), [3, 10, 17, 24].map(Lsn));
-}
-
-#[test]
-fn sled_is_replaced_even_if_the_journal_never_keeps_a_whole_run() {
-    let mut rig = Rig::new(Retention::Bytes(0));
-    let mut seen = std::collections::BTreeSet::new();
-    for _ in 0..12 {
-        rig.append(RUN / 2, SANDBOXES);
-        rig.journal.checkpointer().write(b"").unwrap();
-        rig.assert_whole();
-        seen.extend(rig.files("after"));
-    }
-    assert!(seen.len() >= 4, "{seen:?}");
-}
-
-#[test]
-fn parts_of_a_merge_that_was_cut_short_are_not_counted_twice() {
-    let mut rig = Rig::new(Retention::Everything);
-    rig.append(RUN, SANDBOXES);
+    rig.append(3 * SPAN, SANDBOXES);
+    fs::write(rig.home.history().with_file_name("file"), "").unwrap();
+    rig.history.dir = rig.home.history().with_file_name("file/history");
+    assert!(rig.history.catch_up(rig.journal.last()).is_err());
     rig.assert_whole();
-    let part = rig.files("v3").remove(0);
-    let bytes = fs::read(&part).unwrap();
-    rig.append(RUN, SANDBOXES);
-    rig.assert_whole();
-    fs::write(&part, bytes).unwrap();
-    rig.restart();
-    rig.assert_whole();
-    assert!(!part.exists());
 }
 
 #[test]
 fn index_of_another_journal_is_made_again() {
-    for count in [5, 3 * RUN + 5] {
+    for count in [5, 3 * SPAN + 5] {
         let (mut rig, mut other) = (Rig::new(Retention::Everything), Rig::new(Retention::Everything));
         rig.append(count, SANDBOXES);
         other.append(count, 2);
-        other.history.of(0.into(), other.journal.last()).unwrap();
+        assert!(other.events(0, Direction::Forward).all(|it| it.is_ok()));
         other.history.close();
         let _ = fs::remove_dir(rig.home.history());
         fs::rename(other.home.history(), rig.home.history()).unwrap();
@@ -176,15 +160,11 @@ fn index_of_another_journal_is_made_again() {
 }
 
 #[test]
-fn index_of_an_earlier_version_is_replaced() {
-    for head in ["head/1", "head/2"] {
-        let mut rig = Rig::new(Retention::Everything);
-        rig.append(6, SANDBOXES);
-        let last = Reader::open(rig.home.journal()).unwrap().pick([Lsn(6)]).unwrap().remove(0);
-        let old = sled::open(rig.home.history()).unwrap();
-        old.insert(head, [last.hash.0.as_slice(), &6_u64.to_be_bytes()].concat()).unwrap();
-        drop(old);
-        rig.assert_whole();
-        assert_eq!(rig.files(""), rig.files("after"));
-    }
+fn index_of_an_earlier_version_is_replaced_and_its_files_are_removed() {
+    let mut rig = Rig::new(Retention::Everything);
+    rig.append(SPAN + 6, SANDBOXES);
+    sled::open(rig.home.history().join("after-20")).unwrap().insert("head/3", "a head").unwrap();
+    fs::write(rig.home.history().join("v3-1-20-mark-0"), [0; 48]).unwrap();
+    rig.assert_whole();
+    assert_eq!(rig.files(), ["v4-1"]);
 }

@@ -32,7 +32,7 @@ use crate::{
     takeover::Door,
 };
 
-/// How often a busy node looks whether a run of its history index is due.
+/// How often a busy node looks whether more of its history is due to be indexed.
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
 /// A standby may be waiting for a slow origin, which must not hold up the pause of real sandboxes.

@@ -23,6 +23,7 @@ use crate::{
         render,
     },
     executor::platform,
+    history::Direction,
     mobility::{Confirmation, Courier, Delivery, Lifetimes, Offer, Retraction},
     secrets::new_id,
 };
@@ -151,9 +152,10 @@ async fn arrive(
     // A source that loses patience must not cut short what its next attempt would only begin again.
     let taking = tokio::spawn(api.mobility.clone().take(caller.actor, delivery));
     let mut confirmation = taking.await.map_err(ApiError::internal)??;
+    let event = |_, record: &aenv_statemachine::Record| Some(record.event.clone());
     if confirmation.failure.is_some()
-        && let Some((_, last)) = events::history(api, sandbox).await.ok().and_then(|mut events| events.pop())
-        && let Event::StartFailed { failure, .. } = last.event
+        && let Ok(mut last) = events::history(api, sandbox, Direction::Backward, 1, event).await
+        && let Some(Event::StartFailed { failure, .. }) = last.pop()
     {
         confirmation.failure = Some(failure);
     }
