@@ -78,9 +78,7 @@ impl Door {
     async fn admit(&self, listener: BorrowedFd<'_>) -> io::Result<UnixStream> {
         let (mut stream, _) = self.0.accept().await?;
         // A newer successor reads our version in the answer, and speaks it.
-        if tokio::time::timeout(GREETING, stream.read_u8()).await?? < VERSION {
-            return Err(io::Error::other("the successor is an older release"));
-        }
+        tokio::time::timeout(GREETING, stream.read_u8()).await??;
         let descriptors = [listener];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = SendAncillaryBuffer::new(&mut space);

@@ -51,6 +51,11 @@ impl Error {
         }
     }
 
+    /// Whether the host's disk is full.
+    pub fn is_disk_full(&self) -> bool {
+        self.errno() == libc::ENOSPC
+    }
+
     pub(crate) fn damaged(path: &Path, offset: u64, problem: impl Into<String>) -> Self {
         Self::Damaged { path: path.into(), offset, problem: problem.into() }
     }

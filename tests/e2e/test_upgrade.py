@@ -31,7 +31,7 @@ def test_what_an_earlier_release_left_is_whole_and_takes_new_operations(new_node
     Sandbox.connect(paused.sandbox_id, timeout=LIFETIME)
     paused.check()
     await_commit(node, "witness")
-    # Enough for a compaction, which the earlier block daemon may not be able to follow.
+    # Enough for a compaction, which the earlier block daemon follows.
     for _ in range(30):
         running.write()
         assert node.request("POST", f"/sandboxes/{running.sandbox_id}/snapshots", {}).status == 201

@@ -39,6 +39,9 @@ pub enum ClientError {
     /// The call failed, for the reason given.
     #[error("{0}")]
     Refused(String),
+    /// The call failed because the disk is full.
+    #[error("{0}")]
+    DiskFull(String),
     /// The daemon is gone for good, with its devices. Attach again.
     #[error("the block daemon is gone, and its devices with it")]
     Lost,
@@ -122,9 +125,7 @@ impl Client {
 
     /// Tells the daemon how to read the layers that are pointers. It keeps the settings for as long
     /// as it lives, and applies new ones at once.
-    ///
-    /// Returns `false` if the daemon is too old to read pointers.
-    pub async fn configure(&self, access: &Access) -> Result<bool, ClientError> {
+    pub async fn configure(&self, access: &Access) -> Result<(), ClientError> {
         let mut access = access.clone();
         let store = match &mut access.repository {
             RepositorySettings::Posix(store) => Some(store),
@@ -134,17 +135,15 @@ impl Client {
         for path in others.filter(|path| !path.as_os_str().is_empty()).chain([&mut access.cache_dir]) {
             *path = absolute(path)?;
         }
-        self.newer_command(Call::Configure(access.into())).await
+        self.command(Call::Configure(access.into())).await
     }
 
     /// Replaces the device's layers, up to and including the last of `lowers`, by `lowers`, which
     /// must read the same. Layers above that one stay, I/O goes on, and the call is safe to repeat.
-    /// Once it has returned `true`, the paths that were left out may be removed.
-    ///
-    /// Returns `false` if the daemon is too old to do this.
-    pub async fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<bool, ClientError> {
+    /// Once it has succeeded, the paths that were left out may be removed.
+    pub async fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<(), ClientError> {
         let lowers = lowers.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?;
-        self.newer_command(Call::Rebase { name: name.into(), lowers }).await
+        self.command(Call::Rebase { name: name.into(), lowers }).await
     }
 
     /// Removes the device and its upper layer, if the name is open. Its users get errors.
@@ -256,13 +255,6 @@ impl Client {
         }
     }
 
-    async fn newer_command(&self, call: Call) -> Result<bool, ClientError> {
-        match self.command(call).await {
-            Err(ClientError::Refused(reason)) if protocol::is_unknown_call(&reason) => Ok(false),
-            outcome => outcome.map(|()| true),
-        }
-    }
-
     async fn call(&self, call: Call) -> Result<Answer, ClientError> {
         let device = call.device().map(String::from);
         let answer = tokio::select! {
@@ -313,8 +305,11 @@ impl Client {
             }
         };
         match serde_json::from_slice(&line).map_err(protocol_error)? {
+            Reply { answer: Answer::Refused(reason), disk_full: true, .. } => {
+                Err(ClientError::DiskFull(reason))
+            }
             Reply { answer: Answer::Refused(reason), .. } => Err(ClientError::Refused(reason)),
-            Reply { version: protocol::VERSION, answer } => Ok(answer),
+            Reply { version: protocol::VERSION, answer, .. } => Ok(answer),
             Reply { version, .. } => Err(protocol_error(format_args!("it speaks version {version}"))),
         }
     }

@@ -42,6 +42,14 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn is_disk_full(&self) -> bool {
+        match self {
+            Self::File { cause, .. } | Self::Cache(cause) => aenv_fs::is_full(cause.kind()),
+            Self::Layer(cause) => cause.is_disk_full(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn file<E: Into<io::Error>>(step: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
         move |cause| Self::File { step, path: path.into(), cause: cause.into() }
     }

@@ -46,7 +46,6 @@ pub(crate) enum Call {
     Broken,
     /// Not answered if it succeeds, as the daemon is gone.
     Shutdown,
-    // The first release knows none of the calls from here on: see `is_unknown_call`.
     Configure(Box<Access>),
     Rebase {
         name: String,
@@ -69,15 +68,13 @@ impl Call {
     }
 }
 
-/// Whether this is how a daemon refuses a call that was added after its release.
-pub(crate) fn is_unknown_call(refusal: &str) -> bool {
-    refusal.starts_with("the request is malformed: unknown variant")
-}
-
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reply {
     pub(crate) version: u32,
     pub(crate) answer: Answer,
+    /// Whether a refusal is for want of space.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) disk_full: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

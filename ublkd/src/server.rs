@@ -127,8 +127,10 @@ impl Server {
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };
+        let disk_full = outcome.as_ref().is_err_and(Error::is_disk_full);
         let answer = outcome.unwrap_or_else(|error| Answer::Refused(error.to_string()));
-        let sent = stream.write_all(&protocol::encode(&Reply { version: protocol::VERSION, answer })?);
+        let sent =
+            stream.write_all(&protocol::encode(&Reply { version: protocol::VERSION, answer, disk_full })?);
         // Freeing a large upper layer takes a while, so it comes after the reply.
         drop(closed);
         sent

@@ -49,3 +49,8 @@ pub fn socket_in<T>(dir: &Path, name: &str, with: impl FnOnce(PathBuf) -> io::Re
 pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
+
+/// Whether a disk, or a user's share of it, is full.
+pub fn is_full(kind: io::ErrorKind) -> bool {
+    matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}

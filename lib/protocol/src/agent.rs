@@ -12,11 +12,11 @@
 //! | `GET /metrics` | At any time | 200, [`Metrics`] as JSON |
 //! | `POST /tunnel/PORT`, upgrading to [`TUNNEL_PROTOCOL`] | To reach a server in the guest | 101, then that port's bytes; 502 if nothing listens |
 //!
-//! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`. An agent that is
-//! older than a route answers 404.
+//! A failure is a 4xx or 5xx status with `{"code": <status>, "message": "..."}`.
 //!
-//! Old agents live on in snapshots, so an agent tolerates fields it does not know. A change that
-//! an old agent must not ignore raises [`VERSION`], and that agent refuses the request.
+//! Agents live on in snapshots, so an agent tolerates fields that it does not know. A feature that an older
+//! agent must not ignore raises [`VERSION`]. An agent refuses an [`Init`] whose version is above its own, so
+//! a node asks for the new version only of the guests that use that feature.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -52,7 +52,7 @@ pub const MAX_DRIVES: usize = 8;
 /// Everything that must differ between guests restored from one snapshot.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
-    /// The sender's [`VERSION`].
+    /// The oldest [`VERSION`] that can do all that is asked.
     pub version: u32,
     /// Given to commands as `E2B_SANDBOX_ID`.
     pub sandbox_id: String,

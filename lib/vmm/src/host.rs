@@ -19,7 +19,7 @@ const FIRECRACKER: &str = "firecracker";
 const QEMU_KVM: &str = "qemu-kvm";
 const QEMU_EMULATED: &str = "qemu-emulated";
 /// Ends the kind of a QEMU guest that has a balloon. QEMU restores a guest only into the devices
-/// that it was saved with, and a release that has no balloon refuses a kind that it does not know.
+/// that it was saved with.
 const WITH_BALLOON: &str = "-balloon";
 /// In the kind of a guest that has the disk of its kernel's modules.
 const WITH_MODULES: &str = "-modules";

@@ -85,6 +85,20 @@ pub enum VmmError {
     WriteMemory(#[from] aenv_overlaybd::Error),
 }
 
+impl VmmError {
+    /// Whether the host's disk is full.
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Io(cause) | Self::ReadMemory(cause) => aenv_fs::is_full(cause.kind()),
+            Self::WriteMemory(cause) => cause.is_disk_full(),
+            // Neither QMP nor Firecracker's API has a code for it: both quote `strerror`.
+            Self::Refused { message, .. } => {
+                ["No space left on device", "Disk quota exceeded"].iter().any(|it| message.contains(it))
+            }
+        }
+    }
+}
+
 /// Which program a VMM is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

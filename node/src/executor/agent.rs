@@ -33,6 +33,8 @@ pub(crate) enum AgentError {
     Exchange(#[from] hyper::Error),
     #[error("the guest's agent answered {status}: {message:?}")]
     Refused { status: StatusCode, message: String },
+    #[error("the guest's agent is older than {0}, which this needs: build its template again")]
+    TooOld(&'static str),
 }
 
 /// Waits for the agent, for as long as the caller does, and gives it its identity.
@@ -86,17 +88,13 @@ pub(super) fn setup(context: Option<&Context>) -> Setup {
 }
 
 /// Has the guest write out what it has buffered. If it does not, its disk is as after a power cut.
-pub(super) async fn flush(network: &Network) {
-    let flush = async {
-        match post(connect(network).await?, "/sync", Vec::new()).await {
-            // An agent that lacks the route flushes when it is warmed.
-            Err(AgentError::Refused { status: StatusCode::NOT_FOUND, .. }) => warm(network).await,
-            result => result,
-        }
-    };
-    if !matches!(time::timeout(FLUSH_PATIENCE, flush).await, Ok(Ok(()))) {
-        tracing::warn!("a guest did not flush its disks, which are saved as they are");
+pub(super) async fn flush(network: &Network) -> Result<(), AgentError> {
+    let flush = async { post(connect(network).await?, "/sync", Vec::new()).await };
+    match time::timeout(FLUSH_PATIENCE, flush).await {
+        Ok(done @ (Ok(()) | Err(AgentError::TooOld(_)))) => return done,
+        _ => tracing::warn!("a guest did not flush its disks, which are saved as they are"),
     }
+    Ok(())
 }
 
 /// Has the guest load what a first command needs, before it is captured as a template.
@@ -104,12 +102,9 @@ pub(super) async fn warm(network: &Network) -> Result<(), AgentError> {
     post(connect(network).await?, "/warm", Vec::new()).await
 }
 
-/// Has the agent drop a rehearsal from the sandbox's history. Returns whether it is new enough to.
-pub(super) async fn forget_rehearsal(network: &Network) -> Result<bool, AgentError> {
-    match post(connect(network).await?, "/forget-rehearsal", Vec::new()).await {
-        Err(AgentError::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(false),
-        result => result.map(|()| true),
-    }
+/// Has the agent drop a rehearsal from the sandbox's history.
+pub(super) async fn forget_rehearsal(network: &Network) -> Result<(), AgentError> {
+    post(connect(network).await?, "/forget-rehearsal", Vec::new()).await
 }
 
 /// Tells a running guest the time. One that does not answer soon is left as it is.
@@ -119,7 +114,7 @@ pub(super) async fn advance_clock(network: Network) {
 }
 
 impl Vm {
-    /// What the guest says that it uses, if it answers within `patience`. An old agent never does.
+    /// What the guest says that it uses, if it answers within `patience`.
     pub(crate) async fn metrics(&self, patience: Duration) -> Option<Metrics> {
         serde_json::from_slice(&self.get(CONTROL_PORT, "/metrics", patience).await?).ok()
     }
@@ -176,6 +171,9 @@ async fn exchange(
         if status.is_success() {
             return Ok(body);
         }
+        if status == StatusCode::NOT_FOUND {
+            return Err(AgentError::TooOld(path));
+        }
         let json = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
         let message = json["message"].as_str().map_or_else(|| String::from_utf8_lossy(&body), Into::into);
         Err(AgentError::Refused { status, message: message.into_owned() })
@@ -186,4 +184,30 @@ async fn exchange(
 
 fn unix_nanos() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Json, Router, routing};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn what_an_agent_is_too_old_for_is_refused_and_says_what_to_do() {
+        let message = "init has version 2, and this agent knows up to 1: rebuild the template";
+        let refusal = (StatusCode::BAD_REQUEST, Json(serde_json::json!({ "code": 400, "message": message })));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(
+            axum::serve(listener, Router::new().route("/init", routing::post(refusal))).into_future(),
+        );
+        let error = async |path| {
+            post(TcpStream::connect(address).await.unwrap(), path, Vec::new()).await.unwrap_err().to_string()
+        };
+        assert!(error("/init").await.contains(message));
+        assert!(
+            error("/sync").await.ends_with("older than /sync, which this needs: build its template again")
+        );
+    }
 }

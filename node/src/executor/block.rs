@@ -88,11 +88,6 @@ impl Block {
         })
     }
 
-    /// A daemon outlives upgrades, and that of the first release reads local layers only.
-    pub(crate) fn reads_remote_layers(&self) -> bool {
-        self.daemon().reads_remote_layers
-    }
-
     pub(super) fn daemon(&self) -> Arc<Daemon> {
         self.daemon.borrow().clone()
     }
@@ -134,7 +129,6 @@ impl Block {
 pub(super) struct Daemon {
     pub(super) client: Client,
     pub(super) lost: CancellationToken,
-    reads_remote_layers: bool,
     /// All VMs from one snapshot share its memory device, and so one page cache.
     users: Mutex<HashMap<String, BTreeSet<VmId>>>,
     /// Keeps the closing of a device from overtaking its next opening.
@@ -149,11 +143,10 @@ impl Daemon {
         access: Option<&Access>,
     ) -> Result<Arc<Self>, ClientError> {
         let client = Client::attach(dir, spawn(dir)).await?;
+        if let Some(access) = access {
+            client.configure(access).await?;
+        }
         Ok(Arc::new(Self {
-            reads_remote_layers: match access {
-                Some(access) => client.configure(access).await?,
-                None => false,
-            },
             client,
             lost: CancellationToken::new(),
             users: Mutex::default(),

@@ -23,14 +23,14 @@ use std::{
     sync::Arc,
 };
 
-use aenv_fs::{sync, unless_missing};
-use aenv_statemachine::{Capture, Command, LayerId, Memory, OpId, Part};
+use aenv_fs::{is_full, sync, unless_missing};
+use aenv_statemachine::{Capture, Command, Failure, FailureKind, LayerId, Memory, OpId, Part};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
 use futures_util::future::join_all;
 
-use super::{Executor, Unfinished, Vm, agent, blocking, failpoint, failure, stamp, vm::disk_device};
+use super::{Executor, Unfinished, Vm, agent, blocking, failpoint, stamp, vm::disk_device};
 
 const RESUME_ATTEMPTS: usize = 3;
 /// Registers and devices take some tens of KiB for each processor.
@@ -44,6 +44,8 @@ enum CaptureError {
     FailedEarlier,
     #[error("cannot note the capture's progress: {0}")]
     Marker(io::Error),
+    #[error(transparent)]
+    Agent(#[from] agent::AgentError),
     #[error("cannot stop the guest: {0}")]
     Stop(VmmError),
     #[error("cannot save the guest's memory: {0}")]
@@ -62,6 +64,23 @@ enum CaptureError {
     SealDisk(ClientError),
     #[error("cannot make the new layers durable: {0}")]
     Sync(io::Error),
+}
+
+impl CaptureError {
+    fn kind(&self) -> FailureKind {
+        use CaptureError::*;
+        match self {
+            Agent(_) => FailureKind::Incompatible,
+            Marker(it) | Place(it) | SyncDisk(it) | OpenDisk(it) | Sync(it) if is_full(it.kind()) => {
+                FailureKind::DiskFull
+            }
+            Stop(it) | SaveMemory(it) if it.is_disk_full() => FailureKind::DiskFull,
+            MemoryDevice(ClientError::DiskFull(_)) | SealDisk(ClientError::DiskFull(_)) => {
+                FailureKind::DiskFull
+            }
+            _ => FailureKind::Internal,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,8 +137,7 @@ impl Executor {
             Ok(vmm) => return Ok(Command::Captured { sandbox, op, vmm }),
             Err(error) => error,
         };
-        let mut failure = failure(&error);
-        failure.message = format!("cannot save the sandbox: {}", failure.message);
+        let failure = Failure { kind: error.kind(), message: format!("cannot save the sandbox: {error}") };
         tracing::warn!(%sandbox, "{}", failure.message);
         let mut sealed = Vec::new();
         for layer in disk_layers(capture) {
@@ -138,8 +156,11 @@ impl Executor {
         let marker = Marker { dir: &vm.dir, op: capture.op };
         let unmarked = Unfinished::at("note a capture's progress");
         let stage = marker.stage().map_err(&unmarked)?;
-        if capture.disk_only && stage.is_none() {
-            agent::flush(&vm.network).await;
+        if capture.disk_only
+            && stage.is_none()
+            && let Err(error) = agent::flush(&vm.network).await
+        {
+            return Ok(Err(error.into()));
         }
         let mut result = match stage {
             Some(Stage::Saved) => Ok(()),

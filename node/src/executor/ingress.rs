@@ -37,7 +37,6 @@ async fn tunnel(network: Network, port: u16) -> io::Result<TcpStream> {
     match head.split(|byte| *byte == b' ').nth(1) {
         Some(b"101") => Ok(stream),
         Some(b"504") => Err(io::ErrorKind::TimedOut.into()),
-        // Nothing listens there, or the agent is older than tunnels.
         _ => Err(io::ErrorKind::ConnectionRefused.into()),
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
+use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
 use aenv_statemachine::{
     Command, Failure, FailureKind, Image, Launch, LayerId, Memory, SandboxId, VmId, VmmStamp,
@@ -20,7 +21,7 @@ use super::{
     Executor, Unfinished, Vm,
     agent::{self, AgentError},
     block::Daemon,
-    blocking, ending, failpoint, failure,
+    blocking, ending, failpoint,
     pool::{Slot, Standby},
     vm::{Manifest, disk_device, process_name},
 };
@@ -57,6 +58,19 @@ pub(super) enum LaunchError {
     TimedOut(Duration),
     #[error("it is no longer wanted")]
     Dismissed,
+}
+
+impl LaunchError {
+    fn kind(&self) -> FailureKind {
+        match self {
+            Self::Incompatible(_) => FailureKind::Incompatible,
+            Self::Agent(AgentError::Refused { status: StatusCode::BAD_REQUEST, .. }) => FailureKind::Invalid,
+            Self::Directory(cause) | Self::Spawn(cause) if is_full(cause.kind()) => FailureKind::DiskFull,
+            Self::Vmm(cause) if cause.is_disk_full() => FailureKind::DiskFull,
+            Self::Devices(ClientError::DiskFull(_)) => FailureKind::DiskFull,
+            _ => FailureKind::Internal,
+        }
+    }
 }
 
 /// A VMM that has its devices and its network, and may not have its guest yet.
@@ -108,15 +122,8 @@ impl Executor {
             }
             Err(error) => error,
         };
-        let Failure { mut kind, message } = failure(&error);
-        match error {
-            LaunchError::Incompatible(_) => kind = FailureKind::Incompatible,
-            LaunchError::Agent(AgentError::Refused { status: StatusCode::BAD_REQUEST, .. }) => {
-                kind = FailureKind::Invalid
-            }
-            _ => {}
-        }
-        let message = format!("cannot start the sandbox: {message}{}", ending::last_words(&self.home.vm(id)));
+        let kind = error.kind();
+        let message = format!("cannot start the sandbox: {error}{}", ending::last_words(&self.home.vm(id)));
         tracing::warn!(%sandbox, "{message}");
         self.release(id).await?;
         if daemon.is_lost().await && self.block.replaces(&daemon).await {

@@ -21,11 +21,11 @@ mod stamp;
 mod vm;
 mod warm_up;
 
-use std::{collections::HashMap, error::Error, fs, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
 use aenv_fs::unless_missing;
 use aenv_network::HostNetwork;
-use aenv_statemachine::{Command, Effect, Failure, FailureKind, LayerId, VmId};
+use aenv_statemachine::{Command, Effect, LayerId, VmId};
 use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
@@ -200,13 +200,4 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
         // The runtime is shutting down.
         Err(_) => std::future::pending().await,
     }
-}
-
-/// An error as the journal keeps it.
-fn failure(error: &dyn Error) -> Failure {
-    let message = error.to_string();
-    // VMMs and the block daemon pass on the system's errors as text.
-    let is_full =
-        ["No space left on device", "Disk quota exceeded"].iter().any(|words| message.contains(words));
-    Failure { kind: if is_full { FailureKind::DiskFull } else { FailureKind::Internal }, message }
 }

@@ -9,6 +9,10 @@ impl Executor {
     /// Returns whether the device has let go of the layers that `chain` lacks.
     pub(crate) async fn rebase(&self, vm: VmId, disk: u8, chain: &[LayerId]) -> Result<bool, ClientError> {
         let Some(vm) = self.vm(vm) else { return Ok(false) };
-        vm.daemon.client.rebase(&disk_device(vm.id, disk.into()), &self.home.chain(chain)).await
+        vm.daemon
+            .client
+            .rebase(&disk_device(vm.id, disk.into()), &self.home.chain(chain))
+            .await
+            .map(|()| true)
     }
 }

@@ -47,10 +47,6 @@ impl Executor {
 /// Runs `/bin/true`, so that a first command finds its pages mapped, and its code translated if the
 /// guest is emulated. A shell's start-up files are the user's, and may change things, so none runs.
 async fn rehearse(vm: &Arc<Vm>, token: String) -> Result<(), LaunchError> {
-    // An older agent would keep it in the sandbox's history.
-    if !agent::forget_rehearsal(&vm.network).await? {
-        return Ok(());
-    }
     let program =
         Program { args: vec!["/bin/true".into()], tag: Some(REHEARSAL_TAG.into()), ..Program::default() };
     let run = async {
@@ -61,5 +57,5 @@ async fn rehearse(vm: &Arc<Vm>, token: String) -> Result<(), LaunchError> {
     tokio::time::timeout(LONGEST_REHEARSAL, run)
         .await
         .map_err(|_| LaunchError::TimedOut(LONGEST_REHEARSAL))?;
-    Ok(agent::forget_rehearsal(&vm.network).await.map(drop)?)
+    Ok(agent::forget_rehearsal(&vm.network).await?)
 }

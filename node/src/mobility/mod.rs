@@ -121,7 +121,7 @@ fn storage_failure(error: StorageError) -> Failure {
     let kind = match &error {
         StorageError::RepositoryAway => FailureKind::Unreachable,
         StorageError::Repository(cause) if !cause.is_permanent() => FailureKind::Unreachable,
-        StorageError::Record { .. } | StorageError::OldDaemon => FailureKind::Incompatible,
+        StorageError::Record { .. } => FailureKind::Incompatible,
         StorageError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
             FailureKind::DiskFull
         }

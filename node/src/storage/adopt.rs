@@ -124,7 +124,6 @@ impl Storage {
         if known.is_some() {
             return Ok(known);
         }
-        self.require_remote_layers()?;
         let storage = self.clone();
         // `found` pins the layers until the pointers to them have been noted.
         let (snapshot, incoming) = blocking(move || {

@@ -80,7 +80,7 @@ impl Storage {
 
     /// Also returns the size of the committed layers that stay.
     fn choose_victims(&self) -> io::Result<(Vec<Victim>, u64)> {
-        let repository = self.repository_id.get().filter(|_| self.executor.block.reads_remote_layers());
+        let repository = self.repository_id.get();
         let Some(repository) = repository.filter(|_| !self.repository.shares_file(&self.home.layers()))
         else {
             return Ok((Vec::new(), 0));

@@ -180,10 +180,7 @@ impl Storage {
         let failed = StorageError::at("link the image's layers");
         let (mut layers, mut content) = (Vec::new(), 0);
         for path in &image.layers {
-            let (bytes, is_remote) = measure(path).map_err(&failed)?;
-            if is_remote {
-                self.require_remote_layers()?;
-            }
+            let (bytes, _) = measure(path).map_err(&failed)?;
             content = bytes.saturating_add(content);
             layers.push(incoming.add(Part::Disk(index), |to| link_or_copy(path, to)).map_err(&failed)?);
         }

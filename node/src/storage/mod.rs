@@ -86,11 +86,6 @@ pub(crate) enum StorageError {
     Record { id: String, problem: String },
     #[error("the snapshot repository does not answer")]
     RepositoryAway,
-    #[error(
-        "the block daemon is from a release that reads local layers only: to replace it, stop the node \
-         with SIGTERM, which pauses its sandboxes, and start it again"
-    )]
-    OldDaemon,
     #[error("{0}")]
     Guest(String),
 }
@@ -226,10 +221,6 @@ impl Storage {
 
     fn incoming(&self) -> Incoming {
         Incoming::new(self.home.clone(), self.engine.clone())
-    }
-
-    fn require_remote_layers(&self) -> Result<(), StorageError> {
-        self.executor.block.reads_remote_layers().then_some(()).ok_or(StorageError::OldDaemon)
     }
 
     /// Notes a pointer that has been put in `layers/`.

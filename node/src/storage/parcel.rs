@@ -77,7 +77,6 @@ impl Storage {
 
     /// Reads an operation's parcel, and pins its layers.
     pub(crate) async fn find_parcel(&self, op: OpId) -> Result<Found, StorageError> {
-        self.require_remote_layers()?;
         self.await_shared_repository().await?;
         let id = Parcel::Whole(op).id();
         let found = self.repository.find(Key::Id(&id)).await?;

@@ -182,7 +182,9 @@ fn a_full_disk_fails_writes_and_seals_and_loses_nothing() {
     assert_eq!(write(stored).unwrap_err().kind(), ErrorKind::StorageFull);
 
     let layer = small.join("layer");
-    assert!(host.seal("disk", &layer).unwrap_err().to_string().contains("No space"));
+    assert!(
+        matches!(host.seal("disk", &layer), Err(aenv_ublkd::ClientError::DiskFull(it)) if it.contains("No space"))
+    );
     assert!(!layer.exists());
     fill(&disk, 0, 8);
     host.kill("server");

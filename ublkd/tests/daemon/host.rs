@@ -82,7 +82,7 @@ impl Host {
         self.runtime.block_on(self.client.seal(name, layer))
     }
 
-    pub(crate) fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<bool, ClientError> {
+    pub(crate) fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<(), ClientError> {
         self.runtime.block_on(self.client.rebase(name, lowers))
     }
 

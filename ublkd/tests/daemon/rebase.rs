@@ -41,7 +41,8 @@ fn a_rebase_keeps_what_was_sealed_above_and_closes_what_it_replaced() {
     merge_in_place(&chain[..4]);
     merge_in_place(&chain[..2]);
     for _ in 0..2 {
-        assert!(host.rebase("disk", &chain[3..4]).unwrap() && host.rebase("memory", &chain[1..2]).unwrap());
+        host.rebase("disk", &chain[3..4]).unwrap();
+        host.rebase("memory", &chain[1..2]).unwrap();
     }
     [0, 2].into_iter().for_each(|index| fs::remove_file(&chain[index]).unwrap());
     wait_until(|| !holds_removed_files(&host));
@@ -76,7 +77,7 @@ fn seals_and_rebases_lose_nothing_across_kills() {
         // In turn with and without the layer that was sealed last.
         let top = chain.len() - 1 - step % 2;
         merge_in_place(&chain[..=top]);
-        assert!(host.rebase("disk", &chain[top..=top]).unwrap());
+        host.rebase("disk", &chain[top..=top]).unwrap();
         chain.drain(..top).for_each(|path| fs::remove_file(path).unwrap());
         assert!((0..=step.min(999)).all(|index| page(&disk, index) == 1));
     };

@@ -1,17 +1,14 @@
 //! Devices whose layers are pointers, here into a repository in a directory.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{slice, thread};
 
 use aenv_layerstore::{Access, RepositorySettings, lazy::cached_bytes};
 use aenv_overlaybd::{Packing, pack};
-use aenv_ublkd::{Client, DeviceSpec, Frontend, Role};
+use aenv_ublkd::{DeviceSpec, Frontend, Role};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -25,7 +22,7 @@ fn access(host: &Host, cache_bytes: u64) -> Access {
 }
 
 fn configure(host: &Host, cache_bytes: u64) {
-    assert!(host.runtime.block_on(host.client.configure(&access(host, cache_bytes))).unwrap());
+    host.runtime.block_on(host.client.configure(&access(host, cache_bytes))).unwrap();
 }
 
 /// Publishes `layer`, and renames a pointer over it.
@@ -152,36 +149,4 @@ fn version_1_settings_are_read_and_newer_ones_are_refused() {
     assert!(host.try_open(&spec).unwrap_err().to_string().contains("from a newer aenv"));
     fs::write(host.dir.join("access.json"), settings).unwrap();
     assert_eq!(page(&File::open(host.try_open(&spec).unwrap()).unwrap(), 0), 1);
-}
-
-#[test]
-fn a_daemon_of_the_first_release_is_recognised_by_its_refusal() {
-    #[derive(serde::Deserialize)]
-    #[serde(rename_all = "snake_case")]
-    enum Call {
-        Hello,
-    }
-    #[derive(serde::Deserialize)]
-    struct Request {
-        call: Call,
-    }
-    let host = Host::start();
-    fs::create_dir(host.path("old")).unwrap();
-    let listener = UnixListener::bind(host.path("old/control.sock")).unwrap();
-    let old = thread::spawn(move || {
-        for mut stream in listener.incoming().flatten().take(3) {
-            let line = BufReader::new(&stream).lines().next().unwrap().unwrap();
-            let answer = match serde_json::from_str(&line) {
-                Ok(Request { call: Call::Hello }) => json!({"generation": "old"}),
-                Err(cause) => json!({"refused": format!("the request is malformed: {cause}")}),
-            };
-            writeln!(stream, "{}", json!({"version": 1, "answer": answer})).unwrap();
-        }
-    });
-    host.runtime.block_on(async {
-        let client = Client::attach(&host.path("old"), Command::new("false")).await.unwrap();
-        assert!(!client.configure(&access(&host, 0)).await.unwrap());
-        assert!(!client.rebase("disk", &[host.path("layer")]).await.unwrap());
-    });
-    old.join().unwrap();
 }

@@ -1,9 +1,8 @@
 //! The asking end of the node's socket. A node that is gone costs nothing, and a stuck one a single wait.
 
 use std::{
-    fs::File,
     io::{self, Read, Write},
-    os::{fd::AsRawFd, unix::net::UnixStream},
+    os::unix::net::UnixStream,
     path::Path,
     time::{Duration, Instant},
 };
@@ -69,11 +68,10 @@ impl Desk {
 /// Takes a path of any length, and does not wait for room in the listener's backlog.
 fn connect(path: &Path) -> io::Result<UnixStream> {
     let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    let dir = File::open(dir)?;
-    let address = SocketAddrUnix::new(Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name))?;
+    let name = name.to_str().ok_or(io::ErrorKind::InvalidInput)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    rustix::net::connect(&socket, &address)?;
+    aenv_fs::socket_in(dir, name, |path| Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?))?;
     let stream = UnixStream::from(socket);
     stream.set_nonblocking(false)?;
     Ok(stream)

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::io::Errno;
+use aenv_fs::is_full;
 
 use crate::{Digest, convert::ConvertError, registry::RegistryError};
 
@@ -59,9 +59,6 @@ impl PullError {
     /// Whose fault it is.
     pub fn kind(&self) -> PullErrorKind {
         use PullErrorKind::*;
-        let is_full = |error: &io::Error| {
-            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-        };
         match &*self.0 {
             Cause::Registry(error) => match error {
                 RegistryError::NotFound { .. } => NotFound,
@@ -72,20 +69,22 @@ impl PullError {
                 | RegistryError::Refused { .. }
                 | RegistryError::Mismatch { .. } => Invalid,
                 RegistryError::Unreachable { .. } => Unreachable,
-                RegistryError::Disk { error, .. } if is_full(error) => DiskFull,
+                RegistryError::Disk { error, .. } if is_full(error.kind()) => DiskFull,
                 RegistryError::Disk { .. } | RegistryError::Setup(_) => Internal,
             },
             Cause::Missing { .. } => NotFound,
             Cause::OpenArchive { error, .. } if error.kind() == io::ErrorKind::NotFound => NotFound,
             Cause::Invalid { .. } | Cause::OpenArchive { .. } => Invalid,
             Cause::Convert { error, .. } if error.is_bad_input() => Invalid,
-            Cause::Convert { error: ConvertError::Output { cause, .. }, .. } if is_full(cause) => DiskFull,
+            Cause::Convert { error: ConvertError::Output { cause, .. }, .. } if is_full(cause.kind()) => {
+                DiskFull
+            }
             Cause::Layer(error) | Cause::Convert { error: ConvertError::Layer(error), .. }
-                if error.errno() == Errno::NOSPC.raw_os_error() =>
+                if error.is_disk_full() =>
             {
                 DiskFull
             }
-            Cause::Disk { error, .. } if is_full(error) => DiskFull,
+            Cause::Disk { error, .. } if is_full(error.kind()) => DiskFull,
             _ => Internal,
         }
     }

@@ -176,7 +176,7 @@ impl From<StorageError> for ApiError {
                 _ => return Self::internal(error),
             },
             StorageError::NoUpload(_) | StorageError::DiskTooSmall { .. } => StatusCode::BAD_REQUEST,
-            StorageError::Record { .. } | StorageError::OldDaemon => StatusCode::CONFLICT,
+            StorageError::Record { .. } => StatusCode::CONFLICT,
             StorageError::RepositoryAway => StatusCode::SERVICE_UNAVAILABLE,
             StorageError::Repository(cause) if !cause.is_permanent() => StatusCode::SERVICE_UNAVAILABLE,
             StorageError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {

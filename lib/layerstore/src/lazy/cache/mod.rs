@@ -224,7 +224,10 @@ impl Cache {
 
         let mut written = MutexGuard::unlocked(&mut index, || self.write(key, bytes, used));
         // On a full disk the cache keeps the size that it has, and still follows what is used.
-        if written.as_ref().is_err_and(is_full) && need == Need::Wanted && self.evict(&mut index) {
+        if written.as_ref().is_err_and(|it| aenv_fs::is_full(it.kind()))
+            && need == Need::Wanted
+            && self.evict(&mut index)
+        {
             written = MutexGuard::unlocked(&mut index, || self.write(key, bytes, used));
         }
         index.reserved -= reserved;
@@ -260,8 +263,4 @@ impl Cache {
 /// A chunk's file, and a block for its entry in the directory or its list of extents.
 fn reservation(len: usize) -> u64 {
     chunk::file_len(len).next_multiple_of(BLOCK) + BLOCK
-}
-
-fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
