@@ -27,6 +27,7 @@ pub(crate) enum Mode {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "kubernetes"), allow(dead_code, reason = "it is read only to be refused"))]
 pub(crate) struct Kubernetes {
     /// By default, the pod's own.
     pub(crate) namespace: Option<String>,
@@ -48,15 +49,6 @@ impl Default for Kubernetes {
 pub(crate) enum Scheme {
     Http,
     Https,
-}
-
-impl Scheme {
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::Https => "https",
-        }
-    }
 }
 
 impl Discovery {

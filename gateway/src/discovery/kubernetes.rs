@@ -21,7 +21,7 @@ use kube::{
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
 use super::{follow::Endpoint, trouble::Trouble};
-use crate::config::discovery::Kubernetes;
+use crate::config::discovery::{Kubernetes, Scheme};
 
 /// A watch is made again this often, which bounds how long a dead connection goes unnoticed.
 const WATCH_SECS: u32 = 30;
@@ -104,8 +104,11 @@ fn endpoints<'a>(
     for (address, schedulable) in pods.into_values() {
         *addresses.entry(address).or_default() |= schedulable;
     }
-    let url =
-        |address| format!("{}://{}", settings.scheme.as_str(), SocketAddr::new(address, settings.port.get()));
+    let scheme = match settings.scheme {
+        Scheme::Http => "http",
+        Scheme::Https => "https",
+    };
+    let url = |address| format!("{scheme}://{}", SocketAddr::new(address, settings.port.get()));
     addresses.into_iter().map(|(address, schedulable)| Endpoint { url: url(address), schedulable }).collect()
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod etcd;
 pub(crate) mod follow;
+#[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod trouble;
 
@@ -29,6 +30,7 @@ pub(crate) enum DiscoveryError {
     Settings(String),
     #[error(transparent)]
     Etcd(#[from] etcd::EtcdSetupError),
+    #[cfg(feature = "kubernetes")]
     #[error(transparent)]
     Kubernetes(#[from] kubernetes::NotInPod),
 }
@@ -43,6 +45,11 @@ pub(crate) fn start(
     config.check().map_err(DiscoveryError::Settings)?;
     match config.mode {
         Mode::Etcd => Ok(etcd::start(&config.etcd.clone().unwrap_or_default(), nodes, fleet, tasks)?),
+        #[cfg(not(feature = "kubernetes"))]
+        Mode::Kubernetes => Err(DiscoveryError::Settings(
+            "Kubernetes discovery needs the cargo feature `kubernetes`: run `cargo build --release`".into(),
+        )),
+        #[cfg(feature = "kubernetes")]
         Mode::Kubernetes => {
             let endpoints = kubernetes::start(&config.kubernetes.clone().unwrap_or_default(), tasks)?;
             tasks.spawn(follow(fleet.clone(), nodes.clone(), endpoints));

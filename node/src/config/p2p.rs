@@ -60,6 +60,9 @@ impl Default for P2p {
 
 impl P2p {
     pub(super) fn check(&self) -> Result<(), String> {
+        if self.enabled && !aenv_peers::IS_BUILT_IN {
+            return Err("p2p.enabled needs the cargo feature `peers`: run `cargo build --release`".into());
+        }
         if self.peers.len() > MOST_PEERS {
             return Err(format!("p2p.peers has more than {MOST_PEERS} addresses"));
         }

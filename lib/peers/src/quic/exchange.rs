@@ -13,7 +13,8 @@ use bytes::Bytes;
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::{Settings, Shared, roster::Member};
+use super::{Shared, roster::Member};
+use crate::Settings;
 
 /// Why a keeper is not asked again for a while.
 #[derive(Debug, thiserror::Error)]

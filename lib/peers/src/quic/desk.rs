@@ -8,7 +8,7 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::{Shared, exchange};
+use super::{Shared, exchange};
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 

@@ -15,7 +15,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Shared, exchange, parse_address};
+use super::{Shared, exchange};
+use crate::parse_address;
 
 pub(crate) const ALPN: &[u8] = b"aenv/layers/1";
 const BIND_RETRY: Duration = Duration::from_millis(250);

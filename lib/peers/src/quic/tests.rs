@@ -1,8 +1,9 @@
 //! Real endpoints on loopback, with sources that the tests control.
 
-use std::{net::UdpSocket, sync::atomic::AtomicU8};
+use std::{io, net::UdpSocket, sync::atomic::AtomicU8, time::Duration};
 
-use aenv_layerstore::peers::{Request, VERSION};
+use aenv_layerstore::peers::{Piece, Request, VERSION};
+use bytes::Bytes;
 use iroh::EndpointAddr;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -14,6 +15,7 @@ use tokio::{
 };
 
 use super::*;
+use crate::parse_address;
 
 const KEY: &str = "the key of a cluster";
 const LONG: Duration = Duration::from_secs(120);
