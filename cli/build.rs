@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const SOURCES: [&str; 5] = ["guest", "lib/context", "lib/protocol", "Cargo.toml", "Cargo.lock"];
+const SOURCES: [&str; 6] = ["guest", "lib/context", "lib/protocol", "lib/vfork", "Cargo.toml", "Cargo.lock"];
 
 fn main() {
     println!("cargo::rustc-check-cfg=cfg(host)");

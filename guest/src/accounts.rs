@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use aenv_protocol::agent::Setup;
 use aenv_protocol::connect::{Code, Error};
 
-use crate::rpc::invalid;
+use crate::web::invalid;
 
 /// Linux's `PATH_MAX`.
 const MAX_PATH_LEN: usize = 4096;
@@ -61,10 +61,12 @@ impl Accounts {
         if group.is_empty() {
             return Ok(user);
         }
-        let listed = || records(&self.group).find(|(name, ..)| *name == group).map(|(_, gid, _)| gid);
-        let gid = id(group).or_else(listed).or((group == "root").then_some(0)).ok_or_else(|| {
-            Error::new(Code::Unauthenticated, format!("invalid group: '{group}' is not in /etc/group"))
-        })?;
+        let gid = id(group)
+            .or_else(|| gid_in(&self.group, group))
+            .or((group == "root").then_some(0))
+            .ok_or_else(|| {
+                Error::new(Code::Unauthenticated, format!("invalid group: '{group}' is not in /etc/group"))
+            })?;
         Ok(User { gid, has_listed_groups: false, ..user })
     }
 
@@ -117,6 +119,11 @@ fn records(file: &str) -> impl Iterator<Item = (&str, u32, &str)> {
 /// To the kernel, the largest ID means "leave unchanged", which here would mean root.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+/// The ID of a group, in the text of a `group` file.
+pub(crate) fn gid_in(file: &str, group: &str) -> Option<u32> {
+    records(file).find(|(name, ..)| *name == group).map(|(_, gid, _)| gid)
 }
 
 fn name_of(file: &str, wanted: u32) -> String {

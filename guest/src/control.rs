@@ -9,22 +9,23 @@ use http::StatusCode;
 use rustix::time::{ClockId, Timespec};
 use serde::Deserialize;
 
+use crate::agent::{Agent, blocking};
 use crate::identity::Identity;
-use crate::server::{Agent, blocking};
+use crate::process::{self, Processes};
 use crate::sys::ext4;
 use crate::web::{self, HttpError, Request, Response};
-use crate::{process, setup, tunnel};
+use crate::{setup, tunnel};
 
 /// Above the 2 MiB or so of environment with which Linux will execute a program.
 const MAX_INIT_LEN: usize = 8 << 20;
 
-pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
+pub(crate) async fn route(agent: Arc<Agent>, processes: Arc<Processes>, request: Request) -> Response {
     let done = |()| web::no_content();
     let outcome = match (request.method().as_str(), request.uri().path()) {
         ("POST", "/init") => init(&agent, request).await.map(done),
         ("POST", "/clock") => advance_clock(&agent, request).await.map(done),
-        ("POST", "/warm") => Ok(warm(agent).await),
-        ("POST", "/forget-rehearsal") => Ok(forget_rehearsal(&agent)),
+        ("POST", "/warm") => Ok(warm(agent, processes).await),
+        ("POST", "/forget-rehearsal") => Ok(forget_rehearsal(&agent, &processes)),
         ("POST", "/sync") => Ok(sync().await),
         ("GET", "/metrics") => agent.meter.for_node(),
         ("POST", path) if path.starts_with("/tunnel/") => tunnel::open(&agent, request).await,
@@ -81,9 +82,9 @@ fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
     Ok((init.map_err(malformed)?, serde_json::from_slice(body).map_err(malformed)?))
 }
 
-async fn warm(agent: Arc<Agent>) -> Response {
+async fn warm(agent: Arc<Agent>, processes: Arc<Processes>) -> Response {
     // An image without a shell is a valid template, with nothing to warm.
-    if let Err(error) = process::rehearse(agent.clone()).await {
+    if let Err(error) = process::rehearse(agent.clone(), processes).await {
         eprintln!("aenv-guest: not warmed: {error}");
     }
     // The commands that built a template are not those of its sandboxes.
@@ -96,8 +97,8 @@ async fn warm(agent: Arc<Agent>) -> Response {
     synced
 }
 
-fn forget_rehearsal(agent: &Agent) -> Response {
-    agent.processes.forget(REHEARSAL_TAG);
+fn forget_rehearsal(agent: &Agent, processes: &Processes) -> Response {
+    processes.forget(REHEARSAL_TAG);
     agent.history.forget(REHEARSAL_TAG);
     web::no_content()
 }

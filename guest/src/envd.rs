@@ -8,23 +8,29 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use crate::identity::Identity;
+use crate::agent::Agent;
 use crate::rpc::{client_stream, server_stream, unary};
-use crate::server::Agent;
 use crate::web::{self, HttpError, Request, Response};
 use crate::{files, filesystem, history, process};
 
-pub(crate) const TOKEN_HEADER: &str = "x-access-token";
+/// The agent, and the state of each Connect service.
+#[derive(Clone)]
+pub(crate) struct Services {
+    pub(crate) agent: Arc<Agent>,
+    pub(crate) processes: Arc<process::Processes>,
+    pub(crate) watchers: Arc<filesystem::Watchers>,
+}
 
-pub(crate) async fn route(agent: Arc<Agent>, request: Request) -> Response {
-    let mut response = dispatch(agent, request).await.unwrap_or_else(HttpError::into_response);
+pub(crate) async fn route(services: Services, request: Request) -> Response {
+    let mut response = dispatch(services, request).await.unwrap_or_else(HttpError::into_response);
     let any = HeaderValue::from_static("*");
     response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, any.clone());
     response.headers_mut().insert(ACCESS_CONTROL_EXPOSE_HEADERS, any);
     response
 }
 
-async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+async fn dispatch(services: Services, request: Request) -> Result<Response, HttpError> {
+    let agent = services.agent.clone();
     let route = (request.method().as_str(), request.uri().path());
     if let ("GET" | "HEAD", "/health") = route {
         return Ok(web::no_content());
@@ -37,7 +43,7 @@ async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpE
         // These accept a signature in place of the token.
         ("GET" | "HEAD", "/files") => return files::get(agent, &identity, request).await,
         ("POST", "/files") => return files::post(agent, &identity, request).await,
-        _ => check_token(&identity, request.headers())?,
+        _ => identity.check_token(request.headers())?,
     }
     match route {
         ("GET", "/envs") => Ok(web::json(StatusCode::OK, &identity.env)),
@@ -47,40 +53,36 @@ async fn dispatch(agent: Arc<Agent>, request: Request) -> Result<Response, HttpE
             history::read(&agent.history, name, request.uri().query().unwrap_or_default()).await
         }
         ("POST", "/files/compose") => files::compose(agent, request).await,
-        ("POST", _) => call(agent, request).await,
+        ("POST", _) => call(services, request).await,
         _ => Err(HttpError::no_route(&request)),
     }
 }
 
-async fn call(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+async fn call(services: Services, request: Request) -> Result<Response, HttpError> {
+    let Services { agent, processes, watchers } = services;
+    let (of_process, of_files) = ((agent.clone(), processes), (agent, watchers));
     Ok(match request.uri().path() {
-        "/process.Process/Start" => server_stream(agent, request, process::start).await,
-        "/process.Process/Connect" => server_stream(agent, request, process::connect).await,
-        "/process.Process/List" => unary(agent, request, process::list).await,
-        "/process.Process/SendInput" => unary(agent, request, process::send_input).await,
-        "/process.Process/StreamInput" => client_stream(agent, request, process::stream_input).await,
-        "/process.Process/CloseStdin" => unary(agent, request, process::close_stdin).await,
-        "/process.Process/SendSignal" => unary(agent, request, process::send_signal).await,
-        "/process.Process/Update" => unary(agent, request, process::update).await,
-        "/filesystem.Filesystem/Stat" => unary(agent, request, filesystem::stat).await,
-        "/filesystem.Filesystem/ListDir" => unary(agent, request, filesystem::list_dir).await,
-        "/filesystem.Filesystem/MakeDir" => unary(agent, request, filesystem::make_dir).await,
-        "/filesystem.Filesystem/Move" => unary(agent, request, filesystem::rename).await,
-        "/filesystem.Filesystem/Remove" => unary(agent, request, filesystem::remove).await,
-        "/filesystem.Filesystem/WatchDir" => server_stream(agent, request, filesystem::watch_dir).await,
-        "/filesystem.Filesystem/CreateWatcher" => unary(agent, request, filesystem::create_watcher).await,
-        "/filesystem.Filesystem/GetWatcherEvents" => unary(agent, request, filesystem::watcher_events).await,
-        "/filesystem.Filesystem/RemoveWatcher" => unary(agent, request, filesystem::remove_watcher).await,
+        "/process.Process/Start" => server_stream(of_process, request, process::start).await,
+        "/process.Process/Connect" => server_stream(of_process, request, process::connect).await,
+        "/process.Process/List" => unary(of_process, request, process::list).await,
+        "/process.Process/SendInput" => unary(of_process, request, process::send_input).await,
+        "/process.Process/StreamInput" => client_stream(of_process, request, process::stream_input).await,
+        "/process.Process/CloseStdin" => unary(of_process, request, process::close_stdin).await,
+        "/process.Process/SendSignal" => unary(of_process, request, process::send_signal).await,
+        "/process.Process/Update" => unary(of_process, request, process::update).await,
+        "/filesystem.Filesystem/Stat" => unary(of_files, request, filesystem::stat).await,
+        "/filesystem.Filesystem/ListDir" => unary(of_files, request, filesystem::list_dir).await,
+        "/filesystem.Filesystem/MakeDir" => unary(of_files, request, filesystem::make_dir).await,
+        "/filesystem.Filesystem/Move" => unary(of_files, request, filesystem::rename).await,
+        "/filesystem.Filesystem/Remove" => unary(of_files, request, filesystem::remove).await,
+        "/filesystem.Filesystem/WatchDir" => server_stream(of_files, request, filesystem::watch_dir).await,
+        "/filesystem.Filesystem/CreateWatcher" => unary(of_files, request, filesystem::create_watcher).await,
+        "/filesystem.Filesystem/GetWatcherEvents" => {
+            unary(of_files, request, filesystem::watcher_events).await
+        }
+        "/filesystem.Filesystem/RemoveWatcher" => unary(of_files, request, filesystem::remove_watcher).await,
         _ => return Err(HttpError::no_route(&request)),
     })
-}
-
-pub(crate) fn check_token(identity: &Identity, headers: &HeaderMap) -> Result<(), HttpError> {
-    if identity.admits(web::header(headers, TOKEN_HEADER)) {
-        return Ok(());
-    }
-    let message = "missing or wrong X-Access-Token: send the sandbox's envdAccessToken";
-    Err(HttpError::new(StatusCode::UNAUTHORIZED, message))
 }
 
 fn preflight(request: &HeaderMap) -> Response {

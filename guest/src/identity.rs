@@ -8,10 +8,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_protocol::agent::{Init, Setup};
+use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
+
+use crate::web::{self, HttpError};
+
+pub(crate) const TOKEN_HEADER: &str = "x-access-token";
 
 /// It is stored without a version: the file is in memory, and only the binary that wrote it reads it.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +41,14 @@ impl Identity {
         self.access_token.as_ref().is_none_or(|token| {
             offered.is_some_and(|offered| token.as_bytes().ct_eq(offered.as_bytes()).into())
         })
+    }
+
+    pub(crate) fn check_token(&self, headers: &HeaderMap) -> Result<(), HttpError> {
+        if self.admits(web::header(headers, TOKEN_HEADER)) {
+            return Ok(());
+        }
+        let message = "missing or wrong X-Access-Token: send the sandbox's envdAccessToken";
+        Err(HttpError::new(StatusCode::UNAUTHORIZED, message))
     }
 }
 

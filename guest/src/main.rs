@@ -11,6 +11,7 @@
 //! a module.
 
 mod accounts;
+mod agent;
 mod build;
 mod control;
 mod disks;

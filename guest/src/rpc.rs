@@ -15,21 +15,23 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::accounts::{Accounts, User};
-use crate::server::Agent;
-use crate::web::{self, HttpError, Request, RequestBody, Response};
+use crate::agent::Agent;
+use crate::web::{self, HttpError, Request, RequestBody, Response, invalid};
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 
 /// What a method knows besides its request.
-pub(crate) struct Call {
+pub(crate) struct Call<S> {
     pub(crate) agent: Arc<Agent>,
+    /// The state of its service.
+    pub(crate) service: Arc<S>,
     /// Absent for the default user.
     pub(crate) username: Option<String>,
     pub(crate) deadline: Option<Instant>,
 }
 
-impl Call {
-    fn new(agent: Arc<Agent>, headers: &HeaderMap) -> Result<Self, Error> {
+impl<S> Call<S> {
+    fn new((agent, service): (Arc<Agent>, Arc<S>), headers: &HeaderMap) -> Result<Self, Error> {
         for name in ["content-encoding", "connect-content-encoding"] {
             if let Some(coding) = web::header(headers, name).filter(|coding| *coding != "identity") {
                 let message = format!("unsupported {name} {coding:?}: send messages uncompressed");
@@ -38,7 +40,7 @@ impl Call {
         }
         let deadline =
             number(headers, "connect-timeout-ms")?.map(|ms| Instant::now() + Duration::from_millis(ms));
-        Ok(Self { agent, username: username(headers)?, deadline })
+        Ok(Self { agent, service, username: username(headers)?, deadline })
     }
 
     /// Reads the accounts and finds the caller's. This blocks.
@@ -70,10 +72,6 @@ fn username(headers: &HeaderMap) -> Result<Option<String>, Error> {
         Error::new(Code::Unauthenticated, "Authorization must be Basic, then \"<user>:\" in base64")
     })?;
     Ok(String::from_utf8_lossy(&decoded).split(':').next().map(str::to_owned))
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(Code::InvalidArgument, message)
 }
 
 /// The messages of a streamed request.
@@ -110,10 +108,10 @@ pub(crate) struct Outbound<M> {
     pub(crate) keepalive: M,
 }
 
-pub(crate) async fn unary<In: Message, Out: Message>(
-    agent: Arc<Agent>,
+pub(crate) async fn unary<S, In: Message, Out: Message>(
+    state: (Arc<Agent>, Arc<S>),
     request: Request,
-    method: impl AsyncFnOnce(Call, In) -> Result<Out, Error>,
+    method: impl AsyncFnOnce(Call<S>, In) -> Result<Out, Error>,
 ) -> Response {
     let (head, body) = request.into_parts();
     let codec = match codec(&head.headers, Codec::unary_content_type) {
@@ -121,7 +119,7 @@ pub(crate) async fn unary<In: Message, Out: Message>(
         Err(error) => return error.into_response(),
     };
     let reply = async {
-        let call = Call::new(agent, &head.headers)?;
+        let call = Call::new(state, &head.headers)?;
         let message = codec.decode(body.collect(MAX_MESSAGE_LEN).await?)?;
         codec.encode(&within(call.deadline, method(call, message)).await??)
     };
@@ -131,10 +129,10 @@ pub(crate) async fn unary<In: Message, Out: Message>(
     }
 }
 
-pub(crate) async fn client_stream<Out: Message>(
-    agent: Arc<Agent>,
+pub(crate) async fn client_stream<S, Out: Message>(
+    state: (Arc<Agent>, Arc<S>),
     request: Request,
-    method: impl AsyncFnOnce(Call, Inbound) -> Result<Out, Error>,
+    method: impl AsyncFnOnce(Call<S>, Inbound) -> Result<Out, Error>,
 ) -> Response {
     let (head, body) = request.into_parts();
     let codec = match codec(&head.headers, Codec::stream_content_type) {
@@ -142,7 +140,7 @@ pub(crate) async fn client_stream<Out: Message>(
         Err(error) => return error.into_response(),
     };
     let reply = async {
-        let call = Call::new(agent, &head.headers)?;
+        let call = Call::new(state, &head.headers)?;
         codec.frame(&within(call.deadline, method(call, Inbound::new(codec, body))).await??)
     };
     let frames = match reply.await {
@@ -152,10 +150,10 @@ pub(crate) async fn client_stream<Out: Message>(
     web::respond(StatusCode::OK, codec.stream_content_type(), web::whole(frames))
 }
 
-pub(crate) async fn server_stream<In: Message, Out: Message + 'static>(
-    agent: Arc<Agent>,
+pub(crate) async fn server_stream<S, In: Message, Out: Message + 'static>(
+    state: (Arc<Agent>, Arc<S>),
     request: Request,
-    method: impl AsyncFnOnce(Call, In) -> Result<Outbound<Out>, Error>,
+    method: impl AsyncFnOnce(Call<S>, In) -> Result<Outbound<Out>, Error>,
 ) -> Response {
     let (head, body) = request.into_parts();
     let codec = match codec(&head.headers, Codec::stream_content_type) {
@@ -163,7 +161,7 @@ pub(crate) async fn server_stream<In: Message, Out: Message + 'static>(
         Err(error) => return error.into_response(),
     };
     let reply = async {
-        let call = Call::new(agent, &head.headers)?;
+        let call = Call::new(state, &head.headers)?;
         let idle =
             number(&head.headers, "keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs);
         let mut inbound = Inbound::new(codec, body);

@@ -1,4 +1,4 @@
-//! The server's state, its two listeners and their connections.
+//! The server's two listeners and their connections.
 //!
 //! One thread serves every connection; whatever may block on a filesystem goes to a pool.
 
@@ -8,8 +8,6 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::agent::Setup;
-use aenv_protocol::connect::Error;
 use anyhow::{Context, Result};
 use futures_util::future::{BoxFuture, FutureExt};
 use hyper::body::Incoming;
@@ -19,45 +17,20 @@ use hyper_util::rt::TokioIo;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use crate::accounts::{AccountFiles, Accounts, User};
-use crate::filesystem::Watchers;
+use crate::accounts::AccountFiles;
+use crate::agent::Agent;
+use crate::envd::Services;
 use crate::history::History;
 use crate::identity::IdentityCell;
 use crate::metrics::Meter;
 use crate::process::Processes;
 use crate::settings::Settings;
 use crate::sys::random::Generator;
-use crate::web::{RequestBody, Response};
+use crate::web::{RequestBody, Response, reset_on_close};
 use crate::{control, envd};
 
 /// Bounds a request's head, and what a connection buffers in each direction.
 const CONNECTION_BUFFER: usize = 256 << 10;
-
-pub(crate) struct Agent {
-    pub(crate) settings: Settings,
-    pub(crate) identity: IdentityCell,
-    /// Held for the whole of an `/init`.
-    pub(crate) init_turn: tokio::sync::Mutex<()>,
-    pub(crate) meter: Meter,
-    pub(crate) accounts: AccountFiles,
-    pub(crate) processes: Processes,
-    pub(crate) history: History,
-    pub(crate) watchers: Watchers,
-    /// Present in a guest. Elsewhere, the clock and the generator are not ours to set.
-    pub(crate) generator: Option<Generator>,
-}
-
-impl Agent {
-    /// Reads the accounts, and finds the named one or the default. This blocks.
-    pub(crate) fn user(&self, name: Option<&str>) -> Result<(User, Accounts), Error> {
-        let accounts = self.accounts.read()?;
-        let user = match self.identity.get() {
-            Some(identity) => accounts.user(name, &identity.setup),
-            None => accounts.user(name, &Setup::default()),
-        };
-        Ok((user?, accounts))
-    }
-}
 
 pub(crate) fn run(mut settings: Settings) -> Result<()> {
     if settings.in_guest {
@@ -76,14 +49,13 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
         let (envd, control) = (bind(settings.envd)?, bind(settings.control)?);
         settings.control.set_port(control.local_addr()?.port());
         let generator = settings.in_guest.then(Generator::open).transpose();
+        let processes = Arc::new(Processes::new(&settings));
         let agent = Arc::new(Agent {
             identity: IdentityCell::recover(settings.identity.clone()),
             init_turn: tokio::sync::Mutex::default(),
             meter: Meter::default(),
             accounts: AccountFiles::new(settings.accounts.clone()),
-            processes: Processes::new(&settings),
             history: History::default(),
-            watchers: Watchers::default(),
             generator: generator.context("cannot open /dev/urandom")?,
             settings,
         });
@@ -92,12 +64,13 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
         } else {
             println!("envd {} control {}", envd.local_addr()?, control.local_addr()?);
         }
-        tokio::spawn(accept_envd(envd, agent.clone()));
+        let services = Services { agent: agent.clone(), processes, watchers: Arc::default() };
+        tokio::spawn(accept_envd(envd, services.clone()));
         loop {
             let (stream, peer) = accept(&control).await;
             if peer.ip() == agent.settings.node {
                 // With `half_close`, a peer that hangs up cancels nothing, so no init is left half done.
-                let service = service(agent.clone(), Port::Control);
+                let service = service(services.clone(), Port::Control);
                 tokio::spawn(
                     http().half_close(true).serve_connection(TokioIo::new(stream), service).with_upgrades(),
                 );
@@ -130,12 +103,12 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-async fn accept_envd(listener: TcpListener, agent: Arc<Agent>) {
+async fn accept_envd(listener: TcpListener, services: Services) {
     loop {
         let (stream, _) = accept(&listener).await;
-        let replaced = agent.identity.replaced();
+        let replaced = services.agent.identity.replaced();
         let mut connection =
-            http().serve_connection(TokioIo::new(stream), service(agent.clone(), Port::Envd));
+            http().serve_connection(TokioIo::new(stream), service(services.clone(), Port::Envd));
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -163,28 +136,16 @@ enum Port {
 /// Both ports have one type of service, and so one copy of hyper's code. What `/init` has run of it
 /// after a restore, a first command finds paged in, and translated if the guest is emulated.
 fn service(
-    agent: Arc<Agent>,
+    services: Services,
     port: Port,
 ) -> impl Service<http::Request<Incoming>, Response = Response, Error = Infallible, Future = Answer> {
     service_fn(move |request: http::Request<Incoming>| {
-        let (agent, request) = (agent.clone(), request.map(RequestBody::new));
+        let (services, request) = (services.clone(), request.map(RequestBody::new));
         match port {
-            Port::Envd => envd::route(agent, request).map(Ok).boxed(),
-            Port::Control => control::route(agent, request).map(Ok).boxed(),
+            Port::Envd => envd::route(services, request).map(Ok).boxed(),
+            Port::Control => control::route(services.agent, services.processes, request).map(Ok).boxed(),
         }
     })
 }
 
 type Answer = BoxFuture<'static, Result<Response, Infallible>>;
-
-pub(crate) fn reset_on_close(stream: &TcpStream) {
-    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
-}
-
-/// Runs work that may block on a filesystem. It finishes even if its caller is dropped.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(value) => value,
-        Err(error) => std::panic::resume_unwind(error.into_panic()),
-    }
-}

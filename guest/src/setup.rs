@@ -7,10 +7,10 @@ use aenv_protocol::agent::Setup;
 use http::StatusCode;
 
 use crate::accounts::User;
+use crate::agent::{Agent, blocking};
 use crate::disks::{self, ROOT_DEVICE};
 use crate::filesystem::create_directories;
 use crate::init::handover;
-use crate::server::{Agent, blocking};
 use crate::systemd::Systemd;
 use crate::web::HttpError;
 

@@ -12,8 +12,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
 
-use crate::server::{Agent, reset_on_close};
-use crate::web::{self, HttpError, Request, Response};
+use crate::agent::Agent;
+use crate::web::{self, HttpError, Request, Response, reset_on_close};
 
 /// Only a server whose backlog is full, or a firewall in the guest, makes a connection wait.
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);

@@ -12,6 +12,8 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use serde::Serialize;
+use socket2::SockRef;
+use tokio::net::TcpStream;
 
 pub(crate) type Request = http::Request<RequestBody>;
 pub(crate) type Response = http::Response<Body>;
@@ -145,4 +147,12 @@ pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&st
 pub(crate) fn media_type(headers: &HeaderMap) -> String {
     let value = header(headers, CONTENT_TYPE).unwrap_or_default();
     value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> connect::Error {
+    connect::Error::new(Code::InvalidArgument, message)
+}
+
+pub(crate) fn reset_on_close(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }

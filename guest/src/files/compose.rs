@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::upload::{self, MAX_FILES, Written};
+use crate::agent::Agent;
 use crate::filesystem::metadata::{self, Metadata};
 use crate::filesystem::{failure, lookup_failure};
-use crate::server::Agent;
 use crate::web::HttpError;
 
 #[derive(Deserialize)]

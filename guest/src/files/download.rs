@@ -16,8 +16,8 @@ use http::header::{
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::CHUNK_LEN;
+use crate::agent::blocking;
 use crate::filesystem::{failure, lookup_failure};
-use crate::server::blocking;
 use crate::web::{self, Body, HttpError, Response};
 
 const CONTENT_TYPE: &str = "application/octet-stream";

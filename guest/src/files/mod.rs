@@ -11,8 +11,8 @@ use std::sync::Arc;
 use http::StatusCode;
 
 use self::query::Query;
+use crate::agent::{Agent, blocking};
 use crate::identity::Identity;
-use crate::server::{Agent, blocking};
 use crate::web::{self, HttpError, Request, Response};
 
 /// How much of a file is in memory at a time.

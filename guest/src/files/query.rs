@@ -8,8 +8,7 @@ use http::StatusCode;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::envd::{TOKEN_HEADER, check_token};
-use crate::identity::Identity;
+use crate::identity::{Identity, TOKEN_HEADER};
 use crate::web::{HttpError, Request};
 
 #[derive(Default)]
@@ -42,7 +41,7 @@ impl Query {
             (Some(token), Some(signature)) if !request.headers().contains_key(TOKEN_HEADER) => {
                 query.verify(signature, token, operation)?;
             }
-            _ => check_token(identity, request.headers())?,
+            _ => identity.check_token(request.headers())?,
         }
         Ok(query)
     }

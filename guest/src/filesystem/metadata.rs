@@ -11,7 +11,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use crate::rpc::invalid;
+use crate::web::invalid;
 
 pub(crate) type Metadata = BTreeMap<String, String>;
 

@@ -21,8 +21,10 @@ use aenv_protocol::envd::filesystem::{
 
 pub(crate) use self::watchers::{Watchers, create_watcher, remove_watcher, watch_dir, watcher_events};
 use crate::accounts::{Accounts, User};
-use crate::rpc::{Call, invalid};
-use crate::server::blocking;
+use crate::agent::blocking;
+use crate::web::invalid;
+
+type Call = crate::rpc::Call<Watchers>;
 
 /// A listing is built in memory that the OOM killer may not reclaim.
 const MAX_ENTRIES: usize = 100_000;

@@ -16,11 +16,11 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tokio::io::unix::AsyncFd;
 
-use super::{entry, failure, is_missing, require_directory};
+use super::{Call, entry, failure, is_missing, require_directory};
 use crate::accounts::Accounts;
-use crate::rpc::{Call, invalid};
-use crate::server::blocking;
+use crate::agent::blocking;
 use crate::sys::poll;
+use crate::web::invalid;
 
 /// How many events may wait for a client.
 const MAX_PENDING: usize = 65_536;

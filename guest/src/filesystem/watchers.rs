@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use rustix::rand::GetRandomFlags;
 use tokio::task::AbortHandle;
 
+use super::Call;
 use super::watch::Watch;
-use crate::rpc::{Call, Outbound};
+use crate::rpc::Outbound;
 
 #[derive(Default)]
 pub(crate) struct Watchers(Mutex<HashMap<String, Watcher>>);
@@ -55,12 +56,12 @@ pub(crate) async fn create_watcher(
     let watcher_id = format!("{:032x}", u128::from_ne_bytes(id));
 
     let CreateWatcherRequest { path, recursive, include_entry, allow_network_mounts } = request;
-    let agent = call.agent.clone();
+    let watchers = call.service.clone();
     let watch =
         Watch::arm(call, WatchDirRequest { path, recursive, include_entry, allow_network_mounts }).await?;
     let collected = watch.clone();
     let collector = tokio::spawn(async move { while collected.collect().await {} }).abort_handle();
-    agent.watchers.0.lock().insert(watcher_id.clone(), Watcher { watch, collector });
+    watchers.0.lock().insert(watcher_id.clone(), Watcher { watch, collector });
     Ok(CreateWatcherResponse { watcher_id })
 }
 
@@ -69,7 +70,7 @@ pub(crate) async fn watcher_events(
     request: GetWatcherEventsRequest,
 ) -> Result<GetWatcherEventsResponse, Error> {
     let id = &request.watcher_id;
-    let watch = call.agent.watchers.0.lock().get(id).map(|watcher| watcher.watch.clone());
+    let watch = call.service.0.lock().get(id).map(|watcher| watcher.watch.clone());
     Ok(GetWatcherEventsResponse { events: watch.ok_or_else(|| unknown(id))?.take().await? })
 }
 
@@ -78,7 +79,7 @@ pub(crate) async fn remove_watcher(
     request: RemoveWatcherRequest,
 ) -> Result<RemoveWatcherResponse, Error> {
     let id = &request.watcher_id;
-    call.agent.watchers.0.lock().remove(id).ok_or_else(|| unknown(id))?.collector.abort();
+    call.service.0.lock().remove(id).ok_or_else(|| unknown(id))?.collector.abort();
     Ok(RemoveWatcherResponse {})
 }
 

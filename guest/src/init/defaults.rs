@@ -9,6 +9,7 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 
 use super::warn;
+use crate::accounts::gid_in;
 use crate::modules::StaticNode;
 
 /// Below `/proc/sys`.
@@ -86,11 +87,6 @@ pub(super) fn make_static_nodes(listed: Vec<StaticNode>) -> io::Result<()> {
 fn set_permissions() -> io::Result<()> {
     let groups = if Path::new("/etc/group").is_file() { fs::read("/etc/group")? } else { Vec::new() };
     let groups = String::from_utf8_lossy(&groups);
-    let gid = |name| {
-        let mut fields =
-            groups.lines().map(|line| line.split(':')).find(|it| it.clone().next() == Some(name))?;
-        fields.nth(2)?.parse().ok()
-    };
     let present: Vec<_> =
         fs::read_dir("/dev")?.flatten().filter_map(|it| it.file_name().into_string().ok()).collect();
     for (name, mode, group) in PERMISSIONS {
@@ -99,7 +95,7 @@ fn set_permissions() -> io::Result<()> {
             None => vec![name],
         };
         for path in names.into_iter().map(|name| Path::new("/dev").join(name)).filter(|path| path.exists()) {
-            chown(&path, None, group.and_then(gid))?;
+            chown(&path, None, group.and_then(|name| gid_in(&groups, name)))?;
             fs::set_permissions(&path, Permissions::from_mode(mode))?;
         }
     }

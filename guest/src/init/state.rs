@@ -29,12 +29,6 @@ pub(super) fn create() -> Result<()> {
     })
 }
 
-/// Makes the agent's own binary, which is in the initramfs, appear at `path`.
-pub(crate) fn install_agent(path: &str) -> Result<()> {
-    let install = File::create_new(path).and_then(|_| Ok(mount_bind("/proc/self/exe", path)?));
-    install.with_context(|| format!("cannot create {path}"))
-}
-
 /// From now on the directory's files can be rewritten, but none can be added or removed.
 pub(crate) fn seal() -> io::Result<()> {
     Ok(rustix::fs::ioctl_setflags(File::open(STATE_DIR)?, IFlags::IMMUTABLE)?)

@@ -13,7 +13,6 @@ use anyhow::{Context, Result};
 pub(crate) use index::{StaticNode, static_nodes};
 
 use crate::disks;
-use crate::init::state;
 
 /// Outside the image's tree, which tasks copy, archive, `chown -R` and `rm -rf`.
 const MOUNT: &str = "/dev/.aenv/modules";
@@ -29,7 +28,10 @@ pub(crate) fn mount() -> Result<bool> {
         .and_then(|()| disks::mount_ext4(&device, Path::new(MOUNT), true))
         .with_context(|| format!("cannot mount the kernel's modules ({})", device.display()))?;
     symlink(of_this_kernel(MOUNT), SHORTCUT).with_context(|| format!("cannot create {SHORTCUT}"))?;
-    state::install_agent(load::HELPER)?;
+    // The agent's own binary is in the initramfs, which has no path any more.
+    fs::File::create_new(load::HELPER)
+        .and_then(|_| Ok(rustix::mount::mount_bind("/proc/self/exe", load::HELPER)?))
+        .with_context(|| format!("cannot create {}", load::HELPER))?;
     fs::write("/proc/sys/kernel/modprobe", load::HELPER).context("cannot set the kernel's modprobe")?;
     Ok(true)
 }

@@ -19,7 +19,7 @@ use rustix::mount::OpenTreeFlags;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use tokio::sync::Notify;
 
-use crate::server::blocking;
+use crate::agent::blocking;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "aenv";

@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 use super::cgroup::Cgroup;
 use super::output::Broadcast;
 use crate::history::CommandId;
-use crate::rpc::invalid;
+use crate::web::invalid;
 
 /// The agent's end of a pipe or terminal.
 pub(super) type Channel = Arc<AsyncFd<OwnedFd>>;

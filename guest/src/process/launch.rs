@@ -20,14 +20,15 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 use tokio::io::unix::AsyncFd;
 
+use super::Call;
 use super::cgroup::Cgroups;
 use super::child::{Channel, Process};
 use super::shell::{BASH, LoginHook, MAX_ARG_LEN, SH, split_long_script};
 use super::supervisor::Source;
 use crate::accounts::User;
-use crate::rpc::{Call, invalid};
 use crate::sys::poll;
 use crate::sys::spawn::{Launch, Spawned, spawn};
+use crate::web::invalid;
 
 const PERSONAL: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 
@@ -51,7 +52,7 @@ pub(super) fn launch(call: &Call, request: StartRequest) -> Result<(Process, Vec
     }
     env.extend(config.envs.clone());
     let mut args: Vec<String> = [&config.cmd].into_iter().chain(&config.args).cloned().collect();
-    let processes = &call.agent.processes;
+    let processes = &call.service;
     let program =
         complete(&mut args, &mut env, &user, &cwd, processes.login_hook.as_ref(), request.pty.is_some())?;
     split_long_script(&mut args)?;

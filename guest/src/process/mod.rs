@@ -32,14 +32,17 @@ use self::child::Process;
 pub(crate) use self::launch::complete;
 use self::oom::OomLog;
 pub(crate) use self::shell::LoginHook;
+use crate::agent::{Agent, blocking};
 use crate::history::Cursor;
-use crate::rpc::{Call, Inbound, Outbound, invalid};
-use crate::server::{Agent, blocking};
+use crate::rpc::{self, Inbound, Outbound};
 use crate::settings::Settings;
+use crate::web::invalid;
 
 /// Ends a rehearsal that a login script holds up.
 const REHEARSAL_LIMIT: Duration = Duration::from_secs(30);
 const MAX_TAG_LEN: usize = 4096;
+
+type Call = rpc::Call<Processes>;
 
 pub(crate) struct Processes {
     /// The processes that run, oldest first.
@@ -106,13 +109,20 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
         if request.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG_LEN) {
             return Err(invalid(format!("a tag has at most {MAX_TAG_LEN} bytes")));
         }
-        let processes = &call.agent.processes;
+        let processes = &call.service;
         let oom_mark = processes.oom.mark();
         let (process, sources) = launch::launch(&call, request)?;
         let process = Arc::new(process);
         let (pid, cursor, live) = (process.info.pid, Cursor::at_start(process.id), listen(&process));
         processes.table.lock().push(process.clone());
-        tokio::spawn(supervisor::supervise(call.agent.clone(), process, sources, call.deadline, oom_mark));
+        tokio::spawn(supervisor::supervise(
+            call.agent.clone(),
+            processes.clone(),
+            process,
+            sources,
+            call.deadline,
+            oom_mark,
+        ));
         Ok(events(call.agent, pid, cursor, live, |event| StartResponse { event }))
     })
     .await
@@ -123,7 +133,7 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
 /// Supervisors share this thread, so no output can come between the two.
 pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbound<ConnectResponse>, Error> {
     let history = &call.agent.history;
-    let (id, pid, live) = match call.agent.processes.live(request.process.clone()) {
+    let (id, pid, live) = match call.service.live(request.process.clone()) {
         Ok(process) => (process.id, process.info.pid, listen(&process)),
         Err(error) => {
             let finished = request.process.and_then(|named| history.finished(&named.selector?));
@@ -164,12 +174,12 @@ fn events<M: 'static>(
 }
 
 pub(crate) async fn list(call: Call, _: ListRequest) -> Result<ListResponse, Error> {
-    let table = call.agent.processes.table.lock();
+    let table = call.service.table.lock();
     Ok(ListResponse { processes: table.iter().map(|process| process.info.clone()).collect() })
 }
 
 pub(crate) async fn send_input(call: Call, request: SendInputRequest) -> Result<SendInputResponse, Error> {
-    call.agent.processes.live(request.process)?.write(request.input).await?;
+    call.service.live(request.process)?.write(request.input).await?;
     Ok(SendInputResponse {})
 }
 
@@ -178,7 +188,7 @@ pub(crate) async fn stream_input(call: Call, mut inbound: Inbound) -> Result<Str
     let mut process = None;
     while let Some(StreamInputRequest { event }) = inbound.next().await? {
         match (event, &process) {
-            (Some(Event::Start(start)), _) => process = Some(call.agent.processes.live(start.process)?),
+            (Some(Event::Start(start)), _) => process = Some(call.service.live(start.process)?),
             (Some(Event::Data(data)), Some(process)) => process.write(data.input).await?,
             (Some(Event::Data(_)), None) => return Err(invalid("send start before data")),
             (Some(Event::Keepalive(_)), _) => {}
@@ -189,7 +199,7 @@ pub(crate) async fn stream_input(call: Call, mut inbound: Inbound) -> Result<Str
 }
 
 pub(crate) async fn close_stdin(call: Call, request: CloseStdinRequest) -> Result<CloseStdinResponse, Error> {
-    call.agent.processes.live(request.process)?.close_stdin().await?;
+    call.service.live(request.process)?.close_stdin().await?;
     Ok(CloseStdinResponse {})
 }
 
@@ -199,12 +209,12 @@ pub(crate) async fn send_signal(call: Call, request: SendSignalRequest) -> Resul
         Signal::Sigterm => rustix::process::Signal::TERM,
         Signal::Unspecified => return Err(invalid("signal must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
     };
-    call.agent.processes.live(request.process)?.signal(signal)?;
+    call.service.live(request.process)?.signal(signal)?;
     Ok(SendSignalResponse {})
 }
 
 pub(crate) async fn update(call: Call, request: UpdateRequest) -> Result<UpdateResponse, Error> {
-    let process = call.agent.processes.live(request.process)?;
+    let process = call.service.live(request.process)?;
     if let Some(pty) = request.pty {
         process.resize(launch::window(pty)?)?;
     }
@@ -212,9 +222,13 @@ pub(crate) async fn update(call: Call, request: UpdateRequest) -> Result<UpdateR
 }
 
 /// Runs an empty command the way the SDKs run theirs, so that all it touches is in memory.
-pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
-    let call =
-        Call { agent: agent.clone(), username: None, deadline: Some(Instant::now() + REHEARSAL_LIMIT) };
+pub(crate) async fn rehearse(agent: Arc<Agent>, processes: Arc<Processes>) -> Result<(), Error> {
+    let call = Call {
+        agent,
+        service: processes.clone(),
+        username: None,
+        deadline: Some(Instant::now() + REHEARSAL_LIMIT),
+    };
     let request = StartRequest {
         process: Some(ProcessConfig {
             cmd: shell::BASH.into(),
@@ -229,6 +243,6 @@ pub(crate) async fn rehearse(agent: Arc<Agent>) -> Result<(), Error> {
         event?;
     }
     // Else every sandbox of the template would do it.
-    blocking(move || agent.processes.cgroups.as_deref().map(Cgroups::tidy)).await;
+    blocking(move || processes.cgroups.as_deref().map(Cgroups::tidy)).await;
     Ok(())
 }

@@ -20,7 +20,7 @@ use std::path::Path;
 
 use aenv_protocol::connect::Error;
 
-use crate::rpc::invalid;
+use crate::web::invalid;
 
 pub(super) const BASH: &str = "/bin/bash";
 pub(super) const SH: &str = "/bin/sh";

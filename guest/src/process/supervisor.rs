@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::child::{Channel, Process};
 use super::oom::Mark;
-use crate::server::Agent;
+use crate::agent::Agent;
 
 /// The capacity of a pipe, unless its user has enlarged it.
 const CHUNK_LEN: usize = 64 << 10;
@@ -86,6 +86,7 @@ async fn read_any(sources: &mut Vec<Source>) -> Option<Output> {
 
 pub(super) async fn supervise(
     agent: Arc<Agent>,
+    processes: Arc<super::Processes>,
     process: Arc<Process>,
     mut sources: Vec<Source>,
     mut deadline: Option<Instant>,
@@ -104,7 +105,7 @@ pub(super) async fn supervise(
         }
         let reading = !sources.is_empty();
         let read = async {
-            process.output.wanted(agent.processes.stall).await;
+            process.output.wanted(processes.stall).await;
             read_any(&mut sources).await
         };
         tokio::select! {
@@ -134,12 +135,12 @@ pub(super) async fn supervise(
 
     let mut end = describe(&status);
     if let Ok(status) = status
-        && agent.processes.oom.explains(oom_mark, process.info.pid, status)
+        && processes.oom.explains(oom_mark, process.info.pid, status)
     {
         end.error = Some(format!("{}: the sandbox ran out of memory", end.status));
     }
     process.release();
-    agent.processes.remove(&process);
+    processes.remove(&process);
     agent.history.finish(process.id, end.clone());
     process.output.finish(end);
 

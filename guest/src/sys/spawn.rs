@@ -6,11 +6,9 @@
 //! Until then it may make system calls and nothing else: no allocation, lock or panic.
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::convert::Infallible;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ffi::{CStr, CString, c_char};
+use std::os::fd::BorrowedFd;
 use std::{io, ptr};
 
 use rustix::fs::{Mode, OFlags};
@@ -18,7 +16,6 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Uid, WaitOptions};
 
 const STACK_LEN: usize = 64 << 10;
-const BORROW_MEMORY: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
 
 /// Everything about a new process, prepared so that the child need compute nothing.
 pub(crate) struct Launch<'a> {
@@ -42,106 +39,33 @@ pub(crate) struct Spawned {
     pub(crate) is_in_cgroup: bool,
 }
 
-/// What the parent lends to the child.
-struct Shared<'a> {
-    launch: &'a Launch<'a>,
-    argv: Vec<*const c_char>,
-    envp: Vec<*const c_char>,
-    failure: Option<(&'static str, Errno)>,
-}
-
 /// Starts a process in a session of its own, and returns once it has executed its program.
 pub(crate) fn spawn(launch: &Launch<'_>) -> io::Result<Spawned> {
     let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
-    let mut shared =
-        Shared { launch, argv: pointers(launch.args), envp: pointers(launch.env), failure: None };
-    // `u128` gives the stack its 16-byte alignment.
-    let mut stack = Box::<[u128]>::new_uninit_slice(STACK_LEN / size_of::<u128>());
-    let lent = (&raw mut shared).cast();
-    // SAFETY: CLONE_VFORK suspends this thread until the child has executed or exited, so the
-    // stack and `shared` outlive its use of them and nothing else touches them meanwhile. The
-    // agent handles no asynchronous signal, so no handler can run in the child.
-    let (pid, is_in_cgroup) = unsafe {
-        match launch.cgroup.map(|cgroup| clone_into(cgroup, &mut stack, lent)) {
-            Some(Ok(pid)) => (pid, true),
-            // The limit on processes is not to be got around.
-            Some(Err(Errno::AGAIN)) => return Err(Errno::AGAIN.into()),
-            None | Some(Err(_)) => {
-                let top = stack.as_mut_ptr_range().end;
-                let pid = libc::clone(child, top.cast(), BORROW_MEMORY | libc::SIGCHLD, lent);
-                (Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?, false)
-            }
-        }
+    let (argv, envp): (Vec<_>, Vec<_>) = (pointers(launch.args), pointers(launch.env));
+    let mut failure = None;
+    // SAFETY: `execute` makes system calls and nothing else.
+    let mut start = |cgroup| unsafe {
+        aenv_vfork::vfork(STACK_LEN, cgroup, &mut || failure = execute(launch, &argv, &envp).err())
     };
-    let Some((step, errno)) = shared.failure else {
+    let (pid, is_in_cgroup) = match start(launch.cgroup) {
+        // The limit on processes is not to be got around.
+        Err(errno) if launch.cgroup.is_some() && errno != Errno::AGAIN => (start(None)?, false),
+        started => (started?, launch.cgroup.is_some()),
+    };
+    let Some((step, errno)) = failure else {
         return Ok(Spawned { pid, is_in_cgroup });
     };
     rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
     Err(io::Error::new(errno.kind(), format!("{step}: {errno}")))
 }
 
-/// libc's `clone` with `CLONE_INTO_CGROUP`, which only `clone3` takes, and for which libc has no wrapper.
-///
-/// # Safety
-///
-/// `shared` points to a `Shared` that nothing else uses until this returns.
-unsafe fn clone_into(
-    cgroup: BorrowedFd<'_>,
-    stack: &mut [MaybeUninit<u128>],
-    shared: *mut c_void,
-) -> Result<Pid, Errno> {
-    let args = libc::clone_args {
-        flags: u64::from(BORROW_MEMORY.cast_unsigned()) | libc::CLONE_INTO_CGROUP,
-        exit_signal: libc::SIGCHLD.cast_unsigned().into(),
-        stack: stack.as_mut_ptr().expose_provenance() as u64,
-        stack_size: size_of_val(stack) as u64,
-        cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
-        pidfd: 0,
-        child_tid: 0,
-        parent_tid: 0,
-        tls: 0,
-        set_tid: 0,
-        set_tid_size: 0,
-    };
-    let result: i64;
-    // SAFETY: to the parent this is one system call. The child starts on `stack` with the parent's
-    // registers, and never leaves this block.
-    unsafe {
-        asm!(
-            "syscall",
-            "test eax, eax",
-            "jnz 2f",
-            "mov rdi, r8",
-            "call rdx",
-            "mov edi, eax",
-            "mov eax, {exit}",
-            "syscall",
-            "2:",
-            exit = const libc::SYS_exit,
-            inlateout("rax") libc::SYS_clone3 => result,
-            in("rdi") &raw const args,
-            in("rsi") size_of_val(&args),
-            in("rdx") child as extern "C" fn(*mut c_void) -> c_int,
-            in("r8") shared,
-            out("rcx") _,
-            out("r11") _,
-        );
-    }
-    let result = i32::try_from(result).map_err(|_| Errno::RANGE)?;
-    Pid::from_raw(result.max(0)).ok_or_else(|| Errno::from_raw_os_error(-result))
-}
-
-extern "C" fn child(shared: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passes its `Shared`, and is suspended.
-    let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    let Err(failure) = execute(shared);
-    shared.failure = Some(failure);
-    127
-}
-
-fn execute(shared: &Shared<'_>) -> Result<Infallible, (&'static str, Errno)> {
+fn execute(
+    launch: &Launch<'_>,
+    argv: &[*const c_char],
+    envp: &[*const c_char],
+) -> Result<Infallible, (&'static str, Errno)> {
     let at = |step| move |errno| (step, errno);
-    let launch = shared.launch;
     let [stdin, stdout, stderr] = launch.stdio;
 
     rustix::process::setsid().map_err(at("creating its session"))?;
@@ -174,7 +98,7 @@ fn execute(shared: &Shared<'_>) -> Result<Infallible, (&'static str, Errno)> {
         for signal in 1..=libc::SIGSYS {
             libc::signal(signal, libc::SIG_DFL);
         }
-        libc::execve(launch.program.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr());
+        libc::execve(launch.program.as_ptr(), argv.as_ptr(), envp.as_ptr());
     }
     let errno = Errno::from_io_error(&io::Error::last_os_error());
     Err(("executing it", errno.unwrap_or(Errno::NOEXEC)))

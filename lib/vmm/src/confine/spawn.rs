@@ -1,19 +1,15 @@
 //! From a thread of the node to a VMM's process.
 //!
-//! `std::process::Command` would `fork` to do this much before `exec`, which copies the node's page
-//! tables and then faults on each page that the node writes. Here the child borrows the node's
-//! memory while the calling thread waits, so it must not allocate, lock or panic.
+//! The child borrows the node's memory while the calling thread waits, so it must not allocate, lock or panic.
 
 #![allow(unsafe_code)]
 
 use std::{
-    arch::asm,
-    cell::Cell,
     ffi::{CString, OsString},
     fs::File,
     io,
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd},
         unix::ffi::OsStringExt,
     },
     ptr,
@@ -31,9 +27,6 @@ use super::{Descriptor, Program, cgroup::Entrance};
 const STACK_BYTES: usize = 128 << 10;
 /// Above every number that a descriptor is to have in the child.
 const OUT_OF_THE_WAY: i32 = 16;
-// The `libc` crate has these two as 32 bits, in which they do not fit.
-const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// A core dump would be a guest's memory, in a place that we do not choose. Firecracker grows its
 /// table of descriptors to the limit as it starts, which at the node's takes 8 MiB of the kernel's.
@@ -48,7 +41,6 @@ struct Child<'a> {
     entrance: &'a Entrance,
     first_uid: Option<u32>,
     filter: libc::sock_fprog,
-    failure: Cell<Option<Failure>>,
 }
 
 /// Starts `program` in the calling thread's namespaces and directory, without an environment, and in
@@ -74,13 +66,18 @@ pub(super) fn spawn(program: Program, entrance: &Entrance, first_uid: Option<u32
             len: filter.len().try_into().map_err(io::Error::other)?,
             filter: filter.as_mut_ptr(),
         },
-        failure: Cell::new(None),
     };
+    let cgroup = match entrance {
+        Entrance::Unified(directory) => Some(directory.as_fd()),
+        Entrance::Tasks(_) => None,
+    };
+    let mut failure = None;
     let pid = {
         let _forking = FORKING.read();
-        child.start()?
+        // SAFETY: `exec` makes system calls and nothing else.
+        unsafe { aenv_vfork::vfork(STACK_BYTES, cgroup, &mut || failure = child.exec().err()) }?
     };
-    let Some((step, errno)) = child.failure.get() else { return Ok(pid) };
+    let Some((step, errno)) = failure else { return Ok(pid) };
     rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(pid), WaitOptions::empty()))?;
     Err(io::Error::new(errno.kind(), format!("cannot {step}: {errno}")))
 }
@@ -91,54 +88,6 @@ pub(super) fn user_of(pid: Pid, first_uid: u32) -> u32 {
 }
 
 impl Child<'_> {
-    /// Returns when the child has called `exec`, or has exited.
-    fn start(&self) -> io::Result<Pid> {
-        let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
-        let (into, cgroup) = match self.entrance {
-            Entrance::Unified(directory) => (CLONE_INTO_CGROUP, directory.as_raw_fd()),
-            Entrance::Tasks(_) => (0, 0),
-        };
-        let request = libc::clone_args {
-            flags: u64::from((libc::CLONE_VM | libc::CLONE_VFORK).cast_unsigned())
-                | CLONE_CLEAR_SIGHAND
-                | into,
-            exit_signal: libc::SIGCHLD.cast_unsigned().into(),
-            stack: stack.as_mut_ptr().expose_provenance() as u64,
-            stack_size: STACK_BYTES as u64,
-            cgroup: cgroup.cast_unsigned().into(),
-            pidfd: 0,
-            child_tid: 0,
-            parent_tid: 0,
-            tls: 0,
-            set_tid: 0,
-            set_tid_size: 0,
-        };
-        let result: i64;
-        // SAFETY: the child runs on `stack`, with no signal handlers, and never returns from `run`.
-        // This thread sleeps until the child has let go of the memory, so `self` is the child's alone.
-        unsafe {
-            asm!(
-                "syscall",
-                "test rax, rax",
-                "jnz 2f",
-                "mov rdi, r12",
-                "call {run}",
-                "2:",
-                run = sym run,
-                inlateout("rax") libc::SYS_clone3 => result,
-                in("rdi") &raw const request,
-                in("rsi") size_of_val(&request),
-                in("r12") ptr::from_ref(self),
-                lateout("rcx") _,
-                lateout("r11") _,
-            );
-        }
-        match i32::try_from(result).map_err(io::Error::other)? {
-            errno @ ..0 => Err(io::Error::from_raw_os_error(-errno)),
-            pid => Ok(Pid::from_raw(pid).expect("only the child is given 0")),
-        }
-    }
-
     fn exec(&self) -> Result<(), Failure> {
         let at = |step| move |errno| (step, errno);
         rustix::process::setsid().map_err(at("start a session"))?;
@@ -176,12 +125,6 @@ impl Child<'_> {
         };
         checked(result).map_err(at("run the VMM"))
     }
-}
-
-extern "C" fn run(child: &Child) -> ! {
-    child.failure.set(child.exec().err());
-    // SAFETY: it ends the child alone, and runs nothing of the node's on the way.
-    unsafe { libc::_exit(127) }
 }
 
 /// The kernel then takes the memory that the child has borrowed for secret, so the node dumps no core.
