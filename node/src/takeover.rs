@@ -56,9 +56,9 @@ pub(crate) fn take(home: &Home) -> io::Result<Option<TcpListener>> {
 }
 
 /// Where a node waits for its successor. Only the holder of the journal's lock may open it.
-pub(crate) struct Door(UnixListener);
+pub(crate) struct TakeoverListener(UnixListener);
 
-impl Door {
+impl TakeoverListener {
     pub(crate) fn open(home: &Home) -> io::Result<Self> {
         unless_missing(fs::remove_file(home.run().join(SOCKET)))?;
         socket_in(&home.run(), SOCKET, UnixListener::bind).map(Self)

@@ -51,7 +51,7 @@ pub(crate) struct Shared {
 
 /// Needs no version: both ends run one executable, even after an upgrade has replaced its file.
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+struct Handshake {
     part: Part,
     dir: PathBuf,
     generation: String,
@@ -72,7 +72,7 @@ pub(crate) enum PeerEnd {
 impl Link {
     pub(crate) fn spawn(part: Part, shared: &Shared) -> io::Result<Self> {
         let (stream, theirs) = UnixStream::pair()?;
-        let greeting = serde_json::to_vec(&Greeting {
+        let handshake = serde_json::to_vec(&Handshake {
             part,
             dir: shared.dir.path.clone(),
             generation: shared.generation.clone(),
@@ -82,7 +82,7 @@ impl Link {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(&stream, &[IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL)?;
+        sendmsg(&stream, &[IoSlice::new(&handshake)], &mut control, SendFlags::NOSIGNAL)?;
 
         let mut arguments = env::args_os();
         let child = Command::new("/proc/self/exe")
@@ -102,14 +102,14 @@ impl Link {
     }
 
     /// A handle for announcing the shutdown while another thread waits.
-    pub(crate) fn farewell(&self) -> io::Result<Farewell> {
-        self.stream.try_clone().map(Farewell)
+    pub(crate) fn stop_signal(&self) -> io::Result<StopSignal> {
+        self.stream.try_clone().map(StopSignal)
     }
 }
 
-pub(crate) struct Farewell(UnixStream);
+pub(crate) struct StopSignal(UnixStream);
 
-impl Farewell {
+impl StopSignal {
     pub(crate) fn send(&self) {
         // A peer that cannot be told is dead already.
         let _ = (&self.0).write_all(&[0]);
@@ -121,18 +121,18 @@ pub(crate) fn inherited() -> Result<Option<(Part, Shared, Link)>, Error> {
     if env::var_os(LINKED).is_none() {
         return Ok(None);
     }
-    let (greeting, [file, listener, lock], stream) = receive().map_err(Error::Spawn)?;
+    let (handshake, [file, listener, lock], stream) = receive().map_err(Error::Spawn)?;
     let shared = Shared {
-        dir: Dir::create(&greeting.dir)?,
-        generation: greeting.generation,
-        fuse: fuse::Connection { file: file.into(), can_resend: greeting.can_resend },
+        dir: Dir::create(&handshake.dir)?,
+        generation: handshake.generation,
+        fuse: fuse::Connection { file: file.into(), can_resend: handshake.can_resend },
         listener: listener.into(),
         lock: Lock(lock.into()),
     };
-    Ok(Some((greeting.part, shared, Link { stream, child: None })))
+    Ok(Some((handshake.part, shared, Link { stream, child: None })))
 }
 
-fn receive() -> io::Result<(Greeting, [OwnedFd; 3], UnixStream)> {
+fn receive() -> io::Result<(Handshake, [OwnedFd; 3], UnixStream)> {
     let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut bytes = vec![0; 32 << 10];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];

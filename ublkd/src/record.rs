@@ -25,7 +25,7 @@ const OPEN: &str = "json";
 const CLOSING: &str = "closing";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct DeviceRecord {
     version: u32,
     /// A copy of the directory must not remove the upper layers that the original is using.
     dir: PathBuf,
@@ -46,7 +46,7 @@ struct Sealing {
     upper_inode: u64,
 }
 
-impl Record {
+impl DeviceRecord {
     pub(crate) fn new(dir: &Dir, spec: DeviceSpec, inode: u64) -> Self {
         let dir = dir.path.clone();
         Self { version: VERSION, dir, spec, inode, ublk_id: None, sealed: vec![], sealing: None }
@@ -105,7 +105,7 @@ impl Record {
 }
 
 /// The records of the open devices, after applying the table above.
-pub(crate) fn load(dir: &Dir) -> Result<Vec<Record>, Error> {
+pub(crate) fn load(dir: &Dir) -> Result<Vec<DeviceRecord>, Error> {
     let folder = dir.records();
     let entries = match fs::read_dir(&folder) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -120,7 +120,7 @@ pub(crate) fn load(dir: &Dir) -> Result<Vec<Record>, Error> {
         {
             return Err(Error::NewerRecord { path, version });
         }
-        files.push((path, serde_json::from_slice::<Record>(&bytes).ok()));
+        files.push((path, serde_json::from_slice::<DeviceRecord>(&bytes).ok()));
     }
 
     let mut records = Vec::new();

@@ -13,7 +13,7 @@ use std::{io, panic, process, thread};
 use parking_lot::Mutex;
 
 use crate::devices::Devices;
-use crate::link::{Farewell, Link, Part, Shared};
+use crate::link::{Link, Part, Shared, StopSignal};
 use crate::log::{self, log};
 use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
 use crate::supervisor::BACK_OFF;
@@ -25,7 +25,7 @@ struct Server {
     shared: Arc<Shared>,
     devices: Arc<Devices>,
     /// Locked while a supervisor is being started, and for good once the daemon is stopping.
-    supervisor: Mutex<Farewell>,
+    supervisor: Mutex<StopSignal>,
 }
 
 pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
@@ -42,7 +42,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
     let shared = Arc::new(shared);
     let server = Arc::new(Server {
         devices: Arc::new(Devices::recover(shared.clone())?),
-        supervisor: supervisor.farewell().map_err(Error::Spawn)?.into(),
+        supervisor: supervisor.stop_signal().map_err(Error::Spawn)?.into(),
         shared,
     });
     server.spawn(move |server| server.keep_supervised(supervisor))?;
@@ -81,17 +81,17 @@ impl Server {
         loop {
             link.wait();
             link = loop {
-                let mut farewell = self.supervisor.lock();
+                let mut stop_signal = self.supervisor.lock();
                 log("the supervisor died");
                 match Link::spawn(Part::Supervisor, &self.shared) {
                     Ok(link) => {
                         // Without this handle the daemon could never be shut down.
-                        *farewell = link.farewell().expect("the old link's descriptor is free");
+                        *stop_signal = link.stop_signal().expect("the old link's descriptor is free");
                         break link;
                     }
                     Err(cause) => log(Error::Spawn(cause)),
                 }
-                drop(farewell);
+                drop(stop_signal);
                 thread::sleep(BACK_OFF);
             };
             thread::sleep(BACK_OFF);

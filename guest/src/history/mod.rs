@@ -44,7 +44,7 @@ pub(crate) struct History(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    records: BTreeMap<CommandId, Record>,
+    records: BTreeMap<CommandId, LoggedCommand>,
     last_id: CommandId,
     /// In the order that they finished.
     finished: VecDeque<CommandId>,
@@ -52,7 +52,7 @@ struct State {
     finished_memory: usize,
 }
 
-struct Record {
+struct LoggedCommand {
     pid: u32,
     tag: Option<String>,
     cmd: String,
@@ -67,7 +67,7 @@ struct Record {
     changed: Arc<Notify>,
 }
 
-impl Record {
+impl LoggedCommand {
     fn output_memory(&self) -> usize {
         self.tails.iter().map(Tail::memory).sum()
     }
@@ -82,7 +82,7 @@ impl History {
     pub(crate) fn begin(&self, info: &ProcessInfo) -> CommandId {
         let (cmd, args) =
             info.config.as_ref().map(|config| (config.cmd.clone(), config.args.clone())).unwrap_or_default();
-        let record = Record {
+        let record = LoggedCommand {
             pid: info.pid,
             tag: info.tag.clone(),
             cmd,

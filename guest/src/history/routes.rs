@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use super::{CommandId, History, Record, State};
+use super::{CommandId, History, LoggedCommand, State};
 use crate::web::{self, HttpError, Response};
 
 /// In the order of a record's tails.
@@ -51,7 +51,7 @@ fn find<'a>(
     state: &'a State,
     name: &str,
     id: Option<CommandId>,
-) -> Result<(CommandId, &'a Record), HttpError> {
+) -> Result<(CommandId, &'a LoggedCommand), HttpError> {
     let pid = name.parse::<u32>().ok();
     let candidates = id.map_or_else(|| state.records.range(..), |id| state.records.range(id..=id));
     candidates
@@ -66,7 +66,7 @@ fn find<'a>(
         })
 }
 
-fn has_news(record: &Record, offsets: [Option<u64>; 3]) -> Result<bool, HttpError> {
+fn has_news(record: &LoggedCommand, offsets: [Option<u64>; 3]) -> Result<bool, HttpError> {
     let mut has_news = record.end.is_some();
     for ((name, tail), offset) in STREAMS.iter().zip(&record.tails).zip(offsets) {
         let (Some(offset), next) = (offset, tail.next()) else { continue };
@@ -147,7 +147,7 @@ struct End<'a> {
 
 impl<'a> Command<'a> {
     /// Holds output only if there are `offsets`.
-    fn new(id: CommandId, record: &'a Record, offsets: Option<[Option<u64>; 3]>) -> Self {
+    fn new(id: CommandId, record: &'a LoggedCommand, offsets: Option<[Option<u64>; 3]>) -> Self {
         let [stdout, stderr, pty] = std::array::from_fn(|index| {
             let tail = &record.tails[index];
             let offset = offsets.and_then(|offsets| offsets[index]).unwrap_or(0).max(tail.first());

@@ -13,7 +13,6 @@ mod denied;
 mod dns;
 mod error;
 mod firewall;
-mod greeting;
 mod host;
 mod link;
 mod namespace;
@@ -23,6 +22,7 @@ mod policy;
 mod ranges;
 mod relay;
 mod rules;
+mod server_name;
 mod settings;
 
 pub use self::{

@@ -24,10 +24,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     dns::{self, Transport},
-    greeting,
     host::HostNetwork,
     policy::{Name, Policy},
     rules::{DNS, HTTP, HTTPS, WEB},
+    server_name,
 };
 use crate::namespace::Network;
 
@@ -110,8 +110,8 @@ impl Relay {
         let _room = self.host.streams.try_acquire().ok()?;
         let dialled =
             sockopt::ip_original_dst(&guest).ok().filter(|it| [HTTP, HTTPS].contains(&it.port()))?;
-        let greeting = greeting::read(&mut guest, dialled.port() == HTTPS);
-        let (name, greeting) = timeout(PATIENCE, greeting).await.ok()??;
+        let opening = server_name::read(&mut guest, dialled.port() == HTTPS);
+        let (name, opening) = timeout(PATIENCE, opening).await.ok()??;
         self.policy.borrow().allows(&name).then_some(())?;
         let (address, mut server) = self.connect(&name, dialled).await?;
         abruptly(&server, true)?;
@@ -119,7 +119,7 @@ impl Relay {
         let mut policy = self.policy.clone();
         let denied = policy.wait_for(|policy| !policy.allows(&name) && !policy.addresses.contains(address));
         let copy = async {
-            server.write_all(&greeting).await?;
+            server.write_all(&opening).await?;
             tokio::io::copy_bidirectional(&mut guest, &mut server).await
         };
         tokio::select! {

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use super::{BuildError, job::Archive, log::Lines};
 use crate::executor::{
     Vm, blocking,
-    envd::{Envd, Happening, Program, Running},
+    envd::{Envd, Program, ProgramEvent, Running},
 };
 
 const STEP_TAG: &str = "aenv:step";
@@ -111,10 +111,10 @@ pub(super) async fn follow(mut running: Running, mut each_line: impl FnMut(Strin
     let [mut stdout, mut stderr] = [Lines::default(), Lines::default()];
     let ended = loop {
         match running.next().await {
-            Ok(Happening::Started) => {}
-            Ok(Happening::Stdout(bytes)) => stdout.push(&bytes, &mut each_line),
-            Ok(Happening::Stderr(bytes)) => stderr.push(&bytes, &mut each_line),
-            Ok(Happening::Ended(how)) => break how,
+            Ok(ProgramEvent::Started) => {}
+            Ok(ProgramEvent::Stdout(bytes)) => stdout.push(&bytes, &mut each_line),
+            Ok(ProgramEvent::Stderr(bytes)) => stderr.push(&bytes, &mut each_line),
+            Ok(ProgramEvent::Ended(how)) => break how,
             Err(error) => break Err(error.to_string()),
         }
     };

@@ -17,7 +17,7 @@ use super::{
     scope::Scope,
 };
 use crate::{
-    executor::envd::{Envd, Happening, Program},
+    executor::envd::{Envd, Program, ProgramEvent},
     secrets::{Environment, Secrets},
 };
 
@@ -126,7 +126,7 @@ impl Startup {
             let started = guest.envd.start(start.program()).await;
             let started = running.insert(started.map_err(|error| failed(error.to_string()))?);
             let first = started.next().await.map_err(|error| failed(error.to_string()))?;
-            if !matches!(first, Happening::Started) {
+            if !matches!(first, ProgramEvent::Started) {
                 return Err(failed("the guest did not announce it".into()));
             }
         }

@@ -10,11 +10,11 @@ const MOST_SPARES: u32 = 4096;
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Pool {
     pub(crate) enabled: bool,
-    /// How many spares a pool starts with, once there is demand for it.
+    /// How many entries a pool starts with, once there is demand for it.
     pub(crate) low_watermark: u32,
     /// The most networks, and the most sandboxes of all templates together.
     pub(crate) high_watermark: u32,
-    /// How long a spare waits to be used.
+    /// How long an entry waits to be used.
     pub(crate) idle_secs: u32,
     pub(crate) sandbox: Switch,
     pub(crate) network: Switch,

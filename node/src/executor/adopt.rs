@@ -51,7 +51,7 @@ impl Executor {
         // The last node may have died between journalling a policy and loading it.
         let enforcing = stream::iter(adopted.clone()).for_each_concurrent(AT_ONCE, async |(sandbox, vm)| {
             if let Err(error) = self.enforce_on(sandbox, vm).await {
-                tracing::warn!(%sandbox, %error, "a sandbox has no way out until its policy is set again");
+                tracing::warn!(%sandbox, %error, "a sandbox has no egress until its policy is set again");
             }
         });
         enforcing.await;

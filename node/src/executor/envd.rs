@@ -233,7 +233,7 @@ fn shorten(text: &str) -> String {
 }
 
 /// What a program does next.
-pub(crate) enum Happening {
+pub(crate) enum ProgramEvent {
     Started,
     Stdout(Bytes),
     Stderr(Bytes),
@@ -248,7 +248,7 @@ pub(crate) struct Running {
 
 impl Running {
     /// Safe to cancel.
-    pub(crate) async fn next(&mut self) -> Result<Happening, EnvdError> {
+    pub(crate) async fn next(&mut self) -> Result<ProgramEvent, EnvdError> {
         loop {
             let message: StartResponse = match self.frames.next_frame().map_err(|_| EnvdError::Malformed)? {
                 Some(Frame::Message(payload)) => CODEC.decode(payload).map_err(|_| EnvdError::Malformed)?,
@@ -262,14 +262,14 @@ impl Running {
                 }
             };
             return Ok(match message.event.and_then(|event| event.event) {
-                Some(Event::Start(_)) => Happening::Started,
+                Some(Event::Start(_)) => ProgramEvent::Started,
                 Some(Event::Data(data)) => match data.output {
-                    Some(Output::Stdout(bytes)) => Happening::Stdout(bytes),
-                    Some(Output::Stderr(bytes)) => Happening::Stderr(bytes),
+                    Some(Output::Stdout(bytes)) => ProgramEvent::Stdout(bytes),
+                    Some(Output::Stderr(bytes)) => ProgramEvent::Stderr(bytes),
                     _ => continue,
                 },
-                Some(Event::End(end)) if end.exit_code == 0 => Happening::Ended(Ok(())),
-                Some(Event::End(end)) => Happening::Ended(Err(shorten(&end.error.unwrap_or(end.status)))),
+                Some(Event::End(end)) if end.exit_code == 0 => ProgramEvent::Ended(Ok(())),
+                Some(Event::End(end)) => ProgramEvent::Ended(Err(shorten(&end.error.unwrap_or(end.status)))),
                 _ => continue,
             });
         }

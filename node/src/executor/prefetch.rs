@@ -2,7 +2,7 @@
 //!
 //! Each fault on a memory device that no sibling has read is a round trip to the block daemon, and
 //! maybe to a disk or an origin, one after another. Guests that descend from one boot keep their
-//! kernel and agent in the same places, so the node watches the first few starts of each such line.
+//! kernel and agent in the same places, so the node watches the first few starts of each such lineage.
 //! What it learns is only a hint, and is not kept across restarts.
 
 use std::{
@@ -27,16 +27,16 @@ const BLOCK: u64 = 64 << 10;
 const MOST_BLOCKS: usize = 1024;
 const WATCHED_STARTS: u32 = 4;
 const WATCH_FOR: Duration = Duration::from_secs(1);
-const MOST_LINES: usize = 1024;
+const MOST_LINEAGES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Prefetch {
     /// By the lowest layer of memory.
-    lines: Mutex<HashMap<LayerId, Line>>,
+    lineages: Mutex<HashMap<LayerId, Lineage>>,
     watched: Mutex<HashMap<VmId, LayerId>>,
 }
 
-struct Line {
+struct Lineage {
     starts: u32,
     /// In how many starts each block was touched.
     touches: HashMap<u64, u32>,
@@ -45,7 +45,7 @@ struct Line {
     used_at: Instant,
 }
 
-impl Line {
+impl Lineage {
     fn new() -> Self {
         Self { starts: 0, touches: HashMap::new(), usual: Arc::new([]), used_at: Instant::now() }
     }
@@ -64,17 +64,17 @@ impl Line {
     }
 }
 
-fn line_of(image: &Image) -> Option<LayerId> {
+fn lineage_of(image: &Image) -> Option<LayerId> {
     image.memory.as_ref()?.pages().first().copied()
 }
 
 impl Executor {
     /// Starts the reads, and waits for none of them.
     pub(super) fn prefetch(&self, image: &Image, dir: &Path) {
-        let mut lines = self.prefetch.lines.lock();
-        let Some(line) = line_of(image).and_then(|line| lines.get_mut(&line)) else { return };
-        line.used_at = Instant::now();
-        let (blocks, device) = (line.usual.clone(), dir.join(MEMORY));
+        let mut lineages = self.prefetch.lineages.lock();
+        let Some(lineage) = lineage_of(image).and_then(|lineage| lineages.get_mut(&lineage)) else { return };
+        lineage.used_at = Instant::now();
+        let (blocks, device) = (lineage.usual.clone(), dir.join(MEMORY));
         tokio::task::spawn_blocking(move || {
             let device = File::open(device)?;
             blocks.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
@@ -84,12 +84,13 @@ impl Executor {
         });
     }
 
-    /// Notes what a guest that has just started touches, unless enough is known of its line.
+    /// Notes what a guest that has just started touches, unless enough is known of its lineage.
     pub(super) fn watch_first_touches(self: &Arc<Self>, image: &Image, vm: &Arc<Vm>) {
-        let is_new =
-            |line: &_| self.prefetch.lines.lock().get(line).is_none_or(|it| it.starts < WATCHED_STARTS);
-        let Some(line) = line_of(image).filter(is_new) else { return };
-        self.prefetch.watched.lock().insert(vm.id, line);
+        let is_new = |lineage: &_| {
+            self.prefetch.lineages.lock().get(lineage).is_none_or(|it| it.starts < WATCHED_STARTS)
+        };
+        let Some(lineage) = lineage_of(image).filter(is_new) else { return };
+        self.prefetch.watched.lock().insert(vm.id, lineage);
         let (executor, vm) = (self.clone(), Arc::downgrade(vm));
         tokio::spawn(async move {
             tokio::time::sleep(WATCH_FOR).await;
@@ -101,18 +102,18 @@ impl Executor {
 
     /// Ends the watch on a VM, if there is one.
     pub(super) async fn note_first_touches(&self, vm: &Vm) {
-        let Some(line) = self.prefetch.watched.lock().remove(&vm.id) else { return };
+        let Some(lineage) = self.prefetch.watched.lock().remove(&vm.id) else { return };
         let (pid, device) = (vm.process.identity.pid, vm.dir.join(MEMORY));
         let touched = blocking(move || touched_blocks(pid, &device)).await;
         let Some(touched) = touched.ok().filter(|touched| !touched.is_empty()) else { return };
-        let mut lines = self.prefetch.lines.lock();
-        if lines.len() >= MOST_LINES {
-            let oldest = lines.iter().min_by_key(|(_, line)| line.used_at).map(|(id, _)| *id);
-            oldest.and_then(|id| lines.remove(&id));
+        let mut lineages = self.prefetch.lineages.lock();
+        if lineages.len() >= MOST_LINEAGES {
+            let oldest = lineages.iter().min_by_key(|(_, lineage)| lineage.used_at).map(|(id, _)| *id);
+            oldest.and_then(|id| lineages.remove(&id));
         }
-        let line = lines.entry(line).or_insert_with(Line::new);
-        if line.starts < WATCHED_STARTS {
-            line.learn(touched);
+        let lineage = lineages.entry(lineage).or_insert_with(Lineage::new);
+        if lineage.starts < WATCHED_STARTS {
+            lineage.learn(touched);
         }
     }
 }
@@ -131,11 +132,11 @@ mod tests {
 
     #[test]
     fn only_what_half_of_the_starts_touch_is_read_and_never_too_much() {
-        let mut line = Line::new();
-        [vec![1, 2, 9], vec![1, 2], vec![1, 7]].into_iter().for_each(|touched| line.learn(touched));
-        assert_eq!(*line.usual, [1, 2]);
-        let mut line = Line::new();
-        [(0..5000).collect(), vec![4999]].into_iter().for_each(|touched| line.learn(touched));
-        assert_eq!((line.usual.len(), line.usual.last()), (MOST_BLOCKS, Some(&4999)));
+        let mut lineage = Lineage::new();
+        [vec![1, 2, 9], vec![1, 2], vec![1, 7]].into_iter().for_each(|touched| lineage.learn(touched));
+        assert_eq!(*lineage.usual, [1, 2]);
+        let mut lineage = Lineage::new();
+        [(0..5000).collect(), vec![4999]].into_iter().for_each(|touched| lineage.learn(touched));
+        assert_eq!((lineage.usual.len(), lineage.usual.last()), (MOST_BLOCKS, Some(&4999)));
     }
 }

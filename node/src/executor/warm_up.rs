@@ -8,9 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Executor, Vm, agent, blocking,
-    envd::{Envd, Happening, Program},
+    envd::{Envd, Program, ProgramEvent},
     launch::{LaunchError, Spawned},
-    pool::{Order, Standby},
+    pool::{Standby, StandbySpec},
     vm::twin,
 };
 
@@ -19,21 +19,21 @@ const LONGEST_REHEARSAL: Duration = Duration::from_secs(10);
 impl Executor {
     pub(super) async fn warm_up(
         &self,
-        order: &Order,
+        spec: &StandbySpec,
         dismiss: &CancellationToken,
     ) -> Result<Standby, LaunchError> {
-        let sandbox = twin(order.id);
-        let spawned = self.spawn_vm(sandbox, order.id, &order.image, self.block.daemon()).await?;
+        let sandbox = twin(spec.id);
+        let spawned = self.spawn_vm(sandbox, spec.id, &spec.image, self.block.daemon()).await?;
         let Spawned { vm, plan, uplink } = spawned;
         let token = self.secrets.access_token(sandbox);
-        let init = || agent::identity(sandbox, Some(order.template), Some(token.clone()), Default::default());
+        let init = || agent::identity(sandbox, Some(spec.template), Some(token.clone()), Default::default());
         let run = async {
             let (host_network, network) =
                 (self.host_network.clone().filter(|_| uplink.is_none()), vm.network.clone());
             let wired =
                 blocking(move || host_network.map(|it| Uplink::usual(&it, &network)).transpose()).await?;
             vm.load(plan).await?;
-            agent::initialise(&vm.network, init, agent::setup(order.context.as_deref())).await?;
+            agent::initialise(&vm.network, init, agent::setup(spec.context.as_deref())).await?;
             rehearse(&vm, token.clone()).await?;
             vm.set_running(false).await?;
             Ok(uplink.or(wired))
@@ -52,7 +52,7 @@ async fn rehearse(vm: &Arc<Vm>, token: String) -> Result<(), LaunchError> {
     let run = async {
         // An image without the program is a valid template.
         let Ok(mut running) = Envd::new(vm.clone(), token).start(program).await else { return };
-        while !matches!(running.next().await, Ok(Happening::Ended(_)) | Err(_)) {}
+        while !matches!(running.next().await, Ok(ProgramEvent::Ended(_)) | Err(_)) {}
     };
     tokio::time::timeout(LONGEST_REHEARSAL, run)
         .await

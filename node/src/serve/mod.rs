@@ -29,7 +29,7 @@ use crate::{
     engine::RecoverError,
     executor::{BlockError, Unfinished, blocking},
     secrets::SecretsError,
-    takeover::Door,
+    takeover::TakeoverListener,
 };
 
 /// How often a busy node looks whether more of its history is due to be indexed.
@@ -106,7 +106,7 @@ type Companion = Box<dyn FnOnce(SocketAddr) -> BoxFuture<'static, ()> + Send + S
 struct Running {
     api: Arc<Api>,
     listener: TcpListener,
-    door: Door,
+    door: TakeoverListener,
     /// Work that only the journal's holder may do.
     chores: JoinSet<()>,
 }

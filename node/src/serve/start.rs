@@ -32,7 +32,7 @@ use crate::{
     mobility::{Courier, Mobility},
     secrets::{Secrets, SharedSeed, open_keyring},
     storage::Storage,
-    takeover::{self, Door},
+    takeover::{self, TakeoverListener},
 };
 
 const BACKLOG: u32 = 4096;
@@ -133,7 +133,7 @@ impl Node {
         chores.spawn(builder.run(readiness));
         chores.spawn(executor.clone().supervise_block_daemon());
         chores.spawn(executor.clone().watch_host_memory(settings.orchestrator.clone()));
-        let door = Door::open(&home).map_err(unwritable(&home.run()))?;
+        let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         storage.spawn_chores(&mut chores);
         let mobility = Mobility::new(engine.clone(), executor.clone(), storage.clone(), &secrets, courier);

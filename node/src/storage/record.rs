@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
 use aenv_layerstore::{
     Pointer,
-    repository::{Outline, Record},
+    repository::{Outline, StoredSnapshot},
 };
 use aenv_statemachine::{
     Context, Disk, Image, LayerId, Machine, Memory, Part, Snapshot, SnapshotName, Timestamp, VmmStamp,
@@ -79,7 +79,7 @@ pub(super) fn outlined(id: &str, outline: Outline) -> Result<Snapshot, String> {
 }
 
 /// Refuses a record that a newer release wrote, without taking it in.
-pub(super) fn check_versions(record: &Record<Pointer>) -> Result<(), StorageError> {
+pub(super) fn check_versions(record: &StoredSnapshot<Pointer>) -> Result<(), StorageError> {
     let manifest = record.files.get(MANIFEST).and_then(|file| serde_json::from_slice(file).ok());
     let checked = versioned::<Description>(record.description.clone())
         .and_then(|_| versioned::<Manifest>(manifest.unwrap_or_default()));
@@ -88,7 +88,7 @@ pub(super) fn check_versions(record: &Record<Pointer>) -> Result<(), StorageErro
 
 impl Storage {
     /// Blocks.
-    pub(super) fn describe(&self, snapshot: &Snapshot) -> Result<Record<PathBuf>, StorageError> {
+    pub(super) fn describe(&self, snapshot: &Snapshot) -> Result<StoredSnapshot<PathBuf>, StorageError> {
         const IS_JSON: &str = "strings and numbers are JSON";
         let image = &snapshot.image;
         let description = Description {
@@ -111,7 +111,7 @@ impl Storage {
             let startup = self.secrets.unseal_startup(snapshot.env.as_ref())?;
             files.extend(startup.map(|text| (STARTUP.into(), text.into_bytes())));
         }
-        let mut record = Record::default();
+        let mut record = StoredSnapshot::default();
         (record.id, record.created_at_ms) = (snapshot.id.to_string(), snapshot.created_at.0);
         record.name =
             snapshot.name.as_ref().map(ToString::to_string).filter(|name| name.len() <= LONGEST_NAME);
@@ -121,14 +121,17 @@ impl Storage {
     }
 
     /// Makes a snapshot of a record, with a pointer for each layer. Blocks.
-    pub(super) fn take_in(&self, record: &Record<Pointer>) -> Result<(Snapshot, Incoming), StorageError> {
+    pub(super) fn take_in(
+        &self,
+        record: &StoredSnapshot<Pointer>,
+    ) -> Result<(Snapshot, Incoming), StorageError> {
         self.take_in_sharing(record, |_, _| None)
     }
 
     /// As [`Storage::take_in`], but with no new pointer where `reuse` has a layer that reads the same.
     pub(super) fn take_in_sharing(
         &self,
-        record: &Record<Pointer>,
+        record: &StoredSnapshot<Pointer>,
         mut reuse: impl FnMut(&Pointer, Part) -> Option<LayerId>,
     ) -> Result<(Snapshot, Incoming), StorageError> {
         let unusable = |problem: String| StorageError::Record { id: record.id.clone(), problem };

@@ -18,12 +18,12 @@ use crate::cache::Cache;
 use crate::device::{Content, Device};
 use crate::link::Shared;
 use crate::log::log;
-use crate::record::Record;
+use crate::record::DeviceRecord;
 use crate::{DeviceSpec, Error, Frontend, ublk};
 
 #[derive(Clone)]
 struct Entry {
-    record: Arc<Record>,
+    record: Arc<DeviceRecord>,
     device: Arc<Device>,
 }
 
@@ -91,7 +91,7 @@ impl Devices {
         };
         let inode = self.next_inode.fetch_add(1, Ordering::Relaxed);
         let device = Arc::new(Device::new(spec.clone(), inode, content));
-        let mut record = Record::new(&self.shared.dir, spec, inode);
+        let mut record = DeviceRecord::new(&self.shared.dir, spec, inode);
         if let Err(error) = self.publish(&mut record, &device) {
             self.dismantle(&record).unwrap_or_else(log);
             return Err(error);
@@ -99,7 +99,7 @@ impl Devices {
         self.path(&self.insert(record, device))
     }
 
-    fn publish(&self, record: &mut Record, device: &Arc<Device>) -> Result<(), Error> {
+    fn publish(&self, record: &mut DeviceRecord, device: &Arc<Device>) -> Result<(), Error> {
         if record.spec.frontend == Frontend::Ublk {
             record.ublk_id = Some(ublk::add(self.shared.lock.owner_tag(), device.clone())?);
         }
@@ -124,7 +124,7 @@ impl Devices {
         device.ready()?;
         record.save_sealing(&self.shared.dir, upper, layer)?;
         let stack = disk.seal(layer)?;
-        let mut record = Record::clone(&record);
+        let mut record = DeviceRecord::clone(&record);
         record.sealed.push(layer.into());
         self.cache.offer(layer, stack);
         self.insert(record, device.clone());
@@ -193,7 +193,7 @@ impl Devices {
         Ok(Some(device))
     }
 
-    fn dismantle(&self, record: &Record) -> Result<(), Error> {
+    fn dismantle(&self, record: &DeviceRecord) -> Result<(), Error> {
         let removed = record.ublk_id.map_or(Ok(()), ublk::remove);
         removed.and(record.remove(&self.shared.dir))
     }
@@ -219,7 +219,7 @@ impl Devices {
         self.table.read().by_name.get(name).cloned()
     }
 
-    fn insert(&self, record: Record, device: Arc<Device>) -> Entry {
+    fn insert(&self, record: DeviceRecord, device: Arc<Device>) -> Entry {
         let entry = Entry { record: Arc::new(record), device };
         let mut table = self.table.write();
         if entry.device.spec.frontend == Frontend::Fuse {

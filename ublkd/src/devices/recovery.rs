@@ -12,7 +12,7 @@ use crate::cache::Cache;
 use crate::device::{Content, Device, OpenLowers};
 use crate::link::Shared;
 use crate::log::log;
-use crate::record::{self, Record};
+use crate::record::{self, DeviceRecord};
 use crate::remote::Remote;
 use crate::{Error, ublk};
 
@@ -44,7 +44,7 @@ impl Devices {
     }
 
     /// It waits for no origin: one that is down would hold up every device, and break this one.
-    fn reopen(&self, record: &Record) -> Result<Device, Error> {
+    fn reopen(&self, record: &DeviceRecord) -> Result<Device, Error> {
         let (name, paths) = (record.spec.name.clone(), record.lowers());
         let chain = self.cache.chain(&paths)?;
         let (lowers, deferred) = if chain.is_remote() {
@@ -84,7 +84,7 @@ impl Devices {
         }
         self.broken.lock().insert(record.inode);
         // The ID is free for another device now.
-        let mut record = Record::clone(record);
+        let mut record = DeviceRecord::clone(record);
         record.ublk_id = None;
         record.save(&self.shared.dir).unwrap_or_else(log);
         self.insert(record, device.clone());

@@ -47,7 +47,7 @@ use self::{
     background::Background, cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote,
 };
 pub use self::{cache::cached_bytes, keeper::Keeper};
-use crate::{Access, Pointer, peers::Desk};
+use crate::{Access, Pointer, peers::PeerClient};
 
 /// How long a read waits for an origin that is out of reach.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -72,12 +72,12 @@ struct Setup {
     access: Access,
     origins: Arc<Origins>,
     cache: Arc<Cache>,
-    desk: Option<Desk>,
+    peer_client: Option<PeerClient>,
 }
 
 impl Setup {
     fn new(access: Access, origins: Arc<Origins>, cache: Arc<Cache>) -> Arc<Self> {
-        Arc::new(Self { desk: access.peers.clone().map(Desk::new), access, origins, cache })
+        Arc::new(Self { peer_client: access.peers.clone().map(PeerClient::new), access, origins, cache })
     }
 }
 

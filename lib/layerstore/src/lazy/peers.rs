@@ -26,15 +26,17 @@ impl Blob {
         fetched: &mut Vec<Bytes>,
     ) -> Result<(), Fault> {
         let Pointer { origin, digest, size, chunks, .. } = &self.pointer;
-        let Some((desk, hashes)) = setup.desk.as_ref().zip(chunks.as_ref()) else { return Ok(()) };
+        let Some((peer_client, hashes)) = setup.peer_client.as_ref().zip(chunks.as_ref()) else {
+            return Ok(());
+        };
         self.prove_entitlement(setup)?;
         while !run.chunks.is_empty() {
             let piece = Piece::first_of(origin, *digest, *size, run.chunks.clone());
-            let Some(mut answer) = desk.ask(&piece) else { break };
+            let Some(mut answer) = peer_client.ask(&piece) else { break };
             for index in piece.chunks.clone() {
                 let chunk = answer.bytes.split_to(self.chunk_len(index));
                 if hashes.get(index) != Some(chunk_hash(&chunk)) {
-                    desk.complain(&piece, answer.keeper);
+                    peer_client.complain(&piece, answer.keeper);
                     return Ok(());
                 }
                 self.land(setup, run, need, chunk, fetched);

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use sha2::{Digest as _, Sha256};
 use tokio::{io::AsyncWriteExt, task::spawn_blocking};
 
-use super::{Desk, Piece, STRIPE};
+use super::{PeerClient, Piece, STRIPE};
 use crate::pointer::Origin;
 
 const PIECES_AT_ONCE: usize = 4;
@@ -26,7 +26,7 @@ struct Receipt {
 
 /// As [`Client::download`], to which it falls back. Its errors are that one's.
 pub(crate) async fn download(
-    desk: &Arc<Desk>,
+    peer_client: &Arc<PeerClient>,
     client: &Client,
     repository: &Repository,
     (digest, size): (Digest, u64),
@@ -38,7 +38,7 @@ pub(crate) async fn download(
     if size > 0 && client.serves_ranges(repository, digest).await {
         let (origin, chunks) = (Origin::Registry(repository.to_string()), size.div_ceil(CHUNK as u64));
         let piece = |stripe| Piece::first_of(&origin, digest, size, stripe * STRIPE..chunks);
-        let fetch = |stripe| fetch(desk.clone(), client, repository, piece(stripe));
+        let fetch = |stripe| fetch(peer_client.clone(), client, repository, piece(stripe));
         let mut pieces = stream::iter(0..chunks.div_ceil(STRIPE)).map(fetch).buffered(PIECES_AT_ONCE);
         let assemble = async {
             let (mut file, mut hasher, mut done) =
@@ -58,21 +58,21 @@ pub(crate) async fn download(
         }
     }
     client.download(repository, digest, size, path, progress).await?;
-    let (desk, path) = (desk.clone(), path.to_owned());
-    let _ = spawn_blocking(move || blame(&desk, &receipts, &path)).await;
+    let (peer_client, path) = (peer_client.clone(), path.to_owned());
+    let _ = spawn_blocking(move || blame(&peer_client, &receipts, &path)).await;
     Ok(())
 }
 
 /// A piece from its keeper, or else from the registry.
 async fn fetch(
-    desk: Arc<Desk>,
+    peer_client: Arc<PeerClient>,
     client: &Client,
     repository: &Repository,
     piece: Piece,
 ) -> Option<(Bytes, Option<Receipt>)> {
     let (digest, range) = (piece.digest, piece.bytes());
     let ask = move || {
-        let answer = desk.ask(&piece)?;
+        let answer = peer_client.ask(&piece)?;
         let receipt = Receipt { piece, keeper: answer.keeper, crc: crc32c::crc32c(&answer.bytes) };
         Some((answer.bytes, Some(receipt)))
     };
@@ -83,13 +83,13 @@ async fn fetch(
 }
 
 /// Complains of each piece that differs from the true blob at `path`.
-fn blame(desk: &Desk, receipts: &[Receipt], path: &Path) -> io::Result<()> {
+fn blame(peer_client: &PeerClient, receipts: &[Receipt], path: &Path) -> io::Result<()> {
     let file = File::open(path)?;
     for Receipt { piece, keeper, crc } in receipts {
         let mut right = vec![0; piece.byte_count().unwrap_or_default()];
         file.read_exact_at(&mut right, piece.bytes().start)?;
         if crc32c::crc32c(&right) != *crc {
-            desk.complain(piece, *keeper);
+            peer_client.complain(piece, *keeper);
         }
     }
     Ok(())

@@ -1,20 +1,20 @@
 //! Asking other nodes for pieces of blobs, before their origin.
 //!
 //! ```text
-//! pull, block daemon --Desk--> the node's socket --aenv_peers--> the piece's Keeper --> origin
+//! pull, block daemon --PeerClient--> the node's socket --aenv_peers--> the piece's Keeper --> origin
 //! ```
 //!
 //! This side knows no network and trusts no peer. It asks only for what its own credentials can get
 //! from the origin, checks every byte against a hash that came from there, and goes to the origin
 //! for whatever does not arrive.
 
-mod desk;
+mod client;
 mod download;
 
 use std::{ops::Range, path::PathBuf, time::Duration};
 
 use aenv_oci::{Digest, digest::CHUNK};
-pub(crate) use desk::Desk;
+pub(crate) use client::PeerClient;
 pub(crate) use download::download;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};

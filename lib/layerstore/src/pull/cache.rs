@@ -45,7 +45,7 @@ pub struct Usage {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Record {
+struct EntryInfo {
     version: u64,
     digest: Digest,
     /// How many layers are beneath it.
@@ -153,7 +153,7 @@ impl Cache {
         make(&path)?;
         let disk_bytes = inspect(&path)?;
         let publish = || {
-            let record = Record { version: VERSION, digest: hash(&path)?, depth };
+            let record = EntryInfo { version: VERSION, digest: hash(&path)?, depth };
             let mut file = File::create_new(staged.join(RECORD))?;
             file.write_all(&serde_json::to_vec(&record)?)?;
             file.set_modified(claim.used)?;
@@ -238,7 +238,7 @@ impl Cache {
 }
 
 /// `None` if it is damaged.
-fn read_record(dir: &Path) -> Result<Option<Record>, PullError> {
+fn read_record(dir: &Path) -> Result<Option<EntryInfo>, PullError> {
     let read = |file: File| serde_json::from_reader(BufReader::new(file.take(64 << 10))).ok();
     let value: serde_json::Value = File::open(dir.join(RECORD)).ok().and_then(read).unwrap_or_default();
     if value["version"].as_u64().is_some_and(|version| version > VERSION) {
@@ -280,7 +280,7 @@ mod tests {
         let entry = cache.entries.join("key");
         fs::create_dir(&entry).unwrap();
         fs::write(entry.join(RECORD), VERSION_1).unwrap();
-        let record = Record { version: 1, digest: Digest::of(b"layer"), depth: 1 };
+        let record = EntryInfo { version: 1, digest: Digest::of(b"layer"), depth: 1 };
         assert_eq!(serde_json::to_string(&record).unwrap(), VERSION_1.trim_end());
         assert_eq!(read_record(&entry).unwrap(), Some(record));
 

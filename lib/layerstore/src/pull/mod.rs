@@ -37,7 +37,7 @@ use self::{
     cache::{Cache, Entry},
     progress::Meter,
 };
-use crate::peers::{self, Desk, PeerSettings};
+use crate::peers::{self, PeerClient, PeerSettings};
 
 /// How many layers of one image are transferred at once.
 const TRANSFERS: usize = 3;
@@ -83,7 +83,7 @@ pub struct Images {
     client: Client,
     conversions: Arc<Semaphore>,
     sizes: Arc<native::DiskSizes>,
-    desk: Option<Arc<Desk>>,
+    peer_client: Option<Arc<PeerClient>>,
 }
 
 impl Images {
@@ -95,14 +95,14 @@ impl Images {
             client: Client::new(registries)?,
             conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
             sizes: Arc::default(),
-            desk: None,
+            peer_client: None,
         })
     }
 
     /// Has pulls ask other nodes for a registry's layers first.
     #[must_use]
     pub fn with_peers(self, peers: PeerSettings) -> Self {
-        Self { desk: Some(Arc::new(Desk::new(peers))), ..self }
+        Self { peer_client: Some(Arc::new(PeerClient::new(peers))), ..self }
     }
 
     /// Makes an image's layers available. If this is dropped, a conversion that has begun still
@@ -163,9 +163,10 @@ impl Images {
                 let progress = |done| meter.set(Stage::Downloading, done);
                 progress(0);
                 let (digest, size) = (blob.digest, blob.size);
-                match &self.desk {
-                    Some(desk) => {
-                        peers::download(desk, &client, &repository, (digest, size), path, &progress).await?
+                match &self.peer_client {
+                    Some(peer_client) => {
+                        peers::download(peer_client, &client, &repository, (digest, size), path, &progress)
+                            .await?
                     }
                     None => client.download(&repository, digest, size, path, &progress).await?,
                 }

@@ -10,11 +10,11 @@ use aenv_oci::{Digest, digest::ChunkHashes};
 use bytes::Bytes;
 
 use super::{
-    Holdings, Inner, Record, document,
+    Holdings, Inner, StoredSnapshot, document,
     error::{RepositoryError, Result, each, joined},
     layout,
     names::Claim,
-    record::{LARGEST_FILE, Layer, Manifest, Stored},
+    snapshot::{LARGEST_FILE, Layer, Manifest, Stored},
     store::AT_ONCE,
 };
 
@@ -28,7 +28,7 @@ struct Needed {
 }
 
 impl Inner {
-    pub(super) async fn commit(self: Arc<Self>, record: Record<PathBuf>) -> Result<()> {
+    pub(super) async fn commit(self: Arc<Self>, record: StoredSnapshot<PathBuf>) -> Result<()> {
         let (id, name) = (record.id.clone(), record.name.clone());
         let withdrawn = || RepositoryError::Withdrawn { id: id.clone() };
         // The pin keeps a tombstone that is written from now on, however long the hashing takes.
@@ -52,7 +52,7 @@ impl Inner {
         Ok(())
     }
 
-    async fn publish(self: &Arc<Self>, record: Record<PathBuf>) -> Result<()> {
+    async fn publish(self: &Arc<Self>, record: StoredSnapshot<PathBuf>) -> Result<()> {
         let inner = self.clone();
         let describe = tokio::task::spawn_blocking(move || Ok((inner.describe(&record)?, record.files)));
         let ((manifest, needed), files) = joined(describe).await??;
@@ -79,7 +79,7 @@ impl Inner {
     }
 
     /// Blocks.
-    fn describe(&self, record: &Record<PathBuf>) -> Result<(Manifest, Vec<Needed>)> {
+    fn describe(&self, record: &StoredSnapshot<PathBuf>) -> Result<(Manifest, Vec<Needed>)> {
         let (mut chains, mut needed) = (BTreeMap::new(), BTreeMap::new());
         for (name, paths) in &record.chains {
             let mut chain = Vec::new();

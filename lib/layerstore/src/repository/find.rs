@@ -11,11 +11,11 @@ use aenv_oci::{
 };
 
 use super::{
-    Holdings, Inner, Record,
+    Holdings, Inner, StoredSnapshot,
     error::{RepositoryError, Result, each},
     layout,
     pins::Pin,
-    record::{Layer, Manifest, Stored, digest_of},
+    snapshot::{Layer, Manifest, Stored, digest_of},
     store::AT_ONCE,
 };
 use crate::{Pointer, pointer::Origin};
@@ -36,7 +36,7 @@ pub enum Key<'a> {
 /// [`hold`](super::Repository::hold) is over. Keep it until its pointers are written.
 pub struct Found {
     /// The snapshot. Its files have been checked against their digests.
-    pub record: Record<Pointer>,
+    pub record: StoredSnapshot<Pointer>,
     _pin: Pin,
 }
 
@@ -80,7 +80,7 @@ impl Inner {
         Ok(Some(Found { record: record?, _pin: pin }))
     }
 
-    async fn resolve(&self, manifest: Manifest) -> Result<Record<Pointer>> {
+    async fn resolve(&self, manifest: Manifest) -> Result<StoredSnapshot<Pointer>> {
         let Manifest { id, name, created_at_ms, chains: layers, description, files } = manifest;
         let files = files.into_iter().map(|(name, digest)| self.read_file(&id, name, digest)).collect();
         let files = each(AT_ONCE, files).await?.into_iter().collect();
@@ -89,7 +89,7 @@ impl Inner {
             chains
                 .insert(chain, each(AT_ONCE, layers.into_iter().map(|it| self.pointer(it)).collect()).await?);
         }
-        Ok(Record { id, name, created_at_ms, chains, description, files })
+        Ok(StoredSnapshot { id, name, created_at_ms, chains, description, files })
     }
 
     pub(super) async fn read_file(

@@ -4,7 +4,7 @@ use aenv_oci::{Digest, digest::ChunkHashes};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Holdings, Marker, RepositoryError, document, layout, record::Manifest};
+use super::{Holdings, Marker, RepositoryError, document, layout, snapshot::Manifest};
 
 /// `text` as a document, as the content of one with the right digest, and as a layer's name.
 pub fn repository_document(text: &str) {

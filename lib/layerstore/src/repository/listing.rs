@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Repository, error::Result, layout, record::Manifest};
+use super::{Repository, error::Result, layout, snapshot::Manifest};
 
 /// The IDs of a repository's snapshots.
 #[derive(Debug, Default)]
@@ -15,7 +15,7 @@ pub struct Listing {
 
 /// A snapshot without its layers, and with one of its files. It never changes.
 pub struct Outline {
-    /// As in its [`Record`](super::Record).
+    /// As in its [`StoredSnapshot`](super::StoredSnapshot).
     pub name: Option<String>,
     /// As in its record.
     pub created_at_ms: u64,

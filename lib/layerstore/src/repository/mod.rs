@@ -27,7 +27,7 @@ mod listing;
 mod memo;
 mod names;
 mod pins;
-mod record;
+mod snapshot;
 mod source;
 mod store;
 mod survey;
@@ -50,8 +50,8 @@ pub use error::RepositoryError;
 pub use find::{Found, Key};
 pub use listing::{Listing, Outline};
 pub use pins::Holdings;
-pub use record::Record;
 use serde::{Deserialize, Serialize};
+pub use snapshot::StoredSnapshot;
 pub use survey::Usage;
 use tokio::sync::{Mutex, OnceCell};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -143,7 +143,7 @@ impl Repository {
     ///
     /// It is safe to repeat. It fails with [`RepositoryError::Withdrawn`] if the snapshot has been
     /// withdrawn, or if a newer one has its name, which withdraws it.
-    pub async fn commit(&self, record: &Record<PathBuf>) -> Result<()> {
+    pub async fn commit(&self, record: &StoredSnapshot<PathBuf>) -> Result<()> {
         record.check()?;
         let record = record.clone();
         self.run(|inner| async move { inner.commit(record).await }).await

@@ -2,7 +2,7 @@
 //!
 //! A name points at the newest of its claimants that is committed and not withdrawn.
 
-use super::{Inner, error::Result, layout, record::Manifest};
+use super::{Inner, error::Result, layout, snapshot::Manifest};
 
 /// The empty object `names/NAME/TIME.ID`. Claims to one name are ordered oldest first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -16,7 +16,7 @@ use rustix::fs::XattrFlags;
 
 use super::{
     memo::Memo,
-    record::{Layer, Stored, digest_of},
+    snapshot::{Layer, Stored, digest_of},
 };
 use crate::Pointer;
 

@@ -10,7 +10,7 @@ use super::{
     layout,
     names::Claim,
     pins,
-    record::Manifest,
+    snapshot::Manifest,
     store::AT_ONCE,
 };
 

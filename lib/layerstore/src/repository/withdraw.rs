@@ -9,7 +9,7 @@ use super::{
     error::{RepositoryError, Result},
     layout,
     names::Claim,
-    record::Manifest,
+    snapshot::Manifest,
 };
 
 impl Inner {

@@ -1,5 +1,5 @@
-//! How many spares a pool should have: one more for each request that found none, and one fewer
-//! for each spare that nobody took. The newest is taken first, so that the surplus grows old.
+//! How large a warm pool should be: one more for each request that found none, and one fewer
+//! for each entry that nobody took. The newest is taken first, so that the surplus grows old.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ pub(super) struct Limits {
 pub(super) struct Demand {
     target: usize,
     asked_at: Option<Instant>,
-    /// After spares have failed: how long none is made, and since when.
+    /// After entries have failed: how long none is made, and since when.
     rest: Option<(Duration, Instant)>,
 }
 

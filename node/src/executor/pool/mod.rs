@@ -1,6 +1,6 @@
 //! What is made ahead of a request, so that a launch finds it done.
 //!
-//! | Spare | Serves | Holds |
+//! | Warm pool of | Serves | Holds |
 //! |---|---|---|
 //! | A [`slot`] | Any launch | A namespace with its tap, rules and link, and a blank Firecracker |
 //! | A [`standby`] | A create from its template | A whole VM with its devices, restored and stopped |
@@ -18,7 +18,7 @@ use std::{
 
 use parking_lot::Mutex;
 pub(super) use slot::Slot;
-pub(super) use standby::{Order, Standby};
+pub(super) use standby::{Standby, StandbySpec};
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -42,7 +42,7 @@ pub(super) struct Pools {
 
 impl Pools {
     pub(super) fn new(settings: &config::Settings) -> Self {
-        // A spare holds an address, of which real sandboxes must not run short.
+        // A slot holds an address, of which real sandboxes must not run short.
         let addresses = settings.network.addresses().saturating_sub(1);
         let pool = settings.pool.clone();
         let high = pool.high_watermark.min(addresses / 8) as usize;
@@ -61,15 +61,15 @@ impl Pools {
 
 /// How much of its memory the host has left.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Room {
+enum Headroom {
     Plenty,
     /// Nothing more is made.
     Little,
-    /// Spares give way.
+    /// The pools are emptied.
     None,
 }
 
-impl Room {
+impl Headroom {
     fn of(memory: Option<HostMemory>) -> Self {
         match memory.and_then(|memory| (memory.available_mib * 100).checked_div(memory.total_mib)) {
             Some(20..) => Self::Plenty,
@@ -89,7 +89,7 @@ impl Executor {
         self.pools.tasks.spawn(async move {
             let pools = &executor.pools;
             while !pools.stopping.is_cancelled() {
-                let (now, room) = (Instant::now(), Room::of(HostMemory::now()));
+                let (now, room) = (Instant::now(), Headroom::of(HostMemory::now()));
                 executor.tend_standbys(now, room);
                 if !executor.tend_slots(now, room).await {
                     let woken = tokio::time::timeout(LOOK_EVERY, pools.changed.notified());
@@ -100,13 +100,13 @@ impl Executor {
         });
     }
 
-    /// How many spares each pool has ready.
+    /// How many entries each pool has ready.
     pub(crate) fn spares(&self) -> [(&'static str, usize); 2] {
         let networks = self.pools.slots.lock().ready();
         [("network", networks), ("sandbox", self.pools.standbys.lock().ready())]
     }
 
-    /// Removes every spare. A successor must not find one half made.
+    /// Removes every entry. A successor must not find one half made.
     pub(crate) async fn stop_pools(&self) {
         self.pools.stopping.cancel();
         self.pools.tasks.close();
@@ -120,8 +120,11 @@ mod tests {
 
     #[test]
     fn pools_stop_growing_and_then_give_way_as_the_host_fills() {
-        let room = |available| Room::of(Some(HostMemory { total_mib: 1000, available_mib: available }));
-        assert_eq!([200, 199, 100, 99].map(room), [Room::Plenty, Room::Little, Room::Little, Room::None]);
-        assert_eq!(Room::of(None), Room::Little);
+        let room = |available| Headroom::of(Some(HostMemory { total_mib: 1000, available_mib: available }));
+        assert_eq!(
+            [200, 199, 100, 99].map(room),
+            [Headroom::Plenty, Headroom::Little, Headroom::Little, Headroom::None]
+        );
+        assert_eq!(Headroom::of(None), Headroom::Little);
     }
 }

@@ -6,7 +6,7 @@ use aenv_network::{Network, Uplink};
 use aenv_statemachine::VmId;
 use aenv_vmm::{Cell, DIRECTORY_MODE, Plan, Process, set_mode};
 
-use super::{Room, demand::Demand};
+use super::{Headroom, demand::Demand};
 use crate::{
     executor::{
         Executor, blocking,
@@ -17,13 +17,13 @@ use crate::{
 
 pub(in crate::executor) struct Slot {
     pub(in crate::executor) network: Network,
-    /// Absent on a host that gives guests no way out, and in a slot that is made on demand.
+    /// Absent on a host that gives guests no egress, and in a slot that is made on demand.
     pub(in crate::executor) uplink: Option<Uplink>,
     /// The preferred VMM, if it can be started before it is given a guest.
     pub(in crate::executor) blank: Option<(Process, Cell)>,
 }
 
-struct Spare {
+struct ReadySlot {
     slot: Slot,
     /// Names the directory of its blank VMM.
     id: VmId,
@@ -32,7 +32,7 @@ struct Spare {
 
 #[derive(Default)]
 pub(super) struct Slots {
-    ready: VecDeque<Spare>,
+    ready: VecDeque<ReadySlot>,
     demand: Demand,
 }
 
@@ -46,31 +46,31 @@ impl Executor {
     /// Makes the plan's directory, and returns a slot if one is ready. Its VMM then runs in that directory.
     pub(in crate::executor) fn settle_in(&self, plan: &Plan) -> io::Result<Option<Slot>> {
         let pools = &self.pools;
-        let fits = |spare: &mut Spare| {
+        let fits = |entry: &mut ReadySlot| {
             let is_preferred = plan.installed.is_same_program(&self.host.preferred);
-            spare.slot.blank.as_ref().is_none_or(|(blank, _)| is_preferred && !blank.has_exited())
+            entry.slot.blank.as_ref().is_none_or(|(blank, _)| is_preferred && !blank.has_exited())
         };
-        let spare = {
+        let entry = {
             let mut slots = pools.slots.lock();
-            let spare = slots.ready.pop_back_if(fits);
-            slots.demand.asked(Instant::now(), spare.is_some(), pools.limits);
-            let outcome = if spare.is_some() { "aenv_pool_hits_total" } else { "aenv_pool_misses_total" };
+            let entry = slots.ready.pop_back_if(fits);
+            slots.demand.asked(Instant::now(), entry.is_some(), pools.limits);
+            let outcome = if entry.is_some() { "aenv_pool_hits_total" } else { "aenv_pool_misses_total" };
             metrics::counter!(outcome, "pool" => "network").increment(1);
-            spare
+            entry
         };
-        match spare {
-            Some(spare) if spare.slot.blank.is_some() => {
-                match fs::rename(self.home.vm(spare.id), &plan.dir) {
-                    Ok(()) => Ok(Some(spare.slot)),
+        match entry {
+            Some(entry) if entry.slot.blank.is_some() => {
+                match fs::rename(self.home.vm(entry.id), &plan.dir) {
+                    Ok(()) => Ok(Some(entry.slot)),
                     Err(error) => {
-                        pools.slots.lock().ready.push_front(spare);
+                        pools.slots.lock().ready.push_front(entry);
                         Err(error)
                     }
                 }
             }
-            spare => {
+            entry => {
                 fs::create_dir(&plan.dir)?;
-                set_mode(&plan.dir, DIRECTORY_MODE).map(|()| spare.map(|spare| spare.slot))
+                set_mode(&plan.dir, DIRECTORY_MODE).map(|()| entry.map(|entry| entry.slot))
             }
         }
     }
@@ -81,24 +81,28 @@ impl Executor {
     }
 
     /// Makes or removes one slot, and returns whether it did.
-    pub(super) async fn tend_slots(&self, now: Instant, room: Room) -> bool {
+    pub(super) async fn tend_slots(&self, now: Instant, room: Headroom) -> bool {
         let pools = &self.pools;
         let (surplus, lacking) = {
             let Slots { ready, demand } = &mut *pools.slots.lock();
-            let is_surplus = |spare: &Spare| {
-                room == Room::None
-                    || now >= spare.made_at + pools.limits.idle
-                    || spare.slot.blank.as_ref().is_some_and(|(blank, _)| blank.has_exited())
+            let is_surplus = |entry: &ReadySlot| {
+                room == Headroom::None
+                    || now >= entry.made_at + pools.limits.idle
+                    || entry.slot.blank.as_ref().is_some_and(|(blank, _)| blank.has_exited())
             };
             let surplus = ready.iter().position(is_surplus).and_then(|index| ready.remove(index));
             surplus.iter().for_each(|_| demand.went_unused(pools.limits));
             (surplus, demand.lacks(ready.len(), now, pools.limits))
         };
-        if let Some(spare) = surplus {
-            self.drop_slot(spare).await;
+        if let Some(entry) = surplus {
+            self.drop_slot(entry).await;
             return true;
         }
-        if lacking == 0 || room != Room::Plenty || !pools.settings.network.enabled || self.idle_cores() == 0 {
+        if lacking == 0
+            || room != Headroom::Plenty
+            || !pools.settings.network.enabled
+            || self.idle_cores() == 0
+        {
             return false;
         }
         let id = new_id();
@@ -111,7 +115,7 @@ impl Executor {
         match made {
             Ok(slot) => {
                 demand.made();
-                ready.push_back(Spare { slot, id, made_at: Instant::now() });
+                ready.push_back(ReadySlot { slot, id, made_at: Instant::now() });
             }
             Err(_) => demand.failed(Instant::now()),
         }
@@ -139,18 +143,18 @@ impl Executor {
         .await
     }
 
-    async fn drop_slot(&self, spare: Spare) {
-        if let Some((blank, _)) = &spare.slot.blank {
+    async fn drop_slot(&self, entry: ReadySlot) {
+        if let Some((blank, _)) = &entry.slot.blank {
             blank.kill();
             blank.exited().await;
             // What this leaves is a stray, which the next start removes.
-            let _ = self.release(spare.id).await;
+            let _ = self.release(entry.id).await;
         }
-        blocking(move || drop(spare)).await;
+        blocking(move || drop(entry)).await;
     }
 
     pub(super) async fn drop_slots(&self) {
         let ready = std::mem::take(&mut self.pools.slots.lock().ready);
-        futures_util::future::join_all(ready.into_iter().map(|spare| self.drop_slot(spare))).await;
+        futures_util::future::join_all(ready.into_iter().map(|entry| self.drop_slot(entry))).await;
     }
 }

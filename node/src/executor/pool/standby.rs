@@ -22,7 +22,7 @@ use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Room, demand::Demand};
+use super::{Headroom, demand::Demand};
 use crate::{
     executor::{Executor, Vm, vm::twin},
     secrets::new_id,
@@ -151,14 +151,14 @@ impl Executor {
         join_all(leaving).await;
     }
 
-    pub(super) fn tend_standbys(self: &Arc<Self>, now: Instant, room: Room) {
+    pub(super) fn tend_standbys(self: &Arc<Self>, now: Instant, room: Headroom) {
         let (pools, limits) = (&self.pools, self.pools.limits);
         let Standbys { entries, demands } = &mut *pools.standbys.lock();
         // Held to the end, so that a template's layers are not unlinked before its standby is listed.
         let state = self.engine.state();
         demands.retain(|id, demand| demand.is_current(now, limits) && state.snapshot(*id).is_some());
         for entry in entries.values_mut().filter(|entry| matches!(entry.stage, Stage::Ready(_))) {
-            if room == Room::None || state.snapshot(entry.template).is_none() {
+            if room == Headroom::None || state.snapshot(entry.template).is_none() {
                 entry.dismiss();
             }
         }
@@ -166,7 +166,7 @@ impl Executor {
         let warming = entries.values().filter(|entry| entry.stage == Stage::Warming).count();
         let turns = self.idle_cores().min(self.cores.div_ceil(2)).saturating_sub(warming);
         for _ in
-            0..if room == Room::Plenty { turns.min(limits.high.saturating_sub(entries.len())) } else { 0 }
+            0..if room == Headroom::Plenty { turns.min(limits.high.saturating_sub(entries.len())) } else { 0 }
         {
             let present = |template| {
                 let is_coming = |it: &&Entry| matches!(it.stage, Stage::Warming | Stage::Ready(_));
@@ -181,8 +181,8 @@ impl Executor {
             let Some(snapshot) = wanted.min_by_key(|snapshot| present(snapshot.id)) else { break };
             let (id, template, image) = (new_id(), snapshot.id, snapshot.image.clone());
             let ((claim, claimed), dismiss) = (oneshot::channel(), pools.stopping.child_token());
-            let order = Order { id, template, image: image.clone(), context: snapshot.context.clone() };
-            pools.tasks.spawn(self.clone().keep_standby(order, claimed, dismiss.clone()));
+            let spec = StandbySpec { id, template, image: image.clone(), context: snapshot.context.clone() };
+            pools.tasks.spawn(self.clone().keep_standby(spec, claimed, dismiss.clone()));
             let (stage, gone) = (Stage::Warming, CancellationToken::new());
             entries.insert(id, Entry { template, image, stage, claim: Some(claim), dismiss, gone });
         }
@@ -190,22 +190,22 @@ impl Executor {
 
     async fn keep_standby(
         self: Arc<Self>,
-        order: Order,
+        spec: StandbySpec,
         claimed: oneshot::Receiver<oneshot::Sender<Standby>>,
         dismiss: CancellationToken,
     ) {
-        let (id, limits) = (order.id, self.pools.limits);
+        let (id, limits) = (spec.id, self.pools.limits);
         let note = |stage, tell: &dyn Fn(&mut Demand)| {
             let Standbys { entries, demands } = &mut *self.pools.standbys.lock();
             let entry = entries.get_mut(&id).filter(|entry| entry.stage != Stage::Leaving);
             entry.into_iter().for_each(|entry| entry.stage = stage);
-            demands.get_mut(&order.template).into_iter().for_each(tell);
+            demands.get_mut(&spec.template).into_iter().for_each(tell);
             self.top_up();
         };
         let failed = |demand: &mut Demand| demand.failed(Instant::now());
-        let is_taken = match self.warm_up(&order, &dismiss).await {
+        let is_taken = match self.warm_up(&spec, &dismiss).await {
             Ok(standby) => {
-                tracing::info!(vm = %id, template = %order.template, "a standby is ready");
+                tracing::info!(vm = %id, template = %spec.template, "a standby is ready");
                 note(Stage::Ready(Instant::now()), &Demand::made);
                 let vm = standby.vm.clone();
                 let is_taken = tokio::select! {
@@ -227,7 +227,7 @@ impl Executor {
             }
             Err(error) => {
                 if !dismiss.is_cancelled() {
-                    tracing::warn!(template = %order.template, %error, "cannot restore a guest ahead of its create");
+                    tracing::warn!(template = %spec.template, %error, "cannot restore a guest ahead of its create");
                 }
                 note(Stage::Leaving, &failed);
                 false
@@ -241,7 +241,7 @@ impl Executor {
 }
 
 /// What a standby is made from.
-pub(in crate::executor) struct Order {
+pub(in crate::executor) struct StandbySpec {
     pub(in crate::executor) id: VmId,
     pub(in crate::executor) template: SnapshotId,
     pub(in crate::executor) image: Image,

@@ -11,7 +11,7 @@ use super::*;
 use crate::peers::{PeerSettings, Piece, Request};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Manner {
+enum Behaviour {
     Honest,
     /// About the last chunk of each piece.
     Lying,
@@ -19,10 +19,10 @@ enum Manner {
 }
 
 /// Has the fixture's readers ask a node, and returns what that is asked.
-fn start_node(fixture: &mut Fixture, manner: Manner) -> Arc<Mutex<Vec<Request>>> {
+fn start_node(fixture: &mut Fixture, behaviour: Behaviour) -> Arc<Mutex<Vec<Request>>> {
     let (socket, requests) = (fixture.dir.path().join("peers.sock"), Arc::new(Mutex::new(Vec::new())));
     let (listener, keeper, log) = (UnixListener::bind(&socket).unwrap(), keeper(fixture), requests.clone());
-    let patience = Duration::from_millis(if manner == Manner::Silent { 50 } else { 120_000 });
+    let patience = Duration::from_millis(if behaviour == Behaviour::Silent { 50 } else { 120_000 });
     fixture.access.peers = Some(PeerSettings::new(socket, patience));
     thread::spawn(move || {
         let mut unanswered = Vec::new();
@@ -30,11 +30,11 @@ fn start_node(fixture: &mut Fixture, manner: Manner) -> Arc<Mutex<Vec<Request>>>
             let line = BufReader::new(&stream).lines().next().unwrap().unwrap();
             let request: Request = serde_json::from_str(&line).unwrap();
             log.lock().push(request.clone());
-            if manner == Manner::Silent {
+            if behaviour == Behaviour::Silent {
                 unanswered.push(stream);
             } else if request.wrong_from.is_none() {
                 let mut bytes = keeper.read(&request.piece).unwrap().concat();
-                *bytes.last_mut().unwrap() ^= u8::from(manner == Manner::Lying);
+                *bytes.last_mut().unwrap() ^= u8::from(behaviour == Behaviour::Lying);
                 let _ = stream.write_all(&[b"a keeper", &bytes[..]].concat());
             }
         }
@@ -55,7 +55,7 @@ fn piece(fixture: &Fixture, chunks: std::ops::Range<u64>) -> Piece {
 #[test]
 fn readers_of_one_keeper_draw_a_blob_once_and_a_byte_each() {
     let mut fixture = Fixture::with_chunks(18);
-    start_node(&mut fixture, Manner::Honest);
+    start_node(&mut fixture, Behaviour::Honest);
     for _ in 0..2 {
         let source = Lazy::reading(fixture.access.clone()).source(&fixture.ours).unwrap();
         fixture.check(&*source, 14 * CHUNK, 4 * CHUNK);
@@ -66,7 +66,7 @@ fn readers_of_one_keeper_draw_a_blob_once_and_a_byte_each() {
 #[test]
 fn wrong_chunk_is_reported_and_comes_from_the_origin() {
     let mut fixture = Fixture::with_chunks(2);
-    let requests = start_node(&mut fixture, Manner::Lying);
+    let requests = start_node(&mut fixture, Behaviour::Lying);
     fixture.check(&*fixture.caching().source(&fixture.ours).unwrap(), 0, 2 * CHUNK);
     assert_eq!(requests.lock()[1].wrong_from, Some(*b"a keeper"));
     assert_eq!(fixture.registry.with(|it| it.requests.pop()), Some(CHUNK..fixture.blob.len()));
@@ -75,7 +75,7 @@ fn wrong_chunk_is_reported_and_comes_from_the_origin() {
 #[test]
 fn node_that_is_stuck_is_waited_for_once_and_one_that_is_gone_never() {
     let mut fixture = Fixture::with_chunks(5);
-    let requests = start_node(&mut fixture, Manner::Silent);
+    let requests = start_node(&mut fixture, Behaviour::Silent);
     fixture.touch(&*Lazy::reading(fixture.access.clone()).source(&fixture.ours).unwrap(), &[0, 2, 4]);
     wait_until(|| !requests.lock().is_empty());
     assert_eq!(requests.lock().len(), 1);
@@ -86,7 +86,7 @@ fn node_that_is_stuck_is_waited_for_once_and_one_that_is_gone_never() {
 #[test]
 fn peers_are_asked_for_nothing_that_has_no_hash_or_that_the_registry_refuses() {
     let mut fixture = Fixture::with_chunks(2);
-    let requests = start_node(&mut fixture, Manner::Honest);
+    let requests = start_node(&mut fixture, Behaviour::Honest);
     let lazy = Lazy::reading(fixture.access.clone());
     fixture.check_all(&*lazy.source(&fixture.foreign).unwrap());
     fixture.registry.with(|it| it.usual = Reply::Status(403));

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Bucket, RepositorySettings,
-    repository::{Record, Repository, RepositoryError, document, layout, store::Note},
+    repository::{Repository, RepositoryError, StoredSnapshot, document, layout, store::Note},
 };
 
 /// One test, because the server takes seconds to start.
@@ -54,7 +54,7 @@ async fn a_large_upload_that_fails_is_aborted(weed: &Weed) {
     let site = Site::new(weed.settings());
     let content = b"seven b".repeat((9 << 20) / 7);
     let chains = [("memory".into(), vec![site.layer(&content)])].into();
-    let record = Record { chains, ..site.record("s", &[]) };
+    let record = StoredSnapshot { chains, ..site.record("s", &[]) };
     let fail_to_finish = async |node: &Repository, and_the_rest: bool| {
         let has_failed = AtomicBool::new(false);
         gate(node).set(move |request| {

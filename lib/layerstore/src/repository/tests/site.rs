@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use super::Gate;
 use crate::{
     Pointer, RepositorySettings,
-    repository::{Blobs, Found, Holdings, Key, Record, Repository, layout, store::Store},
+    repository::{Blobs, Found, Holdings, Key, Repository, StoredSnapshot, layout, store::Store},
 };
 
 pub(super) struct Site {
@@ -70,19 +70,19 @@ impl Site {
         path
     }
 
-    pub(super) fn record(&self, id: &str, layers: &[&str]) -> Record<PathBuf> {
-        Record {
+    pub(super) fn record(&self, id: &str, layers: &[&str]) -> StoredSnapshot<PathBuf> {
+        StoredSnapshot {
             id: id.into(),
             chains: BTreeMap::from([("disk0".into(), layers.iter().map(|it| self.layer(it)).collect())]),
             description: serde_json::json!({ "of": id }),
             files: BTreeMap::from([("vmstate".into(), format!("state of {id}").into())]),
-            ..Record::default()
+            ..StoredSnapshot::default()
         }
     }
 
     /// Named `app:v1`.
-    pub(super) fn named(&self, id: &str, created_at_ms: u64, layers: &[&str]) -> Record<PathBuf> {
-        Record { name: Some("app:v1".into()), created_at_ms, ..self.record(id, layers) }
+    pub(super) fn named(&self, id: &str, created_at_ms: u64, layers: &[&str]) -> StoredSnapshot<PathBuf> {
+        StoredSnapshot { name: Some("app:v1".into()), created_at_ms, ..self.record(id, layers) }
     }
 
     /// The bytes of a layer, checked against its pointer.

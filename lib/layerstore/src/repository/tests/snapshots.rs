@@ -8,7 +8,7 @@ use super::site::{Site, digest, gate, hold, owner, tidy};
 use crate::{
     Pointer,
     pointer::Origin,
-    repository::{Blobs, Holdings, Key, Record, Repository, RepositoryError, layout},
+    repository::{Blobs, Holdings, Key, Repository, RepositoryError, StoredSnapshot, layout},
 };
 
 super::on_both_backends! {
@@ -34,7 +34,7 @@ async fn another_node_reads_what_was_committed(site: &Site) {
     let found = b.find(Key::Name("app:v1")).await.unwrap().unwrap();
     assert_eq!(found.record, b.pointers("s").await.unwrap().unwrap().record);
     assert_eq!(site.contents(&found).await, ["base", "top", "base"]);
-    let Record { name, created_at_ms, chains, description, files, .. } = found.record;
+    let StoredSnapshot { name, created_at_ms, chains, description, files, .. } = found.record;
     assert_eq!((name, created_at_ms, description, files), (record.name, 5, record.description, record.files));
     assert_eq!(chains["memory"][0], remote);
     assert_eq!(site.read(&chains["memory"][1]).await, memory);
@@ -151,7 +151,7 @@ async fn requests_do_not_grow_with_the_chain_or_the_number_of_snapshots() {
     for step in 0..20 {
         chain.extend([site.layer(format!("disk {step}")), site.layer(format!("memory {step}"))]);
         let chains = [("disk0".into(), chain.clone())].into();
-        a.commit(&Record { chains, ..site.record(&format!("s{step}"), &[]) }).await.unwrap();
+        a.commit(&StoredSnapshot { chains, ..site.record(&format!("s{step}"), &[]) }).await.unwrap();
         a.find(Key::Id(&format!("s{step}"))).await.unwrap().unwrap();
         tidy(&a).await;
         counts.push(gate(&a).take_log().len());
@@ -177,13 +177,16 @@ async fn a_record_that_could_not_be_read_back_is_refused() {
     let good = site.record("s", &["layer"]);
     let deep = (0..200).fold(serde_json::Value::Null, |inner, _| serde_json::json!([inner]));
     for (record, problem) in [
-        (Record { id: "../s".into(), ..good.clone() }, "the ID"),
-        (Record { id: String::new(), ..good.clone() }, "the ID"),
-        (Record { name: Some("a/b".into()), ..good.clone() }, "the name"),
-        (Record { name: Some("x".repeat(256)), ..good.clone() }, "the name"),
-        (Record { files: [(layout::MANIFEST.into(), vec![])].into(), ..good.clone() }, "cannot be named"),
-        (Record { files: [("..".into(), vec![])].into(), ..good.clone() }, "cannot be named"),
-        (Record { description: deep, ..good.clone() }, "nested too deeply"),
+        (StoredSnapshot { id: "../s".into(), ..good.clone() }, "the ID"),
+        (StoredSnapshot { id: String::new(), ..good.clone() }, "the ID"),
+        (StoredSnapshot { name: Some("a/b".into()), ..good.clone() }, "the name"),
+        (StoredSnapshot { name: Some("x".repeat(256)), ..good.clone() }, "the name"),
+        (
+            StoredSnapshot { files: [(layout::MANIFEST.into(), vec![])].into(), ..good.clone() },
+            "cannot be named",
+        ),
+        (StoredSnapshot { files: [("..".into(), vec![])].into(), ..good.clone() }, "cannot be named"),
+        (StoredSnapshot { description: deep, ..good.clone() }, "nested too deeply"),
     ] {
         let error = a.commit(&record).await.unwrap_err();
         assert!(error.is_permanent() && error.to_string().contains(problem), "{error}");

@@ -32,14 +32,14 @@ pub(super) struct Directory {
     index: Index,
 }
 
-struct Record<'a> {
+struct Dirent<'a> {
     hash: u64,
     name: &'a [u8],
     ino: Ino,
     kind: Kind,
 }
 
-impl Record<'_> {
+impl Dirent<'_> {
     fn len(&self) -> usize {
         (NAME + self.name.len()).next_multiple_of(4)
     }
@@ -109,10 +109,10 @@ impl Directory {
     }
 
     fn encode(&mut self, ino: Ino) -> Result<Vec<Block>> {
-        let dot = |name, ino| Record { hash: 0, name, ino, kind: Kind::Directory };
+        let dot = |name, ino| Dirent { hash: 0, name, ino, kind: Kind::Directory };
         let mut first = vec![dot(b".", ino), dot(b"..", self.parent)];
-        let mut records: Vec<Record> = (self.children.iter())
-            .map(|(name, child)| Record { hash: hash::of(name), name, ino: child.ino, kind: child.kind })
+        let mut records: Vec<Dirent> = (self.children.iter())
+            .map(|(name, child)| Dirent { hash: hash::of(name), name, ino: child.ino, kind: child.kind })
             .collect();
         let total = total_len(&records);
         if DOTS_LEN + total <= BLOCK_LEN {
@@ -147,12 +147,12 @@ impl Directory {
     }
 }
 
-fn total_len(records: &[Record]) -> usize {
-    records.iter().map(Record::len).sum()
+fn total_len(records: &[Dirent]) -> usize {
+    records.iter().map(Dirent::len).sum()
 }
 
 /// Cuts sorted records into one or more even parts that each fit a block, keeping equal hashes together.
-fn split<'a>(records: &'a [Record<'a>]) -> Result<Vec<&'a [Record<'a>]>> {
+fn split<'a>(records: &'a [Dirent<'a>]) -> Result<Vec<&'a [Dirent<'a>]>> {
     let total = total_len(records);
     let share = total.div_ceil(total.div_ceil(BLOCK_LEN).max(1));
     let (mut parts, mut start, mut end, mut filled) = (Vec::new(), 0, 0, 0);
@@ -172,7 +172,7 @@ fn split<'a>(records: &'a [Record<'a>]) -> Result<Vec<&'a [Record<'a>]>> {
     Ok(parts)
 }
 
-fn encode_block(records: &[Record]) -> Block {
+fn encode_block(records: &[Dirent]) -> Block {
     let (mut block, mut start, mut last) = (ZEROS, 0, 0);
     for record in records {
         let bytes = &mut block[start..];

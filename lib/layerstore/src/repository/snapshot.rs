@@ -18,7 +18,7 @@ pub(super) const LARGEST_FILE: usize = 64 << 20;
 
 /// A snapshot. Its layers are paths on the way in, and pointers on the way out.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Record<L> {
+pub struct StoredSnapshot<L> {
     /// Letters, digits, `_` and `-`. It is never used for another snapshot.
     pub id: String,
     /// `name:tag`, of `[a-z0-9_.:-]`.
@@ -33,7 +33,7 @@ pub struct Record<L> {
     pub files: BTreeMap<String, Vec<u8>>,
 }
 
-impl<L> Default for Record<L> {
+impl<L> Default for StoredSnapshot<L> {
     fn default() -> Self {
         Self {
             id: String::new(),
@@ -47,9 +47,9 @@ impl<L> Default for Record<L> {
 }
 
 /// Leaves out the description and the files' bytes, which may hold a guest's secrets.
-impl<L: std::fmt::Debug> std::fmt::Debug for Record<L> {
+impl<L: std::fmt::Debug> std::fmt::Debug for StoredSnapshot<L> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Record")
+        f.debug_struct("StoredSnapshot")
             .field("id", &self.id)
             .field("name", &self.name)
             .field("chains", &self.chains)
@@ -58,7 +58,7 @@ impl<L: std::fmt::Debug> std::fmt::Debug for Record<L> {
     }
 }
 
-impl<L> Record<L> {
+impl<L> StoredSnapshot<L> {
     pub(super) fn check(&self) -> Result<()> {
         layout::check_id(&self.id)?;
         let problem = if let Some(name) = self.name.as_ref().filter(|name| !layout::is_name(name)) {

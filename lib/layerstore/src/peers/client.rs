@@ -23,12 +23,12 @@ pub(crate) struct Answer {
 }
 
 /// Every call blocks.
-pub(crate) struct Desk {
+pub(crate) struct PeerClient {
     settings: PeerSettings,
     resting_until: Mutex<Instant>,
 }
 
-impl Desk {
+impl PeerClient {
     pub(crate) fn new(settings: PeerSettings) -> Self {
         Self { settings, resting_until: Instant::now().into() }
     }
