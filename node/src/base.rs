@@ -7,28 +7,24 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use aenv_fs::{link_or_copy, sync};
 use aenv_statemachine::{
-    Actor, Command, Disk, Image, LayerId, Machine, OnTimeout, OpId, Outcome, Part, Sandbox, SandboxId,
-    Seconds, SnapshotName, Source, Spec,
+    Disk, Image, LayerId, Machine, OpId, Owner, Part, Retry, Seconds, SnapshotName, Source, Spec,
 };
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use crate::{
-    engine::{EngineError, Handle},
+    engine::{Handle, Hidden, HiddenError},
     executor::{Executor, blocking},
     home::Home,
-    secrets::new_id,
 };
 
 pub(crate) const NAME: &str = "base";
 pub(crate) const DEFAULT_TAG: &str = "default";
 const BUILD_TTL: Seconds = Seconds(900);
-const RETRY: Duration = Duration::from_secs(10);
 
 /// `Ok` once `base` can start. Until then, why it cannot.
 pub(crate) type Readiness = Result<(), String>;
@@ -38,7 +34,7 @@ enum BuildError {
     #[error("cannot take its root filesystem into the home: {0}")]
     Import(#[from] io::Error),
     #[error(transparent)]
-    Engine(#[from] EngineError),
+    Sandbox(#[from] HiddenError),
     #[error("{0}")]
     Guest(String),
 }
@@ -50,7 +46,8 @@ pub(crate) struct Recipe {
     layer: LayerId,
     disk_bytes: u64,
     machine: Machine,
-    fingerprint: String,
+    /// Has a fingerprint of all of it.
+    owner: Owner,
 }
 
 impl Recipe {
@@ -62,9 +59,10 @@ impl Recipe {
         let all = Sha256::new()
             .chain_update(identity)
             .chain_update(format!("{} {}", machine.vcpus, machine.memory_mib));
-        let fingerprint = hex::encode(&boot.iter().fold(all, Sha256::chain_update).finalize()[..16]);
+        let all = boot.iter().fold(all, Sha256::chain_update).finalize();
+        let owner = Owner::Base(u128::from_be_bytes(std::array::from_fn(|index| all[index])).into());
         let disk_bytes = aenv_overlaybd::Layer::open(&rootfs).map_err(io::Error::other)?.size();
-        Ok(Self { rootfs, layer: op.layer(Part::Disk(0)), disk_bytes, machine, fingerprint })
+        Ok(Self { rootfs, layer: op.layer(Part::Disk(0)), disk_bytes, machine, owner })
     }
 }
 
@@ -94,70 +92,56 @@ impl Builder {
     }
 
     pub(crate) async fn run(self, ready: watch::Sender<Readiness>) {
+        let mut wait = None;
         while let Err(error) = self.build().await {
             let problem = format!("cannot build the template base: {error}");
             tracing::error!("{problem}");
             ready.send_modify(|ready| *ready = ready.clone().map_err(|_| problem));
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep((*wait.insert(Retry::COSTLY.wait(wait))).into()).await;
         }
         ready.send_modify(|ready| *ready = Ok(()));
         tracing::info!("ready");
     }
 
     async fn build(&self) -> Result<(), BuildError> {
-        self.end_builds().await?;
-        let built = self.engine.state().snapshot_named(&name()).and_then(|base| base.recipe.clone());
-        let Recipe { ref rootfs, layer, disk_bytes, machine, ref fingerprint } = self.recipe;
-        if built.as_ref() == Some(fingerprint) {
+        let Recipe { ref rootfs, layer, disk_bytes, machine, owner } = self.recipe;
+        self.await_clean_up().await;
+        if self.engine.state().snapshot_named(&name()).is_some_and(|base| base.owner == owner) {
             return Ok(());
         }
         tracing::info!("booting a guest for the template base");
-        // An earlier attempt's copy of the layer may still be on its way out.
-        self.engine.until(|state| state.owed_unlink().is_none().then_some(())).await;
         let (from, home) = (rootfs.clone(), self.home.clone());
         blocking(move || import(&from, &home, layer)).await?;
 
-        let sandbox: SandboxId = new_id();
-        let source = Source::Image(Image {
-            machine,
-            disks: vec![Disk { bytes: disk_bytes, layers: vec![layer] }],
-            memory: None,
-        });
-        let mut spec = Spec::default();
-        (spec.on_timeout, spec.secure, spec.recipe) = (OnTimeout::Kill, true, Some(fingerprint.clone()));
-        self.ask(Command::Create { sandbox, op: new_id(), source, spec, ttl: BUILD_TTL, key: None }).await?;
+        let (hidden, disks) =
+            (Hidden::new(&self.engine), vec![Disk { bytes: disk_bytes, layers: vec![layer] }]);
+        hidden
+            .create(owner, Source::Image(Image { machine, disks, memory: None }), Spec::default(), BUILD_TTL)
+            .await?;
+        self.warm(&hidden).await?;
+        hidden.snapshot(Some(name()), false).await?;
+        hidden.kill().await?;
+        self.engine.until(|state| state.garbage().next().is_none().then_some(())).await;
+        Ok(())
+    }
+
+    async fn warm(&self, hidden: &Hidden) -> Result<(), BuildError> {
         #[cfg(feature = "simulated")]
         if self.executor.host.is_simulated() {
-            self.ask(Command::Snapshot { sandbox, op: new_id(), name: Some(name()), key: None }).await?;
-            return self.end_builds().await;
+            return Ok(());
         }
-        let vm = self.engine.state().sandbox(sandbox).and_then(|sandbox| self.executor.vm(sandbox.vm?));
+        let vm = self.engine.state().sandbox(hidden.id).and_then(|sandbox| self.executor.vm(sandbox.vm?));
         let vm = vm.ok_or_else(|| BuildError::Guest("its VM is gone".into()))?;
-        vm.warm().await.map_err(|error| BuildError::Guest(error.to_string()))?;
-        self.ask(Command::Snapshot { sandbox, op: new_id(), name: Some(name()), key: None }).await?;
-        self.end_builds().await?;
-        self.engine.until(|state| state.owed_unlink().is_none().then_some(())).await;
-        Ok(())
+        vm.warm().await.map_err(|error| BuildError::Guest(error.to_string()))
     }
 
-    async fn end_builds(&self) -> Result<(), BuildError> {
-        // The recipes of the node's other hidden sandboxes begin with a word and a colon.
-        let is_of_base = |it: &&Sandbox| it.spec.recipe.as_ref().is_some_and(|recipe| !recipe.contains(':'));
-        let builds: Vec<_> = self.engine.state().sandboxes().filter(is_of_base).map(|it| it.id).collect();
-        for sandbox in builds {
-            match self.engine.submit(Actor::Node, Command::Kill { sandbox, op: new_id() }).await {
-                Ok(_) | Err(EngineError::Refused(_)) => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(())
-    }
-
-    async fn ask(&self, command: Command) -> Result<(), BuildError> {
-        match self.engine.submit(Actor::Node, command).await? {
-            Outcome::Failed(failure) => Err(BuildError::Guest(failure.message)),
-            _ => Ok(()),
-        }
+    /// An earlier attempt's guest, and its copy of the layer, may still be on their way out.
+    async fn await_clean_up(&self) {
+        let layer = self.recipe.layer;
+        self.engine
+            .until(|state| state.sandboxes().all(|it| !matches!(it.owner, Owner::Base(_))).then_some(()))
+            .await;
+        self.engine.until(|state| state.garbage().all(|it| it != layer).then_some(())).await;
     }
 }
 

@@ -20,6 +20,7 @@ mod history;
 mod home;
 mod memory;
 mod mobility;
+mod portable;
 mod secrets;
 mod serve;
 #[cfg(feature = "simulated")]

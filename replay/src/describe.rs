@@ -3,32 +3,38 @@
 use std::fmt::{self, Write};
 
 use aenv_journal::Lsn;
-use aenv_statemachine::{Actor, Event, Phase, Record, Timestamp};
+use aenv_statemachine::{
+    Actor, Decoded, EndReason, Envelope, Event, Phase,
+    SandboxEvent::{Killed, StartFailed},
+    Timestamp,
+};
 use serde_json::Value;
 
 /// The flat JSON form of one event: `lsn`, `time` (RFC 3339), `kind`, `actor`, `outcome`
 /// (`requested`, `succeeded` or `failed`), and the event's own fields.
 ///
 /// The event that ends a sandbox has a string `reason`, and `platform_fault`. No secret appears.
-pub fn describe(lsn: Lsn, record: &Record) -> Value {
-    let mut value = to_json(&record.event);
+pub fn describe(lsn: Lsn, record: &Decoded) -> Value {
+    let Envelope { at, actor, kind, .. } = &record.envelope;
+    let is_fault = ending(record).map(EndReason::is_platform_fault);
+    let mut value = to_json(record);
+    let failed = kind.ends_with("_failed") || is_fault == Some(true) || value["failure"].is_object();
+    let unless_failed = if kind.ends_with("_requested") { "requested" } else { "succeeded" };
+    value["outcome"] = if failed { "failed" } else { unless_failed }.into();
     value["lsn"] = lsn.0.into();
-    value["time"] = rfc3339(record.at).into();
-    value["actor"] = to_json(&record.actor);
-    value["outcome"] = outcome(&record.event).into();
-    if let Event::Killed { reason, .. } | Event::StartFailed { reason, .. } = record.event {
-        value["platform_fault"] = reason.is_platform_fault().into();
+    value["time"] = rfc3339(*at).into();
+    value["actor"] = to_json(actor);
+    if let Some(is_fault) = is_fault {
+        value["platform_fault"] = is_fault.into();
     }
     value
 }
 
-fn outcome(event: &Event) -> &'static str {
-    match event {
-        Event::Killed { reason, .. } if reason.is_platform_fault() => "failed",
-        Event::MoveConfirmed { failure: Some(_), .. } => "failed",
-        _ if event.kind().ends_with("_failed") => "failed",
-        _ if event.kind().ends_with("_requested") => "requested",
-        _ => "succeeded",
+/// Why the record's sandbox ended, if it did.
+pub(crate) fn ending(record: &Decoded) -> Option<EndReason> {
+    match record.event {
+        Some(Event::Sandbox(Killed { reason, .. } | StartFailed { reason, .. })) => Some(reason),
+        _ => None,
     }
 }
 
@@ -88,10 +94,10 @@ pub(crate) fn actor_text(actor: &Actor) -> String {
 }
 
 /// The fields of an event that a person wants to see, as `name=value`. JSON has them all.
-pub(crate) fn details(event: &Event) -> String {
+pub(crate) fn details(record: &Decoded) -> String {
     const SHOWN_ELSEWHERE_OR_BULKY: [&str; 7] =
         ["kind", "sandbox", "op", "image", "vmm", "serial", "confirmed_below"];
-    let Value::Object(mut fields) = to_json(event) else { return String::new() };
+    let Value::Object(mut fields) = to_json(record) else { return String::new() };
     if let Some(Value::Object(mut spec)) = fields.remove("spec") {
         fields.extend(["metadata", "on_timeout"].into_iter().filter_map(|name| spec.remove_entry(name)));
     }
@@ -120,10 +126,10 @@ pub(crate) fn details(event: &Event) -> String {
 }
 
 /// One event as a line of text: position, time, sandbox, kind, actor and details.
-pub fn describe_line(lsn: Lsn, record: &Record) -> String {
-    let event = &record.event;
-    let sandbox = event.sandboxes().first().map_or_else(|| "-".into(), ToString::to_string);
-    let (time, actor) = (rfc3339(record.at), actor_text(&record.actor));
-    let line = format!("{lsn:>7}  {time}  {sandbox:<32}  {:<18}  {actor}  {}", event.kind(), details(event));
+pub fn describe_line(lsn: Lsn, record: &Decoded) -> String {
+    let Envelope { at, actor, sandboxes, kind, .. } = &record.envelope;
+    let sandbox = sandboxes.first().map_or_else(|| "-".into(), ToString::to_string);
+    let (time, actor) = (rfc3339(*at), actor_text(actor));
+    let line = format!("{lsn:>7}  {time}  {sandbox:<32}  {kind:<18}  {actor}  {}", details(record));
     line.trim_end().to_owned()
 }

@@ -3,7 +3,7 @@
 use std::{fmt, path::Path};
 
 use aenv_journal::{Entries, Head, Lsn, ReadError, Reader};
-use aenv_statemachine::{Move, Record, SandboxId, State, Timestamp, apply};
+use aenv_statemachine::{Decoded, Envelope, Move, SandboxId, State, Timestamp};
 use serde_json::Value;
 
 use crate::{
@@ -43,13 +43,16 @@ pub struct Filter {
 
 impl Filter {
     /// Whether the record passes every condition.
-    pub fn matches(&self, record: &Record) -> bool {
-        let event = &record.event;
-        self.since.is_none_or(|since| record.at >= since)
-            && self.until.is_none_or(|until| record.at <= until)
-            && (self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == event.kind()))
-            && (self.sandboxes.is_empty() || event.sandboxes().iter().any(|id| self.sandboxes.contains(id)))
+    pub fn matches(&self, Envelope { at, kind, sandboxes, .. }: &Envelope) -> bool {
+        self.since.is_none_or(|since| *at >= since)
+            && self.until.is_none_or(|until| *at <= until)
+            && (self.kinds.is_empty() || self.kinds.contains(kind))
+            && (self.sandboxes.is_empty() || sandboxes.iter().any(|id| self.sandboxes.contains(id)))
     }
+}
+
+pub(crate) fn apply(state: &mut State, lsn: Lsn, record: &Decoded) -> Result<(), Error> {
+    record.apply(state).map_err(|impossible| Error::Impossible(lsn, impossible))
 }
 
 /// Decoded records, each with its position and hash. After `None`, asking again later gives what
@@ -57,11 +60,11 @@ impl Filter {
 pub struct Records(Entries);
 
 impl Iterator for Records {
-    type Item = Result<(Head, Record), Error>;
+    type Item = Result<(Head, Decoded), Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
         Some(self.0.next()?.map_err(Error::Read).and_then(|entry| {
-            let record = Record::decode(&entry.payload).map_err(|error| Error::Record(entry.lsn, error))?;
+            let record = Decoded::decode(&entry.payload).map_err(|error| Error::Record(entry.lsn, error))?;
             Ok((Head { lsn: entry.lsn, hash: entry.hash }, record))
         }))
     }
@@ -99,7 +102,7 @@ impl History {
                     None => break,
                 }
             };
-            apply(&mut state, &record);
+            apply(&mut state, head.lsn, &record)?;
             lsn = head.lsn;
         }
         Ok(Moment { lsn, state })
@@ -127,7 +130,7 @@ impl History {
         let mut position = None;
         for item in self.records(first)? {
             let (head, record) = item?;
-            if record.at > time {
+            if record.envelope.at > time {
                 break;
             }
             position = Some(head.lsn);

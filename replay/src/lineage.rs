@@ -5,12 +5,20 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use aenv_statemachine::{EndReason, Event, Record, SandboxId, SnapshotId, State, Timestamp, apply};
+use aenv_statemachine::{
+    Decoded, EndReason, Event,
+    MoveEvent::MovedOut,
+    SandboxEvent::{Forked, Killed, SnapshotTaken},
+    SandboxId,
+    SnapshotEvent::SnapshotAdded,
+    SnapshotId, State, Timestamp,
+};
 use serde_json::{Value, json};
 
 use crate::{
     Error, History,
-    describe::{Plain, phase_name, rfc3339, to_json},
+    describe::{Plain, ending, phase_name, rfc3339, to_json},
+    history::apply,
 };
 
 /// Deeper levels are drawn at this one, with their depth in figures.
@@ -76,8 +84,8 @@ impl Lineage {
         let mut lineage = Self::default();
         lineage.adopt(&state);
         for item in history.records(origin.next())? {
-            let (_, record) = item?;
-            apply(&mut state, &record);
+            let (head, record) = item?;
+            apply(&mut state, head.lsn, &record)?;
             lineage.observe(&record, &state);
         }
         for node in &mut lineage.nodes {
@@ -105,29 +113,27 @@ impl Lineage {
         }
     }
 
-    fn observe(&mut self, record: &Record, state: &State) {
-        match &record.event {
-            Event::Forked { sandbox, children, .. } => {
+    fn observe(&mut self, record: &Decoded, state: &State) {
+        let Some(event) = &record.event else { return };
+        match event {
+            Event::Sandbox(Forked { sandbox, children, .. }) => {
                 children.iter().for_each(|child| self.add_sandbox(state, *child, Some(*sandbox)));
             }
-            Event::SnapshotTaken { snapshot, .. } | Event::Killed { kept: Some(snapshot), .. } => {
+            Event::Sandbox(SnapshotTaken { snapshot, .. } | Killed { kept: Some(snapshot), .. }) => {
                 self.add_snapshot(state, *snapshot);
             }
-            Event::SnapshotAdded { snapshot } => self.add_snapshot(state, snapshot.id),
+            Event::Snapshot(SnapshotAdded { snapshot }) => self.add_snapshot(state, snapshot.id),
             _ => {}
         }
-        for id in record.event.sandboxes() {
+        for &id in &record.envelope.sandboxes {
             self.add_sandbox(state, id, None);
             let Some(&index) = self.index.get(&Id::Sandbox(id)) else { continue };
             let node = &mut self.nodes[index];
-            match (state.sandbox(id), &record.event) {
-                (Some(sandbox), _) => node.state = phase_name(&sandbox.phase),
-                (None, Event::MovedOut { .. }) => node.state = "moved".into(),
-                (None, Event::Killed { .. } | Event::StartFailed { .. }) => node.state = "killed".into(),
-                (None, _) => {}
-            }
-            if let Event::Killed { reason, .. } | Event::StartFailed { reason, .. } = record.event {
-                node.ending = Some(reason);
+            match (state.sandbox(id), event, ending(record)) {
+                (Some(sandbox), ..) => node.state = phase_name(&sandbox.phase),
+                (None, Event::Move(MovedOut { .. }), _) => node.state = "moved".into(),
+                (None, _, Some(reason)) => (node.state, node.ending) = ("killed".into(), Some(reason)),
+                (None, _, None) => {}
             }
         }
     }

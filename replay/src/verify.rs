@@ -3,10 +3,10 @@
 use std::fmt;
 
 use aenv_journal::{Lsn, Verified};
-use aenv_statemachine::{DecodeError, State, apply};
+use aenv_statemachine::{DecodeError, State};
 use serde_json::{Value, json};
 
-use crate::{Anchor, Error, History};
+use crate::{Anchor, Error, History, history::apply};
 
 /// What [`verify`] found. Displays as a report for a person.
 #[derive(Debug)]
@@ -19,8 +19,8 @@ pub struct Verdict {
     findings: Vec<String>,
 }
 
-/// Checks checksums and the hash chain, that every record decodes, that replay gives each
-/// checkpoint's state and keeps the invariants, and that the chain passes through `anchor`.
+/// Checks checksums and the hash chain, that every record decodes and is possible, that replay
+/// gives each checkpoint's state and keeps the invariants, and that the chain passes through `anchor`.
 pub fn verify(history: &History, anchor: Option<Anchor>) -> Result<Verdict, Error> {
     let files = aenv_journal::verify(&history.reader)?;
     let mut verdict = Verdict { files, replayed: 0, confirmed: None, findings: Vec::new() };
@@ -52,7 +52,7 @@ impl Verdict {
                 continue;
             }
             last = head.lsn;
-            apply(&mut state, &record);
+            self.findings.extend(apply(&mut state, last, &record).err().map(|error| error.to_string()));
             if self.files.checkpoints.binary_search(&last).is_ok()
                 && let Some(saved) = history.saved(last)?
             {

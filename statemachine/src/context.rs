@@ -2,21 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 /// An image's settings, but for its environment, which is sealed.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Context {
     /// The image that the root disk came from.
     pub image: Option<String>,
@@ -38,18 +25,7 @@ pub struct Context {
 }
 
 /// A disk besides the root.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Drive {
     /// The client's name for it.
     pub id: String,

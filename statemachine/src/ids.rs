@@ -2,8 +2,6 @@
 
 use std::{fmt, str::FromStr};
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 /// Text that is not an identifier.
 #[derive(Debug, thiserror::Error)]
 #[error("an ID is 32 lower-case hexadecimal digits")]
@@ -12,9 +10,8 @@ pub struct BadId;
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Archive, Serialize, Deserialize, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
-        pub struct $name([u8; 16]);
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub(crate) [u8; 16]);
 
         impl From<u128> for $name {
             fn from(value: u128) -> Self {
@@ -83,6 +80,11 @@ id! {
     BuildId
 }
 
+id! {
+    /// A fingerprint of what goes into the built-in template.
+    RecipeId
+}
+
 impl OpId {
     /// The `n`th of a run of IDs, for a command that starts many operations from one random seed.
     pub(crate) fn nth(self, n: usize) -> Self {
@@ -111,44 +113,39 @@ impl SandboxId {
 
 /// Milliseconds since the Unix epoch.
 #[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
+    serde::Serialize, serde::Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash,
 )]
 pub struct Timestamp(pub u64);
 
 /// A duration in whole seconds.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-)]
+#[derive(serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seconds(pub u32);
 
-impl std::ops::Add<Seconds> for Timestamp {
+/// A duration in milliseconds.
+#[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Millis(pub u64);
+
+impl From<Seconds> for Millis {
+    fn from(duration: Seconds) -> Self {
+        Self(u64::from(duration.0) * 1000)
+    }
+}
+
+impl From<Millis> for std::time::Duration {
+    fn from(duration: Millis) -> Self {
+        Self::from_millis(duration.0)
+    }
+}
+
+impl Timestamp {
+    /// A time that has always come.
+    pub const AT_ONCE: Self = Self(0);
+}
+
+impl<D: Into<Millis>> std::ops::Add<D> for Timestamp {
     type Output = Self;
 
-    fn add(self, duration: Seconds) -> Self {
-        Self(self.0.saturating_add(u64::from(duration.0).saturating_mul(1000)))
+    fn add(self, duration: D) -> Self {
+        Self(self.0.saturating_add(duration.into().0))
     }
 }

@@ -2,13 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 use crate::{BadId, OpId};
 
 /// Which of an operation's files a layer is.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
     /// Changes to the disk with this index.
     Disk(u8),
@@ -19,8 +16,7 @@ pub enum Part {
 }
 
 /// An immutable file, named after the operation that made it. Displays as its file name.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LayerId {
     /// The operation that made it.
     pub op: OpId,
@@ -66,9 +62,7 @@ impl serde::Serialize for LayerId {
 }
 
 /// The size of a VM.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize,
-)]
+#[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Machine {
     /// Virtual processors.
     pub vcpus: u32,
@@ -77,7 +71,7 @@ pub struct Machine {
 }
 
 /// One disk.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
     /// Its size as the guest sees it.
     pub bytes: u64,
@@ -86,9 +80,7 @@ pub struct Disk {
 }
 
 /// What captured a guest's memory, and so where it can be restored.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq, serde::Deserialize,
-)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct VmmStamp {
     /// The VMM and its accelerator, such as `qemu-kvm`.
     pub kind: String,
@@ -99,7 +91,7 @@ pub struct VmmStamp {
 }
 
 /// A guest stopped in mid-run.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Memory {
     /// Its pages, lowest layer first.
     pub layers: Vec<LayerId>,
@@ -110,7 +102,7 @@ pub struct Memory {
 }
 
 /// Everything needed to start a VM.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Image {
     /// Its size.
     pub machine: Machine,

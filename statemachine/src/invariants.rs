@@ -17,10 +17,7 @@ impl State {
             let settled = paused || sandbox.phase == Phase::Running;
             require(sandbox.vm.is_none() == paused, "exactly the paused and held sandboxes have no VM")?;
             require(sandbox.vm.is_none_or(|vm| vms.insert(vm)), "no two sandboxes share a VM")?;
-            require(
-                self.owed(sandbox.id).is_none() == settled,
-                "exactly the unsettled sandboxes owe a step",
-            )?;
+            require(sandbox.owed().is_none() == settled, "exactly the unsettled sandboxes owe a step")?;
             require(!paused || sandbox.pinned.is_empty(), "only a VM pins layers")?;
             require(!(settled && sandbox.disk_only), "memory is waived for one operation")?;
             require(!paused || sandbox.loose.is_empty(), "a paused sandbox has all of its disk")?;

@@ -1,9 +1,12 @@
-//! The rules of a sandbox's life, as a pure reducer: no I/O, clock, randomness or threads.
+//! The rules of every resource, as a pure reducer: no I/O, clock, randomness or threads.
 //!
-//! [`decide`] turns a [`Command`] into events or refuses it. [`apply`] folds an event into the
-//! [`State`] and cannot fail, so replaying a journal always gives the state that wrote it.
-//! What must happen in the world is read off the state with [`State::owed`], which makes
-//! recovery the normal path.
+//! [`Live::decide`] turns a [`Command`] into events or refuses it. [`apply`] folds an event into the
+//! [`State`], so replaying a journal always gives the state that wrote it. What must happen in the
+//! world, and when, is read off the state with [`Live::owed`] and [`Live::due`], which makes recovery
+//! the normal path.
+//!
+//! Each folder is one resource, with its commands, events, state, rules and effects. The files
+//! beside them are what they share. A sandbox's life:
 //!
 //! ```text
 //!             +--> Snapshotting, Forking --+
@@ -19,21 +22,25 @@
 //! released to another node, from `Moving`, which it enters when it is paused.
 
 mod build;
-mod codec;
 mod command;
+mod commit;
 mod context;
-mod effect;
 mod event;
+mod format;
+mod host;
 mod ids;
 mod image;
 mod invariants;
+mod lane;
+mod live;
 mod mobility;
 mod modules;
-mod occupancy;
 mod outcome;
-mod publish;
+mod owner;
 mod receipt;
 mod reducer;
+mod released;
+mod retry;
 mod sandbox;
 mod snapshot;
 mod state;
@@ -42,24 +49,54 @@ mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use build::{Build, BuildStatus, Order, Product};
-pub use codec::{DecodeError, FORMAT_VERSION};
-pub use command::{Command, Refusal, Source};
+pub use build::{
+    Build, BuildCommand, BuildEffect, BuildEvent, BuildPolicy, BuildStatus, IMAGE_PREFIX, Identity, Order,
+    Product, RESIZED_PREFIX, Wait, is_inspects, is_on_demand,
+};
+pub use command::{Command, Refusal};
+pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication, Sweep};
 pub use context::{Context, Drive};
-pub use effect::{Capture, Effect, Launch};
-pub use event::{Actor, EndReason, Event, PauseCause, Record};
-pub use ids::{BadId, BuildId, OpId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
+pub use event::{Actor, Event, Record};
+pub use format::{DecodeError, Decoded, Envelope};
+pub use host::{HostCommand, HostEvent, NoRoom, Policy, occupancy::Occupancy};
+pub use ids::{BadId, BuildId, Millis, OpId, RecipeId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
-pub use mobility::{Afterwards, Departure, Destination, Move, Passport, Release, arrive::Arrival};
-pub use occupancy::Occupancy;
-pub use outcome::{Answer, Child, Decision, Failure, FailureKind, Outcome, Summary};
-pub use publish::Publication;
+pub use lane::{Effect, Lane, Owed, Round};
+pub use live::{Live, Opaque};
+pub use mobility::{
+    Afterwards, Arrival, Departure, Destination, Move, MoveCommand, MoveEffect, MoveEvent, Passport, Release,
+};
+pub(crate) use outcome::Decision;
+pub use outcome::{Answer, Child, Failure, FailureKind, Outcome, Summary};
+pub use owner::Owner;
 pub use receipt::Idempotency;
-pub use reducer::{apply, decide};
+pub use reducer::{Impossible, apply};
+pub use retry::{Backoff, Retry};
 pub use sandbox::{
     OnTimeout, Phase, Sandbox, Sealed, Spec, Template,
+    command::{SandboxCommand, Source},
     compact::Stretch,
+    effect::{Capture, Launch, SandboxEffect},
+    event::{EndReason, PauseCause, SandboxEvent},
     network::{Egress, Ingress},
 };
-pub use snapshot::{Snapshot, SnapshotName};
+pub use snapshot::{Snapshot, SnapshotCommand, SnapshotEvent, SnapshotName};
 pub use state::State;
+
+/// Has each resource's own enum convert into the one over all resources.
+macro_rules! wraps {
+    ($all:ident: $($resource:ident($own:ty)),*) => {$(
+        impl From<$own> for $all {
+            fn from(it: $own) -> Self {
+                Self::$resource(it)
+            }
+        }
+    )*};
+}
+use wraps;
+
+/// An audit export is checked against the journal, so a field that an event gains is left out of its
+/// JSON while it has its default.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

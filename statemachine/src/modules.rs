@@ -45,10 +45,12 @@ mod tests {
 
     fn save(world: &mut World, sandbox: SandboxId) -> OpId {
         let op = world.id();
-        world.submit(Command::Snapshot { sandbox, op, name: None, key: None }).unwrap();
+        world
+            .submit(SandboxCommand::Snapshot { sandbox, op, name: None, key: None, disk_only: false })
+            .unwrap();
         let vmm = VmmStamp { kind: format!("test{}", VmmStamp::WITH_MODULES), ..stamp() };
-        world.finish(Command::Captured { sandbox, op, vmm });
-        world.finish(Command::DeleteSnapshots { snapshots: vec![op.snapshot()] });
+        world.finish(SandboxCommand::Captured { sandbox, op, vmm });
+        world.finish(SnapshotCommand::Delete { snapshots: vec![op.snapshot()], names: Vec::new() });
         op
     }
 
@@ -58,8 +60,13 @@ mod tests {
         let sandbox = world.create();
         let reboot = |world: &mut World| {
             let (pause, resume) = (world.id(), world.id());
-            world.finish(Command::PauseDisk { sandbox, op: pause });
-            world.finish(Command::Connect { sandbox, op: resume, ttl: TTL });
+            world.finish(SandboxCommand::Pause {
+                sandbox,
+                op: pause,
+                cause: PauseCause::Requested,
+                disk_only: true,
+            });
+            world.finish(SandboxCommand::Connect { sandbox, op: resume, ttl: TTL, disk_only: false });
         };
         reboot(&mut world);
         let ops = [(); 3].map(|()| save(&mut world, sandbox));

@@ -1,16 +1,14 @@
 //! How an operation turned out, in enough detail to give the same answer twice.
 
-use rkyv::{Archive, Deserialize, Serialize};
-
-use crate::{Event, Machine, OpId, SandboxId, SnapshotId, SnapshotName, Template};
+use crate::{Event, Machine, OpId, Refusal, SandboxId, SnapshotId, SnapshotName, Template};
 
 /// An accepted command.
 #[derive(Debug)]
-pub struct Decision {
+pub(crate) struct Decision {
     /// What to journal, atomically and in order.
-    pub events: Vec<Event>,
+    pub(crate) events: Vec<Event>,
     /// What to tell the caller.
-    pub answer: Answer,
+    pub(crate) answer: Answer,
 }
 
 /// When a caller gets its outcome.
@@ -20,22 +18,34 @@ pub enum Answer {
     Now(Outcome),
     /// When [`apply`](crate::apply) reports this operation finished, and that is durable.
     When(OpId),
+    /// No, as soon as what that entails is durable.
+    Refused(Refusal),
 }
 
 impl Decision {
     /// Events that complete the command.
-    pub(crate) fn done(events: impl Into<Vec<Event>>) -> Self {
-        Self { events: events.into(), answer: Answer::Now(Outcome::Done) }
+    pub(crate) fn done(events: impl IntoIterator<Item: Into<Event>>) -> Self {
+        Self { events: events.into_iter().map(Into::into).collect(), answer: Answer::Now(Outcome::Done) }
     }
 
     /// Events that begin operation `op`.
-    pub(crate) fn begin(op: OpId, events: impl Into<Vec<Event>>) -> Self {
-        Self { events: events.into(), answer: Answer::When(op) }
+    pub(crate) fn begin(op: OpId, events: impl IntoIterator<Item: Into<Event>>) -> Self {
+        Self { answer: Answer::When(op), ..Self::done(events) }
+    }
+
+    /// A command that leaves nothing to journal.
+    pub(crate) fn noted() -> Self {
+        Self::done(None::<Event>)
+    }
+
+    /// What an executor's report means, if its step was still owed.
+    pub(crate) fn report(event: Option<impl Into<Event>>) -> Result<Self, Refusal> {
+        event.map(|event| Self::done([event])).ok_or(Refusal::Stale)
     }
 }
 
 /// The result of a command.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// It succeeded, and there is no more to say.
@@ -50,10 +60,12 @@ pub enum Outcome {
     Forked(Vec<Child>),
     /// It failed.
     Failed(Failure),
+    /// These snapshots were deleted.
+    Deleted(Vec<SnapshotId>),
 }
 
 /// What a client needs in order to use a sandbox.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Summary {
     /// Its ID.
     pub id: SandboxId,
@@ -66,7 +78,7 @@ pub struct Summary {
 }
 
 /// One child of a fork.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Child {
     /// Not known yet. Never part of an [`Outcome`].
@@ -78,9 +90,7 @@ pub enum Child {
 }
 
 /// Why an executor's step failed.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
-)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     /// Its class.
     pub kind: FailureKind,
@@ -89,9 +99,7 @@ pub struct Failure {
 }
 
 /// The classes of failure that a client may treat differently.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq,
-)]
+#[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     /// The host's disk is full.

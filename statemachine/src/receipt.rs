@@ -1,14 +1,12 @@
 //! Idempotency keys: a repeated request gets its first answer, and does nothing.
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 use crate::{Answer, Decision, OpId, Outcome, Refusal, Seconds, State, Timestamp};
 
 /// How long a key is remembered, at least.
 const KEPT_FOR: Seconds = Seconds(24 * 60 * 60);
 
 /// A client's name for one request.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Idempotency {
     /// The key that the client chose.
     pub key: String,
@@ -17,7 +15,7 @@ pub struct Idempotency {
     pub fingerprint: [u8; 32],
 }
 
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Receipt {
     pub(crate) request: Idempotency,
     pub(crate) at: Timestamp,

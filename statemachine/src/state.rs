@@ -8,11 +8,9 @@ use std::{
     ops::RangeBounds,
 };
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 use crate::{
-    Build, BuildId, Child, LayerId, Occupancy, OpId, Publication, Sandbox, SandboxId, Snapshot, SnapshotId,
-    SnapshotName, Timestamp, mobility::Mobility, receipt::Receipt,
+    Build, BuildId, Child, LayerId, Occupancy, OpId, Owner, Publication, Sandbox, SandboxId, Snapshot,
+    SnapshotId, SnapshotName, Timestamp, commit, is_default, mobility::Mobility, receipt::Receipt,
 };
 
 /// Everything a node knows: the fold of its journal.
@@ -25,7 +23,7 @@ pub struct State {
 }
 
 /// What a checkpoint holds.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stored {
     pub(crate) sandboxes: BTreeMap<SandboxId, Sandbox>,
     pub(crate) snapshots: BTreeMap<SnapshotId, Snapshot>,
@@ -35,19 +33,29 @@ pub(crate) struct Stored {
     pub(crate) garbage: BTreeSet<LayerId>,
     pub(crate) published: BTreeMap<SnapshotId, Publication>,
     pub(crate) builds: BTreeMap<BuildId, Build>,
-    #[serde(skip_serializing_if = "Mobility::is_unused")]
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) mobility: Mobility,
+    /// The names of the templates that are marked as public.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) public: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) draining: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Index {
     pub(crate) references: BTreeMap<LayerId, usize>,
-    pub(crate) due: BTreeSet<(Timestamp, SandboxId)>,
     ages: BTreeSet<(Timestamp, SandboxId)>,
     names: BTreeMap<SnapshotName, SnapshotId>,
     pub(crate) occupancy: Occupancy,
     pub(crate) keys: BTreeMap<String, OpId>,
     pub(crate) receipt_ages: BTreeSet<(Timestamp, OpId)>,
+    pub(crate) uncommitted: BTreeSet<commit::Place>,
+    pub(crate) withdrawals: BTreeSet<SnapshotId>,
+    pub(crate) unfinished: BTreeSet<BuildId>,
+    pub(crate) results: BTreeSet<(BuildId, SnapshotId)>,
+    /// The snapshots that builds own.
+    pub(crate) steps: BTreeSet<SnapshotId>,
 }
 
 impl Index {
@@ -59,13 +67,16 @@ impl Index {
     fn add_sandbox(&mut self, sandbox: &Sandbox) {
         self.retain(sandbox.layers());
         self.ages.insert((sandbox.created_at, sandbox.id));
-        self.due.extend(sandbox.due());
         self.occupancy.add(sandbox);
     }
 
-    fn add_snapshot(&mut self, snapshot: &Snapshot) {
+    fn add_snapshot(&mut self, snapshot: &Snapshot, publication: Option<&Publication>) {
         self.retain(snapshot.image.layers());
         self.names.extend(snapshot.name.clone().map(|name| (name, snapshot.id)));
+        self.results.extend(snapshot.build.map(|build| (build, snapshot.id)));
+        self.steps.extend(matches!(snapshot.owner, Owner::Build(_)).then_some(snapshot.id));
+        self.withdrawals.remove(&snapshot.id);
+        self.set_publication(snapshot, publication);
     }
 
     pub(crate) fn retain(&mut self, layers: impl IntoIterator<Item = LayerId>) {
@@ -79,7 +90,9 @@ impl From<Stored> for State {
     fn from(stored: Stored) -> Self {
         let mut index = Index::default();
         stored.sandboxes.values().for_each(|sandbox| index.add_sandbox(sandbox));
-        stored.snapshots.values().for_each(|snapshot| index.add_snapshot(snapshot));
+        index.withdrawals.extend(stored.published.keys().filter(|id| !stored.snapshots.contains_key(id)));
+        stored.snapshots.values().for_each(|it| index.add_snapshot(it, stored.published.get(&it.id)));
+        index.unfinished.extend(stored.builds.values().filter(|it| !it.status.has_ended()).map(|it| it.id));
         stored.receipts.iter().for_each(|(op, receipt)| index.add_receipt(*op, receipt));
         index.retain(stored.mobility.layers());
         Self { stored, index }
@@ -115,6 +128,12 @@ impl State {
         self.snapshot(*self.index.names.get(name)?)
     }
 
+    /// The snapshots that have this name, whatever their tags.
+    pub fn snapshots_named(&self, name: &str) -> impl Iterator<Item = &Snapshot> {
+        let from = self.index.names.range(SnapshotName { name: name.into(), tag: String::new() }..);
+        from.take_while(move |(it, _)| it.name == name).filter_map(|(_, id)| self.snapshot(*id))
+    }
+
     /// Every snapshot, by ID.
     pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
         self.stored.snapshots.values()
@@ -130,11 +149,6 @@ impl State {
         self.needs(layer) || self.stored.garbage.contains(&layer)
     }
 
-    /// When the next sandbox expires.
-    pub fn next_due(&self) -> Option<Timestamp> {
-        self.index.due.first().map(|(at, _)| *at)
-    }
-
     pub(crate) fn insert_sandbox(&mut self, sandbox: Sandbox) {
         if let Entry::Vacant(slot) = self.stored.sandboxes.entry(sandbox.id) {
             self.index.add_sandbox(slot.insert(sandbox));
@@ -144,13 +158,9 @@ impl State {
     pub(crate) fn update<T>(&mut self, id: SandboxId, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
         let sandbox = self.stored.sandboxes.get_mut(&id)?;
         let before = sandbox.layers();
-        if let Some(due) = sandbox.due() {
-            self.index.due.remove(&due);
-        }
         self.index.occupancy.remove(sandbox);
         let result = change(sandbox);
         self.index.occupancy.add(sandbox);
-        self.index.due.extend(sandbox.due());
         let after = sandbox.layers();
         if after != before {
             self.index.retain(after);
@@ -164,9 +174,6 @@ impl State {
         self.stored.mobility.epochs.remove(&id);
         self.index.ages.remove(&(sandbox.created_at, id));
         self.index.occupancy.remove(&sandbox);
-        if let Some(due) = sandbox.due() {
-            self.index.due.remove(&due);
-        }
         self.release(sandbox.layers());
         Some(sandbox)
     }
@@ -180,7 +187,7 @@ impl State {
         for replaced in namesake.into_iter().chain([snapshot.id]) {
             self.remove_snapshot(replaced);
         }
-        self.index.add_snapshot(&snapshot);
+        self.index.add_snapshot(&snapshot, self.stored.published.get(&snapshot.id));
         self.stored.snapshots.insert(snapshot.id, snapshot);
         self.release(held);
     }
@@ -190,6 +197,12 @@ impl State {
         if let Some(name) = &snapshot.name {
             self.index.names.remove(name);
         }
+        if let Some(build) = snapshot.build {
+            self.index.results.remove(&(build, id));
+        }
+        self.index.steps.remove(&id);
+        self.index.uncommitted.remove(&commit::place(&snapshot));
+        self.index.withdrawals.extend(self.publication(id).map(|_| id));
         self.release(snapshot.image.layers());
     }
 

@@ -1,6 +1,4 @@
-//! Properties of whole histories, and the stored format.
-
-use std::collections::BTreeSet;
+//! Properties of whole histories.
 
 use proptest::{
     prelude::*,
@@ -21,82 +19,61 @@ fn act(world: &mut World, action: u8, pick: usize) {
     let key = pick
         .is_multiple_of(3)
         .then(|| Idempotency { key: format!("{}", pick % 7), fingerprint: [action; 32] });
-    let command = match action % ACTIONS {
+    let (lanes, disk_only) = (Vec::from_iter(world.state.lanes()), pick.is_multiple_of(5));
+    let command: Command = match action % ACTIONS {
         0 | 1 => {
             world.spec.on_timeout = [OnTimeout::Pause, OnTimeout::Kill][pick % 2];
             world.spec.metadata.insert("run".into(), pick.to_string());
-            world.spec.env = Some(Sealed(vec![action; 3]));
-            world.spec.expires_to_disk = pick.is_multiple_of(5);
-            world.create_command(key).1
+            (world.spec.env, world.spec.expires_to_disk) = (Some(Sealed(vec![action; 3])), disk_only);
+            world.create_command(key).1.into()
         }
-        2 => Command::Pause { sandbox, op, cause: PauseCause::Requested },
-        3 | 4 => Command::Connect { sandbox, op, ttl: Seconds(400) },
-        5 => Command::SetTimeout { sandbox, ttl: Seconds(10) },
-        6 => Command::Snapshot { sandbox, op, name: (pick % 2 == 1).then(|| name("named")), key },
-        7 => world.fork_command(sandbox, true).1,
-        8 => Command::Rewind { sandbox: world.state.snapshot(snapshot).unwrap().source, op, snapshot },
-        9 => Command::Kill { sandbox, op },
-        10 => Command::DeleteSnapshots { snapshots: vec![snapshot] },
-        11 => world.lost_command(sandbox, EndReason::VmCrashed),
-        12 => return world.tick(world.now + Seconds(60)),
-        13 | 14 => return world.fail(sandbox),
-        15 => return world.settle(),
-        16 => Command::PauseDisk { sandbox, op },
-        17 => Command::SnapshotDisk { sandbox, op, name: None, key },
-        18 => Command::Boot { sandbox, op, ttl: Seconds(400) },
-        19 => Command::SetRetention { sandbox, retention: Some(Seconds(100)) },
-        20 => {
+        2 => SandboxCommand::Pause { sandbox, op, cause: PauseCause::Requested, disk_only }.into(),
+        3 | 4 => SandboxCommand::Connect { sandbox, op, ttl: Seconds(400), disk_only }.into(),
+        5 => SandboxCommand::SetTimeout { sandbox, ttl: Seconds(10) }.into(),
+        6 | 7 => SandboxCommand::Snapshot {
+            sandbox,
+            op,
+            name: (pick % 2 == 1).then(|| name("named")),
+            key,
+            disk_only,
+        }
+        .into(),
+        8 => world.fork_command(sandbox, true).1.into(),
+        9 => SandboxCommand::Rewind { sandbox: world.state.snapshot(snapshot).unwrap().source, op, snapshot }
+            .into(),
+        10 => SandboxCommand::Kill { sandbox, op }.into(),
+        11 => SnapshotCommand::Delete { snapshots: vec![snapshot], names: Vec::new() }.into(),
+        12 => world.lost_command(sandbox, EndReason::VmCrashed).into(),
+        13 => return world.tick(world.now + Seconds(60)),
+        14 | 15 => return world.fail(sandbox),
+        16 => return world.settle(),
+        17 => return world.restart(),
+        18 => SandboxCommand::SetRetention { sandbox, retention: Some(Seconds(100)) }.into(),
+        19 => {
             let egress = Egress { allow: vec!["*.example.com".into()], ..Egress::default() };
-            Command::SetEgress { sandbox, egress, offline: true }
+            SandboxCommand::SetEgress { sandbox, egress, offline: true }.into()
         }
-        21 | 22 => world.compact_command(sandbox, [Part::Disk(0), Part::Memory][pick % 2]).2,
-        23 => {
-            let vm = world.state.sandbox(sandbox).and_then(|it| it.vm).unwrap_or(0.into());
-            Command::Unpin { sandbox, vm, disk: 0 }
+        20 | 21 => world.compact_command(sandbox, [Part::Disk(0), Part::Memory][pick % 2]).2.into(),
+        22 => SnapshotCommand::Tag { snapshot, seed: op, names: vec![name("named")] }.into(),
+        23 => world.adopt_command(name("named")).1.into(),
+        24 => {
+            world.start_build("named");
+            return;
         }
-        24 => Command::Tag { snapshot, seed: op, names: vec![name("named")] },
-        25 => world.adopt_command(name("named")).1,
-        26 => Command::BeginCommit { snapshot },
-        27 => match world.state.owed_withdrawals().next() {
-            Some(snapshot) => Command::Withdrawn { snapshot },
-            None => Command::Committed { snapshot, repository: "a".into() },
-        },
-        28 => match (world.start_build("named"), pick % 3) {
-            (build, 0) => Command::FailBuild { build, step: Some("1".into()), message: "no".into() },
-            (build, 1) => Command::ForgetBuilds { builds: vec![build] },
-            (build, _) => world.finish_command(build),
-        },
-        29 => Command::Save { sandbox, op },
-        30 => Command::Move { sandbox, op, to: node(["b", "c"][pick % 2]) },
-        31 => world.spread_command(sandbox, &["b"], key).2,
-        32..=38 => match move_step(world, pick) {
-            Some(command) => command,
-            None => return,
-        },
-        _ => return world.succeed(sandbox),
+        25 => BuildCommand::SetPublic { template: "named".into(), public: disk_only }.into(),
+        26 => MoveCommand::Move { sandbox, op, to: node(["b", "c"][pick % 2]) }.into(),
+        27 => world.spread_command(sandbox, &["b"], key).2.into(),
+        28..=33 => return world.tick(world.now),
+        _ => {
+            let owing = Vec::from_iter(lanes.into_iter().filter(|lane| world.owed(*lane).is_some()));
+            let report =
+                owing.get(pick % owing.len().max(1)).and_then(|lane| world.report(*lane, action == 34));
+            let Some(report) = report else { return };
+            report
+        }
     };
     // A refusal is as good as a decision: `submit` checks the invariants either way.
     let _ = world.submit(command);
-}
-
-/// Something that can happen to one of the moves under way.
-fn move_step(world: &mut World, pick: usize) -> Option<Command> {
-    let Some(open) = world.state.moves().nth(pick / 8 % 2).cloned() else {
-        return world.state.parcels().next().map(|op| Command::Cleared { op });
-    };
-    let Move { sandbox, op, to, departure } = open;
-    Some(match (departure, pick % 8) {
-        (None, 0) => Command::Abandon { sandbox, op, failure: failure() },
-        (None, 1..=3) => Command::Hold { sandbox, op },
-        (None, _) => Command::Release { sandbox, op },
-        (Some(_), 0 | 1) => Command::Overdue { sandbox },
-        (Some(_), 2) => Command::Move { sandbox, op, to: Destination { url: "http://new".into(), ..to } },
-        (Some(_), 3 | 4) => Command::Confirmed { sandbox, op, failure: None },
-        (Some(mut back), _) => {
-            back.passport.epoch += 1;
-            world.arrive_command(&Release { from: to.node, serial: back.serial, confirmed_below: 0 }, &back)
-        }
-    })
 }
 
 fn history(steps: &[(u8, usize)]) -> World {
@@ -109,7 +86,7 @@ fn history(steps: &[(u8, usize)]) -> World {
 
 fn replay(mut state: State, records: &[Record]) -> State {
     for record in records {
-        apply(&mut state, &Record::decode(&record.encode()).unwrap());
+        Decoded::decode(&record.encode()).unwrap().apply(&mut state).unwrap();
     }
     state
 }
@@ -126,63 +103,30 @@ proptest! {
         let world = history(&steps);
         let (before, after) = world.journal.split_at(cut.index(world.journal.len()));
         let checkpoint = State::decode(&replay(State::default(), before).encode()).unwrap();
-        prop_assert_eq!(replay(checkpoint, after), world.state);
+        prop_assert_eq!(&replay(checkpoint, after), &*world.state);
     }
 
     #[test]
     fn deleting_everything_frees_every_layer_but_the_templates(steps in steps()) {
         let mut world = history(&steps);
-        world.settle();
-        for Move { sandbox, op, departure, .. } in world.state.moves().cloned().collect::<Vec<_>>() {
-            world.finish(match departure {
-                Some(_) => Command::Confirmed { sandbox, op, failure: None },
-                None => Command::Abandon { sandbox, op, failure: failure() },
-            });
-        }
+        world.run();
         for sandbox in world.state.sandboxes().map(|sandbox| sandbox.id).collect::<Vec<_>>() {
             world.kill(sandbox);
         }
         let snapshots = world.state.snapshots().map(|snapshot| snapshot.id).filter(|id| *id != world.base).collect();
-        world.finish(Command::DeleteSnapshots { snapshots });
+        world.finish(SnapshotCommand::Delete { snapshots, names: Vec::new() });
         prop_assert_eq!(&world.state.index.references, &World::new().state.index.references);
         prop_assert!(world.state.stored.forks.is_empty());
         prop_assert!(world.state.stored.receipts.values().all(|receipt| receipt.outcome.is_some()));
     }
 
     #[test]
-    fn records_in_any_order_apply_without_a_panic(steps in steps(), stride in 1..50usize) {
-        let journal = history(&steps).journal;
-        let shuffled: Vec<_> = (0..journal.len()).map(|n| journal[n * stride % journal.len()].clone()).collect();
-        let state = replay(State::default(), &shuffled);
-        prop_assert_eq!(State::decode(&state.encode()).unwrap().stored, state.stored);
+    fn records_out_of_order_are_impossible_and_change_nothing(steps in steps(), stride in 1..50usize) {
+        let (journal, mut state) = (history(&steps).journal, State::default());
+        prop_assert_eq!(apply(&mut state, &journal[1]), Err(Impossible("started")));
+        for record in (0..journal.len()).map(|n| &journal[n * stride % journal.len()]) {
+            let before = state.clone();
+            prop_assert!(apply(&mut state, record).is_ok() || state == before);
+        }
     }
-}
-
-/// For each version: one record per line in hexadecimal, then the state that they lead to.
-const FIXTURES: [(&str, usize); 3] = [
-    (include_str!("../fixtures/v1.hex"), 21),
-    (include_str!("../fixtures/v2.hex"), 35),
-    (include_str!("../fixtures/v3.hex"), 47),
-];
-
-#[test]
-fn records_of_every_version_replay_to_their_checkpoint() {
-    for (fixture, kinds_of_event) in FIXTURES {
-        let lines: Vec<_> = fixture.lines().map(|line| hex::decode(line).unwrap()).collect();
-        let (checkpoint, records) = lines.split_last().unwrap();
-        let records: Vec<_> = records.iter().map(|bytes| Record::decode(bytes).unwrap()).collect();
-        let kinds: BTreeSet<_> = records.iter().map(|record| record.event.kind()).collect();
-        assert_eq!(kinds.len(), kinds_of_event, "the fixture has every kind of event");
-        let (replayed, checkpoint) = (replay(State::default(), &records), State::decode(checkpoint).unwrap());
-        assert!(replayed.agrees_with(&checkpoint) && !State::default().agrees_with(&checkpoint));
-        checkpoint.check_invariants().unwrap();
-    }
-}
-
-#[test]
-fn newer_and_damaged_records_are_refused() {
-    let mut bytes = World::new().journal[0].encode();
-    assert!(matches!(Record::decode(&bytes[..bytes.len() / 4]), Err(DecodeError::Malformed(_))));
-    bytes[..2].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
-    assert!(matches!(Record::decode(&bytes), Err(DecodeError::Newer(4))));
 }

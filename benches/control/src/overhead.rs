@@ -8,7 +8,7 @@ use std::{
 
 use aenv_bench_row::{Row, percentile};
 use aenv_journal::{FsDisk, Journal, Lsn, Options, Reader, Space};
-use aenv_statemachine::Record;
+use aenv_statemachine::Decoded;
 use anyhow::{Context, Result};
 
 use crate::{
@@ -83,7 +83,7 @@ fn count_commits(journal: &Reader) -> Result<BTreeMap<&'static str, u32>> {
     let mut operations = BTreeMap::<String, (&str, BTreeSet<u32>)>::new();
     let (mut entries, mut commit) = (journal.entries(Lsn(0))?, 0);
     while let Some(entry) = entries.next() {
-        let event = Record::decode(&entry?.payload)?.event;
+        let Some(event) = Decoded::decode(&entry?.payload)?.event else { continue };
         if let Some(op) = serde_json::to_value(&event)?["op"].as_str() {
             operations.entry(op.into()).or_insert((event.kind(), BTreeSet::new())).1.insert(commit);
         }

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use aenv_protocol::rest::{NewSandbox, Other};
 use aenv_statemachine::{
-    Command, Machine, OnTimeout, Outcome, Refusal, Seconds, Snapshot, SnapshotId, Source, Spec,
+    Machine, OnTimeout, Outcome, Owner, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
+    is_inspects,
 };
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
@@ -66,7 +67,15 @@ async fn create(
         };
         let (source, key) = (Source::Snapshot(template), key.clone());
         let reservation = api.executor.reserve(template);
-        let create = Command::Create { sandbox: reservation.sandbox, op: new_id(), source, spec, ttl, key };
+        let create = SandboxCommand::Create {
+            sandbox: reservation.sandbox,
+            op: new_id(),
+            owner: Owner::Client,
+            source,
+            spec,
+            ttl,
+            key,
+        };
         let outcome = caller.try_submit(create).await;
         // A repeated key may have been answered with the first request's sandbox.
         let is_unused = outcome.is_err() || api.engine.state().sandbox(reservation.sandbox).is_none();
@@ -108,7 +117,7 @@ async fn template(
 async fn named(api: &Api, text: &str) -> Result<Snapshot, ApiError> {
     match text.parse::<Reference>().ok().and_then(|it| it.name()) {
         Some(called) if called.name == base::NAME => await_base(api).await?,
-        Some(called) if inspect::owns(&called.name) => inspect::await_build(api, &called.name, text).await?,
+        Some(called) if is_inspects(&called.name) => inspect::await_build(api, &called.name, text).await?,
         _ => {}
     }
     let located = locate(api, text).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aenv_network::check_allowed;
 use aenv_protocol::rest::Other;
-use aenv_statemachine::{Command, Egress};
+use aenv_statemachine::{Egress, SandboxCommand};
 use axum::{Router, routing::put};
 use http::StatusCode;
 use serde::de::DeserializeOwned;
@@ -31,7 +31,7 @@ async fn replace(
     // A client that hangs up must not leave a policy journalled and not in force.
     let replacing =
         tokio::spawn(async move {
-            caller.submit(Command::SetEgress { sandbox, egress, offline }).await?;
+            caller.submit(SandboxCommand::SetEgress { sandbox, egress, offline }).await?;
             caller.api.executor.enforce_egress(sandbox).await.map_err(|error| {
                 ApiError::internal(format!("the policy is saved, but is not in force: {error}"))
             })

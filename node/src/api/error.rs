@@ -9,7 +9,7 @@ use aenv_protocol::{
     rest::{AT_CAPACITY, ErrorBody},
     templates::WAIT_FOR_BUILD,
 };
-use aenv_statemachine::{Failure, FailureKind, Refusal};
+use aenv_statemachine::{Failure, FailureKind, NoRoom, Refusal};
 use axum::{
     Json,
     response::{IntoResponse, Response},
@@ -17,10 +17,7 @@ use axum::{
 use http::{HeaderValue, StatusCode, header};
 
 use super::templates::as_uuid;
-use crate::{
-    build::StartError,
-    engine::{EngineError, NoRoom},
-};
+use crate::engine::EngineError;
 
 /// Messages quote what the client sent, which can be as long as a body.
 const LONGEST_MESSAGE: usize = 1000;
@@ -78,37 +75,35 @@ impl ApiError {
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         match &error {
-            EngineError::Refused(Refusal::NoSandbox(_) | Refusal::NoSnapshot(_) | Refusal::NoBuild(_)) => {
-                Self::not_found(error)
-            }
+            EngineError::Refused(
+                Refusal::NoSandbox(_) | Refusal::NoSnapshot(_) | Refusal::NoBuild(_) | Refusal::NoTemplate(_),
+            ) => Self::not_found(error),
             // The SDKs would take a 409 on pause to mean that the sandbox is safely paused.
             EngineError::Refused(Refusal::Killing(_)) => Self::not_found(error),
             EngineError::Refused(Refusal::ForeignSnapshot(_) | Refusal::BuiltIn(_)) => Self::invalid(error),
             EngineError::Refused(Refusal::KeyMismatch) => {
                 Self::new(StatusCode::CONFLICT, error).coded("idempotency_request_mismatch")
             }
-            EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
-            EngineError::NoRoom(NoRoom::Draining) => Self::not_ready(error).coded(NO_ROOM),
+            EngineError::Refused(Refusal::IdenticalBuild(twin)) => {
+                Self::new(StatusCode::CONFLICT, format!("{error}{WAIT_FOR_BUILD}{}", as_uuid(*twin)))
+            }
+            EngineError::Refused(Refusal::TooManyBuilds(_)) => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, error)
+            }
+            EngineError::Refused(Refusal::Stopping) => Self::stopping(),
+            EngineError::Refused(Refusal::NoRoom(NoRoom::Draining)) => Self::not_ready(error).coded(NO_ROOM),
             // Harbor would wait on a 429 until its time is up. By the code, a gateway still tries others.
-            EngineError::NoRoom(NoRoom::TooLarge { .. }) => Self::invalid(error).coded(NO_ROOM),
-            EngineError::NoRoom(_) => {
+            EngineError::Refused(Refusal::NoRoom(NoRoom::TooLarge { .. })) => {
+                Self::invalid(error).coded(NO_ROOM)
+            }
+            EngineError::Refused(Refusal::NoRoom(_)) => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{AT_CAPACITY}: {error}")).coded(NO_ROOM)
             }
+            EngineError::Refused(_) => Self::new(StatusCode::CONFLICT, error),
             EngineError::Journal(cause) if matches!(**cause, AppendError::Full) => {
                 Self::new(StatusCode::INSUFFICIENT_STORAGE, error)
             }
             EngineError::Journal(_) | EngineError::Stopped => Self::internal(error),
-        }
-    }
-}
-
-impl From<StartError> for ApiError {
-    fn from(error: StartError) -> Self {
-        match error {
-            StartError::Engine(error) => error.into(),
-            StartError::Identical(twin) => {
-                Self::new(StatusCode::CONFLICT, format!("{error}{WAIT_FOR_BUILD}{}", as_uuid(twin)))
-            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aenv_journal::{Entries, Lsn, ReadError};
 use aenv_protocol::cluster::POSITION_HEADER;
-use aenv_statemachine::{Event as Change, Record, SandboxId};
+use aenv_statemachine::{Decoded, SandboxId};
 use axum::{
     Json,
     extract::State,
@@ -34,7 +34,7 @@ pub(super) async fn of_sandbox(
     query: Query,
 ) -> Result<Json<Vec<Value>>, ApiError> {
     query.finish()?;
-    let describe = |lsn, record: &Record| Some(aenv_replay::describe(lsn, record));
+    let describe = |lsn, record: &Decoded| Some(aenv_replay::describe(lsn, record));
     history(api, id, Direction::Forward, usize::MAX, describe).await.map(Json)
 }
 
@@ -44,13 +44,13 @@ pub(super) async fn history<T: Send + 'static>(
     id: SandboxId,
     direction: Direction,
     limit: usize,
-    keep: impl Fn(Lsn, &Record) -> Option<T> + Send + 'static,
+    keep: impl Fn(Lsn, &Decoded) -> Option<T> + Send + 'static,
 ) -> Result<Vec<T>, ApiError> {
     let durable = *api.engine.committed().borrow();
     blocking(move || {
         let first = api.history.of(id, durable, Direction::Forward).next().ok_or_else(|| no_sandbox(id))?;
         let (_, first) = first.map_err(ApiError::internal)?;
-        if matches!(first.event, Change::CreateRequested { spec, .. } if spec.recipe.is_some()) {
+        if !first.envelope.owner.is_client() {
             return Err(no_sandbox(id));
         }
         let events = api.history.of(id, durable, direction);
@@ -103,6 +103,6 @@ async fn next_batch(
 }
 
 fn event(entry: &aenv_journal::Entry) -> Result<Event, HistoryError> {
-    let data = aenv_replay::describe(entry.lsn, &Record::decode(&entry.payload)?);
+    let data = aenv_replay::describe(entry.lsn, &Decoded::decode(&entry.payload)?);
     Ok(Event::default().id(entry.lsn.to_string()).data(data.to_string()))
 }

@@ -60,12 +60,12 @@ impl Caller {
         }
     }
 
-    pub(super) async fn try_submit(&self, command: Command) -> Reply {
+    pub(super) async fn try_submit(&self, command: impl Into<Command>) -> Reply {
         self.api.engine.submit(self.actor.clone(), command).await
     }
 
     /// Submits a command and waits for its outcome, of which a failure is an error.
-    pub(super) async fn submit(&self, command: Command) -> Result<Outcome, ApiError> {
+    pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<Outcome, ApiError> {
         match self.try_submit(command).await? {
             Outcome::Failed(failure) => Err(failure.into()),
             outcome => Ok(outcome),
@@ -157,7 +157,7 @@ impl FromRequestParts<Arc<Api>> for Id {
         if let Ok(id) = text.parse() {
             api.mobility.await_imminent(id).await;
         }
-        let is_hidden = |id| api.engine.state().sandbox(id).is_some_and(|it| it.spec.recipe.is_some());
+        let is_hidden = |id| api.engine.state().sandbox(id).is_some_and(|it| !it.owner.is_client());
         text.parse().ok().filter(|id| !is_hidden(*id)).map(Self).ok_or_else(|| no_sandbox(text))
     }
 }

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use aenv_protocol::rest::{ErrorBody, Lifetime, NewForks, Other};
 use aenv_statemachine::{
-    Child, Command, Idempotency, Machine, Outcome, PauseCause, Phase, Refusal, SandboxId, Seconds,
+    Child, Idempotency, Machine, Outcome, PauseCause, Refusal, SandboxCommand, SandboxId, Seconds,
 };
 use axum::Json;
 use http::StatusCode;
@@ -74,9 +74,7 @@ pub(super) async fn connect(
     Body(body): Body<Lifetime>,
 ) -> Answered<Reachable> {
     let ((ttl, memory), op) = (revival(&caller, sandbox, body, USUAL_TIMEOUT)?, new_id());
-    let command =
-        if memory { Command::Connect { sandbox, op, ttl } } else { Command::Boot { sandbox, op, ttl } };
-    match caller.try_submit(command).await {
+    match caller.try_submit(SandboxCommand::Connect { sandbox, op, ttl, disk_only: !memory }).await {
         Err(EngineError::Refused(ending @ Refusal::Killing(_))) => {
             Err(ApiError::new(StatusCode::CONFLICT, ending))
         }
@@ -90,25 +88,7 @@ pub(super) async fn resume(
     Body(body): Body<Lifetime>,
 ) -> Answered<Reachable> {
     let ((ttl, memory), op) = (revival(&caller, sandbox, body, caller.short_timeout())?, new_id());
-    let already = || EngineError::Refused(Refusal::Running(sandbox)).into();
-    if !memory && settled(&caller, sandbox).await == Some(Phase::Running) {
-        return Err(already());
-    }
-    let command =
-        if memory { Command::Resume { sandbox, op, ttl } } else { Command::Boot { sandbox, op, ttl } };
-    match caller.submit(command).await? {
-        Outcome::Running(_) => Err(already()),
-        outcome => running(&caller, outcome),
-    }
-}
-
-/// The sandbox's phase once no operation holds it, unless it has ended by then.
-async fn settled(caller: &Caller, id: SandboxId) -> Option<Phase> {
-    let settled = caller.api.engine.until(|state| match state.sandbox(id) {
-        Some(sandbox) => sandbox.phase.op().is_none().then(|| Some(sandbox.phase.clone())),
-        None => Some(None),
-    });
-    settled.await.flatten()
+    running(&caller, caller.submit(SandboxCommand::Resume { sandbox, op, ttl, disk_only: !memory }).await?)
 }
 
 pub(super) async fn pause(
@@ -126,15 +106,17 @@ pub(super) async fn pause(
         )));
     }
     let (op, cause) = (new_id(), PauseCause::Requested);
-    let command =
-        if memory { Command::Pause { sandbox, op, cause } } else { Command::PauseDisk { sandbox, op } };
-    caller.submit(command).await?;
+    caller.submit(SandboxCommand::Pause { sandbox, op, cause, disk_only: !memory }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Whether the sandbox runs, and its agent does not answer.
 async fn is_silent(caller: &Caller, id: SandboxId) -> bool {
-    settled(caller, id).await;
+    caller
+        .api
+        .engine
+        .until(|state| state.sandbox(id).is_none_or(|it| it.phase.op().is_none()).then_some(()))
+        .await;
     let Some(vm) = caller.api.running_vm(id) else { return false };
     // If another operation has stopped the guest meanwhile, the agent is not to blame.
     !vm.is_healthy(HEALTH_PATIENCE).await && caller.api.running_vm(id).is_some()
@@ -149,13 +131,7 @@ pub(super) async fn refresh(
     let duration = within("duration", take(&mut body, "duration")?.unwrap_or(0), 0..=LONGEST_REFRESH)?;
     only(&[], &body, None)?;
     let ttl = caller.timeout(None, duration.max(caller.short_timeout()), 0)?;
-    let is_running = caller.api.engine.state().sandbox(sandbox).is_some_and(|it| it.stays_running());
-    if !is_running && settled(&caller, sandbox).await != Some(Phase::Running) {
-        return Err(ApiError::not_found(format!("sandbox {sandbox} was not found, or is paused")));
-    }
-    // Only a connect never shortens a life. Should a pause slip in just before it, it is undone.
-    caller.submit(Command::Connect { sandbox, op: new_id(), ttl }).await?;
-    Ok(StatusCode::NO_CONTENT)
+    while_running(&caller, SandboxCommand::Refresh { sandbox, ttl }).await
 }
 
 pub(super) fn take_retention(other: &mut Other) -> Result<Option<Seconds>, ApiError> {
@@ -174,7 +150,7 @@ pub(super) async fn set_retention(
     }
     let retention = take_retention(&mut body)?;
     only(&[], &body, None)?;
-    caller.submit(Command::SetRetention { sandbox, retention }).await?;
+    caller.submit(SandboxCommand::SetRetention { sandbox, retention }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -191,14 +167,19 @@ pub(super) async fn set_timeout(
         0,
         0,
     )?;
-    match caller.try_submit(Command::SetTimeout { sandbox, ttl }).await {
+    while_running(&caller, SandboxCommand::SetTimeout { sandbox, ttl }).await
+}
+
+/// To these routes, a paused sandbox is not there.
+async fn while_running(caller: &Caller, command: SandboxCommand) -> Result<StatusCode, ApiError> {
+    match caller.try_submit(command).await {
         Err(EngineError::Refused(gone @ Refusal::Paused(_))) => Err(ApiError::not_found(gone)),
         result => result.map(|_| StatusCode::NO_CONTENT).map_err(ApiError::from),
     }
 }
 
 pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<StatusCode, ApiError> {
-    caller.submit(Command::Kill { sandbox, op: new_id() }).await?;
+    caller.submit(SandboxCommand::Kill { sandbox, op: new_id() }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -256,7 +237,18 @@ async fn fork(
     allow_paused: bool,
 ) -> Answered<Vec<ForkResult>> {
     let Fork { children, ttl, key, is_private } = Fork::of(caller, sandbox, body)?;
-    match caller.submit(Command::Fork { sandbox, op: new_id(), children, ttl, allow_paused, key }).await? {
+    match caller
+        .submit(SandboxCommand::Fork {
+            sandbox,
+            op: new_id(),
+            children,
+            moves: Vec::new(),
+            ttl,
+            allow_paused,
+            key,
+        })
+        .await?
+    {
         Outcome::Forked(children) => Ok(fork_results(caller, children, is_private)),
         other => Err(render::unexpected(&other)),
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_journal::Lsn;
-use aenv_statemachine::{Event, Record, SandboxId};
+use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, SandboxId};
 use axum::{Json, extract::State};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -91,33 +91,41 @@ async fn entries(
         .await
 }
 
-fn entry(lsn: Lsn, record: &Record) -> Entry {
+fn entry(lsn: Lsn, record: &Decoded) -> Entry {
     let described = aenv_replay::describe(lsn, record);
     let mut fields = BTreeMap::from([("logger".to_owned(), "lifecycle".to_owned())]);
     for name in ["kind", "cause", "reason", "detail", "deadline", "snapshot"] {
         fields.extend(described[name].as_str().map(|text| (name.into(), text.into())));
     }
     let (level, message) = match &record.event {
-        Event::Started { .. } => (Level::Info, "Sandbox started".into()),
-        Event::Paused { .. } => (Level::Info, "Sandbox paused".into()),
-        Event::Resumed { .. } => (Level::Info, "Sandbox resumed".into()),
-        Event::SnapshotTaken { .. } => (Level::Info, "Snapshot taken".into()),
-        Event::Forked { .. } => (Level::Info, "Sandbox forked".into()),
-        Event::Rewound { .. } => (Level::Info, "Sandbox rewound".into()),
-        Event::MovedOut { to, .. } => (Level::Info, format!("Sandbox moved to node {to}")),
-        Event::MovedIn { arrival, .. } => {
+        Some(Event::Sandbox(SandboxEvent::Started { .. })) => (Level::Info, "Sandbox started".into()),
+        Some(Event::Sandbox(SandboxEvent::Paused { .. })) => (Level::Info, "Sandbox paused".into()),
+        Some(Event::Sandbox(SandboxEvent::Resumed { .. })) => (Level::Info, "Sandbox resumed".into()),
+        Some(Event::Sandbox(SandboxEvent::SnapshotTaken { .. })) => (Level::Info, "Snapshot taken".into()),
+        Some(Event::Sandbox(SandboxEvent::Forked { .. })) => (Level::Info, "Sandbox forked".into()),
+        Some(Event::Sandbox(SandboxEvent::Rewound { .. })) => (Level::Info, "Sandbox rewound".into()),
+        Some(Event::Move(MoveEvent::MovedOut { to, .. })) => {
+            (Level::Info, format!("Sandbox moved to node {to}"))
+        }
+        Some(Event::Move(MoveEvent::MovedIn { arrival, .. })) => {
             (Level::Info, format!("Sandbox moved from node {}", arrival.release.from))
         }
-        Event::MoveFailed { failure, .. } => (Level::Warn, format!("Sandbox not moved: {}", failure.message)),
-        Event::EgressSet { .. } => (Level::Info, "Network policy replaced".into()),
-        Event::Killed { reason, .. } => {
+        Some(Event::Move(MoveEvent::MoveFailed { failure, .. })) => {
+            (Level::Warn, format!("Sandbox not moved: {}", failure.message))
+        }
+        Some(Event::Sandbox(SandboxEvent::EgressSet { .. })) => {
+            (Level::Info, "Network policy replaced".into())
+        }
+        Some(Event::Sandbox(SandboxEvent::Killed { reason, .. })) => {
             let level = if reason.is_platform_fault() { Level::Error } else { Level::Info };
             (level, format!("Sandbox ended: {}", described["reason"].as_str().unwrap_or_default()))
         }
-        Event::StartFailed { failure, .. }
-        | Event::ResumeFailed { failure, .. }
-        | Event::CaptureFailed { failure, .. } => (Level::Error, failure.message.clone()),
-        other => (Level::Debug, other.kind().replace('_', " ")),
+        Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. }))
+        | Some(Event::Sandbox(SandboxEvent::ResumeFailed { failure, .. }))
+        | Some(Event::Sandbox(SandboxEvent::CaptureFailed { failure, .. })) => {
+            (Level::Error, failure.message.clone())
+        }
+        _ => (Level::Debug, record.envelope.kind.replace('_', " ")),
     };
-    Entry { timestamp: render::time(record.at), level, message, fields }
+    Entry { timestamp: render::time(record.envelope.at), level, message, fields }
 }

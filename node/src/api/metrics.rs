@@ -151,7 +151,7 @@ impl Api {
             sleep(ROUND_PAUSE).await;
             let mut running = Vec::new();
             self.engine.scan(|it| {
-                running.extend((it.phase == Phase::Running && it.spec.recipe.is_none()).then_some(it.id))
+                running.extend((it.phase == Phase::Running && it.owner.is_client()).then_some(it.id))
             });
             running.sort_unstable();
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
@@ -168,7 +168,7 @@ impl Api {
             .engine
             .state()
             .sandbox(id)
-            .filter(|it| it.spec.recipe.is_none())
+            .filter(|it| it.owner.is_client())
             .map(|it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
         let Some(((machine, disk_bytes), vm)) = size.zip(self.running_vm(id)) else { return };
         if !self.samples.with(id, Series::claim) {

@@ -40,7 +40,6 @@ use error::ApiError;
 pub(crate) use front::{Front, FrontError};
 use http::{Method, StatusCode, Uri};
 pub(crate) use server::Server;
-pub(crate) use templates::inspect;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -57,7 +56,7 @@ pub(crate) struct Parts {
     pub(crate) engine: Handle,
     pub(crate) executor: Arc<Executor>,
     pub(crate) storage: Arc<Storage>,
-    pub(crate) builds: Builds,
+    pub(crate) builds: Arc<Builds>,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) ready: watch::Receiver<Readiness>,
     pub(crate) membership: Option<Arc<Membership>>,
@@ -71,7 +70,7 @@ pub(crate) struct Api {
     pub(crate) engine: Handle,
     pub(crate) executor: Arc<Executor>,
     pub(crate) storage: Arc<Storage>,
-    pub(crate) builds: Builds,
+    pub(crate) builds: Arc<Builds>,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) history: History,
     pub(crate) mobility: Arc<Mobility>,

@@ -94,7 +94,7 @@ fn describe(api: &Api) -> Value {
     let [mut running, mut starting, mut paused, mut builders] = std::array::from_fn(|_| Allocated::default());
     for sandbox in api.engine.state().sandboxes() {
         let kind = match sandbox.phase {
-            _ if sandbox.spec.recipe.is_some() => &mut builders,
+            _ if !sandbox.owner.is_client() => &mut builders,
             _ if sandbox.is_at_rest() => &mut paused,
             Phase::Creating { .. } | Phase::Resuming { .. } => &mut starting,
             _ => &mut running,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::templates::StartBuild;
-use aenv_statemachine::{Actor, BuildStatus, Command, Machine, Order, SnapshotName};
+use aenv_statemachine::{Actor, BuildCommand, BuildStatus, Machine, Order, SnapshotName};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -38,7 +38,7 @@ pub(super) async fn template(
         return Ok(name);
     }
     // A node that is full makes nothing, since the sandbox may well start on another.
-    api.engine.admission().has_room(&api.engine.state(), 1, machine.memory_mib).map_err(EngineError::from)?;
+    api.engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
     let begin = || {
         let (api, actor, name) = (api.clone(), caller.actor.clone(), name.clone());
         let attempt = tokio::spawn(async move {
@@ -76,7 +76,7 @@ async fn make(
         }
     };
     let (build, order) = (new_id(), Order::new(name.name.clone(), vec![name.tag.clone()], machine));
-    api.engine.submit(actor.clone(), Command::RequestBuild { build, order }).await?;
+    api.engine.submit(actor.clone(), BuildCommand::Request { build, order }).await?;
     api.builds.start(build, work, None, actor).await?;
     let ended = api.engine.until(|state| match state.build(build) {
         Some(it) => it.status.has_ended().then(|| Some(it.status.clone())),

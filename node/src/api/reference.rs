@@ -5,10 +5,10 @@
 use std::str::FromStr;
 
 pub(super) use aenv_protocol::rest::is_image;
-use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State};
+use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State, is_on_demand};
 
 use super::ApiError;
-use crate::{base::DEFAULT_TAG, build::is_on_demand};
+use crate::base::DEFAULT_TAG;
 
 /// E2B puts a team's name here. A node has one tenant.
 const NAMESPACE: &str = "aenv";

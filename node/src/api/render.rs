@@ -65,7 +65,7 @@ pub(super) fn reachable_anywhere(caller: &Caller, summary: Summary, is_private: 
 /// What clients see of a sandbox: its last settled state, between its start and its kill.
 pub(super) fn visible_state(sandbox: &Sandbox) -> Option<SandboxState> {
     match sandbox.phase {
-        _ if sandbox.spec.recipe.is_some() => None,
+        _ if !sandbox.owner.is_client() => None,
         Phase::Creating { .. } | Phase::Killing { .. } => None,
         Phase::Moving { afterwards: Afterwards::Start(_), .. } => None,
         _ if sandbox.is_at_rest() => Some(SandboxState::Paused),

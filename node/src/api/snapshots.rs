@@ -4,7 +4,9 @@ use aenv_protocol::{
     cluster::CURSORS_HEADER,
     rest::{self, NewSnapshot, Rewind},
 };
-use aenv_statemachine::{Command, Outcome, Publication, Snapshot, SnapshotName};
+use aenv_statemachine::{
+    BuildCommand, Outcome, Publication, Refusal, SandboxCommand, Snapshot, SnapshotCommand, SnapshotName,
+};
 use axum::{Json, extract::State, response::Response};
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
@@ -17,7 +19,7 @@ use super::{
     render,
     storage::locate,
 };
-use crate::{secrets::new_id, storage::Wanted};
+use crate::{engine::EngineError, secrets::new_id, storage::Wanted};
 
 pub(super) async fn create(
     caller: Caller,
@@ -26,11 +28,8 @@ pub(super) async fn create(
 ) -> Result<(StatusCode, Json<rest::Snapshot>), ApiError> {
     refuse_others(&body.other, |name, value| name == "memory" && value.is_boolean())?;
     let (name, key) = (body.name.as_deref().map(new_name).transpose()?, caller.idempotency(&body)?);
-    let command = match body.other.get("memory") {
-        Some(Value::Bool(false)) => Command::SnapshotDisk { sandbox, op: new_id(), name, key },
-        _ => Command::Snapshot { sandbox, op: new_id(), name, key },
-    };
-    match caller.submit(command).await? {
+    let disk_only = body.other.get("memory") == Some(&Value::Bool(false));
+    match caller.submit(SandboxCommand::Snapshot { sandbox, op: new_id(), name, key, disk_only }).await? {
         Outcome::Snapshot(id, name) => {
             caller.api.storage.await_commit(id).await;
             Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref()))))
@@ -59,7 +58,7 @@ pub(super) async fn list(
 
     let age = |snapshot: &Snapshot| (snapshot.created_at, snapshot.id);
     let is_wanted = |it: &&Snapshot| {
-        it.recipe.is_none()
+        it.owner.is_client()
             && it.build.is_none()
             && source.is_none_or(|source| source == Some(it.source))
             && name
@@ -114,40 +113,49 @@ pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result
     })))
 }
 
+/// A name without a tag takes all of the template's tags and builds, also those under way.
+/// A name without a tag takes all of the template's tags and builds, also those under way.
 pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
-    delete_any(&caller, &text).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(|| no_template(&text))
-}
-
-/// Deletes the snapshots that `text` covers, and returns whether there were any.
-pub(super) async fn delete_any(caller: &Caller, text: &str) -> Result<bool, ApiError> {
-    let Ok(reference) = text.parse::<Reference>() else { return Ok(false) };
+    let api = &caller.api;
+    let reference = text.parse::<Reference>().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
-        let committed = caller.api.storage.committed().await;
+        let committed = api.storage.committed().await;
         let tags: Vec<_> = {
-            let state = caller.api.engine.state();
+            let state = api.engine.state();
             let tags = committed.elsewhere(&state).filter(|it| reference.covers(it.id, it.name.as_ref()));
             tags.map(|it| it.id).collect()
         };
         for id in tags {
-            caller.api.storage.locate(Wanted::Id(id)).await?;
+            api.storage.locate(Wanted::Id(id)).await?;
         }
     }
-    let located = locate(&caller.api, text).await?;
-    let snapshots: Vec<_> = {
-        let state = caller.api.engine.state();
-        let located =
-            resolve(&state, &located).ok().filter(|it| it.name.is_none() || it.is_retained()).map(|it| it.id);
-        let is_meant = |it: &&Snapshot| reference.covers(it.id, it.name.as_ref()) || Some(it.id) == located;
-        state.snapshots().filter(is_meant).map(|it| it.id).collect()
+    let located = locate(api, &text).await?;
+    let untagged = |it: &&Snapshot| it.name.is_none() || it.is_retained();
+    let snapshots =
+        Vec::from_iter(resolve(&api.engine.state(), &located).ok().filter(untagged).map(|it| it.id));
+    let is_whole = matches!(reference, Reference::Name { tag: None, .. }) && snapshots.is_empty();
+    let reply = match reference {
+        Reference::Id(id) => {
+            caller.try_submit(SnapshotCommand::Delete { snapshots: vec![id], names: Vec::new() }).await
+        }
+        Reference::Name { name: template, .. } if is_whole => {
+            caller.try_submit(BuildCommand::DeleteTemplate { template }).await
+        }
+        named => {
+            caller
+                .try_submit(SnapshotCommand::Delete { snapshots, names: Vec::from_iter(named.name()) })
+                .await
+        }
     };
-    if snapshots.is_empty() {
-        return Ok(false);
+    match reply {
+        Ok(Outcome::Deleted(snapshots)) if is_whole || !snapshots.is_empty() => {
+            api.storage.await_withdrawal(&snapshots).await
+        }
+        Ok(_) | Err(EngineError::Refused(Refusal::NoTemplate(_))) => return Err(no_template(&text)),
+        Err(error) => return Err(error.into()),
     }
-    caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
-    caller.api.builds.tidy();
-    caller.api.storage.await_withdrawal(&snapshots).await;
-    Ok(true)
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn rewind(
@@ -159,6 +167,6 @@ pub(super) async fn rewind(
     // The sandbox may have taken it on another node.
     let located = locate(&caller.api, &body.snapshot_id).await?;
     let snapshot = resolve(&caller.api.engine.state(), &located)?.id;
-    caller.submit(Command::Rewind { sandbox, op: new_id(), snapshot }).await?;
+    caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await?;
     Ok(StatusCode::NO_CONTENT)
 }

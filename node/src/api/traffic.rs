@@ -208,7 +208,7 @@ impl Api {
 }
 
 fn rules(state: &State, id: SandboxId) -> Option<Rules> {
-    let spec = &state.sandbox(id).filter(|it| it.spec.recipe.is_none())?.spec;
+    let spec = &state.sandbox(id).filter(|it| it.owner.is_client())?.spec;
     Some(Rules { ingress: spec.ingress.clone(), secure: spec.secure, resumes: spec.auto_resume.is_some() })
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 
 use aenv_proxy::Refusal;
-use aenv_statemachine::{Actor, Command, Outcome, SandboxId, Seconds};
+use aenv_statemachine::{Actor, Outcome, SandboxCommand, SandboxId, Seconds};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -52,9 +52,13 @@ async fn resume(api: &Api, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -
         return Err(Refusal::Changing);
     }
     let actor = Actor::Client { key: KEY_NAME.into(), peer: peer.to_string() };
-    match api.engine.submit(actor, Command::Resume { sandbox, op: new_id(), ttl }).await {
+    match api
+        .engine
+        .submit(actor, SandboxCommand::Resume { sandbox, op: new_id(), ttl, disk_only: false })
+        .await
+    {
         Ok(Outcome::Failed(_)) | Err(EngineError::Journal(_)) => Err(Refusal::ResumeFailed),
-        Err(EngineError::NoRoom(_)) => Err(Refusal::NoRoom),
+        Err(EngineError::Refused(aenv_statemachine::Refusal::NoRoom(_))) => Err(Refusal::NoRoom),
         Err(EngineError::Stopped) => Err(Refusal::Changing),
         // A refusal means that somebody else has resumed or killed it.
         Ok(_) | Err(EngineError::Refused(_)) => Ok(()),

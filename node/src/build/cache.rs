@@ -75,7 +75,7 @@ impl Cache {
         })
     }
 
-    /// Its snapshot then stays until `build` is released.
+    /// Its snapshot then stays for as long as `build` runs.
     pub(super) fn get(&self, key: &str, now: Timestamp, build: BuildId) -> Option<Layer> {
         let index = &mut *self.index.lock();
         let entry = index.steps.get_mut(key)?;
@@ -85,8 +85,8 @@ impl Cache {
         Some(Layer { snapshot, disk: entry.disk.map_or(0, usize::from), home: entry.home.clone() })
     }
 
-    pub(super) fn release(&self, build: BuildId) {
-        self.index.lock().taken.retain(|(taker, _)| *taker != build);
+    pub(super) fn release(&self, has_ended: impl Fn(BuildId) -> bool) {
+        self.index.lock().taken.retain(|(taker, _)| !has_ended(*taker));
     }
 
     pub(super) fn put(&self, key: String, Layer { snapshot, disk, home }: Layer, now: Timestamp) {
@@ -168,7 +168,7 @@ mod tests {
         assert_eq!(cache.trim(2, Timestamp(0), |_| true), [1.into(), 3.into()].into());
         assert_eq!(cache.trim(2, Timestamp(4), |_| true), [1.into()].into());
         assert_eq!(cache.trim(2, Timestamp(0), |_| false), [1.into()].into());
-        cache.release(1.into());
+        cache.release(|_| true);
         assert_eq!(cache.trim(2, Timestamp(0), |_| false), [].into());
     }
 }

@@ -4,14 +4,14 @@ use std::io;
 
 use aenv_protocol::expand::ExpandError;
 
-use crate::{engine::EngineError, executor::envd::EnvdError, secrets::SecretsError, storage::StorageError};
+use crate::{engine::HiddenError, executor::envd::EnvdError, secrets::SecretsError, storage::StorageError};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum BuildError {
     #[error(transparent)]
     Storage(#[from] StorageError),
     #[error(transparent)]
-    Engine(#[from] EngineError),
+    Hidden(#[from] HiddenError),
     #[error(transparent)]
     Secrets(#[from] SecretsError),
     #[error(transparent)]
@@ -33,8 +33,6 @@ pub(super) enum BuildError {
     Step(String),
     #[error("the guest was not ready within {seconds} s ([build] ready_timeout_secs): {last}")]
     NotReady { seconds: u32, last: String },
-    #[error("the build took longer than {0} s ([build] timeout_secs)")]
-    TimedOut(u32),
 }
 
 impl BuildError {

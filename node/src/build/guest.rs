@@ -9,13 +9,13 @@ use aenv_protocol::{
     envd::filesystem::FileType,
     step::{FAILURE, Job, PROGRAM},
 };
-use aenv_statemachine::SandboxId;
 use bytes::Bytes;
 use flate2::bufread::MultiGzDecoder;
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
 use super::{BuildError, job::Archive, log::Lines};
+use crate::engine::Hidden;
 use crate::executor::{
     Vm, blocking,
     envd::{Envd, Program, ProgramEvent, Running},
@@ -25,7 +25,7 @@ const STEP_TAG: &str = "aenv:step";
 const PIECE: u64 = 1 << 20;
 
 pub(super) struct Guest {
-    pub(super) sandbox: SandboxId,
+    pub(super) hidden: Hidden,
     pub(super) vm: Arc<Vm>,
     pub(super) envd: Envd,
 }

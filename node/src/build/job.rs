@@ -13,7 +13,7 @@ use super::{
     origin::Point,
     plan::given,
     scope::Scope,
-    workshop::Attachment,
+    vm::Attachment,
 };
 
 const SCRIPT: Access = Access { uid: 0, gid: 0, mode: 0o755 };

@@ -1,24 +1,24 @@
 //! Templates that the node makes because a create needs them: of an image, or of a template at another size.
 //!
 //! They are built, listed and shared as any other. Their names follow from what went into them, so
-//! the name is the cache. The janitor drops them with their source, or after `keep_secs`.
+//! the name is the cache. The reducer drops them with their source, or after `keep_secs`.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::time::Instant;
 
-use aenv_statemachine::{BuildId, Machine, Order, Snapshot, SnapshotName, State, Timestamp};
+use aenv_statemachine::{
+    BuildId, IMAGE_PREFIX, Machine, Order, Product, RESIZED_PREFIX, Snapshot, SnapshotName, State,
+};
 use sha2::{Digest, Sha256};
 
 use super::{
-    BuildError, finalize,
+    BuildError, Builds, finalize,
     log::Log,
     scope::Scope,
     startup::Startup,
-    workshop::{Disks, Workshop},
+    vm::{BuildVm, Disks},
 };
-use crate::{api::Api, base, secrets::Secrets};
+use crate::{base, secrets::Secrets};
 
-const IMAGE: &str = "_image-";
-const RESIZED: &str = "_resized-";
 const LONGEST_HINT: usize = 60;
 
 /// What such a template is made of.
@@ -32,11 +32,15 @@ impl Basis {
     pub(crate) fn name(&self, state: &State, machine: Machine) -> SnapshotName {
         let name = match self {
             Self::Image(image) => {
-                format!("{IMAGE}{}-{}", hint(image.rsplit('/').next().unwrap_or_default()), hash(image, 16))
+                format!(
+                    "{IMAGE_PREFIX}{}-{}",
+                    hint(image.rsplit('/').next().unwrap_or_default()),
+                    hash(image, 16)
+                )
             }
             Self::Template(source) => {
                 let called = source.name.as_ref().map_or("snapshot", |it| &it.name);
-                format!("{RESIZED}{}-{}", hint(called), contents(source))
+                format!("{RESIZED_PREFIX}{}-{}", hint(called), contents(source))
             }
         };
         // Nodes that share a repository may be unable to restore each other's guests.
@@ -45,12 +49,6 @@ impl Basis {
         let platform = hash(&serde_json::json!(vmm).to_string(), 4);
         SnapshotName { name, tag: format!("{}cpu-{}mb-{platform}", machine.vcpus, machine.memory_mib) }
     }
-}
-
-pub(crate) fn is_on_demand(name: &str) -> bool {
-    let ends_in_hash =
-        name.rsplit_once('-').is_some_and(|(_, last)| last.len() == 32 && hex::decode(last).is_ok());
-    (name.starts_with(IMAGE) || name.starts_with(RESIZED)) && ends_in_hash
 }
 
 /// Enough of `text` for a person to know it by, as a part of a name.
@@ -68,27 +66,8 @@ fn contents(snapshot: &Snapshot) -> String {
     snapshot.build.map_or_else(|| snapshot.id.to_string(), |build| build.to_string())
 }
 
-/// Those whose source is gone, and those from before `oldest` that no sandbox came from.
-pub(super) fn expired(state: &State, oldest: Timestamp) -> Vec<&Snapshot> {
-    let mut made = Vec::from_iter(state.snapshots().filter(|it| {
-        it.build.is_some() && it.name.as_ref().is_some_and(|called| is_on_demand(&called.name))
-    }));
-    if made.is_empty() {
-        return made;
-    }
-    let sources = BTreeSet::from_iter(state.snapshots().map(contents));
-    // Only the node that made it is sure to have held the source.
-    let is_orphan = |it: &Snapshot| {
-        let source = it.name.as_ref().and_then(|it| it.name.strip_prefix(RESIZED)?.rsplit('-').next());
-        it.build.and_then(|build| state.build(build)).is_some()
-            && source.is_some_and(|it| !sources.contains(it))
-    };
-    let is_used = |id| state.sandboxes().any(|it| it.template.as_ref().is_some_and(|it| it.id == id));
-    made.retain(|it| is_orphan(it) || (it.created_at < oldest && !is_used(it.id)));
-    made
-}
-
 /// A snapshot's disks, and what brings a guest that boots from them to where the snapshot is.
+#[derive(Clone)]
 pub(crate) struct Resize {
     source: Snapshot,
     disks: Disks,
@@ -103,7 +82,7 @@ impl Resize {
             None if source.build.is_some() => {
                 return Err("the release that built it did not keep its start command: build it again".into());
             }
-            None if source.image.memory.is_some() && source.recipe.is_none() => {
+            None if source.image.memory.is_some() && source.owner.is_client() => {
                 return Err(
                     "its running processes would be lost: take the snapshot with memory: false".into()
                 );
@@ -115,21 +94,21 @@ impl Resize {
     }
 
     pub(super) async fn run(
-        self,
-        api: &Api,
+        &self,
+        builds: &Builds,
         build: BuildId,
         order: &Order,
         log: &Log,
-    ) -> Result<(), BuildError> {
-        let (Self { source, disks, startup }, began) = (self, Instant::now());
+    ) -> Result<Product, BuildError> {
+        let (Self { source, disks, startup }, began) = (self.clone(), Instant::now());
         let shown = source.name.as_ref().map_or(source.id.to_string(), ToString::to_string);
         log.info(format!("FROM the template {shown}, at another size"));
         let context = source.context.as_deref().cloned().unwrap_or_default();
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };
-        let env = api.secrets.unseal(source.env.as_ref())?;
-        let shop = Workshop::new(api, build, order.machine, disks, context);
+        let env = builds.secrets.unseal(source.env.as_ref())?;
+        let vm = BuildVm::new(builds, build, order.machine, disks, context);
         log.enter("finalize");
-        finalize::Template { shop, scope, env, startup }.save(api, build, log, began).await
+        finalize::Template { vm, scope, env, startup }.save(builds, build, log, began).await
     }
 }

@@ -5,15 +5,14 @@ use aenv_statemachine::{Context, Order};
 use tokio::sync::watch;
 
 use super::{
-    BuildError, accounts,
+    BuildError, Builds, accounts,
     log::Log,
     plan::{Origin, Plan},
     scope::{PERSONAL, SHELL_LABEL, Scope},
     startup::Startup,
-    workshop::Disks,
+    vm::Disks,
 };
 use crate::{
-    api::Api,
     secrets::Environment,
     storage::{Root, Size},
 };
@@ -29,7 +28,7 @@ pub(super) struct Point {
 }
 
 pub(super) async fn start(
-    api: &Api,
+    builds: &Builds,
     order: &Order,
     plan: &Plan,
     origin: &Origin,
@@ -47,11 +46,11 @@ pub(super) async fn start(
             log.info(format!("FROM {SCRATCH}"));
             let mut context = Context::default();
             (context.user, context.image_layers) = (Some("root".into()), vec![1]);
-            (SCRATCH.into(), Disks::blank(api).await?, context, Environment::new())
+            (SCRATCH.into(), Disks::blank(builds).await?, context, Environment::new())
         }
         Origin::Image { name, login } => {
             log.info(format!("FROM {name}"));
-            let image = api.storage.pull(name, login.clone(), watch::Sender::default()).await?;
+            let image = builds.storage.pull(name, login.clone(), watch::Sender::default()).await?;
             log.info(format!("Pulled {}", image.name));
             if plan.unmodified && has_steps && !image.config.on_build.is_empty() {
                 let advice = "copy them into the Dockerfile, and start from that image's own base";
@@ -62,7 +61,7 @@ pub(super) async fn start(
             let digest = image.name.rsplit('@').next().unwrap_or_default().to_owned();
             let shell = Some(&image.config.shell).filter(|it| !it.is_empty()).map(|it| serde_json::json!(it));
             let size = order.free_disk_mib.map_or(Size::Default, |mib| Size::Free(u64::from(mib) << 20));
-            let mut staged = api.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
+            let mut staged = builds.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
             staged.context.labels.extend(shell.map(|shell| (SHELL_LABEL.into(), shell.to_string())));
             (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, staged.env)
         }
@@ -70,17 +69,18 @@ pub(super) async fn start(
             let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
             log.info(format!("FROM the template {shown}"));
             let template = {
-                let state = api.engine.state();
+                let state = builds.engine.state();
                 let retained = || state.snapshots().find(|it| build.is_some() && it.build == *build);
                 name.as_ref()
                     .map_or_else(|| state.snapshot(*id).or_else(retained), |name| state.snapshot_named(name))
                     .cloned()
             };
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
-            let (image, flushed) = api.storage.disks_of(&template).await?;
+            let (image, flushed) = builds.storage.disks_of(&template).await?;
             let context = template.context.as_deref().cloned().unwrap_or_default();
-            let env = api.secrets.unseal(template.env.as_ref())?;
-            let startup = Startup::of(&template, &api.secrets).map_err(BuildError::Step)?.unwrap_or_default();
+            let env = builds.secrets.unseal(template.env.as_ref())?;
+            let startup =
+                Startup::of(&template, &builds.secrets).map_err(BuildError::Step)?.unwrap_or_default();
             // In Docker, an image's CMD has not run in it.
             let disks = if plan.unmodified { startup.disks_before(image.disks) } else { image.disks };
             private = startup.private;

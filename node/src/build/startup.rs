@@ -27,7 +27,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 const SDK_WAIT_SECS: u64 = 20;
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "zsh"];
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Startup {
     start: Option<Invocation>,
     ready: Option<Check>,
@@ -37,7 +37,7 @@ pub(super) struct Startup {
 }
 
 /// A script, with the user, directory and variables that the build gave it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Invocation {
     shown: String,
     args: Vec<String>,
@@ -46,7 +46,7 @@ struct Invocation {
     env: Environment,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Check {
     /// Nothing tells when the start command is ready. It gets this long, unless all of it ends first.

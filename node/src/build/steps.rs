@@ -7,11 +7,11 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use aenv_protocol::{step::Job, templates::Mount};
-use aenv_statemachine::{BuildId, Order};
+use aenv_statemachine::{BuildCommand, BuildId, Order, Product};
 use serde::Serialize;
 
 use super::{
-    BuildError, accounts,
+    BuildError, Builds, accounts,
     action::{Action, Step},
     cache::Layer,
     finalize,
@@ -20,9 +20,9 @@ use super::{
     origin::{self, Point},
     plan::{Origin, Plan, given},
     scope::{Scope, account},
-    workshop::{Attachment, Disks, Workshop},
+    vm::{Attachment, BuildVm, Disks},
 };
-use crate::{api::Api, engine::now};
+use crate::engine::now;
 
 /// Raised when a step's result changes, so that what older releases cached is not used.
 const REVISION: u32 = 2;
@@ -31,9 +31,9 @@ const LONGEST_CACHE_CHAIN: usize = 100;
 
 /// One stage under way.
 pub(super) struct Builder<'a> {
-    pub(super) api: &'a Api,
+    pub(super) builds: &'a Builds,
     pub(super) log: &'a Log,
-    pub(super) shop: Workshop<'a>,
+    pub(super) vm: BuildVm<'a>,
     pub(super) scope: Scope,
     /// Whether a user's program has run in the present guest, and may have changed its kernel's state.
     pub(super) is_used: bool,
@@ -44,7 +44,7 @@ pub(super) struct Builder<'a> {
 
 /// What a build's stages share.
 struct Progress<'a> {
-    api: &'a Api,
+    builds: &'a Builds,
     id: BuildId,
     order: &'a Order,
     plan: &'a Plan,
@@ -56,18 +56,18 @@ struct Progress<'a> {
 }
 
 pub(super) async fn build(
-    api: &Api,
+    builds: &Builds,
     id: BuildId,
     order: &Order,
-    plan: Plan,
+    plan: &Plan,
     log: &Log,
-) -> Result<(), BuildError> {
+) -> Result<Product, BuildError> {
     let began = Instant::now();
     let (stages, caches) = Default::default();
-    let mut progress = Progress { api, id, order, plan: &plan, log, stages, caches, steps_begun: 0 };
+    let mut progress = Progress { builds, id, order, plan, log, stages, caches, steps_begun: 0 };
     for stage in &plan.stages {
-        let Builder { shop, scope, parent, .. } = progress.stage(&stage.origin, &stage.steps).await?;
-        let (disks, context) = shop.close().await?;
+        let Builder { vm, scope, parent, .. } = progress.stage(&stage.origin, &stage.steps).await?;
+        let (disks, context) = vm.close().await?;
         progress.stages.push(Point { disks, identity: parent, context, scope });
     }
     let mut builder = progress.stage(&plan.origin, &plan.steps).await?;
@@ -75,19 +75,19 @@ pub(super) async fn build(
     if plan.unmodified && plan.all_steps().next().is_some() {
         builder.make_volumes().await?;
     }
-    builder.shop.end_steps(&builder.scope).await?;
-    finalize::run(builder, id, order, &plan, began).await
+    builder.vm.end_steps(&builder.scope).await?;
+    finalize::run(builder, id, order, plan, began).await
 }
 
 impl<'a> Progress<'a> {
     async fn stage(&mut self, origin: &Origin, steps: &[Step]) -> Result<Builder<'a>, BuildError> {
-        let Self { api, log, plan, order, .. } = *self;
+        let Self { builds, log, plan, order, .. } = *self;
         log.enter("base");
         let Point { disks, identity, context, scope } =
-            origin::start(api, order, plan, origin, !steps.is_empty(), &self.stages, log).await?;
-        let shop = Workshop::new(api, self.id, order.machine, disks, context);
+            origin::start(builds, order, plan, origin, !steps.is_empty(), &self.stages, log).await?;
+        let vm = BuildVm::new(builds, self.id, order.machine, disks, context);
         let mut builder =
-            Builder { api, log, shop, scope, is_used: false, parent: identity, force: plan.force };
+            Builder { builds, log, vm, scope, is_used: false, parent: identity, force: plan.force };
         let provision_at = (!plan.unmodified).then(|| accounts::steps_before_provision(steps));
         for index in 0..=steps.len() {
             if provision_at == Some(index) {
@@ -115,7 +115,7 @@ impl<'a> Progress<'a> {
         match action {
             Action::Set(setting) => {
                 self.log.info(format!("{number} {}", action.shown()));
-                return scope.set(setting, &mut builder.shop.context);
+                return scope.set(setting, &mut builder.vm.context);
             }
             Action::User(name) => user = given(Some(scope.expand(name)?)).or(Some("root".into())),
             Action::Workdir(path) => workdir = Some(scope.resolve(&scope.expand(path)?)),
@@ -136,7 +136,7 @@ impl<'a> Progress<'a> {
             let writes_to_a_stage =
                 |it: &Mount| matches!(it, Mount::Bind { stage: Some(_), writable: true, .. });
             if action.mounts().iter().any(writes_to_a_stage) {
-                builder.shop.halt().await?;
+                builder.vm.halt().await?;
             }
         }
         (builder.scope.user, builder.scope.workdir) = (user, workdir);
@@ -152,10 +152,10 @@ impl<'a> Progress<'a> {
         later: &[Step],
     ) -> Result<(), BuildError> {
         let mut wanted = job::attachments(action, &builder.scope)?;
-        if builder.shop.is_running_with(&wanted) {
+        if builder.vm.is_running_with(&wanted) {
             return Ok(());
         }
-        let room = builder.shop.room();
+        let room = builder.vm.room();
         if wanted.len() > room {
             return Err(BuildError::Step(format!(
                 "a step has at most {room} caches and other sources of files"
@@ -175,18 +175,19 @@ impl<'a> Progress<'a> {
             };
             attached.push((
                 attachment,
-                if let Some(disks) = disks { disks } else { Disks::blank(self.api).await? },
+                if let Some(disks) = disks { disks } else { Disks::blank(self.builds).await? },
             ));
         }
-        builder.shop.boot_for_steps(&builder.scope, attached).await
+        builder.vm.boot_for_steps(&builder.scope, attached).await
     }
 
     /// A cache mount, as this build or else the last one left it.
     fn cache(&self, id: &str) -> Option<Disks> {
         let stored = || {
             let layer =
-                self.api.builds.cache.get(&fingerprint(self.api, &("cache mount", id)), now(), self.id)?;
-            let disk = self.api.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
+                self.builds.cache.get(&fingerprint(self.builds, &("cache mount", id)), now(), self.id)?;
+            let disk =
+                self.builds.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
             (!self.plan.force).then(|| Disks::saved(vec![disk], None))
         };
         self.caches
@@ -199,10 +200,10 @@ impl<'a> Progress<'a> {
     fn keep_caches(&mut self, builder: &Builder<'_>, action: &Action) -> Result<(), BuildError> {
         for attachment in job::attachments(action, &builder.scope)? {
             if let (Attachment::Cache(id), Some((snapshot, index, disk))) =
-                (&attachment, builder.shop.last_saved(&attachment))
+                (&attachment, builder.vm.last_saved(&attachment))
             {
                 let layer = Layer { snapshot, disk: index, home: String::new() };
-                self.api.builds.cache.put(fingerprint(self.api, &("cache mount", id)), layer, now());
+                self.builds.cache.put(fingerprint(self.builds, &("cache mount", id)), layer, now());
                 self.caches.insert(id.clone(), Disks::saved(vec![disk], None));
             }
         }
@@ -217,9 +218,8 @@ impl<'a> Progress<'a> {
         user: &str,
         workdir: &str,
     ) -> Result<(), BuildError> {
-        let (uploads, secrets, disks) =
-            (&self.api.builds.uploads, &self.plan.secrets, builder.shop.attached());
-        let guest = builder.shop.guest(&builder.scope).await?;
+        let (uploads, secrets, disks) = (&self.builds.uploads, &self.plan.secrets, builder.vm.attached());
+        let guest = builder.vm.guest(&builder.scope).await?;
         let mut preparation = Preparation {
             scope: &builder.scope,
             stages: &self.stages,
@@ -247,9 +247,9 @@ impl<'a> Progress<'a> {
 }
 
 /// A keyed hash, so that the index does not help to guess the secrets in a step.
-fn fingerprint(api: &Api, what: &impl Serialize) -> String {
+fn fingerprint(builds: &Builds, what: &impl Serialize) -> String {
     let all = serde_json::to_vec(&(REVISION, what));
-    hex::encode(api.secrets.fingerprint(&all.expect("strings and numbers are JSON")))
+    hex::encode(builds.secrets.fingerprint(&all.expect("strings and numbers are JSON")))
 }
 
 impl Builder<'_> {
@@ -259,7 +259,7 @@ impl Builder<'_> {
         if self.reuse(&key).await? {
             return Ok(());
         }
-        let guest = self.shop.step_guest(&self.scope).await?;
+        let guest = self.vm.step_guest(&self.scope).await?;
         accounts::provision(guest, self.log).await?;
         self.scope.home = accounts::home(guest, account(self.scope.user())).await?;
         self.keep(key).await
@@ -267,25 +267,25 @@ impl Builder<'_> {
 
     /// In a container, each volume is a directory.
     async fn make_volumes(&mut self) -> Result<(), BuildError> {
-        let paths = Vec::from_iter(self.shop.context.volumes.iter().map(|path| self.scope.resolve(path)));
+        let paths = Vec::from_iter(self.vm.context.volumes.iter().map(|path| self.scope.resolve(path)));
         let key = self.key(&("volumes", &paths));
         if paths.is_empty() || self.reuse(&key).await? {
             return Ok(());
         }
         let job = Job::MakeDirectories { paths, owner: "0".into() };
-        let guest = self.shop.step_guest(&self.scope).await?;
+        let guest = self.vm.step_guest(&self.scope).await?;
         guest.perform(&job, Vec::new(), drop).await?.map_err(BuildError::Step)?;
         self.keep(key).await
     }
 
     fn key(&self, step: &impl Serialize) -> String {
-        fingerprint(self.api, &("build step", &self.parent, &self.scope, step))
+        fingerprint(self.builds, &("build step", &self.parent, &self.scope, step))
     }
 
     async fn reuse(&mut self, key: &str) -> Result<bool, BuildError> {
-        let layer = self.api.builds.cache.get(key, now(), self.shop.build).filter(|_| !self.force);
+        let layer = self.builds.cache.get(key, now(), self.vm.build).filter(|_| !self.force);
         let is_there = match &layer {
-            Some(layer) => self.shop.switch_to(layer.snapshot).await?,
+            Some(layer) => self.vm.switch_to(layer.snapshot).await?,
             None => false,
         };
         let result = if is_there { "hit" } else { "miss" };
@@ -298,11 +298,11 @@ impl Builder<'_> {
     }
 
     async fn keep(&mut self, key: String) -> Result<(), BuildError> {
-        let snapshot = self.shop.save_disks(&self.scope).await?;
+        let snapshot = self.vm.save_disks(&self.scope).await?;
         self.parent = snapshot.to_string();
-        self.api.builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
-        // The janitor writes the index.
-        self.api.builds.untidy.notify_one();
+        self.builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
+        // That also writes the index.
+        self.builds.engine.report(BuildCommand::Tidy);
         Ok(())
     }
 }

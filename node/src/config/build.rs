@@ -1,5 +1,6 @@
 //! Settings for template builds.
 
+use aenv_statemachine::{BuildPolicy, Seconds};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -23,14 +24,15 @@ pub(crate) struct Build {
 
 impl Default for Build {
     fn default() -> Self {
+        let BuildPolicy { max_concurrent, timeout, waiting_timeout, keep } = BuildPolicy::default();
         Self {
-            max_concurrent: 4,
-            timeout_secs: 3600,
+            max_concurrent,
+            timeout_secs: timeout.0,
             ready_timeout_secs: 600,
-            waiting_timeout_secs: 3600,
+            waiting_timeout_secs: waiting_timeout.0,
             cache_max_steps: 256,
             cache_max_mib: 50 << 10,
-            keep_secs: 7 * 24 * 3600,
+            keep_secs: keep.0,
             files_max_mib: 20 << 10,
             public_url: None,
         }
@@ -38,6 +40,12 @@ impl Default for Build {
 }
 
 impl Build {
+    pub(crate) fn policy(&self) -> BuildPolicy {
+        let [timeout, waiting_timeout, keep] =
+            [self.timeout_secs, self.waiting_timeout_secs, self.keep_secs].map(Seconds);
+        BuildPolicy { max_concurrent: self.max_concurrent, timeout, waiting_timeout, keep }
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         let positive = [
             ("max_concurrent", self.max_concurrent),

@@ -27,11 +27,9 @@ use serde::Deserialize;
 use uuid::Uuid;
 
 pub use self::cluster::EtcdMembership;
-use self::{
-    build::Build,
-    vm::{Envd, Machine},
-};
+use self::vm::{Envd, Machine};
 pub(crate) use self::{
+    build::Build,
     orchestrator::Orchestrator,
     pool::Pool,
     proxy::SandboxProxy,

@@ -141,20 +141,17 @@ impl Catalog {
 
 #[cfg(test)]
 mod tests {
-    use aenv_statemachine::{Command, PauseCause};
+    use aenv_statemachine::{PauseCause, SandboxCommand};
 
     use super::*;
     use crate::{
-        engine::{
-            Admission,
-            rig::{Rig, TTL, create},
-        },
+        engine::rig::{Rig, TTL, create},
         secrets::new_id,
     };
 
     fn labelled(rig: &mut Rig, number: u128) -> SandboxId {
         let mut command = create(number.into(), None);
-        let Command::Create { spec, .. } = &mut command else { unreachable!() };
+        let SandboxCommand::Create { spec, .. } = &mut command else { unreachable!() };
         spec.metadata = [("run".into(), "a".into()), ("number".into(), number.to_string())].into();
         rig.ask(command).unwrap();
         number.into()
@@ -166,9 +163,15 @@ mod tests {
 
     #[test]
     fn list_looks_only_at_those_with_its_rarest_facet() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let ids: Vec<_> = (0..5).map(|number| labelled(&mut rig, number)).collect();
-        rig.ask(Command::Pause { sandbox: ids[1], op: new_id(), cause: PauseCause::Requested }).unwrap();
+        rig.ask(SandboxCommand::Pause {
+            sandbox: ids[1],
+            op: new_id(),
+            cause: PauseCause::Requested,
+            disk_only: false,
+        })
+        .unwrap();
         let run = Facet::Label("run", "a");
         assert_eq!(candidates(&rig, &[run]), ids);
         assert_eq!(candidates(&rig, &[run, Facet::Label("number", "3")]), [ids[3]]);
@@ -178,29 +181,34 @@ mod tests {
 
     #[test]
     fn chore_is_told_of_each_change_once() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let ids = [rig.start(), rig.start()];
         assert_eq!(Catalog::of(rig.state()).take_changed(), ids.into());
         assert_eq!(rig.engine.catalog.write().take_changed(), ids.into());
-        rig.ask(Command::SetTimeout { sandbox: ids[1], ttl: TTL }).unwrap();
+        rig.ask(SandboxCommand::SetTimeout { sandbox: ids[1], ttl: TTL }).unwrap();
         assert_eq!(rig.engine.catalog.write().take_changed(), [ids[1]].into());
     }
 
     #[test]
     fn cycles_leave_nothing_in_the_engine() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         for number in 0..50 {
             let sandbox = labelled(&mut rig, number);
             // In one batch, so that each waits for the one before.
             let replies = rig.ask_all([
-                Command::Pause { sandbox, op: new_id(), cause: PauseCause::Requested },
-                Command::Resume { sandbox, op: new_id(), ttl: TTL },
-                Command::Kill { sandbox, op: new_id() },
+                SandboxCommand::Pause {
+                    sandbox,
+                    op: new_id(),
+                    cause: PauseCause::Requested,
+                    disk_only: false,
+                },
+                SandboxCommand::Resume { sandbox, op: new_id(), ttl: TTL, disk_only: false },
+                SandboxCommand::Kill { sandbox, op: new_id() },
             ]);
             assert_eq!(replies.iter().flatten().count(), 3);
         }
         let engine = &rig.engine;
         engine.catalog.read().assert_follows(&State::default());
-        assert!(engine.waiting.is_empty() && engine.parked.is_empty() && engine.performing.is_empty());
+        assert!(engine.waiting.is_empty() && engine.parked.is_empty());
     }
 }

@@ -6,17 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use aenv_journal::Lsn;
-use aenv_statemachine::{Event, Sandbox, SandboxId, Snapshot, SnapshotId, State};
+use aenv_statemachine::{
+    Event, MoveEvent, Sandbox, SandboxEvent, SandboxId, Snapshot, SnapshotEvent, SnapshotId, State,
+};
 use parking_lot::Mutex;
 
 /// The epoch at which the node owns a sandbox, unless clients may not see it.
 pub(crate) fn listed_epoch(state: &State, sandbox: &Sandbox) -> Option<u64> {
-    sandbox.spec.recipe.is_none().then(|| state.epoch(sandbox.id))
-}
-
-/// Whether clients can start a snapshot, as they cannot the step of a build.
-pub(crate) fn is_template(snapshot: &Snapshot) -> bool {
-    snapshot.recipe.is_none() || snapshot.name.is_some()
+    sandbox.owner.is_client().then(|| state.epoch(sandbox.id))
 }
 
 /// What the node has of one thing.
@@ -34,21 +31,26 @@ impl Holding {
     }
 
     fn template(state: &State, id: SnapshotId) -> Self {
-        Self::Template(id, state.snapshot(id).is_some_and(is_template))
+        Self::Template(id, state.snapshot(id).is_some_and(Snapshot::is_template))
     }
 
     /// All that `event` may bring or take away, as it is now.
     pub(super) fn at_stake(state: &State, event: &Event) -> Vec<Self> {
         let (snapshot, name) = match event {
-            Event::SnapshotTaken { snapshot, name, .. } => (Some(*snapshot), name.as_ref()),
-            Event::SnapshotAdded { snapshot } => (Some(snapshot.id), snapshot.name.as_ref()),
-            Event::SnapshotDeleted { snapshot } => (Some(*snapshot), None),
-            Event::Killed { kept, .. } => (*kept, None),
+            Event::Sandbox(SandboxEvent::SnapshotTaken { snapshot, name, .. }) => {
+                (Some(*snapshot), name.as_ref())
+            }
+            Event::Snapshot(SnapshotEvent::SnapshotAdded { snapshot }) => {
+                (Some(snapshot.id), snapshot.name.as_ref())
+            }
+            Event::Snapshot(SnapshotEvent::SnapshotDeleted { snapshot }) => (Some(*snapshot), None),
+            Event::Sandbox(SandboxEvent::Killed { kept, .. }) => (*kept, None),
             _ => (None, None),
         };
         let displaced = name.and_then(|name| state.snapshot_named(name)).map(|holder| holder.id);
         let templates = snapshot.into_iter().chain(displaced).map(|id| Self::template(state, id));
-        let released = if let Event::MovedOut { sandbox, .. } = event { Some(*sandbox) } else { None };
+        let released =
+            if let Event::Move(MoveEvent::MovedOut { sandbox, .. }) = event { Some(*sandbox) } else { None };
         let sandboxes = event.sandboxes().into_iter().map(|id| Self::sandbox(state, id));
         sandboxes.chain(templates).chain(released.map(Self::Unreleased)).collect()
     }

@@ -66,7 +66,7 @@ fn follow<D: Disk>(mut state: State, arrivals: &Receiver<Parcel<D>>) {
 #[cfg(test)]
 mod tests {
     use aenv_journal::{Journal, Options, Space, sim::SimDisk};
-    use aenv_statemachine::{Actor, Event, Timestamp};
+    use aenv_statemachine::{Actor, BuildEvent, Owner, Timestamp};
 
     use super::*;
 
@@ -77,11 +77,11 @@ mod tests {
         let mut checkpoints = Checkpoints::start(State::default()).unwrap();
         let mut expected = State::default();
         for position in 1..=1000 {
-            let event = Event::CommitRequested { snapshot: position.into() };
-            let record = Record { at: Timestamp(0), actor: Actor::Node, event };
+            let event = BuildEvent::VisibilitySet { template: position.to_string(), public: true }.into();
+            let record = Record { at: Timestamp(0), actor: Actor::Node, owner: Owner::Client, event };
             journal.append(&[record.encode()], Space::Ordinary).unwrap();
             if position <= 600 {
-                apply(&mut expected, &record);
+                apply(&mut expected, &record).unwrap();
             }
             checkpoints.push(vec![record], [7, 599, 600].contains(&position).then(|| journal.checkpointer()));
         }

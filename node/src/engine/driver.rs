@@ -4,6 +4,7 @@
 
 use std::{
     collections::BTreeSet,
+    fmt::Display,
     io, mem,
     ops::Bound::{self, Excluded, Unbounded},
     sync::{
@@ -15,15 +16,15 @@ use std::{
 };
 
 use aenv_journal::{FsDisk, Lsn};
-use aenv_statemachine::{Actor, Command, Effect, Sandbox, SandboxId, State, Timestamp};
+use aenv_statemachine::{Actor, Command, Effect, Lane, Live, Sandbox, SandboxCommand, SandboxId, Timestamp};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
 use super::{
-    Admission, Engine, EngineError, Reply, Request,
+    Engine, EngineError, Origin, Reply, Request, Task,
     catalog::{Age, Catalog, Facet},
     checkpoints::Checkpoints,
-    telling,
+    observe,
 };
 use crate::secrets::new_id;
 
@@ -40,6 +41,7 @@ type Caller = oneshot::Sender<Reply>;
 
 enum Message {
     Request(Box<Request<Caller>>),
+    Unfinished(Lane),
     Finish,
 }
 
@@ -51,12 +53,11 @@ pub(crate) fn now() -> Timestamp {
 #[derive(Clone)]
 pub(crate) struct Handle {
     messages: Sender<Message>,
-    durable: Arc<RwLock<State>>,
+    durable: Arc<RwLock<Live>>,
     catalog: Arc<RwLock<Catalog>>,
     committed: watch::Receiver<Lsn>,
     /// Only ever closes. Waiting for that on `committed` would mean waking at each commit.
     alive: watch::Receiver<()>,
-    admission: Arc<Admission>,
 }
 
 /// An engine that takes requests, and decides none until it is started.
@@ -78,36 +79,36 @@ impl Engine<Caller, FsDisk> {
             messages: sender,
             durable: self.durable.clone(),
             committed: committed.subscribe(),
-            admission: self.admission(),
         };
         (Driver { engine: self, messages, committed, _alive }, handle)
     }
 }
 
 impl Driver {
-    pub(crate) fn start(self, effects: UnboundedSender<Effect>) -> io::Result<()> {
-        let checkpoints = Checkpoints::start(self.engine.state().clone())?;
-        thread::Builder::new().name("engine".into()).spawn(move || self.run(&effects, checkpoints)).map(drop)
+    pub(crate) fn start(self, tasks: UnboundedSender<(Task, Effect)>) -> io::Result<()> {
+        let checkpoints = Checkpoints::start((**self.engine.state()).clone())?;
+        thread::Builder::new().name("engine".into()).spawn(move || self.run(&tasks, checkpoints)).map(drop)
     }
 
-    fn run(mut self, effects: &UnboundedSender<Effect>, mut checkpoints: Checkpoints<FsDisk>) {
+    fn run(mut self, tasks: &UnboundedSender<(Task, Effect)>, mut checkpoints: Checkpoints<FsDisk>) {
         let mut inbox = Inbox::default();
         // The first step must know of every VM that adoption found lost, or it would expire them.
         self.messages.try_iter().for_each(|message| inbox.take(message));
         loop {
-            if inbox.finishing {
-                self.engine.stop_expiring();
-            }
-            let start = Instant::now();
-            let output = self.engine.step(now(), new_id, inbox.empty());
+            self.engine.is_finishing = inbox.finishing;
+            let (start, at) = (Instant::now(), now());
+            inbox.unfinished.drain(..).for_each(|lane| self.engine.unfinished(lane, at));
+            // Requests wait for offers too, which leave no record.
+            let is_news = inbox.requests.iter().any(|it| matches!(it.command, Command::Move(_)));
+            let output = self.engine.step(at, new_id, inbox.empty());
             let (last, took) = (self.engine.last(), start.elapsed());
-            self.committed.send_if_modified(|lsn| mem::replace(lsn, last) != last);
+            self.committed.send_if_modified(|lsn| mem::replace(lsn, last) != last || is_news);
             // A caller that has hung up cancels nothing, and executors go only when the node does.
-            output.effects.into_iter().for_each(|effect| drop(effects.send(effect)));
+            output.tasks.into_iter().for_each(|task| drop(tasks.send(task)));
             output.replies.into_iter().for_each(|(caller, reply)| drop(caller.send(reply)));
-            telling::committed(&output.records, took);
+            observe::committed(&output.records, took);
             checkpoints.push(output.records, output.checkpoint);
-            if inbox.finishing && self.engine.is_idle() {
+            if inbox.finishing && self.engine.scheduler.is_idle() {
                 break;
             }
 
@@ -131,26 +132,41 @@ impl Driver {
     }
 }
 
+/// What the engine is told when a task ends, even by a panic.
+struct Ending(Sender<Message>, Option<Message>);
+
+impl Ending {
+    fn report(&mut self, request: Request<Caller>) {
+        self.1 = Some(Message::Request(Box::new(request)));
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|message| drop(self.0.send(message)));
+    }
+}
+
 /// What has arrived for the next step.
 #[derive(Default)]
 struct Inbox {
     requests: Vec<Request<Caller>>,
+    unfinished: Vec<Lane>,
     weight: usize,
     finishing: bool,
 }
 
 impl Inbox {
     fn take(&mut self, message: Message) {
-        let Message::Request(request) = message else { return self.finishing = true };
+        use SandboxCommand::{Create, SetEgress};
+        let request = match message {
+            Message::Request(request) => request,
+            Message::Unfinished(lane) => return self.unfinished.push(lane),
+            Message::Finish => return self.finishing = true,
+        };
         self.weight += match request.command {
-            Command::SetTimeout { .. }
-            | Command::Connect { .. }
-            | Command::Pause { .. }
-            | Command::Resume { .. }
-            | Command::Kill { .. }
-            | Command::Launched { .. }
-            | Command::Captured { .. }
-            | Command::Released { .. } => 1,
+            Command::Sandbox(Create { .. } | SetEgress { .. }) => HEAVY,
+            Command::Sandbox(_) => 1,
             _ => HEAVY,
         };
         self.requests.push(*request);
@@ -164,7 +180,7 @@ impl Inbox {
 
 impl Handle {
     /// The durable state. Never hold it across an `await`.
-    pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
+    pub(crate) fn state(&self) -> RwLockReadGuard<'_, Live> {
         self.durable.read()
     }
 
@@ -200,25 +216,44 @@ impl Handle {
         self.committed.clone()
     }
 
-    pub(crate) fn admission(&self) -> &Admission {
-        &self.admission
-    }
-
     /// Submits a command now. The future resolves when its outcome is durable.
-    pub(crate) fn submit(&self, actor: Actor, command: Command) -> impl Future<Output = Reply> + use<> {
-        let (caller, reply) = oneshot::channel();
-        let (operation, start) = (telling::operation(&command), Instant::now());
-        self.send(Request { command, actor, caller: Some(caller) });
+    pub(crate) fn submit<C: Into<Command>>(
+        &self,
+        actor: Actor,
+        command: C,
+    ) -> impl Future<Output = Reply> + use<C> {
+        let ((caller, reply), command) = (oneshot::channel(), command.into());
+        let (operation, start) = (observe::operation(&command), Instant::now());
+        self.send(Request { command, actor, origin: Origin::Caller(caller) });
         async move {
             let reply = reply.await.unwrap_or(Err(EngineError::Stopped));
-            operation.inspect(|operation| telling::answered(operation, &reply, start.elapsed()));
+            operation.inspect(|operation| observe::answered(operation, &reply, start.elapsed()));
             reply
         }
     }
 
     /// Submits an executor's report, which the engine retries until it is journalled or stale.
-    pub(crate) fn report(&self, command: Command) {
-        self.send(Request::report(command));
+    pub(crate) fn report(&self, command: impl Into<Command>) {
+        self.send(Request::of_node(Origin::Report, command.into()));
+    }
+
+    /// Has a task's work run by itself, and tells the engine how it went. Work that fails is still
+    /// owed, and is tried again.
+    pub(crate) fn spawn<R: Into<Command>, E: Display>(
+        &self,
+        Task { lane, failures, unwanted }: Task,
+        work: impl Future<Output = Result<R, E>> + Send + 'static,
+    ) {
+        let mut ending = Ending(self.messages.clone(), Some(Message::Unfinished(lane)));
+        tokio::spawn(async move {
+            match unwanted.run_until_cancelled(work).await {
+                Some(Ok(report)) => ending.report(Request::of_node(Origin::Step(lane), report.into())),
+                Some(Err(error)) if (failures + 1).is_power_of_two() => {
+                    tracing::warn!(?lane, attempt = failures + 1, %error, "a step is unfinished, and will be tried again");
+                }
+                Some(Err(_)) | None => {}
+            }
+        });
     }
 
     fn send(&self, request: Request<Caller>) {
@@ -227,7 +262,7 @@ impl Handle {
     }
 
     /// Waits until `find` finds something in the durable state, or the engine ends.
-    pub(crate) async fn until<T>(&self, mut find: impl FnMut(&State) -> Option<T>) -> Option<T> {
+    pub(crate) async fn until<T>(&self, mut find: impl FnMut(&Live) -> Option<T>) -> Option<T> {
         let mut committed = self.committed();
         loop {
             committed.mark_unchanged();

@@ -5,38 +5,36 @@
 //! the steps that are owed. It has no clock, thread or executor of its own: `driver` gives it the
 //! real ones, and `simulation` gives it ones that a seed controls.
 
-mod admission;
 mod catalog;
 mod changes;
 mod checkpoints;
 mod driver;
+mod hidden;
+mod observe;
 #[cfg(test)]
 pub(crate) mod rig;
-#[cfg(test)]
-mod simulation;
-mod telling;
+mod scheduler;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     mem,
     sync::Arc,
 };
 
-pub(crate) use admission::{Admission, NoRoom, Promise};
 use aenv_journal::{AppendError, Checkpointer, Disk, Journal, Lsn, OpenError, Options, Space};
 use aenv_statemachine::{
-    Actor, Answer, Command, DecodeError, Effect, Event, OnTimeout, OpId, Outcome, Record, Refusal, SandboxId,
-    State, Timestamp, apply, decide,
+    Actor, Answer, Backoff, Command, DecodeError, Decoded, Effect, Lane, Live, OpId, Outcome, Policy, Record,
+    Refusal, Retry, SandboxId, State, Timestamp, apply,
 };
 use catalog::Catalog;
 pub(crate) use catalog::Facet;
 use changes::Holding;
-pub(crate) use changes::{Changes, is_template, listed_epoch};
+pub(crate) use changes::{Changes, listed_epoch};
 pub(crate) use driver::{Handle, now};
+pub(crate) use hidden::{Hidden, HiddenError};
 use parking_lot::RwLock;
-
-/// How long the node's own commands wait after the journal has refused them.
-const RETRY_MILLIS: u64 = 250;
+use scheduler::Scheduler;
+pub(crate) use scheduler::Task;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RecoverError {
@@ -50,8 +48,6 @@ pub(crate) enum RecoverError {
 pub(crate) enum EngineError {
     #[error(transparent)]
     Refused(#[from] Refusal),
-    #[error(transparent)]
-    NoRoom(#[from] NoRoom),
     #[error("the change was not made: {0}")]
     Journal(Arc<AppendError>),
     #[error("the node stopped before it could answer")]
@@ -60,32 +56,32 @@ pub(crate) enum EngineError {
 
 pub(crate) type Reply = Result<Outcome, EngineError>;
 
-/// A command, and the caller `C` who waits for it. The node's own reports have none.
 pub(crate) struct Request<C> {
     pub(crate) command: Command,
     pub(crate) actor: Actor,
-    pub(crate) caller: Option<C>,
+    pub(crate) origin: Origin<C>,
+}
+
+/// Who must hear what became of a request.
+pub(crate) enum Origin<C> {
+    Caller(C),
+    /// Nobody. It is repeated until the journal takes it.
+    Report,
+    /// As a report, which also ends its lane's step.
+    Step(Lane),
+    Timer(Lane),
 }
 
 impl<C> Request<C> {
-    pub(crate) fn report(command: Command) -> Self {
-        Self { command, actor: Actor::Node, caller: None }
-    }
-
-    /// Whether it begins something new, rather than freeing space or finishing what has begun.
-    fn is_ordinary(&self) -> bool {
-        match self.command {
-            Command::Tick { action, .. } => action == OnTimeout::Pause,
-            Command::Kill { .. } | Command::DeleteSnapshots { .. } => false,
-            _ => self.caller.is_some(),
-        }
+    pub(crate) fn of_node(origin: Origin<C>, command: Command) -> Self {
+        Self { command, actor: Actor::Node, origin }
     }
 }
 
 /// What a step asks of its driver.
 pub(crate) struct Output<C, D: Disk> {
     pub(crate) replies: Vec<(C, Reply)>,
-    pub(crate) effects: Vec<Effect>,
+    pub(crate) tasks: Vec<(Task, Effect)>,
     /// What the step made durable.
     pub(crate) records: Vec<Record>,
     /// Due for the state after those records.
@@ -100,33 +96,31 @@ struct Batch<C> {
 
 struct Decided<C> {
     request: Request<C>,
-    answer: Result<Answer, EngineError>,
-    has_events: bool,
+    answer: Answer,
+    /// What its records may be written to, if it has any. The reserve is for freeing space, and for
+    /// finishing what has begun.
+    space: Option<Space>,
 }
 
 pub(crate) struct Engine<C, D: Disk> {
     journal: Journal<D>,
     /// Ahead of `durable` only inside a step.
-    working: State,
-    durable: Arc<RwLock<State>>,
+    working: Live,
+    durable: Arc<RwLock<Live>>,
     /// Follows `durable`, whose lock comes first.
     catalog: Arc<RwLock<Catalog>>,
     /// Callers whose operation is under way.
     waiting: BTreeMap<OpId, Vec<C>>,
     /// Requests that found their sandbox busy, to be decided again after its next event.
     parked: BTreeMap<SandboxId, Vec<Request<C>>>,
-    /// Reports that the journal refused. They and expiries wait until `hold_until`.
+    /// Reports that the journal refused, and their wait.
     held: Vec<Request<C>>,
-    hold_until: Timestamp,
-    expiring: bool,
-    /// Steps that executors have, so that none is handed out twice.
-    performing: BTreeMap<SandboxId, Effect>,
-    unlinking: bool,
-    /// Sandboxes that may owe a step that is not being performed.
-    changed: BTreeSet<SandboxId>,
+    hold: Option<Backoff>,
+    scheduler: Scheduler,
+    /// Timers are left to the next node, so that this one can become idle.
+    is_finishing: bool,
     checkpoint_records: usize,
     since_checkpoint: usize,
-    admission: Arc<Admission>,
     changes: Option<Arc<Changes>>,
 }
 
@@ -136,6 +130,8 @@ impl<C, D: Disk> Engine<C, D> {
         disk: D,
         options: Options,
         checkpoint_records: usize,
+        policy: Policy,
+        now: Timestamp,
     ) -> Result<Self, RecoverError> {
         let (journal, recovered) = Journal::open(disk, options)?;
         if recovered.torn {
@@ -153,39 +149,32 @@ impl<C, D: Disk> Engine<C, D> {
             None => State::default(),
         };
         for (lsn, bytes) in &recovered.records {
-            let record = Record::decode(bytes).map_err(|cause| RecoverError::Decode {
+            let record = Decoded::decode(bytes).map_err(|cause| RecoverError::Decode {
                 what: "record",
                 lsn: *lsn,
                 cause,
             })?;
-            apply(&mut state, &record);
+            if let Err(error) = record.apply(&mut state) {
+                tracing::error!(%lsn, %error, "passed over a record: run `aenv journal verify`");
+            }
         }
+        let (mut working, mut scheduler) = (Live::new(state, policy, now), Scheduler::default());
+        scheduler.touch(working.take_touched());
         Ok(Self {
             journal,
-            changed: state.sandboxes().map(|sandbox| sandbox.id).collect(),
-            durable: Arc::new(RwLock::new(state.clone())),
-            catalog: Arc::new(RwLock::new(Catalog::of(&state))),
-            working: state,
+            durable: Arc::new(RwLock::new(working.clone())),
+            catalog: Arc::new(RwLock::new(Catalog::of(&working))),
+            working,
             waiting: BTreeMap::new(),
             parked: BTreeMap::new(),
             held: Vec::new(),
-            hold_until: Timestamp(0),
-            expiring: true,
-            performing: BTreeMap::new(),
-            unlinking: false,
+            hold: None,
+            scheduler,
+            is_finishing: false,
             checkpoint_records,
             since_checkpoint: recovered.records.len(),
-            admission: Arc::default(),
             changes: None,
         })
-    }
-
-    pub(crate) fn admit_by(&mut self, admission: Admission) {
-        self.admission = Arc::new(admission);
-    }
-
-    pub(crate) fn admission(&self) -> Arc<Admission> {
-        self.admission.clone()
     }
 
     /// From now on, remembers the latest `most` comings and goings.
@@ -193,7 +182,7 @@ impl<C, D: Disk> Engine<C, D> {
         self.changes.insert(Arc::new(Changes::new(self.journal.last(), most))).clone()
     }
 
-    pub(crate) fn state(&self) -> &State {
+    pub(crate) fn state(&self) -> &Live {
         &self.working
     }
 
@@ -203,21 +192,13 @@ impl<C, D: Disk> Engine<C, D> {
 
     /// When a step is due even if no request arrives.
     pub(crate) fn wake_at(&self) -> Option<Timestamp> {
-        let due = if self.held.is_empty() {
-            self.working.next_due().filter(|_| self.expiring)?
-        } else {
-            Timestamp(0)
-        };
-        Some(due.max(self.hold_until))
+        let held = self.hold.filter(|_| !self.held.is_empty()).map(|it| it.until);
+        held.into_iter().chain(self.scheduler.next_alarm().filter(|_| !self.is_finishing)).min()
     }
 
-    /// Leaves expiries to the next node, so that this one can become idle.
-    fn stop_expiring(&mut self) {
-        self.expiring = false;
-    }
-
-    fn is_idle(&self) -> bool {
-        self.performing.is_empty() && !self.unlinking
+    /// Notes a task that has ended with nothing to report. The next step has it wait, and then repeats it.
+    pub(crate) fn unfinished(&mut self, lane: Lane, now: Timestamp) {
+        self.scheduler.step_ended(lane, true, now);
     }
 
     pub(crate) fn step(
@@ -227,12 +208,14 @@ impl<C, D: Disk> Engine<C, D> {
         requests: Vec<Request<C>>,
     ) -> Output<C, D> {
         let mut queue = VecDeque::from(requests);
-        if self.wake_at().is_some_and(|at| at <= now) {
+        // The second is a clock that was set back.
+        if self.hold.is_some_and(|it| it.until <= now || it.until > now + it.wait) {
             queue.extend(self.held.drain(..));
-            // Expiry comes last, so that a sandbox whose VM is lost ends for that reason.
-            let ticks =
-                [OnTimeout::Kill, OnTimeout::Pause].map(|action| Command::Tick { seed: new_op(), action });
-            queue.extend(ticks.into_iter().filter(|_| self.expiring).map(Request::report));
+        }
+        if !self.is_finishing {
+            // Timers come last, so that a sandbox whose VM is lost ends for that reason.
+            let timer = |lane| Request::of_node(Origin::Timer(lane), Command::Timer { lane, seed: new_op() });
+            queue.extend(self.scheduler.fire(&self.working, now).into_iter().map(timer));
         }
 
         let (mut replies, mut records) = (Vec::with_capacity(queue.len()), Vec::new());
@@ -240,42 +223,47 @@ impl<C, D: Disk> Engine<C, D> {
             let batch = self.decide_all(now, queue);
             queue = match self.append(&batch) {
                 Ok(()) => {
-                    records = self.publish(batch, &mut replies);
+                    records = self.publish(now, batch, &mut replies);
                     VecDeque::new()
                 }
                 Err(error) => self.roll_back(now, batch, error, &mut replies),
             };
         }
-        Output { replies, effects: self.newly_owed(), records, checkpoint: self.checkpoint() }
+        self.hold.take_if(|_| self.held.is_empty());
+        Output {
+            replies,
+            tasks: self.scheduler.plan(&self.working, now),
+            records,
+            checkpoint: self.checkpoint(),
+        }
     }
 
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
         let mut batch =
             Batch { decided: Vec::with_capacity(queue.len()), records: Vec::with_capacity(queue.len()) };
         while let Some(request) = queue.pop_front() {
-            let is_governed = Admission::governs(&request.actor, &request.command);
-            let (answer, events) = match decide(&self.working, now, request.command.clone()) {
-                Ok(decision) if is_governed => match self.admission.check(&self.working, &decision.events) {
-                    Ok(()) => (Ok(decision.answer), decision.events),
-                    Err(no_room) => (Err(no_room.into()), Vec::new()),
-                },
-                Ok(decision) => (Ok(decision.answer), decision.events),
+            let (records, answer) = match self.working.decide(now, &request.actor, request.command.clone()) {
+                Ok(decided) => decided,
                 Err(Refusal::Busy(sandbox)) => {
                     self.parked.entry(sandbox).or_default().push(request);
                     continue;
                 }
-                Err(refusal) => (Err(refusal.into()), Vec::new()),
+                Err(refusal) => (Vec::new(), Answer::Refused(refusal)),
             };
-            let has_events = !events.is_empty();
-            for event in events {
+            if !self.parked.is_empty() {
                 // Those who have waited go before those who have just arrived.
-                let woken = event.sandboxes().into_iter().filter_map(|sandbox| self.parked.remove(&sandbox));
-                woken.flatten().rev().for_each(|request| queue.push_front(request));
-                let record = Record { at: now, actor: request.actor.clone(), event };
-                apply(&mut self.working, &record);
-                batch.records.push(record);
+                let changed = records.iter().flat_map(|it| it.event.sandboxes());
+                let woken =
+                    Vec::from_iter(changed.filter_map(|sandbox| self.parked.remove(&sandbox)).flatten());
+                woken.into_iter().rev().for_each(|request| queue.push_front(request));
             }
-            batch.decided.push(Decided { request, answer, has_events });
+            let is_ordinary = match request.origin {
+                Origin::Caller(_) => !request.command.frees_space(),
+                _ => records.iter().any(|it| it.event.can_wait()),
+            };
+            let space = records.first().map(|_| if is_ordinary { Space::Ordinary } else { Space::Reserve });
+            batch.records.extend(records);
+            batch.decided.push(Decided { request, answer, space });
         }
         batch
     }
@@ -284,38 +272,43 @@ impl<C, D: Disk> Engine<C, D> {
         if batch.records.is_empty() {
             return Ok(());
         }
-        let space = if batch.is_ordinary() { Space::Ordinary } else { Space::Reserve };
         let encoded: Vec<_> = batch.records.iter().map(Record::encode).collect();
-        self.journal.append(&encoded, space).map(drop)
+        self.journal.append(&encoded, batch.space()).map(drop)
     }
 
-    fn publish(&mut self, batch: Batch<C>, replies: &mut Vec<(C, Reply)>) -> Vec<Record> {
+    fn publish(&mut self, now: Timestamp, batch: Batch<C>, replies: &mut Vec<(C, Reply)>) -> Vec<Record> {
         for Decided { request, answer, .. } in batch.decided {
-            let Some(caller) = request.caller else { continue };
-            match answer {
-                Ok(Answer::When(op)) => self.waiting.entry(op).or_default().push(caller),
-                Ok(Answer::Now(outcome)) => replies.push((caller, Ok(outcome))),
-                Err(refusal) => replies.push((caller, Err(refusal))),
+            let refusal = if let Answer::Refused(refusal) = &answer { Some(refusal) } else { None };
+            match request.origin {
+                Origin::Caller(caller) => match answer {
+                    Answer::When(op) => self.waiting.entry(op).or_default().push(caller),
+                    Answer::Now(outcome) => replies.push((caller, Ok(outcome))),
+                    Answer::Refused(refusal) => replies.push((caller, Err(refusal.into()))),
+                },
+                Origin::Report => {}
+                Origin::Step(lane) => self.scheduler.step_ended(lane, refusal.is_some(), now),
+                Origin::Timer(lane) => {
+                    self.scheduler.timer_ended(lane, refusal.is_some_and(|it| *it != Refusal::Stale), now)
+                }
             }
         }
         self.since_checkpoint += batch.records.len();
+        self.scheduler.touch(self.working.take_touched());
         let (mut durable, mut catalog) = (self.durable.write(), self.catalog.write());
-        for record in &batch.records {
-            self.unlinking &= !matches!(record.event, Event::LayersUnlinked { .. });
-            let watched = self.changes.as_ref().map(|it| (it, Holding::at_stake(&durable, &record.event)));
-            let finished = apply(&mut durable, record);
-            for sandbox in record.event.sandboxes() {
-                catalog.update(&durable, sandbox);
-                self.changed.insert(sandbox);
+        durable.catch_up(&self.working, |state| {
+            for record in &batch.records {
+                let watched = self.changes.as_ref().map(|it| (it, Holding::at_stake(state, &record.event)));
+                let finished = apply(state, record).expect("the working state has taken it");
+                record.event.sandboxes().into_iter().for_each(|sandbox| catalog.update(state, sandbox));
+                if let Some((changes, before)) = watched {
+                    changes.note(self.journal.last(), before, state);
+                }
+                if let Some((op, outcome)) = finished {
+                    let callers = self.waiting.remove(&op).unwrap_or_default();
+                    replies.extend(callers.into_iter().map(|caller| (caller, Ok(outcome.clone()))));
+                }
             }
-            if let Some((changes, before)) = watched {
-                changes.note(self.journal.last(), before, &durable);
-            }
-            if let Some((op, outcome)) = finished {
-                let callers = self.waiting.remove(&op).unwrap_or_default();
-                replies.extend(callers.into_iter().map(|caller| (caller, Ok(outcome.clone()))));
-            }
-        }
+        });
         batch.records
     }
 
@@ -326,8 +319,8 @@ impl<C, D: Disk> Engine<C, D> {
     /// | Made no event, or is parked | again: it may have seen what is now undone | again |
     /// | May use the reserve | again, without the ordinary ones | as below |
     /// | A client's | refused | refused |
-    /// | An executor's report | (may use the reserve) | held, and retried |
-    /// | A tick | dropped: the deadline is still there | dropped |
+    /// | A report | held, and repeated | held, and repeated |
+    /// | A timer | fired again later | fired again later |
     fn roll_back(
         &mut self,
         now: Timestamp,
@@ -337,41 +330,24 @@ impl<C, D: Disk> Engine<C, D> {
     ) -> VecDeque<Request<C>> {
         tracing::error!(%error, "the journal refused a batch");
         self.working = self.durable.read().clone();
-        let reserve_untried = matches!(error, AppendError::Full) && batch.is_ordinary();
-        let error = EngineError::Journal(Arc::new(error));
+        let reserve_untried = matches!(error, AppendError::Full) && batch.space() == Space::Ordinary;
+        let (error, hold) = (EngineError::Journal(Arc::new(error)), Retry::STEP.back_off(self.hold, now));
         let mut again = VecDeque::new();
-        for Decided { mut request, has_events, .. } in batch.decided {
-            if !has_events || (reserve_untried && !request.is_ordinary()) {
-                again.push_back(request);
-            } else if let Some(caller) = request.caller.take() {
-                replies.push((caller, Err(error.clone())));
-            } else {
-                self.hold_until = Timestamp(now.0 + RETRY_MILLIS);
-                self.held.extend((!matches!(request.command, Command::Tick { .. })).then_some(request));
+        for Decided { request, space, .. } in batch.decided {
+            match request.origin {
+                _ if space.is_none_or(|space| reserve_untried && space == Space::Reserve) => {
+                    again.push_back(request)
+                }
+                Origin::Caller(caller) => replies.push((caller, Err(error.clone()))),
+                Origin::Timer(lane) => self.scheduler.timer_ended(lane, true, now),
+                Origin::Report | Origin::Step(_) => {
+                    self.held.push(request);
+                    self.hold = Some(hold);
+                }
             }
         }
         again.extend(mem::take(&mut self.parked).into_values().flatten());
         again
-    }
-
-    fn newly_owed(&mut self) -> Vec<Effect> {
-        let mut effects = Vec::new();
-        for sandbox in mem::take(&mut self.changed) {
-            let Some(owed) = self.working.owed(sandbox) else {
-                self.performing.remove(&sandbox);
-                continue;
-            };
-            if self.performing.insert(sandbox, owed.clone()).as_ref() != Some(&owed) {
-                effects.push(owed);
-            }
-        }
-        if !self.unlinking
-            && let Some(unlink) = self.working.owed_unlink()
-        {
-            self.unlinking = true;
-            effects.push(unlink);
-        }
-        effects
     }
 
     fn checkpoint(&mut self) -> Option<Checkpointer<D>> {
@@ -383,7 +359,8 @@ impl<C, D: Disk> Engine<C, D> {
 }
 
 impl<C> Batch<C> {
-    fn is_ordinary(&self) -> bool {
-        self.decided.iter().any(|decided| decided.has_events && decided.request.is_ordinary())
+    fn space(&self) -> Space {
+        let is_ordinary = self.decided.iter().any(|it| it.space == Some(Space::Ordinary));
+        if is_ordinary { Space::Ordinary } else { Space::Reserve }
     }
 }

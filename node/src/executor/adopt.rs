@@ -10,7 +10,7 @@
 
 use std::{collections::BTreeMap, fs, io, sync::Arc};
 
-use aenv_statemachine::{Command, EndReason, SandboxId, VmId};
+use aenv_statemachine::{EndReason, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
@@ -43,7 +43,7 @@ impl Executor {
                 }
                 Err((reason, detail)) => {
                     tracing::warn!(%sandbox, ?reason, detail, "a VM was lost while no node ran");
-                    self.engine.report(Command::VmLost { sandbox, vm, op: new_id(), reason, detail });
+                    self.engine.report(SandboxCommand::VmLost { sandbox, vm, op: new_id(), reason, detail });
                 }
             }
         }

@@ -24,7 +24,7 @@ use std::{
 };
 
 use aenv_fs::{is_full, sync, unless_missing};
-use aenv_statemachine::{Capture, Command, Failure, FailureKind, LayerId, Memory, OpId, Part};
+use aenv_statemachine::{Capture, Failure, FailureKind, LayerId, Memory, OpId, Part, SandboxCommand};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
@@ -124,7 +124,7 @@ impl Marker<'_> {
 }
 
 impl Executor {
-    pub(super) async fn capture(&self, capture: &Capture) -> Result<Command, Unfinished> {
+    pub(super) async fn capture(&self, capture: &Capture) -> Result<SandboxCommand, Unfinished> {
         let Capture { sandbox, op, .. } = *capture;
         let result = match self.vm(capture.vm) {
             Some(vm) => {
@@ -134,7 +134,7 @@ impl Executor {
         };
         failpoint::reached("capture-synced");
         let error = match result {
-            Ok(vmm) => return Ok(Command::Captured { sandbox, op, vmm }),
+            Ok(vmm) => return Ok(SandboxCommand::Captured { sandbox, op, vmm }),
             Err(error) => error,
         };
         let failure = Failure { kind: error.kind(), message: format!("cannot save the sandbox: {error}") };
@@ -145,7 +145,7 @@ impl Executor {
                 self.home.layer(layer).try_exists().map_err(Unfinished::at("look for a sealed layer"))?;
             sealed.extend(exists.then_some(layer));
         }
-        Ok(Command::CaptureFailed { sandbox, op, failure, sealed })
+        Ok(SandboxCommand::CaptureFailed { sandbox, op, failure, sealed })
     }
 
     async fn capture_vm(

@@ -8,7 +8,8 @@ use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
 use aenv_statemachine::{
-    Command, Failure, FailureKind, Image, Launch, LayerId, Memory, SandboxId, VmId, VmmStamp,
+    Failure, FailureKind, HostCommand, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId,
+    VmmStamp,
 };
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
@@ -81,13 +82,13 @@ pub(super) struct Spawned {
 }
 
 impl Executor {
-    pub(super) async fn launch(self: &Arc<Self>, launch: &Launch) -> Result<Command, Unfinished> {
+    pub(super) async fn launch(self: &Arc<Self>, launch: &Launch) -> Result<SandboxCommand, Unfinished> {
         let (sandbox, id, _counted) = (launch.sandbox, launch.vm, self.starting.token());
         let launched = |vm| {
             failpoint::reached("launch-initialised");
             self.watch(sandbox, vm);
             self.top_up();
-            Ok(Command::Launched { sandbox, vm: id })
+            Ok(SandboxCommand::Launched { sandbox, vm: id })
         };
         if let Some(Standby { vm, uplink }) = self.claim_standby(id, &launch.image).await {
             metrics::counter!("aenv_pool_hits_total", "pool" => "sandbox").increment(1);
@@ -129,7 +130,7 @@ impl Executor {
         if daemon.is_lost().await && self.block.replaces(&daemon).await {
             return Err(ClientError::Lost.into());
         }
-        Ok(Command::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
+        Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
     }
 
     /// Keeps admission told of the memory that the host has left.
@@ -141,7 +142,8 @@ impl Executor {
         loop {
             if let Some(host) = HostMemory::now() {
                 let spare = host.available_mib.saturating_sub(settings.reserved_mib(host));
-                self.engine.admission().observe_host(spare, self.starting.len() as u64);
+                self.engine
+                    .report(HostCommand::Observe { spare_mib: spare, starting: self.starting.len() as u64 });
             }
             tokio::time::sleep(LOOK_AT_HOST_EVERY).await;
         }

@@ -1,7 +1,4 @@
-//! Performs the steps that the state owes, and reports how they went.
-//!
-//! Nothing here decides anything. A step that cannot even fail cleanly is tried again, ever more
-//! slowly, because the state still owes it.
+//! Performs the steps that sandboxes are owed, and says how they went. Nothing here decides anything.
 
 mod adopt;
 mod agent;
@@ -25,7 +22,7 @@ use std::{collections::HashMap, fs, io, path::PathBuf, sync::Arc, time::Duration
 
 use aenv_fs::unless_missing;
 use aenv_network::HostNetwork;
-use aenv_statemachine::{Command, Effect, LayerId, VmId};
+use aenv_statemachine::{HostCommand, LayerId, SandboxCommand, SandboxEffect, VmId};
 use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
@@ -34,14 +31,11 @@ pub(crate) use egress::policy;
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 pub(crate) use stamp::platform;
-use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 pub(crate) use vm::Vm;
 
 use crate::{config::Settings, engine::Handle, home::Home, secrets::Secrets};
-
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 /// Why a step has neither succeeded nor failed, and is still owed.
 #[derive(Debug, thiserror::Error)]
@@ -135,50 +129,32 @@ impl Executor {
         self.block.supervise(doom).await;
     }
 
-    /// Performs each step on a task of its own, so that sandboxes proceed independently.
-    pub(crate) async fn run(self: Arc<Self>, mut effects: UnboundedReceiver<Effect>) {
-        while let Some(effect) = effects.recv().await {
-            tokio::spawn(self.clone().perform(effect));
-        }
-    }
-
-    async fn perform(self: Arc<Self>, effect: Effect) {
+    pub(crate) async fn perform(
+        self: Arc<Self>,
+        effect: SandboxEffect,
+    ) -> Result<SandboxCommand, Unfinished> {
         #[cfg(feature = "simulated")]
         if self.host.is_simulated() {
-            return crate::simulated::perform(effect, &self.engine, &self.home, &self.preferred_stamp());
+            return Ok(crate::simulated::perform(effect, &self.engine, &self.home, &self.preferred_stamp()));
         }
-        let (step, sandbox) = match &effect {
-            Effect::Launch(launch) => ("launch", Some(launch.sandbox)),
-            Effect::Capture(capture) => ("capture", Some(capture.sandbox)),
-            Effect::Release { sandbox, .. } => ("release", Some(*sandbox)),
-            Effect::Unlink(_) => ("unlink", None),
+        let (mut stages, report) = match effect {
+            SandboxEffect::Launch(launch) => (Stages::of("launch"), self.launch(&launch).await?),
+            SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture(&capture).await?),
+            SandboxEffect::Release { sandbox, vm } => (
+                Stages::of("release"),
+                self.release(vm).await.map(|()| SandboxCommand::Released { sandbox, vm })?,
+            ),
         };
-        let (sandbox, mut stages) = (sandbox.map(tracing::field::display), Stages::of(step));
-        let mut wait = FIRST_RETRY;
-        loop {
-            let attempt = match effect {
-                Effect::Launch(ref launch) => self.launch(launch).await,
-                Effect::Capture(ref capture) => self.capture(capture).await,
-                Effect::Release { sandbox, vm } => {
-                    self.release(vm).await.map(|()| Command::Released { sandbox, vm })
-                }
-                Effect::Unlink(ref layers) => self.unlink(layers.clone()).await,
-            };
-            match attempt {
-                Ok(report) => {
-                    self.engine.report(report);
-                    return stages.end("all");
-                }
-                Err(error) => {
-                    tracing::warn!(sandbox, step, %error, "a step is unfinished, and will be tried again in {wait:?}")
-                }
-            }
-            tokio::time::sleep(wait).await;
-            wait = SLOWEST_RETRY.min(wait * 2);
-        }
+        stages.end("all");
+        Ok(report)
     }
 
-    async fn unlink(&self, layers: Vec<LayerId>) -> Result<Command, Unfinished> {
+    pub(crate) async fn unlink(self: Arc<Self>, layers: Vec<LayerId>) -> Result<HostCommand, Unfinished> {
+        #[cfg(feature = "simulated")]
+        if self.host.is_simulated() {
+            return Ok(HostCommand::Unlinked { layers });
+        }
+        let mut stages = Stages::of("unlink");
         self.dismiss_readers_of(&layers).await;
         let (paths, dir) =
             (self.home.chain(&[self.orphaned_modules(&layers), layers.clone()].concat()), self.home.layers());
@@ -188,7 +164,8 @@ impl Executor {
             aenv_fs::sync(&dir)
         };
         blocking(remove).await.map_err(Unfinished::at("delete layers"))?;
-        Ok(Command::Unlinked { layers })
+        stages.end("all");
+        Ok(HostCommand::Unlinked { layers })
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
 use aenv_fs::unless_missing;
 use aenv_network::{Firewall, HostNetwork, Network};
 use aenv_proxy::Upstream;
-use aenv_statemachine::{BadId, Command, SandboxId, VmId};
+use aenv_statemachine::{BadId, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::{Cell, Identity, Kind, Plan, Process, Stamp, VmmError};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -193,7 +193,7 @@ impl Executor {
             let (reason, detail) =
                 blocking(move || ending::explain(&dir, &process, devices_lost, status)).await;
             tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
-            self.engine.report(Command::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
+            self.engine.report(SandboxCommand::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
         }
     }
 

@@ -13,7 +13,7 @@ use std::{
 
 use aenv_fs::unless_missing;
 use aenv_journal::{Entries, Entry, Lsn, ReadError, Reader};
-use aenv_statemachine::{DecodeError, Record, SandboxId};
+use aenv_statemachine::{DecodeError, Decoded, Envelope, SandboxId};
 use parking_lot::Mutex;
 
 use self::index::{Index, SPAN};
@@ -74,7 +74,7 @@ impl History {
         sandbox: SandboxId,
         durable: Lsn,
         direction: Direction,
-    ) -> impl Iterator<Item = Result<(Lsn, Record), HistoryError>> {
+    ) -> impl Iterator<Item = Result<(Lsn, Decoded), HistoryError>> {
         let mut unread = Some(Lsn(1)..=durable);
         let pages = iter::from_fn(move || {
             let range = unread.take().filter(|range| !range.is_empty())?;
@@ -89,12 +89,12 @@ impl History {
                 Ok(direction.order(entries.into_iter()))
             }))
         });
-        let decode = |entry: Entry| Ok((entry.lsn, Record::decode(&entry.payload)?));
+        let decode = |entry: Entry| Ok((entry.lsn, Decoded::decode(&entry.payload)?));
         pages
             .flat_map(move |page| page.map_or_else(|error| vec![Err(error)], |it| it.map(decode).collect()))
             // An index that was cut short may name positions that a repair has since given to others.
             .filter(move |event| {
-                event.as_ref().map_or(true, |(_, it)| it.event.sandboxes().contains(&sandbox))
+                event.as_ref().map_or(true, |(_, it)| it.envelope.sandboxes.contains(&sandbox))
             })
     }
 
@@ -170,7 +170,7 @@ fn scan(
     }
     for entry in reader.seek(first)? {
         let entry = entry?;
-        Record::decode(&entry.payload)?.event.sandboxes().into_iter().for_each(|id| visit(id, entry.lsn));
+        Envelope::decode(&entry.payload)?.sandboxes.into_iter().for_each(|id| visit(id, entry.lsn));
         if entry.lsn >= *range.end() {
             return Ok(Some(entry));
         }

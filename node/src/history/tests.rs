@@ -1,7 +1,7 @@
 use std::fs;
 
 use aenv_journal::{FsDisk, Journal, Options, Retention, Space};
-use aenv_statemachine::{Actor, Event, Timestamp};
+use aenv_statemachine::{Actor, Owner, Record, SandboxEvent, Timestamp};
 
 use super::*;
 
@@ -26,9 +26,12 @@ impl Rig {
     fn append(&mut self, count: u64, sandboxes: u64) {
         let next = self.journal.last().next().0;
         let records = (next..next + count).map(|lsn| {
-            let event =
-                Event::TimeoutSet { sandbox: u128::from(lsn % sandboxes).into(), deadline: Timestamp(lsn) };
-            Record { at: Timestamp(lsn), actor: Actor::Node, event }.encode()
+            let event = SandboxEvent::TimeoutSet {
+                sandbox: u128::from(lsn % sandboxes).into(),
+                deadline: Timestamp(lsn),
+            };
+            Record { at: Timestamp(lsn), actor: Actor::Node, owner: Owner::Client, event: event.into() }
+                .encode()
         });
         self.journal.append(&records.collect::<Vec<_>>(), Space::Ordinary).unwrap();
     }
@@ -45,7 +48,7 @@ impl Rig {
 
     fn events(&self, sandbox: u64, direction: Direction) -> impl Iterator<Item = Result<u64, HistoryError>> {
         let events = self.history.of(u128::from(sandbox).into(), self.journal.last(), direction);
-        events.map(|event| event.map(|(_, record)| record.at.0))
+        events.map(|event| event.map(|(_, record)| record.envelope.at.0))
     }
 
     #[track_caller]

@@ -22,8 +22,11 @@ pub(crate) struct Offer {
     pub(super) op: OpId,
     pub(super) repository: String,
     pub(super) seed_mark: String,
+    #[serde(with = "crate::portable")]
     pub(super) passport: Passport,
+    #[serde(with = "crate::portable")]
     pub(super) machine: Machine,
+    #[serde(with = "crate::portable")]
     pub(super) vmm: Option<VmmStamp>,
     /// Whether the parcel is in the repository, and the release comes next.
     pub(super) packed: bool,
@@ -37,8 +40,8 @@ impl Message for Offer {
 /// Says that an offer has come to nothing. If it is lost, the offer lapses.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Retraction {
-    pub(super) sandbox: SandboxId,
-    pub(super) op: OpId,
+    pub(crate) sandbox: SandboxId,
+    pub(crate) op: OpId,
 }
 
 impl Message for Retraction {
@@ -52,7 +55,9 @@ pub(crate) struct Delivery {
     pub(super) version: u32,
     pub(super) to: String,
     pub(super) op: OpId,
+    #[serde(with = "crate::portable")]
     pub(super) release: Release,
+    #[serde(with = "crate::portable")]
     pub(crate) passport: Passport,
 }
 
@@ -68,6 +73,7 @@ pub(crate) struct Confirmation {
     pub(super) node: String,
     pub(super) serial: u64,
     /// Why a fork's child did not start.
+    #[serde(with = "crate::portable")]
     pub(crate) failure: Option<Failure>,
 }
 

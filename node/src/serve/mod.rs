@@ -1,6 +1,8 @@
 //! A node's life: recover, serve, and then either pause everything or hand over to a successor.
 
+mod dispatch;
 mod heap;
+mod markers;
 mod start;
 mod stop;
 mod systemd;
@@ -15,6 +17,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_statemachine::{Actor, HostCommand};
 use aenv_vmm::{ConfineError, HostError};
 use futures_util::future::BoxFuture;
 use tokio::{
@@ -22,6 +25,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     task::JoinSet,
 };
+use tokio_util::task::TaskTracker;
 
 use crate::{
     Config,
@@ -109,6 +113,8 @@ struct Running {
     door: TakeoverListener,
     /// Work that only the journal's holder may do.
     chores: JoinSet<()>,
+    /// The steps of builds, moves and commits that are under way.
+    background: TaskTracker,
 }
 
 impl Node {
@@ -139,7 +145,7 @@ impl Node {
         aenv_telemetry::install();
         let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let companion = self.companion.take();
-        let Running { api, listener, door, mut chores } = self.start(listen).await?;
+        let Running { api, listener, door, mut chores, background } = self.start(listen).await?;
         chores.spawn(index_history(api.clone()));
         chores.spawn(heap::keep_trimmed(api.engine.committed()));
         chores.spawn(api.clone().sample_metrics());
@@ -156,6 +162,9 @@ impl Node {
         };
         drop(listener);
         chores.shutdown().await;
+        let _ = api.engine.submit(Actor::Node, HostCommand::Stop).await;
+        background.close();
+        background.wait().await;
         let pools = tokio::time::timeout(POOLS_PATIENCE, api.executor.stop_pools());
         if let (Err(_), ()) = tokio::join!(pools, api.storage.stop())
             && successor.is_some()

@@ -12,7 +12,7 @@ use std::{
 use aenv_deps::Deps;
 use aenv_fs::write_durably;
 use aenv_journal::{FsDisk, OpenError, Options, Retention};
-use aenv_statemachine::Machine;
+use aenv_statemachine::{HostCommand, Machine, Policy};
 use aenv_vmm::{BOOT_ARGUMENTS, Confinement, Host};
 use rustix::process::{Resource, Rlimit};
 use tokio::{
@@ -20,13 +20,14 @@ use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
 };
+use tokio_util::task::TaskTracker;
 
-use super::{Cause, Node, Running, systemd};
+use super::{Cause, Node, Running, dispatch::Executors, markers, systemd};
 use crate::{
     api::{Api, Membership, Parts},
     base::{Builder, Recipe},
     build::Builds,
-    engine::{Admission, Engine, RecoverError},
+    engine::{Engine, RecoverError, now},
     executor::{Block, Boot, Executor, Frontends, blocking, import_modules},
     home::Home,
     mobility::{Courier, Mobility},
@@ -89,14 +90,11 @@ impl Node {
             inherited = self.take_over(&home, address).await?;
         }
         let mut engine = self.recover(&home).await?;
-        let limits = &settings.orchestrator;
-        engine.admit_by(Admission::new(limits.max_sandboxes, limits.max_memory_mib));
-        let membership = Membership::open(&home, settings, &host, &mut engine)
-            .map_err(|cause| Cause::Read { path: home.draining(), cause })?;
+        let membership = Membership::open(settings, &host, &mut engine);
         let listener =
             inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
         // The node's own sandboxes end at start, and no client has their tokens.
-        let has_tokens = engine.state().sandboxes().any(|it| it.spec.recipe.is_none());
+        let has_tokens = engine.state().sandboxes().any(|it| it.owner.is_client());
         seed.map_or(Ok(()), |seed| seed.adopt(&home.secrets(), has_tokens))?;
         let is_empty =
             engine.state().sandboxes().next().is_none() && engine.state().snapshots().next().is_none();
@@ -119,11 +117,30 @@ impl Node {
         );
         let executor = Arc::new(executor);
         let storage = Storage::open(&home, settings, engine.clone(), executor.clone(), secrets.clone())?;
-        let builds = Builds::open(&home, settings).map_err(unwritable(&home.builds()))?;
+        let builds =
+            Builds::open(&home, settings, engine.clone(), executor.clone(), storage.clone(), secrets.clone());
+        let builds = builds.map_err(unwritable(&home.builds()))?;
+        let mobility = Mobility::new(engine.clone(), executor.clone(), storage.clone(), &secrets, courier);
         let adopted = executor.adopt().await?;
-        let (effects, owed) = mpsc::unbounded_channel();
-        tokio::spawn(executor.clone().run(owed));
-        driver.start(effects).map_err(Cause::Runtime)?;
+        let ((tasks, owed), background) = (mpsc::unbounded_channel(), TaskTracker::new());
+        let executors = Executors {
+            sandboxes: executor.clone(),
+            commits: storage.clone(),
+            builds: builds.clone(),
+            moves: mobility.clone(),
+            background: background.clone(),
+        };
+        tokio::spawn(executors.run(engine.clone(), owed));
+        driver.start(tasks).map_err(Cause::Runtime)?;
+        if let Err(error) = markers::import(&home, &engine).await {
+            tracing::warn!(%error, "cannot journal whether this node is draining, and which templates are public");
+        }
+        if membership.is_none() {
+            // Nobody could tell it to stop draining.
+            engine.report(HostCommand::SetDraining { draining: false });
+        } else if engine.state().is_draining() {
+            tracing::warn!("this node is draining, and starts no sandbox");
+        }
 
         executor.keep_pools();
         let builder =
@@ -136,8 +153,6 @@ impl Node {
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         storage.spawn_chores(&mut chores);
-        let mobility = Mobility::new(engine.clone(), executor.clone(), storage.clone(), &secrets, courier);
-        chores.spawn(mobility.clone().run());
         let settings = settings.clone();
         let api = Api::new(Parts {
             home,
@@ -152,8 +167,7 @@ impl Node {
             membership,
             mobility,
         });
-        chores.spawn(crate::build::run(api.clone()));
-        Ok(Running { api, listener, door, chores })
+        Ok(Running { api, listener, door, chores, background })
     }
 
     async fn take_over(&self, home: &Home, address: SocketAddr) -> Result<Option<TcpListener>, Cause> {
@@ -175,14 +189,27 @@ impl Node {
     }
 
     async fn recover<C>(&self, home: &Home) -> Result<Engine<C, FsDisk>, Cause> {
-        let journal = &self.config.settings.journal;
+        let settings = &self.config.settings;
+        let (journal, limits) = (&settings.journal, &settings.orchestrator);
+        let policy = Policy {
+            max_sandboxes: limits.max_sandboxes,
+            max_memory_mib: limits.max_memory_mib,
+            shares_repository: settings.shares_repository(),
+            builds: settings.build.policy(),
+        };
         let retention = journal
             .archive_max_mib
             .map_or(Retention::Everything, |mib| Retention::Bytes(u64::from(mib) << 20));
         let options = Options { retention, ..Options::default() };
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
-            match Engine::recover(FsDisk::new(home.journal()), options, journal.checkpoint_records as usize) {
+            match Engine::recover(
+                FsDisk::new(home.journal()),
+                options,
+                journal.checkpoint_records as usize,
+                policy,
+                now(),
+            ) {
                 Err(RecoverError::Journal(OpenError::Locked)) if Instant::now() < deadline => {
                     tokio::time::sleep(LOCK_RETRY).await;
                 }

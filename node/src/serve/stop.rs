@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use aenv_statemachine::{Actor, Command, PauseCause, Phase, Sandbox};
+use aenv_statemachine::{Actor, PauseCause, Phase, Sandbox, SandboxCommand};
 use futures_util::future::join_all;
 use tokio::{net::UnixStream, time::timeout};
 
@@ -21,7 +21,7 @@ const LAST_STREAMS: Duration = Duration::from_secs(3600);
 /// Pauses every sandbox, all at once, and then stops the block daemon.
 pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cause> {
     tracing::info!("pausing every sandbox; a second signal leaves them running");
-    let _ = timeout(LAST_OPERATIONS, api.mobility.stop()).await;
+    let _ = timeout(LAST_OPERATIONS, give_up_moves(api)).await;
     let _ = timeout(LAST_OPERATIONS, server.stop_requests(Duration::ZERO)).await;
     let with_vms = |asked: &BTreeSet<_>| -> Vec<_> {
         let state = api.engine.state();
@@ -52,12 +52,17 @@ pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cau
     stopped
 }
 
-fn stop(sandbox: &Sandbox) -> Command {
-    let (is_build, sandbox, op) = (sandbox.spec.recipe.is_some(), sandbox.id, new_id());
+/// The reducer does so, in order that no sandbox stays held while nothing drives its move.
+async fn give_up_moves(api: &Api) {
+    api.engine.until(|state| (!state.has_unreleased_moves()).then_some(())).await;
+}
+
+fn stop(sandbox: &Sandbox) -> SandboxCommand {
+    let (is_build, sandbox, op) = (!sandbox.owner.is_client(), sandbox.id, new_id());
     if is_build {
-        Command::Kill { sandbox, op }
+        SandboxCommand::Kill { sandbox, op }
     } else {
-        Command::Pause { sandbox, op, cause: PauseCause::Shutdown }
+        SandboxCommand::Pause { sandbox, op, cause: PauseCause::Shutdown, disk_only: false }
     }
 }
 
@@ -68,7 +73,7 @@ pub(super) async fn hand_over(api: &Arc<Api>, server: &Server, successor: UnixSt
 
     tracing::info!("handing over to a new node");
     let finish = async {
-        api.mobility.stop().await;
+        give_up_moves(api).await;
         server.stop_requests(GRACE).await;
         let_go(api).await;
     };

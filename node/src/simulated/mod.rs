@@ -9,7 +9,7 @@ mod commits;
 use std::{fs, io, path::Path, process};
 
 use aenv_overlaybd::LayerWriter;
-use aenv_statemachine::{Capture, Command, Effect, Part, Phase, VmmStamp};
+use aenv_statemachine::{Capture, Part, Phase, SandboxCommand, SandboxEffect, VmmStamp};
 pub use commits::Commits;
 
 use crate::{Config, Node, engine::Handle, home::Home};
@@ -32,11 +32,11 @@ pub fn node(mut config: Config, block_daemon: fn(&Path) -> process::Command) -> 
     Ok(Node::new(config, &[], block_daemon))
 }
 
-/// Reports a step as done.
-pub(crate) fn perform(effect: Effect, engine: &Handle, home: &Home, vmm: &VmmStamp) {
-    engine.report(match effect {
-        Effect::Launch(launch) => Command::Launched { sandbox: launch.sandbox, vm: launch.vm },
-        Effect::Capture(capture) => {
+/// Says that a step is done.
+pub(crate) fn perform(effect: SandboxEffect, engine: &Handle, home: &Home, vmm: &VmmStamp) -> SandboxCommand {
+    match effect {
+        SandboxEffect::Launch(launch) => SandboxCommand::Launched { sandbox: launch.sandbox, vm: launch.vm },
+        SandboxEffect::Capture(capture) => {
             let Capture { sandbox, op, .. } = capture;
             // The storage chores open a snapshot's files, and no others.
             if engine
@@ -46,11 +46,10 @@ pub(crate) fn perform(effect: Effect, engine: &Handle, home: &Home, vmm: &VmmSta
             {
                 write_snapshot(&capture, home).expect("a benchmark's home is writable");
             }
-            Command::Captured { sandbox, op, vmm: vmm.clone() }
+            SandboxCommand::Captured { sandbox, op, vmm: vmm.clone() }
         }
-        Effect::Release { sandbox, vm } => Command::Released { sandbox, vm },
-        Effect::Unlink(layers) => Command::Unlinked { layers },
-    });
+        SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+    }
 }
 
 fn write_snapshot(Capture { base, op, .. }: &Capture, home: &Home) -> io::Result<()> {

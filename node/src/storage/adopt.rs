@@ -8,7 +8,7 @@ use std::{
 };
 
 use aenv_layerstore::repository::Key;
-use aenv_statemachine::{Actor, Command, Publication, Refusal, SnapshotId, SnapshotName, State};
+use aenv_statemachine::{Actor, CommitCommand, Publication, Refusal, SnapshotId, SnapshotName, State};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -102,7 +102,7 @@ impl Storage {
     /// Returns whether the snapshot stays, as it does unless another node is known to have deleted it.
     async fn check(&self, id: SnapshotId) -> Result<bool, StorageError> {
         let fresh_for = match timeout(CHECK_PATIENCE, self.repository.is_withdrawn(&id.to_string())).await {
-            Ok(Ok(true)) => return self.drop_copy(id).await.map(|()| false),
+            Ok(Ok(true)) => return Ok(self.drop_copies(vec![id]).await.map(|()| false)?),
             Ok(Ok(false)) => FRESH_FOR,
             _ => RECHECK_AWAY,
         };
@@ -138,7 +138,9 @@ impl Storage {
         if let Some(holder) = holder {
             self.check(holder).await?;
         }
-        match incoming.submit(Actor::Node, Command::Adopt { snapshot: Box::new(snapshot), repository }).await
+        match incoming
+            .submit(Actor::Node, CommitCommand::Adopt { snapshot: Box::new(snapshot), repository })
+            .await
         {
             // The second is a request that named it in the other way, and came first.
             Ok(_) | Err(EngineError::Refused(Refusal::BadIds)) => Ok(Some(id)),

@@ -1,13 +1,12 @@
-//! Keeping the repository in step with the journal: commit, withdraw, pin, collect.
-//!
-//! One task does these in turn, so a withdrawal never overtakes its snapshot's commit.
+//! The repository's executor: commit, withdraw, pin, collect. The reducer has their order.
 
 use std::{
-    collections::HashMap,
     fs, io,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use aenv_fs::unless_missing;
@@ -15,45 +14,44 @@ use aenv_layerstore::{
     Pointer,
     repository::{Holdings, RepositoryError},
 };
-use aenv_statemachine::{Actor, Command, Publication, SnapshotId};
-use futures_util::{FutureExt, StreamExt, future::select, stream};
+use aenv_statemachine::{
+    Actor, CommitCommand, CommitEffect, Publication, Snapshot, SnapshotCommand, SnapshotId, Sweep,
+};
+use futures_util::{StreamExt, stream};
 
-use super::{Storage, StorageError, pace::Pace};
+use super::{Storage, StorageError};
 use crate::{
     engine::EngineError,
     executor::{blocking, failpoint},
 };
 
-const SETTLE: Duration = Duration::from_millis(200);
-/// How often other nodes' deletions, and what their pins have let go of, are looked for.
-const SWEEP_EVERY: Duration = Duration::from_secs(30);
-/// How many snapshots are committed before deletions get their turn.
-const BATCH: usize = 32;
 const WITHDRAWALS_AT_ONCE: usize = 8;
-const RETRY_TRANSIENT: Duration = Duration::from_secs(2);
-const RETRY_PERMANENT: Duration = Duration::from_secs(600);
 /// The SDKs give up on a request after a minute.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(40);
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(5);
 /// Deleting from a repository starts with small writes, for which this is given up on a full disk.
 const RESERVE: usize = 512 << 10;
 
-/// What the chore remembers between looks. All of it is made good at start.
+/// What the next sweep cannot skip.
 #[derive(Default)]
-struct Backlog {
+pub(super) struct Backlog {
     /// The pins may be out of date.
-    hold: bool,
+    hold: AtomicBool,
     /// Something may have become garbage.
-    collect: bool,
-    swept: Option<Instant>,
-    /// When each snapshot whose commit failed is tried again, so that it holds up no other.
-    retry_at: HashMap<SnapshotId, Instant>,
+    collect: AtomicBool,
+}
+
+impl Backlog {
+    fn all(&self) {
+        self.hold.store(true, SeqCst);
+        self.collect.store(true, SeqCst);
+    }
 }
 
 impl Storage {
     /// Where nodes share the repository, waits a while for a snapshot to be usable on all of them.
     pub(crate) async fn await_commit(&self, id: SnapshotId) {
         if self.is_shared {
-            self.hurry.notify_one();
             let committed = self.engine.until(|state| {
                 let is_there = matches!(state.publication(id), Some(Publication::Committed(_)));
                 (is_there || state.snapshot(id).is_none()).then_some(())
@@ -65,93 +63,63 @@ impl Storage {
     /// As [`Storage::await_commit`], for snapshots that have been deleted.
     pub(crate) async fn await_withdrawal(&self, ids: &[SnapshotId]) {
         if self.is_shared {
-            self.hurry.notify_one();
             let gone = self
                 .engine
                 .until(|state| ids.iter().all(|id| state.publication(*id).is_none()).then_some(()));
-            let _ = tokio::time::timeout(SETTLE * 25, self.stopping.run_until_cancelled(gone)).await;
+            let _ = tokio::time::timeout(WITHDRAWAL_PATIENCE, self.stopping.run_until_cancelled(gone)).await;
         }
     }
 
-    pub(super) async fn keep_committed(self: Arc<Self>) {
-        let mut pace = Pace::new(&self.engine, SETTLE, SWEEP_EVERY);
-        let mut backlog = Backlog::default();
-        loop {
-            match self.catch_up(&mut backlog).await {
-                Ok(true) => {
-                    let retry = backlog.retry_at.values().min().copied();
-                    let retry =
-                        tokio::time::sleep_until(retry.unwrap_or(Instant::now() + SWEEP_EVERY).into());
-                    pace.next(select(pin!(self.hurry.notified()), pin!(retry)).map(drop)).await;
+    pub(crate) async fn perform(
+        self: Arc<Self>,
+        effect: CommitEffect,
+    ) -> Result<CommitCommand, StorageError> {
+        Ok(match effect {
+            CommitEffect::Connect => CommitCommand::Connected { repository: self.connect().await? },
+            CommitEffect::Commit(saved) => {
+                let snapshot = saved.id;
+                let Err(error) = self.commit(*saved).await else {
+                    return Ok(CommitCommand::Committed { snapshot });
+                };
+                let is_permanent = matches!(&error, StorageError::Repository(cause) if cause.is_permanent());
+                if self.engine.state().snapshot(snapshot).is_some() {
+                    tracing::warn!(%snapshot, %error, is_permanent, "cannot commit a snapshot, which stays usable on this node");
                 }
-                Ok(false) => {}
-                Err(error) => {
-                    tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
-                    tokio::select! {
-                        () = pace.back_off() => {}
-                        () = self.hurry.notified() => {}
-                    }
-                }
+                CommitCommand::CommitFailed { snapshot, is_permanent }
             }
-        }
-    }
-
-    /// Returns whether nothing is left to do.
-    async fn catch_up(self: &Arc<Self>, backlog: &mut Backlog) -> Result<bool, StorageError> {
-        let repository = self.recover().await?;
-        if backlog.swept.is_none_or(|at| self.is_shared && at.elapsed() >= SWEEP_EVERY) {
-            self.follow_deletions().await?;
-            (backlog.swept, backlog.hold, backlog.collect) = (Some(Instant::now()), true, true);
-        }
-        let (mut owed, deleted): (Vec<_>, Vec<_>) = {
-            let state = self.engine.state();
-            let owed = state.owed_commits(repository).map(|it| (it.name.is_none(), it.created_at, it.id));
-            (owed.collect(), state.owed_withdrawals().collect())
-        };
-        backlog.retry_at.retain(|id, at| *at > Instant::now() && owed.iter().any(|owed| owed.2 == *id));
-        owed.retain(|(_, _, id)| !backlog.retry_at.contains_key(id));
-        owed.sort_unstable();
-        // Named snapshots go before deletions, so that a name that moves is never without a holder.
-        for &(_, _, snapshot) in owed.iter().take(BATCH) {
-            backlog.hold = true;
-            let Err(error) = self.commit(snapshot, repository).await else { continue };
-            let is_permanent = matches!(&error, StorageError::Repository(cause) if cause.is_permanent());
-            let wait = if is_permanent { RETRY_PERMANENT } else { RETRY_TRANSIENT };
-            backlog.retry_at.insert(snapshot, Instant::now() + wait);
-            if !is_permanent {
-                // The next one would most likely fail too.
-                self.free(&deleted, backlog).await?;
-                return Err(error);
+            CommitEffect::Free { withdraw, sweep } => {
+                let freed = self.free(&withdraw, sweep).await;
+                let warn = |error: &_| tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
+                CommitCommand::Freed { sweep, has_failed: freed.inspect_err(warn).is_err() }
             }
-            tracing::error!(%snapshot, %error, "cannot commit a snapshot, which stays usable on this node");
-        }
-        self.free(&deleted, backlog).await.map(|()| owed.len() <= BATCH)
+        })
     }
 
     async fn free(
         self: &Arc<Self>,
         deleted: &[SnapshotId],
-        backlog: &mut Backlog,
+        sweep: Option<Sweep>,
     ) -> Result<(), StorageError> {
         let reserve = self.home.reserve();
         loop {
-            match self.withdraw_all(deleted, backlog).await.and(self.release(backlog).await) {
-                Err(_) if (backlog.collect || !deleted.is_empty()) && fs::remove_file(&reserve).is_ok() => {}
-                Ok(()) if !reserve.exists() => return fs::write(&reserve, vec![1; RESERVE]).or(Ok(())),
+            let withdrawn = self.withdraw_all(deleted).await;
+            let swept = if let Some(sweep) = sweep { self.sweep(sweep).await } else { Ok(()) };
+            match withdrawn.and(swept) {
+                Err(_) if self.backlog.collect.load(SeqCst) && fs::remove_file(&reserve).is_ok() => {}
+                Ok(()) if sweep.is_some() && !reserve.exists() => {
+                    return fs::write(&reserve, vec![1; RESERVE]).or(Ok(()));
+                }
                 result => return result,
             }
         }
     }
 
-    async fn recover(self: &Arc<Self>) -> Result<&str, StorageError> {
-        if let Some(id) = self.repository_id.get() {
-            return Ok(id);
-        }
+    async fn connect(self: &Arc<Self>) -> Result<String, StorageError> {
         let storage = self.clone();
         blocking(move || storage.find_pointers()).await.map_err(StorageError::at("look through layers/"))?;
         let id = self.repository.recover().await?;
         self.acquaintance.iter().try_for_each(|acquaintance| acquaintance.remember(&id))?;
-        Ok(self.repository_id.get_or_init(|| id))
+        Ok(self.repository_id.get_or_init(|| id).clone())
     }
 
     fn find_pointers(&self) -> io::Result<()> {
@@ -168,38 +136,24 @@ impl Storage {
         Ok(())
     }
 
-    async fn commit(self: &Arc<Self>, snapshot: SnapshotId, repository: &str) -> Result<(), StorageError> {
-        let committing = async {
-            self.engine.submit(Actor::Node, Command::BeginCommit { snapshot }).await?;
-            failpoint::reached("commit-begun");
-            let Some(saved) = self.engine.state().snapshot(snapshot).cloned() else { return Ok(()) };
-            let storage = self.clone();
-            self.repository.commit(&blocking(move || storage.describe(&saved)).await?).await?;
-            failpoint::reached("commit-written");
-            self.engine
-                .submit(Actor::Node, Command::Committed { snapshot, repository: repository.into() })
-                .await?;
-            Ok(())
-        };
-        match committing.await {
-            // It was deleted meanwhile, and its files with it.
-            Err(_) if self.engine.state().snapshot(snapshot).is_none() => Ok(()),
-            Err(StorageError::Repository(RepositoryError::Withdrawn { .. })) => {
-                self.drop_copy(snapshot).await
-            }
-            result => result,
+    async fn commit(self: &Arc<Self>, snapshot: Snapshot) -> Result<(), StorageError> {
+        failpoint::reached("commit-begun");
+        self.backlog.hold.store(true, SeqCst);
+        let (storage, id) = (self.clone(), snapshot.id);
+        let committed = self.repository.commit(&blocking(move || storage.describe(&snapshot)).await?).await;
+        if matches!(committed, Err(RepositoryError::Withdrawn { .. })) {
+            self.drop_copies(vec![id]).await?;
         }
+        Ok(committed.inspect(|()| failpoint::reached("commit-written"))?)
     }
 
-    async fn withdraw_all(&self, owed: &[SnapshotId], backlog: &mut Backlog) -> Result<(), StorageError> {
-        (backlog.hold, backlog.collect) =
-            (backlog.hold || !owed.is_empty(), backlog.collect || !owed.is_empty());
+    async fn withdraw_all(&self, owed: &[SnapshotId]) -> Result<(), StorageError> {
         let withdraw = |snapshot: SnapshotId| async move {
+            self.backlog.all();
             self.repository.withdraw(&snapshot.to_string()).await?;
             failpoint::reached("withdraw-written");
             self.surveys.forget(snapshot);
-            // As a report, it may use the journal's reserve, and is repeated until it is taken.
-            self.engine.report(Command::Withdrawn { snapshot });
+            self.engine.report(CommitCommand::Withdrawn { snapshot });
             Ok(())
         };
         let results: Vec<_> =
@@ -207,23 +161,23 @@ impl Storage {
         results.into_iter().collect()
     }
 
-    /// Deletes this node's copies of the snapshots that another node has deleted.
-    async fn follow_deletions(&self) -> Result<(), StorageError> {
-        for id in self.repository.withdrawn().await?.iter().filter_map(|id| id.parse().ok()) {
-            self.drop_copy(id).await?;
-        }
-        Ok(())
+    /// Deletes this node's copies of snapshots that another node has deleted.
+    pub(super) async fn drop_copies(&self, snapshots: Vec<SnapshotId>) -> Result<(), EngineError> {
+        self.engine
+            .submit(Actor::Node, SnapshotCommand::Delete { snapshots, names: Vec::new() })
+            .await
+            .map(drop)
     }
 
-    pub(super) async fn drop_copy(&self, id: SnapshotId) -> Result<(), StorageError> {
-        match self.engine.submit(Actor::Node, Command::DeleteSnapshots { snapshots: vec![id] }).await {
-            Ok(_) | Err(EngineError::Refused(_)) => Ok(()),
-            Err(error) => Err(error.into()),
+    async fn sweep(self: &Arc<Self>, sweep: Sweep) -> Result<(), StorageError> {
+        let Backlog { hold, collect } = &self.backlog;
+        if sweep.surveys {
+            self.drop_copies(
+                self.repository.withdrawn().await?.iter().filter_map(|id| id.parse().ok()).collect(),
+            )
+            .await?;
+            self.backlog.all();
         }
-    }
-
-    /// Brings this node's pins up to date, and frees what nobody needs.
-    async fn release(self: &Arc<Self>, backlog: &mut Backlog) -> Result<(), StorageError> {
         let unknown: Vec<_> = {
             let (pointers, state) = (self.pointers.lock(), self.engine.state());
             pointers.keys().copied().filter(|layer| !state.knows_layer(*layer)).collect()
@@ -233,17 +187,17 @@ impl Storage {
             unknown.into_iter().filter(|layer| self.home.layer(*layer).try_exists().is_ok_and(|is| !is))
         {
             self.pointers.lock().remove(&layer);
-            (backlog.hold, backlog.collect) = (true, true);
+            self.backlog.all();
         }
-        if backlog.hold {
+        if hold.load(SeqCst) {
             let storage = self.clone();
             self.repository.hold(move || Ok(storage.holdings())).await?;
-            backlog.hold = false;
+            hold.store(false, SeqCst);
         }
-        if backlog.collect {
+        if collect.load(SeqCst) {
             failpoint::reached("collect-begun");
             self.repository.collect().await?;
-            backlog.collect = false;
+            collect.store(false, SeqCst);
         }
         Ok(())
     }

@@ -11,10 +11,10 @@ use std::{
     time::Duration,
 };
 
-use aenv_statemachine::{Actor, Command, LayerId, Part, Phase, SandboxId, Stretch};
+use aenv_statemachine::{Actor, LayerId, Owner, Part, Phase, SandboxCommand, SandboxId, Stretch};
 use tokio::time::timeout;
 
-use super::{Incoming, Storage, StorageError, flush::is_flush, measure, pace::Pace};
+use super::{Incoming, Storage, StorageError, measure, pace::Pace};
 use crate::{
     engine::EngineError,
     executor::{blocking, failpoint},
@@ -64,9 +64,10 @@ impl Storage {
 
     fn long_stretches(&self, id: SandboxId) -> Vec<(SandboxId, Stretch)> {
         let state = self.engine.state();
+        // A flush must keep the chains that it gave out.
         let lasting = state
             .sandbox(id)
-            .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && !is_flush(it.spec.recipe.as_deref()));
+            .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && it.owner != Owner::Flush);
         let stretches = lasting.into_iter().flat_map(|it| it.stretches());
         stretches.filter(|stretch| stretch.layers.len() >= LONG).map(|stretch| (id, stretch)).collect()
     }
@@ -84,7 +85,7 @@ impl Storage {
         let first = first_of_run(&sizes);
         let run = stretch.layers[first..].to_vec();
 
-        let command = |merged, shared| Command::Compact { sandbox, run: run.clone(), merged, shared };
+        let command = |merged, shared| SandboxCommand::Compact { sandbox, run: run.clone(), merged, shared };
         let (merged, reply) = match done.remove(&run) {
             Some(merged) => {
                 (merged, timeout(PATIENCE, self.engine.submit(Actor::Node, command(merged, true))).await)
@@ -127,7 +128,7 @@ impl Storage {
             Ok(true) => {
                 failpoint::reached("compact-rebased");
                 // Waiting keeps this from unpinning the next compaction's run.
-                let _ = self.engine.submit(Actor::Node, Command::Unpin { sandbox, vm, disk }).await;
+                let _ = self.engine.submit(Actor::Node, SandboxCommand::Unpin { sandbox, vm, disk }).await;
             }
             Ok(false) => {}
             Err(error) => tracing::debug!(%sandbox, %error, "a disk keeps its longer chain"),

@@ -89,7 +89,7 @@ impl Storage {
         let (mut snapshots, mut in_use): (Vec<_>, HashSet<_>) = {
             let state = self.engine.state();
             let snapshots = state.snapshots().filter(|it| state.publication(it.id) == Some(&committed));
-            let own = state.snapshots().filter(|it| it.recipe.is_some()).flat_map(|it| it.image.layers());
+            let own = state.snapshots().filter(|it| !it.owner.is_client()).flat_map(|it| it.image.layers());
             (snapshots.map(|it| (it.id, it.image.clone())).collect(), own.collect())
         };
         self.engine.scan(|it| in_use.extend(it.vm.iter().flat_map(|_| it.layers())));

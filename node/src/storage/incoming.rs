@@ -78,11 +78,12 @@ impl Incoming {
     }
 
     /// Submits the command that names these layers. A caller that hangs up cancels nothing.
-    pub(crate) async fn submit(mut self, actor: Actor, command: Command) -> Reply {
+    pub(crate) async fn submit(mut self, actor: Actor, command: impl Into<Command>) -> Reply {
+        let command = command.into();
         let submitting = tokio::spawn(async move {
             let reply = self.engine.submit(actor, command).await;
             let is_known = match &reply {
-                Ok(_) | Err(EngineError::Refused(_) | EngineError::NoRoom(_)) => true,
+                Ok(_) | Err(EngineError::Refused(_)) => true,
                 Err(EngineError::Journal(cause)) => matches!(**cause, AppendError::Full),
                 Err(EngineError::Stopped) => false,
             };

@@ -46,7 +46,6 @@ use aenv_layerstore::{
 use aenv_oci::{Digest, image::PullError};
 use aenv_peers::Peers;
 use aenv_statemachine::{LayerId, SnapshotId};
-pub(crate) use flush::Flushed;
 use identity::Acquaintance;
 pub(crate) use images::{Attached, Root, Size, Staged};
 pub(crate) use incoming::Incoming;
@@ -58,7 +57,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::Settings,
-    engine::{EngineError, Handle},
+    engine::{EngineError, Handle, HiddenError},
     executor::{Executor, blocking},
     home::Home,
     secrets::{Secrets, SecretsError},
@@ -74,6 +73,8 @@ pub(crate) enum StorageError {
     Repository(#[from] RepositoryError),
     #[error(transparent)]
     Engine(#[from] EngineError),
+    #[error(transparent)]
+    Hidden(#[from] HiddenError),
     #[error(transparent)]
     Secrets(#[from] SecretsError),
     #[error(transparent)]
@@ -119,8 +120,7 @@ pub(crate) struct Storage {
     pointers: Mutex<HashMap<LayerId, Digest>>,
     adopting: adopt::Adopting,
     surveys: survey::Surveys,
-    /// Has the commit chore look at once.
-    hurry: Notify,
+    backlog: commit::Backlog,
     /// Has the eviction chore look, after a change that the journal does not see.
     pulled: Notify,
     stopping: CancellationToken,
@@ -176,17 +176,15 @@ impl Storage {
             pointers: Mutex::default(),
             adopting: Default::default(),
             surveys: Default::default(),
-            hurry: Notify::new(),
+            backlog: Default::default(),
             pulled: Notify::new(),
         }))
     }
 
     pub(crate) fn spawn_chores(self: &Arc<Self>, chores: &mut JoinSet<()>) {
-        chores.spawn(self.clone().keep_committed());
         chores.spawn(self.clone().keep_compact());
         chores.spawn(self.clone().keep_within_capacity());
         chores.spawn(self.clone().keep_surveying());
-        self.end_old_flushes();
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use aenv_journal::Lsn;
+use aenv_statemachine::{Millis, Retry};
 use tokio::{sync::watch, time::sleep};
 
 use crate::engine::Handle;
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 /// A look that takes long is followed by a rest this many times as long.
 const REST: u32 = 10;
 const LONGEST_REST: Duration = Duration::from_secs(5);
@@ -20,12 +19,12 @@ pub(super) struct Pace {
     /// A look is due after this time, whether or not anything changed.
     idle: Duration,
     began: Instant,
-    retry: Duration,
+    retry: Option<Millis>,
 }
 
 impl Pace {
     pub(super) fn new(engine: &Handle, settle: Duration, idle: Duration) -> Self {
-        Self { committed: engine.committed(), settle, idle, began: Instant::now(), retry: FIRST_RETRY }
+        Self { committed: engine.committed(), settle, idle, began: Instant::now(), retry: None }
     }
 
     /// Waits for the journal to move on, or for `woken`.
@@ -42,12 +41,12 @@ impl Pace {
             () = sleep(self.idle) => {}
         }
         self.committed.mark_unchanged();
-        (self.began, self.retry) = (Instant::now(), FIRST_RETRY);
+        (self.began, self.retry) = (Instant::now(), None);
     }
 
     /// Waits after a failure, longer each time.
     pub(super) async fn back_off(&mut self) {
-        sleep(self.retry).await;
-        (self.began, self.retry) = (Instant::now(), SLOWEST_RETRY.min(self.retry * 2));
+        sleep((*self.retry.insert(Retry::COSTLY.wait(self.retry))).into()).await;
+        self.began = Instant::now();
     }
 }

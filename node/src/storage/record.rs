@@ -32,6 +32,7 @@ struct Description {
     source: String,
     build: Option<String>,
     disk_bytes: Vec<u64>,
+    #[serde(with = "crate::portable")]
     context: Option<Box<Context>>,
 }
 
@@ -39,7 +40,9 @@ struct Description {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Manifest {
     version: u32,
+    #[serde(with = "crate::portable")]
     machine: Machine,
+    #[serde(with = "crate::portable")]
     vmm: Option<VmmStamp>,
 }
 

@@ -36,7 +36,7 @@ impl Committed {
             let holder = it.name.as_ref().and_then(|name| state.snapshot_named(name));
             state.snapshot(it.id).is_none()
                 && state.publication(it.id).is_none()
-                && holder.is_none_or(|holder| holder.recipe.is_none() && age(holder) < age(it))
+                && holder.is_none_or(|holder| holder.owner.is_client() && age(holder) < age(it))
         })
     }
 
@@ -120,11 +120,7 @@ impl Storage {
 
     async fn survey(&self, outlines: &mut Outlines) -> Result<Committed, StorageError> {
         let listing = self.repository.list().await?;
-        for id in listing.withdrawn.iter().filter_map(|id| id.parse().ok()) {
-            if self.engine.state().snapshot(id).is_some() {
-                self.drop_copy(id).await?;
-            }
-        }
+        self.drop_copies(listing.withdrawn.iter().filter_map(|id| id.parse().ok()).collect()).await?;
         outlines.retain(|id, _| listing.committed.contains(id));
         // The rest are the parcels of sandboxes that are moving.
         let is_new = |id: &String| id.parse::<SnapshotId>().is_ok() && !outlines.contains_key(id);
@@ -148,19 +144,23 @@ impl Storage {
 
 #[cfg(test)]
 mod tests {
-    use aenv_statemachine::{Command, SnapshotName, Timestamp};
+    use aenv_statemachine::{CommitCommand, SandboxCommand, SnapshotCommand, SnapshotName, Timestamp};
 
     use super::*;
-    use crate::{
-        engine::{Admission, rig::Rig},
-        secrets::new_id,
-    };
+    use crate::{engine::rig::Rig, secrets::new_id};
 
     #[test]
     fn name_is_listed_once_for_its_newest_holder_and_a_deleted_snapshot_never() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let (sandbox, name) = (rig.start(), |name: &str| SnapshotName { name: name.into(), tag: "t".into() });
-        rig.ask(Command::Snapshot { sandbox, op: new_id(), name: Some(name("own")), key: None }).unwrap();
+        rig.ask(SandboxCommand::Snapshot {
+            sandbox,
+            op: new_id(),
+            name: Some(name("own")),
+            key: None,
+            disk_only: false,
+        })
+        .unwrap();
         let own = rig.state().snapshot_named(&name("own")).unwrap().clone();
         let other = |id: u128, called: Option<&str>, at| {
             let mut snapshot = Snapshot::new(id.into(), sandbox, Timestamp(at), own.image.clone());
@@ -175,8 +175,9 @@ mod tests {
         assert_eq!(listed(&rig, &[other(5, Some("own"), 0)]), []);
         assert_eq!(listed(&rig, &[other(5, Some("own"), 9)]), [5.into()]);
 
-        rig.ask(Command::BeginCommit { snapshot: own.id }).unwrap();
-        rig.ask(Command::DeleteSnapshots { snapshots: vec![own.id] }).unwrap();
+        rig.ask(CommitCommand::Connected { repository: "a".into() }).unwrap();
+        rig.tick(Timestamp(1000));
+        rig.ask(SnapshotCommand::Delete { snapshots: vec![own.id], names: Vec::new() }).unwrap();
         assert_eq!(listed(&rig, &[Arc::new(own.clone())]), []);
     }
 }

@@ -79,10 +79,10 @@ impl Storage {
         let mut held: [(usize, HashSet<LayerId>); 5] = Default::default();
         {
             let state = self.engine.state();
-            let snapshots = state.snapshots().map(|it| match (&it.recipe, &it.name, it.build) {
-                (Some(_), Some(_), _) | (None, _, Some(_)) => (0, it.image.layers().collect()),
-                (None, _, None) => (1, it.image.layers().collect()),
-                (Some(_), None, _) => (2, it.image.layers().collect()),
+            let snapshots = state.snapshots().map(|it| match (it.owner.is_client(), &it.name, it.build) {
+                (false, Some(_), _) | (true, _, Some(_)) => (0, it.image.layers().collect()),
+                (true, _, None) => (1, it.image.layers().collect()),
+                (false, None, _) => (2, it.image.layers().collect()),
             });
             let sandboxes = state.sandboxes().map(|it| (if it.vm.is_some() { 4 } else { 3 }, it.layers()));
             for (holder, layers) in snapshots.chain(sandboxes) {

@@ -184,8 +184,8 @@ fn status(node: &Node) -> String {
 fn events(f: &mut Formatter<'_>, timeline: &Timeline) -> fmt::Result {
     write!(f, "<table><tr><th>Position<th>Time<th>Event<th>By<th>Details")?;
     for (lsn, record) in &timeline.events {
-        let (time, kind) = (rfc3339(record.at), record.event.kind());
-        let (actor, details) = (actor_text(&record.actor), details(&record.event));
+        let (time, kind) = (rfc3339(record.envelope.at), &record.envelope.kind);
+        let (actor, details) = (actor_text(&record.envelope.actor), details(record));
         write!(f, "<tr><td>{lsn}<td>{time}<td>{kind}<td>{}<td>{}", Text(&actor), Text(&details))?;
     }
     write!(f, "</table>")

@@ -8,16 +8,16 @@ mod html;
 use std::collections::BTreeMap;
 
 use aenv_journal::{Head, Lsn};
-use aenv_statemachine::{Record, SandboxId, State, Timestamp, apply};
+use aenv_statemachine::{Decoded, SandboxId, State, Timestamp};
 
-use crate::{Error, History, Lineage, describe::phase_name};
+use crate::{Error, History, Lineage, describe::phase_name, history::apply};
 
 /// What happened to one sandbox.
 #[derive(Default)]
 struct Timeline {
     /// Each phase entered, and when. `None` is the end.
     phases: Vec<(Timestamp, Option<String>)>,
-    events: Vec<(Lsn, Record)>,
+    events: Vec<(Lsn, Decoded)>,
 }
 
 impl Timeline {
@@ -54,18 +54,18 @@ impl Report {
         let mut adopted = false;
         for item in history.records(Lsn(0))? {
             let (head, record) = item?;
-            (report.head, report.end) = (head, report.end.max(record.at));
+            (report.head, report.end) = (head, report.end.max(record.envelope.at));
             if head.lsn >= origin && !std::mem::replace(&mut adopted, true) {
                 for sandbox in state.sandboxes() {
-                    report.note(record.at, &state, sandbox.id);
+                    report.note(record.envelope.at, &state, sandbox.id);
                 }
             }
             if head.lsn <= origin {
                 continue;
             }
-            apply(&mut state, &record);
-            for id in record.event.sandboxes() {
-                if let Some(timeline) = report.note(record.at, &state, id) {
+            apply(&mut state, head.lsn, &record)?;
+            for &id in &record.envelope.sandboxes {
+                if let Some(timeline) = report.note(record.envelope.at, &state, id) {
                     timeline.events.push((head.lsn, record.clone()));
                 }
             }

@@ -1,9 +1,9 @@
 //! The source's side of a move: intend, hold, then release or give up.
 
-use super::{Afterwards, Departure, Destination, Move, Passport, spread};
+use super::{Afterwards, Departure, Destination, MoveEvent, Passport, spread};
 use crate::{
-    Answer, Child, Decision, Event, Failure, FailureKind, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox,
-    SandboxId, State, Timestamp,
+    Answer, Child, Decision, Event, Failure, FailureKind, OpId, Outcome, Owner, PauseCause, Phase, Refusal,
+    Sandbox, SandboxEvent, SandboxId, State, Timestamp,
     reducer::Finished,
     sandbox::{create, fork},
 };
@@ -16,10 +16,10 @@ pub(crate) fn decide(
     to: Destination,
 ) -> Result<Decision, Refusal> {
     let Some(open) = state.move_of(sandbox) else {
-        if state.settled(sandbox)?.spec.recipe.is_some() {
+        if state.settled(sandbox)?.owner != Owner::Client {
             return Err(Refusal::NoSandbox(sandbox));
         }
-        return Ok(Decision::begin(op, [Event::MoveRequested { sandbox, op, to }]));
+        return Ok(Decision::begin(op, [MoveEvent::MoveRequested { sandbox, op, to }]));
     };
     let answer = match (&open.departure, open.to.node == to.node) {
         (Some(_), true) => Answer::Now(Outcome::Done),
@@ -27,92 +27,88 @@ pub(crate) fn decide(
         (None, true) if !spread::is_child(state, sandbox) => Answer::When(open.op),
         (None, _) => return Err(Refusal::Busy(sandbox)),
     };
-    let readdressed = (open.to != to).then_some(Event::MoveReaddressed { sandbox, op: open.op, url: to.url });
-    Ok(Decision { events: Vec::from_iter(readdressed), answer })
+    let readdressed =
+        (open.to != to).then_some(MoveEvent::MoveReaddressed { sandbox, op: open.op, url: to.url });
+    Ok(Decision { answer, ..Decision::done(readdressed) })
 }
 
-pub(crate) fn decide_hold(state: &State, sandbox: SandboxId, op: OpId) -> Result<Decision, Refusal> {
-    if intended(state, sandbox, op)?.phase.op() == Some(op) {
-        return Ok(Decision::done([]));
-    }
-    Ok(Decision::done([match state.settled(sandbox)?.phase {
-        Phase::Paused => Event::MoveHeld { sandbox, op },
-        _ => Event::PauseRequested { sandbox, op, cause: PauseCause::Move },
-    }]))
+/// Pauses a sandbox that is to move, unless it is paused, and lets nothing change it.
+pub(super) fn hold(state: &State, sandbox: SandboxId, op: OpId) -> Result<Event, Refusal> {
+    Ok(match state.settled(sandbox)?.phase {
+        Phase::Paused => MoveEvent::MoveHeld { sandbox, op }.into(),
+        _ => SandboxEvent::PauseRequested { sandbox, op, cause: PauseCause::Move, disk_only: false }.into(),
+    })
 }
 
 /// Serials follow the clock where they can, so that a journal that was cut back repeats none.
-pub(crate) fn decide_release(
+pub(super) fn release(
     state: &State,
     now: Timestamp,
     sandbox: SandboxId,
     op: OpId,
 ) -> Result<Decision, Refusal> {
-    intended(state, sandbox, op)?;
-    let (Phase::Moving { .. }, Some(open)) =
-        (&state.stored.sandboxes[&sandbox].phase, state.move_of(sandbox))
-    else {
-        return Err(Refusal::Stale);
-    };
     let serial = state.stored.mobility.last_serial.saturating_add(1).max(now.0);
-    let (epoch, to) = (state.epoch(sandbox).saturating_add(1), open.to.node.clone());
-    Ok(Decision::done([Event::MovedOut { sandbox, op, epoch, to, serial }]))
+    let epoch = state.epoch(sandbox).saturating_add(1);
+    Decision::report(state.move_of(sandbox).map(|it| MoveEvent::MovedOut {
+        sandbox,
+        op,
+        epoch,
+        to: it.to.node.clone(),
+        serial,
+    }))
 }
 
-pub(crate) fn decide_abandon(
+/// Gives up a move before its release.
+pub(super) fn abandon(
     state: &State,
     sandbox: SandboxId,
     op: OpId,
     failure: Failure,
-) -> Result<Decision, Refusal> {
+) -> Result<Vec<Event>, Refusal> {
     let ending = match intended(state, sandbox, op)?.phase {
         Phase::Pausing { op: pause, .. } if pause == op => return Err(Refusal::Busy(sandbox)),
         Phase::Moving { afterwards: Afterwards::Start(_), .. } => {
-            Some(create::failed(sandbox, op, failure.clone()))
+            Some(create::failed(sandbox, op, failure.clone()).into())
         }
         _ => None,
     };
-    Ok(Decision::done(Vec::from_iter([Event::MoveFailed { sandbox, op, failure }].into_iter().chain(ending))))
+    Ok([MoveEvent::MoveFailed { sandbox, op, failure }.into()].into_iter().chain(ending).collect())
 }
 
-pub(crate) fn decide_confirm(
+/// Only a fork's child can fail to start. Any other sandbox that does not run there is paused there.
+pub(super) fn confirm(
     state: &State,
     sandbox: SandboxId,
     op: OpId,
     failure: Option<Failure>,
-) -> Option<Event> {
-    let is_open = state.move_of(sandbox).is_some_and(|it| it.op == op && it.departure.is_some());
-    is_open.then_some(Event::MoveConfirmed { sandbox, op, failure })
+) -> Option<MoveEvent> {
+    let departure = state.move_of(sandbox).filter(|it| it.op == op)?.departure.as_ref()?;
+    let failure = failure.filter(|_| matches!(departure.passport.afterwards, Afterwards::Start(_)));
+    Some(MoveEvent::MoveConfirmed { sandbox, op, failure })
 }
 
-pub(crate) fn decide_clear(state: &State, op: OpId) -> Option<Event> {
-    let is_owed = state.stored.mobility.parcels.contains(&op) && state.moves().all(|it| it.op != op);
-    is_owed.then_some(Event::MoveCleared { op })
-}
-
-/// Fails the moves of the sandboxes that a decision ends, first, so that an ending stays the last event.
-pub(crate) fn fail_ended(state: &State, mut decision: Decision) -> Decision {
-    let failed = |event: &Event| {
-        let &Event::Killed { sandbox, .. } = event else { return None };
-        let op = state.move_of(sandbox)?.op;
-        let failure = Failure { kind: FailureKind::Ended, message: format!("sandbox {sandbox} has ended") };
-        Some(Event::MoveFailed { sandbox, op, failure })
-    };
-    let failures: Vec<_> = decision.events.iter().filter_map(failed).collect();
-    decision.events.splice(..0, failures);
-    decision
+/// Fails the move of a sandbox that `events` end, or that could not be saved for it. That goes first,
+/// so that an ending stays the last event.
+pub(crate) fn fail_interrupted(state: &State, events: &mut Vec<Event>) {
+    let failed = events.iter().find_map(|event| {
+        let Event::Sandbox(event) = event else { return None };
+        let (sandbox, op) = state.move_of(event.sandbox()).map(|it| (it.sandbox, it.op))?;
+        let failure = match (event, &intended(state, sandbox, op).ok()?.phase) {
+            (SandboxEvent::Killed { .. }, _) => {
+                Failure { kind: FailureKind::Ended, message: format!("sandbox {sandbox} has ended") }
+            }
+            (SandboxEvent::CaptureFailed { failure, .. }, Phase::Saving { .. }) => failure.clone(),
+            _ => return None,
+        };
+        Some(MoveEvent::MoveFailed { sandbox, op, failure }.into())
+    });
+    events.splice(..0, failed);
 }
 
 /// The sandbox that operation `op` has yet to release.
-fn intended(state: &State, sandbox: SandboxId, op: OpId) -> Result<&Sandbox, Refusal> {
+pub(super) fn intended(state: &State, sandbox: SandboxId, op: OpId) -> Result<&Sandbox, Refusal> {
     let open = state.move_of(sandbox).filter(|it| it.op == op && it.departure.is_none());
     open.and(state.sandbox(sandbox)).ok_or(Refusal::Stale)
-}
-
-pub(crate) fn requested(state: &mut State, sandbox: SandboxId, op: OpId, to: &Destination) {
-    let mobility = &mut state.stored.mobility;
-    mobility.parcels.insert(op);
-    mobility.moves.entry(sandbox).or_insert_with(|| Move { sandbox, op, to: to.clone(), departure: None });
 }
 
 /// Follows a pause. Returns whether it was a move's, whose operation goes on.
@@ -210,73 +206,5 @@ impl Sandbox {
         let left = self.deadline.0.saturating_sub(self.paused_at.unwrap_or(now).0);
         self.set_deadline(Timestamp(now.0.saturating_add(left)));
         self.begin_resume(op, None);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::{testing::*, *};
-
-    #[test]
-    fn abandoned_move_lets_the_sandbox_run_on_with_the_time_it_had_left() {
-        let mut world = World::new();
-        let sandbox = world.create();
-        world.now = world.now + Seconds(100);
-        let op = world.hold(sandbox, "b");
-        world.tick(world.now + Seconds(1000));
-        world.finish(Command::Abandon { sandbox, op, failure: failure() });
-        let after = world.sandbox(sandbox);
-        assert_eq!((&after.phase, after.deadline), (&Phase::Running, world.now + Seconds(200)));
-        assert_eq!(world.submit(Command::Release { sandbox, op }).unwrap_err(), Refusal::Stale);
-    }
-
-    #[test]
-    fn operation_waits_for_a_held_sandbox_and_is_then_told_that_it_is_not_here() {
-        let mut world = World::new();
-        let sandbox = world.create_paused();
-        let op = world.hold(sandbox, "b");
-        let connect = Command::Connect { sandbox, op: world.id(), ttl: TTL };
-        assert_eq!(world.submit(connect.clone()).unwrap_err(), Refusal::Busy(sandbox));
-        world.finish(Command::Release { sandbox, op });
-        assert_eq!(world.submit(connect).unwrap_err(), Refusal::NoSandbox(sandbox));
-        let abandon = Command::Abandon { sandbox, op, failure: failure() };
-        assert_eq!(world.submit(abandon).unwrap_err(), Refusal::Stale);
-    }
-
-    #[test]
-    fn layers_and_parcel_stay_until_the_confirmation() {
-        let mut world = World::new();
-        let before = world.state.index.references.clone();
-        let sandbox = world.create();
-        let op = world.hold(sandbox, "b");
-        world.finish(Command::Release { sandbox, op });
-        assert!(world.state.needs(op.layer(Part::Memory)));
-        assert_eq!(world.submit(Command::Cleared { op }).unwrap_err(), Refusal::Stale);
-        world.finish(Command::Confirmed { sandbox, op, failure: None });
-        world.finish(Command::Cleared { op });
-        assert_eq!((&world.state.index.references, world.state.parcels().count()), (&before, 0));
-    }
-
-    #[test]
-    fn kill_fails_an_intended_move_and_is_the_last_event() {
-        let mut world = World::new();
-        let (sandbox, op) = (world.create(), world.id());
-        world.submit(Command::Move { sandbox, op, to: node("b") }).unwrap();
-        world.kill(sandbox);
-        let last = world.journal.iter().rfind(|it| it.event.sandboxes().contains(&sandbox)).unwrap();
-        assert_eq!((last.event.kind(), world.state.move_of(sandbox)), ("killed", None));
-    }
-
-    #[test]
-    fn released_sandbox_can_be_sent_to_another_url_but_not_to_another_node() {
-        let mut world = World::new();
-        let sandbox = world.create();
-        let op = world.hold(sandbox, "b");
-        world.finish(Command::Release { sandbox, op });
-        let elsewhere = Command::Move { sandbox, op: world.id(), to: node("c") };
-        assert_eq!(world.submit(elsewhere).unwrap_err(), Refusal::NoSandbox(sandbox));
-        let (op, to) = (world.id(), Destination { url: "http://new".into(), ..node("b") });
-        world.finish(Command::Move { sandbox, op, to: to.clone() });
-        assert_eq!(*world.state.departure(sandbox).unwrap().0, to);
     }
 }

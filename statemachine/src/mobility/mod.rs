@@ -12,19 +12,30 @@
 //! the sandbox is the target's, whether or not the target knows yet, and nothing takes that back.
 
 pub(crate) mod arrive;
+mod command;
+mod event;
 pub(crate) mod leave;
-#[cfg(test)]
-mod simulation;
+mod offer;
 pub(crate) mod spread;
+mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rkyv::{Archive, Deserialize, Serialize};
+pub use arrive::Arrival;
+pub(crate) use arrive::Taken;
+pub use command::MoveCommand;
+pub use event::MoveEvent;
+pub(crate) use leave::fail_interrupted;
+pub(crate) use offer::lapse;
+pub use steps::MoveEffect;
+pub(crate) use steps::{Progress, decide_timer, due, follow, owed, owed_parcel};
 
 use crate::{Image, LayerId, OpId, SandboxId, Seconds, Spec, State, Summary, Template, Timestamp};
 
 /// The node that a sandbox goes to.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
     /// Its ID. No other node may take the sandbox.
     pub node: String,
@@ -33,9 +44,7 @@ pub struct Destination {
 }
 
 /// What becomes of a sandbox when its move is over.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq,
-)]
+#[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Afterwards {
     /// It stays paused.
@@ -46,12 +55,8 @@ pub enum Afterwards {
     Start(Seconds),
 }
 
-/// All that goes with a sandbox but its image. A field that the reader does not know may be a rule
-/// that it would not enforce, so it is refused.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
-)]
-#[serde(deny_unknown_fields)]
+/// All that goes with a sandbox but its image.
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Passport {
     /// Its ID.
     pub sandbox: SandboxId,
@@ -59,7 +64,7 @@ pub struct Passport {
     pub epoch: u64,
     /// What it, or its ancestor, was created from.
     pub template: Option<Template>,
-    /// What its creator chose. The environment does not survive JSON.
+    /// What its creator chose.
     pub spec: Spec,
     /// When it was asked for.
     pub created_at: Timestamp,
@@ -72,7 +77,7 @@ pub struct Passport {
 }
 
 /// One sandbox's move from this node.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Move {
     /// The sandbox.
     pub sandbox: SandboxId,
@@ -85,7 +90,7 @@ pub struct Move {
 }
 
 /// A sandbox that has been released, and that its new owner has not yet confirmed.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Departure {
     /// Higher than that of every earlier release by this node.
     pub serial: u64,
@@ -103,9 +108,7 @@ impl Departure {
 }
 
 /// Names a release, so that its target takes it once.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
-)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Release {
     /// The ID of the node that made it.
     pub from: String,
@@ -116,7 +119,7 @@ pub struct Release {
 }
 
 /// The part of the stored state that is about moves.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Mobility {
     /// Of the sandboxes here that have moved.
     pub(crate) epochs: BTreeMap<SandboxId, u64>,
@@ -125,14 +128,10 @@ pub(crate) struct Mobility {
     pub(crate) parcels: BTreeSet<OpId>,
     pub(crate) last_serial: u64,
     /// By the node that they came from.
-    pub(crate) taken: BTreeMap<String, arrive::Taken>,
+    pub(crate) taken: BTreeMap<String, Taken>,
 }
 
 impl Mobility {
-    pub(crate) fn is_unused(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub(crate) fn layers(&self) -> impl Iterator<Item = LayerId> {
         self.moves.values().flat_map(|it| &it.departure).flat_map(|departure| departure.image.layers())
     }
@@ -164,10 +163,9 @@ impl State {
         self.stored.mobility.parcels.iter().copied()
     }
 
-    /// What this node, whose ID is `from`, tells the new owner of a sandbox that it has released.
-    pub fn release_of(&self, sandbox: SandboxId, from: &str) -> Option<Release> {
-        let (to, &Departure { serial, .. }) = self.departure(sandbox)?;
-        let open = self.moves().filter(|it| it.to.node == to.node).flat_map(|it| &it.departure);
-        Some(Release { from: from.into(), serial, confirmed_below: open.map(|it| it.serial).min()? })
+    pub(crate) fn open_move(&mut self, sandbox: SandboxId, op: OpId, to: &Destination) {
+        let mobility = &mut self.stored.mobility;
+        mobility.parcels.insert(op);
+        mobility.moves.insert(sandbox, Move { sandbox, op, to: to.clone(), departure: None });
     }
 }

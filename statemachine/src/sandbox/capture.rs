@@ -1,7 +1,7 @@
 //! Saving a guest: the step that pause, snapshot, fork and save share.
 
 use crate::{
-    Event, Failure, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxId, State, Timestamp,
+    Failure, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxEvent, SandboxId, State, Timestamp,
     VmmStamp, mobility::leave, reducer::Finished,
 };
 
@@ -9,16 +9,16 @@ fn capturing(state: &State, id: SandboxId, op: OpId) -> Option<&Sandbox> {
     state.sandbox(id).filter(|sandbox| sandbox.phase.capture() == Some(op))
 }
 
-pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmStamp) -> Option<Event> {
+pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmStamp) -> Option<SandboxEvent> {
     Some(match &capturing(state, sandbox, op)?.phase {
         Phase::Snapshotting { name, .. } => {
-            Event::SnapshotTaken { sandbox, op, snapshot: op.snapshot(), name: name.clone(), vmm }
+            SandboxEvent::SnapshotTaken { sandbox, op, snapshot: op.snapshot(), name: name.clone(), vmm }
         }
         Phase::Forking { children, .. } => {
-            Event::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
+            SandboxEvent::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
         }
-        Phase::Saving { .. } => Event::Saved { sandbox, op, vmm },
-        _ => Event::PauseCaptured { sandbox, op, vmm },
+        Phase::Saving { .. } => SandboxEvent::Saved { sandbox, op, vmm },
+        _ => SandboxEvent::PauseCaptured { sandbox, op, vmm },
     })
 }
 
@@ -28,11 +28,11 @@ pub(crate) fn failed(
     op: OpId,
     failure: Failure,
     sealed: &[LayerId],
-) -> Option<Event> {
+) -> Option<SandboxEvent> {
     let layers = capturing(state, sandbox, op)?.checkpoint.capture_layers(op);
     let sealed =
         layers.filter(|layer| matches!(layer.part, Part::Disk(_)) && sealed.contains(layer)).collect();
-    Some(Event::CaptureFailed { sandbox, op, failure, sealed })
+    Some(SandboxEvent::CaptureFailed { sandbox, op, failure, sealed })
 }
 
 /// The guest runs on. What was sealed is part of its disk from now on, while the pages that were
@@ -85,7 +85,10 @@ mod tests {
         assert_eq!(world.sandbox(sandbox).phase, Phase::Running);
 
         let second = world.begin_pause(sandbox);
-        assert!(matches!(world.state.owed(sandbox), Some(Effect::Capture(Capture { full: true, .. }))));
+        assert!(matches!(
+            world.sandbox(sandbox).owed(),
+            Some(SandboxEffect::Capture(Capture { full: true, .. }))
+        ));
         world.settle();
         let disk = &world.sandbox(sandbox).checkpoint.disks[0].layers;
         assert!(disk.ends_with(&[failed.layer(Part::Disk(0)), second.layer(Part::Disk(0))]));
@@ -100,7 +103,7 @@ mod tests {
         world.fail(sandbox);
         world.begin_pause(sandbox);
         assert_eq!(
-            world.submit(Command::Captured { sandbox, op, vmm: stamp() }).unwrap_err(),
+            world.submit(SandboxCommand::Captured { sandbox, op, vmm: stamp() }).unwrap_err(),
             Refusal::Stale
         );
     }

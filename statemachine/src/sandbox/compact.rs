@@ -3,7 +3,7 @@
 //! Snapshots keep the chains that they were taken with. A VM's open devices still read the run,
 //! so it is pinned until they have let go of it, or the VM is gone.
 
-use crate::{Decision, Event, LayerId, Part, Refusal, Sandbox, SandboxId, State, VmId};
+use crate::{Decision, LayerId, Part, Refusal, Sandbox, SandboxEvent, SandboxId, State, VmId};
 
 /// With `shared`, `merged` is a layer that another sandbox holds. Otherwise it is new.
 pub(crate) fn decide(
@@ -24,7 +24,7 @@ pub(crate) fn decide(
     if !state.settled(sandbox)?.stretches().iter().any(has_run) {
         return Err(Refusal::Stale);
     }
-    Ok(Decision::done([Event::Compacted { sandbox, run, merged }]))
+    Ok(Decision::done([SandboxEvent::Compacted { sandbox, run, merged }]))
 }
 
 pub(crate) fn decide_unpin(
@@ -34,7 +34,7 @@ pub(crate) fn decide_unpin(
     disk: u8,
 ) -> Result<Decision, Refusal> {
     state.running_in(sandbox, vm)?;
-    Ok(Decision::done([Event::Unpinned { sandbox, disk }]))
+    Ok(Decision::done([SandboxEvent::Unpinned { sandbox, disk }]))
 }
 
 /// Consecutive layers of one chain, any run of which may be merged.
@@ -106,7 +106,7 @@ mod tests {
     fn deep(world: &mut World) -> SandboxId {
         let sandbox = world.create();
         let snapshots = (0..4).map(|_| world.snapshot(sandbox, None)).collect();
-        world.finish(Command::DeleteSnapshots { snapshots });
+        world.finish(SnapshotCommand::Delete { snapshots, names: Vec::new() });
         sandbox
     }
 
@@ -121,10 +121,10 @@ mod tests {
         assert!(world.state.needs(run[0]));
         let vm = world.sandbox(sandbox).vm.unwrap();
         assert_eq!(
-            world.submit(Command::Unpin { sandbox, vm: 1.into(), disk: 0 }).unwrap_err(),
+            world.submit(SandboxCommand::Unpin { sandbox, vm: 1.into(), disk: 0 }).unwrap_err(),
             Refusal::Stale
         );
-        world.finish(Command::Unpin { sandbox, vm, disk: 0 });
+        world.finish(SandboxCommand::Unpin { sandbox, vm, disk: 0 });
         assert!(!world.state.needs(run[0]));
     }
 

@@ -1,23 +1,20 @@
 //! Create: `Creating`, then `Running` or ended.
 
 use crate::{
-    Child, Decision, EndReason, Event, Failure, Idempotency, Image, OpId, Outcome, Phase, Refusal, Sandbox,
-    SandboxId, Seconds, Source, Spec, State, Template, Timestamp, reducer::Finished, sandbox::fork,
+    Child, EndReason, Failure, Image, OpId, Outcome, Owner, Phase, Refusal, Sandbox, SandboxEvent, SandboxId,
+    Seconds, Source, Spec, State, Template, Timestamp, reducer::Finished, sandbox::fork,
 };
 
+/// The template of a sandbox that may be created, or else its image.
 pub(crate) fn decide(
     state: &State,
     sandbox: SandboxId,
-    op: OpId,
     source: Source,
-    spec: Spec,
-    ttl: Seconds,
-    key: Option<Idempotency>,
-) -> Result<Decision, Refusal> {
+) -> Result<(Option<Template>, Option<Box<Image>>), Refusal> {
     if state.sandbox(sandbox).is_some() {
         return Err(Refusal::BadIds);
     }
-    let (template, image) = match source {
+    Ok(match source {
         Source::Snapshot(id) => {
             let snapshot = state.snapshot(id).ok_or(Refusal::NoSnapshot(id))?;
             (Some(Template { id, name: snapshot.name.clone() }), None)
@@ -26,19 +23,18 @@ pub(crate) fn decide(
             return Err(Refusal::BadIds);
         }
         Source::Image(image) => (None, Some(Box::new(image))),
-    };
-    let spec = Box::new(spec);
-    Ok(Decision::begin(op, [Event::CreateRequested { sandbox, op, template, image, spec, ttl, key }]))
+    })
 }
 
-pub(crate) fn failed(sandbox: SandboxId, op: OpId, failure: Failure) -> Event {
-    Event::StartFailed { sandbox, op, reason: EndReason::StartFailed, failure }
+pub(crate) fn failed(sandbox: SandboxId, op: OpId, failure: Failure) -> SandboxEvent {
+    SandboxEvent::StartFailed { sandbox, op, reason: EndReason::StartFailed, failure }
 }
 
 /// Where a new sandbox comes from. Without an image, it is the template's.
 pub(crate) struct Origin {
     pub(crate) template: Option<Template>,
     pub(crate) image: Option<Image>,
+    pub(crate) owner: Owner,
 }
 
 pub(crate) fn requested(
@@ -50,7 +46,7 @@ pub(crate) fn requested(
     spec: &Spec,
     ttl: Seconds,
 ) -> Finished {
-    let Origin { template, image } = origin;
+    let Origin { template, image, owner } = origin;
     // A fork's child has a template, but starts from an image that the template does not hold.
     let saved = template.is_some() && image.is_some();
     let checkpoint = image.or_else(|| Some(state.snapshot(template.as_ref()?.id)?.image.clone()))?;
@@ -63,6 +59,7 @@ pub(crate) fn requested(
         deadline: at + ttl,
         vm: Some(id.first_vm()),
         saved,
+        owner,
         ..without_vm(id, at, template, spec, checkpoint)
     });
     None
@@ -77,6 +74,7 @@ pub(crate) fn without_vm(
 ) -> Sandbox {
     Sandbox {
         id,
+        owner: Owner::Client,
         phase: Phase::Paused,
         template,
         spec,

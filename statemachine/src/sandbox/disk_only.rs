@@ -1,17 +1,9 @@
 //! Pausing, snapshotting and resuming without memory. What is saved so is booted afresh.
 //!
-//! Each is the ordinary operation, with [`Event::MemoryWaived`] right after its request. The mark
-//! lasts until the operation ends, so a boot that fails leaves the saved memory as it was.
+//! A sandbox is marked as `disk_only` until the operation ends, so a boot that fails leaves the saved
+//! memory as it was.
 
-use crate::{Answer, Decision, Event, OpId, Part, Sandbox, SandboxId};
-
-/// Adds the mark to a decision that begins an operation.
-pub(crate) fn waive(mut decision: Decision, sandbox: SandboxId) -> Decision {
-    if let Answer::When(op) = decision.answer {
-        decision.events.push(Event::MemoryWaived { sandbox, op });
-    }
-    decision
-}
+use crate::{OpId, Part, Sandbox};
 
 impl Sandbox {
     /// Takes in the disk layers that operation `op` sealed. They do not fit the checkpoint's
@@ -41,7 +33,9 @@ mod tests {
     use crate::{testing::*, *};
 
     fn launch(world: &World, sandbox: SandboxId) -> Image {
-        let Some(Effect::Launch(launch)) = world.state.owed(sandbox) else { panic!("no launch is owed") };
+        let Some(SandboxEffect::Launch(launch)) = world.sandbox(sandbox).owed() else {
+            panic!("no launch is owed")
+        };
         launch.image
     }
 
@@ -49,9 +43,9 @@ mod tests {
     fn pause_without_memory_boots_from_the_sealed_disk() {
         let mut world = World::new();
         let (sandbox, op) = (world.create(), world.id());
-        world.finish(Command::PauseDisk { sandbox, op });
+        world.finish(SandboxCommand::Pause { sandbox, op, cause: PauseCause::Requested, disk_only: true });
         assert!(!world.state.needs(op.layer(Part::Memory)));
-        let resume = Command::Connect { sandbox, op: world.id(), ttl: TTL };
+        let resume = SandboxCommand::Connect { sandbox, op: world.id(), ttl: TTL, disk_only: false };
         world.submit(resume).unwrap();
         let image = launch(&world, sandbox);
         assert_eq!((image.memory, image.disks[0].layers.last()), (None, Some(&op.layer(Part::Disk(0)))));
@@ -62,7 +56,7 @@ mod tests {
         let mut world = World::new();
         let (sandbox, op): (_, OpId) = (world.create(), world.id());
         let before = world.sandbox(sandbox).checkpoint.clone();
-        world.finish(Command::SnapshotDisk { sandbox, op, name: None, key: None });
+        world.finish(SandboxCommand::Snapshot { sandbox, op, name: None, key: None, disk_only: true });
         let image = world.state.snapshot(op.snapshot()).unwrap().image.clone();
         assert_eq!((image.memory, image.disks[0].layers.last()), (None, Some(&op.layer(Part::Disk(0)))));
         assert_eq!(world.sandbox(sandbox).checkpoint, before);
@@ -75,12 +69,12 @@ mod tests {
     fn memory_is_given_up_only_once_the_boot_has_succeeded() {
         let mut world = World::new();
         let sandbox = world.create_paused();
-        let boot = Command::Boot { sandbox, op: world.id(), ttl: TTL };
+        let boot = SandboxCommand::Connect { sandbox, op: world.id(), ttl: TTL, disk_only: true };
         world.submit(boot).unwrap();
         assert_eq!(launch(&world, sandbox).memory, None);
         world.fail(sandbox);
         assert!(world.sandbox(sandbox).checkpoint.memory.is_some());
-        let boot = Command::Boot { sandbox, op: world.id(), ttl: TTL };
+        let boot = SandboxCommand::Connect { sandbox, op: world.id(), ttl: TTL, disk_only: true };
         world.finish(boot);
         assert_eq!(world.sandbox(sandbox).checkpoint.memory, None);
     }

@@ -1,20 +1,10 @@
-//! Deadlines. The timer only says what time it is; who expires is decided here.
+//! Deadlines: a running sandbox's, a paused one's retention, and the end of an orphan.
 
-use rkyv::{Archive, Deserialize, Serialize};
-
+use super::{kill, pause};
 use crate::{
-    Decision, EndReason, Event, OnTimeout, OpId, PauseCause, Phase, Refusal, Sandbox, SandboxId, Seconds,
-    State, Timestamp,
+    Decision, EndReason, OnTimeout, OpId, Owner, PauseCause, Phase, Refusal, Retry, Sandbox, SandboxEvent,
+    SandboxId, Seconds, State, Timestamp, live::Volatile,
 };
-
-const LONGEST_BACKOFF: Seconds = Seconds(64);
-
-/// The wait before an overdue sandbox whose capture failed is paused again.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Backoff {
-    wait: Seconds,
-    until: Timestamp,
-}
 
 pub(crate) fn decide_timeout(
     state: &State,
@@ -22,7 +12,7 @@ pub(crate) fn decide_timeout(
     deadline: Timestamp,
 ) -> Result<Decision, Refusal> {
     state.staying(sandbox)?;
-    Ok(Decision::done([Event::TimeoutSet { sandbox, deadline }]))
+    Ok(Decision::done([SandboxEvent::TimeoutSet { sandbox, deadline }]))
 }
 
 pub(crate) fn decide_retention(
@@ -31,44 +21,49 @@ pub(crate) fn decide_retention(
     retention: Option<Seconds>,
 ) -> Result<Decision, Refusal> {
     state.settled(sandbox)?;
-    Ok(Decision::done([Event::RetentionSet { sandbox, retention }]))
+    Ok(Decision::done([SandboxEvent::RetentionSet { sandbox, retention }]))
 }
 
-pub(crate) fn decide_tick(state: &State, now: Timestamp, seed: OpId, action: OnTimeout) -> Decision {
-    let due =
-        state.index.due.iter().take_while(|(at, _)| *at <= now).filter_map(|(_, id)| state.sandbox(*id));
-    let mut events = Vec::new();
-    for (n, due) in due.filter(|due| due.expiry_action() == action).enumerate() {
-        let (sandbox, op, reason) = (due.id, seed.nth(n), EndReason::Expired);
-        match action {
-            OnTimeout::Pause => {
-                events.push(Event::PauseRequested { sandbox, op, cause: PauseCause::Expired });
-                events.extend(due.spec.expires_to_disk.then_some(Event::MemoryWaived { sandbox, op }));
-            }
-            OnTimeout::Kill => {
-                events.push(Event::KillRequested { sandbox, op, reason, detail: None });
-                events.extend(due.vm.is_none().then(|| super::kill::ending(due, op, reason, None)));
-            }
-        }
+/// Whether the work that a hidden sandbox was made for is over. None outlasts the node that began it.
+fn is_orphan(volatile: &Volatile, sandbox: &Sandbox) -> bool {
+    match sandbox.owner {
+        Owner::Client => false,
+        Owner::Build(build) => !volatile.builds.has(build),
+        Owner::Base(_) | Owner::Flush => !volatile.hidden.contains(&sandbox.id),
     }
-    Decision::done(events)
+}
+
+/// An operation under way finishes first.
+pub(crate) fn due(volatile: &Volatile, sandbox: &Sandbox) -> Option<Timestamp> {
+    match sandbox.phase {
+        Phase::Running | Phase::Paused if is_orphan(volatile, sandbox) => Some(Timestamp::AT_ONCE),
+        Phase::Running if sandbox.deferred_ttl.is_none() => {
+            Some(sandbox.backoff.map_or(sandbox.deadline, |it| it.until))
+        }
+        _ => sandbox.kept_until(),
+    }
+}
+
+pub(crate) fn decide(
+    state: &State,
+    volatile: &Volatile,
+    id: SandboxId,
+    op: OpId,
+) -> Result<Decision, Refusal> {
+    let sandbox = state.settled(id)?;
+    match (&sandbox.phase, sandbox.spec.on_timeout) {
+        _ if is_orphan(volatile, sandbox) => kill::decide(state, id, op, EndReason::Requested),
+        (Phase::Running, OnTimeout::Pause) => {
+            pause::decide(state, id, op, PauseCause::Expired, sandbox.spec.expires_to_disk)
+        }
+        _ => kill::decide(state, id, op, EndReason::Expired),
+    }
 }
 
 impl Sandbox {
     /// When a paused sandbox's retention runs out.
     pub fn kept_until(&self) -> Option<Timestamp> {
         Some(self.paused_at.filter(|_| self.phase == Phase::Paused)? + self.spec.retention?)
-    }
-
-    /// Its entry in the index of expiries. An operation under way finishes first.
-    pub(crate) fn due(&self) -> Option<(Timestamp, SandboxId)> {
-        let at = self.backoff.map_or(self.deadline, |backoff| backoff.until);
-        let running = (self.phase == Phase::Running && self.deferred_ttl.is_none()).then_some(at);
-        Some((running.or_else(|| self.kept_until())?, self.id))
-    }
-
-    fn expiry_action(&self) -> OnTimeout {
-        if self.phase == Phase::Paused { OnTimeout::Kill } else { self.spec.on_timeout }
     }
 
     pub(crate) fn set_retention(&mut self, retention: Option<Seconds>, now: Timestamp) {
@@ -87,9 +82,7 @@ impl Sandbox {
 
     pub(crate) fn back_off(&mut self, now: Timestamp) {
         if self.deadline <= now && self.spec.on_timeout == OnTimeout::Pause {
-            let doubled = self.backoff.map_or(1, |backoff| backoff.wait.0.saturating_mul(2));
-            let wait = Seconds(doubled).min(LONGEST_BACKOFF);
-            self.backoff = Some(Backoff { wait, until: now + wait });
+            self.backoff = Some(Retry::COSTLY.back_off(self.backoff, now));
         }
     }
 }
@@ -105,13 +98,13 @@ mod tests {
         let (sandbox, paused_at) = (world.create_paused(), world.now);
         assert_eq!(world.sandbox(sandbox).kept_until(), Some(paused_at + Seconds(1000)));
         world.tick(paused_at + Seconds(900));
-        world.finish(crate::Command::SetRetention { sandbox, retention: Some(Seconds(100)) });
+        world.finish(SandboxCommand::SetRetention { sandbox, retention: Some(Seconds(100)) });
         world.tick(paused_at + Seconds(999));
         assert!(world.state.sandbox(sandbox).is_some());
         world.tick(paused_at + Seconds(1000));
         assert!(matches!(
             world.journal.last().unwrap().event,
-            Event::Killed { reason: EndReason::Expired, .. }
+            Event::Sandbox(SandboxEvent::Killed { reason: EndReason::Expired, .. })
         ));
     }
 
@@ -123,12 +116,34 @@ mod tests {
         let killing = world.create();
         let deadline = world.now + TTL;
         world.tick(Timestamp(deadline.0 - 1));
-        assert_eq!(world.state.next_due(), Some(deadline));
+        assert_eq!(world.next_due(), Some(deadline));
         world.tick(deadline);
         world.settle();
         assert_eq!(world.sandbox(pausing).phase, Phase::Paused);
         assert!(world.state.sandbox(killing).is_none());
-        assert_eq!(world.state.next_due(), None);
+        assert_eq!(world.next_due(), None);
+    }
+
+    #[test]
+    fn hidden_sandbox_is_no_clients_and_ends_with_its_owner_or_its_node() {
+        let mut world = World::new();
+        let (own, build) = (world.create(), world.start_build("app"));
+        let hidden = [Owner::Build(build), Owner::Flush, Owner::Base(2.into())].map(|owner| {
+            world.owner = owner;
+            world.create()
+        });
+        let kill = SandboxCommand::Kill { sandbox: hidden[1], op: world.id() };
+        assert_eq!(world.ask(kill).unwrap_err(), Refusal::NoSandbox(hidden[1]));
+        let left = |world: &mut World| {
+            world.tick(world.now);
+            world.settle();
+            Vec::from_iter(world.state.sandboxes().map(|it| it.id))
+        };
+        assert_eq!(left(&mut world).len(), 4);
+        world.finish(BuildCommand::Fail { build, step: None, message: String::new() });
+        assert_eq!(left(&mut world), [own, hidden[1], hidden[2]]);
+        world.restart();
+        assert_eq!(left(&mut world), [own]);
     }
 
     #[test]
@@ -136,9 +151,9 @@ mod tests {
         let mut world = World::new();
         let sandbox = world.create();
         for wait in [1, 2, 4, 8, 16, 32, 64, 64] {
-            world.tick(world.state.next_due().unwrap());
+            world.tick(world.next_due().unwrap());
             world.fail(sandbox);
-            assert_eq!(world.state.next_due(), Some(world.now + Seconds(wait)));
+            assert_eq!(world.next_due(), Some(world.now + Seconds(wait)));
         }
     }
 
@@ -146,9 +161,9 @@ mod tests {
     fn timeout_can_be_shortened_but_not_set_while_paused() {
         let mut world = World::new();
         let (running, paused) = (world.create(), world.create_paused());
-        world.finish(Command::SetTimeout { sandbox: running, ttl: Seconds(0) });
-        assert_eq!(world.state.next_due(), Some(world.now));
-        let refusal = world.submit(Command::SetTimeout { sandbox: paused, ttl: TTL }).unwrap_err();
+        world.finish(SandboxCommand::SetTimeout { sandbox: running, ttl: Seconds(0) });
+        assert_eq!(world.next_due(), Some(world.now));
+        let refusal = world.submit(SandboxCommand::SetTimeout { sandbox: paused, ttl: TTL }).unwrap_err();
         assert_eq!(refusal, Refusal::Paused(paused));
     }
 }

@@ -3,31 +3,31 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Child, Decision, Event, Idempotency, OpId, Outcome, Phase, Refusal, SandboxId, Seconds, State, Timestamp,
-    VmmStamp, mobility::spread, reducer::Finished, sandbox::create,
+    Child, Destination, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, State, Timestamp, VmmStamp,
+    mobility::spread, reducer::Finished, sandbox::create,
 };
 
+/// What follows the request at once: a paused parent need not be captured.
 pub(crate) fn decide(
     state: &State,
     sandbox: SandboxId,
     op: OpId,
-    children: Vec<SandboxId>,
-    ttl: Seconds,
+    children: &[SandboxId],
+    moves: &[(SandboxId, Destination)],
     allow_paused: bool,
-    key: Option<Idempotency>,
-) -> Result<Decision, Refusal> {
+) -> Result<Option<SandboxEvent>, Refusal> {
     let parent = if allow_paused { state.settled(sandbox)? } else { state.running(sandbox)? };
-    let mut seen = BTreeSet::new();
-    if children.is_empty()
-        || !children.iter().all(|&child| seen.insert(child) && state.sandbox(child).is_none())
-    {
+    let mut new = BTreeSet::new();
+    let are_new = children.iter().all(|&child| new.insert(child) && state.sandbox(child).is_none());
+    if children.is_empty() || !are_new || !moves.iter().all(|(child, _)| new.remove(child)) {
         return Err(Refusal::BadIds);
     }
-    let mut events = vec![Event::ForkRequested { sandbox, op, children: children.clone(), ttl, key }];
-    if parent.phase == Phase::Paused {
-        events.push(Event::Forked { sandbox, op, children, vmm: None });
-    }
-    Ok(Decision::begin(op, events))
+    Ok((parent.phase == Phase::Paused).then(|| SandboxEvent::Forked {
+        sandbox,
+        op,
+        children: children.into(),
+        vmm: None,
+    }))
 }
 
 pub(crate) fn forked(
@@ -49,8 +49,11 @@ pub(crate) fn forked(
         parent.clone()
     })?;
     for &child in &children {
-        let origin =
-            create::Origin { template: parent.template.clone(), image: Some(parent.checkpoint.clone()) };
+        let origin = create::Origin {
+            template: parent.template.clone(),
+            image: Some(parent.checkpoint.clone()),
+            owner: parent.owner,
+        };
         create::requested(state, at, child, op, origin, &parent.spec, ttl);
         spread::hold(state, child);
     }

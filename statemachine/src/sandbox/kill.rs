@@ -1,17 +1,21 @@
 //! Endings, asked for or not.
 
 use crate::{
-    Decision, EndReason, Event, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, SnapshotId, State,
+    Decision, EndReason, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, SnapshotId, State,
     Timestamp, VmId, reducer::Finished,
 };
 
-pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId) -> Result<Decision, Refusal> {
+pub(crate) fn decide(
+    state: &State,
+    sandbox: SandboxId,
+    op: OpId,
+    reason: EndReason,
+) -> Result<Decision, Refusal> {
     let current = state.settled(sandbox).map_err(|refusal| match refusal {
         Refusal::Killing(id) => Refusal::Busy(id),
         other => other,
     })?;
-    let reason = EndReason::Requested;
-    let mut events = vec![Event::KillRequested { sandbox, op, reason, detail: None }];
+    let mut events = vec![SandboxEvent::KillRequested { sandbox, op, reason, detail: None }];
     events.extend(current.vm.is_none().then(|| ending(current, op, reason, None)));
     Ok(Decision::begin(op, events))
 }
@@ -28,12 +32,12 @@ pub(crate) fn decide_lost(
     if state.running_in(sandbox, vm)?.phase != Phase::Running {
         return Err(Refusal::Busy(sandbox));
     }
-    Ok(Decision::done([Event::KillRequested { sandbox, op, reason, detail }]))
+    Ok(Decision::done([SandboxEvent::KillRequested { sandbox, op, reason, detail }]))
 }
 
-pub(crate) fn ending(sandbox: &Sandbox, op: OpId, reason: EndReason, detail: Option<String>) -> Event {
-    let keep = reason.is_platform_fault() && sandbox.saved && sandbox.spec.recipe.is_none();
-    Event::Killed { sandbox: sandbox.id, op, reason, detail, kept: keep.then(|| sandbox.id.salvage()) }
+pub(crate) fn ending(sandbox: &Sandbox, op: OpId, reason: EndReason, detail: Option<String>) -> SandboxEvent {
+    let keep = reason.is_platform_fault() && sandbox.saved && sandbox.owner.is_client();
+    SandboxEvent::Killed { sandbox: sandbox.id, op, reason, detail, kept: keep.then(|| sandbox.id.salvage()) }
 }
 
 pub(crate) fn killed(
@@ -71,7 +75,7 @@ mod tests {
             let sandbox = world.create_paused();
             let checkpoint = world.sandbox(sandbox).checkpoint.clone();
             let op = world.id();
-            world.finish(Command::Resume { sandbox, op, ttl: TTL });
+            world.finish(SandboxCommand::Resume { sandbox, op, ttl: TTL, disk_only: false });
             let lost = world.lost_command(sandbox, reason);
             world.finish(lost);
             assert!(world.state.sandbox(sandbox).is_none());

@@ -1,9 +1,12 @@
 //! A sandbox. Each transition's rule is in a file of its own.
 
 pub(crate) mod capture;
+pub(crate) mod command;
 pub(crate) mod compact;
 pub(crate) mod create;
 pub(crate) mod disk_only;
+pub(crate) mod effect;
+pub(crate) mod event;
 pub(crate) mod expire;
 pub(crate) mod fork;
 pub(crate) mod kill;
@@ -16,15 +19,14 @@ pub(crate) mod snapshot;
 
 use std::{collections::BTreeMap, fmt};
 
-use rkyv::{Archive, Deserialize, Serialize};
-
 use crate::{
-    Afterwards, Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Refusal, SandboxId, Seconds,
-    SnapshotId, SnapshotName, State, Summary, Timestamp, VmId, reducer::Finished,
+    Afterwards, Backoff, Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Owner, Refusal,
+    SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp, VmId, is_default,
+    reducer::Finished,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
-#[derive(Archive, Serialize, Deserialize, Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Sealed(pub Vec<u8>);
 
 impl fmt::Debug for Sealed {
@@ -40,19 +42,7 @@ impl serde::Serialize for Sealed {
 }
 
 /// What happens when a sandbox's time runs out.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-)]
+#[derive(serde::Serialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum OnTimeout {
     /// It is paused, and kept.
@@ -63,24 +53,11 @@ pub enum OnTimeout {
 }
 
 /// What its creator chose for a sandbox. Forks inherit it.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-)]
-#[serde(default, deny_unknown_fields)]
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spec {
     /// The client's labels.
     pub metadata: BTreeMap<String, String>,
     /// Its commands' environment.
-    #[serde(deserialize_with = "left_out")]
     pub env: Option<Sealed>,
     /// What expiry does.
     pub on_timeout: OnTimeout,
@@ -88,15 +65,13 @@ pub struct Spec {
     pub secure: bool,
     /// Whether its creator forbade it the internet.
     pub offline: bool,
-    /// Set when the node runs it to build a template: a fingerprint of what goes in.
-    pub recipe: Option<String>,
     /// Its image's settings. A sandbox that is created without any takes its template's.
     #[serde(skip_serializing_if = "is_default")]
     pub context: Option<Box<Context>>,
-    /// Its way out, unless it is `offline`, which denies all that is not allowed here.
+    /// Its egress policy, unless it is `offline`, which denies all that is not allowed here.
     #[serde(skip_serializing_if = "is_default")]
     pub egress: Egress,
-    /// Its way in.
+    /// Who may reach it.
     #[serde(skip_serializing_if = "is_default")]
     pub ingress: Ingress,
     /// If traffic resumes it, how long it then lives.
@@ -110,20 +85,8 @@ pub struct Spec {
     pub retention: Option<Seconds>,
 }
 
-/// An audit export is checked against the journal, so an old event's JSON must gain no field.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-/// JSON only ever says that there is a secret.
-fn left_out<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Sealed>, D::Error> {
-    <serde::de::IgnoredAny as serde::Deserialize>::deserialize(deserializer).map(|_| None)
-}
-
 /// The snapshot that a sandbox was created from, which may since have been deleted.
-#[derive(
-    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, Debug, PartialEq, Eq,
-)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Template {
     /// Its ID.
     pub id: SnapshotId,
@@ -132,7 +95,7 @@ pub struct Template {
 }
 
 /// Where a sandbox is in its life. Every phase but `Running`, `Paused` and `Moving` owes a step.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "state", rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum Phase {
@@ -195,10 +158,12 @@ impl Phase {
 }
 
 /// A sandbox that has not ended.
-#[derive(Archive, Serialize, Deserialize, serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Sandbox {
     /// Its ID.
     pub id: SandboxId,
+    /// Who it runs for.
+    pub owner: Owner,
     /// Where it is in its life.
     #[serde(flatten)]
     pub phase: Phase,
@@ -225,7 +190,7 @@ pub struct Sandbox {
     /// because its creator does not know of it yet.
     pub(crate) deferred_ttl: Option<Seconds>,
     /// How often pausing it has failed since its deadline, and when to try again.
-    pub(crate) backoff: Option<expire::Backoff>,
+    pub(crate) backoff: Option<Backoff>,
     /// When it was last paused, or its retention changed since.
     pub paused_at: Option<Timestamp>,
     /// Layers that have left its chains, and that its VM's devices may still read.
@@ -287,7 +252,11 @@ impl State {
     }
 
     pub(crate) fn enter(&mut self, id: SandboxId, phase: Phase) -> Finished {
-        self.update(id, |sandbox| sandbox.phase = phase);
-        None
+        self.amend(id, |sandbox| sandbox.phase = phase)
+    }
+
+    /// A change to one sandbox that finishes no operation.
+    pub(crate) fn amend(&mut self, id: SandboxId, change: impl FnOnce(&mut Sandbox)) -> Finished {
+        self.update(id, change).and(None)
     }
 }

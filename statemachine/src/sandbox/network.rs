@@ -1,23 +1,9 @@
 //! Who a guest may reach, and who may reach it. The API checks the entries; the executor enforces them.
 
-use rkyv::{Archive, Deserialize, Serialize};
-
-use crate::{Decision, Event, Refusal, SandboxId, State};
+use crate::{Decision, Refusal, SandboxEvent, SandboxId, State};
 
 /// A guest's way out. By default it is open, within what the node allows.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-)]
-#[serde(deny_unknown_fields)]
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Egress {
     /// Addresses, CIDRs and domains that pass whatever is denied.
     pub allow: Vec<String>,
@@ -28,19 +14,7 @@ pub struct Egress {
 }
 
 /// The proxy's way in.
-#[derive(
-    Archive,
-    Serialize,
-    Deserialize,
-    serde::Serialize,
-    serde::Deserialize,
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-)]
-#[serde(deny_unknown_fields)]
+#[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ingress {
     /// Whether its ports demand the traffic token.
     pub private: bool,
@@ -59,7 +33,7 @@ pub(crate) fn decide(
     offline: bool,
 ) -> Result<Decision, Refusal> {
     state.staying(sandbox)?;
-    Ok(Decision::done([Event::EgressSet { sandbox, egress: Box::new(egress), offline }]))
+    Ok(Decision::done([SandboxEvent::EgressSet { sandbox, egress: Box::new(egress), offline }]))
 }
 
 #[cfg(test)]
@@ -71,7 +45,7 @@ mod tests {
         let mut world = World::new();
         let (parent, paused) = (world.create(), world.create_paused());
         let egress = Egress { deny: vec!["192.0.2.0/24".into()], ..Egress::default() };
-        let set = |sandbox| Command::SetEgress { sandbox, egress: egress.clone(), offline: true };
+        let set = |sandbox| SandboxCommand::SetEgress { sandbox, egress: egress.clone(), offline: true };
         assert_eq!(world.submit(set(paused)).unwrap_err(), Refusal::Paused(paused));
         world.finish(set(parent));
         let (children, fork) = world.fork_command(parent, false);

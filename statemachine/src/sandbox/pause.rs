@@ -1,7 +1,7 @@
 //! Pause: save the guest, and only when that is durable, remove its VM.
 
 use crate::{
-    Decision, Event, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxId, State, Timestamp,
+    Decision, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, State, Timestamp,
     VmmStamp, mobility::leave, reducer::Finished,
 };
 
@@ -10,13 +10,14 @@ pub(crate) fn decide(
     sandbox: SandboxId,
     op: OpId,
     cause: PauseCause,
+    disk_only: bool,
 ) -> Result<Decision, Refusal> {
     // A node that is stopping drives no move, so it would wait for ever.
     if cause == PauseCause::Shutdown && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
         return Err(Refusal::Paused(sandbox));
     }
     state.running(sandbox)?;
-    Ok(Decision::begin(op, [Event::PauseRequested { sandbox, op, cause }]))
+    Ok(Decision::begin(op, [SandboxEvent::PauseRequested { sandbox, op, cause, disk_only }]))
 }
 
 pub(crate) fn captured(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {
@@ -56,7 +57,8 @@ mod tests {
         let mut world = World::new();
         let sandbox = world.create();
         world.begin_pause(sandbox);
-        let again = Command::Pause { sandbox, op: world.id(), cause: PauseCause::Requested };
+        let again =
+            SandboxCommand::Pause { sandbox, op: world.id(), cause: PauseCause::Requested, disk_only: false };
         assert_eq!(world.submit(again.clone()).unwrap_err(), Refusal::Busy(sandbox));
         world.settle();
         assert_eq!(world.submit(again).unwrap_err(), Refusal::Paused(sandbox));

@@ -1,37 +1,45 @@
 //! Resume and connect. A resume that fails leaves the sandbox paused, as it was.
 
 use crate::{
-    Answer, Decision, Event, Failure, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, Seconds, State,
-    Summary, Timestamp, reducer::Finished,
+    Answer, Decision, Failure, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Seconds,
+    State, Summary, Timestamp, reducer::Finished,
 };
 
-pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, ttl: Seconds) -> Result<Decision, Refusal> {
-    if state.settled(sandbox)?.phase == Phase::Running {
-        return Err(Refusal::Running(sandbox));
-    }
-    Ok(Decision::begin(op, [Event::ResumeRequested { sandbox, op, ttl }]))
-}
-
-/// Connecting to a running sandbox only ever extends its life.
-pub(crate) fn decide_connect(
+pub(crate) fn decide(
     state: &State,
-    now: Timestamp,
     sandbox: SandboxId,
     op: OpId,
     ttl: Seconds,
+    disk_only: bool,
 ) -> Result<Decision, Refusal> {
-    let Some(current) = state.sandbox(sandbox).filter(|sandbox| sandbox.stays_running()) else {
-        return decide(state, sandbox, op, ttl);
-    };
-    let deadline = now + ttl;
-    let events =
-        Vec::from_iter((deadline > current.deadline).then_some(Event::TimeoutSet { sandbox, deadline }));
-    Ok(Decision { events, answer: Answer::Now(Outcome::Running(current.summary())) })
+    if state.settled(sandbox)?.phase == Phase::Running {
+        return Err(Refusal::Running(sandbox));
+    }
+    Ok(Decision::begin(op, [SandboxEvent::ResumeRequested { sandbox, op, ttl, disk_only }]))
 }
 
-pub(crate) fn requested(state: &mut State, id: SandboxId, op: OpId, ttl: Seconds) -> Finished {
-    state.update(id, |sandbox| sandbox.begin_resume(op, Some(ttl)));
-    None
+/// This only ever extends a life.
+pub(crate) fn decide_refresh(
+    state: &State,
+    sandbox: SandboxId,
+    deadline: Timestamp,
+) -> Result<Decision, Refusal> {
+    let current = state.staying(sandbox)?;
+    let extended = (deadline > current.deadline).then_some(SandboxEvent::TimeoutSet { sandbox, deadline });
+    Ok(Decision { answer: Answer::Now(Outcome::Running(current.summary())), ..Decision::done(extended) })
+}
+
+pub(crate) fn requested(
+    state: &mut State,
+    id: SandboxId,
+    op: OpId,
+    ttl: Seconds,
+    disk_only: bool,
+) -> Finished {
+    state.amend(id, |sandbox| {
+        sandbox.begin_resume(op, Some(ttl));
+        sandbox.disk_only = disk_only;
+    })
 }
 
 pub(crate) fn resumed(state: &mut State, id: SandboxId, op: OpId, deadline: Timestamp) -> Finished {
@@ -90,9 +98,25 @@ mod tests {
         let sandbox = world.create();
         for (ttl, expected) in [(Seconds(1), TTL), (Seconds(900), Seconds(900))] {
             let op = world.id();
-            assert!(matches!(world.finish(Command::Connect { sandbox, op, ttl }), Outcome::Running(_)));
+            assert!(matches!(
+                world.finish(SandboxCommand::Connect { sandbox, op, ttl, disk_only: false }),
+                Outcome::Running(_)
+            ));
             assert_eq!(world.sandbox(sandbox).deadline, world.now + expected);
         }
+    }
+
+    #[test]
+    fn refresh_that_meets_a_pause_does_not_undo_it() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        let refresh = SandboxCommand::Refresh { sandbox, ttl: Seconds(900) };
+        world.finish(refresh.clone());
+        assert_eq!(world.sandbox(sandbox).deadline, world.now + Seconds(900));
+        world.begin_pause(sandbox);
+        assert_eq!(world.submit(refresh.clone()).unwrap_err(), Refusal::Busy(sandbox));
+        world.settle();
+        assert_eq!(world.submit(refresh).unwrap_err(), Refusal::Paused(sandbox));
     }
 
     #[test]
@@ -101,7 +125,7 @@ mod tests {
         let sandbox = world.create_paused();
         let before = world.state.clone();
         let op = world.id();
-        world.submit(Command::Connect { sandbox, op, ttl: TTL }).unwrap();
+        world.submit(SandboxCommand::Connect { sandbox, op, ttl: TTL, disk_only: false }).unwrap();
         world.fail(sandbox);
         assert_eq!(world.state, before);
     }

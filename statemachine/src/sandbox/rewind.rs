@@ -1,7 +1,7 @@
 //! Rewind: go back to one of the sandbox's own snapshots, keeping its ID, token and deadline.
 
 use crate::{
-    Decision, Event, OpId, Outcome, Phase, Refusal, SandboxId, SnapshotId, State, reducer::Finished,
+    Decision, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, SnapshotId, State, reducer::Finished,
 };
 
 pub(crate) fn decide(
@@ -14,8 +14,8 @@ pub(crate) fn decide(
     if state.snapshot(snapshot).ok_or(Refusal::NoSnapshot(snapshot))?.source != sandbox {
         return Err(Refusal::ForeignSnapshot(snapshot));
     }
-    let mut events = vec![Event::RewindRequested { sandbox, op, snapshot }];
-    events.extend(paused.then_some(Event::Rewound { sandbox, op }));
+    let mut events = vec![SandboxEvent::RewindRequested { sandbox, op, snapshot }];
+    events.extend(paused.then_some(SandboxEvent::Rewound { sandbox, op }));
     Ok(Decision::begin(op, events))
 }
 
@@ -50,7 +50,7 @@ mod tests {
         world.spec.retention = Some(crate::Seconds(100));
         let sandbox = world.create();
         let (snapshot, op) = (world.snapshot(sandbox, None), world.id());
-        world.submit(Command::Rewind { sandbox, op, snapshot }).unwrap();
+        world.submit(SandboxCommand::Rewind { sandbox, op, snapshot }).unwrap();
         world.succeed(sandbox);
         world.fail(sandbox);
         assert_eq!(world.sandbox(sandbox).kept_until(), Some(world.now + crate::Seconds(100)));
@@ -65,8 +65,8 @@ mod tests {
         world.snapshot(sandbox, None);
         world.now = world.now + Seconds(5);
         let op = world.id();
-        world.submit(Command::Rewind { sandbox, op, snapshot }).unwrap();
-        world.submit(Command::DeleteSnapshots { snapshots: vec![snapshot] }).unwrap();
+        world.submit(SandboxCommand::Rewind { sandbox, op, snapshot }).unwrap();
+        world.submit(SnapshotCommand::Delete { snapshots: vec![snapshot], names: Vec::new() }).unwrap();
         world.settle();
         let now = world.sandbox(sandbox);
         assert_eq!(
@@ -80,7 +80,7 @@ mod tests {
     fn snapshot_of_another_sandbox_is_refused() {
         let mut world = World::new();
         let sandbox = world.create();
-        let rewind = Command::Rewind { sandbox, op: world.id(), snapshot: world.base };
+        let rewind = SandboxCommand::Rewind { sandbox, op: world.id(), snapshot: world.base };
         assert_eq!(world.submit(rewind).unwrap_err(), Refusal::ForeignSnapshot(world.base));
     }
 }

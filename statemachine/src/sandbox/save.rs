@@ -1,12 +1,7 @@
 //! Save: advance a running sandbox's checkpoint, and make nothing else. A move publishes that while
 //! the guest runs on, and then has only the changes since to publish while it is stopped.
 
-use crate::{Decision, Event, OpId, Outcome, Phase, Refusal, SandboxId, State, VmmStamp, reducer::Finished};
-
-pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId) -> Result<Decision, Refusal> {
-    state.running(sandbox)?;
-    Ok(Decision::begin(op, [Event::SaveRequested { sandbox, op }]))
-}
+use crate::{OpId, Outcome, Phase, SandboxId, State, VmmStamp, reducer::Finished};
 
 pub(crate) fn saved(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {
     state.update(id, |sandbox| {

@@ -1,8 +1,8 @@
 //! Snapshot: save the guest under an ID of its own, while it runs on.
 
 use crate::{
-    Decision, Event, Idempotency, OpId, Outcome, Phase, Refusal, Sandbox, SandboxId, Snapshot, SnapshotId,
-    SnapshotName, State, Timestamp, VmmStamp, reducer::Finished,
+    Decision, Idempotency, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Snapshot,
+    SnapshotId, SnapshotName, State, Timestamp, VmmStamp, reducer::Finished,
 };
 
 pub(crate) fn decide(
@@ -11,11 +11,12 @@ pub(crate) fn decide(
     op: OpId,
     name: Option<SnapshotName>,
     key: Option<Idempotency>,
+    disk_only: bool,
 ) -> Result<Decision, Refusal> {
-    if state.running(sandbox)?.spec.recipe.is_none() {
+    if state.running(sandbox)?.owner.is_client() {
         name.iter().try_for_each(|name| state.refuse_built_in(name))?;
     }
-    Ok(Decision::begin(op, [Event::SnapshotRequested { sandbox, op, name, key }]))
+    Ok(Decision::begin(op, [SandboxEvent::SnapshotRequested { sandbox, op, name, key, disk_only }]))
 }
 
 pub(crate) fn taken(
@@ -54,7 +55,7 @@ impl Sandbox {
             created_at: at,
             image: self.checkpoint.clone(),
             env: self.spec.env.clone(),
-            recipe: self.spec.recipe.clone(),
+            owner: self.owner,
             context: self.spec.context.clone(),
             build: None,
         }
@@ -74,7 +75,7 @@ mod tests {
         world.kill(sandbox);
         let image = &world.state.snapshot(snapshot).unwrap().image;
         assert!(image.layers().all(|layer| world.state.needs(layer)));
-        world.finish(Command::DeleteSnapshots { snapshots: vec![snapshot] });
+        world.finish(SnapshotCommand::Delete { snapshots: vec![snapshot], names: Vec::new() });
         assert_eq!(world.state, before);
     }
 
@@ -92,8 +93,17 @@ mod tests {
     fn built_in_template_is_neither_replaced_nor_deleted() {
         let mut world = World::new();
         let sandbox = world.create();
-        let replace = Command::Snapshot { sandbox, op: world.id(), name: Some(name("base")), key: None };
-        for command in [replace, Command::DeleteSnapshots { snapshots: vec![world.base] }] {
+        let replace = SandboxCommand::Snapshot {
+            sandbox,
+            op: world.id(),
+            name: Some(name("base")),
+            key: None,
+            disk_only: false,
+        };
+        for command in [
+            Command::from(replace),
+            SnapshotCommand::Delete { snapshots: vec![world.base], names: Vec::new() }.into(),
+        ] {
             assert_eq!(world.submit(command).unwrap_err(), Refusal::BuiltIn("base".into()));
         }
     }

@@ -12,7 +12,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use aenv_bench_row::{Row, percentile};
 use aenv_node::simulated::Commits;
-use aenv_statemachine::{Actor, Command, Event, Record, Seconds, Timestamp};
+use aenv_statemachine::{Actor, Owner, Record, SandboxCommand, SandboxEvent, Seconds, Timestamp};
 use anyhow::Result;
 use stores::{Log, Raft, Sqlite, Store};
 use tokio::runtime::Runtime;
@@ -34,7 +34,13 @@ pub(crate) fn record(writer: usize) -> Vec<u8> {
     let at = Timestamp(1_800_000_000_000);
     // IDs are random, and so do not compress.
     let sandbox = (writer as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835).into();
-    Record { at, actor: client(), event: Event::TimeoutSet { sandbox, deadline: at + LIFETIME } }.encode()
+    Record {
+        at,
+        actor: client(),
+        owner: Owner::Client,
+        event: SandboxEvent::TimeoutSet { sandbox, deadline: at + LIFETIME }.into(),
+    }
+    .encode()
 }
 
 pub(crate) fn run(dir: &Path) -> Result<()> {
@@ -51,7 +57,11 @@ fn compare(runtime: &Runtime, dir: &Path, writers: usize) -> Result<()> {
             let (commits, sandbox) = (commits.clone(), sandboxes[writer]);
             move || {
                 let commits = commits.clone();
-                async move { Ok(commits.submit(client(), Command::SetTimeout { sandbox, ttl: LIFETIME }).await?) }
+                async move {
+                    Ok(commits
+                        .submit(client(), SandboxCommand::SetTimeout { sandbox, ttl: LIFETIME })
+                        .await?)
+                }
             }
         })
     };

@@ -211,8 +211,8 @@ fn show(history: &History, args: Show, out: &mut impl Write) -> Result<()> {
     loop {
         for item in &mut records {
             let (head, record) = item?;
-            kinds.insert(record.event.kind());
-            if !filter.matches(&record) {
+            kinds.insert(record.envelope.kind.clone());
+            if !filter.matches(&record.envelope) {
                 continue;
             }
             match args.style.output {
@@ -223,7 +223,7 @@ fn show(history: &History, args: Show, out: &mut impl Write) -> Result<()> {
         out.flush()?;
         // A misspelt kind would otherwise look like an uneventful history.
         for kind in std::mem::take(&mut unconfirmed).iter().filter(|kind| !kinds.contains(kind.as_str())) {
-            let seen = Vec::from_iter(kinds.iter().copied()).join(", ");
+            let seen = Vec::from_iter(kinds.iter().cloned()).join(", ");
             eprintln!("note: no event so far has the kind {kind:?}; the kinds seen are: {seen}");
         }
         if !args.follow {

@@ -23,7 +23,7 @@ use tokio::{
 use super::{Insider, Membership, status};
 use crate::{
     api::{Api, ApiError, input::Query, server::Endless},
-    engine::{Changes, is_template, listed_epoch},
+    engine::{Changes, listed_epoch},
     executor::platform,
 };
 
@@ -119,7 +119,7 @@ fn owned(state: &State, sandbox: &Sandbox) -> Option<Owned> {
 }
 
 fn template(snapshot: &Snapshot) -> Option<Template> {
-    is_template(snapshot).then(|| Template {
+    snapshot.is_template().then(|| Template {
         id: snapshot.id.to_string(),
         name: snapshot.name.as_ref().map(ToString::to_string),
         memory_mib: snapshot.image.machine.memory_mib.into(),
@@ -129,14 +129,11 @@ fn template(snapshot: &Snapshot) -> Option<Template> {
 
 #[cfg(test)]
 mod tests {
-    use aenv_statemachine::{Command, PauseCause, SandboxId, SnapshotName};
+    use aenv_statemachine::{PauseCause, SandboxCommand, SandboxId, SnapshotName};
 
     use super::*;
     use crate::{
-        engine::{
-            Admission,
-            rig::{Rig, create},
-        },
+        engine::rig::{Rig, create},
         secrets::new_id,
     };
 
@@ -150,14 +147,20 @@ mod tests {
 
     #[test]
     fn line_has_only_what_came_or_went_even_if_it_did_both() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let old = rig.start();
         let first = after(&rig, None);
         assert!(first.reset && first.added == first_life(old));
 
-        rig.ask(Command::Pause { sandbox: old, op: new_id(), cause: PauseCause::Requested }).unwrap();
+        rig.ask(SandboxCommand::Pause {
+            sandbox: old,
+            op: new_id(),
+            cause: PauseCause::Requested,
+            disk_only: false,
+        })
+        .unwrap();
         let (brief, new) = (rig.start(), rig.start());
-        rig.ask(Command::Kill { sandbox: brief, op: new_id() }).unwrap();
+        rig.ask(SandboxCommand::Kill { sandbox: brief, op: new_id() }).unwrap();
         let second = after(&rig, Some(&first));
         assert!(!second.reset && second.added == first_life(new) && second.removed == first_life(brief));
         assert_eq!(after(&rig, Some(&second)), Feed { position: rig.engine.last().0, ..Feed::default() });
@@ -165,7 +168,7 @@ mod tests {
 
     #[test]
     fn reader_that_is_far_behind_or_ahead_is_told_everything() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let first = after(&rig, None);
         rig.start();
         let second = after(&rig, Some(&first));
@@ -178,27 +181,34 @@ mod tests {
 
     #[test]
     fn build_is_load_and_no_more() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let (first, sandbox) = (after(&rig, None), new_id());
         let mut build = create(sandbox, None);
-        if let Command::Create { spec, .. } = &mut build {
-            spec.recipe = Some("build:1".into());
+        if let SandboxCommand::Create { owner, .. } = &mut build {
+            *owner = aenv_statemachine::Owner::Flush;
         }
         rig.ask(build).unwrap();
-        rig.ask(Command::Snapshot { sandbox, op: new_id(), name: None, key: None }).unwrap();
+        rig.ask(SandboxCommand::Snapshot { sandbox, op: new_id(), name: None, key: None, disk_only: false })
+            .unwrap();
         let everything = after(&rig, None);
         assert!(everything.added.is_empty() && everything.templates.is_empty());
         assert_eq!(rig.state().occupancy().active, 1);
-        rig.ask(Command::Kill { sandbox, op: new_id() }).unwrap();
+        rig.ask(SandboxCommand::Kill { sandbox, op: new_id() }).unwrap();
         assert_eq!(after(&rig, Some(&first)), Feed { position: rig.engine.last().0, ..Feed::default() });
     }
 
     #[test]
     fn template_that_loses_its_name_is_dropped() {
-        let mut rig = Rig::new(Admission::default());
+        let mut rig = Rig::new();
         let sandbox = rig.start();
         let name = Some(SnapshotName { name: "t".into(), tag: "v1".into() });
-        let snapshot = || Command::Snapshot { sandbox, op: new_id(), name: name.clone(), key: None };
+        let snapshot = || SandboxCommand::Snapshot {
+            sandbox,
+            op: new_id(),
+            name: name.clone(),
+            key: None,
+            disk_only: false,
+        };
         rig.ask(snapshot()).unwrap();
         let first = after(&rig, None);
         rig.ask(snapshot()).unwrap();

@@ -6,7 +6,7 @@ use aenv_protocol::{
     cluster::{Address, Move, Spread, Whereabouts},
     rest::NewForks,
 };
-use aenv_statemachine::{Child, Command, Destination, Event, Outcome};
+use aenv_statemachine::{Child, Destination, Event, MoveCommand, Outcome, SandboxCommand, SandboxEvent};
 use axum::{
     Json, Router,
     routing::{get, post},
@@ -45,7 +45,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 async fn whereabouts(Insider { caller, .. }: Insider, Segment(text): Segment) -> Json<Whereabouts> {
     let Ok(id) = text.parse() else { return Json(Whereabouts::Absent) };
     let state = caller.api.engine.state();
-    Json(match (state.sandbox(id).filter(|it| it.spec.recipe.is_none()), state.departure(id)) {
+    Json(match (state.sandbox(id).filter(|it| it.owner.is_client()), state.departure(id)) {
         (Some(sandbox), _) => Whereabouts::Here {
             epoch: state.epoch(id),
             paused: sandbox.is_at_rest(),
@@ -83,7 +83,7 @@ async fn hand_over(
     Body(Move { to }): Body<Move>,
 ) -> Result<StatusCode, ApiError> {
     let (api, node) = (&caller.api, &to.node);
-    let command = Command::Move { sandbox, op: new_id(), to: destination(api, &to)? };
+    let command = MoveCommand::Move { sandbox, op: new_id(), to: destination(api, &to)? };
     unless_stopping(api, caller.submit(command)).await??;
     let confirmed = api.engine.until(|state| state.departure(sandbox).is_none().then_some(()));
     match tokio::time::timeout(CONFIRMATION_PATIENCE, unless_stopping(api, confirmed)).await {
@@ -116,8 +116,15 @@ async fn spread(
     }
     let moves =
         groups.iter().flat_map(|(to, group)| group.iter().map(|child| (*child, to.clone()))).collect();
-    let command =
-        Command::Spread { sandbox, op: new_id(), children: children.clone(), moves, ttl, allow_paused, key };
+    let command = SandboxCommand::Fork {
+        sandbox,
+        op: new_id(),
+        children: children.clone(),
+        moves,
+        ttl,
+        allow_paused,
+        key,
+    };
     let slots = match unless_stopping(api, caller.submit(command)).await?? {
         Outcome::Forked(slots) => slots,
         other => return Err(render::unexpected(&other)),
@@ -134,12 +141,14 @@ async fn spread(
 }
 
 async fn consider(Insider { caller, .. }: Insider, Body(offer): Body<Offer>) -> Result<Json<()>, ApiError> {
-    refuse_if_stopping(&caller.api)?;
     Ok(Json(caller.api.mobility.consider(offer, *memory_range().end()).await?))
 }
 
-async fn retract(Insider { caller, .. }: Insider, Body(retraction): Body<Retraction>) -> Json<()> {
-    caller.api.mobility.retract(&retraction);
+async fn retract(
+    Insider { caller, .. }: Insider,
+    Body(Retraction { sandbox, op }): Body<Retraction>,
+) -> Json<()> {
+    caller.api.engine.report(MoveCommand::Retract { sandbox, op });
     Json(())
 }
 
@@ -148,14 +157,13 @@ async fn arrive(
     Body(delivery): Body<Delivery>,
 ) -> Result<Json<Confirmation>, ApiError> {
     let (api, sandbox) = (caller.api, delivery.passport.sandbox);
-    refuse_if_stopping(&api)?;
     // A source that loses patience must not cut short what its next attempt would only begin again.
     let taking = tokio::spawn(api.mobility.clone().take(caller.actor, delivery));
     let mut confirmation = taking.await.map_err(ApiError::internal)??;
-    let event = |_, record: &aenv_statemachine::Record| Some(record.event.clone());
+    let event = |_, record: &aenv_statemachine::Decoded| record.event.clone();
     if confirmation.failure.is_some()
         && let Ok(mut last) = events::history(api, sandbox, Direction::Backward, 1, event).await
-        && let Some(Event::StartFailed { failure, .. }) = last.pop()
+        && let Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. })) = last.pop()
     {
         confirmation.failure = Some(failure);
     }
@@ -167,12 +175,9 @@ async fn begin_lifetimes(
     Body(Lifetimes { sandboxes, ttl }): Body<Lifetimes>,
 ) -> Json<()> {
     // One that is refused has ended, or has not arrived.
-    join_all(sandboxes.into_iter().map(|sandbox| caller.try_submit(Command::SetTimeout { sandbox, ttl })))
-        .await;
+    join_all(
+        sandboxes.into_iter().map(|sandbox| caller.try_submit(SandboxCommand::SetTimeout { sandbox, ttl })),
+    )
+    .await;
     Json(())
-}
-
-/// A sandbox that came now would undo the pauses with which a node stops.
-fn refuse_if_stopping(api: &Api) -> Result<(), ApiError> {
-    if api.closing.is_cancelled() { Err(ApiError::not_ready("the node is stopping")) } else { Ok(()) }
 }

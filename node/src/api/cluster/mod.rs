@@ -1,14 +1,13 @@
 //! The routes by which gateways, schedulers and other nodes reach this one: see `aenv_protocol::cluster`.
 
 mod claims;
-mod draining;
 mod feed;
 mod mobility;
 mod peers;
 mod search;
 mod status;
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use aenv_journal::Disk;
 use aenv_protocol::cluster::KEY_HEADER;
@@ -28,7 +27,6 @@ use super::{Api, ApiError, input::Caller};
 use crate::{
     config::Settings,
     engine::{Changes, Engine},
-    home::Home,
 };
 
 /// The name under which the cluster's key appears in the journal.
@@ -45,26 +43,23 @@ pub(crate) struct Membership {
     changes: Arc<Changes>,
     fixed: status::Fixed,
     claims: Mutex<claims::Claims>,
-    draining: draining::Marker,
 }
 
 impl Membership {
     /// Nothing, for a node without a cluster key. The journal's lock must be held.
     pub(crate) fn open<C, D: Disk>(
-        home: &Home,
         settings: &Settings,
         host: &Host,
         engine: &mut Engine<C, D>,
-    ) -> io::Result<Option<Arc<Self>>> {
-        let Some(key) = &settings.cluster.key else { return Ok(None) };
-        Ok(Some(Arc::new(Self {
+    ) -> Option<Arc<Self>> {
+        let key = settings.cluster.key.as_ref()?;
+        Some(Arc::new(Self {
             key_hash: Sha256::digest(key.expose()).into(),
             run: hex::encode(crate::secrets::random::<16>()),
             changes: engine.keep_changes(CHANGES_KEPT),
             fixed: status::Fixed::new(settings, host),
             claims: Mutex::default(),
-            draining: draining::Marker::open(home, engine.admission())?,
-        })))
+        }))
     }
 }
 
@@ -98,7 +93,7 @@ pub(super) fn routes(api: &Arc<Api>) -> Router<Arc<Api>> {
         .route("/aenv/cluster/feed", get(feed::get))
         .route("/aenv/cluster/peers", get(peers::get).put(peers::put))
         .route("/aenv/cluster/claims", post(claims::post))
-        .route("/aenv/cluster/draining", put(draining::put))
+        .route("/aenv/cluster/draining", put(status::set_draining))
         .route("/aenv/cluster/search", post(search::post))
         .merge(mobility::routes())
         .route_layer(from_extractor_with_state::<Insider, _>(api.clone()))

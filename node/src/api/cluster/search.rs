@@ -48,13 +48,18 @@ fn template(state: &State, text: &str) -> Option<Found> {
 }
 
 fn unsaved(api: &Api) -> Option<&'static str> {
-    let (state, repository) = (api.engine.state(), api.storage.shared_repository_id().unwrap_or_default());
-    let is_building = state.builds().any(|it| it.status == BuildStatus::Building);
+    let (state, is_shared) = (api.engine.state(), api.storage.shared_repository_id().is_some());
+    let is_behind = if is_shared {
+        state.owed_commits().next().is_some()
+    } else {
+        state.snapshots().any(|it| it.owner.is_client())
+    };
+    let is_building = state.unfinished_builds().any(|it| it.status == BuildStatus::Building);
     [
-        (state.sandboxes().any(|it| it.spec.recipe.is_none()), "sandboxes that are starting or ending"),
+        (state.sandboxes().any(|it| it.owner.is_client()), "sandboxes that are starting or ending"),
         (state.moves().next().is_some(), "other nodes to confirm the sandboxes that it has released"),
         (is_building, "builds under way"),
-        (state.owed_commits(repository).next().is_some(), "snapshots that no shared repository has yet"),
+        (is_behind, "snapshots that no shared repository has yet"),
     ]
     .into_iter()
     .find_map(|(is_so, what)| is_so.then_some(what))

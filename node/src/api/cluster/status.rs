@@ -1,13 +1,17 @@
 //! The node as a scheduler sees it. Nothing here looks at each sandbox.
 
-use aenv_protocol::cluster::{Load, Platform, Status, VERSION};
-use aenv_statemachine::State;
+use aenv_protocol::cluster::{Draining, Load, Platform, Status, VERSION};
+use aenv_statemachine::{HostCommand, State};
 use aenv_vmm::Host;
 use axum::Json;
+use http::StatusCode;
 
 use super::{Insider, Membership};
 use crate::{
-    api::{Api, input::memory_range},
+    api::{
+        Api, ApiError,
+        input::{Body, memory_range},
+    },
     config::Settings,
 };
 
@@ -36,7 +40,7 @@ pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
         node: api.storage.node_id().into(),
         release: env!("CARGO_PKG_VERSION").into(),
         ready: api.ready.borrow().is_ok() && !api.closing.is_cancelled(),
-        draining: api.engine.admission().is_draining(),
+        draining: state.is_draining(),
         capacity: membership.fixed.capacity,
         load: Load { sandboxes: occupancy.active, memory_mib: occupancy.memory_mib },
         paused: occupancy.paused,
@@ -50,4 +54,12 @@ pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
 
 pub(super) async fn get(Insider { caller, membership }: Insider) -> Json<Status> {
     Json(of(&caller.api, &membership, &caller.api.engine.state()))
+}
+
+/// Once this is answered, whatever was admitted before is in the lists.
+pub(super) async fn set_draining(
+    Insider { caller, .. }: Insider,
+    Body(Draining { draining }): Body<Draining>,
+) -> Result<StatusCode, ApiError> {
+    caller.submit(HostCommand::SetDraining { draining }).await.map(|_| StatusCode::NO_CONTENT)
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aenv_layerstore::pull::Progress;
 use aenv_protocol::agent::MAX_DRIVES;
 use aenv_protocol::rest::{NewSandbox, Other};
-use aenv_statemachine::{Command, Drive, SnapshotId, Source, Spec};
+use aenv_statemachine::{Drive, Owner, SandboxCommand, SnapshotId, Source, Spec};
 use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -90,16 +90,20 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
     // Whatever can be refused is, before anything is pulled.
     spec(BTreeMap::new())?;
 
-    let command =
-        |source, spec, key| Command::Create { sandbox: new_id(), op: new_id(), source, spec, ttl, key };
+    let command = |source, spec, key| SandboxCommand::Create {
+        sandbox: new_id(),
+        op: new_id(),
+        owner: Owner::Client,
+        source,
+        spec,
+        ttl,
+        key,
+    };
     let outcome = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
         // A node that is full pulls nothing. The engine has the last word.
-        api.engine
-            .admission()
-            .has_room(&api.engine.state(), 1, machine.memory_mib)
-            .map_err(EngineError::from)?;
+        api.engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
         let pulls = names.map(|name| api.storage.pull(name, None, watch::Sender::new(Progress::default())));
         let mut images = until_closing(api, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };

@@ -1,8 +1,8 @@
-//! Asking for a build, starting it, and deleting a template.
+//! Asking for a build, and starting it.
 
 use aenv_oci::registry::Login;
 use aenv_protocol::templates::{MOST_STAGES, NewBuild, StartBuild};
-use aenv_statemachine::{BuildId, Command, Order, Refusal};
+use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, is_inspects};
 use axum::Json;
 use http::{HeaderName, StatusCode, header};
 use serde_json::{Value, json};
@@ -12,20 +12,16 @@ use crate::{
     api::{
         Api, ApiError,
         input::{
-            Body, CPU_RANGE, Caller, Segment, check_image_name, machine, memory_range, refuse_others, take,
-            within,
+            Body, CPU_RANGE, Caller, check_image_name, machine, memory_range, refuse_others, take, within,
         },
         reference::{Reference, parse_build, qualified, refuse_on_demand, resolve},
-        snapshots,
         storage::locate,
     },
     base::{self, DEFAULT_TAG},
-    build::{FilesHash, Identity, Origin, Plan, StartError, Work},
-    engine::EngineError,
+    build::{FilesHash, Origin, Plan, Work},
     secrets::new_id,
 };
 
-const MOST_UNFINISHED: usize = 1000;
 const MOST_ARGUMENTS: usize = 10_000;
 /// Cloud registries' tokens and keys run to several KiB.
 const LONGEST_CREDENTIAL: usize = 64 << 10;
@@ -43,26 +39,12 @@ pub(super) async fn request(
         let hash = api.secrets.fingerprint(format!("build {}", it.key).as_bytes());
         BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
     });
-    if api.engine.state().builds().filter(|it| it.id != build && !it.status.has_ended()).count()
-        >= MOST_UNFINISHED
-    {
-        let message =
-            format!("the maximum number of concurrent builds, {MOST_UNFINISHED}, are waiting or building");
-        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
-    }
-    match caller.try_submit(Command::RequestBuild { build, order: order.clone() }).await {
-        Err(EngineError::Refused(Refusal::BadIds)) => {
-            if api.engine.state().build(build).is_none_or(|first| first.order != order) {
-                return Err(EngineError::from(Refusal::KeyMismatch).into());
-            }
-        }
-        reply => drop(reply?),
-    }
+    caller.submit(BuildCommand::Request { build, order: order.clone() }).await?;
     let Order { name, tags, .. } = &order;
     let answer = json!({
         "templateID": name,
         "buildID": as_uuid(build),
-        "public": api.builds.is_public(name),
+        "public": api.engine.state().is_public(name),
         "names": [qualified(name)],
         "aliases": [name],
         "tags": tags,
@@ -130,12 +112,7 @@ pub(super) async fn start(
     if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
-    let started = api.builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await;
-    if matches!(started, Err(StartError::Identical(_))) {
-        // It would otherwise be shown as the template's latest build, until it timed out.
-        caller.submit(Command::ForgetBuilds { builds: vec![build] }).await?;
-    }
-    started?;
+    api.builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await?;
     // E2B's CLI takes an empty body of unstated length for broken JSON.
     Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
 }
@@ -150,7 +127,7 @@ fn identity<'a>(
         Vec::from_iter(origins.map(|it| if let Origin::Template { id, .. } = it { Some(id) } else { None }));
     let fingerprint =
         api.secrets.fingerprint(json!(["build", order, templates, body]).to_string().as_bytes());
-    Identity { fingerprint, shares: inspect::owns(&order.name) }
+    Identity { fingerprint, shares: is_inspects(&order.name) }
 }
 
 fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
@@ -212,26 +189,6 @@ async fn origin(
             "a build needs either fromImage, perhaps with fromImageRegistry, or fromTemplate",
         )),
     }
-}
-
-/// A name without a tag takes the template's builds with it, also those under way.
-pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
-    let api = caller.api.clone();
-    let Ok(Reference::Name { name, tag: None }) = text.parse() else {
-        return snapshots::delete(caller, Segment(text)).await;
-    };
-    let builds: Vec<_> =
-        api.engine.state().builds().filter(|it| it.order.name == name).map(|it| it.id).collect();
-    if !builds.is_empty() {
-        // First, so that none of them finishes after the snapshots have gone.
-        caller.submit(Command::ForgetBuilds { builds: builds.clone() }).await?;
-        api.builds.abandon(&builds);
-    }
-    if !snapshots::delete_any(&caller, &text).await? && builds.is_empty() {
-        return Err(crate::api::reference::no_template(&text));
-    }
-    api.builds.set_public(&name, false).map_err(ApiError::internal)?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn empty_cache(caller: Caller) -> StatusCode {

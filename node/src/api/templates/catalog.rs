@@ -15,6 +15,7 @@ use crate::{
 
 pub(super) struct Template<'a> {
     pub(super) name: &'a str,
+    pub(super) is_public: bool,
     pub(super) tags: BTreeMap<&'a str, &'a Snapshot>,
     /// Newest first, and never empty.
     pub(super) builds: Vec<Build<'a>>,
@@ -54,7 +55,8 @@ pub(super) fn gather<'a>(
     is_wanted: impl Fn(&str) -> bool,
 ) -> Vec<Template<'a>> {
     let mut all = BTreeMap::new();
-    let new = |name| Template { name, tags: BTreeMap::new(), builds: Vec::new() };
+    let new =
+        |name| Template { name, is_public: state.is_public(name), tags: BTreeMap::new(), builds: Vec::new() };
     for it in state.builds().filter(|it| is_wanted(&it.order.name)) {
         let (created_at, updated_at, machine) = (it.created_at, it.updated_at, it.order.machine);
         let template = all.entry(&*it.order.name).or_insert_with(|| new(&it.order.name));

@@ -7,19 +7,13 @@
 //! | Installs Docker for Compose, and leaves starting it to E2B's systemd | That template's start command is `dockerd` |
 
 use aenv_protocol::templates::StartBuild;
-use aenv_statemachine::{Seconds, State};
+use aenv_statemachine::State;
 
 use crate::api::{Api, ApiError, reference::resolve};
 
-/// Long enough for the builds that share a result to have taken it.
-pub(crate) const RETAINED_FOR: Seconds = Seconds(60);
 const START_DOCKER: &str = "exec sudo sh -c 'exec dockerd >>/var/log/dockerd.log 2>&1'";
 /// Inspect gives this 10 s in each sandbox, which then has the client and its plugins in memory already.
 const DOCKER_IS_READY: &str = "sudo docker info";
-
-pub(crate) fn owns(template: &str) -> bool {
-    template.starts_with("inspect-")
-}
 
 pub(super) fn complete(template: &str, body: &mut StartBuild) {
     let is_unset = body.start_cmd.is_none()
@@ -33,8 +27,7 @@ pub(super) fn complete(template: &str, body: &mut StartBuild) {
 
 /// Returns once `reference` can start, or no build of `template` is under way.
 pub(in crate::api) async fn await_build(api: &Api, template: &str, reference: &str) -> Result<(), ApiError> {
-    let is_coming =
-        |state: &State| state.builds().any(|it| it.order.name == template && !it.status.has_ended());
+    let is_coming = |state: &State| state.unfinished_builds().any(|it| it.order.name == template);
     let settled =
         api.engine.until(|state| (resolve(state, reference).is_ok() || !is_coming(state)).then_some(()));
     api.closing.run_until_cancelled(settled).await.map(drop).ok_or_else(ApiError::stopping)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use aenv_protocol::{agent::ENVD_VERSION, rest::Other};
-use aenv_statemachine::Timestamp;
+use aenv_statemachine::{BuildCommand, Timestamp};
 use axum::{Json, extract::State, response::Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::{
         Api, ApiError, Shared,
-        input::{Body, Query, Segment, refuse_others},
+        input::{Body, Caller, Query, Segment, refuse_others},
         reference::{Reference, qualified, resolve},
         render::{self, time},
         storage::locate,
@@ -43,7 +43,7 @@ fn disk_mib(template: &Template, build: &Build) -> u64 {
 }
 
 /// Has the fields of both of E2B's shapes for a template.
-fn row(api: &Api, template: &Template, spawns: &Spawns) -> Value {
+fn row(template: &Template, spawns: &Spawns) -> Value {
     let (name, shown) = (template.name, template.default_build().unwrap_or(template.latest()));
     let spawned = spawns.get(name);
     json!({
@@ -52,7 +52,7 @@ fn row(api: &Api, template: &Template, spawns: &Spawns) -> Value {
         "cpuCount": shown.machine.vcpus,
         "memoryMB": shown.machine.memory_mib,
         "diskSizeMB": disk_mib(template, shown),
-        "public": api.builds.is_public(name),
+        "public": template.is_public,
         "isDefault": name == base::NAME,
         "aliases": [name],
         "names": [qualified(name)],
@@ -107,7 +107,7 @@ async fn list(api: &Api, mut query: Query, limit: usize) -> Result<Response, Api
     let (mut templates, spawns) = (gather(&state, &committed, |_| true), spawns(&state));
     templates.retain(|it| cursor.as_ref().is_none_or(|cursor| age(it) < *cursor));
     templates.sort_by_cached_key(age);
-    Ok(render::page(templates.iter().rev().map(|it| (age(it), row(api, it, &spawns))), limit))
+    Ok(render::page(templates.iter().rev().map(|it| (age(it), row(it, &spawns))), limit))
 }
 
 /// Renders the template that `text` names, after asking a shared repository about it.
@@ -124,7 +124,7 @@ pub(super) async fn about<T>(
 
 pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
     about(&api, &text, |state, template| {
-        let mut row = row(&api, &template, &spawns(state));
+        let mut row = row(&template, &spawns(state));
         if let Some(build) = template.default_build() {
             row["defaultBuild"] = build_row(&template, build);
         }
@@ -140,7 +140,7 @@ pub(super) async fn with_builds(
 ) -> Result<Json<Value>, ApiError> {
     query.finish()?;
     about(&api, &text, |state, template| {
-        let mut row = row(&api, &template, &spawns(state));
+        let mut row = row(&template, &spawns(state));
         row["builds"] = template.builds.iter().map(|build| build_row(&template, build)).collect();
         Json(row)
     })
@@ -153,10 +153,7 @@ pub(super) async fn alias(State(api): Shared, Segment(text): Segment) -> Result<
         let located = locate(&api, &text).await?;
         resolve(&api.engine.state(), &located)?;
     }
-    about(&api, &text, |_, it| {
-        Json(json!({ "templateID": it.name, "public": api.builds.is_public(it.name) }))
-    })
-    .await
+    about(&api, &text, |_, it| Json(json!({ "templateID": it.name, "public": it.is_public }))).await
 }
 
 pub(super) async fn builds(
@@ -192,14 +189,14 @@ pub(super) struct Update {
 
 /// `public` is kept and shown. With one team, it gives nobody any access.
 pub(super) async fn update(
-    State(api): Shared,
+    caller: Caller,
     Segment(text): Segment,
     Body(body): Body<Update>,
 ) -> Result<Json<Value>, ApiError> {
     refuse_others(&body.other, |_, _| false)?;
-    let name = about(&api, &text, |_, template| template.name.to_owned()).await?;
+    let name = about(&caller.api, &text, |_, template| template.name.to_owned()).await?;
     if let Some(public) = body.public {
-        api.builds.set_public(&name, public).map_err(ApiError::internal)?;
+        caller.submit(BuildCommand::SetPublic { template: name.clone(), public }).await?;
     }
     Ok(Json(json!({ "names": [qualified(&name)] })))
 }

@@ -5,7 +5,7 @@
 
 mod builds;
 mod catalog;
-pub(crate) mod inspect;
+pub(super) mod inspect;
 mod listing;
 mod status;
 mod tags;
@@ -33,7 +33,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route("/templates/tags", post(tags::assign).delete(tags::remove))
         .route(
             "/templates/{reference}",
-            get(listing::with_builds).patch(listing::update).delete(builds::delete),
+            get(listing::with_builds).patch(listing::update).delete(super::snapshots::delete),
         )
         .route("/v2/templates/{reference}", get(listing::detail).patch(listing::update))
         .route("/templates/{reference}/tags", get(tags::list))

@@ -67,7 +67,6 @@ pub(super) async fn get(
 
 /// A client that has seen the build ready may go on to another node.
 async fn await_commits(api: &Api, build: BuildId) {
-    let made: Vec<_> =
-        api.engine.state().snapshots().filter(|it| it.build == Some(build)).map(|it| it.id).collect();
+    let made: Vec<_> = api.engine.state().results(build).map(|it| it.id).collect();
     join_all(made.into_iter().map(|snapshot| api.storage.await_commit(snapshot))).await;
 }

@@ -1,7 +1,7 @@
 //! A template's tags.
 
 use aenv_protocol::rest::Other;
-use aenv_statemachine::{Command, SnapshotName};
+use aenv_statemachine::{Outcome, SnapshotCommand, SnapshotName, is_on_demand};
 use axum::{Json, extract::State};
 use futures_util::future::join_all;
 use http::StatusCode;
@@ -18,7 +18,6 @@ use crate::{
         storage::locate,
     },
     base::{self, DEFAULT_TAG},
-    build::is_on_demand,
     secrets::new_id,
 };
 
@@ -84,7 +83,7 @@ pub(super) async fn assign(
     if names.iter().any(|it| it.tag == build.to_string()) {
         return Err(ApiError::invalid("a build's own ID cannot be its tag, and starts it already"));
     }
-    caller.submit(Command::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
+    caller.submit(SnapshotCommand::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
     let tagged = names.iter().filter_map(|name| api.engine.state().snapshot_named(name).map(|it| it.id));
     join_all(Vec::from_iter(tagged).into_iter().map(|it| api.storage.await_commit(it))).await;
     let tags = Vec::from_iter(names.into_iter().map(|it| it.tag));
@@ -97,20 +96,13 @@ pub(super) async fn remove(caller: Caller, Body(body): Body<Change>) -> Result<S
     if names.iter().any(|it| it.tag == DEFAULT_TAG) {
         return Err(ApiError::invalid("the tag default cannot be removed: delete the template"));
     }
-    let mut snapshots = Vec::new();
-    for name in names {
-        // A tag that is not there is as good as removed.
-        if let Ok(located) = locate(api, &name.to_string()).await {
-            snapshots.extend(
-                resolve(&api.engine.state(), &located)
-                    .ok()
-                    .filter(|it| it.name == Some(name))
-                    .map(|it| it.id),
-            );
-        }
+    // Another node's tag is removed as any other, once this node has it. One that is nowhere is as good as removed.
+    api.storage.adopt_holders(names.clone()).await;
+    if let Outcome::Deleted(snapshots) =
+        caller.submit(SnapshotCommand::Delete { snapshots: Vec::new(), names }).await?
+    {
+        api.storage.await_withdrawal(&snapshots).await;
     }
-    caller.submit(Command::DeleteSnapshots { snapshots: snapshots.clone() }).await?;
-    api.storage.await_withdrawal(&snapshots).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -175,7 +175,7 @@ impl Executor {
             let wanted = demands.iter().filter_map(|(id, demand)| {
                 let snapshot = state.snapshot(*id).filter(|it| it.image.memory.is_some())?;
                 let (count, size) = (entries.len() as u64 + 1, snapshot.image.machine.memory_mib);
-                let fits = self.engine.admission().has_room(&state, count, size).is_ok();
+                let fits = state.has_room(count, size).is_ok();
                 (fits && demand.lacks(present(*id), now, limits) > 0).then_some(snapshot)
             });
             let Some(snapshot) = wanted.min_by_key(|snapshot| present(snapshot.id)) else { break };

@@ -2,27 +2,24 @@
 
 use std::time::Duration;
 
-use aenv_statemachine::{Command, Event, Outcome, Record};
+use aenv_statemachine::{Command, Event, MoveEvent, Outcome, Record, Refusal, SandboxCommand, SandboxEvent};
 
 use super::{EngineError, Reply};
 
 /// The name of a command that a client waits for, if it is timed.
 pub(super) fn operation(command: &Command) -> Option<&'static str> {
-    Some(match command {
-        Command::Create { .. } => "create",
-        Command::Pause { .. } => "pause",
-        Command::Resume { .. } | Command::Boot { .. } => "resume",
-        Command::Connect { .. } => "connect",
-        Command::Snapshot { .. } => "snapshot",
-        Command::Fork { .. } | Command::Spread { .. } => "fork",
-        Command::Rewind { .. } => "rewind",
-        Command::SetTimeout { .. } => "set_timeout",
-        Command::Kill { .. } => "kill",
-        _ => return None,
-    })
+    use SandboxCommand::{Compact, SetEgress, SetRetention, Unpin};
+    match command {
+        Command::Sandbox(Compact { .. } | Unpin { .. } | SetEgress { .. } | SetRetention { .. }) => None,
+        Command::Sandbox(command) => Some(command.into()),
+        _ => None,
+    }
 }
 
 pub(super) fn answered(operation: &'static str, reply: &Reply, took: Duration) {
+    if matches!(reply, Err(EngineError::Refused(Refusal::NoRoom(_)))) {
+        metrics::counter!("aenv_admission_refusals_total").increment(1);
+    }
     let outcome = match reply {
         Ok(Outcome::Failed(_)) | Err(EngineError::Journal(_) | EngineError::Stopped) => "failed",
         Ok(_) => "done",
@@ -33,6 +30,7 @@ pub(super) fn answered(operation: &'static str, reply: &Reply, took: Duration) {
 }
 
 pub(super) fn committed(records: &[Record], took: Duration) {
+    use SandboxEvent::{Forked, Killed, Paused, Resumed, Rewound, SnapshotTaken, StartFailed, Started};
     if records.is_empty() {
         return;
     }
@@ -41,19 +39,24 @@ pub(super) fn committed(records: &[Record], took: Duration) {
         let kind = event.kind();
         metrics::counter!("aenv_journal_records_total", "kind" => kind).increment(1);
         match event {
-            Event::Killed { sandbox, reason, .. } | Event::StartFailed { sandbox, reason, .. } => {
+            Event::Sandbox(Killed { sandbox, reason, .. } | StartFailed { sandbox, reason, .. }) => {
                 let reason = serde_json::to_value(reason).unwrap_or_default();
                 let reason = reason.as_str().unwrap_or_default();
                 metrics::counter!("aenv_sandbox_endings_total", "reason" => reason.to_owned()).increment(1);
                 tracing::info!(%sandbox, reason, "{kind}");
             }
-            Event::Started { sandbox, .. }
-            | Event::Paused { sandbox, .. }
-            | Event::Resumed { sandbox, .. }
-            | Event::SnapshotTaken { sandbox, .. }
-            | Event::Forked { sandbox, .. }
-            | Event::Rewound { sandbox, .. }
-            | Event::MovedOut { sandbox, .. } => tracing::info!(%sandbox, "{kind}"),
+            Event::Sandbox(
+                Started { sandbox, .. }
+                | Paused { sandbox, .. }
+                | Resumed { sandbox, .. }
+                | SnapshotTaken { sandbox, .. }
+                | Forked { sandbox, .. }
+                | Rewound { sandbox, .. },
+            )
+            | Event::Move(MoveEvent::MovedOut { sandbox, .. }) => tracing::info!(%sandbox, "{kind}"),
+            Event::Move(MoveEvent::MoveFailed { sandbox, failure, .. }) => {
+                tracing::warn!(%sandbox, error = failure.message, "a move has failed");
+            }
             _ => {}
         }
     }

@@ -1,17 +1,14 @@
-//! Version 2 of the types that have changed since, frozen, and their upgrade.
+//! A checkpoint of version 2, and its conversion.
 //!
-//! Its records, and its sandboxes, are read as today's. Version 3 only appended variants to enums.
-//! rkyv lays each variant out by itself, after a tag that counts from the first, so old bytes mean
-//! the same for as long as no enum has grown in size or alignment. That is asserted here.
+//! Its records and sandboxes are read as those of version 3, which only appended variants to enums.
+//! rkyv lays each variant out by itself, after a tag that counts from the first, so the bytes mean
+//! the same as long as no enum grew in size or alignment. That is asserted here.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rkyv::{Archive, Archived, Deserialize};
 
-use crate::{
-    Build, BuildId, Child, Event, FailureKind, LayerId, OpId, PauseCause, Phase, Publication, Sandbox,
-    SandboxId, Snapshot, SnapshotId, receipt::Receipt,
-};
+use super::*;
 
 const fn is_laid_out<T: Archive>(size: usize, alignment: usize) -> bool {
     size_of::<Archived<T>>() == size && align_of::<Archived<T>>() == alignment
@@ -32,9 +29,18 @@ pub(super) struct Stored {
     builds: BTreeMap<BuildId, Build>,
 }
 
-impl From<Stored> for crate::state::Stored {
+impl From<Stored> for super::Stored {
     fn from(old: Stored) -> Self {
         let Stored { sandboxes, snapshots, forks, receipts, garbage, published, builds } = old;
-        Self { sandboxes, snapshots, forks, receipts, garbage, published, builds, ..Self::default() }
+        Self {
+            sandboxes,
+            snapshots,
+            forks,
+            receipts,
+            garbage,
+            published,
+            builds,
+            mobility: Mobility::default(),
+        }
     }
 }

@@ -5,18 +5,13 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_protocol::{agent::MAX_DRIVES, templates::INIT_LABEL};
-use aenv_statemachine::{
-    Actor, BuildId, Command, Context, Disk, Image, Machine, OnTimeout, Outcome, Refusal, SandboxId, Seconds,
-    SnapshotId, Source, Spec,
-};
+use aenv_statemachine::{BuildId, Context, Disk, Image, Machine, Owner, Seconds, SnapshotId, Source, Spec};
 
-use super::{BuildError, RECIPE, guest::Guest, scope::Scope};
+use super::{BuildError, Builds, guest::Guest, scope::Scope};
 use crate::{
-    api::Api,
-    engine::{EngineError, Reply},
+    engine::{EngineError, Hidden},
     executor::envd::Envd,
-    secrets::new_id,
-    storage::{Flushed, Incoming},
+    storage::Incoming,
 };
 
 /// A sandbox outlives its build's time limit by this much, in case nothing kills it.
@@ -27,7 +22,7 @@ const SPARE: u32 = 600;
 pub(super) struct Disks {
     pub(super) list: Vec<Disk>,
     incoming: Option<Arc<Incoming>>,
-    _flushed: Option<Arc<Flushed>>,
+    _flushed: Option<Arc<Hidden>>,
 }
 
 impl Disks {
@@ -35,17 +30,17 @@ impl Disks {
         Self { list, incoming: Some(Arc::new(incoming)), _flushed: None }
     }
 
-    pub(super) fn saved(list: Vec<Disk>, flushed: Option<Flushed>) -> Self {
+    pub(super) fn saved(list: Vec<Disk>, flushed: Option<Hidden>) -> Self {
         Self { list, incoming: None, _flushed: flushed.map(Arc::new) }
     }
 
-    pub(super) async fn blank(api: &Api) -> Result<Self, BuildError> {
-        let (disk, incoming) = api.storage.blank_disk().await?;
+    pub(super) async fn blank(builds: &Builds) -> Result<Self, BuildError> {
+        let (disk, incoming) = builds.storage.blank_disk().await?;
         Ok(Self::incoming(vec![disk], incoming))
     }
 
-    fn exist(&self, api: &Api) -> bool {
-        let state = api.engine.state();
+    fn exist(&self, builds: &Builds) -> bool {
+        let state = builds.engine.state();
         self.incoming.is_some() || self.list.iter().flat_map(|it| &it.layers).all(|it| state.needs(*it))
     }
 }
@@ -61,8 +56,8 @@ pub(super) enum Attachment {
     Scratch,
 }
 
-pub(super) struct Workshop<'a> {
-    api: &'a Api,
+pub(super) struct BuildVm<'a> {
+    builds: &'a Builds,
     pub(super) build: BuildId,
     machine: Machine,
     /// What the next guest boots from.
@@ -76,15 +71,15 @@ pub(super) struct Workshop<'a> {
     saved: Option<(SnapshotId, Vec<Disk>)>,
 }
 
-impl<'a> Workshop<'a> {
+impl<'a> BuildVm<'a> {
     pub(super) fn new(
-        api: &'a Api,
+        builds: &'a Builds,
         build: BuildId,
         machine: Machine,
         disks: Disks,
         context: Context,
     ) -> Self {
-        Self { api, build, machine, disks, context, guest: None, attached: Vec::new(), saved: None }
+        Self { builds, build, machine, disks, context, guest: None, attached: Vec::new(), saved: None }
     }
 
     pub(super) fn context(&self, scope: &Scope) -> Context {
@@ -167,40 +162,35 @@ impl<'a> Workshop<'a> {
     }
 
     async fn boot(&mut self, context: Context, mut others: Vec<Disks>) -> Result<Guest, BuildError> {
-        let (api, sandbox): (_, SandboxId) = (self.api, new_id());
+        let builds = self.builds;
         let mut disks = self.disks.list.clone();
         disks.extend(others.iter().map(|it| it.list[0].clone()));
         others.push(self.disks.clone());
-        if !others.iter().all(|it| it.exist(api)) {
+        if !others.iter().all(|it| it.exist(builds)) {
             return Err(BuildError::Sandbox(
                 "what the build began from has been deleted: build again".into(),
             ));
         }
-        let mut spec = Spec::default();
-        (spec.on_timeout, spec.secure) = (OnTimeout::Kill, true);
-        spec.recipe = Some(format!("{RECIPE}{}", self.build));
-        spec.context = Some(Box::new(context));
+        let spec = Spec { context: Some(Box::new(context)), ..Spec::default() };
         let source = Source::Image(Image { machine: self.machine, memory: None, disks });
-        let ttl = Seconds(api.settings.build.timeout_secs.saturating_add(SPARE));
-        let (engine, op) = (api.engine.clone(), new_id());
-        let create = Command::Create { sandbox, op, source, spec, ttl, key: None };
+        let (hidden, ttl) =
+            (Hidden::new(&builds.engine), Seconds(builds.settings.timeout_secs.saturating_add(SPARE)));
+        let (sandbox, creating) = (hidden.id, hidden.create(Owner::Build(self.build), source, spec, ttl));
         // The layers must stay until the journal has answered, even if the build is abandoned.
-        let creating = tokio::spawn(async move { (engine.submit(Actor::Node, create).await, others).0 });
-        succeeded(creating.await.unwrap_or(Err(EngineError::Stopped)))?;
-        let vm = api.engine.state().sandbox(sandbox).and_then(|it| api.executor.vm(it.vm?));
+        tokio::spawn(async move { (creating.await, others).0 })
+            .await
+            .unwrap_or(Err(EngineError::Stopped.into()))?;
+        let vm = builds.engine.state().sandbox(sandbox).and_then(|it| builds.executor.vm(it.vm?));
         let vm =
             vm.ok_or_else(|| BuildError::Sandbox("the build's VM ended as soon as it had started".into()))?;
-        Ok(Guest { sandbox, envd: Envd::new(vm.clone(), api.secrets.access_token(sandbox)), vm })
+        Ok(Guest { hidden, envd: Envd::new(vm.clone(), builds.secrets.access_token(sandbox)), vm })
     }
 
     /// Ends the guest. What it wrote since the last snapshot is lost.
     pub(super) async fn halt(&mut self) -> Result<(), BuildError> {
         self.attached.clear();
-        let Some(Guest { sandbox, .. }) = self.guest.take() else { return Ok(()) };
-        match self.api.engine.submit(Actor::Node, Command::Kill { sandbox, op: new_id() }).await {
-            Ok(_) | Err(EngineError::Refused(Refusal::NoSandbox(_))) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+        let Some(Guest { hidden, .. }) = self.guest.take() else { return Ok(()) };
+        Ok(hidden.kill().await?)
     }
 
     /// Goes on from a snapshot's disks. Returns false if it is gone.
@@ -212,7 +202,7 @@ impl<'a> Workshop<'a> {
     }
 
     fn take_disks(&mut self, snapshot: SnapshotId) -> bool {
-        let Some(all) = self.api.engine.state().snapshot(snapshot).map(|it| it.image.disks.clone()) else {
+        let Some(all) = self.builds.engine.state().snapshot(snapshot).map(|it| it.image.disks.clone()) else {
             return false;
         };
         self.disks = Disks::saved(all.iter().take(self.disks.list.len()).cloned().collect(), None);
@@ -228,9 +218,7 @@ impl<'a> Workshop<'a> {
 
     /// Saves the guest's disks. It runs on.
     pub(super) async fn save_disks(&mut self, scope: &Scope) -> Result<SnapshotId, BuildError> {
-        let sandbox = self.guest(scope).await?.sandbox;
-        let snapshot =
-            self.save(Command::SnapshotDisk { sandbox, op: new_id(), name: None, key: None }).await?;
+        let snapshot = self.guest(scope).await?.hidden.snapshot(None, true).await?;
         self.take_disks(snapshot);
         Ok(snapshot)
     }
@@ -241,24 +229,7 @@ impl<'a> Workshop<'a> {
         // Dropping the client closes its connection, which every sandbox would otherwise inherit.
         guest.envd = guest.envd.another();
         guest.vm.warm().await.map_err(BuildError::guest("prepare the guest for its snapshot"))?;
-        let sandbox = guest.sandbox;
-        let snapshot = self.save(Command::Snapshot { sandbox, op: new_id(), name: None, key: None }).await?;
+        let snapshot = guest.hidden.snapshot(None, false).await?;
         self.halt().await.map(|()| snapshot)
-    }
-
-    async fn save(&self, command: Command) -> Result<SnapshotId, BuildError> {
-        match succeeded(self.api.engine.submit(Actor::Node, command).await)? {
-            Outcome::Snapshot(snapshot, _) => Ok(snapshot),
-            other => {
-                Err(BuildError::Sandbox(format!("a snapshot had an outcome of another kind: {other:?}")))
-            }
-        }
-    }
-}
-
-fn succeeded(reply: Reply) -> Result<Outcome, BuildError> {
-    match reply? {
-        Outcome::Failed(failure) => Err(BuildError::Sandbox(failure.message)),
-        outcome => Ok(outcome),
     }
 }

@@ -1,13 +1,10 @@
-//! What the state owes the world. Effects are read off the state, never remembered.
+//! What a sandbox's VM is owed.
 
-use crate::{Context, Image, LayerId, OpId, Phase, SandboxId, Sealed, State, Template, VmId};
+use crate::{Context, Image, LayerId, OpId, Phase, Sandbox, SandboxId, Sealed, Template, VmId};
 
-/// The most files in one [`Effect::Unlink`], which bounds the size of its event.
-const UNLINK_BATCH: usize = 1024;
-
-/// A step for an executor. Each must be safe to perform again after a crash.
+/// A step for the sandboxes' executor.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub enum SandboxEffect {
     /// Start a VM. Report `Launched` or `LaunchFailed`.
     Launch(Launch),
     /// Save a VM. Report `Captured` or `CaptureFailed`.
@@ -19,11 +16,9 @@ pub enum Effect {
         /// The VM.
         vm: VmId,
     },
-    /// Delete files, some of which may never have been written. Report `Unlinked`.
-    Unlink(Vec<LayerId>),
 }
 
-/// The details of [`Effect::Launch`].
+/// The details of [`SandboxEffect::Launch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     /// The VM's owner.
@@ -42,7 +37,7 @@ pub struct Launch {
     pub context: Option<Box<Context>>,
 }
 
-/// The details of [`Effect::Capture`].
+/// The details of [`SandboxEffect::Capture`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capture {
     /// The VM's owner.
@@ -63,43 +58,36 @@ pub struct Capture {
     pub disk_only: bool,
 }
 
-impl State {
-    /// The step that this sandbox is waiting for.
-    pub fn owed(&self, id: SandboxId) -> Option<Effect> {
-        let sandbox = self.sandbox(id)?;
-        let vm = sandbox.vm?;
-        if let Some(op) = sandbox.phase.capture() {
-            return Some(Effect::Capture(Capture {
+impl Sandbox {
+    /// The step that it is waiting for.
+    pub fn owed(&self) -> Option<SandboxEffect> {
+        let (id, vm) = (self.id, self.vm?);
+        if let Some(op) = self.phase.capture() {
+            return Some(SandboxEffect::Capture(Capture {
                 sandbox: id,
                 vm,
                 op,
-                base: sandbox.checkpoint.clone(),
-                loose: sandbox.loose.clone(),
-                full: sandbox.capture_full,
-                keep_running: !matches!(sandbox.phase, Phase::Pausing { .. }),
-                disk_only: sandbox.disk_only,
+                base: self.checkpoint.clone(),
+                loose: self.loose.clone(),
+                full: self.capture_full,
+                keep_running: !matches!(self.phase, Phase::Pausing { .. }),
+                disk_only: self.disk_only,
             }));
         }
-        match sandbox.phase {
-            Phase::Creating { .. } | Phase::Resuming { .. } => Some(Effect::Launch(Launch {
+        match self.phase {
+            Phase::Creating { .. } | Phase::Resuming { .. } => Some(SandboxEffect::Launch(Launch {
                 sandbox: id,
                 vm,
-                image: if sandbox.disk_only { sandbox.disks_alone() } else { sandbox.checkpoint.clone() },
-                template: sandbox.template.clone(),
-                secure: sandbox.spec.secure,
-                env: sandbox.spec.env.clone(),
-                context: sandbox.spec.context.clone(),
+                image: if self.disk_only { self.disks_alone() } else { self.checkpoint.clone() },
+                template: self.template.clone(),
+                secure: self.spec.secure,
+                env: self.spec.env.clone(),
+                context: self.spec.context.clone(),
             })),
             Phase::Pausing { .. } | Phase::Rewinding { .. } | Phase::Killing { .. } => {
-                Some(Effect::Release { sandbox: id, vm })
+                Some(SandboxEffect::Release { sandbox: id, vm })
             }
             _ => None,
         }
-    }
-
-    /// The deletion of files that nothing needs any more.
-    pub fn owed_unlink(&self) -> Option<Effect> {
-        let layers: Vec<_> = self.stored.garbage.iter().take(UNLINK_BATCH).copied().collect();
-        (!layers.is_empty()).then_some(Effect::Unlink(layers))
     }
 }

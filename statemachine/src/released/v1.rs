@@ -1,25 +1,18 @@
-//! Version 1 of the types that have changed since, frozen, and their upgrade.
-//!
-//! The types named from `crate` are as they were, but for appended variants (see `v2`). Before
-//! changing one otherwise, copy it here.
+//! The types of version 1 that differ from those of version 3, and their conversion.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rkyv::{Archive, Deserialize};
 
-use crate::{
-    Actor, Child, EndReason, Failure, Idempotency, Image, LayerId, OnTimeout, OpId, PauseCause, Phase,
-    SandboxId, Sealed, Seconds, SnapshotId, SnapshotName, Template, Timestamp, VmId, VmmStamp,
-    receipt::Receipt, sandbox::expire::Backoff,
-};
+use super::*;
 
-/// Declares a struct, and its conversion to today's, whose other fields are given after `=>`.
+/// Declares a struct, and its conversion to version 3's, whose other fields are given after `=>`.
 macro_rules! frozen {
-    ($name:ident { $($field:ident: $type:ty),* $(,)? } => $today:path { $($new:ident),* }) => {
+    ($name:ident { $($field:ident: $type:ty),* $(,)? } => $later:path { $($new:ident),* }) => {
         #[derive(Archive, Deserialize)]
         pub(super) struct $name { $($field: $type),* }
 
-        impl From<$name> for $today {
+        impl From<$name> for $later {
             fn from(old: $name) -> Self {
                 Self { $($field: old.$field.into(),)* $($new: Default::default()),* }
             }
@@ -32,7 +25,7 @@ macro_rules! frozen_events {
         #[derive(Archive, Deserialize)]
         pub(super) enum Event { $($kind { $($field: $type),* }),* }
 
-        impl From<Event> for crate::Event {
+        impl From<Event> for super::Event {
             fn from(old: Event) -> Self {
                 match old { $(Event::$kind { $($field),* } => Self::$kind { $($field: $field.into()),* }),* }
             }
@@ -40,7 +33,7 @@ macro_rules! frozen_events {
     };
 }
 
-frozen!(Record { at: Timestamp, actor: Actor, event: Event } => crate::Record {});
+frozen!(Record { at: Timestamp, actor: Actor, event: Event } => super::Record {});
 
 frozen_events! {
     CreateRequested {
@@ -76,9 +69,9 @@ frozen_events! {
 frozen!(Spec {
     metadata: BTreeMap<String, String>, env: Option<Sealed>, on_timeout: OnTimeout, secure: bool,
     offline: bool, recipe: Option<String>,
-} => crate::Spec { context, egress, ingress, auto_resume, expires_to_disk, retention });
+} => super::Spec { context, egress, ingress, auto_resume, expires_to_disk, retention });
 
-impl From<Box<Spec>> for Box<crate::Spec> {
+impl From<Box<Spec>> for Box<super::Spec> {
     fn from(old: Box<Spec>) -> Self {
         Self::new((*old).into())
     }
@@ -88,12 +81,12 @@ frozen!(Sandbox {
     id: SandboxId, phase: Phase, template: Option<Template>, spec: Spec, created_at: Timestamp,
     deadline: Timestamp, vm: Option<VmId>, checkpoint: Image, saved: bool, loose: Vec<LayerId>,
     capture_full: bool, deferred_ttl: Option<Seconds>, backoff: Option<Backoff>,
-} => crate::Sandbox { paused_at, pinned, disk_only });
+} => super::Sandbox { paused_at, pinned, disk_only });
 
 frozen!(Snapshot {
     id: SnapshotId, name: Option<SnapshotName>, source: SandboxId, created_at: Timestamp, image: Image,
     env: Option<Sealed>, recipe: Option<String>,
-} => crate::Snapshot { context, build });
+} => super::Snapshot { context, build });
 
 #[derive(Archive, Deserialize)]
 pub(super) struct Stored {
@@ -104,7 +97,7 @@ pub(super) struct Stored {
     garbage: BTreeSet<LayerId>,
 }
 
-impl From<Stored> for crate::state::Stored {
+impl From<Stored> for super::Stored {
     fn from(old: Stored) -> Self {
         Self {
             sandboxes: old.sandboxes.into_iter().map(|(id, old)| (id, old.into())).collect(),
@@ -112,7 +105,9 @@ impl From<Stored> for crate::state::Stored {
             forks: old.forks,
             receipts: old.receipts,
             garbage: old.garbage,
-            ..Self::default()
+            published: BTreeMap::new(),
+            builds: BTreeMap::new(),
+            mobility: Mobility::default(),
         }
     }
 }

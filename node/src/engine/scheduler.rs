@@ -1,0 +1,149 @@
+//! The one scheduler: it hands out the step that each lane owes, fires its timer, and has whatever
+//! fails wait. It knows no resource, and looks only at lanes that have been touched.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use aenv_statemachine::{Backoff, Effect, Lane, Live, Owed, Retry, Timestamp};
+use tokio_util::sync::CancellationToken;
+
+/// A step for an executor. Its lane gets no other until the engine has heard how it went.
+pub(crate) struct Task {
+    pub(crate) lane: Lane,
+    /// How many attempts have failed in a row.
+    pub(crate) failures: u32,
+    /// Cancelled when the state no longer wants the step.
+    pub(crate) unwanted: CancellationToken,
+}
+
+#[derive(Default)]
+struct Slot {
+    step: Option<CancellationToken>,
+    step_failed: Option<(u32, Backoff)>,
+    /// Whether its timer has fired, and is yet to be decided.
+    is_firing: bool,
+    timer_failed: Option<Backoff>,
+    alarm: Option<Timestamp>,
+}
+
+#[derive(Default)]
+pub(super) struct Scheduler {
+    /// Of the lanes that have a step under way, or something to wait for.
+    slots: BTreeMap<Lane, Slot>,
+    alarms: BTreeSet<(Timestamp, Lane)>,
+    touched: BTreeSet<Lane>,
+    steps: usize,
+    now: Timestamp,
+}
+
+impl Scheduler {
+    pub(super) fn touch(&mut self, mut lanes: BTreeSet<Lane>) {
+        self.touched.append(&mut lanes);
+    }
+
+    pub(super) fn next_alarm(&self) -> Option<Timestamp> {
+        self.alarms.first().map(|(at, _)| *at)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.steps == 0
+    }
+
+    /// The lanes whose timers are due.
+    pub(super) fn fire(&mut self, live: &Live, now: Timestamp) -> Vec<Lane> {
+        // A clock that was set back must not put off a retry by as much.
+        if now < mem::replace(&mut self.now, now) {
+            for (lane, slot) in &mut self.slots {
+                (slot.step_failed, slot.timer_failed) = (None, None);
+                self.touched.insert(*lane);
+            }
+        }
+        let mut due = Vec::new();
+        while let Some(&(_, lane)) = self.alarms.first().filter(|(at, _)| *at <= now) {
+            self.alarms.pop_first();
+            self.touched.insert(lane);
+            let slot = self.slots.entry(lane).or_default();
+            slot.alarm = None;
+            if slot.timer(live, lane).is_some_and(|at| at <= now) {
+                slot.is_firing = true;
+                due.push(lane);
+            }
+        }
+        due
+    }
+
+    pub(super) fn timer_ended(&mut self, lane: Lane, has_failed: bool, now: Timestamp) {
+        let slot = self.slots.entry(lane).or_default();
+        slot.is_firing = false;
+        slot.timer_failed = has_failed.then(|| Retry::STEP.back_off(slot.timer_failed, now));
+        self.touched.insert(lane);
+    }
+
+    pub(super) fn step_ended(&mut self, lane: Lane, has_failed: bool, now: Timestamp) {
+        let slot = self.slots.entry(lane).or_default();
+        self.steps -= usize::from(slot.step.take().is_some());
+        let (failures, last) = slot.step_failed.unzip();
+        slot.step_failed = has_failed.then(|| (failures.unwrap_or(0) + 1, Retry::STEP.back_off(last, now)));
+        self.touched.insert(lane);
+    }
+
+    /// The steps that can begin, now that `live` is durable.
+    pub(super) fn plan(&mut self, live: &Live, now: Timestamp) -> Vec<(Task, Effect)> {
+        let mut tasks = Vec::new();
+        for lane in mem::take(&mut self.touched) {
+            let slot = self.slots.entry(lane).or_default();
+            let mut again = None;
+            match (&slot.step, slot.step_failed) {
+                (Some(step), _) if !live.wants(lane) => step.cancel(),
+                (Some(_), _) => {}
+                (None, failed) => match (live.owed(lane, now), failed) {
+                    (None, _) => slot.step_failed = None,
+                    (Some(_), Some((_, Backoff { until, .. }))) if now < until => again = Some(until),
+                    (Some(Owed::At(at)), _) => again = Some(at),
+                    (Some(Owed::Now(effect)), _) => {
+                        let unwanted = slot.step.insert(CancellationToken::new()).clone();
+                        tasks.push((Task { lane, failures: failed.map_or(0, |it| it.0), unwanted }, effect));
+                        self.steps += 1;
+                    }
+                },
+            }
+            let alarm = slot.timer(live, lane).into_iter().chain(again).min();
+            if slot.alarm != alarm {
+                mem::replace(&mut slot.alarm, alarm).inspect(|at| _ = self.alarms.remove(&(*at, lane)));
+                self.alarms.extend(alarm.map(|at| (at, lane)));
+            }
+            if alarm.is_none() && slot.step.is_none() && !slot.is_firing {
+                self.slots.remove(&lane);
+            }
+        }
+        tasks
+    }
+
+    /// No lane may have a step or a timer that nothing will look at in time.
+    #[cfg(test)]
+    pub(super) fn assert_follows(&self, live: &Live, now: Timestamp) {
+        let idle = Slot::default();
+        for lane in live.lanes() {
+            let slot = self.slots.get(&lane).unwrap_or(&idle);
+            let rings_by = |at: Timestamp| slot.alarm.is_some_and(|alarm| alarm <= at.max(now));
+            assert!(slot.timer(live, lane).is_none_or(rings_by), "the timer of {lane:?} is forgotten");
+            let rested = slot.step_failed.map_or(now, |(_, it)| it.until);
+            let is_served = match (&slot.step, live.owed(lane, now)) {
+                (Some(step), _) => live.wants(lane) || step.is_cancelled(),
+                (None, Some(Owed::Now(_))) => rings_by(rested),
+                (None, Some(Owed::At(at))) => rings_by(at.max(rested)),
+                (None, None) => true,
+            };
+            assert!(is_served, "the step of {lane:?} is forgotten");
+        }
+    }
+}
+
+impl Slot {
+    fn timer(&self, live: &Live, lane: Lane) -> Option<Timestamp> {
+        let due = live.due(lane).filter(|_| !self.is_firing)?;
+        Some(self.timer_failed.map_or(due, |it| it.until.max(due)))
+    }
+}

@@ -1,0 +1,41 @@
+//! Giving each step that the engine hands out to its resource's executor.
+
+use std::sync::Arc;
+
+use aenv_statemachine::Effect;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio_util::task::TaskTracker;
+
+use crate::{
+    build::Builds,
+    engine::{Handle, Task},
+    executor::Executor,
+    mobility::Mobility,
+    storage::Storage,
+};
+
+pub(super) struct Executors {
+    pub(super) sandboxes: Arc<Executor>,
+    pub(super) commits: Arc<Storage>,
+    pub(super) builds: Arc<Builds>,
+    pub(super) moves: Arc<Mobility>,
+    /// The steps that a stop cuts short, and then waits for.
+    pub(super) background: TaskTracker,
+}
+
+impl Executors {
+    pub(super) async fn run(self, engine: Handle, mut tasks: UnboundedReceiver<(Task, Effect)>) {
+        let Self { sandboxes, commits, builds, moves, background } = self;
+        while let Some((task, effect)) = tasks.recv().await {
+            match effect {
+                Effect::Sandbox(it) => engine.spawn(task, sandboxes.clone().perform(it)),
+                Effect::Unlink(it) => engine.spawn(task, sandboxes.clone().unlink(it)),
+                Effect::Commit(it) => {
+                    engine.spawn(task, background.track_future(commits.clone().perform(it)))
+                }
+                Effect::Build(it) => engine.spawn(task, background.track_future(builds.clone().perform(it))),
+                Effect::Move(it) => engine.spawn(task, background.track_future(moves.clone().perform(it))),
+            }
+        }
+    }
+}

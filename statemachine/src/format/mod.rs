@@ -1,0 +1,184 @@
+//! Records and checkpoints as bytes: a two-byte version, then rkyv, validated on read.
+//!
+//! A record is [`Columns`] that hold an [`Envelope`] and then its event's fields. A checkpoint is a
+//! list of sections. `tables` says how each type of the model is stored,
+//! and how to change one. What this release does not know is refused as newer, never dropped.
+
+mod columns;
+mod tables;
+mod upgrade;
+
+use rkyv::{
+    Archive, Serialize, api::high::HighSerializer, rancor, ser::allocator::ArenaHandle, util::AlignedVec,
+    vec::ArchivedVec,
+};
+
+use self::{
+    columns::{Columns, Field, Reader},
+    upgrade::Upgrade,
+};
+use crate::{Actor, Event, Impossible, Owner, Record, SandboxId, State, Timestamp, released};
+
+/// The version of records and checkpoints that this release writes.
+const VERSION: u16 = 4;
+
+/// Bytes that are not a record or checkpoint of this release.
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    /// A later release wrote them.
+    #[error("it has {0}, which this release does not know: upgrade aenv")]
+    Newer(String),
+    /// They fail validation.
+    #[error("it is malformed: {0}")]
+    Malformed(String),
+}
+
+impl From<rancor::Error> for DecodeError {
+    fn from(error: rancor::Error) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}
+
+#[derive(Archive, Serialize)]
+struct Section {
+    name: String,
+    version: u16,
+    columns: Columns,
+}
+
+/// What every record has, whatever its kind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// When it was decided.
+    pub at: Timestamp,
+    /// Who asked.
+    pub actor: Actor,
+    /// As in [`Record`]. Before version 4, only the creation of a sandbox names any but the client.
+    pub owner: Owner,
+    /// The sandboxes that it is about.
+    pub sandboxes: Vec<SandboxId>,
+    /// Its event's name.
+    pub kind: String,
+    /// The version of that kind's fields.
+    version: u16,
+}
+
+/// A record as it is read back. It serializes as its event's audit JSON, which never changes.
+#[derive(Clone, Debug)]
+pub struct Decoded {
+    /// What every record has.
+    pub envelope: Envelope,
+    /// What happened. Absent for an old record that only amends the request before it.
+    pub event: Option<Event>,
+    released: Option<Box<released::Event>>,
+}
+
+impl Record {
+    /// The record as the journal stores it.
+    pub fn encode(&self) -> Vec<u8> {
+        let Self { at, ref actor, owner, ref event } = *self;
+        let (kind, version) = event.stored_as();
+        let envelope = Envelope {
+            at,
+            actor: actor.clone(),
+            owner,
+            sandboxes: event.sandboxes(),
+            kind: kind.into(),
+            version,
+        };
+        let mut columns = Columns::new();
+        envelope.write(&mut columns);
+        event.write(&mut columns);
+        seal(&columns)
+    }
+}
+
+impl Envelope {
+    /// Reads no more of a record than this.
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        match open(bytes)? {
+            (VERSION, body) => Self::read(&mut Reader::new(&body)?),
+            (old, body) => Ok(upgrade::envelope(&released::record(old, &body)?)),
+        }
+    }
+}
+
+impl Decoded {
+    /// Reads a record of this or any earlier release.
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let (version, body) = open(bytes)?;
+        if version < VERSION {
+            let old = released::record(version, &body)?;
+            let (envelope, event) = (upgrade::envelope(&old), upgrade::event(old.event.clone()));
+            return Ok(Self { envelope, event, released: Some(Box::new(old.event)) });
+        }
+        let mut reader = Reader::new(&body)?;
+        let envelope = Envelope::read(&mut reader)?;
+        let event = Some(Event::read(&envelope.kind, envelope.version, &mut reader)?);
+        reader.finish().map(|()| Self { envelope, event, released: None })
+    }
+
+    /// Folds it into the state, as [`apply`](crate::apply) did when it was written.
+    pub fn apply(&self, state: &mut State) -> Result<(), Impossible> {
+        match (&self.event, &self.released) {
+            (Some(event), _) => event.apply(state, self.envelope.at).map(drop),
+            (None, old) => old.iter().try_for_each(|old| upgrade::amend(state, old)),
+        }
+    }
+}
+
+impl serde::Serialize for Decoded {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.released {
+            Some(old) => old.serialize(serializer),
+            None => self.event.serialize(serializer),
+        }
+    }
+}
+
+impl State {
+    /// The state as a checkpoint stores it.
+    pub fn encode(&self) -> Vec<u8> {
+        seal(&tables::write_sections(&self.stored))
+    }
+
+    /// Reads a checkpoint of this or any earlier release.
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        Ok(Self::from(match open(bytes)? {
+            (VERSION, body) => tables::read_sections(rkyv::access::<ArchivedVec<_>, rancor::Error>(&body)?)?,
+            (old, body) => released::checkpoint(old, &body)?.upgrade(),
+        }))
+    }
+
+    /// Whether this, the result of a replay, is what a checkpoint holds. One of version 1 does not
+    /// say when its sandboxes were paused.
+    pub fn agrees_with(&self, checkpoint: &Self) -> bool {
+        let mut stored = self.stored.clone();
+        for sandbox in stored.sandboxes.values_mut() {
+            if checkpoint.sandbox(sandbox.id).is_some_and(|saved| saved.paused_at.is_none()) {
+                sandbox.paused_at = None;
+            }
+        }
+        stored == checkpoint.stored
+    }
+}
+
+fn seal(
+    value: &impl for<'a> Serialize<HighSerializer<AlignedVec, ArenaHandle<'a>, rancor::Panic>>,
+) -> Vec<u8> {
+    let Ok(body) = rkyv::api::high::to_bytes_in(value, AlignedVec::with_capacity(512));
+    [&VERSION.to_le_bytes(), body.as_slice()].concat()
+}
+
+/// The version, and the rest, aligned for rkyv.
+fn open(bytes: &[u8]) -> Result<(u16, AlignedVec), DecodeError> {
+    match bytes.split_first_chunk().map(|(version, body)| (u16::from_le_bytes(*version), body)) {
+        None | Some((0, _)) => Err(DecodeError::Malformed("no version".into())),
+        Some((version @ ..=VERSION, body)) => {
+            let mut aligned = AlignedVec::with_capacity(body.len());
+            aligned.extend_from_slice(body);
+            Ok((version, aligned))
+        }
+        Some((newer, _)) => Err(DecodeError::Newer(format!("format version {newer}"))),
+    }
+}

@@ -1,0 +1,169 @@
+//! Whether a client may start one more guest here.
+//!
+//! Only a decision that starts a guest is looked at: a repeated idempotency key, or a connect to a
+//! running sandbox, has no such event. What the node starts for itself, such as a build, counts and
+//! is never refused.
+
+use crate::{Event, Live, SandboxEvent, State, live::Volatile};
+
+/// What a guest takes of the host as it starts, however large it is.
+const STARTING_MIB: u64 = 64;
+
+/// Why a guest was not started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum NoRoom {
+    #[error("this node is draining, and starts no sandbox")]
+    Draining,
+    #[error("a sandbox of {wanted} MiB can never start on this node, whose max_memory_mib is {most}")]
+    TooLarge { wanted: u32, most: u64 },
+    #[error("this node has no room for {wanted} more: it runs {used} sandboxes, and max_sandboxes is {most}")]
+    Sandboxes { wanted: u64, used: u64, most: u64 },
+    #[error(
+        "this node has no room for {wanted} MiB: its sandboxes have {used}, and max_memory_mib is {most}"
+    )]
+    Memory { wanted: u64, used: u64, most: u64 },
+    #[error(
+        "this node has no room for {wanted} more: its host has {spare} MiB left above reserved_memory_mib"
+    )]
+    Host { wanted: u64, spare: u64 },
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Readings {
+    /// What the host has left, less the shares of the guests that were let in since.
+    spare_mib: Option<u64>,
+}
+
+impl Readings {
+    pub(super) fn observe(&mut self, spare_mib: u64, starting: u64) {
+        self.spare_mib = Some(spare_mib);
+        self.take(starting);
+    }
+
+    fn take(&mut self, guests: u64) {
+        self.spare_mib =
+            self.spare_mib.map(|spare| spare.saturating_sub(guests.saturating_mul(STARTING_MIB)));
+    }
+}
+
+impl Volatile {
+    pub(crate) fn has_room(&self, state: &State, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
+        let (mut used, wanted) = (state.occupancy(), count * u64::from(memory_mib));
+        for mib in self.moves.offers.values().filter_map(|it| it.memory_mib) {
+            (used.active, used.memory_mib) = (used.active + 1, used.memory_mib + u64::from(mib));
+        }
+        let passed = |most: Option<u32>, sum| most.map(u64::from).filter(|most| sum > *most);
+        if state.is_draining() {
+            Err(NoRoom::Draining)
+        } else if let Some(most) = passed(self.policy.max_memory_mib, memory_mib.into()) {
+            Err(NoRoom::TooLarge { wanted: memory_mib, most })
+        } else if let Some(most) = passed(self.policy.max_sandboxes, used.active + count) {
+            Err(NoRoom::Sandboxes { wanted: count, used: used.active, most })
+        } else if let Some(most) = passed(self.policy.max_memory_mib, used.memory_mib + wanted) {
+            Err(NoRoom::Memory { wanted, used: used.memory_mib, most })
+        } else if let Some(spare) = self.host.spare_mib.filter(|spare| *spare < count * STARTING_MIB) {
+            Err(NoRoom::Host { wanted: count, spare })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Live {
+    /// Whether `count` more guests of `memory_mib` each fit. Outside a decision, this is only a forecast.
+    pub fn has_room(&self, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
+        self.volatile.has_room(&self.state, count, memory_mib)
+    }
+
+    /// `events` are a client's decision, and the state is yet without them.
+    pub(crate) fn admit(&mut self, events: &[Event]) -> Result<(), NoRoom> {
+        let Some((count @ 1.., memory_mib)) = events.iter().find_map(|event| started(self, event)) else {
+            return Ok(());
+        };
+        self.has_room(count, memory_mib).map(|()| self.volatile.host.take(count))
+    }
+}
+
+/// How many guests an event starts here, and the memory of each.
+fn started(state: &State, event: &Event) -> Option<(u64, u32)> {
+    let Event::Sandbox(event) = event else { return None };
+    let (count, image) = match event {
+        SandboxEvent::CreateRequested { image: Some(image), .. } => (1, &**image),
+        SandboxEvent::CreateRequested { template: Some(it), .. } => (1, &state.snapshot(it.id)?.image),
+        SandboxEvent::ResumeRequested { sandbox, .. } => (1, &state.sandbox(*sandbox)?.checkpoint),
+        SandboxEvent::ForkRequested { sandbox, children, moves, .. } => {
+            (children.len() - moves.len(), &state.sandbox(*sandbox)?.checkpoint)
+        }
+        _ => return None,
+    };
+    Some((count as u64, image.machine.memory_mib))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::STARTING_MIB;
+    use crate::{testing::*, *};
+
+    fn refusal(world: &mut World, command: SandboxCommand) -> Option<NoRoom> {
+        if let Err(Refusal::NoRoom(why)) = world.ask(command) { Some(why) } else { None }
+    }
+
+    fn burst(world: &mut World) -> Vec<NoRoom> {
+        let create = |_| {
+            let create = world.create_command(None).1;
+            refusal(world, create)
+        };
+        (0..20).filter_map(create).collect()
+    }
+
+    #[test]
+    fn burst_fills_the_node_exactly_and_journals_nothing_for_the_rest() {
+        for (max_sandboxes, max_memory_mib) in [(Some(3), None), (None, Some(4 * 256 - 1))] {
+            let mut world = World::new();
+            world.configure(Policy { max_sandboxes, max_memory_mib, ..Policy::default() });
+            world.journal.clear();
+            assert_eq!((burst(&mut world).len(), world.journal.len()), (17, 3));
+        }
+    }
+
+    #[test]
+    fn burst_stops_at_what_the_host_has_left_until_it_has_more() {
+        let mut world = World::new();
+        world.finish(HostCommand::Observe { spare_mib: 5 * STARTING_MIB, starting: 2 });
+        assert_eq!(burst(&mut world), [NoRoom::Host { wanted: 1, spare: 0 }; 17]);
+        world.finish(HostCommand::Observe { spare_mib: STARTING_MIB, starting: 0 });
+        assert_eq!(burst(&mut world).len(), 19);
+    }
+
+    #[test]
+    fn fork_is_refused_whole_and_keeps_room_for_its_children_here_while_it_captures() {
+        let mut world = World::new();
+        world.configure(Policy { max_sandboxes: Some(2), ..Policy::default() });
+        let sandbox = world.create();
+        let fork = world.fork_command(sandbox, false).1;
+        assert_eq!(refusal(&mut world, fork), Some(NoRoom::Sandboxes { wanted: 2, used: 1, most: 2 }));
+        let spread = world.spread_command(sandbox, &["b"; 3], None).2;
+        assert_eq!((refusal(&mut world, spread), burst(&mut world).len()), (None, 20));
+    }
+
+    #[test]
+    fn draining_node_answers_repeats_and_winds_down_but_starts_guests_only_for_itself() {
+        let mut world = World::new();
+        let key = || Some(Idempotency { key: "k".into(), fingerprint: [0; 32] });
+        let [(sandbox, first), (_, repeat)] = [(); 2].map(|()| world.create_command(key()));
+        world.finish(first);
+        world.finish(HostCommand::SetDraining { draining: true });
+        world.restart();
+        assert_eq!((refusal(&mut world, repeat), burst(&mut world)), (None, vec![NoRoom::Draining; 20]));
+
+        let connect =
+            SandboxCommand::Connect { sandbox, op: world.id(), ttl: Seconds(9999), disk_only: false };
+        assert_eq!(refusal(&mut world, connect.clone()), None);
+        world.begin_pause(sandbox);
+        world.settle();
+        let resume = SandboxCommand::Resume { sandbox, op: world.id(), ttl: TTL, disk_only: true };
+        assert_eq!([connect, resume.clone()].map(|it| refusal(&mut world, it)), [Some(NoRoom::Draining); 2]);
+        assert!(matches!(world.finish(resume), Outcome::Started(_)));
+    }
+}

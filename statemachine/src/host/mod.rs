@@ -1,0 +1,102 @@
+//! The node's own state: its settings, whether it is draining or stopping, and its garbage.
+
+mod admission;
+pub(crate) mod occupancy;
+
+pub use admission::NoRoom;
+pub(crate) use admission::Readings;
+
+use crate::{
+    BuildPolicy, Decision, LayerId, State, Timestamp, command::Decided, live::Volatile, reducer::Finished,
+};
+
+/// The settings that rules go by. They last for one run of the node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    /// The most sandboxes that are not paused.
+    pub max_sandboxes: Option<u32>,
+    /// The most memory that those have together.
+    pub max_memory_mib: Option<u32>,
+    /// Whether other nodes may be using the repository.
+    pub shares_repository: bool,
+    /// Builds' turns, deadlines and retention.
+    pub builds: BuildPolicy,
+}
+
+/// A request or report about the node as a whole.
+#[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
+#[allow(missing_docs, reason = "the fields are named for their types")]
+pub enum HostCommand {
+    /// Have the node start nothing new for clients, or do so again.
+    SetDraining { draining: bool },
+    /// The host has this much memory left for guests, of which `starting` are on their way.
+    Observe { spare_mib: u64, starting: u64 },
+    /// The node is about to stop: give up builds and moves, and begin nothing but sandboxes' steps.
+    Stop,
+    /// These files are deleted.
+    Unlinked { layers: Vec<LayerId> },
+}
+
+/// A change to the node as a whole.
+#[derive(serde::Serialize, strum::IntoStaticStr, Clone, Debug, PartialEq, Eq)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[allow(missing_docs, reason = "the fields are named for their types")]
+pub enum HostEvent {
+    /// Files that nothing needed are deleted.
+    LayersUnlinked { layers: Vec<LayerId> },
+    /// The node begins or ends draining.
+    DrainingSet { draining: bool },
+}
+
+impl HostCommand {
+    pub(crate) fn decide(self, state: &State, volatile: &mut Volatile) -> Decided {
+        match self {
+            Self::SetDraining { draining } => {
+                return Ok(Decision::done(
+                    (draining != state.is_draining()).then_some(HostEvent::DrainingSet { draining }),
+                ));
+            }
+            Self::Unlinked { mut layers } => {
+                layers.retain(|layer| state.stored.garbage.contains(layer));
+                return Decision::report(
+                    (!layers.is_empty()).then_some(HostEvent::LayersUnlinked { layers }),
+                );
+            }
+            Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
+            Self::Stop => (volatile.is_stopping, volatile.builds) = (true, Default::default()),
+        }
+        Ok(Decision::noted())
+    }
+}
+
+impl HostEvent {
+    pub(crate) fn is_possible(&self, state: &State) -> bool {
+        match self {
+            Self::LayersUnlinked { layers } => layers.iter().all(|it| state.stored.garbage.contains(it)),
+            Self::DrainingSet { .. } => true,
+        }
+    }
+
+    pub(crate) fn apply(&self, state: &mut State, _: Timestamp) -> Finished {
+        match self {
+            Self::LayersUnlinked { layers } => {
+                layers.iter().for_each(|it| _ = state.stored.garbage.remove(it))
+            }
+            Self::DrainingSet { draining } => state.stored.draining = *draining,
+        }
+        None
+    }
+}
+
+impl State {
+    /// Whether the node is to start nothing new for clients.
+    pub fn is_draining(&self) -> bool {
+        self.stored.draining
+    }
+
+    /// The files that nothing needs any more.
+    pub fn garbage(&self) -> impl Iterator<Item = LayerId> {
+        self.stored.garbage.iter().copied()
+    }
+}

@@ -1,0 +1,180 @@
+//! What the state owes the world, and when. Steps and timers are read off it, never remembered.
+//!
+//! Work is divided into lanes. Each has at most one step under way, and one timer. So two steps
+//! that must not overtake each other share a lane, and all others proceed independently.
+
+use crate::{
+    BuildEffect, BuildId, CommitEffect, LayerId, Live, Millis, MoveEffect, OpId, Refusal, SandboxEffect,
+    SandboxId, Timestamp, build, command::Decided, commit, mobility, sandbox::expire,
+};
+
+/// The most files in one [`Effect::Unlink`], which bounds the size of its event.
+const UNLINK_BATCH: usize = 1024;
+
+/// Work that is done one step at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    /// A sandbox's VM, and its deadline.
+    Sandbox(SandboxId),
+    /// Deleting the files that nothing needs.
+    Layers,
+    /// Commits to the repository, and withdrawals from it.
+    Repository,
+    /// One build's steps, and its deadlines.
+    Build(BuildId),
+    /// Giving builds their turns.
+    BuildQueue,
+    /// Clearing up after builds.
+    BuildRetention,
+    /// What is said to the node that a sandbox moves to, and that move's deadlines.
+    Move(SandboxId),
+    /// What an operation's moves have in the repository.
+    Parcel(OpId),
+    /// The room that is kept for another node's sandbox.
+    Offer(SandboxId),
+}
+
+impl Lane {
+    /// Looking at these costs less than working out whether they have changed.
+    pub(crate) const CHEAP: [Self; 3] = [Self::Layers, Self::Repository, Self::BuildRetention];
+}
+
+/// A step for an executor, which answers it with a command. Each must be safe to perform again.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each is named for its resource")]
+#[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
+pub enum Effect {
+    Sandbox(SandboxEffect),
+    Commit(CommitEffect),
+    Build(BuildEffect),
+    Move(MoveEffect),
+    /// Delete files, some of which may never have been written. Report `Unlinked`.
+    Unlink(Vec<LayerId>),
+}
+
+crate::wraps!(Effect: Sandbox(SandboxEffect), Commit(CommitEffect), Build(BuildEffect), Move(MoveEffect));
+
+/// A lane's next step.
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "it is taken apart at once")]
+pub enum Owed {
+    /// It can begin.
+    Now(Effect),
+    /// Ask again then.
+    At(Timestamp),
+}
+
+impl Live {
+    /// Every lane that may have a step or a timer.
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
+        let sandboxes = self.sandboxes().map(|it| Lane::Sandbox(it.id));
+        let builds = self.unfinished_builds().map(|it| Lane::Build(it.id));
+        let moves = self.moves().map(|it| Lane::Move(it.sandbox)).chain(self.parcels().map(Lane::Parcel));
+        let offers = self.volatile.moves.offers.keys().copied().map(Lane::Offer);
+        sandboxes.chain(builds).chain(moves).chain(offers).chain(Lane::CHEAP).chain([Lane::BuildQueue])
+    }
+
+    /// The step that a lane is waiting for.
+    pub fn owed(&self, lane: Lane, now: Timestamp) -> Option<Owed> {
+        let (state, volatile) = (&self.state, &self.volatile);
+        let effect = match lane {
+            Lane::Sandbox(id) => state.sandbox(id)?.owed()?.into(),
+            Lane::Layers => {
+                let layers = Vec::from_iter(state.garbage().take(UNLINK_BATCH));
+                (!layers.is_empty()).then_some(Effect::Unlink(layers))?
+            }
+            _ if volatile.is_stopping => return None,
+            Lane::Repository => return commit::owed(state, volatile, now),
+            Lane::BuildRetention => return Some(build::owed_tidying(state, volatile, now)),
+            Lane::Build(id) => build::owed(state, volatile, id)?.into(),
+            Lane::Move(id) => mobility::owed(state, volatile, id)?.into(),
+            Lane::Parcel(op) => mobility::owed_parcel(state, volatile, op)?.into(),
+            Lane::BuildQueue | Lane::Offer(_) => return None,
+        };
+        Some(Owed::Now(effect))
+    }
+
+    /// Whether the step under way in a lane may go on. One that touches a VM is never cut short.
+    pub fn wants(&self, lane: Lane) -> bool {
+        match lane {
+            Lane::Sandbox(_) | Lane::Layers => true,
+            _ if self.volatile.is_stopping => false,
+            Lane::Build(id) => self.volatile.builds.may_go_on(id),
+            Lane::Move(id) => self.move_of(id).is_some(),
+            _ => true,
+        }
+    }
+
+    /// When a lane is owed a [`Command::Timer`](crate::Command::Timer). It may be in the past.
+    pub fn due(&self, lane: Lane) -> Option<Timestamp> {
+        let (state, volatile) = (&self.state, &self.volatile);
+        match lane {
+            Lane::Sandbox(id) => expire::due(volatile, state.sandbox(id)?),
+            Lane::Repository => commit::due(state, volatile),
+            Lane::Build(id) => build::due(state, volatile, id),
+            Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),
+            Lane::Move(id) => mobility::due(state, volatile, id),
+            Lane::Offer(id) => Some(volatile.moves.offers.get(&id)?.until),
+            Lane::Layers | Lane::BuildRetention | Lane::Parcel(_) => None,
+        }
+    }
+
+    pub(crate) fn decide_timer(&mut self, now: Timestamp, lane: Lane, seed: OpId) -> Decided {
+        self.due(lane).filter(|due| *due <= now).ok_or(Refusal::Stale)?;
+        let (state, volatile) = (&self.state, &mut self.volatile);
+        match lane {
+            Lane::Sandbox(id) => expire::decide(state, volatile, id, seed),
+            Lane::Repository => Ok(commit::decide_timer(state, volatile, now)),
+            Lane::Build(id) => build::decide_timer(state, volatile, id),
+            Lane::BuildQueue => build::decide_queue(state, volatile, now, seed),
+            Lane::Move(id) => mobility::decide_timer(state, volatile, id, seed),
+            Lane::Offer(id) => Ok(mobility::lapse(volatile, id)),
+            Lane::Layers | Lane::BuildRetention | Lane::Parcel(_) => Err(Refusal::Stale),
+        }
+    }
+}
+
+/// Work that looks at everything, and so is done in rounds: soon after a change, and now and then.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Chore {
+    changes: u64,
+    /// The last round, and its end.
+    last: Option<(Round, Timestamp)>,
+}
+
+/// One round of a chore. Its executor reports it back.
+#[derive(Clone, Copy, Debug)]
+pub struct Round {
+    changes: u64,
+    began: Timestamp,
+}
+
+impl Chore {
+    /// A round is followed by a rest this many times as long, within the bounds.
+    const REST: u64 = 10;
+    const SHORTEST_REST: Millis = Millis(200);
+    const LONGEST_REST: Millis = Millis(5000);
+
+    pub(crate) fn poke(&mut self) {
+        self.changes += 1;
+    }
+
+    /// When the next round is due, if rounds are at most `period` apart. A clock that was set back brings one on.
+    pub(crate) fn due(&self, period: Option<Millis>, now: Timestamp) -> Option<Timestamp> {
+        let Some((round, ended)) = self.last.filter(|(_, ended)| *ended <= now) else {
+            return Some(Timestamp::AT_ONCE);
+        };
+        let rest = Millis(ended.0.saturating_sub(round.began.0).saturating_mul(Self::REST));
+        let rest =
+            (round.changes != self.changes).then(|| rest.clamp(Self::SHORTEST_REST, Self::LONGEST_REST));
+        rest.into_iter().chain(period).min().map(|wait| ended + wait)
+    }
+
+    pub(crate) fn begin(&self, began: Timestamp) -> Round {
+        Round { changes: self.changes, began }
+    }
+
+    pub(crate) fn end(&mut self, round: Round, now: Timestamp) {
+        self.last = Some((round, now));
+    }
+}

@@ -1,0 +1,127 @@
+//! The reducer of a node that is running: the state, and what the node knows besides until it ends.
+
+use std::{any::Any, collections::BTreeSet, mem, ops::Deref, sync::Arc};
+
+use crate::{
+    Actor, Answer, Command, Decision, Event, Lane, Policy, Record, Refusal, SandboxEvent, SandboxId, State,
+    Timestamp, apply, build, commit, host, mobility,
+};
+
+/// An executor's own value, which the reducer keeps for it and never looks into.
+pub type Opaque = Arc<dyn Any + Send + Sync>;
+
+/// What is not journalled: settings, the host's readings, and how far work has got that a crash
+/// would only begin again. Rules change it directly. [`apply`] cannot reach it, so no replay
+/// depends on it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Volatile {
+    pub(crate) policy: Policy,
+    pub(crate) host: host::Readings,
+    pub(crate) is_stopping: bool,
+    /// The sandboxes that this run has made for itself. Any other that is not a client's is an orphan.
+    pub(crate) hidden: BTreeSet<SandboxId>,
+    pub(crate) builds: build::Queue,
+    pub(crate) commits: commit::Progress,
+    pub(crate) moves: mobility::Progress,
+    /// The lanes whose step or timer may have changed.
+    pub(crate) touched: BTreeSet<Lane>,
+}
+
+/// A running node's state. It reads as a [`State`].
+#[derive(Clone, Debug)]
+pub struct Live {
+    pub(crate) state: State,
+    pub(crate) volatile: Volatile,
+}
+
+impl Deref for Live {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl Live {
+    /// Goes on from a replayed state. Every lane is then touched, so recovery is the normal path.
+    pub fn new(state: State, policy: Policy, now: Timestamp) -> Self {
+        let moves = mobility::Progress::of(&state, now);
+        let mut live = Self { state, volatile: Volatile { policy, moves, ..Volatile::default() } };
+        live.touch_all();
+        live
+    }
+
+    /// Decides a command at time `now`, and applies its records, which must then be journalled
+    /// together before anyone is answered. A refusal changes nothing.
+    pub fn decide(
+        &mut self,
+        now: Timestamp,
+        actor: &Actor,
+        command: Command,
+    ) -> Result<(Vec<Record>, Answer), Refusal> {
+        let (state, volatile) = (&self.state, &mut self.volatile);
+        let was_stopping = volatile.is_stopping;
+        let Decision { mut events, answer } = match command {
+            Command::Sandbox(it) => it.decide(state, now, actor),
+            Command::Snapshot(it) => it.decide(state, now),
+            Command::Commit(it) => it.decide(state, volatile, now),
+            Command::Build(it) => it.decide(state, volatile, now),
+            Command::Move(it) => it.decide(state, volatile, now),
+            Command::Host(it) => it.decide(state, volatile),
+            Command::Timer { lane, seed } => self.decide_timer(now, lane, seed),
+        }?;
+        if actor.is_client() {
+            self.admit(&events)?;
+        }
+        mobility::fail_interrupted(&self.state, &mut events);
+        if self.volatile.is_stopping != was_stopping {
+            self.touch_all();
+        }
+        let records = events.into_iter().map(|event| {
+            let record = Record { at: now, actor: actor.clone(), owner: self.owner_of(&event), event };
+            self.volatile.follow(&self.state, &record);
+            let applied = apply(&mut self.state, &record);
+            assert!(applied.is_ok(), "a rule decided an impossible event: {record:?}");
+            record
+        });
+        Ok((records.collect(), answer))
+    }
+
+    /// Brings a copy up to `ahead`. `apply_records` must apply the records that were decided there since.
+    pub fn catch_up(&mut self, ahead: &Self, apply_records: impl FnOnce(&mut State)) {
+        apply_records(&mut self.state);
+        self.volatile.clone_from(&ahead.volatile);
+    }
+
+    /// The lanes whose step or timer may have changed since the last call.
+    pub fn take_touched(&mut self) -> BTreeSet<Lane> {
+        let mut touched = mem::take(&mut self.volatile.touched);
+        touched.extend(Lane::CHEAP);
+        touched
+    }
+
+    fn touch_all(&mut self) {
+        self.volatile.touched = self.lanes().collect();
+    }
+}
+
+impl Volatile {
+    /// Takes note of a record that is about to be applied to `state`.
+    fn follow(&mut self, state: &State, Record { at, owner, event, .. }: &Record) {
+        self.touched.extend(event.sandboxes().into_iter().map(Lane::Sandbox));
+        match event {
+            Event::Sandbox(SandboxEvent::CreateRequested { sandbox, .. }) if !owner.is_client() => {
+                self.hidden.insert(*sandbox);
+            }
+            Event::Sandbox(
+                SandboxEvent::Killed { sandbox, .. } | SandboxEvent::StartFailed { sandbox, .. },
+            ) => {
+                self.hidden.remove(sandbox);
+            }
+            _ => {}
+        }
+        build::follow(self, event);
+        commit::follow(self, event);
+        mobility::follow(state, self, *at, event);
+    }
+}
