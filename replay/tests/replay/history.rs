@@ -12,7 +12,7 @@ fn ending_event_is_flat_and_says_why() {
     let filter = Filter { sandboxes: vec![story.forks[1]], ..Filter::default() };
     let all = records(&story.node.history());
     let events: Vec<_> =
-        all.iter().filter(|(_, r)| filter.matches(r)).map(|(l, r)| describe(*l, r)).collect();
+        all.iter().filter(|(_, r)| filter.matches(&r.envelope)).map(|(l, r)| describe(*l, r)).collect();
     let kinds: Vec<_> = events.iter().map(|event| event["kind"].as_str().unwrap()).collect();
     assert_eq!(kinds, ["forked", "started", "kill_requested", "killed"]);
     let last = &events[3];
@@ -45,9 +45,9 @@ fn state_at_any_position_or_time_is_the_state_the_node_had() {
     for (lsn, state) in (0..).zip(&node.states) {
         assert_eq!(history.state_at(Point::Position(Lsn(lsn))).unwrap().state, *state);
     }
-    assert_eq!(history.state_at(Point::End).unwrap().state, node.state);
+    assert_eq!(history.state_at(Point::End).unwrap().state, *node.state);
     let at = |time| history.state_at(Point::Time(Timestamp(time))).unwrap().lsn;
-    let started = records(&history)[1].1.at.0;
+    let started = records(&history)[1].1.envelope.at.0;
     assert_eq!(
         [at(0), at(started - 1), at(started), at(u64::MAX)],
         [Lsn(0), Lsn(1), Lsn(2), node.journal.last()]
@@ -65,7 +65,7 @@ fn every_tool_works_from_the_oldest_checkpoint_after_retention() {
     for point in [Point::Position(Lsn(2)), Point::Time(Timestamp(0))] {
         assert!(matches!(history.state_at(point), Err(Error::TooEarly(Some(_)))));
     }
-    assert_eq!(history.state_at(Point::End).unwrap().state, story.node.state);
+    assert_eq!(history.state_at(Point::End).unwrap().state, *story.node.state);
     assert!(verify(&history, None).unwrap().is_sound());
     assert!(Lineage::read(&history, None).unwrap().to_string().contains(&story.grandchild.to_string()));
     let report = aenv_replay::Report::read(&history, None, 100).unwrap().to_string();
@@ -121,6 +121,26 @@ fn verify_finds_a_checkpoint_that_replay_does_not_give() {
 }
 
 #[test]
+fn verify_reports_each_impossible_event_with_its_position() {
+    let Story { mut node, parent, forks, .. } = Story::new(Retention::Everything);
+    let ended = SandboxEvent::TimeoutSet { sandbox: parent, deadline: node.now };
+    let unasked = SandboxEvent::Resumed { sandbox: forks[0], op: node.id(), deadline: node.now };
+    let batch = [ended, unasked].map(|event| {
+        Record { at: node.now, actor: Actor::Node, owner: Owner::Client, event: event.into() }.encode()
+    });
+    let last = node.journal.append(&batch, Space::Ordinary).unwrap().0;
+
+    let verdict = verify(&node.history(), None).unwrap();
+    let problems = [(last - 1, "timeout_set"), (last, "resumed")].map(|(lsn, kind)| {
+        json!({ "message": format!("at record {lsn}, the event {kind} is impossible in the state before it") })
+    });
+    assert_eq!((verdict.is_sound(), &verdict.to_json()["problems"]), (false, &json!(problems)));
+    assert!(
+        matches!(node.history().state_at(Point::End), Err(Error::Impossible(lsn, _)) if lsn.0 == last - 1)
+    );
+}
+
+#[test]
 fn verify_finds_an_undecodable_record_and_refuses_a_newer_one() {
     let mut node = Node::new(Retention::Everything);
     node.journal.append(&[[1, 0, 9]], Space::Ordinary).unwrap();
@@ -146,7 +166,10 @@ fn kept_head_exposes_a_journal_rewritten_with_valid_checksums() {
         |records| records.swap(10, 11),
     ];
     for forge in forgeries {
-        let mut forged: Vec<_> = records(&node.history()).into_iter().map(|(_, record)| record).collect();
+        let mut forged = Vec::from_iter(records(&node.history()).into_iter().map(|(_, it)| {
+            let Envelope { at, actor, owner, .. } = it.envelope;
+            Record { at, actor, owner, event: it.event.unwrap() }
+        }));
         forge(&mut forged);
         let mut copy = Node::new(Retention::Everything);
         copy.journal.append(&forged.iter().map(Record::encode).collect::<Vec<_>>(), Space::Ordinary).unwrap();
@@ -160,10 +183,14 @@ fn sandbox_that_moves_away_and_back_is_never_shown_as_killed() {
     let mut node = Node::new(Retention::Everything);
     let (sandbox, op) = (node.create(None), node.id());
     let to = Destination { node: HOSTILE.into(), url: "http://b".into() };
-    for command in
-        [Command::Move { sandbox, op, to }, Command::Hold { sandbox, op }, Command::Release { sandbox, op }]
-    {
-        node.run(command);
+    node.run(MoveCommand::Move { sandbox, op, to });
+    let offered = MoveCommand::Offered { sandbox, op, refusal: None };
+    node.run(offered.clone());
+    node.commit(&Actor::Node, Command::Timer { lane: Lane::Move(sandbox), seed: 99.into() });
+    node.finish_steps();
+    for ahead in [true, false] {
+        node.run(MoveCommand::Packed { op, ahead, failure: None });
+        node.run(offered.clone());
     }
     node.checkpoint();
     let state_in_tree =
@@ -177,10 +204,10 @@ fn sandbox_that_moves_away_and_back_is_never_shown_as_killed() {
     let (release, shared) =
         (Release { from: "b".into(), serial: 1, confirmed_below: 1 }, image.layers().collect());
     let op = node.id();
-    node.run(Command::Arrive { op, arrival: Box::new(Arrival { release, passport, image }), shared });
+    node.run(MoveCommand::Arrive { op, arrival: Box::new(Arrival { release, passport, image }), shared });
     assert_eq!(state_in_tree(&node), "running");
     let all = records(&node.history());
-    let (lsn, record) = all.iter().find(|(_, record)| record.event.kind() == "moved_in").unwrap();
+    let (lsn, record) = all.iter().find(|(_, record)| record.envelope.kind == "moved_in").unwrap();
     let event = describe(*lsn, record);
     let fields = json!([event["sandbox"], event["from"], event["epoch"], event["spec"]["env"]]);
     assert_eq!(fields, json!([sandbox.to_string(), "b", 2, "[sealed]"]));

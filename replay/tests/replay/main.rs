@@ -2,6 +2,7 @@
 
 mod audit;
 mod history;
+mod released;
 mod report;
 
 use aenv_journal::{FsDisk, Journal, Lsn, Options, Retention, Space};
@@ -18,7 +19,7 @@ const TTL: Seconds = Seconds(300);
 struct Node {
     dir: TempDir,
     journal: Journal<FsDisk>,
-    state: State,
+    state: Live,
     now: Timestamp,
     ids: u128,
     /// The state after each record, from position 0.
@@ -31,7 +32,8 @@ impl Node {
         let options = Options { segment_bytes: 4096, retention };
         let (journal, _) = Journal::open(FsDisk::new(dir.path()), options).unwrap();
         let now = Timestamp(1_800_000_000_000);
-        Self { dir, journal, state: State::default(), now, ids: 0, states: vec![State::default()] }
+        let state = Live::new(State::default(), Policy::default(), now);
+        Self { dir, journal, state, now, ids: 0, states: vec![State::default()] }
     }
 
     fn history(&self) -> History {
@@ -44,33 +46,36 @@ impl Node {
     }
 
     fn commit(&mut self, actor: &Actor, command: Command) {
-        let mut batch = Vec::new();
-        for event in decide(&self.state, self.now, command).unwrap().events {
-            let record = Record { at: self.now, actor: actor.clone(), event };
-            apply(&mut self.state, &record);
-            self.states.push(self.state.clone());
-            batch.push(record.encode());
+        let (records, _) = self.state.decide(self.now, actor, command).unwrap();
+        for record in &records {
+            let mut state = self.states.last().unwrap().clone();
+            apply(&mut state, record).unwrap();
+            self.states.push(state);
         }
-        self.journal.append(&batch, Space::Ordinary).unwrap();
+        self.journal.append(&Vec::from_iter(records.iter().map(Record::encode)), Space::Ordinary).unwrap();
     }
 
-    /// Runs a client's command to its end. Requests come 3 s apart, and each step takes 200 ms.
-    fn run(&mut self, command: Command) {
+    /// Runs a client's command to its end. Requests come 3 s apart.
+    fn run(&mut self, command: impl Into<Command>) {
         self.now = self.now + Seconds(3);
-        self.commit(&Actor::Client { key: HOSTILE.into(), peer: "192.0.2.7:4000".into() }, command);
+        self.commit(&Actor::Client { key: HOSTILE.into(), peer: "192.0.2.7:4000".into() }, command.into());
+        self.finish_steps();
+    }
+
+    /// Each takes 200 ms.
+    fn finish_steps(&mut self) {
         loop {
-            let Some(effect) = self.state.sandboxes().find_map(|sandbox| self.state.owed(sandbox.id)) else {
-                break;
-            };
+            let Some(effect) = self.state.sandboxes().find_map(Sandbox::owed) else { break };
             let vmm = VmmStamp { kind: "test".into(), version: "1".into(), cpu: "none".into() };
             let report = match effect {
-                Effect::Launch(Launch { sandbox, vm, .. }) => Command::Launched { sandbox, vm },
-                Effect::Capture(Capture { sandbox, op, .. }) => Command::Captured { sandbox, op, vmm },
-                Effect::Release { sandbox, vm } => Command::Released { sandbox, vm },
-                other => panic!("a sandbox owes {other:?}"),
+                SandboxEffect::Launch(Launch { sandbox, vm, .. }) => SandboxCommand::Launched { sandbox, vm },
+                SandboxEffect::Capture(Capture { sandbox, op, .. }) => {
+                    SandboxCommand::Captured { sandbox, op, vmm }
+                }
+                SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
             };
             self.now.0 += 200;
-            self.commit(&Actor::Node, report);
+            self.commit(&Actor::Node, report.into());
         }
     }
 
@@ -86,16 +91,25 @@ impl Node {
         spec.metadata.insert("deadline".into(), HOSTILE.into());
         spec.env = Some(Sealed(SECRET.into()));
         let source = from.map_or(Source::Image(image), Source::Snapshot);
-        self.run(Command::Create { sandbox, op, source, spec, ttl: TTL, key: None });
+        self.run(SandboxCommand::Create {
+            sandbox,
+            op,
+            owner: Owner::Client,
+            source,
+            spec,
+            ttl: TTL,
+            key: None,
+        });
         sandbox
     }
 
     fn fork(&mut self, sandbox: SandboxId, count: usize) -> Vec<SandboxId> {
         let (op, children): (_, Vec<_>) = (self.id(), (0..count).map(|_| self.id()).collect());
-        self.run(Command::Fork {
+        self.run(SandboxCommand::Fork {
             sandbox,
             op,
             children: children.clone(),
+            moves: Vec::new(),
             ttl: TTL,
             allow_paused: false,
             key: None,
@@ -105,13 +119,19 @@ impl Node {
 
     fn snapshot(&mut self, sandbox: SandboxId, name: &str) -> SnapshotId {
         let (op, name) = (self.id(), SnapshotName { name: name.into(), tag: "default".into() });
-        self.run(Command::Snapshot { sandbox, op, name: Some(name.clone()), key: None });
+        self.run(SandboxCommand::Snapshot {
+            sandbox,
+            op,
+            name: Some(name.clone()),
+            key: None,
+            disk_only: false,
+        });
         self.state.snapshot_named(&name).unwrap().id
     }
 
     fn kill(&mut self, sandbox: SandboxId) {
         let op = self.id();
-        self.run(Command::Kill { sandbox, op });
+        self.run(SandboxCommand::Kill { sandbox, op });
     }
 }
 
@@ -135,12 +155,17 @@ impl Story {
         let forks = node.fork(parent, 3);
         node.checkpoint();
         let op = node.id();
-        node.run(Command::Pause { sandbox: forks[0], op, cause: PauseCause::Requested });
+        node.run(SandboxCommand::Pause {
+            sandbox: forks[0],
+            op,
+            cause: PauseCause::Requested,
+            disk_only: false,
+        });
         let grandchild = node.fork(forks[2], 1)[0];
         node.checkpoint();
         let (sandbox, op, reason) = (forks[1], node.id(), EndReason::VmCrashed);
         let vm = node.state.sandbox(sandbox).unwrap().vm.unwrap();
-        node.run(Command::VmLost { sandbox, vm, op, reason, detail: Some(HOSTILE.into()) });
+        node.run(SandboxCommand::VmLost { sandbox, vm, op, reason, detail: Some(HOSTILE.into()) });
         let snapshot = node.snapshot(parent, HOSTILE);
         node.create(Some(snapshot));
         node.kill(parent);
@@ -148,6 +173,6 @@ impl Story {
     }
 }
 
-fn records(history: &History) -> Vec<(Lsn, Record)> {
+fn records(history: &History) -> Vec<(Lsn, Decoded)> {
     history.records(Lsn(0)).unwrap().map(Result::unwrap).map(|(head, record)| (head.lsn, record)).collect()
 }

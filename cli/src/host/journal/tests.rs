@@ -3,7 +3,7 @@
 use std::fs;
 
 use aenv_journal::{FsDisk, Journal, Options, Space};
-use aenv_statemachine::{Actor, Event, Record};
+use aenv_statemachine::{Actor, Image, Machine, Owner, Record, SandboxEvent, Seconds};
 use clap::Parser;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -24,8 +24,20 @@ impl Home {
         let (mut journal, _) =
             Journal::open(FsDisk::new(home.path().join("journal")), Options::default()).unwrap();
         for n in 1..=3 {
-            let event = Event::TimeoutSet { sandbox: u128::from(n).into(), deadline: Timestamp(0) };
-            let record = Record { at: Timestamp(n * 1000), actor: Actor::Node, event };
+            let image = Image { machine: Machine { vcpus: 1, memory_mib: 128 }, disks: vec![], memory: None };
+            let (sandbox, op, owner) = (u128::from(n).into(), u128::from(n).into(), Owner::Client);
+            let (image, spec, ttl) = (Some(Box::new(image)), Box::default(), Seconds(1));
+            let event = SandboxEvent::CreateRequested {
+                sandbox,
+                op,
+                template: None,
+                image,
+                spec,
+                ttl,
+                key: None,
+                owner,
+            };
+            let record = Record { at: Timestamp(n * 1000), actor: Actor::Node, owner, event: event.into() };
             journal.append(&[record.encode()], Space::Ordinary).unwrap();
         }
         Self(home)
@@ -50,7 +62,7 @@ impl Home {
 #[test]
 fn show_and_state_take_positions_times_and_ages() {
     let home = Home::new();
-    assert_eq!(home.positions(&["show", "--from", "2", "--kind", "killed,timeout_set"]), [2, 3]);
+    assert_eq!(home.positions(&["show", "--from", "2", "--kind", "killed,create_requested"]), [2, 3]);
     assert_eq!(home.positions(&["show", "--sandbox", &format!("{:032x}", 3)]), [3]);
     assert_eq!(home.positions(&["show", "--since", "1970-01-01T01:00:02+01:00", "--until", "2d"]), [2, 3]);
     assert_eq!(home.positions(&["state", "--at", "1"]), [1]);

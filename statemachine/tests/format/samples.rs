@@ -1,0 +1,59 @@
+//! What `fixtures/v4.jsonl` must have. Add a sample for each new event, variant and optional field.
+
+use std::collections::BTreeSet;
+
+use aenv_statemachine::*;
+
+use crate::{RELEASED, V3_FIELDS, decode_all};
+
+/// What no older fixture can show.
+fn new_events() -> Vec<Event> {
+    let (sandbox, op, ttl) = (1.into(), 2.into(), Seconds(3));
+    let create = |owner| {
+        let (template, image, spec, key) = (None, None, Box::default(), None);
+        SandboxEvent::CreateRequested { sandbox, op, template, image, spec, ttl, key, owner }.into()
+    };
+    let moves = vec![(4.into(), Destination { node: "b".into(), url: "http://b".into() })];
+    vec![
+        create(Owner::Base(5.into())),
+        create(Owner::Build(6.into())),
+        create(Owner::Flush),
+        SandboxEvent::PauseRequested { sandbox, op, cause: PauseCause::Expired, disk_only: true }.into(),
+        SandboxEvent::ResumeRequested { sandbox, op, ttl, disk_only: true }.into(),
+        SandboxEvent::SnapshotRequested { sandbox, op, name: None, key: None, disk_only: true }.into(),
+        SandboxEvent::ForkRequested { sandbox, op, children: vec![4.into()], ttl, key: None, moves }.into(),
+        BuildEvent::VisibilitySet { template: "app".into(), public: true }.into(),
+        HostEvent::DrainingSet { draining: true }.into(),
+    ]
+}
+
+pub(crate) fn records() -> Vec<Record> {
+    let mut kinds = BTreeSet::new();
+    let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
+    let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
+    let new = new_events().into_iter().map(|event| {
+        let owner = State::default().owner_of(&event);
+        Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
+    });
+    old.chain(new).collect()
+}
+
+/// The states on the way through version 3's fixture that have a phase for the first time, and its
+/// last, after those of the new events that can follow it.
+pub(crate) fn states() -> Vec<State> {
+    let (mut state, mut states, mut phases) = (State::default(), Vec::new(), Vec::new());
+    for record in decode_all(RELEASED[2]) {
+        record.apply(&mut state).unwrap();
+        let mut present = state.sandboxes().map(|it| std::mem::discriminant(&it.phase));
+        if let Some(new) = present.find(|it| !phases.contains(it)) {
+            phases.push(new);
+            states.push(state.clone());
+        }
+    }
+    for event in new_events().into_iter().filter(|event| event.sandboxes().is_empty()) {
+        apply(&mut state, &Record { at: Timestamp(0), actor: Actor::Node, owner: Owner::Client, event })
+            .unwrap();
+    }
+    states.push(state);
+    states
+}
