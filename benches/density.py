@@ -83,7 +83,7 @@ def idle_memory(directory: Path) -> Iterator[Row]:
         for child in children:
             client.run(child)
         ours = settled(lambda: pss(node.processes()))
-        shared = pss(node.processes() - node.vms().keys())
+        shared = pss(node.processes() - node.vmms().keys())
 
     with plain.vms(GUESTS) as vms:
         for vm in vms:

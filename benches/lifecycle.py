@@ -108,7 +108,7 @@ def create_warm(directory: Path) -> Iterator[Row]:
     The baseline's samples are taken between runs of creates, since a refill would slow them.
     """
     runs, length = (1, 4) if QUICK else (3, 10)
-    with Node(directory / "node", config="[pool]") as node:
+    with Node(directory / "node") as node:
         bench = Lifecycle(node, directory)
         bare = [bench.time_bare_restore() for _ in range(3)]
         # A refill costs a restore and a rehearsal, and a create its first command and its kill.

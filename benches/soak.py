@@ -42,7 +42,7 @@ def reading_after(node: Node, cycles: int) -> dict[tuple[str, str], float]:
 
 
 def soak(directory: Path) -> Iterator[Row]:
-    with Node(directory / "node", config=CONFIG) as node:
+    with Node(directory / "node", config=CONFIG, counts_pools=True) as node:
         before = reading_after(node, SETTLING)
         for (name, unit), after in reading_after(node, CYCLES).items():
             note = f"after {CYCLES} more cycles, against after {SETTLING}"

@@ -53,9 +53,10 @@ def pytest_runtest_protocol(item):
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
-        for name, value in (getattr(item, "funcargs", None) or {}).items():
-            if name != "shared_node" and isinstance(value, harness.Api):
-                report.sections.append((f"end of the log of {name}", value.log()[-4000:]))
+        fixtures = (getattr(item, "funcargs", None) or {}).items()
+        nodes = {it: name for name, it in fixtures if isinstance(it, harness.Api)}
+        for node, name in nodes.items():
+            report.sections.append((f"end of the log of {name}", node.log()[-4000:]))
     return report
 
 

@@ -41,6 +41,21 @@ def registry(tmp_path_factory):
         yield registry
 
 
+@pytest.fixture(scope="module")
+def shared_builder(tmp_path_factory, registry):
+    config = f'[image.resolver]\nsearch_registries = ["{registry.host}"]\n'
+    with Node(tmp_path_factory.mktemp("builder"), config=config) as node:
+        yield node
+
+
+@pytest.fixture
+def builder(shared_builder):
+    """A node that finds images in `registry`. Its cached steps stay, since each saves a boot."""
+    shared_builder.use()
+    yield shared_builder
+    shared_builder.delete_everything()
+
+
 @pytest.fixture(scope="session")
 def busybox(tmp_path_factory):
     """A layer with no bash, glibc or `user` account."""

@@ -55,6 +55,7 @@ def gateway(tmp_path_factory):
         gateway.env["AENV_SANDBOX_PROXY_DOMAINS"] = f"{PROXY['DOMAIN']}:{gateway.port},second.test"
         PROXY["issue_certificate"](gateway.directory)
         gateway.vms = lambda: {pid: it for node in cluster.nodes for pid, it in node.vms().items()}
+        gateway.vmms = gateway.vms
         gateway.vm_pid = partial(Node.vm_pid, gateway)
         with gateway:
             gateway.wait_for("ready", *(node.id for node in cluster.nodes))

@@ -45,7 +45,6 @@ def shared_node(registry, tmp_path_factory):
         search_registries = ["{registry.host}"]
         [network.egress]
         resolvers = ["{RESOLVER}"]
-        [pool]
     """
     registry.push(standins.layout("docker"), "debian:trixie-slim")
     with (

@@ -13,27 +13,22 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from e2b import Sandbox, Template
 
-from harness import Node, standins
+from harness import standins
 from harness.images import output, tree
 from harness.registry import build_layout
 
 IN_2001 = 978_350_400
 
 
-@pytest.fixture(scope="module")
-def builder(tmp_path_factory, registry, busybox):
+@pytest.fixture(scope="module", autouse=True)
+def small_image(tmp_path_factory, registry, busybox):
     directory = tmp_path_factory.mktemp("dockerfiles")
     registry.push(build_layout(directory / "oci", [busybox], env={"PATH": "/bin"}), "small:1")
-    config = f'[image.resolver]\nsearch_registries = ["{registry.host}"]\n[pool]\n'
-    with Node(tmp_path_factory.mktemp("builder"), config=config) as node:
-        yield node
 
 
 @pytest.fixture
 def node(builder):
-    builder.use()
-    yield builder
-    builder.delete_everything()
+    return builder
 
 
 @pytest.fixture

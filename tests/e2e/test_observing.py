@@ -98,7 +98,7 @@ def test_without_configuration_a_local_client_is_given_names_under_localhost(nod
 
 
 def test_prometheus_can_read_what_a_node_did_and_the_log_names_each_sandbox(new_node):
-    node = new_node(config="[pool]\nsandbox.enabled = false", env={"AENV_LOG_FORMAT": "json"})
+    node = new_node(env={"AENV_LOG_FORMAT": "json"})
     sandbox = Sandbox.create()
     sandbox.pause()
     assert node.request("DELETE", "/sandboxes/not-a-label").status == 404

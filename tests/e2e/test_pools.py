@@ -22,7 +22,7 @@ def internet(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pooled_node(internet, tmp_path_factory):
-    with Node(tmp_path_factory.mktemp("pools"), config=CONFIG) as node:
+    with Node(tmp_path_factory.mktemp("pools"), config=CONFIG, counts_pools=True) as node:
         yield node
 
 

@@ -76,7 +76,6 @@ def node(mirror, tmp_path_factory):
         subprocess.run(["mount", "--bind", names, "/etc/hosts"], check=True)
         stack.callback(subprocess.run, ["umount", "/etc/hosts"], check=True)
         config = f"""
-            [pool]
             [network.egress]
             resolvers = ['{RESOLVER}']
             [image.resolver]

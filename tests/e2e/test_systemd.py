@@ -33,7 +33,7 @@ def test_an_init_that_cannot_be_had_is_refused(node, busybox, registry, tmp_path
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_systemd_runs_the_services_and_leaves_commands_alone(new_node, registry, tmp_path):
-    node = new_node(config="[pool]")
+    node = new_node()
     dockerfile = f"""
         FROM {registry.push(standins.layout("systemd"), "systemd:1")}
         COPY mine.service /etc/systemd/system/

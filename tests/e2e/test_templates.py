@@ -13,26 +13,16 @@ import pytest
 from e2b import Sandbox, Template, wait_for_file, wait_for_port
 from e2b.exceptions import BuildException, TemplateException
 
-from harness import Node, repository, standins, wait_until
+from harness import repository, standins, wait_until
 from harness.images import output, tree
 from harness.registry import PASSWORD, USERNAME, Registry, build_layout
 
 MEMORY = 256
 
 
-@pytest.fixture(scope="module")
-def builder(tmp_path_factory, registry):
-    config = f'[image.resolver]\nsearch_registries = ["{registry.host}"]\n'
-    with Node(tmp_path_factory.mktemp("builder"), config=config) as node:
-        yield node
-
-
 @pytest.fixture
 def node(builder):
-    """Cached steps stay from test to test, since each one that is reused saves a boot."""
-    builder.use()
-    yield builder
-    builder.delete_everything()
+    return builder
 
 
 @pytest.fixture(scope="module")

@@ -24,11 +24,6 @@ class Reply:
         return json.loads(self.body)
 
 
-def pools_switch(config: str) -> str:
-    """Spares would count as leaks, so a node has pools only if its configuration speaks of them."""
-    return "" if "[pool" in config else "false"
-
-
 class Api(ABC):
     """The address and key of a node, and raw HTTP to it, with no retries."""
 

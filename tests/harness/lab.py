@@ -16,7 +16,7 @@ from io import BufferedRWPair
 from pathlib import Path
 from typing import Self
 
-from .api import Api, pools_switch
+from .api import Api
 from .isolation import free_port
 from .paths import aenv_binary, deps_path
 from .waiting import wait_until
@@ -270,7 +270,6 @@ class LabNode(Api):
             "AENV_CONFIG_PATH": "/run/config.toml",
             "AENV_DEPS_PATH": "/deps",
             "AENV_HOME_PATH": self.home,
-            "AENV_POOL_ENABLED": pools_switch(self.config),
         }
         if (self.lab.root / "lab/firecracker").exists():
             variables["AENV_FIRECRACKER"] = "/lab/firecracker"

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from . import procfs
-from .api import Api, pools_switch
+from .api import Api
 from .isolation import free_port
 from .paths import aenv_binary, deps_path
 from .waiting import wait_until
@@ -29,7 +30,8 @@ class Node(Api):
     """Runs `aenv serve`, any number of times, on one home and port.
 
     `directory` holds `home/`, `config.toml` and `node.log`. As a context manager, the node is
-    started on entry, and everything it started is ended on exit.
+    started on entry, and everything it started is ended on exit. It has the default settings, but
+    for `config`. `vms` and `leaks` leave out what its warm pools hold, unless `counts_pools`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Node(Api):
         config: str = "",
         env: Mapping[str, str] | None = None,
         address: str = "127.0.0.1",
+        counts_pools: bool = False,
     ) -> None:
         super().__init__(free_port(), address)
         self.directory = directory.resolve()
@@ -49,6 +52,7 @@ class Node(Api):
         self.config = config
         #: Added to the environment of every start. An empty value unsets the variable.
         self.env = dict(env or {})
+        self.counts_pools = counts_pools
         self.process: subprocess.Popen[bytes] | None = None
         #: What `layers/` held when the node was first healthy.
         self.base_layers: set[str] | None = None
@@ -164,17 +168,18 @@ class Node(Api):
                         blocks[file.st_ino] = file.st_blocks
         return 512 * sum(blocks.values())
 
-    def vms(self) -> dict[int, str | None]:
-        """The sandbox of each recorded VMM, by process ID."""
-        vms = {}
-        for name in self._list("vms"):
-            with suppress(OSError, ValueError):
-                record = json.loads((self.home / "vms" / name / "vm.json").read_text())
-                vms[record["pid"]] = record["sandbox"]
-        return vms
+    def vmms(self) -> dict[int, str]:
+        """The sandbox of each recorded VMM, by process ID. A standby has its future sandbox's."""
+        return {it["pid"]: it["sandbox"] for it in self._manifests().values()}
+
+    def vms(self) -> dict[int, str]:
+        """Those of `vmms` that are not in a warm pool."""
+        manifests = self._manifests()
+        pooled = self._pooled(manifests)
+        return {it["pid"]: it["sandbox"] for name, it in manifests.items() if name not in pooled}
 
     def vm_pid(self, sandbox_id: str) -> int:
-        (pid,) = (pid for pid, sandbox in self.vms().items() if sandbox == sandbox_id)
+        (pid,) = (pid for pid, sandbox in self.vmms().items() if sandbox == sandbox_id)
         return pid
 
     def block_pid(self, role: str) -> int | None:
@@ -221,17 +226,25 @@ class Node(Api):
         assert self.process is not None and self.base_layers is not None
         node = self.process.pid
         daemons = {node} | {pid for r in ("supervisor", "server") if (pid := self.block_pid(r))}
-        strays = (self.processes() | procfs.children(node)) - daemons
+        pooled, networks = self._pooled(self._manifests()), procfs.held_networks(node)
+        # The pools may hold what they report as ready, and nothing else. A slot may have a VMM.
+        standbys, slots = self._ready_in_pools() if pooled or networks else (0, 0)
+        if len(pooled) not in (standbys, standbys + slots) or len(networks) != standbys + slots:
+            pooled, networks = {}, []
+        vmms = {it["pid"] for it in pooled.values()}
+        devices = {name for it in pooled.values() for name in it["devices"]}
+        strays = (self.processes() | procfs.children(node)) - daemons - vmms
+        holds = procfs.foreign_network_holds(node, allowed=networks)
         return [
             *(f"process {pid} {procfs.read(pid, 'comm').strip()}" for pid in strays),
-            *(f"VM directory {name}" for name in self._list("vms")),
-            *(f"cgroup {path}" for path in self.cgroups()),
-            *(f"device {name}" for name in self._list("block/mnt")),
+            *(f"VM directory {name}" for name in self._list("vms") if name not in pooled),
+            *(f"cgroup {path}" for path in self.cgroups() if path.name not in pooled),
+            *(f"device {name}" for name in self._list("block/mnt") if name not in devices),
             *(f"layer {name}" for name in self.layers() - self.base_layers),
             *(f"incoming file {name}" for name in self._list("incoming")),
             *(f"repository layer {name}" for name in self._list("snapshot-store/layers/sha256")),
             *(f"mount {m}" for m in self.mounts() if m != str(self.home / "block/mnt")),
-            *(f"network namespace, by {hold}" for hold in procfs.foreign_network_holds(node)),
+            *(f"network namespace, by {hold}" for hold in holds),
             *(
                 f"open file {link}"
                 for pid in daemons
@@ -240,6 +253,30 @@ class Node(Api):
                 and link.endswith(" (deleted)")
             ),
         ]
+
+    def _manifests(self) -> dict[str, Any]:
+        """By the name of the VM's directory."""
+        manifests = {}
+        for name in self._list("vms"):
+            with suppress(OSError, ValueError):
+                manifests[name] = json.loads((self.home / "vms" / name / "vm.json").read_text())
+        return manifests
+
+    def _pooled(self, manifests: dict[str, Any]) -> dict[str, Any]:
+        """A sandbox is in the journal before it has a VM, and what a pool holds never is."""
+        if self.counts_pools or not manifests:
+            return {}
+        sandboxes = ",".join(it["sandbox"] for it in manifests.values())
+        events = self.cli("journal", "show", "--sandbox", sandboxes, "--output", "json").stdout
+        return {name: it for name, it in manifests.items() if it["sandbox"] not in events}
+
+    def _ready_in_pools(self) -> tuple[int, int]:
+        """How many standbys, and how many slots."""
+        if self.counts_pools:
+            return 0, 0
+        metrics = self.request("GET", "/metrics").body.decode()
+        ready = dict(re.findall(r'^aenv_pool_ready{pool="(\w+)"} (\d+)', metrics, re.MULTILINE))
+        return int(ready["sandbox"]), int(ready["network"])
 
     def _program(self) -> list[str]:
         return [str(aenv_binary())]
@@ -257,7 +294,6 @@ class Node(Api):
             "AENV_HOME_PATH": str(self.home),
             "AENV_DEPS_PATH": str(deps_path()),
             "AENV_CONFIG_PATH": str(self.directory / "config.toml"),
-            "AENV_POOL_ENABLED": pools_switch(self.config),
             "DOCKER_CONFIG": str(self.directory / "docker"),
             **self.env,
             **(extra or {}),

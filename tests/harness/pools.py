@@ -15,7 +15,7 @@ def announced(node: Api) -> set[str]:
 def standbys(node: Node) -> set[str]:
     """The IDs that the sandboxes from the present standbys will have."""
     owned = {sandbox["sandboxID"] for sandbox in node.sandboxes()}
-    return (announced(node) & {sandbox for sandbox in node.vms().values() if sandbox}) - owned
+    return (announced(node) & set(node.vmms().values())) - owned
 
 
 def demand(node: Api, template: str = "base", count: int = 2) -> set[str]:

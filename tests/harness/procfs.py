@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,18 +60,35 @@ def open_files(pid: int) -> list[str]:
     return _links(pid, "fd", "")
 
 
-def foreign_network_holds(pid: int) -> list[str]:
-    """The threads and descriptors by which `pid` keeps another network namespace alive."""
-    ours = os.readlink(f"/proc/{pid}/ns/net")
-    listed = "".join(read(pid, f"net/{t}") for t in ("tcp", "tcp6", "udp", "unix", "netlink"))
-    our_sockets = {f"socket:[{word}]" for word in listed.split()}
+def held_networks(pid: int) -> list[Path]:
+    """One of its descriptors for each network namespace but its own that `pid` has open."""
+    held = {}
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            if (link := os.readlink(descriptor)).startswith("net:"):
+                held[link] = descriptor
+    held.pop(os.readlink(f"/proc/{pid}/ns/net"), None)
+    return list(held.values())
+
+
+def foreign_network_holds(pid: int, allowed: Sequence[Path] = ()) -> list[str]:
+    """The threads and descriptors by which `pid` keeps another network namespace alive.
+
+    It may have descriptors of the `allowed` namespaces, and sockets in them.
+    """
+    ours = Path(f"/proc/{pid}/ns/net")
+    tables = [f"/proc/self/net/{it}" for it in ("tcp", "tcp6", "udp", "unix", "netlink")]
+    known = set()
+    for network in (ours, *allowed):
+        with suppress(OSError):
+            listing = ["nsenter", f"--net={network}", "cat", *tables]
+            words = subprocess.run(listing, capture_output=True, text=True).stdout.split()
+            known |= {os.readlink(network), *(f"socket:[{word}]" for word in words)}
     return [
         link
-        for link in open_files(pid) + _links(pid, "task", "/ns/net")
-        if (link.startswith("net:") and link != ours)
-        or (link.startswith("socket:") and link not in our_sockets)
-        or link == "/dev/net/tun"
-    ]
+        for link in open_files(pid)
+        if (link.startswith(("net:", "socket:")) and link not in known) or link == "/dev/net/tun"
+    ] + [link for link in _links(pid, "task", "/ns/net") if link != os.readlink(ours)]
 
 
 def _links(pid: int, directory: str, suffix: str) -> list[str]:

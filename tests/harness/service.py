@@ -34,7 +34,7 @@ class Service:
 def service(kind: str, directory: Path, room: int = 100) -> Iterator[Service]:
     """A `node`, or a `gateway` to two that share a repository, with `room` for sandboxes in all.
 
-    Guests are small, and warm pools are on.
+    Guests are small.
     """
 
     def config(registry: Registry, max_sandboxes: int) -> str:
@@ -43,7 +43,6 @@ def service(kind: str, directory: Path, room: int = 100) -> Iterator[Service]:
             orchestrator.max_sandboxes = {max_sandboxes}
             image.resolver.search_registries = ["{registry.host}"]
             image.resolver.insecure_registries = ["{registry.host}"]
-            [pool]
         """
 
     with ExitStack() as stack:

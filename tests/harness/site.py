@@ -9,7 +9,7 @@ from .cluster import Cluster, Member
 from .etcd import Etcd
 from .gateway import Gateway
 
-#: Small guests, and no work ahead of requests.
+#: Three nodes share this host, so guests are small, and no standby or download takes a processor.
 FRUGAL = """
 [machine]
 mem_size_mib = 256

@@ -24,6 +24,7 @@ def vmm(request):
 def shared_node(vmm, tmp_path_factory):
     """Booting the lab and then `base` is slow, so tests share both. `.lab` is the lab."""
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
-        node = LabNode(lab, vmm)
+        # Filling a pool would take the lab's only processor from the test.
+        node = LabNode(lab, vmm, config="pool.enabled = false")
         node.start()
         yield node

@@ -6,12 +6,14 @@ from e2b import Sandbox
 from harness import wait_until
 from harness.pools import demand
 
+POOL = "pool = { low_watermark = 1, high_watermark = 1, idle_secs = 900 }"
+
 
 @pytest.mark.full
 def test_a_sandbox_from_a_standby_pauses_and_resumes_into_a_slot(node, vmm):
     plain = node.config
     node.stop()
-    node.config = "[pool]\nlow_watermark = 1\nhigh_watermark = 1\nidle_secs = 900\n" + plain
+    node.config = plain.replace("pool.enabled = false", POOL)
     node.start()
     try:
         (ready,) = demand(node, count=1)
