@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_network::{EgressError, Entries, Gate, Policy, PolicyError, Uplink};
-use aenv_statemachine::{Egress, SandboxId};
+use aenv_network::{EgressError, Entries, Firewall, Gate, Policy, PolicyError, Uplink};
+use aenv_statemachine::{Egress, SandboxId, VmId};
 use tokio::sync::Semaphore;
 
 use super::{Executor, Vm, blocking, failpoint};
@@ -57,10 +57,9 @@ impl Executor {
 }
 
 /// Closes the firewall of a VM that is gone, in the background.
-pub(super) fn close(vm: &Vm) {
+pub(super) fn close(vm: VmId, firewall: Arc<Firewall>) {
     /// Each removal takes the kernel's lock on all links, for which launches must not queue long.
     static REMOVING: Semaphore = Semaphore::const_new(4);
-    let (vm, firewall) = (vm.id, vm.firewall.clone());
     tokio::spawn(async move {
         let _turn = REMOVING.acquire().await;
         if let Err(error) = blocking(move || firewall.close()).await {

@@ -155,7 +155,7 @@ impl Vm {
         self.process.kill();
         self.process.exited().await;
         self.gone.cancel();
-        egress::close(self);
+        egress::close(self.id, self.firewall.clone());
     }
 
     pub(crate) async fn warm(&self) -> Result<(), AgentError> {
@@ -183,7 +183,7 @@ impl Executor {
             }
         };
         vm.gone.cancel();
-        egress::close(&vm);
+        egress::close(vm.id, vm.firewall.clone());
         if self.engine.has_ended() {
             // A successor has the VM now. This node only kept it for the streams that it carries.
             self.vms.lock().remove(&vm.id);
@@ -211,10 +211,14 @@ impl Executor {
                 blocking(move || find_process(&dir, id)).await.map_err(Unfinished::at("look for a VMM"))?
             }
         };
+        // Had it exited first, the namespace might be that of another process with its PID.
+        let network =
+            unwatched.as_ref().and_then(|it| it.network_namespace().ok().filter(|_| !it.has_exited()));
         if let Some(process) = watched.as_ref().map(|vm| &vm.process).or(unwatched.as_ref()) {
             process.kill();
             process.exited().await;
         }
+        network.into_iter().for_each(|it| egress::close(id, Firewall::new(it.into(), None)));
         failpoint::reached("release-killed");
         let (daemon, confinement) = (self.block.daemon(), self.confinement.clone());
         let devices = async {
