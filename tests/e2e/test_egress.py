@@ -14,6 +14,7 @@ from harness import Node, wait_until
 from harness.internet import LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
 
 CONFIG = f"[network.egress]\nresolvers = ['{RESOLVER}']\n"
+NO_POOLS = "pool.enabled = false\n"
 STUB_PORT = 5300
 GUEST, GATEWAY = "169.254.0.21", "169.254.0.22"
 REFUSED, RESET, PROHIBITED = "ConnectionRefusedError", "ConnectionResetError", "OSError"
@@ -75,7 +76,9 @@ def mock_internet(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def connected_node(mock_internet, tmp_path_factory):
+def connected_node(mock_internet, shared_node, tmp_path_factory):
+    # This empties its pools, whose links are on the same host.
+    shared_node.restart()
     with Node(tmp_path_factory.mktemp("egress"), config=CONFIG) as node:
         yield node
 
@@ -95,9 +98,20 @@ def node(connected_node, internet):
         reconfigure(node, CONFIG)
     node.delete_everything()
     node.assert_no_leaks()
-    wait_until(lambda: "aenv" not in run("ip", "link"), "no link is left", timeout=30)
+    wait_until(
+        lambda: run("ip", "link").count(": aenv") == sum(node.ready_in_pools()),
+        "no link is left but the pools'",
+        timeout=30,
+    )
 
 
+@pytest.fixture
+def without_pools(node):
+    """For a test that tells a sandbox's address by the host's routes, where a pool's are too."""
+    reconfigure(node, NO_POOLS + CONFIG)
+
+
+@pytest.mark.usefixtures("without_pools")
 def test_by_default_a_guest_reaches_the_internet_and_nothing_near(node, internet):
     Sandbox.create(timeout=900)
     (neighbour,) = wait_until(lambda: len(found := addresses()) == 1 and found, "it has a link")
@@ -316,6 +330,7 @@ def test_racing_updates_open_no_gap_and_end_with_the_journals_last(node, interne
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("without_pools")
 def test_a_restored_guest_sends_nothing_before_it_is_initialised(node, internet):
     guest = Guest()
     # The clock is set together with the identity and the entropy.
@@ -362,7 +377,8 @@ def test_the_hosts_own_rules_are_left_alone_and_a_flush_is_repaired(node):
 
 @pytest.mark.full
 def test_two_nodes_share_a_range_and_an_address_is_reused_without_its_connections(node, new_node):
-    tiny = CONFIG + "[network.internal]\nveth_cidr = '192.0.2.0/31'"
+    # The test counts addresses, and a pool would hold some.
+    tiny = NO_POOLS + CONFIG + "[network.internal]\nveth_cidr = '192.0.2.0/31'"
     reconfigure(node, tiny)
     first = Guest()
     other = new_node(config=tiny)
@@ -384,6 +400,7 @@ def test_two_nodes_share_a_range_and_an_address_is_reused_without_its_connection
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("without_pools")
 def test_a_host_that_cannot_forward_says_so_and_lets_nothing_out(node):
     guest = Guest()
     node.kill()

@@ -23,7 +23,7 @@ def test_a_killed_nodes_guests_run_on_and_are_adopted_as_they_were(node, witness
     detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
     vms, processes = node.vms(), sandbox.commands.list()
     witness.write()
-    (upper,) = node.home.glob("vms/*/disk0.upper")
+    upper = node.home / "vms" / sandbox.sandbox_id / "disk0.upper"
 
     node.kill()
     written = upper.stat().st_mtime_ns

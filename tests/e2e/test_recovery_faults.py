@@ -60,7 +60,7 @@ def test_guests_carry_on_through_kills_of_the_block_daemon(node):
 
 
 def test_a_device_that_cannot_be_recovered_ends_its_sandbox_and_no_other(node, sandbox):
-    (upper,) = node.home.glob("vms/*/disk0.upper")
+    upper = node.home / "vms" / sandbox.sandbox_id / "disk0.upper"
     neighbour = Sandbox.create(timeout=900)
     upper.unlink()
     os.kill(node.block_pid("server"), signal.SIGKILL)

@@ -152,7 +152,8 @@ class Node(Api):
         return result
 
     def log(self) -> str:
-        return (self.directory / "node.log").read_text(errors="replace")
+        path = self.directory / "node.log"
+        return path.read_text(errors="replace") if path.exists() else ""
 
     def layers(self) -> set[str]:
         return set(self._list("layers"))
@@ -222,13 +223,21 @@ class Node(Api):
         points = (line.split()[1] for line in procfs.read(os.getpid(), "mounts").splitlines())
         return [point for point in points if point.startswith(f"{self.home}/")]
 
+    def ready_in_pools(self) -> tuple[int, int]:
+        """How many standbys, and how many slots."""
+        if self.counts_pools:
+            return 0, 0
+        metrics = self.request("GET", "/metrics").body.decode()
+        ready = dict(re.findall(r'^aenv_pool_ready{pool="(\w+)"} (\d+)', metrics, re.MULTILINE))
+        return int(ready["sandbox"]), int(ready["network"])
+
     def leaks(self) -> list[str]:
         assert self.process is not None and self.base_layers is not None
         node = self.process.pid
         daemons = {node} | {pid for r in ("supervisor", "server") if (pid := self.block_pid(r))}
         pooled, networks = self._pooled(self._manifests()), procfs.held_networks(node)
         # The pools may hold what they report as ready, and nothing else. A slot may have a VMM.
-        standbys, slots = self._ready_in_pools() if pooled or networks else (0, 0)
+        standbys, slots = self.ready_in_pools() if pooled or networks else (0, 0)
         if len(pooled) not in (standbys, standbys + slots) or len(networks) != standbys + slots:
             pooled, networks = {}, []
         vmms = {it["pid"] for it in pooled.values()}
@@ -269,14 +278,6 @@ class Node(Api):
         sandboxes = ",".join(it["sandbox"] for it in manifests.values())
         events = self.cli("journal", "show", "--sandbox", sandboxes, "--output", "json").stdout
         return {name: it for name, it in manifests.items() if it["sandbox"] not in events}
-
-    def _ready_in_pools(self) -> tuple[int, int]:
-        """How many standbys, and how many slots."""
-        if self.counts_pools:
-            return 0, 0
-        metrics = self.request("GET", "/metrics").body.decode()
-        ready = dict(re.findall(r'^aenv_pool_ready{pool="(\w+)"} (\d+)', metrics, re.MULTILINE))
-        return int(ready["sandbox"]), int(ready["network"])
 
     def _program(self) -> list[str]:
         return [str(aenv_binary())]
