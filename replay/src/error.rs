@@ -3,7 +3,7 @@
 use std::io;
 
 use aenv_journal::{Lsn, ReadError};
-use aenv_statemachine::{DecodeError, Impossible, SandboxId};
+use aenv_statemachine::{DecodeError, SandboxId};
 
 /// Why history cannot be read, or does not hold what was asked for.
 #[derive(Debug, thiserror::Error)]
@@ -17,9 +17,6 @@ pub enum Error {
     /// A checkpoint is intact, but not one that this release reads.
     #[error("cannot decode the checkpoint at {0}: {1}")]
     Checkpoint(Lsn, DecodeError),
-    /// A record could not have been decided after those before it.
-    #[error("at record {0}, {1}")]
-    Impossible(Lsn, Impossible),
     /// The position is past the last record.
     #[error("there is no record {wanted}: the journal ends at {last}")]
     PastTheEnd {

@@ -51,8 +51,9 @@ impl Filter {
     }
 }
 
-pub(crate) fn apply(state: &mut State, lsn: Lsn, record: &Decoded) -> Result<(), Error> {
-    record.apply(state).map_err(|impossible| Error::Impossible(lsn, impossible))
+/// Passes over an impossible record, as a node does when it starts. `verify` reports those.
+pub(crate) fn apply(state: &mut State, record: &Decoded) {
+    let _ = record.apply(state);
 }
 
 /// Decoded records, each with its position and hash. After `None`, asking again later gives what
@@ -102,7 +103,7 @@ impl History {
                     None => break,
                 }
             };
-            apply(&mut state, head.lsn, &record)?;
+            apply(&mut state, &record);
             lsn = head.lsn;
         }
         Ok(Moment { lsn, state })

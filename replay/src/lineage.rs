@@ -84,8 +84,8 @@ impl Lineage {
         let mut lineage = Self::default();
         lineage.adopt(&state);
         for item in history.records(origin.next())? {
-            let (head, record) = item?;
-            apply(&mut state, head.lsn, &record)?;
+            let (_, record) = item?;
+            apply(&mut state, &record);
             lineage.observe(&record, &state);
         }
         for node in &mut lineage.nodes {

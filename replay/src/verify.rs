@@ -6,7 +6,7 @@ use aenv_journal::{Lsn, Verified};
 use aenv_statemachine::{DecodeError, State};
 use serde_json::{Value, json};
 
-use crate::{Anchor, Error, History, history::apply};
+use crate::{Anchor, Error, History};
 
 /// What [`verify`] found. Displays as a report for a person.
 #[derive(Debug)]
@@ -52,7 +52,8 @@ impl Verdict {
                 continue;
             }
             last = head.lsn;
-            self.findings.extend(apply(&mut state, last, &record).err().map(|error| error.to_string()));
+            self.findings
+                .extend(record.apply(&mut state).err().map(|error| format!("at record {last}, {error}")));
             if self.files.checkpoints.binary_search(&last).is_ok()
                 && let Some(saved) = history.saved(last)?
             {

@@ -91,7 +91,7 @@ impl Message for Lifetimes {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -103,5 +103,29 @@ mod tests {
         assert_eq!(serde_json::to_value(delivery).unwrap(), fixture);
         fixture["passport"]["spec"]["egress"]["deny_ports"] = Value::from([25]);
         assert!(serde_json::from_value::<Delivery>(fixture).is_err());
+    }
+
+    #[test]
+    fn offer_and_confirmation_keep_their_json_and_no_secret_is_sent() {
+        let delivery: Value = serde_json::from_str(include_str!("../../fixtures/delivery-v1.json")).unwrap();
+        let mut passport = delivery["passport"].clone();
+        passport["afterwards"] = "resume".into();
+        passport["spec"] = json!({
+            "metadata": {}, "env": null, "on_timeout": "pause", "secure": false, "offline": false, "recipe": null,
+        });
+        let sent = json!({
+            "version": 1, "to": "b", "op": delivery["op"], "repository": "r", "seed_mark": "m",
+            "passport": passport, "machine": { "vcpus": 2, "memory_mib": 512 }, "packed": true,
+            "vmm": { "kind": "qemu-tcg", "version": "7.2.0", "cpu": "Westmere" },
+        });
+        let mut offer: Offer = serde_json::from_value(sent.clone()).unwrap();
+        offer.passport.spec.env = Some(aenv_statemachine::Sealed(vec![1]));
+        offer.passport.spec.context = Some(Box::default());
+        assert_eq!(json!(offer), sent);
+
+        for failure in [Value::Null, json!({ "kind": "no_room", "message": "it is full" })] {
+            let sent = json!({ "node": "b", "serial": 7, "failure": failure });
+            assert_eq!(json!(serde_json::from_value::<Confirmation>(sent.clone()).unwrap()), sent);
+        }
     }
 }

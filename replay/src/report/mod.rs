@@ -63,7 +63,7 @@ impl Report {
             if head.lsn <= origin {
                 continue;
             }
-            apply(&mut state, head.lsn, &record)?;
+            apply(&mut state, &record);
             for &id in &record.envelope.sandboxes {
                 if let Some(timeline) = report.note(record.envelope.at, &state, id) {
                     timeline.events.push((head.lsn, record.clone()));

@@ -135,9 +135,7 @@ fn verify_reports_each_impossible_event_with_its_position() {
         json!({ "message": format!("at record {lsn}, the event {kind} is impossible in the state before it") })
     });
     assert_eq!((verdict.is_sound(), &verdict.to_json()["problems"]), (false, &json!(problems)));
-    assert!(
-        matches!(node.history().state_at(Point::End), Err(Error::Impossible(lsn, _)) if lsn.0 == last - 1)
-    );
+    assert_eq!(node.history().state_at(Point::End).unwrap().state, *node.state);
 }
 
 #[test]
