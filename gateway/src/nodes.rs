@@ -6,11 +6,17 @@ mod key;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use aenv_protocol::cluster::KEY_HEADER;
+use aenv_protocol::{
+    api::{
+        Reply,
+        routes::{self, Answer, Given, Route},
+    },
+    cluster::KEY_HEADER,
+};
 use axum::body::Body;
 use bytes::Bytes;
 pub(crate) use error::root_cause;
-use http::{Method, Request, Response, Version, header};
+use http::{Request, Response, Version};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -23,22 +29,17 @@ use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use serde::{Serialize, de::DeserializeOwned};
 
 pub(crate) use self::{
     error::{AuthorityError, NodeError},
     key::ClusterKey,
 };
 
-const ROUTES: &str = "/aenv/cluster";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Ends a stream to a host that has vanished, after four of these.
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const LONGEST_ANSWER: usize = 16 << 20;
-
-/// The `body` of a [`Nodes::call`] that has none.
-pub(crate) const NO_BODY: Option<&()> = None;
 
 /// The HTTP client for all nodes. Cheap to clone.
 #[derive(Clone)]
@@ -96,33 +97,30 @@ impl Nodes {
         })
     }
 
-    /// Calls a cluster route, with the key. `path` is what follows `/aenv/cluster`, and `T` is `()`
-    /// for a 204. The caller sets the deadline, since a move takes as long as its upload.
-    pub(crate) async fn call<T: DeserializeOwned>(
+    /// Calls a cluster route, with the key. The caller sets the deadline, since a move takes as long as its upload.
+    pub(crate) async fn call<R: Route<Reply: Reply>>(
         &self,
         url: &str,
-        method: Method,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<T, NodeError> {
-        let body =
-            body.map(serde_json::to_vec).transpose().map_err(|error| NodeError::unsent(url, &error))?;
-        let answer = self.open(url, method, path, body.map_or_else(Body::empty, Body::from)).await?;
-        let answer = read(url, answer).await?;
-        serde_json::from_slice(if answer.is_empty() { b"null" } else { &answer })
-            .map_err(|error| NodeError::malformed(url, error))
+        route: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Answer<R>, NodeError> {
+        let answer = read(url, self.open(url, route, segments, given).await?).await?;
+        R::Reply::read(&answer).map_err(|error| NodeError::malformed(url, error))
     }
 
     /// The body of a cluster route's successful answer.
-    async fn open(&self, url: &str, method: Method, path: &str, body: Body) -> Result<Incoming, NodeError> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("{ROUTES}{}", path.strip_prefix(ROUTES).unwrap_or(path)))
-            .header(KEY_HEADER, self.key.header())
-            .header(header::CONTENT_TYPE, "application/json")
-            .body(body)
-            .map_err(|error| NodeError::unsent(url, &error))?;
-        let (head, body) = self.send(url, request).await?.into_parts();
+    async fn open<R: Route>(
+        &self,
+        url: &str,
+        _: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Incoming, NodeError> {
+        let mut request =
+            routes::request::<R>(segments, given).map_err(|error| NodeError::unsent(url, &error))?;
+        request.headers_mut().insert(KEY_HEADER, self.key.header());
+        let (head, body) = self.send(url, request.map(Body::from)).await?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }

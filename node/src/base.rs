@@ -10,6 +10,7 @@ use std::{
 };
 
 use aenv_fs::{link_or_copy, sync};
+use aenv_protocol::api::reference::DEFAULT_TAG;
 use aenv_statemachine::{
     Disk, Image, LayerId, Machine, OpId, Owner, Part, Retry, Seconds, SnapshotName, Source, Spec,
 };
@@ -23,7 +24,7 @@ use crate::{
 };
 
 pub(crate) const NAME: &str = "base";
-pub(crate) const DEFAULT_TAG: &str = "default";
+
 const BUILD_TTL: Seconds = Seconds(900);
 
 /// `Ok` once `base` can start. Until then, why it cannot.

@@ -2,19 +2,22 @@
 
 use std::{cell::Cell, sync::OnceLock, time::Duration};
 
-use aenv_protocol::rest::{MISSING_NODES_HEADER, NODE_HEADER};
+use aenv_protocol::api::{
+    API_KEY_HEADER, MISSING_NODES_HEADER, NEXT_TOKEN_HEADER, NODE_HEADER, Page, Reply,
+    routes::{self, Answer, Given, Route},
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
 use rustls::{ClientConfig, RootCertStore};
-use serde::Serialize;
+
 use serde::de::DeserializeOwned;
 
 use super::body::{Outgoing, whole};
@@ -25,11 +28,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 /// A guest may have written an answer that is read whole.
 const LARGEST_ANSWER: usize = 256 << 20;
-
-/// Makes `text` one path segment or query value, whatever it holds.
-pub(super) fn escape(text: &str) -> String {
-    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
-}
 
 /// An answer that is not a success.
 #[derive(Debug, thiserror::Error)]
@@ -76,37 +74,48 @@ impl Api {
         Ok(Self { http, url, key, node: OnceLock::new(), has_missed_nodes: Cell::new(false) })
     }
 
-    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        parse(&self.call(Method::GET, path, None).await?)
+    /// `segments` are the variables of the route's path.
+    pub(super) async fn call<R: Route<Reply: Reply>>(
+        &self,
+        _: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Answer<R>> {
+        parse::<R::Reply>(&self.promptly(routes::request::<R>(segments, given)?).await?)
     }
 
-    /// Reads every page of a list. `filters` are `name=value` pairs, already escaped.
-    pub(super) async fn list<T: DeserializeOwned>(&self, path: &str, filters: &[String]) -> Result<Vec<T>> {
-        let (mut rows, mut query) = (Vec::new(), filters.to_vec());
-        loop {
-            let path = format!("{path}?{}", query.join("&"));
-            let page = self.call(Method::GET, &path, None).await?;
-            if let Some(nodes) = page.headers().get(MISSING_NODES_HEADER).filter(|_| rows.is_empty()) {
-                eprintln!("warning: these nodes are unreachable, and left out: {}", nodes.to_str()?);
-                self.has_missed_nodes.set(true);
+    /// The same for a call that may take any time.
+    pub(super) async fn wait_for<R: Route<Reply: Reply>>(
+        &self,
+        route: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Answer<R>> {
+        parse::<R::Reply>(&read(self.stream(route, segments, given, None).await?).await?)
+    }
+
+    /// Reads every page of a list.
+    pub(super) async fn list<T: DeserializeOwned, R: Route<Reply = Page<T>>>(
+        &self,
+        _: R,
+        filter: &Given<R>,
+    ) -> Result<Vec<T>> {
+        let (mut rows, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(token) = next {
+            let mut request = routes::request::<R>(&[], filter)?;
+            if !token.is_empty() {
+                let joint = if request.uri().query().is_some() { '&' } else { '?' };
+                *request.uri_mut() = format!("{}{joint}nextToken={token}", request.uri()).parse()?;
             }
-            rows.extend(parse::<Vec<T>>(&page)?);
-            let Some(token) = page.headers().get("x-next-token") else {
-                return Ok(rows);
-            };
-            query.truncate(filters.len());
-            query.push(format!("nextToken={}", escape(token.to_str()?)));
+            let page = self.promptly(request).await?;
+            rows.extend(parse::<Page<T>>(&page)?);
+            next = page
+                .headers()
+                .get(NEXT_TOKEN_HEADER)
+                .map(|it| it.to_str().map(routes::escape))
+                .transpose()?;
         }
-    }
-
-    /// A POST that is answered with a `T`, or with nothing if `T` is `()`.
-    pub(super) async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
-        let body = serde_json::to_vec(body)?;
-        parse(&self.call(Method::POST, path, Some(body)).await?)
-    }
-
-    pub(super) async fn delete(&self, path: &str) -> Result<()> {
-        parse(&self.call(Method::DELETE, path, None).await?)
+        Ok(rows)
     }
 
     /// Starts a request to the node, without the API key.
@@ -126,9 +135,22 @@ impl Api {
         self.exchange(request, whole(body)).await
     }
 
-    /// A POST to the API that may take any time, and whose bodies are streams.
-    pub(super) async fn stream(&self, path: &str, body: Outgoing) -> Result<Response<Incoming>> {
-        self.exchange(self.request(Method::POST, path).header("x-api-key", &self.key), body).await
+    /// A call that may take any time, and whose answer streams. So does `upload`, which is then its body.
+    pub(super) async fn stream<R: Route>(
+        &self,
+        _: R,
+        segments: &[&str],
+        given: &Given<R>,
+        upload: Option<Outgoing>,
+    ) -> Result<Response<Incoming>> {
+        let (request, body) = self.keyed(routes::request::<R>(segments, given)?);
+        self.exchange(request, upload.unwrap_or(whole(body))).await
+    }
+
+    fn keyed(&self, request: Request<Bytes>) -> (request::Builder, Bytes) {
+        let (head, body) = request.into_parts();
+        let request = self.request(head.method, &head.uri.to_string()).header(API_KEY_HEADER, &self.key);
+        (head.headers.iter().fold(request, |request, (name, value)| request.header(name, value)), body)
     }
 
     pub(super) async fn exchange(
@@ -149,18 +171,20 @@ impl Api {
         }
     }
 
-    async fn call(&self, method: Method, path: &str, json: Option<Vec<u8>>) -> Result<Response<Bytes>> {
-        let mut request = self.request(method, path).header("x-api-key", &self.key);
-        if json.is_some() {
-            request = request.header(CONTENT_TYPE, "application/json");
-        }
-        let body = json.unwrap_or_default().into();
+    async fn promptly(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let (request, body) = self.keyed(request);
         let exchange = async { read(self.send(request, body).await?).await };
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
-        answer.map_err(|_| {
+        let answer = answer.map_err(|_| {
             let (url, seconds) = (&self.url, ANSWER_TIMEOUT.as_secs());
             anyhow!("no answer from {url} in {seconds} s: the operation may still finish")
-        })?
+        })??;
+        if let Some(nodes) = answer.headers().get(MISSING_NODES_HEADER)
+            && !self.has_missed_nodes.replace(true)
+        {
+            eprintln!("warning: these nodes are unreachable, and left out: {}", nodes.to_str()?);
+        }
+        Ok(answer)
     }
 }
 
@@ -171,10 +195,8 @@ pub(super) async fn read(reply: Response<Incoming>) -> Result<Response<Bytes>> {
     Ok(Response::from_parts(head, body.to_bytes()))
 }
 
-fn parse<T: DeserializeOwned>(reply: &Response<Bytes>) -> Result<T> {
-    let body: &[u8] = reply.body();
-    serde_json::from_slice(if body.is_empty() { b"null" } else { body })
-        .context("the answer is not what E2B's API gives: is the URL a node's?")
+fn parse<R: Reply>(reply: &Response<Bytes>) -> Result<R::Value> {
+    R::read(reply.body()).context("the answer is not what E2B's API gives: is the URL a node's?")
 }
 
 fn refusal(status: StatusCode, body: &[u8]) -> Refused {

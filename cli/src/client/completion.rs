@@ -2,9 +2,9 @@
 
 use std::{io, time::Duration};
 
+use aenv_protocol::api::{Commas, SandboxFilter, SandboxState, routes};
 use anyhow::{Context, Result};
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate, env::Shells};
-use serde_json::Value;
 
 use super::{api::Api, credentials};
 
@@ -24,32 +24,34 @@ pub(super) fn print_script(shell: &str) -> Result<()> {
 }
 
 /// The sandboxes that are `running` or `paused`, or else all.
-pub(super) fn sandboxes(state: Option<&'static str>) -> ArgValueCandidates {
+pub(super) fn sandboxes(state: Option<SandboxState>) -> ArgValueCandidates {
     ArgValueCandidates::new(move || {
-        let filter = state.map(|state| format!("state={state}"));
-        offer("/v2/sandboxes", filter.as_slice(), |row| &row["sandboxID"])
+        let filter = SandboxFilter { state: state.map(|it| Commas(vec![it])), ..SandboxFilter::default() };
+        offer(async |api| api.list(routes::ListSandboxes, &filter).await, |it| it.sandbox.sandbox_id)
     })
 }
 
 /// Templates and snapshots.
 pub(super) fn templates() -> ArgValueCandidates {
     ArgValueCandidates::new(|| {
-        let mut all = offer("/v2/templates", &[], |row| &row["aliases"][0]);
-        all.extend(offer("/snapshots", &[], |row| &row["snapshotID"]));
+        let templates = async |api: &Api| api.list(routes::ListTemplates, &<_>::default()).await;
+        let mut all = offer(templates, |it| it.summary.alias.template_id);
+        all.extend(offer(
+            async |api| api.list(routes::ListSnapshots, &<_>::default()).await,
+            |it| it.snapshot_id,
+        ));
         all
     })
 }
 
-fn offer(path: &str, filters: &[String], word: fn(&Value) -> &Value) -> Vec<CompletionCandidate> {
-    let list = || -> Result<Vec<Value>> {
+fn offer<T>(
+    rows: impl AsyncFnOnce(&Api) -> Result<Vec<T>>,
+    word: fn(T) -> String,
+) -> Vec<CompletionCandidate> {
+    let list = || -> Result<Vec<T>> {
         let api = Api::new(&credentials::load()?)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { tokio::time::timeout(PATIENCE, api.list(path, filters)).await })?
+        runtime.block_on(async { tokio::time::timeout(PATIENCE, rows(&api)).await })?
     };
-    list()
-        .unwrap_or_default()
-        .iter()
-        .filter_map(|row| word(row).as_str())
-        .map(CompletionCandidate::new)
-        .collect()
+    list().unwrap_or_default().into_iter().map(word).map(CompletionCandidate::new).collect()
 }

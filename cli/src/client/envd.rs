@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use aenv_protocol::agent::ENVD_PORT;
+use aenv_protocol::api::Sandbox;
 use aenv_protocol::connect::{Codec, Deframer, Frame, Message};
 use aenv_protocol::envd::process::process_event::data_event::Output;
 use aenv_protocol::envd::process::process_event::{EndEvent, Event};
@@ -13,7 +14,6 @@ use aenv_protocol::envd::process::{
     CloseStdinRequest, ConnectRequest, ProcessInput, ProcessSelector, Pty, SendInputRequest,
     SendSignalRequest, Signal, StartRequest, StartResponse, UpdateRequest, UpdateResponse,
 };
-use aenv_protocol::rest::Sandbox;
 use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;

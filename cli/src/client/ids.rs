@@ -1,7 +1,7 @@
 //! The start of an ID stands for the whole, as long as only one starts so.
 
+use aenv_protocol::api::{reference, routes};
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
 
 use super::api::Api;
 
@@ -23,8 +23,9 @@ pub(super) async fn sandboxes(api: &Api, texts: &[String]) -> Result<Vec<String>
     if !texts.iter().any(|text| is_prefix(text)) {
         return Ok(texts.into());
     }
-    let rows = whole_list(api, "/v2/sandboxes").await?;
-    texts.iter().map(|text| expand(text, rows.iter().filter_map(|row| row["sandboxID"].as_str()))).collect()
+    let rows = api.list(routes::ListSandboxes, &<_>::default()).await?;
+    ensure_whole(api)?;
+    texts.iter().map(|text| expand(text, rows.iter().map(|it| &*it.sandbox.sandbox_id))).collect()
 }
 
 /// A template or a snapshot. A name goes before an ID that starts with it.
@@ -32,28 +33,28 @@ pub(super) async fn template(api: &Api, text: &str) -> Result<String> {
     if !is_prefix(text) || text.len() < LEAST_OF_A_TEMPLATE {
         return Ok(text.into());
     }
-    let mut rows = whole_list(api, "/v2/templates").await?;
-    rows.extend(whole_list(api, "/snapshots").await?);
-    let mut names = rows.iter().flat_map(|row| row["names"].as_array()).flatten().filter_map(Value::as_str);
-    if names.any(|name| untagged(name.rsplit('/').next().unwrap_or(name)).eq_ignore_ascii_case(text)) {
+    let templates = api.list(routes::ListTemplates, &<_>::default()).await?;
+    let snapshots = api.list(routes::ListSnapshots, &<_>::default()).await?;
+    ensure_whole(api)?;
+    let mut names =
+        templates.iter().flat_map(|it| &it.summary.names).chain(snapshots.iter().flat_map(|it| &it.names));
+    if names.any(|name| reference::split(name).0.eq_ignore_ascii_case(text)) {
         return Ok(text.into());
     }
-    let ids = rows.iter().filter_map(|row| row["templateID"].as_str().or(row["snapshotID"].as_str()));
-    expand(text, ids.map(untagged).filter(|id| !id.contains('/')))
+    let ids = templates
+        .iter()
+        .map(|it| &*it.summary.alias.template_id)
+        .chain(snapshots.iter().map(|it| &*it.snapshot_id));
+    expand(text, ids.filter(|id| !id.contains('/')).map(|id| reference::split(id).0))
 }
 
 /// In a part of a list, a start may look unique that is not.
-async fn whole_list(api: &Api, path: &str) -> Result<Vec<Value>> {
-    let rows = api.list(path, &[]).await?;
+fn ensure_whole(api: &Api) -> Result<()> {
     ensure!(
         !api.has_missed_nodes.get(),
         "the start of an ID will not do while a node is away: give all of it"
     );
-    Ok(rows)
-}
-
-fn untagged(name: &str) -> &str {
-    name.split(':').next().unwrap_or(name)
+    Ok(())
 }
 
 /// What matches nothing is left as it is, for the node to refuse.

@@ -1,6 +1,6 @@
 //! `aenv kill`: some sandboxes, or all of a training run's.
 
-use aenv_protocol::rest::ListedSandbox;
+use aenv_protocol::api::routes;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use futures_util::{StreamExt, stream};
@@ -10,7 +10,6 @@ use super::{
     api::{Api, Refused},
     completion, ids,
     metadata::Metadata,
-    sandbox,
 };
 use crate::progress;
 
@@ -35,8 +34,7 @@ impl Kill {
     pub(super) async fn run(self, api: &Api) -> Result<()> {
         let is_listed = self.ids.is_empty();
         let ids = if is_listed {
-            let rows: Vec<ListedSandbox> =
-                api.list("/v2/sandboxes", self.metadata.filter().as_slice()).await?;
+            let rows = api.list(routes::ListSandboxes, &self.metadata.filter()).await?;
             rows.into_iter().map(|row| row.sandbox.sandbox_id).collect()
         } else {
             ids::sandboxes(api, &self.ids).await?
@@ -47,7 +45,7 @@ impl Kill {
         if ids.is_empty() {
             eprintln!("No sandbox matches");
         }
-        let kill = async |id| (id, api.delete(&sandbox::path(id)).await);
+        let kill = async |id| (id, api.call(routes::Kill, &[id], &()).await);
         let mut answers = stream::iter(ids.iter().map(String::as_str)).map(kill).buffered(AT_ONCE);
         let (spinner, mut failed, mut printed) = (progress::spinner("Killing"), 0, Ok(()));
         while let Some((id, answer)) = answers.next().await {

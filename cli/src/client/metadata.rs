@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use aenv_protocol::api::{SandboxFilter, routes::escape};
 use clap::Args;
-
-use super::api::escape;
 
 #[derive(Args)]
 pub(crate) struct Metadata {
@@ -24,10 +23,10 @@ impl Metadata {
         Some(BTreeMap::from_iter(self.metadata)).filter(|map| !map.is_empty())
     }
 
-    /// The parameter that lists only the sandboxes with all of them. E2B escapes each word three times.
-    pub(super) fn filter(&self) -> Option<String> {
+    /// Lists only the sandboxes with all of them. E2B escapes each word twice before the query does.
+    pub(super) fn filter(&self) -> SandboxFilter {
         let twice = |word| escape(&escape(word));
         let pairs = Vec::from_iter(self.metadata.iter().map(|(key, value)| twice(key) + "=" + &twice(value)));
-        (!pairs.is_empty()).then(|| format!("metadata={}", escape(&pairs.join("&"))))
+        SandboxFilter { metadata: (!pairs.is_empty()).then(|| pairs.join("&")), ..SandboxFilter::default() }
     }
 }

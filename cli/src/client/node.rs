@@ -1,16 +1,10 @@
 //! `aenv node`: a cluster's nodes, through its gateway.
 
+use aenv_protocol::api::{DrainLine, MoveTarget, NoParameters, routes, word};
 use anyhow::{Context, Result, bail};
 use clap::Subcommand;
-use http_body_util::BodyExt;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use super::{
-    api::{Api, escape},
-    body::{Lines, whole},
-    completion, ids,
-};
+use super::{api::Api, body::Lines, completion, ids};
 use crate::{listing::Listing, progress};
 
 #[derive(Subcommand)]
@@ -31,80 +25,61 @@ pub(crate) enum Command {
     },
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Row {
-    id: String,
-    url: String,
-    state: String,
-    release: String,
-    running: u64,
-    max_running: u64,
-    paused: u64,
-    #[serde(rename = "memoryMB")]
-    memory_mb: u64,
-    #[serde(rename = "maxMemoryMB")]
-    max_memory_mb: u64,
-}
-
 pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
-    let drain_of = |node: &str| format!("/aenv/nodes/{}/drain", escape(node));
     match command {
         Command::List(listing) => {
             let headings = ["ID", "URL", "STATE", "RUNNING", "PAUSED", "MEM (MiB)", "RELEASE"];
-            listing.print(&api.list::<Row>("/aenv/nodes", &[]).await.map_err(hint)?, headings, |it| {
-                [
-                    it.id.clone(),
-                    it.url.clone(),
-                    it.state.clone(),
-                    format!("{}/{}", it.running, it.max_running),
-                    it.paused.to_string(),
-                    format!("{}/{}", it.memory_mb, it.max_memory_mb),
-                    it.release.clone(),
-                ]
-            })?;
+            listing.print(
+                &api.call(routes::ListFleet, &[], &NoParameters {}).await.map_err(hint)?,
+                headings,
+                |it| {
+                    [
+                        it.id.clone(),
+                        it.url.clone(),
+                        word(&it.state),
+                        format!("{}/{}", it.running, it.max_running),
+                        it.paused.to_string(),
+                        format!("{}/{}", it.memory_mb, it.max_memory_mb),
+                        it.release.clone(),
+                    ]
+                },
+            )?;
         }
-        Command::Drain { node } => drain(api, &drain_of(&node)).await.map_err(hint)?,
+        Command::Drain { node } => drain(api, &node).await.map_err(hint)?,
         Command::Undrain { node } => {
-            api.delete(&drain_of(&node)).await.map_err(hint)?;
+            api.call(routes::Undrain, &[&node], &NoParameters {}).await.map_err(hint)?;
             say!("Node {node} takes new sandboxes")?;
         }
         Command::Move { id, node } => {
             let id = ids::sandbox(api, &id).await?;
             // A move takes as long as its upload.
-            let (route, body) = (format!("/aenv/sandboxes/{}/move", escape(&id)), json!({ "node": node }));
-            let answer = progress::during("Moving", api.stream(&route, whole(body.to_string())))
-                .await
-                .map_err(hint)?;
-            let moved: Value = serde_json::from_slice(&answer.collect().await?.to_bytes())?;
-            say!("Moved {id} to node {}", word(&moved["to"]))?;
+            let moved =
+                progress::during("Moving", api.wait_for(routes::MoveSandbox, &[&id], &MoveTarget { node }))
+                    .await;
+            say!("Moved {id} to node {}", moved.map_err(hint)?.to)?;
         }
     }
     Ok(())
 }
 
-async fn drain(api: &Api, route: &str) -> Result<()> {
+async fn drain(api: &Api, node: &str) -> Result<()> {
     const CUT: &str = "the drain was cut off: the node is still draining, and it is safe to ask again";
-    let mut lines = Lines::of(api.stream(route, whole("")).await?.into_body());
+    let mut lines = Lines::of(api.stream(routes::Drain, &[node], &NoParameters {}, None).await?.into_body());
     loop {
-        let line: Value = lines.next().await.context(CUT)?;
-        let (id, left) = (word(&line["sandboxID"]), &line["left"]);
-        if let Some(node) = line["drained"].as_str() {
-            return Ok(say!("Drained node {node}: {} moved", line["moved"])?);
-        } else if let Some(message) = line["error"]["message"].as_str() {
-            bail!("the node is not empty: {message}");
-        } else if let Some(message) = line["failure"]["message"].as_str() {
-            eprintln!("Cannot move {id} ({left} left): {message}");
-        } else if let Some(node) = line["to"].as_str() {
-            eprintln!("Moved {id} to node {node} ({left} left)");
-        } else if let Some(what) = line["waitingFor"].as_str() {
-            eprintln!("Waiting for {what}");
+        match lines.next().await.context(CUT)? {
+            DrainLine::Drained { drained, moved } => {
+                return Ok(say!("Drained node {drained}: {moved} moved")?);
+            }
+            DrainLine::Failed { error } => bail!("the node is not empty: {error}"),
+            DrainLine::Stuck { sandbox_id, left, failure } => {
+                eprintln!("Cannot move {sandbox_id} ({left} left): {failure}")
+            }
+            DrainLine::Moved { sandbox_id, left, to } => {
+                eprintln!("Moved {sandbox_id} to node {to} ({left} left)")
+            }
+            DrainLine::Waiting { waiting_for } => eprintln!("Waiting for {waiting_for}"),
         }
     }
-}
-
-fn word(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 /// A node has none of these routes.

@@ -2,14 +2,14 @@
 
 use std::process::ExitCode;
 
-use aenv_protocol::rest::{
-    ForkResult, Lifetime, ListedSandbox, NewForks, NewSandbox, Rewind, Sandbox, SandboxState,
+use aenv_protocol::api::{
+    Commas, Extension, ForkResult, Int, ListedSandbox, NewForks, NewSandbox, NewTimeout, ResumeOptions,
+    Rewind, Sandbox, SandboxFilter, SandboxOptions, SandboxState, Timeout, routes, word,
 };
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use serde_json::json;
 
-use super::api::{Api, escape};
+use super::api::Api;
 use super::kill::Kill;
 use super::metadata::Metadata;
 use super::shell::{self, Shell};
@@ -53,7 +53,7 @@ pub(crate) enum Command {
     },
     /// Run a command in a sandbox, and exit with its status
     Exec {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
         /// The program and its arguments. No shell reads them
         #[arg(required = true, trailing_var_arg = true)]
@@ -72,12 +72,12 @@ pub(crate) enum Command {
     },
     /// Save a sandbox's memory and disk, and stop its VM
     Pause {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
     },
     /// Wake a paused sandbox
     Resume {
-        #[arg(add = completion::sandboxes(Some("paused")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Paused)))]
         id: String,
         /// Seconds until it expires
         #[arg(long, default_value_t = DEFAULT_TIMEOUT, value_name = "SECS")]
@@ -103,7 +103,7 @@ pub(crate) enum Command {
     },
     /// Set the seconds from now until a sandbox expires
     Timeout {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
         secs: u32,
     },
@@ -151,11 +151,17 @@ pub(super) async fn run(api: &Api, mut command: Command) -> Result<ExitCode> {
         }
         Command::Exec { id, command } => return exec::run(api, &id, command).await,
         Command::List { metadata, state, listing } => {
-            let filters = metadata.filter().into_iter().chain(state.map(|state| format!("state={state}")));
-            list(api, &Vec::from_iter(filters), &listing).await?;
+            let state =
+                state.map(|it| if it == "paused" { SandboxState::Paused } else { SandboxState::Running });
+            list(
+                api,
+                &SandboxFilter { state: state.map(|it| Commas(vec![it])), ..metadata.filter() },
+                &listing,
+            )
+            .await?;
         }
         Command::Pause { id } => {
-            during("Pausing", api.post::<()>(&(path(&id) + "/pause"), &json!({}))).await?;
+            during("Pausing", api.call(routes::Pause, &[&id], &<_>::default())).await?;
             say!("Paused {id}")?;
         }
         Command::Resume { id, timeout } => {
@@ -164,14 +170,12 @@ pub(super) async fn run(api: &Api, mut command: Command) -> Result<ExitCode> {
         }
         Command::Fork { id, count, timeout } => fork(api, &id, count, timeout).await?,
         Command::Rewind { id, snapshot } => {
-            let body = Rewind { snapshot_id: ids::template(api, &snapshot).await?, ..Rewind::default() };
-            let route = format!("/aenv{}/rewind", path(&id));
-            during("Rewinding", api.post::<()>(&route, &body)).await?;
+            let body = Rewind { snapshot_id: ids::template(api, &snapshot).await? };
+            during("Rewinding", api.call(routes::RewindSandbox, &[&id], &body)).await?;
             say!("Rewound {id} to {}", body.snapshot_id)?;
         }
         Command::Timeout { id, secs } => {
-            let route = path(&id) + "/timeout";
-            api.post::<()>(&route, &lifetime(secs)).await?;
+            api.call(routes::SetTimeout, &[&id], &NewTimeout { timeout: secs.into() }).await?;
             say!("Timeout for {id} set to {secs}s")?;
         }
         Command::Delete(kill) => kill.run(api).await?,
@@ -179,13 +183,9 @@ pub(super) async fn run(api: &Api, mut command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn path(id: &str) -> String {
-    format!("/sandboxes/{}", escape(id))
-}
-
 /// Neither wakes the sandbox nor extends its life.
 pub(super) async fn get(api: &Api, id: &str) -> Result<ListedSandbox> {
-    api.get(&path(id)).await
+    Ok(api.call(routes::GetSandbox, &[id], &()).await?.listed)
 }
 
 /// A sandbox that runs, with its token.
@@ -197,23 +197,20 @@ pub(super) async fn running(api: &Api, id: &str) -> Result<Sandbox> {
 
 /// Leaves the sandbox running, with at least `timeout` seconds to live.
 pub(super) async fn connect(api: &Api, id: &str, timeout: u32) -> Result<Sandbox> {
-    api.post(&(path(id) + "/connect"), &lifetime(timeout)).await
-}
-
-fn lifetime(seconds: u32) -> Lifetime {
-    Lifetime { timeout: Some(seconds.into()), ..Lifetime::default() }
+    let options = ResumeOptions { timeout: Some(Extension(timeout.into())), ..ResumeOptions::default() };
+    api.call(routes::ConnectV1, &[id], &options).await
 }
 
 async fn create(api: &Api, template: &str, timeout: u32, metadata: Metadata) -> Result<Sandbox> {
     let (template_id, metadata) = (ids::template(api, template).await?, metadata.into_map());
-    let body = NewSandbox { template_id, metadata, timeout: Some(timeout.into()), ..NewSandbox::default() };
-    api.post("/v2/sandboxes", &body).await
+    let options =
+        SandboxOptions { metadata, timeout: Some(Timeout(timeout.into())), ..SandboxOptions::default() };
+    api.call(routes::Create, &[], &NewSandbox { template_id, options }).await
 }
 
 async fn fork(api: &Api, id: &str, count: u32, timeout: u32) -> Result<()> {
-    let body = NewForks { count: Some(count.into()), timeout: Some(timeout.into()), ..NewForks::default() };
-    let results: Vec<ForkResult> =
-        during("Forking", api.post(&format!("/aenv{}/fork", path(id)), &body)).await?;
+    let body = NewForks { count: Some(Int(count)), timeout: Some(Timeout(timeout.into())) };
+    let results = during("Forking", api.call(routes::ForkAny, &[id], &body)).await?;
     let mut failed = 0;
     for result in results {
         match result {
@@ -228,20 +225,17 @@ async fn fork(api: &Api, id: &str, count: u32, timeout: u32) -> Result<()> {
     Ok(())
 }
 
-async fn list(api: &Api, filters: &[String], listing: &Listing) -> Result<()> {
-    let sandboxes: Vec<ListedSandbox> = api.list("/v2/sandboxes", filters).await?;
+async fn list(api: &Api, filter: &SandboxFilter, listing: &Listing) -> Result<()> {
+    let sandboxes = api.list(routes::ListSandboxes, filter).await?;
     let headings = ["SANDBOX ID", "TEMPLATE", "STATE", "CPU", "MEM (MiB)", "DISK (MiB)", "STARTED"];
     listing.print(&sandboxes, headings, |listed| {
         let sandbox = &listed.sandbox;
         let template = sandbox.alias.as_ref().unwrap_or(&sandbox.template_id);
-        let state = match listed.state {
-            SandboxState::Running => "running",
-            SandboxState::Paused => "paused",
-        };
+
         [
             sandbox.sandbox_id.clone(),
             template.clone(),
-            state.to_owned(),
+            word(&listed.state),
             sandbox.cpu_count.to_string(),
             sandbox.memory_mb.to_string(),
             listed.disk_size_mb.to_string(),

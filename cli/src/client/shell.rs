@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 use std::{env, future, mem, thread};
 
+use aenv_protocol::api::{Sandbox, SandboxState};
 use aenv_protocol::connect;
 use aenv_protocol::envd::process::process_input::Input;
 use aenv_protocol::envd::process::{ListRequest, ListResponse, ProcessConfig, Pty, StartRequest, pty};
-use aenv_protocol::rest::{Sandbox, SandboxState};
 use anyhow::{Context, Result, ensure};
 use http::StatusCode;
 use tokio::signal::unix::{SignalKind, signal};

@@ -1,19 +1,18 @@
 //! `aenv snapshot`.
 
-use aenv_protocol::rest::NewSnapshot;
+use aenv_protocol::api::{NewSnapshot, SandboxState, SnapshotFilter, routes};
 use anyhow::Result;
 use clap::Subcommand;
-use serde::{Deserialize, Serialize};
 
-use super::api::{Api, escape};
-use super::{completion, ids, sandbox};
+use super::api::Api;
+use super::{completion, ids};
 use crate::{listing::Listing, progress::during};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Save a sandbox's memory and disk as a template. The sandbox runs on
     Create {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
         /// A name to start it by
         #[arg(long)]
@@ -36,30 +35,19 @@ pub(crate) enum Command {
     },
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Snapshot {
-    #[serde(rename = "snapshotID")]
-    snapshot_id: String,
-    names: Vec<String>,
-    /// Only a server that publishes its snapshots as images has one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    image_ref: Option<String>,
-}
-
 pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     match command {
         Command::Create { id, name } => {
             let body = NewSnapshot { name, ..NewSnapshot::default() };
-            let route = sandbox::path(&ids::sandbox(api, &id).await?) + "/snapshots";
-            let snapshot: Snapshot = during("Saving", api.post(&route, &body)).await?;
+            let id = ids::sandbox(api, &id).await?;
+            let snapshot = during("Saving", api.call(routes::TakeSnapshot, &[&id], &body)).await?;
             say!("Created snapshot {}", snapshot.snapshot_id)?;
             snapshot.image_ref.map_or(Ok(()), |image| say!("Image: {image}"))?;
         }
         Command::List { sandbox_id, listing } => {
-            let sandbox = ids::sandboxes(api, sandbox_id.as_slice()).await?;
-            let filter = sandbox.first().map(|id| format!("sandboxID={}", escape(id)));
-            let snapshots: Vec<Snapshot> = api.list("/snapshots", filter.as_slice()).await?;
+            let sandbox_id = ids::sandboxes(api, sandbox_id.as_slice()).await?.pop();
+            let snapshots =
+                api.list(routes::ListSnapshots, &SnapshotFilter { sandbox_id, ..<_>::default() }).await?;
             listing.print(&snapshots, ["SNAPSHOT ID", "NAMES", "IMAGE REF"], |snapshot| {
                 [
                     snapshot.snapshot_id.clone(),
@@ -70,8 +58,7 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
         }
         Command::Delete { snapshot } => {
             let snapshot = ids::template(api, &snapshot).await?;
-            let route = format!("/templates/{}", escape(&snapshot));
-            api.delete(&route).await?;
+            api.call(routes::DeleteTemplate, &[&snapshot], &()).await?;
             say!("Deleted snapshot {snapshot}")?;
         }
     }

@@ -3,35 +3,26 @@
 //! Builds of one name go to one node, where its steps are cached. Since nodes come and go, that is
 //! only the first place to look.
 
-use aenv_protocol::cluster::{Address, Sought};
+use aenv_protocol::{
+    api::{NewBuild, StartBuild, UploadLink, Verbatim, reference::normalise, routes::escape},
+    cluster::{Address, Sought},
+};
 use axum::{body::Body, response::Response};
 use http::uri::Authority;
 
 use super::{
     ApiError, Front,
-    call::{Call, Reply, escape},
+    call::{Call, Reply},
     placement::UPLOAD,
 };
 use crate::scheduler::Want;
-
-/// The name in `[aenv/]name[:tag]`.
-fn name_in(reference: &str) -> String {
-    let reference = reference.to_ascii_lowercase();
-    reference
-        .strip_prefix("aenv/")
-        .unwrap_or(&reference)
-        .split(':')
-        .next()
-        .unwrap_or_default()
-        .replace('.', "-")
-}
 
 impl Front {
     /// The request for files names no build. So a build joins one of its name that still waits for them.
     /// Failing that, it joins one that runs, whose node can tell if the two are identical.
     pub(super) async fn request_build(&self, call: &Call) -> Result<Reply, ApiError> {
-        let body = call.json();
-        let name = name_in(body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default());
+        let NewBuild { name, alias, .. } = call.peek();
+        let (name, _) = normalise(&name.or(alias).unwrap_or_default());
         let prefer = match call.wished_node() {
             Some(node) => Some(node),
             None => {
@@ -55,8 +46,8 @@ impl Front {
         let Some(builder) = self.builder(template, build, call).await? else {
             return self.ask_holder(template, call).await;
         };
-        if let Some(name) = call.json()["fromImage"].as_str().filter(|name| name.starts_with(UPLOAD)) {
-            let sought = Sought::Image { name: name.into() };
+        if let Some(name) = call.peek::<StartBuild>().from_image.filter(|name| name.starts_with(UPLOAD)) {
+            let sought = Sought::Image { name };
             if self.search_on(&builder, &sought).await?.is_none()
                 && let Some((holder, _)) = self.find(&sought, "that imported image").await?
             {
@@ -90,7 +81,7 @@ impl Front {
         let sought = Sought::Build { id: build.into() };
         let likely = match call.wished_node() {
             Some(node) => self.node(&node).await.ok().map(|it| it.address),
-            None => self.home_of(&name_in(template)).await?,
+            None => self.home_of(&normalise(template).0).await?,
         };
         if let Some(node) = likely
             && let Ok(Some(_)) = self.search_on(&node, &sought).await
@@ -109,17 +100,18 @@ impl Front {
         if holder.is_none_or(|(_, found)| !found.waiting) {
             holders.missing.rule_out(&format!("the build of {template}"))?;
         }
-        let mut reply = match holder {
+        let reply = match holder {
             Some((holder, _)) => self.ask(holder, call).await?,
             None => self.ask_any(call).await?,
         };
-        let mut link = reply.json();
-        if let Some((_, signed)) = link["url"].as_str().and_then(|url| url.rsplit_once("/aenv/build-files/"))
-        {
-            link["url"] = format!("{origin}/aenv/build-files/{signed}&node={}", escape(&reply.node)).into();
-            reply.set_json(&link);
-        }
-        Ok(reply.into())
+        let node = escape(&reply.node);
+        reply.edit(|link: &mut Verbatim<UploadLink>| {
+            link.edit(|link| {
+                if let Some((_, signed)) = link.url.rsplit_once("/aenv/build-files/") {
+                    link.url = format!("{origin}/aenv/build-files/{signed}&node={node}");
+                }
+            })
+        })
     }
 
     /// The node checks the signature.

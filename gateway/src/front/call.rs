@@ -1,14 +1,16 @@
 //! A request to the API as the nodes will get it, and a node's whole answer.
 
-use aenv_protocol::cluster::{KEY_HEADER, NODE_HEADER};
+use aenv_protocol::{
+    api::{
+        self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Verbatim,
+        routes::{self, Given, Route},
+    },
+    cluster::KEY_HEADER,
+};
 use axum::{body::Body, response::Response};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header, request::Parts};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
-use super::ApiError;
+use serde::{Serialize, de::DeserializeOwned};
 
 #[derive(Clone)]
 pub(super) struct Call {
@@ -41,18 +43,18 @@ impl Call {
     }
 
     pub(super) async fn with_body(mut self, body: Body) -> Result<Self, ApiError> {
-        self.body =
-            aenv_proxy::read_body(body).await.map_err(|(status, message)| ApiError::new(status, message))?;
+        self.body = api::read_body(body).await?;
         self.headers.remove(header::CONTENT_LENGTH);
         self.headers.remove(header::TRANSFER_ENCODING);
         Ok(self)
     }
 
-    /// A read of another route, with the same client's key.
-    pub(super) fn get(&self, path: impl Into<String>) -> Self {
-        let key = self.headers.get_all("x-api-key").iter().take(1);
-        let headers = key.map(|key| (header::HeaderName::from_static("x-api-key"), key.clone())).collect();
-        Self { method: Method::GET, path: path.into(), query: None, headers, body: Bytes::new() }
+    /// A request to another route, with the same client's key.
+    pub(super) fn to<R: Route>(&self, _: R, segments: &[&str], given: &Given<R>) -> Result<Self, ApiError> {
+        let (head, body) = routes::request::<R>(segments, given).map_err(ApiError::invalid)?.into_parts();
+        let mut call = Self { body, ..Self::head(head) };
+        self.headers.get(API_KEY_HEADER).map(|key| call.headers.insert(API_KEY_HEADER, key.clone()));
+        Ok(call)
     }
 
     pub(super) fn request(&self, body: Body) -> Request<Body> {
@@ -64,15 +66,14 @@ impl Call {
         request
     }
 
-    /// The body as a node reads it.
-    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        serde_json::from_slice(aenv_proxy::json_of(&self.body))
-            .map_err(|error| ApiError::invalid(format!("the body is invalid: {error}")))
+    /// What the body says about where it should go. One that is invalid is for a node to refuse.
+    pub(super) fn peek<T: Serialize + DeserializeOwned + Default>(&self) -> T {
+        api::Body::<T, false>::parse(&self.body).unwrap_or_default()
     }
 
-    /// Null if it is not JSON, which is for a node to refuse.
-    pub(super) fn json(&self) -> Value {
-        self.parse().unwrap_or_default()
+    /// The parameters that the gateway acts on. The nodes refuse those that they do not know.
+    pub(super) fn parameters<T: Serialize + DeserializeOwned>(&self) -> Result<T, ApiError> {
+        Query::<T, false>::parse(self.query.as_deref())
     }
 
     pub(super) fn header(&self, name: &str) -> Option<&str> {
@@ -84,49 +85,27 @@ impl Call {
         self.header(NODE_HEADER).filter(|id| !id.is_empty()).map(String::from)
     }
 
-    pub(super) fn idempotency_key(&self) -> Result<Option<String>, ApiError> {
-        let Some(key) = self.headers.get("idempotency-key") else { return Ok(None) };
-        if !(1..=255).contains(&key.len()) || !key.as_bytes().iter().all(u8::is_ascii_graphic) {
-            return Err(ApiError::invalid("Idempotency-Key must be 1 to 255 printable ASCII characters"));
-        }
-        Ok(key.to_str().ok().map(String::from))
-    }
-
-    /// As on a node, repeats are joined with commas, and an empty one counts as absent.
-    pub(super) fn parameter(&self, name: &str) -> Option<String> {
-        let pairs = form_urlencoded::parse(self.query.as_deref()?.as_bytes());
-        let values: Vec<_> = pairs.filter(|(it, _)| it == name).map(|(_, value)| value).collect();
-        Some(values.join(",")).filter(|value| !value.is_empty())
-    }
-
     /// Removes a parameter, and returns what it was.
     pub(super) fn take_parameter(&mut self, name: &str) -> Option<String> {
-        let (value, query) = (self.parameter(name), self.query.take()?);
-        let is_other = |pair: &&str| form_urlencoded::parse(pair.as_bytes()).all(|(it, _)| it != name);
-        self.query = Some(Vec::from_iter(query.split('&').filter(is_other)).join("&"));
-        value
+        let query = self.query.take()?;
+        let (taken, rest): (Vec<_>, Vec<_>) =
+            form_urlencoded::parse(query.as_bytes()).partition(|it| it.0 == name);
+        self.query = Some(form_urlencoded::Serializer::new(String::new()).extend_pairs(rest).finish());
+        taken.into_iter().map(|(_, value)| value.into_owned()).find(|value| !value.is_empty())
     }
 
-    pub(super) fn set_parameter(&mut self, name: &str, value: &str) {
-        self.take_parameter(name);
-        let rest = self.query.take().filter(|rest| !rest.is_empty()).map(|rest| rest + "&");
-        self.query = Some(format!("{}{name}={}", rest.unwrap_or_default(), escape(value)));
+    /// The request for the page after `reply`, if there is one.
+    pub(super) fn next_page(&self, reply: &Reply) -> Option<Self> {
+        let (token, mut next) = (reply.header(api::NEXT_TOKEN_HEADER)?, self.clone());
+        next.take_parameter("nextToken");
+        next.query = Some(format!("nextToken={}&{}", routes::escape(token), next.query.unwrap_or_default()));
+        Some(next)
     }
 
     /// For the gateway's own routes, which take none.
     pub(super) fn refuse_parameters(&self) -> Result<(), ApiError> {
-        match form_urlencoded::parse(self.query.as_deref().unwrap_or_default().as_bytes()).next() {
-            Some((name, _)) => {
-                Err(ApiError::invalid(format!("aenv does not support the parameter {name:?}")))
-            }
-            None => Ok(()),
-        }
+        Query::<api::NoParameters>::parse(self.query.as_deref()).map(drop)
     }
-}
-
-/// Makes `text` one path segment or query value, whatever it holds.
-pub(super) fn escape(text: &str) -> String {
-    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
 pub(super) struct Reply {
@@ -137,18 +116,41 @@ pub(super) struct Reply {
     pub(super) body: Bytes,
 }
 
+pub(super) fn parse_all<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<T>, ApiError> {
+    replies.iter().map(Reply::parse).collect()
+}
+
+/// The rows of all these lists.
+pub(super) fn rows<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<Verbatim<T>>, ApiError> {
+    Ok(parse_all::<Vec<_>>(replies)?.into_iter().flatten().collect())
+}
+
+/// A node's own error, as it gave it.
+pub(super) fn error_of(status: StatusCode, body: &[u8]) -> ApiError {
+    let strange =
+        |_| ApiError::internal(format!("a node answered {status}, which the API does not give here"));
+    serde_json::from_slice(body).unwrap_or_else(strange)
+}
+
 impl Reply {
-    pub(super) fn json(&self) -> Value {
-        serde_json::from_slice(&self.body).unwrap_or_default()
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_json::from_slice(&self.body).map_err(|error| {
+            ApiError::internal(format!("cannot read the answer of node {}: {error}", self.node))
+        })
     }
 
-    pub(super) fn rows(&self) -> Vec<Value> {
-        serde_json::from_slice(&self.body).unwrap_or_default()
-    }
-
-    pub(super) fn set_json(&mut self, json: &Value) {
-        self.headers.remove(header::CONTENT_LENGTH);
-        self.body = json.to_string().into();
+    /// Passes it on, with this change if it is a success.
+    pub(super) fn edit<T: Serialize + DeserializeOwned>(
+        mut self,
+        change: impl FnOnce(&mut T),
+    ) -> Result<Response, ApiError> {
+        if self.status.is_success() {
+            let mut value = self.parse()?;
+            change(&mut value);
+            self.headers.remove(header::CONTENT_LENGTH);
+            self.body = serde_json::to_vec(&value).map_err(ApiError::internal)?.into();
+        }
+        Ok(self.into())
     }
 
     pub(super) fn header(&self, name: &str) -> Option<&str> {
@@ -165,7 +167,7 @@ impl Reply {
     }
 
     pub(super) fn error(&self) -> ApiError {
-        ApiError::of_node(self.status, &self.body)
+        error_of(self.status, &self.body)
     }
 
     pub(super) fn success(self) -> Result<Self, ApiError> {

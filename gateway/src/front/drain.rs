@@ -3,26 +3,21 @@
 //! A drain keeps no state. The node remembers that it is draining, and each move is whole or undone,
 //! so a drain that is cut short is simply asked for again.
 
-use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use aenv_protocol::cluster::{Address, Draining, Sought, Status};
-use axum::{
-    Json,
-    body::Body,
-    response::{IntoResponse, Response},
+use aenv_protocol::{
+    api::{
+        Body, DrainLine, FleetNode, FleetState, Lines, ListedSandbox, NoParameters, SandboxState,
+        routes::{GetStatus, ListSandboxes, SetDraining},
+    },
+    cluster::{Address, Draining, Sought, Status},
 };
+use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use http::{Method, StatusCode, header};
-use serde_json::{Value, json};
+use http::StatusCode;
 use tokio::sync::mpsc;
 
-use super::{
-    ApiError, Front,
-    call::Call,
-    lists::{NEXT_TOKEN, text},
-    mobility::Need,
-};
-use crate::nodes::NO_BODY;
+use super::{ApiError, Front, call::Call, mobility::Need};
 
 /// Each move uploads a guest's memory.
 const MOVES_AT_ONCE: usize = 4;
@@ -37,19 +32,25 @@ impl Front {
         let rows = nodes.into_iter().map(|node| {
             let Status { release, ready, draining, capacity, load, paused, .. } = node.status;
             let state = match (node.alive, draining, ready, node.schedulable) {
-                (false, ..) => "unreachable",
-                (_, true, ..) => "draining",
-                (_, _, false, _) => "not-ready",
-                (.., false) => "unschedulable",
-                _ => "ready",
+                (false, ..) => FleetState::Unreachable,
+                (_, true, ..) => FleetState::Draining,
+                (_, _, false, _) => FleetState::NotReady,
+                (.., false) => FleetState::Unschedulable,
+                _ => FleetState::Ready,
             };
-            json!({
-                "id": node.address.node, "url": node.address.url, "state": state, "release": release,
-                "running": load.sandboxes, "paused": paused, "memoryMB": load.memory_mib,
-                "maxRunning": capacity.sandboxes, "maxMemoryMB": capacity.memory_mib,
-            })
+            FleetNode {
+                id: node.address.node,
+                url: node.address.url,
+                state,
+                release,
+                running: load.sandboxes,
+                max_running: capacity.sandboxes,
+                paused,
+                memory_mb: load.memory_mib,
+                max_memory_mb: capacity.memory_mib,
+            }
         });
-        Ok(missing.mark(Json(Vec::from_iter(rows))))
+        Ok(missing.json(Vec::from_iter(rows)))
     }
 
     pub(super) async fn set_draining(
@@ -59,29 +60,25 @@ impl Front {
         draining: bool,
     ) -> Result<Address, ApiError> {
         call.refuse_parameters()?;
-        if let Some((name, _)) = call.parse::<serde_json::Map<_, _>>()?.into_iter().next() {
-            return Err(ApiError::invalid(format!("aenv does not support the option {name:?}")));
-        }
+        Body::<NoParameters>::parse(&call.body)?;
         let node = self.node(id).await?.address;
-        self.cluster::<()>(&node, Method::PUT, "/draining", Some(&Draining { draining })).await?;
+        self.cluster(&node, SetDraining, &[], &Draining { draining }).await?;
         Ok(node)
     }
 
-    /// Lines of JSON as the work goes on, and last `{"drained": ...}` or `{"error": ...}`.
-    pub(super) async fn drain(self: Arc<Self>, id: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn drain(self: Arc<Self>, id: &str, call: &Call) -> Result<Lines<DrainLine>, ApiError> {
         let node = self.set_draining(id, call, true).await?;
         let (lines, mut progress) = mpsc::channel(64);
-        let drain = Drain { front: self.clone(), node, list: call.get("/v2/sandboxes"), lines };
+        let drain =
+            Drain { front: self.clone(), node, list: call.to(ListSandboxes, &[], &<_>::default())?, lines };
         self.tasks.spawn(async move {
             let last = match drain.run().await {
-                Ok(moved) => json!({ "drained": drain.node.node, "moved": moved }),
-                Err(error) => json!({ "error": error.body() }),
+                Ok(moved) => DrainLine::Drained { drained: drain.node.node.clone(), moved },
+                Err(error) => DrainLine::Failed { error },
             };
             drain.tell(last).await;
         });
-        let lines = stream::poll_fn(move |context| progress.poll_recv(context));
-        let body = Body::from_stream(lines.map(|line| Ok::<_, Infallible>(format!("{line}\n"))));
-        Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+        Ok(Lines::of(stream::poll_fn(move |context| progress.poll_recv(context))))
     }
 }
 
@@ -89,7 +86,7 @@ struct Drain {
     front: Arc<Front>,
     node: Address,
     list: Call,
-    lines: mpsc::Sender<Value>,
+    lines: mpsc::Sender<DrainLine>,
 }
 
 impl Drain {
@@ -112,7 +109,7 @@ impl Drain {
                 };
                 if unsaved.name != awaited {
                     awaited = unsaved.name;
-                    self.tell(json!({ "waitingFor": awaited })).await;
+                    self.tell(DrainLine::Waiting { waiting_for: awaited.clone() }).await;
                 }
                 self.may_go_on().await?;
                 tokio::time::sleep(POLL).await;
@@ -123,18 +120,20 @@ impl Drain {
                 Ok::<_, ApiError>((id, outcome))
             });
             let mut moves = moves.buffer_unordered(MOVES_AT_ONCE);
-            while let Some((id, outcome)) = moves.next().await.transpose()? {
+            while let Some((sandbox_id, outcome)) = moves.next().await.transpose()? {
                 left -= 1;
-                let mut line = json!({ "sandboxID": id, "left": left });
-                match outcome {
-                    Ok(to) => (line["to"], moved) = (to.node.into(), moved + 1),
-                    // It has ended meanwhile.
-                    Err(error) if error.status == StatusCode::NOT_FOUND => continue,
-                    Err(error) => {
-                        line["failure"] = json!(error.body());
-                        stuck.insert(id);
+                let line = match outcome {
+                    Ok(to) => {
+                        moved += 1;
+                        DrainLine::Moved { sandbox_id, left, to: to.node }
                     }
-                }
+                    // It has ended meanwhile.
+                    Err(error) if error.code == StatusCode::NOT_FOUND => continue,
+                    Err(failure) => {
+                        stuck.insert(sandbox_id.clone());
+                        DrainLine::Stuck { sandbox_id, left, failure }
+                    }
+                };
                 self.tell(line).await;
             }
         }
@@ -142,26 +141,20 @@ impl Drain {
 
     /// The running ones first, while the others have the most room.
     async fn sandboxes(&self) -> Result<Vec<String>, ApiError> {
-        let (mut call, mut rows) = (self.list.clone(), Vec::new());
-        loop {
-            let page = self.front.ask(&self.node, &call).await?.success()?;
-            rows.extend(page.rows().iter().map(|row| (row["state"] == "paused", text(&row["sandboxID"]))));
-            let Some(token) = page.header(NEXT_TOKEN) else { break };
-            call.set_parameter("nextToken", token);
-        }
-        rows.sort();
-        Ok(rows.into_iter().map(|(_, id)| id).collect())
+        let mut rows = self.front.pages::<ListedSandbox>(&self.node, Some(self.list.clone())).await?;
+        rows.sort_by_key(|it| it.state == SandboxState::Paused);
+        Ok(rows.iter().map(|it| it.sandbox.sandbox_id.clone()).collect())
     }
 
     async fn may_go_on(&self) -> Result<(), ApiError> {
         if self.lines.is_closed() || self.front.closing.is_cancelled() {
             return Err(ApiError::unavailable("the gateway is stopping: ask again"));
         }
-        let status: Status = self.front.cluster(&self.node, Method::GET, "/status", NO_BODY).await?;
+        let status = self.front.cluster(&self.node, GetStatus, &[], &()).await?;
         status.draining.then_some(()).ok_or_else(|| ApiError::conflict("the drain has been undone"))
     }
 
-    async fn tell(&self, line: Value) {
+    async fn tell(&self, line: DrainLine) {
         let _ = self.lines.send(line).await;
     }
 }

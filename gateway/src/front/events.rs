@@ -12,7 +12,10 @@ use std::{
     time::Duration,
 };
 
-use aenv_protocol::cluster::{Address, POSITION_HEADER};
+use aenv_protocol::{
+    api::{self, routes::FollowEvents},
+    cluster::{Address, POSITION_HEADER},
+};
 use axum::response::{
     Response, Sse,
     sse::{Event, KeepAlive},
@@ -22,7 +25,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde_json::Value;
+
 use sha2::{Digest, Sha256};
 use tokio::{
     io::AsyncBufReadExt,
@@ -34,9 +37,8 @@ use tokio_util::io::StreamReader;
 
 use super::{
     ApiError, Front,
-    call::Call,
+    call::{Call, error_of},
     gather::{Gathered, no_node},
-    lists::millis,
 };
 
 /// A node sends a comment every 15 s.
@@ -83,11 +85,7 @@ enum Start {
 }
 
 enum News {
-    Event {
-        node: String,
-        position: u64,
-        data: Value,
-    },
+    Event(String, Box<api::Event>),
     /// The reader's position is gone from a node, which it learns when it resumes.
     Gap,
 }
@@ -106,12 +104,12 @@ impl Front {
         let start = |node: &str| known(node).map_or(Start::Since(since), Start::After);
         let first = |node: &str| if resumed.is_some() { start(node) } else { Start::Now };
 
-        let (front, call) = (&self, call.get("/aenv/events"));
+        let (front, call) = (&self, call.to(FollowEvents, &[], &<_>::default())?);
         let opening = |to: Address| {
             let (start, call) = (first(&to.node), &call);
             async move {
                 match front.open_events(&to, call, start).await {
-                    Err(error) if error.status.is_server_error() => None,
+                    Err(error) if error.status().is_server_error() => None,
                     answer => Some(answer),
                 }
             }
@@ -172,7 +170,7 @@ impl Front {
                 (StatusCode::GONE, Start::Since(_)) => start = Start::Now,
                 (status, _) => {
                     let body = body.collect().await.map(|it| it.to_bytes()).unwrap_or_default();
-                    return Err(ApiError::of_node(status, &body));
+                    return Err(error_of(status, &body));
                 }
             }
         }
@@ -192,12 +190,14 @@ impl Front {
             if let Some((body, mut position)) = opened.take() {
                 let mut lines = StreamReader::new(body.into_data_stream().map_err(io::Error::other)).lines();
                 while let Ok(Ok(Some(line))) = timeout(SILENCE, lines.next_line()).await {
-                    let Some(Ok(data)) = line.strip_prefix("data:").map(serde_json::from_str::<Value>) else {
+                    let Some(Ok(data)) =
+                        line.strip_prefix("data:").map(serde_json::from_str::<Box<api::Event>>)
+                    else {
                         continue;
                     };
-                    position = data["lsn"].as_u64().unwrap_or(position);
-                    if millis(&data["time"]) >= since {
-                        let _ = news.send(News::Event { node: node.clone(), position, data }).await;
+                    position = data.lsn;
+                    if data.time.parse().map_or(0, jiff::Timestamp::as_millisecond) >= since {
+                        let _ = news.send(News::Event(node.clone(), data)).await;
                     }
                 }
                 start = Start::After(position);
@@ -206,7 +206,7 @@ impl Front {
             let Ok(view) = self.node(&node).await else { continue };
             match self.open_events(&view.address, &call, start).await {
                 Ok(again) => opened = Some(again),
-                Err(error) if error.status == StatusCode::GONE => return drop(news.send(News::Gap).await),
+                Err(error) if error.code == StatusCode::GONE => return drop(news.send(News::Gap).await),
                 Err(_) => {}
             }
         }
@@ -216,10 +216,10 @@ impl Front {
 type Reader = (mpsc::Receiver<News>, Bookmark);
 
 async fn next((mut news, mut bookmark): Reader) -> Option<(Result<Event, Infallible>, Reader)> {
-    let News::Event { node, position, mut data } = news.recv().await? else { return None };
-    bookmark.positions.insert(tag(&node), position);
-    data.as_object_mut()?.insert("node".into(), node.into());
-    Some((Ok(Event::default().id(bookmark.to_string()).data(data.to_string())), (news, bookmark)))
+    let News::Event(node, mut data) = news.recv().await? else { return None };
+    bookmark.positions.insert(tag(&node), data.lsn);
+    data.node = Some(node);
+    Some((Ok(Event::default().id(bookmark.to_string()).json_data(data).ok()?), (news, bookmark)))
 }
 
 #[cfg(test)]

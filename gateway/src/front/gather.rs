@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use aenv_protocol::cluster::{Address, Found, Sought};
+use aenv_protocol::{
+    api::{Json, MISSING_NODES_HEADER, routes::Search},
+    cluster::{Address, Found, Sought},
+};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderValue, StatusCode};
 
 use super::{
     ApiError, Front,
@@ -26,9 +29,13 @@ impl Missing {
         self.0.sort();
         self.0.dedup();
         if let (false, Ok(names)) = (self.0.is_empty(), HeaderValue::from_str(&self.0.join(","))) {
-            response.headers_mut().insert(aenv_protocol::rest::MISSING_NODES_HEADER, names);
+            response.headers_mut().insert(MISSING_NODES_HEADER, names);
         }
         response
+    }
+
+    pub(super) fn json(self, answer: impl serde::Serialize) -> Response {
+        self.mark(Json::<_>(answer))
     }
 
     /// Fails if `what` was found nowhere, and could be on one of these.
@@ -171,7 +178,7 @@ impl Front {
     }
 
     pub(super) async fn search_on(&self, node: &Address, sought: &Sought) -> Result<Option<Found>, ApiError> {
-        self.cluster(node, Method::POST, "/search", Some(sought)).await
+        self.cluster(node, Search, &[], sought).await
     }
 
     /// The nodes that have it.

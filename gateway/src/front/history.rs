@@ -1,25 +1,19 @@
 //! A sandbox's events, logs and samples. Each node keeps those of the time that the sandbox spent there.
 
-use axum::{Json, response::Response};
-use serde_json::{Value, json};
+use aenv_protocol::api::{
+    ApiError, Direction, Event, LogLimit, LogLines, LogRange, LogSearch, Logs, Sample, Verbatim,
+};
+use axum::response::Response;
+use jiff::Timestamp;
 
 use super::{
-    ApiError, Front,
-    call::{Call, Reply},
-    lists::millis,
+    Front,
+    call::{Call, Reply, parse_all, rows},
+    gather::Missing,
 };
 
-const MOST_LOG_ENTRIES: usize = 1000;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Record {
-    Events,
-    Logs,
-    Samples,
-}
-
 impl Front {
-    pub(super) async fn history(&self, id: &str, record: Record, call: &Call) -> Result<Response, ApiError> {
+    async fn history(&self, id: &str, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
         let owner = match self.trail(id).await {
             Ok(trail) => self.residence(id, &trail.at).await?,
             // It may have ended on a node that does answer.
@@ -31,48 +25,50 @@ impl Front {
             }
             _ => self.ask_all(call).await?,
         };
-        let (replies, missing) = gathered.successes(|missing| {
+        gathered.successes(|missing| {
             missing.rule_out(&format!("sandbox {id}")).err().unwrap_or_else(|| ApiError::no_sandbox(id))
-        })?;
-        let merged = match record {
-            Record::Events => {
-                let mut events = in_order(replies.iter().flat_map(events), "time");
-                // An earlier owner may hear late that its move is done. The ending stays the last event.
-                events.sort_by_key(|event| event.get("platform_fault").is_some());
-                json!(events)
-            }
-            Record::Samples => json!(in_order(replies.iter().flat_map(Reply::rows), "timestamp")),
-            Record::Logs => logs(&replies, call),
-        };
-        Ok(missing.mark(Json(merged)))
+        })
+    }
+
+    pub(super) async fn list_events(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+        let ((replies, missing), mut events) = (self.history(id, call).await?, Vec::new());
+        for reply in replies {
+            let own = reply.parse::<Vec<Event>>()?.into_iter();
+            events.extend(own.map(|event| Event { node: Some(reply.node.clone()), ..event }));
+        }
+        // An earlier owner may hear late that its move is done. The ending stays the last event.
+        events.sort_by_cached_key(|it| (it.platform_fault.is_some(), it.time.parse::<Timestamp>().ok()));
+        Ok(missing.json(events))
+    }
+
+    pub(super) async fn list_samples(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.history(id, call).await?;
+        Ok(missing.json(first(rows::<Sample>(&replies)?, usize::MAX, |it| it.timestamp)))
+    }
+
+    pub(super) async fn read_logs(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.history(id, call).await?;
+        let limit = LogLimit::or_most(call.parameters::<LogRange>()?.limit);
+        let parts = parse_all::<LogLines>(&replies)?.into_iter();
+        let (lines, entries): (Vec<_>, Vec<_>) = parts.map(|it| (it.logs, it.log_entries)).unzip();
+        Ok(missing.json(LogLines {
+            logs: first(lines.concat(), limit, |it| it.timestamp),
+            log_entries: first(entries.concat(), limit, |it| it.timestamp),
+        }))
+    }
+
+    pub(super) async fn search_logs(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.history(id, call).await?;
+        let LogSearch { direction, limit, .. } = call.parameters()?;
+        let sign = if direction == Some(Direction::Backward) { -1 } else { 1 };
+        let entries = parse_all::<Logs>(&replies)?.into_iter().flat_map(|it| it.logs).collect();
+        let logs = first(entries, LogLimit::or_most(limit), |it| sign * it.timestamp.as_millisecond());
+        Ok(missing.json(Logs { logs }))
     }
 }
 
-/// An event's position counts in its own node's journal, so it is given with that node.
-fn events(reply: &Reply) -> Vec<Value> {
-    let mut events = reply.rows();
-    for event in events.iter_mut().filter_map(Value::as_object_mut) {
-        event.insert("node".into(), reply.node.as_str().into());
-    }
-    events
-}
-
-fn in_order(rows: impl Iterator<Item = Value>, time: &str) -> Vec<Value> {
-    let mut rows = Vec::from_iter(rows);
-    rows.sort_by_cached_key(|row| millis(&row[time]));
+fn first<T, K: Ord>(mut rows: Vec<Verbatim<T>>, limit: usize, key: impl Fn(&T) -> K) -> Vec<Verbatim<T>> {
+    rows.sort_by_key(|row| key(row));
+    rows.truncate(limit);
     rows
-}
-
-fn logs(replies: &[Reply], call: &Call) -> Value {
-    let limit = call.parameter("limit").and_then(|limit| limit.parse().ok()).unwrap_or(MOST_LOG_ENTRIES);
-    let sign = if call.parameter("direction").as_deref() == Some("backward") { -1 } else { 1 };
-    let answers = Vec::from_iter(replies.iter().map(Reply::json));
-    let lists = ["logs", "logEntries"].into_iter().filter(|list| answers[0][list].is_array());
-    let merged = lists.map(|list| {
-        let mut entries = Vec::from_iter(answers.iter().filter_map(|it| it[list].as_array()).flatten());
-        entries.sort_by_cached_key(|entry| sign * millis(&entry["timestamp"]));
-        entries.truncate(limit);
-        (list, json!(entries))
-    });
-    merged.collect()
 }

@@ -2,20 +2,26 @@
 
 use std::time::Duration;
 
-use aenv_protocol::cluster::Address;
+use aenv_protocol::{
+    api::{
+        self, Verbatim,
+        routes::{Answer, GetStatus, Given, Route},
+    },
+    cluster::Address,
+};
 use axum::{body::Body, response::Response};
 use futures_util::FutureExt;
-use http::{Method, Request};
+use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 use super::{
     ApiError, Front,
     call::{Call, Reply, served_by},
     pulse::Pulse,
 };
-use crate::nodes::{NO_BODY, NodeError, Nodes};
+use crate::nodes::{NodeError, Nodes};
 
 /// Just longer than a connection may take, since a failure to connect proves that nothing was sent.
 const CONNECTING: Duration = Duration::from_millis(3500);
@@ -47,7 +53,7 @@ pub(super) fn pulse(nodes: Nodes, patience: Duration) -> Pulse {
     let ask = move |url: String| {
         let nodes = nodes.clone();
         async move {
-            match nodes.call::<serde::de::IgnoredAny>(&url, Method::GET, "/status", NO_BODY).await {
+            match nodes.call(&url, GetStatus, &[], &()).await {
                 // A node that has closed its port may still be finishing its requests.
                 Err(NodeError::Unsent { cause, .. }) => cause.contains("refused"),
                 _ => true,
@@ -94,18 +100,38 @@ impl Front {
         self.watched(to, is_safe, whole).await
     }
 
-    /// Calls a cluster route that is safe to repeat. `path` is what follows `/aenv/cluster`.
-    pub(super) async fn cluster<T: DeserializeOwned>(
+    /// The rows of a node's list, from the page that `first` asks for to the last.
+    pub(super) async fn pages<T: DeserializeOwned>(
         &self,
         to: &Address,
-        method: Method,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<T, ApiError> {
+        first: Option<Call>,
+    ) -> Result<Vec<Verbatim<T>>, ApiError> {
+        let (mut next, mut rows) = (first, Vec::new());
+        while let Some(call) = next {
+            let page = self.ask(to, &call).await?.success()?;
+            rows.append(&mut page.parse()?);
+            next = call.next_page(&page);
+        }
+        Ok(rows)
+    }
+
+    /// Calls a cluster route that is safe to repeat.
+    pub(super) async fn cluster<R: Route<Reply: api::Reply>>(
+        &self,
+        to: &Address,
+        route: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Answer<R>, ApiError> {
         let calling = async {
-            match self.nodes.call(&to.url, method, path, body).await {
+            match self.nodes.call(&to.url, route, segments, given).await {
                 Err(NodeError::Refused { status, message, error_code, .. }) => {
-                    Ok(Err(ApiError::of_cluster_route(&to.node, status, &message, error_code)))
+                    // A 401 from there is about the cluster's key, and must not blame the client's.
+                    let status = if status == 401 { StatusCode::INTERNAL_SERVER_ERROR } else { status };
+                    Ok(Err(ApiError {
+                        error_code,
+                        ..ApiError::new(status, format!("node {}: {message}", to.node))
+                    }))
                 }
                 other => other.map(Ok),
             }

@@ -5,11 +5,15 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use aenv_protocol::cluster::{Address, KEY_HEADER, Move, Spread};
-use http::{Method, StatusCode};
+use aenv_protocol::{
+    api::{
+        Body, ForkResult, Json, MoveTarget, Moved, NewForks, parse_json,
+        routes::{HandOver, SpreadFork},
+    },
+    cluster::{Address, KEY_HEADER, Move, Spread},
+};
+use http::StatusCode;
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
 use super::{
     ApiError, Front,
@@ -76,12 +80,6 @@ impl Revival {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct MoveRequest {
-    node: Option<String>,
-}
-
 impl Front {
     /// Connect and resume.
     pub(super) async fn revive(&self, id: &str, call: &Call) -> Result<Reply, ApiError> {
@@ -100,9 +98,9 @@ impl Front {
     }
 
     /// `POST /aenv/sandboxes/{id}/move`.
-    pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Value, ApiError> {
+    pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Json<Moved>, ApiError> {
         call.refuse_parameters()?;
-        let MoveRequest { node } = call.parse()?;
+        let MoveTarget { node } = Body::<_>::parse(&call.body)?;
         let mut need = Need { prefer: node.clone(), ..Need::default() };
         if let Some(node) = &node {
             self.node(node).await?;
@@ -114,7 +112,7 @@ impl Front {
             Some(node) if node == from.node => from.clone(),
             _ => self.evict(id, &from, need).await?,
         };
-        Ok(json!({ "sandboxID": id, "from": from.node, "to": to.node }))
+        Ok(Json(Moved { sandbox_id: id.into(), from: from.node, to: to.node }))
     }
 
     /// Moves a sandbox off `from`, as it is.
@@ -151,13 +149,12 @@ impl Front {
                 Err(error) => return Err(refusal.unwrap_or(error.into())),
             };
             let to = shares.swap_remove(0).to;
-            let (path, order) = (format!("/sandboxes/{id}/move"), Move { to: to.clone() });
-            let error = match self.cluster(from, Method::POST, &path, Some(&order)).await {
+            let error = match self.cluster(from, HandOver, &[id], &Move { to: to.clone() }).await {
                 Ok(()) => return Ok((to, Some(reservation))),
                 Err(error) => error,
             };
             self.scheduler.settle(reservation, Vec::new()).await;
-            refusal = Some(match error.status {
+            refusal = Some(match error.status() {
                 StatusCode::BAD_GATEWAY => ApiError::unreachable(error),
                 StatusCode::GATEWAY_TIMEOUT => return Err(ApiError::outcome_unknown(error)),
                 _ => error,
@@ -171,13 +168,13 @@ impl Front {
     pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply, ApiError> {
         let mut trail = self.trail(id).await?;
         let mut reply = trail.ask(call).await?;
-        let request = call.parse::<Value>().unwrap_or_default();
-        let count = request["count"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(1);
+
         let mut refused = Vec::new();
         for _ in 0..MOST_HOPS {
             if !reply.is_no_room() {
                 break;
             }
+            let count = call.peek::<NewForks>().count.map_or(1, |count| count.0);
             let parent = self.residence(id, &trail.at).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
             let home = parent.owner.node.clone();
             let want = Want { prefer: Some(home.clone()), avoid: refused.clone(), ..like(&parent, count) };
@@ -194,12 +191,11 @@ impl Front {
                 refused.extend(shares.iter().map(|share| share.to.node.clone()));
             }
             shares.retain(|share| share.to.node != home);
-            let spread = Spread { request: request.clone(), allow_paused, shares };
-            let mut order = Call { path: format!("/aenv/cluster/sandboxes/{id}/fork"), ..call.clone() };
-            order.body = serde_json::to_vec(&spread).map_err(ApiError::internal)?.into();
+            let spread = Spread { request: parse_json(&call.body)?, allow_paused, shares };
+            let mut order = Call { headers: call.headers.clone(), ..call.to(SpreadFork, &[id], &spread)? };
             order.headers.insert(KEY_HEADER, self.nodes.key().header());
             let answer = self.ask(&parent.owner, &order).await;
-            let children = answer.as_ref().map(Reply::rows).unwrap_or_default();
+            let children: Vec<_> = answer.as_ref().ok().and_then(|it| it.parse().ok()).unwrap_or_default();
             self.scheduler.settle(reservation, self.owners(&children).await).await;
             reply = answer?;
             // A drain may have taken the parent away meanwhile.
@@ -212,8 +208,11 @@ impl Front {
     }
 
     /// The answer to a fork does not say where each child is.
-    async fn owners(&self, children: &[Value]) -> Vec<(String, Address)> {
-        let ids = children.iter().filter_map(|slot| slot["sandbox"]["sandboxID"].as_str());
+    async fn owners(&self, children: &[ForkResult]) -> Vec<(String, Address)> {
+        let ids = children.iter().filter_map(|slot| match slot {
+            ForkResult::Sandbox(child) => Some(child.sandbox_id.as_str()),
+            ForkResult::Error(_) => None,
+        });
         let lookups = ids.map(async |id| Some((id.to_owned(), self.scheduler.lookup(id, None).await.ok()?)));
         futures_util::future::join_all(lookups).await.into_iter().flatten().collect()
     }
@@ -221,7 +220,7 @@ impl Front {
 
 /// Whether a move that failed so has left the sandbox as it was, and might work to another node.
 fn blames_target(error: &ApiError) -> bool {
-    error.is_no_room() || matches!(error.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT)
+    error.is_no_room() || matches!(error.status(), StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT)
 }
 
 /// Room for `count` sandboxes with this one's memory, on nodes that can restore it.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! server --> traffic --------------------------> owner, mobility --> link --> one node
-//!        \-> api (routes) --> placement, builds -/                /
+//!        \-> api -----------> placement, builds -/                /
 //!                         \-> lists, history, templates, events --> gather --> all nodes
 //! ```
 //!
@@ -12,19 +12,15 @@ mod api;
 mod builds;
 mod call;
 mod drain;
-mod error;
 mod events;
 mod gather;
 mod history;
 mod link;
 mod lists;
 mod mobility;
-mod openapi;
 mod owner;
 mod placement;
 mod pulse;
-mod replay;
-mod routes;
 mod server;
 mod templates;
 #[cfg(test)]
@@ -34,13 +30,14 @@ mod traffic;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use aenv_keys::Keyring;
+use aenv_protocol::api::ApiError;
 use aenv_proxy::{BadDomain, Domains, Tls, TlsError};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub(crate) use self::server::Server;
-use self::{error::ApiError, mobility::Turns, pulse::Pulse};
+use self::{mobility::Turns, pulse::Pulse};
 use crate::{config, nodes::Nodes, scheduler::Scheduler};
 
 /// Anyone can send a signature, and each search asks every node.

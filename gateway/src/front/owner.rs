@@ -5,8 +5,10 @@
 
 use std::time::Duration;
 
-use aenv_protocol::cluster::{Address, Platform, Whereabouts};
-use http::Method;
+use aenv_protocol::{
+    api::routes::Locate,
+    cluster::{Address, Platform, Whereabouts},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -14,7 +16,7 @@ use super::{
     call::{Call, Reply},
     link::Unanswered,
 };
-use crate::{nodes::NO_BODY, scheduler::SchedulerError};
+use crate::scheduler::SchedulerError;
 
 /// How often one request is sent on, after a sandbox that keeps moving.
 pub(super) const MOST_HOPS: usize = 6;
@@ -95,9 +97,9 @@ impl Front {
 
     /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.
     pub(super) async fn residence(&self, id: &str, first: &Address) -> Result<Option<Residence>, ApiError> {
-        let (mut at, path, began) = (first.clone(), format!("/sandboxes/{id}"), Instant::now());
+        let (mut at, began) = (first.clone(), Instant::now());
         for round in 0.. {
-            at = match self.cluster(&at, Method::GET, &path, NO_BODY).await? {
+            at = match self.cluster(&at, Locate, &[id], &()).await? {
                 Whereabouts::Here { epoch, paused, memory_mib, platform, .. } => {
                     return Ok(Some(Residence { owner: at, epoch, paused, memory_mib, platform }));
                 }

@@ -8,48 +8,50 @@
 //! | Broke off | The outcome is unknown, and nothing is repeated |
 
 use aenv_protocol::{
-    cluster::{Address, Sought, Status},
-    rest::is_image,
+    api::{
+        NewColdSandbox, NewSandbox, SANDBOX_ID_HEADER, SandboxOptions, idempotency_key, reference::is_image,
+        routes::GetStatus,
+    },
+    cluster::{Address, Sought},
 };
+use aenv_proxy::Replay;
 use axum::{body::Body, response::Response};
-use http::Method;
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
     ApiError, Front,
     call::{Call, Reply},
     gather::no_node,
-    replay::Replay,
 };
-use crate::{
-    nodes::NO_BODY,
-    scheduler::{Placement, SchedulerError, Want},
-};
+use crate::scheduler::{Placement, SchedulerError, Want};
 
 const MOST_NODES_TRIED: usize = 10;
 const MOST_REMEMBERED: usize = 10_000;
 /// Starts the name of an imported image, which no other node can fetch.
 pub(super) const UPLOAD: &str = "upload:";
 
-fn one_sandbox(call: &Call, body: &Value) -> Want {
+fn one_sandbox(call: &Call, options: &SandboxOptions) -> Want {
     // A size that no node takes is for a node to refuse, and is no lack of room.
-    let memory_mib = body["memoryMB"].as_u64().filter(|mib| (128..=1 << 20).contains(mib));
+    let memory_mib = options
+        .memory_mb
+        .as_ref()
+        .and_then(|it| it.0.try_into().ok())
+        .filter(|mib| (128..=1 << 20).contains(mib));
     Want { memory_mib, count: 1, prefer: call.wished_node(), ..Want::default() }
 }
 
 impl Front {
     pub(super) async fn create(&self, call: &Call) -> Result<Reply, ApiError> {
-        let body = call.json();
-        let template = body["templateID"].as_str().filter(|it| it.len() <= 1024).map(String::from);
-        let mut want = Want { template, ..one_sandbox(call, &body) };
-        let (vcpus, memory) = (&body["cpuCount"], &body["memoryMB"]);
-        let is_plain = vcpus.is_null() && memory.is_null();
+        let NewSandbox { template_id, options } = call.peek();
+        let template = Some(template_id).filter(|it| (1..=1024).contains(&it.len()));
+        let mut want = Want { template, ..one_sandbox(call, &options) };
+        let (vcpus, memory) = (options.cpu_count.map(|it| it.0), options.memory_mb.map(|it| it.0));
+        let is_plain = vcpus.is_none() && memory.is_none();
         let Some(name) = want.template.as_ref().filter(|name| !is_plain || is_image(name)) else {
             return self.place(want, call).await;
         };
         // A node may have to make a template for it. Until one has, all who ask go to the same one.
-        let subject = format!("{name} {vcpus} {memory}");
+        let subject = format!("{name} {vcpus:?} {memory:?}");
         if want.prefer.is_none() && !self.started.lock().contains(&subject) {
             want.prefer = self.home_of(&subject).await?.map(|home| home.node);
         }
@@ -65,11 +67,10 @@ impl Front {
     }
 
     pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply, ApiError> {
-        let body = call.json();
-        let mut want = one_sandbox(call, &body);
-        let drives = body["attachedDrives"].as_array().into_iter().flatten().map(|it| &it["source"]["image"]);
-        let images: Vec<_> =
-            [&body["image"]].into_iter().chain(drives).filter_map(|it| it.as_str()).collect();
+        let body: NewColdSandbox = call.peek();
+        let mut want = one_sandbox(call, &body.options);
+        let drives = body.attached_drives.iter().flatten().map(|it| &it.source.image);
+        let images = Vec::from_iter([&body.image].into_iter().chain(drives));
         let kept = |name: &str| Sought::Image { name: name.into() };
         if let Some(upload) = images.iter().find(|name| name.starts_with(UPLOAD)) {
             if let Some((holder, _)) = self.find(&kept(upload), "that imported image").await? {
@@ -85,7 +86,7 @@ impl Front {
     }
 
     pub(super) async fn place(&self, mut want: Want, call: &Call) -> Result<Reply, ApiError> {
-        let (key, mut unreached) = (call.idempotency_key()?, None);
+        let (key, mut unreached) = (idempotency_key(&call.headers)?, None);
         for _ in 0..MOST_NODES_TRIED {
             let mut asked = Want { key: key.clone(), ..want.clone() };
             if key.is_some() {
@@ -102,7 +103,7 @@ impl Front {
             };
             let to = shares.swap_remove(0).to;
             let answer = self.ask(&to, call).await;
-            let created = answer.as_ref().ok().and_then(|reply| reply.header("x-agentenv-sandbox-id"));
+            let created = answer.as_ref().ok().and_then(|reply| reply.header(SANDBOX_ID_HEADER));
             self.scheduler
                 .settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))))
                 .await;
@@ -137,7 +138,7 @@ impl Front {
         let mut trial = want.clone();
         for _ in 0..MOST_NODES_TRIED {
             let to = self.choose(trial.clone()).await.ok()?;
-            if self.cluster::<Status>(&to, Method::GET, "/status", NO_BODY).await.is_ok() {
+            if self.cluster(&to, GetStatus, &[], &()).await.is_ok() {
                 return Some(to.node);
             }
             trial.avoid.push(to.node);
@@ -192,12 +193,24 @@ impl Front {
                 Ok(to) => to,
                 Err(error) => return Err(unreached.unwrap_or(error.into())),
             };
-            match self.stream(&to, call, body).await {
+            match self.stream(&to, call, Body::new(body)).await {
                 Err(failure) if failure.is_unsent => unreached = Some(failure.into()),
                 answer => return Ok(answer?),
             }
             want.avoid.push(to.node);
         }
         Err(unreached.unwrap_or_else(no_node))
+    }
+}
+
+impl From<SchedulerError> for ApiError {
+    fn from(error: SchedulerError) -> Self {
+        match error {
+            SchedulerError::NotFound => Self::not_found(error),
+            SchedulerError::Unreachable { .. } => Self::unreachable(error),
+            SchedulerError::NoRoom => Self::no_room(error),
+            SchedulerError::NoCompatibleNode => Self::conflict(error).coded("sandbox_no_compatible_node"),
+            _ => Self::unavailable(error).coded("scheduler_unavailable"),
+        }
     }
 }

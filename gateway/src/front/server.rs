@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
-use aenv_protocol::rest::escape_namespace;
+use aenv_protocol::api::reference::escape_namespace;
 use axum::{Router, response::Response};
 use http::Request;
 use hyper::body::Incoming;
@@ -63,12 +63,7 @@ impl Server {
         }
         match self.front.domains.route(&mut request) {
             Ok(None) => {
-                if let Some(uri) = uri
-                    .path_and_query()
-                    .and_then(|it| escape_namespace(request.method().as_str(), it.as_str())?.parse().ok())
-                {
-                    *request.uri_mut() = uri;
-                }
+                escape_namespace(&mut request);
                 self.router.call(request).await
             }
             Ok(Some(route)) => {

@@ -6,25 +6,21 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use aenv_protocol::cluster::{Address, Found, Sought};
-use axum::{Json, response::Response};
-use serde_json::{Value, json};
+use aenv_protocol::{
+    api::{
+        Build, BuildFilter, BuildStatus, Limit, ListedTag, Page, Template, TemplateAlias, TemplateFilter,
+        Verbatim, parse_cursor,
+    },
+    cluster::{Address, Found, Sought},
+};
+use axum::response::Response;
 
 use super::{
     ApiError, Front,
-    call::{Call, Reply},
+    call::{Call, Reply, parse_all, rows},
     gather::{Gathered, Missing, no_node},
-    lists::{Cursor, LARGEST_PAGE, NEXT_TOKEN, millis, page, parse_cursor, text},
+    lists::{Cursor, cursor},
 };
-
-/// What a route gives of one template.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum View {
-    Template,
-    Tags,
-    /// A change, which every holder makes and answers alike.
-    Receipt,
-}
 
 impl Front {
     /// The one with the newest build first.
@@ -58,19 +54,28 @@ impl Front {
         Ok(missing.mark(last))
     }
 
-    pub(super) async fn ask_holders(
-        &self,
-        reference: &str,
-        view: View,
-        call: &Call,
-    ) -> Result<Response, ApiError> {
+    /// For a change, which every holder makes and answers alike.
+    pub(super) async fn tell_holders(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
         let (mut replies, missing) = self.of_holders(reference, call).await?;
-        let merged = match view {
-            View::Template => template(replies.iter().map(Reply::json).collect()),
-            View::Tags => tags(replies.iter().flat_map(Reply::rows)),
-            View::Receipt => return Ok(missing.mark(Response::from(replies.swap_remove(0)))),
-        };
-        Ok(missing.mark(Json(merged)))
+        Ok(missing.mark(Response::from(replies.swap_remove(0))))
+    }
+
+    pub(super) async fn template(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.of_holders(reference, call).await?;
+        Ok(missing.json(merge(&parse_all(&replies)?)))
+    }
+
+    pub(super) async fn alias(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.of_holders(reference, call).await?;
+        Ok(missing.json(parse_all::<Verbatim<TemplateAlias>>(&replies)?.iter().max_by_key(|it| it.public)))
+    }
+
+    pub(super) async fn list_tags(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+        let (replies, missing) = self.of_holders(reference, call).await?;
+        let mut tags = rows::<ListedTag>(&replies)?;
+        tags.sort_by_key(|it| it.created_at);
+        let newest = BTreeMap::from_iter(tags.iter().map(|it| (&it.tag, it)));
+        Ok(missing.json(Vec::from_iter(newest.into_values())))
     }
 
     async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
@@ -81,112 +86,94 @@ impl Front {
     }
 
     /// A template's age differs between nodes, so their whole lists are merged before they are paged.
-    pub(super) async fn list_templates(&self, mut call: Call, is_paged: bool) -> Result<Response, ApiError> {
-        let limit = if is_paged { take_limit(&mut call)? } else { None };
-        let cursor = take_cursor(&mut call)?;
+    pub(super) async fn list_templates(&self, mut call: Call) -> Result<Response, ApiError> {
+        let TemplateFilter { limit, next_token, .. } = call.parameters()?;
+        let before = take_paging(&mut call, &next_token)?;
         let (replies, missing) = self.collect(&call).await?;
         let mut named = BTreeMap::<_, Vec<_>>::new();
-        for row in replies.iter().flat_map(Reply::rows) {
-            named.entry(text(&row["templateID"])).or_default().push(row);
+        for row in rows::<Template>(&replies)? {
+            named.entry(row.summary.alias.template_id.clone()).or_default().push(row);
         }
-        let rows = named.into_iter().map(|(name, rows)| (name, template(rows)));
-        let rows = rows.map(|(name, row)| ((millis(&row["createdAt"]), name), row));
-        Ok(missing.mark(newest(rows, cursor, limit.unwrap_or(usize::MAX))))
+        let rows =
+            named.iter().filter_map(|(name, rows)| merge(rows).map(|it| (cursor(it.created_at, name), it)));
+        Ok(missing.mark(newest(rows.collect(), before, limit.map_or(usize::MAX, |it| it.0 as usize))))
     }
 
     pub(super) async fn list_builds(&self, reference: &str, mut call: Call) -> Result<Response, ApiError> {
-        let (limit, cursor) = (take_limit(&mut call)?, take_cursor(&mut call)?);
+        let BuildFilter { limit, next_token, .. } = call.parameters()?;
+        let before = take_paging(&mut call, &next_token)?;
         let (replies, missing) = self.of_holders(reference, &call).await?;
-        let mut rows = Vec::new();
-        for mut reply in replies {
-            rows.extend(reply.rows());
-            while let Some(token) = reply.header(NEXT_TOKEN) {
-                call.set_parameter("nextToken", token);
-                reply = self.ask(&self.node(&reply.node).await?.address, &call).await?.success()?;
-                rows.extend(reply.rows());
-            }
+        let mut all = rows(&replies)?;
+        for reply in &replies {
+            all.extend(self.pages(&self.node(&reply.node).await?.address, call.next_page(reply)).await?);
         }
-        Ok(missing.mark(newest(builds(rows).into_iter(), cursor, limit.unwrap_or(LARGEST_PAGE))))
+        Ok(missing.mark(newest(builds(all), before, Limit::or_most(limit))))
     }
 }
 
-fn take_limit(call: &mut Call) -> Result<Option<usize>, ApiError> {
-    let valid = |text: String| text.parse().ok().filter(|limit| (1..=LARGEST_PAGE).contains(limit));
-    let limit = call.take_parameter("limit").map(valid);
-    limit.map(|limit| limit.ok_or_else(|| ApiError::invalid("limit must be from 1 to 100"))).transpose()
+/// Leaves a request for the nodes' whole lists, and returns the client's cursor.
+fn take_paging(call: &mut Call, token: &Option<String>) -> Result<Option<Cursor>, ApiError> {
+    call.take_parameter("limit");
+    call.take_parameter("nextToken");
+    parse_cursor(token)
 }
 
-fn take_cursor(call: &mut Call) -> Result<Option<Cursor>, ApiError> {
-    let bad = |text| ApiError::invalid(format!("the parameter nextToken cannot be {text:?}"));
-    call.take_parameter("nextToken").map(|text| parse_cursor(&text).ok_or_else(|| bad(text))).transpose()
+fn newest<T>(rows: BTreeMap<Cursor, T>, before: Option<Cursor>, limit: usize) -> Page<T> {
+    let rows = rows.into_iter().rev().filter(|(at, _)| before.as_ref().is_none_or(|before| at < before));
+    Page::of(rows, limit, false)
 }
 
-fn newest(rows: impl Iterator<Item = (Cursor, Value)>, before: Option<Cursor>, limit: usize) -> Response {
-    let mut rows = Vec::from_iter(rows.filter(|(at, _)| before.as_ref().is_none_or(|before| at < before)));
-    rows.sort_by(|(a, _), (b, _)| b.cmp(a));
-    page(rows, limit, false)
-}
-
-/// Newest first. A node that has only a build's result shows a later stand-in, which gives way to the record.
-fn builds(mut rows: Vec<Value>) -> Vec<(Cursor, Value)> {
-    rows.sort_by_cached_key(|row| Reverse(millis(&row["createdAt"])));
-    let by_id: BTreeMap<_, _> =
-        rows.into_iter().map(|row| (text(&row["buildID"]).replace('-', ""), row)).collect();
-    let mut rows = Vec::from_iter(by_id.into_iter().map(|(id, row)| ((millis(&row["createdAt"]), id), row)));
-    rows.sort_by(|(a, _), (b, _)| b.cmp(a));
-    rows
-}
-
-fn tags(rows: impl Iterator<Item = Value>) -> Value {
-    let mut rows = Vec::from_iter(rows);
-    rows.sort_by_cached_key(|row| millis(&row["createdAt"]));
-    let newest: BTreeMap<_, _> = rows.into_iter().map(|row| (text(&row["tag"]), row)).collect();
-    newest.into_values().collect()
+/// A node that has only a build's result shows a later stand-in, which gives way to the record.
+fn builds(mut rows: Vec<Verbatim<Build>>) -> BTreeMap<Cursor, Verbatim<Build>> {
+    rows.sort_by_key(|it| Reverse(it.created_at));
+    let by_id = BTreeMap::from_iter(rows.into_iter().map(|it| (it.build_id.replace('-', ""), it)));
+    by_id.into_iter().map(|(id, it)| (cursor(it.created_at, &id), it)).collect()
 }
 
 /// One template from what each node says of it. As on a node, a finished build is shown before a later try.
-fn template(rows: Vec<Value>) -> Value {
-    let shown = rows.iter().max_by_key(|row| (row["buildStatus"] == "ready", millis(&row["updatedAt"])));
-    let Some(Value::Object(mut merged)) = shown.cloned() else { return Value::Null };
-    let lists = rows.iter().filter_map(|row| row["builds"].as_array());
-    let all_builds =
-        Vec::from_iter(builds(lists.flatten().cloned().collect()).into_iter().map(|(_, row)| row));
-    for (field, value) in &mut merged {
-        let values = rows.iter().map(|row| &row[field]);
-        *value = match field.as_str() {
-            "createdAt" => json!(values.min_by_key(|time| millis(time))),
-            "updatedAt" | "lastSpawnedAt" => json!(values.max_by_key(|time| millis(time))),
-            "spawnCount" => json!(values.filter_map(Value::as_u64).sum::<u64>()),
-            "buildCount" => {
-                json!(values.filter_map(Value::as_u64).max().max(all_builds.len().try_into().ok()))
-            }
-            "public" => json!(values.filter_map(Value::as_bool).any(|public| public)),
-            "builds" => json!(all_builds),
-            _ => continue,
-        };
-    }
-    merged.into()
+fn merge(rows: &[Verbatim<Template>]) -> Option<Verbatim<Template>> {
+    let mut merged =
+        rows.iter().max_by_key(|it| (it.build_status == BuildStatus::Ready, it.updated_at))?.clone();
+    let builds = builds(rows.iter().flat_map(|it| &it.builds).flatten().cloned().collect());
+    merged.edit(|merged| {
+        merged.spawn_count = rows.iter().map(|it| it.spawn_count).sum();
+        for row in rows {
+            merged.created_at = merged.created_at.min(row.created_at);
+            merged.updated_at = merged.updated_at.max(row.updated_at);
+            merged.last_spawned_at = merged.last_spawned_at.max(row.last_spawned_at);
+            merged.build_count = merged.build_count.max(row.build_count).max(builds.len());
+            merged.summary.alias.public |= row.summary.alias.public;
+        }
+        merged.builds = merged.builds.is_some().then(|| builds.into_values().rev().collect());
+    });
+    Some(merged)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     #[test]
     fn template_shows_its_finished_build_and_counts_the_sandboxes_of_all_nodes() {
-        let at = |second| format!("2026-01-01T00:00:0{second}Z");
-        let row = |status, second, builds| {
-            json!({ "buildStatus": status, "createdAt": at(second), "updatedAt": at(second), "spawnCount": 2,
-                "buildCount": 1, "builds": builds })
+        let at = |second: u8| format!("2026-01-01T00:00:0{second}Z");
+        let row = |status, [created, updated]: [u8; 2], [spawns, count]: [u8; 2], builds: Value| {
+            json!({ "templateID": "t", "buildID": "a", "public": false, "names": [], "aliases": [], "cpuCount": 1,
+                "memoryMB": 1, "diskSizeMB": 1, "isDefault": false, "createdBy": null, "lastSpawnedAt": null,
+                "envdVersion": "", "buildStatus": status, "createdAt": at(created), "updatedAt": at(updated),
+                "spawnCount": spawns, "buildCount": count, "builds": builds, "ofANewerNode": 1 })
         };
-        let build = |id, second| json!({ "buildID": id, "createdAt": at(second) });
-        let merged = template(vec![
-            row("ready", 1, json!([build("a", 1)])),
-            row("ready", 2, json!([build("a", 2)])),
-            row("error", 3, json!([build("b", 3)])),
+        let build = |id, second| {
+            json!({ "buildID": id, "status": "ready", "createdAt": at(second), "updatedAt": at(second),
+                "cpuCount": 1, "memoryMB": 1, "diskSizeMB": 1, "envdVersion": "", "tags": [], "ofANewerNode": 2 })
+        };
+        let rows = json!([
+            row("ready", [1, 1], [2, 1], json!([build("a", 1)])),
+            row("ready", [2, 2], [2, 1], json!([build("a", 2)])),
+            row("error", [3, 3], [2, 1], json!([build("b", 3)])),
         ]);
-        let expected = json!({ "buildStatus": "ready", "createdAt": at(1), "updatedAt": at(3), "spawnCount": 6,
-            "buildCount": 2, "builds": [build("b", 3), build("a", 1)] });
-        assert_eq!(merged, expected);
+        let merged = merge(&serde_json::from_str::<Vec<_>>(&rows.to_string()).unwrap());
+        assert_eq!(json!(merged), row("ready", [1, 3], [6, 2], json!([build("b", 3), build("a", 1)])));
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_protocol::cluster::{Address, KEY_HEADER, Sought, UNSENT_HEADER};
-use aenv_proxy::{Preflight, Refusal, Route, Target, strip_hop_by_hop};
+use aenv_proxy::{Preflight, Refusal, Replay, Route, Target, strip_hop_by_hop};
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
@@ -12,7 +12,7 @@ use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
-use super::{ApiError, Front, mobility::Revival, owner::sandbox_id, replay::Replay};
+use super::{ApiError, Front, mobility::Revival, owner::sandbox_id};
 
 /// How long a signed URL waits for its turn to be tried on every node.
 const SEARCH_TURN: Duration = Duration::from_secs(10);
@@ -33,11 +33,11 @@ impl Front {
             request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         address(&mut head, &target, upgrade.is_some());
-        match (self.deliver(&target.sandbox, &head, Replay::new(Body::new(body))).await, preflight) {
+        match (self.deliver(&target.sandbox, &head, Replay::new(body)).await, preflight) {
             (Ok(response), _) => self.relay(response, upgrade),
             // The request that follows deserves to read its refusal.
             (Err(_), Some(preflight)) => preflight.response().map(Body::new),
-            (Err(error), _) if error.status == StatusCode::NOT_FOUND => {
+            (Err(error), _) if error.code == StatusCode::NOT_FOUND => {
                 refuse(Refusal::NotFound, Some(&target))
             }
             (Err(error), _) => for_any_origin(error),
@@ -49,7 +49,7 @@ impl Front {
         &self,
         id: &str,
         head: &Parts,
-        body: Replay,
+        body: Replay<Incoming>,
     ) -> Result<http::Response<Incoming>, ApiError> {
         let id = sandbox_id(id)?;
         let (mut trail, mut revival) = (self.trail(&id).await?, Revival::default());
@@ -57,13 +57,14 @@ impl Front {
             let body = body.start().ok_or_else(|| {
                 ApiError::unavailable(format!("sandbox {id} has just moved: send the request again"))
             })?;
-            let response = match self.open(&trail.at, Request::from_parts(head.clone(), body)).await {
-                Ok(response) => response,
-                Err(failure) => {
-                    Box::pin(trail.recover(failure)).await?;
-                    continue;
-                }
-            };
+            let response =
+                match self.open(&trail.at, Request::from_parts(head.clone(), Body::new(body))).await {
+                    Ok(response) => response,
+                    Err(failure) => {
+                        Box::pin(trail.recover(failure)).await?;
+                        continue;
+                    }
+                };
             // Without this header the answer may be a guest's, or the guest may have acted.
             match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
                 Some(StatusCode::BAD_GATEWAY) if Box::pin(trail.follow()).await? => {}

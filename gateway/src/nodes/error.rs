@@ -2,7 +2,7 @@
 
 use std::{error::Error, path::PathBuf};
 
-use aenv_protocol::rest::ErrorBody;
+use aenv_protocol::api::ApiError;
 use http::StatusCode;
 
 /// Why the client for nodes could not be made.
@@ -49,7 +49,7 @@ impl NodeError {
     }
 
     pub(super) fn refused(url: &str, status: StatusCode, body: &[u8]) -> Self {
-        let (message, error_code) = match serde_json::from_slice::<ErrorBody>(body) {
+        let (message, error_code) = match serde_json::from_slice::<ApiError>(body) {
             Ok(body) => (body.message, body.error_code),
             Err(_) => (String::from_utf8_lossy(body).chars().take(200).collect(), None),
         };

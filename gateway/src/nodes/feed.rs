@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use aenv_protocol::cluster::Feed;
-use axum::body::Body;
+use aenv_protocol::{
+    api::routes::FollowFeed,
+    cluster::{Feed, FeedStart},
+};
 use futures_util::{Stream, TryStreamExt, stream};
-use http::Method;
+
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
@@ -25,12 +27,10 @@ impl Nodes {
         after: Option<(String, u64)>,
     ) -> impl Stream<Item = Result<Feed, NodeError>> + Send + Unpin + use<> {
         let (nodes, url) = (self.clone(), url.to_owned());
-        let path = after.map_or("/feed".into(), |(journal, position)| {
-            let journal: String = form_urlencoded::byte_serialize(journal.as_bytes()).collect();
-            format!("/feed?journal={journal}&after={position}")
-        });
+        let (journal, after) = after.unzip();
         let opened = async move {
-            let answer = timeout(SILENCE, nodes.open(&url, Method::GET, &path, Body::empty())).await;
+            let answer =
+                timeout(SILENCE, nodes.open(&url, FollowFeed, &[], &FeedStart { journal, after })).await;
             let body = answer.map_err(|_| NodeError::Silent { url: url.clone() })??;
             let lines = Lines { url, body, buffer: Vec::new(), searched: 0 };
             Ok(stream::try_unfold(lines, |mut lines| async { Ok(Some((lines.next().await?, lines))) }))

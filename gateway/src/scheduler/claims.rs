@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use aenv_protocol::api::routes::ClaimKey;
 use aenv_protocol::cluster::{Address, Claim};
 use futures_util::future::BoxFuture;
-use http::Method;
+
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
@@ -67,8 +68,7 @@ impl Rendezvous {
     }
 
     async fn ask(&self, keeper: &Address, claim: &Claim) -> Result<Claim, ClaimError> {
-        let answer =
-            timeout(DEADLINE, self.nodes.call(&keeper.url, Method::POST, "/claims", Some(claim))).await;
+        let answer = timeout(DEADLINE, self.nodes.call(&keeper.url, ClaimKey, &[], claim)).await;
         let answer = answer.unwrap_or_else(|_| Err(NodeError::Silent { url: keeper.url.clone() }));
         answer.map_err(|error| ClaimError(error.to_string()))
     }

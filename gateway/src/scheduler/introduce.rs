@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aenv_protocol::api::routes::SetPeers;
 use aenv_protocol::cluster::PeerList;
 use futures_util::{StreamExt, stream};
-use http::Method;
+
 use tokio::time::{sleep, timeout};
 
 use super::fleet::Fleet;
@@ -30,7 +31,7 @@ pub(super) async fn introduce(fleet: Arc<Fleet>, nodes: Nodes) {
         told.retain(|_, at| list.peers == peers && at.elapsed() < REPEAT_EVERY);
         list.peers = peers;
         let tell = |url: String| async {
-            match timeout(PATIENCE, nodes.call::<()>(&url, Method::PUT, "/peers", Some(&list))).await {
+            match timeout(PATIENCE, nodes.call(&url, SetPeers, &[], &list)).await {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => tracing::warn!(%error, "cannot tell a node of its peers"),
                 Err(_) => return None,

@@ -5,9 +5,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use aenv_protocol::api::routes::{GetStatus, HandOver, Locate};
 use aenv_protocol::cluster::{Address, Move, Status, Whereabouts};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use http::Method;
+
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, watch},
@@ -20,7 +21,7 @@ use super::{
     fleet::{Contact, Fleet, SandboxKey, Standing},
     local::{FEED_LAG, INTRODUCTIONS, unheard, within},
 };
-use crate::nodes::{NO_BODY, Nodes};
+use crate::nodes::Nodes;
 
 pub(super) const RUNNING_ROUNDS: usize = 16;
 /// Running or queued.
@@ -201,8 +202,8 @@ impl Finder {
         let Some(now) = self.fleet.contacts().into_iter().find(has_moved) else { return };
         let (nodes, from, order) = (self.nodes.clone(), from.url.clone(), Move { to: now.address });
         tokio::spawn(async move {
-            let path = format!("/sandboxes/{}/move", id.simple());
-            let _ = timeout(LIVE_DEADLINE, nodes.call::<()>(&from, Method::POST, &path, Some(&order))).await;
+            let id = id.simple().to_string();
+            let _ = timeout(LIVE_DEADLINE, nodes.call(&from, HandOver, &[&id], &order)).await;
         });
     }
 
@@ -211,10 +212,10 @@ impl Finder {
         let question = async {
             // With its feed down, nothing says that it is still the one at that URL.
             if !contact.alive {
-                let status: Status = self.nodes.call(url, Method::GET, "/status", NO_BODY).await.ok()?;
+                let status: Status = self.nodes.call(url, GetStatus, &[], &()).await.ok()?;
                 (status.node == *node).then_some(())?;
             }
-            self.nodes.call(url, Method::GET, &format!("/sandboxes/{}", id.simple()), NO_BODY).await.ok()
+            self.nodes.call(url, Locate, &[&id.simple().to_string()], &()).await.ok()
         };
         timeout(if contact.alive { LIVE_DEADLINE } else { SILENT_DEADLINE }, question).await.ok()?
     }

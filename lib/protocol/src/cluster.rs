@@ -1,20 +1,6 @@
 //! What a node tells the rest of its cluster, and what it can be asked.
 //!
-//! These routes are on the node's one port, and need [`KEY_HEADER`]. Bodies are JSON, and errors
-//! have the API's shape. Releases differ while a fleet is upgraded, so unknown fields are ignored.
-//!
-//! | Route under `/aenv/cluster` | Takes | Gives |
-//! |---|---|---|
-//! | `GET /status` | | [`Status`] |
-//! | `GET /feed?journal=ID&after=POSITION` | | [`Feed`], one a line, for ever |
-//! | `GET /sandboxes/{id}` | | [`Whereabouts`] |
-//! | `POST /claims` | [`Claim`] | the [`Claim`] that holds |
-//! | `PUT /draining` | [`Draining`] | 204, once it is durable and in the [`Status`] |
-//! | `POST /search` | [`Sought`] | [`Found`], or null |
-//! | `PUT /peers` | [`PeerList`] | 204 |
-//! | `GET /peers` | | [`Sharing`] |
-//! | `POST /sandboxes/{id}/move` | [`Move`] | 204, once the other node owns the sandbox |
-//! | `POST /sandboxes/{id}/fork` | [`Spread`], and `Idempotency-Key` | as E2B's fork |
+//! The routes are in [`crate::api::routes`], on the node's one port, and need [`KEY_HEADER`].
 
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +8,6 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 /// Carries the secret that a cluster's nodes, gateways and schedulers share.
 pub const KEY_HEADER: &str = "x-aenv-cluster-key";
-/// The `error_code` from a node that is full (429) or draining (503), and so has done nothing.
-pub const NO_ROOM: &str = "sandbox_capacity_unavailable";
-pub use crate::rest::NODE_HEADER;
 /// On the proxy's refusal of a request that no guest has seen, so that it may be sent elsewhere.
 /// A guest cannot set it.
 pub const UNSENT_HEADER: &str = "x-aenv-unsent";
@@ -103,6 +86,15 @@ pub struct Owned {
     pub id: String,
     /// How often it has moved. Of two nodes that name a sandbox, the higher epoch is the newer word.
     pub epoch: u64,
+}
+
+/// Where a reader would like a node's feed to begin.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FeedStart {
+    /// The [`Feed::journal`] of the last line that it has.
+    pub journal: Option<String>,
+    /// That line's position.
+    pub after: Option<u64>,
 }
 
 /// One line of a node's feed. The first has `status`, and a line comes at least once a second.

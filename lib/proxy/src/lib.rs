@@ -4,13 +4,13 @@
 //! requests to one VM, and fails them all when that VM is gone. [`Refusal`] is what the proxy
 //! answers itself. [`Tls`] ends clients' TLS, and [`serve`] speaks HTTP to them.
 
-mod body;
 mod connection;
 mod cors;
 mod domains;
 mod headers;
 mod refusal;
 mod repeat;
+mod replay;
 mod reset;
 mod route;
 mod server;
@@ -18,12 +18,12 @@ mod signature;
 mod tls;
 mod upstream;
 
-pub use body::{json_of, read_body};
 pub use connection::Stream;
 pub use cors::Preflight;
 pub use domains::{BadDomain, Domains};
 pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, strip_hop_by_hop};
 pub use refusal::Refusal;
+pub use replay::Replay;
 pub use route::{Route, Target, route};
 pub use server::serve;
 pub use signature::Signature;

@@ -2,29 +2,19 @@
 //!
 //! Nothing tells whether the guest had read it, so only an idempotent request is repeated, and once.
 
-use std::{
-    collections::VecDeque,
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::{Context, Poll, ready},
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use bytes::Bytes;
 use http::{Extensions, Request, Response};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::Incoming;
 use hyper_util::{
     client::legacy::{Builder, Client, Error},
     rt::TokioExecutor,
 };
-use parking_lot::Mutex;
 
-use crate::connection::Connector;
-
-/// The most of a body that is kept for a second try.
-const KEPT_LEN: usize = 1 << 20;
+use crate::{Replay, connection::Connector, replay::Reader};
 
 /// Where a connection is in its requests and answers.
 #[derive(Default)]
@@ -55,9 +45,9 @@ fn was_stale(error: &Error) -> bool {
 }
 
 pub(crate) struct RepeatingClient {
-    pooled: Client<Connector, Attempt>,
+    pooled: Client<Connector, Reader<Incoming>>,
     /// Keeps no connection, since any other that was kept may be closing too.
-    fresh: Client<Connector, Attempt>,
+    fresh: Client<Connector, Reader<Incoming>>,
 }
 
 impl RepeatingClient {
@@ -71,71 +61,18 @@ impl RepeatingClient {
     }
 
     pub(crate) async fn request(&self, request: Request<Incoming>) -> Result<Response<Incoming>, Error> {
-        let (head, rest) = request.into_parts();
-        let spare_head = head.method.is_idempotent().then(|| head.clone());
-        let kept = spare_head.is_some().then(VecDeque::new);
-        let source = Arc::new(Mutex::new(Some(Source { again: VecDeque::new(), rest, kept, kept_len: 0 })));
-        let first = Request::from_parts(head, Attempt(source.clone()));
-        let Some(head) = spare_head else {
-            drop(source);
-            return self.pooled.request(first).await;
+        let (head, body) = request.into_parts();
+        let body = Replay::new(body);
+        let first = body.start().expect("nothing has been read");
+        let Some(spare_head) = head.method.is_idempotent().then(|| head.clone()) else {
+            drop(body);
+            return self.pooled.request(Request::from_parts(head, first)).await;
         };
-        let error = match self.pooled.request(first).await {
+        let error = match self.pooled.request(Request::from_parts(head, first)).await {
             Err(error) if was_stale(&error) => error,
             outcome => return outcome,
         };
-        let Some(Source { rest, kept: Some(again), .. }) = source.lock().take() else { return Err(error) };
-        let source = Source { again, rest, kept: None, kept_len: 0 };
-        self.fresh.request(Request::from_parts(head, Attempt(Arc::new(Mutex::new(Some(source)))))).await
-    }
-}
-
-struct Source {
-    /// What an earlier attempt read, which goes before the rest.
-    again: VecDeque<Bytes>,
-    rest: Incoming,
-    /// All that this attempt has read, unless it cannot be repeated.
-    kept: Option<VecDeque<Bytes>>,
-    kept_len: usize,
-}
-
-/// The body of one attempt. It fails once the next has taken its source.
-struct Attempt(Arc<Mutex<Option<Source>>>);
-
-impl Body for Attempt {
-    type Data = Bytes;
-    type Error = Box<dyn std::error::Error + Send + Sync>;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let Some(source) = &mut *self.0.lock() else {
-            return Poll::Ready(Some(Err("the request was sent again".into())));
-        };
-        if let Some(data) = source.again.pop_front() {
-            return Poll::Ready(Some(Ok(Frame::data(data))));
-        }
-        let Some(frame) = ready!(Pin::new(&mut source.rest).poll_frame(cx)) else { return Poll::Ready(None) };
-        match (frame.as_ref().ok().and_then(Frame::data_ref), &mut source.kept) {
-            (Some(data), Some(kept)) if source.kept_len + data.len() <= KEPT_LEN => {
-                source.kept_len += data.len();
-                kept.push_back(data.clone());
-            }
-            _ => source.kept = None,
-        }
-        Poll::Ready(Some(frame.map_err(Into::into)))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.lock().as_ref().is_some_and(|source| source.again.is_empty() && source.rest.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        let exact = self.0.lock().as_ref().and_then(|source| {
-            let again: usize = source.again.iter().map(Bytes::len).sum();
-            Some(source.rest.size_hint().exact()? + again as u64)
-        });
-        exact.map(SizeHint::with_exact).unwrap_or_default()
+        let Some(again) = body.start() else { return Err(error) };
+        self.fresh.request(Request::from_parts(spare_head, again)).await
     }
 }

@@ -3,57 +3,67 @@
 use std::sync::Arc;
 
 use aenv_journal::{Entries, Lsn, ReadError};
-use aenv_protocol::cluster::POSITION_HEADER;
+use aenv_protocol::{
+    api::{self, EventStream, Json, NoParameters, Query, Raw},
+    cluster::POSITION_HEADER,
+};
 use aenv_statemachine::{Decoded, SandboxId};
 use axum::{
-    Json,
     extract::State,
     response::{
-        IntoResponse, Sse,
+        Sse,
         sse::{Event, KeepAlive},
     },
 };
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
-use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
-use super::{
-    Api, ApiError, Shared,
-    input::{Id, Query, no_sandbox},
-};
+use super::{ApiError, Part, input::Id};
 use crate::{
+    engine::Handle,
     executor::blocking,
-    history::{Direction, HistoryError},
+    history::{Direction, History, HistoryError},
 };
 
 const BATCH: u64 = 256;
 
+/// The events that are durable.
+pub(super) struct Events {
+    pub(super) engine: Handle,
+    pub(super) history: Arc<History>,
+}
+
 pub(super) async fn of_sandbox(
-    State(api): Shared,
+    State(source): Part<Events>,
     Id(id): Id,
-    query: Query,
-) -> Result<Json<Vec<Value>>, ApiError> {
-    query.finish()?;
-    let describe = |lsn, record: &Decoded| Some(aenv_replay::describe(lsn, record));
-    history(api, id, Direction::Forward, usize::MAX, describe).await.map(Json)
+    _: Query<NoParameters>,
+) -> Result<Json<Vec<api::Event>>, ApiError> {
+    let describe = |lsn, record: &Decoded| Some(serde_json::from_value(aenv_replay::describe(lsn, record)));
+    let events = history(source, id, Direction::Forward, usize::MAX, describe).await?;
+    events.into_iter().collect::<Result<_, _>>().map(Json).map_err(ApiError::internal)
 }
 
 /// The first `limit` things that `keep` makes of a sandbox's events, whether or not it has ended.
 pub(super) async fn history<T: Send + 'static>(
-    api: Arc<Api>,
+    source: Arc<Events>,
     id: SandboxId,
     direction: Direction,
     limit: usize,
     keep: impl Fn(Lsn, &Decoded) -> Option<T> + Send + 'static,
 ) -> Result<Vec<T>, ApiError> {
-    let durable = *api.engine.committed().borrow();
+    let durable = *source.engine.committed().borrow();
     blocking(move || {
-        let first = api.history.of(id, durable, Direction::Forward).next().ok_or_else(|| no_sandbox(id))?;
+        let first = source
+            .history
+            .of(id, durable, Direction::Forward)
+            .next()
+            .ok_or_else(|| ApiError::no_sandbox(id))?;
         let (_, first) = first.map_err(ApiError::internal)?;
         if !first.envelope.owner.is_client() {
-            return Err(no_sandbox(id));
+            return Err(ApiError::no_sandbox(id));
         }
-        let events = api.history.of(id, durable, direction);
+        let events = source.history.of(id, durable, direction);
         let kept = events.filter_map(|event| event.map(|(lsn, record)| keep(lsn, &record)).transpose());
         kept.take(limit).collect::<Result<_, _>>().map_err(ApiError::internal)
     })
@@ -62,35 +72,35 @@ pub(super) async fn history<T: Send + 'static>(
 
 /// Every durable event after `Last-Event-ID`, or from now on. An event's ID is its position.
 pub(super) async fn stream(
-    State(api): Shared,
+    State(source): Part<Events>,
+    State(closing): State<CancellationToken>,
     headers: HeaderMap,
-    query: Query,
-) -> Result<impl IntoResponse, ApiError> {
-    query.finish()?;
-    let durable = *api.engine.committed().borrow();
+    _: Query<NoParameters>,
+) -> Result<Raw<EventStream>, ApiError> {
+    let durable = *source.engine.committed().borrow();
     let seen =
         headers.get("last-event-id").map_or(Some(durable), |id| id.to_str().ok()?.parse().ok().map(Lsn));
     let seen = seen
         .filter(|seen| *seen <= durable)
         .ok_or_else(|| ApiError::invalid(format!("Last-Event-ID must be a position from 0 to {durable}")))?;
-    let opener = api.clone();
+    let opener = source.clone();
     let entries =
         blocking(move || opener.history.follow(seen.next())).await.map_err(|error| match error {
             ReadError::Missing(_) => ApiError::new(StatusCode::GONE, error),
             _ => ApiError::internal(error),
         })?;
-    let closing = api.closing.clone().cancelled_owned();
-    let batches = stream::unfold((api, entries, seen), next_batch);
+    let closing = closing.cancelled_owned();
+    let batches = stream::unfold((source, entries, seen), next_batch);
     let events = Sse::new(batches.flat_map(stream::iter).take_until(closing));
-    Ok(([(POSITION_HEADER, seen.to_string())], events.keep_alive(KeepAlive::default())))
+    Ok(Raw::new(([(POSITION_HEADER, seen.to_string())], events.keep_alive(KeepAlive::default()))))
 }
 
-type Follower = (Arc<Api>, Entries, Lsn);
+type Follower = (Arc<Events>, Entries, Lsn);
 
 async fn next_batch(
-    (api, mut entries, seen): Follower,
+    (source, mut entries, seen): Follower,
 ) -> Option<(Vec<Result<Event, HistoryError>>, Follower)> {
-    let durable = *api.engine.committed().wait_for(|durable| *durable > seen).await.ok()?;
+    let durable = *source.engine.committed().wait_for(|durable| *durable > seen).await.ok()?;
     let last = durable.min(Lsn(seen.0 + BATCH));
     let read = move || {
         let events: Vec<_> =
@@ -99,7 +109,7 @@ async fn next_batch(
     };
     let (events, entries) = blocking(read).await;
     // After an error nothing more is read, and the client resumes from the last ID that it has.
-    (!events.is_empty()).then_some((events, (api, entries, last)))
+    (!events.is_empty()).then_some((events, (source, entries, last)))
 }
 
 fn event(entry: &aenv_journal::Entry) -> Result<Event, HistoryError> {

@@ -2,86 +2,75 @@
 
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use aenv_protocol::rest::{Lifecycle, ListedSandbox, SandboxDetail, SandboxState};
+use aenv_protocol::api::{
+    self, Json, Lifecycle, Limit, ListedSandbox, MetadataFilter, Page, PauseMode, Query, SandboxDetail,
+    SandboxFilter, SandboxState, SortOrder, parse_cursor,
+};
 use aenv_statemachine::{OnTimeout, Phase, Sandbox, SandboxId, Timestamp};
-use axum::{Json, extract::State, response::Response};
+use axum::extract::State;
 use percent_encoding::percent_decode_str;
-use serde::Serialize;
 
 use super::{
-    ApiError, Shared, ingress,
-    input::{Caller, Id, Query, no_sandbox},
+    ApiError, Part,
+    input::{Caller, Id, bad_parameter},
+    network,
     reference::Reference,
     render,
 };
-use crate::engine::Facet;
+use crate::engine::{Facet, Handle};
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Detail {
-    #[serde(flatten)]
-    detail: SandboxDetail,
-    allow_internet_access: bool,
-    network: serde_json::Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pause_mode: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    domain: Option<String>,
-}
-
-pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<Detail>, ApiError> {
+pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDetail>, ApiError> {
     // A fork on another node may have answered with a child that is still starting here.
-    let started = caller.api.engine.until(|state| {
+    let started = caller.engine.until(|state| {
         let is_starting = state.sandbox(id).is_some_and(|it| matches!(it.phase, Phase::Creating { .. }));
         (!is_starting || state.epoch(id) == 0).then_some(())
     });
     started.await;
-    let state = caller.api.engine.state();
-    let sandbox = state.sandbox(id).ok_or_else(|| no_sandbox(id))?;
-    let listed = render::listed(sandbox, Some(&caller.api.secrets)).ok_or_else(|| no_sandbox(id))?;
+    let state = caller.engine.state();
+    let sandbox = state.sandbox(id).ok_or_else(|| ApiError::no_sandbox(id))?;
+    let mut listed =
+        render::listed(sandbox, Some(&caller.secrets)).ok_or_else(|| ApiError::no_sandbox(id))?;
+    listed.sandbox.domain.clone_from(&caller.domain);
     let spec = &sandbox.spec;
-    let on_timeout = if spec.on_timeout == OnTimeout::Pause { "pause" } else { "kill" };
-    let lifecycle = Lifecycle { on_timeout: on_timeout.into(), auto_resume: spec.auto_resume.is_some() };
-    let saved = if sandbox.checkpoint.memory.is_some() { "full" } else { "filesystem" };
-    Ok(Json(Detail {
-        detail: SandboxDetail { listed, lifecycle },
+    let on_timeout =
+        if spec.on_timeout == OnTimeout::Pause { api::OnTimeout::Pause } else { api::OnTimeout::Kill };
+    let lifecycle = Lifecycle { on_timeout, auto_resume: spec.auto_resume.is_some() };
+    let saved = if sandbox.checkpoint.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
+    Ok(Json(SandboxDetail {
+        listed,
+        lifecycle,
         allow_internet_access: !spec.offline,
-        network: ingress::network(spec),
+        network: network::render(spec),
         pause_mode: sandbox.is_at_rest().then_some(saved),
-        domain: caller.domain.clone(),
     }))
 }
 
 /// The unversioned list: every running sandbox, in one answer.
 pub(super) async fn running(
-    State(api): Shared,
-    mut query: Query,
+    State(engine): Part<Handle>,
+    Query(query): Query<MetadataFilter>,
 ) -> Result<Json<Vec<ListedSandbox>>, ApiError> {
-    let metadata = query.take("metadata", parse_metadata)?.unwrap_or_default();
-    query.finish()?;
+    let metadata = metadata(query.metadata)?;
     let filter =
         Filter { metadata, states: Some(vec![SandboxState::Running]), template: None, started_after: None };
-    Ok(Json(api.engine.with_candidates(&filter.facets(), (Unbounded, Unbounded), |sandboxes| {
+    Ok(Json(engine.with_candidates(&filter.facets(), (Unbounded, Unbounded), |sandboxes| {
         sandboxes.rev().filter_map(|sandbox| filter.row(sandbox)).collect()
     })))
 }
 
-pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
+pub(super) async fn page(
+    State(engine): Part<Handle>,
+    Query(query): Query<SandboxFilter>,
+) -> Result<Page<ListedSandbox>, ApiError> {
+    let template = query.template.map(|text| text.parse().map_err(|_| bad_parameter("template", &text)));
     let filter = Filter {
-        metadata: query.take("metadata", parse_metadata)?.unwrap_or_default(),
-        states: query.take("state", |list| {
-            list.split(',').map(|it| serde_json::from_value(it.into()).ok()).collect()
-        })?,
-        template: query.take("template", |text| text.parse().ok())?,
-        started_after: query.take("startedAfter", |text| text.parse().ok())?,
+        metadata: metadata(query.metadata)?,
+        states: query.state.map(|it| it.0),
+        template: template.transpose()?,
+        started_after: query.started_after,
     };
-    let oldest_first =
-        query.take("order", |order| ["asc", "desc"].contains(&order).then_some(order == "asc"))?;
-    let cursor = query.take("nextToken", render::parse_cursor)?.map_or(Unbounded, Excluded);
-    let limit = query.take_limit()?;
-    query.finish()?;
-
-    let is_ascending = oldest_first == Some(true);
+    let cursor = parse_cursor(&query.next_token)?.map_or(Unbounded, |(at, id)| Excluded((Timestamp(at), id)));
+    let (limit, is_ascending) = (Limit::or_most(query.limit), query.order == Some(SortOrder::Asc));
     let earliest = filter.earliest();
     let range = match cursor {
         Excluded(cursor) if is_ascending && cursor >= earliest => (Excluded(cursor), Unbounded),
@@ -89,15 +78,15 @@ pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Respons
         _ => (Included(earliest), Unbounded),
     };
     // One more shows whether a page follows. The rows become JSON once the state is let go.
-    let row = |sandbox: &Sandbox| Some(((sandbox.created_at, sandbox.id), filter.row(sandbox)?));
-    let rows: Vec<_> = api.engine.with_candidates(&filter.facets(), range, |sandboxes| {
+    let row = |sandbox: &Sandbox| Some(((sandbox.created_at.0, sandbox.id), filter.row(sandbox)?));
+    let rows: Vec<_> = engine.with_candidates(&filter.facets(), range, |sandboxes| {
         if is_ascending {
             sandboxes.filter_map(row).take(limit + 1).collect()
         } else {
             sandboxes.rev().filter_map(row).take(limit + 1).collect()
         }
     });
-    Ok(render::page(rows.into_iter(), limit))
+    Ok(Page::of(rows, limit, false))
 }
 
 struct Filter {
@@ -144,6 +133,10 @@ impl Filter {
             && self.started_after.is_none_or(|after| render::time(sandbox.created_at) >= after);
         matches.then(|| render::listed(sandbox, None))?
     }
+}
+
+fn metadata(form: Option<String>) -> Result<Vec<(String, String)>, ApiError> {
+    form.map_or(Ok(Vec::new()), |form| parse_metadata(&form).ok_or_else(|| bad_parameter("metadata", &form)))
 }
 
 /// The SDKs percent-encode each key and value, and then make a form of them.

@@ -3,92 +3,69 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_journal::Lsn;
+use aenv_protocol::api::{
+    self, Json, LONGEST_SEARCH, Level, LogLimit, LogLine, LogLines, LogRange, LogSearch, Logs, Query,
+    SandboxLogEntry as Entry, Verbatim, word,
+};
 use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, SandboxId};
-use axum::{Json, extract::State};
+use axum::extract::State;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::{
-    Api, ApiError, Shared, events,
-    input::{Id, Query, within},
+    ApiError, Part,
+    events::{self, Events},
+    input::{Id, check_length},
     render,
 };
 use crate::history::Direction;
 
-const MOST_ENTRIES: u32 = 1000;
-const LONGEST_SEARCH: usize = 256;
-
-#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Debug,
-    Info,
-    Warn,
-    Error,
+pub(super) async fn v1(
+    State(source): Part<Events>,
+    Id(id): Id,
+    Query(LogRange { start, limit }): Query<LogRange>,
+) -> Result<Json<LogLines>, ApiError> {
+    let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= millis(start));
+    let log_entries = entries(source, id, Direction::Forward, limit, keep).await?;
+    let line = |entry: &Verbatim<Entry>| {
+        let mut line = entry.fields.clone();
+        line.extend([("level".into(), word(&entry.level)), ("message".into(), entry.message.clone())]);
+        LogLine { timestamp: entry.timestamp, line: serde_json::to_string(&line).unwrap_or_default() }.into()
+    };
+    Ok(Json(LogLines { logs: log_entries.iter().map(line).collect(), log_entries }))
 }
 
-#[derive(Serialize)]
-struct Entry {
-    timestamp: Timestamp,
-    level: Level,
-    message: String,
-    fields: BTreeMap<String, String>,
-}
-
-pub(super) async fn v1(State(api): Shared, Id(id): Id, mut query: Query) -> Result<Json<Value>, ApiError> {
-    let start = query.take("start", millis)?;
-    let limit = take_limit(&mut query)?;
-    query.finish()?;
-    let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= start);
-    let entries = entries(api, id, Direction::Forward, limit, keep).await?;
-    let lines = entries.iter().map(|entry| {
-        let mut line = json!(entry.fields);
-        (line["level"], line["message"]) = (json!(entry.level), json!(entry.message));
-        json!({ "timestamp": entry.timestamp, "line": line.to_string() })
-    });
-    Ok(Json(json!({ "logs": lines.collect::<Vec<_>>(), "logEntries": entries })))
-}
-
-pub(super) async fn v2(State(api): Shared, Id(id): Id, mut query: Query) -> Result<Json<Value>, ApiError> {
-    let cursor = query.take("cursor", millis)?;
-    let backward =
-        query.take("direction", |it| ["forward", "backward"].contains(&it).then_some(it == "backward"))?;
-    let level = query.take("level", |text| serde_json::from_value(text.into()).ok())?.unwrap_or(Level::Debug);
-    let search =
-        query.take("search", |text| (text.chars().count() <= LONGEST_SEARCH).then(|| text.to_owned()))?;
-    let limit = take_limit(&mut query)?;
-    query.finish()?;
-
-    let backward = backward.unwrap_or(false);
+pub(super) async fn v2(
+    State(source): Part<Events>,
+    Id(id): Id,
+    Query(LogSearch { cursor, direction, level, search, limit }): Query<LogSearch>,
+) -> Result<Json<Logs>, ApiError> {
+    check_length("search", &search, LONGEST_SEARCH)?;
+    let (cursor, backward) = (cursor.map(millis), direction == Some(api::Direction::Backward));
     let keep = move |it: &Entry| {
-        it.level >= level
+        it.level >= level.unwrap_or(Level::Debug)
             && search.as_ref().is_none_or(|search| it.message.contains(search))
             && cursor
                 .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
     };
     let direction = if backward { Direction::Backward } else { Direction::Forward };
-    Ok(Json(json!({ "logs": entries(api, id, direction, limit, keep).await? })))
+    Ok(Json(Logs { logs: entries(source, id, direction, limit, keep).await? }))
 }
 
-fn millis(text: &str) -> Option<Timestamp> {
-    Some(render::time(aenv_statemachine::Timestamp(text.parse::<i64>().ok()?.try_into().ok()?)))
-}
-
-fn take_limit(query: &mut Query) -> Result<usize, ApiError> {
-    let limit = query.take("limit", |text| text.parse().ok())?.unwrap_or(MOST_ENTRIES.into());
-    Ok(within("limit", limit, 0..=MOST_ENTRIES)? as usize)
+fn millis(at: u64) -> Timestamp {
+    render::time(aenv_statemachine::Timestamp(at))
 }
 
 async fn entries(
-    api: Arc<Api>,
+    source: Arc<Events>,
     id: SandboxId,
     direction: Direction,
-    limit: usize,
+    limit: Option<LogLimit>,
     keep: impl Fn(&Entry) -> bool + Send + 'static,
-) -> Result<Vec<Entry>, ApiError> {
-    events::history(api, id, direction, limit, move |lsn, record| Some(entry(lsn, record)).filter(&keep))
-        .await
+) -> Result<Vec<Verbatim<Entry>>, ApiError> {
+    events::history(source, id, direction, LogLimit::or_most(limit), move |lsn, record| {
+        Some(entry(lsn, record)).filter(&keep).map(Verbatim::from)
+    })
+    .await
 }
 
 fn entry(lsn: Lsn, record: &Decoded) -> Entry {

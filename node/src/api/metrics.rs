@@ -4,27 +4,24 @@
 //! has, and asks an idle one ever less often. A client that asks gets a fresh sample.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
-use aenv_protocol::agent::Metrics;
+use aenv_protocol::{
+    agent::Metrics,
+    api::{Json, LatestSamples, MOST_SAMPLED, Query, Sample, SampleRange, SampledSandboxes},
+};
 use aenv_statemachine::{Machine, Phase, SandboxId};
-use axum::{Json, extract::State};
+use axum::extract::State;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Api, ApiError, Shared,
-    input::{Id, Query, no_sandbox},
-    render,
-};
-use crate::config::Orchestrator;
+use super::{ApiError, Part, Parts, input::Id, render, traffic::running_vm};
+use crate::{config::Orchestrator, engine::Handle, executor::Executor};
 
 /// How many intervals an idle guest is left alone for, at most.
 const IDLE_INTERVALS: u32 = 16;
@@ -34,38 +31,21 @@ const IDLE_PERCENT: f64 = 3.0;
 const PACE: Duration = Duration::from_millis(50);
 const ROUND_PAUSE: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(3);
-const MOST_SANDBOXES: usize = 100;
 
-#[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Sample {
-    timestamp: Timestamp,
-    timestamp_unix: i64,
-    cpu_count: u32,
-    cpu_used_pct: f64,
-    mem_used: u64,
-    mem_total: u64,
-    mem_cache: u64,
-    disk_used: u64,
-    disk_total: u64,
-}
-
-impl Sample {
-    /// Takes the guest's word only within what it was given. The time is the host's.
-    fn new(told: Metrics, machine: Machine, disk_bytes: u64, second: i64) -> Self {
-        let mem_total = told.mem_total.min(u64::from(machine.memory_mib) << 20);
-        let disk_total = told.disk_total.min(disk_bytes);
-        Self {
-            timestamp: Timestamp::from_second(second).unwrap_or_default(),
-            timestamp_unix: second,
-            cpu_count: machine.vcpus,
-            cpu_used_pct: told.cpu_used_pct.clamp(0.0, 100.0),
-            mem_used: told.mem_used.min(mem_total),
-            mem_total,
-            mem_cache: told.mem_cache.min(mem_total),
-            disk_used: told.disk_used.min(disk_total),
-            disk_total,
-        }
+/// Takes the guest's word only within what it was given. The time is the host's.
+fn capped(told: Metrics, machine: Machine, disk_bytes: u64, second: i64) -> Sample {
+    let mem_total = told.mem_total.min(u64::from(machine.memory_mib) << 20);
+    let disk_total = told.disk_total.min(disk_bytes);
+    Sample {
+        timestamp: Timestamp::from_second(second).unwrap_or_default(),
+        timestamp_unix: second,
+        cpu_count: machine.vcpus,
+        cpu_used_pct: told.cpu_used_pct.clamp(0.0, 100.0),
+        mem_used: told.mem_used.min(mem_total),
+        mem_total,
+        mem_cache: told.mem_cache.min(mem_total),
+        disk_used: told.disk_used.min(disk_total),
+        disk_total,
     }
 }
 
@@ -111,10 +91,10 @@ impl Series {
     }
 }
 
-pub(super) struct Samples(Mutex<HashMap<SandboxId, Series>>, Schedule);
+struct Samples(Mutex<HashMap<SandboxId, Series>>, Schedule);
 
 impl Samples {
-    pub(super) fn new(settings: &Orchestrator) -> Self {
+    fn new(settings: &Orchestrator) -> Self {
         let (every, kept) = (settings.metrics_interval_secs, settings.metrics_retention_secs);
         let (interval, most_samples) = (Duration::from_secs(every.into()), kept.div_ceil(every) as usize);
         Self(Mutex::default(), Schedule { interval, kept_seconds: kept.into(), most_samples })
@@ -145,8 +125,19 @@ impl Samples {
     }
 }
 
-impl Api {
-    pub(crate) async fn sample_metrics(self: Arc<Self>) {
+pub(super) struct Sampler {
+    engine: Handle,
+    executor: Arc<Executor>,
+    samples: Samples,
+}
+
+impl Sampler {
+    pub(super) fn new(parts: &Parts) -> Self {
+        let samples = Samples::new(&parts.settings.orchestrator);
+        Self { engine: parts.engine.clone(), executor: parts.executor.clone(), samples }
+    }
+
+    pub(super) async fn run(self: Arc<Self>) {
         loop {
             sleep(ROUND_PAUSE).await;
             let mut running = Vec::new();
@@ -155,8 +146,8 @@ impl Api {
             });
             running.sort_unstable();
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
-                let api = self.clone();
-                tokio::spawn(async move { api.sample(id).await });
+                let sampler = self.clone();
+                tokio::spawn(async move { sampler.sample(id).await });
                 sleep(PACE).await;
             }
         }
@@ -170,61 +161,62 @@ impl Api {
             .sandbox(id)
             .filter(|it| it.owner.is_client())
             .map(|it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
-        let Some(((machine, disk_bytes), vm)) = size.zip(self.running_vm(id)) else { return };
+        let Some(((machine, disk_bytes), vm)) = size.zip(running_vm(&self.engine, &self.executor, id)) else {
+            return;
+        };
         if !self.samples.with(id, Series::claim) {
             return;
         }
         let told = vm.metrics(PATIENCE).await;
-        let sample = told.map(|told| Sample::new(told, machine, disk_bytes, Timestamp::now().as_second()));
+        let sample = told.map(|told| capped(told, machine, disk_bytes, Timestamp::now().as_second()));
         self.samples.with(id, |series| series.record(sample));
     }
 }
 
 pub(super) async fn history(
-    State(api): Shared,
+    State(sampler): Part<Sampler>,
     Id(id): Id,
-    mut query: Query,
+    Query(SampleRange { start, end }): Query<SampleRange>,
 ) -> Result<Json<Vec<Sample>>, ApiError> {
-    let mut second = |name| query.take(name, |text| text.parse::<i64>().ok().filter(|second| *second >= 0));
-    let range = second("start")?.unwrap_or(0)..=second("end")?.unwrap_or(i64::MAX);
-    query.finish()?;
+    let range = start.unwrap_or(0)..=end.unwrap_or(u64::MAX);
     if range.is_empty() {
         return Err(ApiError::invalid("start must not be after end"));
     }
-    api.sample(id).await;
-    let is_known = api.engine.state().sandbox(id).and_then(render::visible_state).is_some();
-    let all = api.samples.0.lock();
+    sampler.sample(id).await;
+    let is_known = sampler.engine.state().sandbox(id).and_then(render::visible_state).is_some();
+    let all = sampler.samples.0.lock();
     let series = all.get(&id).filter(|series| !series.samples.is_empty());
     if series.is_none() && !is_known {
-        return Err(no_sandbox(id));
+        return Err(ApiError::no_sandbox(id));
     }
     let samples = series.into_iter().flat_map(|series| &series.samples);
-    Ok(Json(samples.filter(|it| range.contains(&it.timestamp_unix)).copied().collect()))
+    Ok(Json(samples.filter(|it| range.contains(&it.timestamp_unix.cast_unsigned())).copied().collect()))
 }
 
 /// The latest sample of each of the named sandboxes that runs.
-pub(super) async fn latest(State(api): Shared, mut query: Query) -> Result<Json<Value>, ApiError> {
-    let names =
-        query.take("sandbox_ids", |list| Some(list.split(',').map(str::parse).collect::<Vec<_>>()))?;
-    query.finish()?;
-    let names = names.filter(|names| names.len() <= MOST_SANDBOXES);
+pub(super) async fn latest(
+    State(sampler): Part<Sampler>,
+    Query(query): Query<SampledSandboxes>,
+) -> Result<Json<LatestSamples>, ApiError> {
+    let names = query.sandbox_ids.filter(|names| names.0.len() <= MOST_SAMPLED);
     let names = names
-        .ok_or_else(|| ApiError::invalid(format!("sandbox_ids must name 1 to {MOST_SANDBOXES} sandboxes")))?;
-    let runs = |id: &SandboxId| api.engine.state().sandbox(*id).is_some_and(|it| it.stays_running());
-    let ids: Vec<_> = names.into_iter().flatten().filter(runs).collect();
-    join_all(ids.iter().map(|id| api.sample(*id))).await;
-    let all = api.samples.0.lock();
-    let latest: BTreeMap<_, _> =
-        ids.iter().filter_map(|id| Some((id.to_string(), *all.get(id)?.samples.back()?))).collect();
-    Ok(Json(json!({ "sandboxes": latest })))
+        .ok_or_else(|| ApiError::invalid(format!("sandbox_ids must name 1 to {MOST_SAMPLED} sandboxes")))?;
+    let runs = |id: &SandboxId| sampler.engine.state().sandbox(*id).is_some_and(|it| it.stays_running());
+    let ids: Vec<_> = names.0.iter().flat_map(|it| it.parse()).filter(runs).collect();
+    join_all(ids.iter().map(|id| sampler.sample(*id))).await;
+    let all = sampler.samples.0.lock();
+    let latest = |id: &SandboxId| Some((id.to_string(), (*all.get(id)?.samples.back()?).into()));
+    Ok(Json(LatestSamples { sandboxes: ids.iter().filter_map(latest).collect() }))
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     fn sample(told: Value, second: i64) -> Sample {
-        Sample::new(serde_json::from_value(told).unwrap(), Machine { vcpus: 2, memory_mib: 1 }, 4096, second)
+        capped(serde_json::from_value(told).unwrap(), Machine { vcpus: 2, memory_mib: 1 }, 4096, second)
     }
 
     #[test]

@@ -9,22 +9,27 @@ use std::{
     },
 };
 
+use aenv_protocol::api::{ClusterFilter, Json, MachineInfo, Node, NodeDisk, NodeMetrics, NodeStatus, Query};
 use aenv_statemachine::{Machine, Phase};
 use aenv_vmm::cpu_field;
-use axum::{Json, extract::State};
+use axum::extract::State;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{
-    Api, ApiError, Shared,
-    input::{Query, Segment},
+    ApiError, Part, Parts,
+    input::{Segment, bad_parameter},
 };
-use crate::{executor::blocking, home::Home, memory::HostMemory};
+use crate::{base::Readiness, engine::Handle, executor::blocking, memory::HostMemory};
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {
     id: Uuid,
+    node: String,
+    cluster: Uuid,
+    engine: Handle,
+    ready: watch::Receiver<Readiness>,
     layers: PathBuf,
     created: AtomicU64,
     not_created: AtomicU64,
@@ -33,9 +38,18 @@ pub(super) struct Instance {
 }
 
 impl Instance {
-    pub(super) fn new(home: &Home) -> Self {
-        let (created, not_created, ticks) = (0.into(), 0.into(), Mutex::new(ticks()));
-        Self { id: Uuid::new_v4(), layers: home.layers(), created, not_created, ticks }
+    pub(super) fn new(parts: &Parts) -> Self {
+        Self {
+            id: Uuid::new_v4(),
+            node: parts.storage.node_id().into(),
+            cluster: parts.settings.node_identity.cluster_id.0,
+            engine: parts.engine.clone(),
+            ready: parts.ready.clone(),
+            layers: parts.home.layers(),
+            created: 0.into(),
+            not_created: 0.into(),
+            ticks: Mutex::new(ticks()),
+        }
     }
 
     pub(super) fn count_create(&self, succeeded: bool) {
@@ -53,26 +67,29 @@ impl Instance {
     }
 }
 
-pub(super) async fn list(State(api): Shared, query: Query) -> Result<Json<Vec<Value>>, ApiError> {
-    Ok(Json(Vec::from_iter(in_cluster(api, query).await?)))
+pub(super) async fn list(
+    State(instance): Part<Instance>,
+    Query(filter): Query<ClusterFilter>,
+) -> Result<Json<Vec<Node>>, ApiError> {
+    Ok(Json(Vec::from_iter(in_cluster(instance, filter).await?)))
 }
 
 pub(super) async fn detail(
-    State(api): Shared,
+    State(instance): Part<Instance>,
     Segment(id): Segment,
-    query: Query,
-) -> Result<Json<Value>, ApiError> {
-    let node = in_cluster(api.clone(), query).await?.filter(|node| node["id"] == id);
-    let mut node = node.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))?;
-    node["cachedBuilds"] = api.engine.state().snapshots().map(|snapshot| snapshot.id.to_string()).collect();
-    Ok(Json(node))
+    Query(filter): Query<ClusterFilter>,
+) -> Result<Json<Node>, ApiError> {
+    let node = in_cluster(instance.clone(), filter).await?.filter(|node| node.id == id);
+    let node = node.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))?;
+    let cached_builds = Some(instance.engine.state().snapshots().map(|it| it.id.to_string()).collect());
+    Ok(Json(Node { cached_builds, ..node }))
 }
 
-async fn in_cluster(api: Arc<Api>, mut query: Query) -> Result<Option<Value>, ApiError> {
-    let cluster = query.take("clusterID", |text| text.parse::<Uuid>().ok())?;
-    query.finish()?;
-    let own = api.settings.node_identity.cluster_id.0;
-    Ok(blocking(move || cluster.is_none_or(|cluster| cluster == own).then(|| describe(&api))).await)
+async fn in_cluster(instance: Arc<Instance>, filter: ClusterFilter) -> Result<Option<Node>, ApiError> {
+    let cluster =
+        filter.cluster_id.map(|text| text.parse::<Uuid>().map_err(|_| bad_parameter("clusterID", &text)));
+    let is_wanted = cluster.transpose()?.is_none_or(|cluster| cluster == instance.cluster);
+    Ok(blocking(move || is_wanted.then(|| describe(&instance))).await)
 }
 
 #[derive(Default)]
@@ -90,9 +107,9 @@ impl Allocated {
     }
 }
 
-fn describe(api: &Api) -> Value {
+fn describe(instance: &Instance) -> Node {
     let [mut running, mut starting, mut paused, mut builders] = std::array::from_fn(|_| Allocated::default());
-    for sandbox in api.engine.state().sandboxes() {
+    for sandbox in instance.engine.state().sandboxes() {
         let kind = match sandbox.phase {
             _ if !sandbox.owner.is_client() => &mut builders,
             _ if sandbox.is_at_rest() => &mut paused,
@@ -101,39 +118,39 @@ fn describe(api: &Api) -> Value {
         };
         kind.add(sandbox.checkpoint.machine);
     }
-    let (cpu, memory, instance) =
-        (read("/proc/cpuinfo"), HostMemory::now().unwrap_or_default(), &api.instance);
-    json!({
-        "id": api.storage.node_id(),
-        "serviceInstanceID": instance.id.to_string(),
-        "clusterID": api.settings.node_identity.cluster_id.0.to_string(),
-        "version": env!("CARGO_PKG_VERSION"),
+    let (cpu, memory) = (read("/proc/cpuinfo"), HostMemory::now().unwrap_or_default());
+    Node {
+        id: instance.node.clone(),
+        service_instance_id: instance.id.to_string(),
+        cluster_id: instance.cluster.to_string(),
+        version: env!("CARGO_PKG_VERSION").into(),
         // The binary does not record its commit.
-        "commit": "",
-        "status": if api.ready.borrow().is_ok() { "ready" } else { "connecting" },
-        "sandboxCount": running.sandboxes,
-        "sandboxStartingCount": starting.sandboxes,
-        "sandboxPausedCount": paused.sandboxes,
-        "createSuccesses": instance.created.load(Relaxed),
-        "createFails": instance.not_created.load(Relaxed),
-        "machineInfo": {
-            "cpuArchitecture": std::env::consts::ARCH,
-            "cpuFamily": cpu_field(&cpu, "cpu family"),
-            "cpuModel": cpu_field(&cpu, "model"),
-            "cpuModelName": cpu_field(&cpu, "model name"),
+        commit: String::new(),
+        status: if instance.ready.borrow().is_ok() { NodeStatus::Ready } else { NodeStatus::Connecting },
+        sandbox_count: running.sandboxes,
+        sandbox_starting_count: starting.sandboxes,
+        sandbox_paused_count: paused.sandboxes,
+        create_successes: instance.created.load(Relaxed),
+        create_fails: instance.not_created.load(Relaxed),
+        machine_info: MachineInfo {
+            cpu_architecture: std::env::consts::ARCH.into(),
+            cpu_family: cpu_field(&cpu, "cpu family").into(),
+            cpu_model: cpu_field(&cpu, "model").into(),
+            cpu_model_name: cpu_field(&cpu, "model name").into(),
         },
-        "metrics": {
-            "allocatedCPU": running.vcpus + starting.vcpus + builders.vcpus,
-            "allocatedMemoryBytes": running.bytes + starting.bytes + builders.bytes,
-            "pausedAllocatedCPU": paused.vcpus,
-            "pausedAllocatedMemoryBytes": paused.bytes,
-            "cpuCount": std::thread::available_parallelism().map_or(1, usize::from),
-            "cpuPercent": instance.cpu_percent(),
-            "memoryTotalBytes": memory.total_mib << 20,
-            "memoryUsedBytes": memory.total_mib.saturating_sub(memory.available_mib) << 20,
-            "disks": Vec::from_iter(disk(&instance.layers)),
+        metrics: NodeMetrics {
+            allocated_cpu: running.vcpus + starting.vcpus + builders.vcpus,
+            allocated_memory_bytes: running.bytes + starting.bytes + builders.bytes,
+            paused_allocated_cpu: paused.vcpus,
+            paused_allocated_memory_bytes: paused.bytes,
+            cpu_count: std::thread::available_parallelism().map_or(1, usize::from),
+            cpu_percent: instance.cpu_percent(),
+            memory_total_bytes: memory.total_mib << 20,
+            memory_used_bytes: memory.total_mib.saturating_sub(memory.available_mib) << 20,
+            disks: Vec::from_iter(disk(&instance.layers)),
         },
-    })
+        cached_builds: None,
+    }
 }
 
 /// What a host does not tell is shown as empty, or as zero.
@@ -151,7 +168,7 @@ fn ticks() -> (u64, u64) {
 }
 
 /// The filesystem that holds `path`.
-fn disk(path: &Path) -> Option<Value> {
+fn disk(path: &Path) -> Option<NodeDisk> {
     let (path, mounts) = (path.canonicalize().ok()?, read("/proc/self/mounts"));
     let mounts = mounts.lines().filter_map(|line| {
         let mut fields = line.split(' ');
@@ -160,11 +177,11 @@ fn disk(path: &Path) -> Option<Value> {
     let (device, point, kind) =
         mounts.filter(|(_, point, _)| path.starts_with(point)).max_by_key(|(_, point, _)| point.len())?;
     let size = rustix::fs::statvfs(&path).ok()?;
-    Some(json!({
-        "mountPoint": point,
-        "device": device,
-        "filesystemType": kind,
-        "usedBytes": size.f_blocks.saturating_sub(size.f_bfree) * size.f_frsize,
-        "totalBytes": size.f_blocks * size.f_frsize,
-    }))
+    Some(NodeDisk {
+        mount_point: point,
+        device: device.into(),
+        filesystem_type: kind.into(),
+        used_bytes: size.f_blocks.saturating_sub(size.f_bfree) * size.f_frsize,
+        total_bytes: size.f_blocks * size.f_frsize,
+    })
 }

@@ -1,109 +1,163 @@
-//! Getting the template that a create needs and does not name. All the creates that find it missing share one build.
+//! Getting the template that a create needs, which may have to be made. All the creates that find it missing share one build.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use aenv_oci::image::PullErrorKind;
-use aenv_protocol::templates::StartBuild;
-use aenv_statemachine::{Actor, BuildCommand, BuildStatus, Machine, Order, SnapshotName};
+use aenv_protocol::api::StartBuild;
+use aenv_statemachine::{
+    Actor, BuildCommand, BuildStatus, Machine, Order, Snapshot, SnapshotName, is_inspects,
+};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use super::{Api, ApiError, input::Caller};
+use super::{
+    ApiError, Parts,
+    error::stopping,
+    reference::{Reference, resolve},
+    templates::{Catalog, inspect},
+};
 use crate::{
-    build::{Basis, Origin, Plan, Resize, Work},
+    base::{self, Readiness},
+    build::{Basis, Builds, Origin, Plan, Resize, Work},
     engine::EngineError,
-    secrets::new_id,
-    storage::{StorageError, Wanted},
+    secrets::{Secrets, new_id},
+    storage::{Storage, StorageError, Wanted},
 };
 
 type Attempt = Shared<BoxFuture<'static, Result<(), ApiError>>>;
 
-#[derive(Default)]
-pub(super) struct Attempts(Mutex<BTreeMap<SnapshotName, Attempt>>);
+/// How long a create waits for the first build of `base`. The SDKs give up after a minute.
+const BASE_PATIENCE: Duration = Duration::from_secs(45);
 
-/// Returns the template's name once it exists. The build goes on if its callers hang up, so one that
-/// asks again gets further.
-pub(super) async fn template(
-    caller: &Caller,
-    basis: Basis,
-    machine: Machine,
-) -> Result<SnapshotName, ApiError> {
-    let api = &caller.api;
-    let name = basis.name(&api.engine.state(), machine);
-    if api.storage.locate(Wanted::Name(name.clone())).await?.is_some() {
-        return Ok(name);
-    }
-    // A node that is full makes nothing, since the sandbox may well start on another.
-    api.engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
-    let begin = || {
-        let (api, actor, name) = (api.clone(), caller.actor.clone(), name.clone());
-        let attempt = tokio::spawn(async move {
-            let made = api.closing.run_until_cancelled(make(&api, actor, basis, &name, machine)).await;
-            api.on_demand.0.lock().remove(&name);
-            made.unwrap_or_else(|| Err(ApiError::stopping()))
-        });
-        attempt.map(|made| made.map_err(ApiError::internal)?).boxed().shared()
-    };
-    let attempt = api.on_demand.0.lock().entry(name.clone()).or_insert_with(begin).clone();
-    attempt.await.map(|()| name)
+pub(super) struct OnDemand {
+    catalog: Arc<Catalog>,
+    builds: Arc<Builds>,
+    secrets: Arc<Secrets>,
+    ready: watch::Receiver<Readiness>,
+    closing: CancellationToken,
+    attempts: Mutex<BTreeMap<SnapshotName, Attempt>>,
 }
 
-async fn make(
-    api: &Arc<Api>,
-    actor: Actor,
-    basis: Basis,
-    name: &SnapshotName,
-    machine: Machine,
-) -> Result<(), ApiError> {
-    // An attempt may have ended since the caller looked.
-    if api.engine.state().snapshot_named(name).is_some() {
-        return Ok(());
+impl OnDemand {
+    pub(super) fn new(parts: &Parts, catalog: Arc<Catalog>, closing: &CancellationToken) -> Self {
+        let (builds, secrets, ready) = (parts.builds.clone(), parts.secrets.clone(), parts.ready.clone());
+        Self { catalog, builds, secrets, ready, closing: closing.clone(), attempts: Mutex::default() }
     }
-    let work = match basis {
-        Basis::Image(image) => Work::Steps(Box::new(pulled(api, &image).await?)),
-        Basis::Template(source) => {
-            let Machine { vcpus, memory_mib } = source.image.machine;
-            let refusal = |why| {
-                ApiError::invalid(format!(
-                    "this template starts only with cpuCount {vcpus} and memoryMB {memory_mib}, since {why}"
-                ))
-            };
-            Work::Resize(Box::new(Resize::new(*source, &api.secrets).map_err(refusal)?))
+
+    /// The template that `text` names, once a build that its client would not wait for has ended.
+    pub(super) async fn named(&self, text: &str) -> Result<Snapshot, ApiError> {
+        match text.parse::<Reference>().ok().and_then(|it| it.name()) {
+            Some(called) if called.name == base::NAME => self.await_base().await?,
+            Some(called) if is_inspects(&called.name) => {
+                let built = inspect::await_build(&self.catalog.engine, &called.name, text);
+                self.closing.run_until_cancelled(built).await.ok_or_else(stopping)?;
+            }
+            _ => {}
         }
-    };
-    let (build, order) = (new_id(), Order::new(name.name.clone(), vec![name.tag.clone()], machine));
-    api.engine.submit(actor.clone(), BuildCommand::Request { build, order }).await?;
-    api.builds.start(build, work, None, actor).await?;
-    let ended = api.engine.until(|state| match state.build(build) {
-        Some(it) => it.status.has_ended().then(|| Some(it.status.clone())),
-        None => Some(None),
-    });
-    match ended.await.flatten() {
-        Some(BuildStatus::Failed { message, .. }) => Err(ApiError::internal(format!(
-            "cannot make a template for this sandbox: {message} (`aenv template watch {}` shows the log)",
-            name.name
-        ))),
-        Some(_) => {
-            let made = api.engine.state().snapshot_named(name).map(|it| it.id);
-            made.map(drop).ok_or_else(|| ApiError::not_found("the template was deleted while it was resized"))
+        let located = self.catalog.locate(text).await?;
+        let state = self.catalog.engine.state();
+        // A rebuild may have replaced the one that was located.
+        let found = resolve(&state, &located).or_else(|_| resolve(&state, text));
+        found.cloned().map_err(|error| {
+            ApiError::not_found(format!(
+                "{error}. A name without a registry is a template's: name an image in full, as in docker.io/library/python:3"
+            ))
+})
+    }
+
+    async fn await_base(&self) -> Result<(), ApiError> {
+        let _ = tokio::time::timeout(BASE_PATIENCE, self.ready.clone().wait_for(Result::is_ok)).await;
+        self.ready.borrow().clone().map_err(ApiError::unavailable)
+    }
+
+    /// Returns the template once it exists. The build goes on if its callers hang up, so one that asks again gets further.
+    pub(super) async fn made(
+        self: &Arc<Self>,
+        actor: &Actor,
+        basis: Basis,
+        machine: Machine,
+    ) -> Result<Snapshot, ApiError> {
+        self.await_base().await?;
+        let Catalog { engine, storage } = &*self.catalog;
+        let name = basis.name(&engine.state(), machine);
+        if storage.locate(Wanted::Name(name.clone())).await?.is_some() {
+            return self.named(&name.to_string()).await;
         }
-        None => Err(ApiError::not_ready(format!("the build of {} was stopped: ask again", name.name))),
+        // A node that is full makes nothing, since the sandbox may well start on another.
+        engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
+        let begin = || {
+            let (this, actor, name) = (self.clone(), actor.clone(), name.clone());
+            let attempt = tokio::spawn(async move {
+                let made = this.closing.run_until_cancelled(this.make(actor, basis, &name, machine)).await;
+                this.attempts.lock().remove(&name);
+                made.unwrap_or_else(|| Err(stopping()))
+            });
+            attempt.map(|made| made.map_err(ApiError::internal)?).boxed().shared()
+        };
+        let attempt = self.attempts.lock().entry(name.clone()).or_insert_with(begin).clone();
+        attempt.await?;
+        self.named(&name.to_string()).await
+    }
+
+    async fn make(
+        &self,
+        actor: Actor,
+        basis: Basis,
+        name: &SnapshotName,
+        machine: Machine,
+    ) -> Result<(), ApiError> {
+        let Catalog { engine, storage } = &*self.catalog;
+        // An attempt may have ended since the caller looked.
+        if engine.state().snapshot_named(name).is_some() {
+            return Ok(());
+        }
+        let work = match basis {
+            Basis::Image(image) => Work::Steps(Box::new(pulled(storage, &image).await?)),
+            Basis::Template(source) => {
+                let Machine { vcpus, memory_mib } = source.image.machine;
+                let refusal = |why| {
+                    ApiError::invalid(format!(
+                        "this template starts only with cpuCount {vcpus} and memoryMB {memory_mib}, since {why}"
+                    ))
+                };
+                Work::Resize(Box::new(Resize::new(*source, &self.secrets).map_err(refusal)?))
+            }
+        };
+        let (build, order) = (new_id(), Order::new(name.name.clone(), vec![name.tag.clone()], machine));
+        engine.submit(actor.clone(), BuildCommand::Request { build, order }).await?;
+        self.builds.start(build, work, None, actor).await?;
+        let ended = engine.until(|state| match state.build(build) {
+            Some(it) => it.status.has_ended().then(|| Some(it.status.clone())),
+            None => Some(None),
+        });
+        match ended.await.flatten() {
+            Some(BuildStatus::Failed { message, .. }) => Err(ApiError::internal(format!(
+                "cannot make a template for this sandbox: {message} (`aenv template watch {}` shows the log)",
+                name.name
+            ))),
+            Some(_) => {
+                let made = engine.state().snapshot_named(name).map(|it| it.id);
+                made.map(drop)
+                    .ok_or_else(|| ApiError::not_found("the template was deleted while it was resized"))
+            }
+            None => Err(ApiError::unavailable(format!("the build of {} was stopped: ask again", name.name))),
+        }
     }
 }
 
 /// The plan of `aenv pull`. The image is fetched first, so that a wrong name leaves no failed build.
-async fn pulled(api: &Api, image: &str) -> Result<Plan, ApiError> {
-    let name = match api.storage.pull_ahead(image, watch::Sender::default()).await {
+async fn pulled(storage: &Arc<Storage>, image: &str) -> Result<Plan, ApiError> {
+    let name = match storage.pull_ahead(image, watch::Sender::default()).await {
         Err(StorageError::Pull(error)) if error.kind() == PullErrorKind::NotFound => {
             return Err(ApiError::not_found(error));
         }
         pulled => pulled?,
     };
-    let mut body = StartBuild::default();
-    body.unmodified = Some(true);
+    let body = StartBuild { unmodified: Some(true), ..StartBuild::default() };
     Plan::new(Origin::Image { name, login: None }, body).map_err(ApiError::internal)
 }

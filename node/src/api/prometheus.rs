@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{extract::State, response::Response};
+use aenv_protocol::api::{Metrics, Raw};
+use axum::extract::State;
 use metrics::gauge;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Api, ApiError, Shared};
-use crate::memory::HostMemory;
+use super::{ApiError, Part};
+use crate::{config::Settings, engine::Handle, executor::Executor, memory::HostMemory, storage::Storage};
 
 /// Measuring the disk looks at every file, and anybody may ask.
 const MEASURE_DISK_EVERY: Duration = Duration::from_secs(60);
@@ -28,31 +29,37 @@ impl Measured {
     }
 }
 
-pub(super) async fn get(State(api): Shared) -> Result<Response, ApiError> {
-    if !api.settings.observability.enabled {
+pub(super) async fn get(
+    State(settings): Part<Settings>,
+    State(engine): Part<Handle>,
+    State(executor): Part<Executor>,
+    State(storage): Part<Storage>,
+    State(measured): Part<Measured>,
+) -> Result<Raw<Metrics>, ApiError> {
+    if !settings.observability.enabled {
         return Err(ApiError::not_found("metrics are turned off by [observability] enabled"));
     }
-    if api.measured.claim() {
-        measure_disk(&api).await;
+    if measured.claim() {
+        measure_disk(&storage, &settings).await;
     }
-    let (occupancy, host) = (api.engine.state().occupancy(), HostMemory::now().unwrap_or_default());
+    let (occupancy, host) = (engine.state().occupancy(), HostMemory::now().unwrap_or_default());
     gauge!("aenv_sandboxes", "state" => "active").set(occupancy.active as f64);
     gauge!("aenv_sandboxes", "state" => "paused").set(occupancy.paused as f64);
     gauge!("aenv_memory_promised_bytes").set((occupancy.memory_mib << 20) as f64);
     gauge!("aenv_host_memory_available_bytes").set((host.available_mib << 20) as f64);
-    gauge!("aenv_journal_position").set(api.engine.committed().borrow().0 as f64);
-    for (pool, ready) in api.executor.spares() {
+    gauge!("aenv_journal_position").set(engine.committed().borrow().0 as f64);
+    for (pool, ready) in executor.spares() {
         gauge!("aenv_pool_ready", "pool" => pool).set(ready as f64);
     }
-    Ok(aenv_telemetry::scrape())
+    Ok(Raw::new(aenv_telemetry::scrape()))
 }
 
-async fn measure_disk(api: &Arc<Api>) {
-    for part in api.storage.usage_of_home(&api.settings).await.unwrap_or_default() {
+async fn measure_disk(storage: &Arc<Storage>, settings: &Settings) {
+    for part in storage.usage_of_home(settings).await.unwrap_or_default() {
         for (name, bytes) in
             [("aenv_disk_used_bytes", part.bytes), ("aenv_disk_limit_bytes", part.limit_bytes)]
         {
-            bytes.inspect(|bytes| gauge!(name, "kind" => part.kind).set(*bytes as f64));
+            bytes.inspect(|bytes| gauge!(name, "kind" => part.kind.clone()).set(*bytes as f64));
         }
     }
 }

@@ -4,15 +4,10 @@
 
 use std::str::FromStr;
 
-pub(super) use aenv_protocol::rest::is_image;
+use aenv_protocol::api::reference::{DEFAULT_TAG, LONGEST_PART, NAMESPACE, normalise};
 use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State, is_on_demand};
 
 use super::ApiError;
-use crate::base::DEFAULT_TAG;
-
-/// E2B puts a team's name here. A node has one tenant.
-const NAMESPACE: &str = "aenv";
-const LONGEST_PART: usize = 128;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Reference {
@@ -24,23 +19,18 @@ impl FromStr for Reference {
     type Err = ApiError;
 
     fn from_str(text: &str) -> Result<Self, ApiError> {
-        let lowered = text.to_ascii_lowercase();
-        let local =
-            lowered.strip_prefix(NAMESPACE).and_then(|rest| rest.strip_prefix('/')).unwrap_or(&lowered);
-        let (name, tag) = local.split_once(':').map_or((local, None), |(name, tag)| (name, Some(tag)));
+        let (name, tag) = normalise(text);
         let is_word = |part: &str, punctuation: &str| {
             (1..=LONGEST_PART).contains(&part.len())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
-        // Docker's names have dots, as SWE-bench's do.
-        let name = &*name.replace('.', "-");
-        if !is_word(name, "_-") || !tag.is_none_or(|tag| is_word(tag, "_-.")) {
+        if !is_word(&name, "_-") || !tag.as_ref().is_none_or(|tag| is_word(tag, "_-.")) {
             let rule = "up to 128 letters, digits, dots, - and _, then optionally : and a tag of the same";
             return Err(ApiError::invalid(format!("a name is {rule}; {text:?} is not")));
         }
         Ok(match name.parse() {
-            Ok(id) if tag.is_none_or(|tag| tag == DEFAULT_TAG) => Self::Id(id),
-            _ => Self::Name { name: name.into(), tag: tag.map(String::from) },
+            Ok(id) if tag.as_ref().is_none_or(|tag| tag == DEFAULT_TAG) => Self::Id(id),
+            _ => Self::Name { name, tag },
         })
     }
 }
@@ -95,7 +85,7 @@ pub(super) fn parse_build(text: &str) -> Option<BuildId> {
 
 /// A template's name, as E2B's lists have it.
 pub(super) fn qualified(name: &str) -> String {
-    format!("{NAMESPACE}/{name}")
+    format!("{NAMESPACE}{name}")
 }
 
 /// Harbor waits for a build only on the words "does not exist".
@@ -116,11 +106,13 @@ pub(super) fn refuse_on_demand(name: &str) -> Result<(), ApiError> {
 
 /// What clients are told to call a snapshot.
 pub(super) fn spell(id: SnapshotId, name: Option<&SnapshotName>) -> String {
-    name.map_or(format!("{id}:{DEFAULT_TAG}"), |name| format!("{NAMESPACE}/{name}"))
+    name.map_or(format!("{id}:{DEFAULT_TAG}"), |name| format!("{NAMESPACE}{name}"))
 }
 
 #[cfg(test)]
 mod tests {
+    use aenv_protocol::api::reference::is_image;
+
     use super::*;
 
     #[test]

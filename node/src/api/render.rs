@@ -1,27 +1,21 @@
 //! The state's values in E2B's shapes.
 
-use std::fmt::Display;
-
 use aenv_protocol::{
     agent::ENVD_VERSION,
-    rest::{self, SandboxState},
+    api::{self, Int, SandboxState, Size},
 };
 use aenv_statemachine::{
-    Afterwards, Outcome, Phase, Sandbox, SandboxId, SnapshotId, SnapshotName, Summary, Timestamp,
+    Afterwards, Image, Machine, Outcome, Phase, Sandbox, SandboxId, SnapshotId, SnapshotName, Summary,
+    Timestamp,
 };
-use axum::{
-    Json,
-    response::{IntoResponse, Response},
-};
-use serde::Serialize;
 
 use super::{ApiError, input::Caller, reference};
 use crate::secrets::Secrets;
 
 /// A sandbox as create and connect give it. Without `secrets`, it has no token.
-pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> rest::Sandbox {
+pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> api::Sandbox {
     let Summary { id, template, machine, secure } = summary;
-    rest::Sandbox {
+    api::Sandbox {
         sandbox_id: id.to_string(),
         template_id: template.as_ref().map(|template| template.id.to_string()).unwrap_or_default(),
         client_id: "aenv".into(),
@@ -30,36 +24,20 @@ pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> rest::Sand
         envd_access_token: secrets.filter(|_| secure).map(|secrets| secrets.access_token(id)),
         cpu_count: machine.vcpus,
         memory_mb: machine.memory_mib,
+        domain: None,
+        traffic_access_token: None,
     }
 }
 
-/// A reply about a sandbox, with what a client needs in order to reach its ports.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Reachable {
-    #[serde(flatten)]
-    pub(super) sandbox: rest::Sandbox,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    domain: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    traffic_access_token: Option<String>,
-}
-
-pub(super) fn reachable(caller: &Caller, summary: Summary) -> Reachable {
-    let is_private = is_private(caller, summary.id);
-    reachable_anywhere(caller, summary, is_private)
-}
-
 pub(super) fn is_private(caller: &Caller, id: SandboxId) -> bool {
-    caller.api.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private)
+    caller.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private)
 }
 
-/// For a sandbox that may be on another node.
-pub(super) fn reachable_anywhere(caller: &Caller, summary: Summary, is_private: bool) -> Reachable {
-    let (id, secrets) = (summary.id, &caller.api.secrets);
-    let traffic_access_token = is_private.then(|| secrets.traffic_token(id));
-    let sandbox = sandbox(summary, Some(secrets));
-    Reachable { sandbox, domain: caller.domain.clone(), traffic_access_token }
+/// With what a client needs in order to reach its ports. One that may be on another node `was_private` here.
+pub(super) fn reachable(caller: &Caller, summary: Summary, was_private: bool) -> api::Sandbox {
+    let (id, secrets) = (summary.id, &caller.secrets);
+    let traffic_access_token = (was_private || is_private(caller, id)).then(|| secrets.traffic_token(id));
+    api::Sandbox { domain: caller.domain.clone(), traffic_access_token, ..sandbox(summary, Some(secrets)) }
 }
 
 /// What clients see of a sandbox: its last settled state, between its start and its kill.
@@ -74,44 +52,37 @@ pub(super) fn visible_state(sandbox: &Sandbox) -> Option<SandboxState> {
     }
 }
 
-pub(super) fn listed(of: &Sandbox, secrets: Option<&Secrets>) -> Option<rest::ListedSandbox> {
-    Some(rest::ListedSandbox {
+pub(super) fn listed(of: &Sandbox, secrets: Option<&Secrets>) -> Option<api::ListedSandbox> {
+    Some(api::ListedSandbox {
         state: visible_state(of)?,
         sandbox: sandbox(of.summary(), secrets),
         started_at: time(of.created_at),
         end_at: time(of.deadline),
         disk_size_mb: of.checkpoint.disks.first().map_or(0, |root| root.bytes >> 20),
         metadata: of.spec.metadata.clone(),
-        paused_retention_seconds: of.spec.retention.map(|retention| retention.0.into()),
+        paused_retention_seconds: of.spec.retention.map(|retention| Int(retention.0)),
         expires_at: of.kept_until().map(time),
     })
 }
 
 pub(super) fn time(at: Timestamp) -> jiff::Timestamp {
-    jiff::Timestamp::from_millisecond(at.0.cast_signed()).unwrap_or(jiff::Timestamp::MAX)
+    jiff::Timestamp::from_millisecond(at.0.try_into().unwrap_or(i64::MAX)).unwrap_or(jiff::Timestamp::MAX)
 }
 
-pub(super) fn snapshot(id: SnapshotId, name: Option<&SnapshotName>) -> rest::Snapshot {
+pub(super) fn snapshot(id: SnapshotId, name: Option<&SnapshotName>) -> api::Snapshot {
     let snapshot_id = reference::spell(id, name);
-    rest::Snapshot { names: Vec::from_iter(name.map(|_| snapshot_id.clone())), snapshot_id }
+    api::Snapshot {
+        names: Vec::from_iter(name.map(|_| snapshot_id.clone())),
+        snapshot_id,
+        ..api::Snapshot::default()
+    }
+}
+
+pub(super) fn size(machine: Machine, image: Option<&Image>) -> Size {
+    let disk_size_mb = image.and_then(|it| it.disks.first()).map_or(0, |root| root.bytes >> 20);
+    Size { cpu_count: machine.vcpus, memory_mb: machine.memory_mib, disk_size_mb }
 }
 
 pub(super) fn unexpected(outcome: &Outcome) -> ApiError {
     ApiError::internal(format!("the operation had an outcome of another kind: {outcome:?}"))
-}
-
-/// The first `limit` rows, and the cursor of the last if more follow. A cursor is a creation time
-/// and an ID, so it stays valid whatever is added or deleted.
-pub(super) fn page<Id: Display, Row: Serialize>(
-    mut rows: impl Iterator<Item = ((Timestamp, Id), Row)>,
-    limit: usize,
-) -> Response {
-    let (cursors, page): (Vec<_>, Vec<_>) = rows.by_ref().take(limit).unzip();
-    let next = rows.next().and(cursors.last()).map(|(at, id)| [("x-next-token", format!("{}-{id}", at.0))]);
-    (next, Json(page)).into_response()
-}
-
-pub(super) fn parse_cursor<Id: std::str::FromStr>(text: &str) -> Option<(Timestamp, Id)> {
-    let (at, id) = text.split_once('-')?;
-    Some((Timestamp(at.parse().ok()?), id.parse().ok()?))
 }

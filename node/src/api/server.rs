@@ -11,19 +11,21 @@ use std::{
     time::Duration,
 };
 
-use aenv_protocol::rest::escape_namespace;
+use aenv_protocol::api::reference::escape_namespace;
 use axum::{Router, body::Body};
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::body::Incoming;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower_service::Service;
 
 use super::{
-    Api, Front,
+    App, Front, Parts,
     input::{Domain, Peer},
-    router,
+    metrics::Sampler,
+    router::router,
     traffic::{Client, Traffic},
+    wake::Waker,
 };
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -37,7 +39,9 @@ pub(super) struct Endless;
 
 #[derive(Clone)]
 pub(crate) struct Server {
-    api: Arc<Api>,
+    /// Cancelled when the node takes no more requests.
+    closing: CancellationToken,
+    sampler: Arc<Sampler>,
     front: Arc<Front>,
     router: Router,
     traffic: Arc<Traffic>,
@@ -47,10 +51,19 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(api: Arc<Api>, front: Front) -> Self {
+    pub(crate) fn new(parts: &Parts, front: Front) -> Self {
         let (connections, requests) = (TaskTracker::new(), TaskTracker::new());
-        let traffic = Arc::new(Traffic::new(api.clone(), connections.clone(), requests.clone()));
-        Self { router: router(api.clone()), api, front: Arc::new(front), traffic, connections, requests }
+        let closing = CancellationToken::new();
+        let app = App::new(parts, &closing);
+        let waker = Waker::new(parts.engine.clone(), closing.clone(), requests.clone());
+        let traffic = Arc::new(Traffic::new(parts, app.0.signers.clone(), waker, connections.clone()));
+        let (sampler, front) = (app.0.sampler.clone(), Arc::new(front));
+        Self { router: router(app), closing, sampler, front, traffic, connections, requests }
+    }
+
+    /// Never ends.
+    pub(crate) fn sample_metrics(&self) -> impl Future<Output = ()> + use<> {
+        self.sampler.clone().run()
     }
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
@@ -71,7 +84,7 @@ impl Server {
     pub(crate) async fn stop_requests(&self, grace: Duration) {
         self.requests.close();
         tokio::time::sleep(grace).await;
-        self.api.closing.cancel();
+        self.closing.cancel();
         self.requests.wait().await;
     }
 
@@ -82,7 +95,7 @@ impl Server {
     }
 
     async fn serve(self, stream: TcpStream, peer: SocketAddr) {
-        let (front, closing) = (self.front.clone(), self.api.closing.clone());
+        let (front, closing) = (self.front.clone(), self.closing.clone());
         let (requests, is_endless) = (self.requests.clone(), &Arc::new(AtomicBool::new(false)));
         let answer = move |request, tls| {
             self.clone().answer(request, Client { address: peer, tls }, is_endless.clone())
@@ -114,12 +127,7 @@ impl Server {
         let mut response = match self.front.domains.route(&mut request) {
             Ok(None) => {
                 self.annotate(&mut request, client);
-                if let Some(uri) = uri
-                    .path_and_query()
-                    .and_then(|it| escape_namespace(request.method().as_str(), it.as_str())?.parse().ok())
-                {
-                    *request.uri_mut() = uri;
-                }
+                escape_namespace(&mut request);
                 let response = self.requests.track_future(self.router.call(request)).await?;
                 is_endless.fetch_or(response.extensions().get::<Endless>().is_some(), Ordering::Relaxed);
                 response

@@ -1,38 +1,43 @@
 //! Taking, listing, deleting and going back to snapshots.
 
 use aenv_protocol::{
+    api::{
+        self, Body, Empty, ImageName, Json, Keyed, Limit, NewSnapshot, Page, Query, Rewind, SnapshotDetail,
+        SnapshotFilter, parse_cursor, write_cursor,
+    },
     cluster::CURSORS_HEADER,
-    rest::{self, NewSnapshot, Rewind},
 };
 use aenv_statemachine::{
     BuildCommand, Outcome, Publication, Refusal, SandboxCommand, Snapshot, SnapshotCommand, SnapshotName,
 };
-use axum::{Json, extract::State, response::Response};
-use http::{HeaderMap, StatusCode};
-use serde_json::{Value, json};
+use axum::extract::State;
+use http::HeaderMap;
 
 use super::{
-    ApiError, Shared,
-    input::{Body, Caller, Id, Query, Segment, refuse_others},
-    lifecycle::only,
+    ApiError, Part,
+    input::{Caller, Id, Segment},
     reference::{Reference, no_template, refuse_on_demand, resolve},
     render,
-    storage::locate,
+    templates::Catalog,
 };
-use crate::{engine::EngineError, secrets::new_id, storage::Wanted};
+use crate::{
+    engine::EngineError,
+    secrets::new_id,
+    storage::{Storage, Wanted},
+};
 
 pub(super) async fn create(
     caller: Caller,
+    State(storage): Part<Storage>,
     Id(sandbox): Id,
-    Body(body): Body<NewSnapshot>,
-) -> Result<(StatusCode, Json<rest::Snapshot>), ApiError> {
-    refuse_others(&body.other, |name, value| name == "memory" && value.is_boolean())?;
-    let (name, key) = (body.name.as_deref().map(new_name).transpose()?, caller.idempotency(&body)?);
-    let disk_only = body.other.get("memory") == Some(&Value::Bool(false));
+    request: Keyed<NewSnapshot>,
+) -> Result<Json<api::Snapshot, 201>, ApiError> {
+    let (body, key) = (request.body()?, caller.idempotency(&request));
+    let (name, disk_only) = (body.name.as_deref().map(new_name).transpose()?, body.memory == Some(false));
     match caller.submit(SandboxCommand::Snapshot { sandbox, op: new_id(), name, key, disk_only }).await? {
         Outcome::Snapshot(id, name) => {
-            caller.api.storage.await_commit(id).await;
-            Ok((StatusCode::CREATED, Json(render::snapshot(id, name.as_ref()))))
+            storage.await_commit(id).await;
+            Ok(Json(render::snapshot(id, name.as_ref())))
         }
         other => Err(render::unexpected(&other)),
     }
@@ -45,18 +50,16 @@ fn new_name(text: &str) -> Result<SnapshotName, ApiError> {
 }
 
 pub(super) async fn list(
-    State(api): Shared,
+    State(catalog): Part<Catalog>,
     headers: HeaderMap,
-    mut query: Query,
-) -> Result<Response, ApiError> {
+    Query(query): Query<SnapshotFilter>,
+) -> Result<Page<api::Snapshot>, ApiError> {
     // A filter that nothing could match is no error: it just matches nothing.
-    let source = query.take("sandboxID", |text| Some(text.parse().ok()))?;
-    let name = query.take("name", |text| Some(text.parse::<Reference>().ok()))?;
-    let cursor = query.take("nextToken", render::parse_cursor)?;
-    let limit = query.take_limit()?;
-    query.finish()?;
+    let source = query.sandbox_id.map(|text| text.parse().ok());
+    let name = query.name.map(|text| text.parse::<Reference>().ok());
+    let cursor = parse_cursor(&query.next_token)?;
 
-    let age = |snapshot: &Snapshot| (snapshot.created_at, snapshot.id);
+    let age = |snapshot: &Snapshot| (snapshot.created_at.0, snapshot.id);
     let is_wanted = |it: &&Snapshot| {
         it.owner.is_client()
             && it.build.is_none()
@@ -66,74 +69,74 @@ pub(super) async fn list(
                 .is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(it.id, it.name.as_ref())))
             && cursor.is_none_or(|cursor| age(it) < cursor)
     };
-    let committed = api.storage.committed().await;
-    let state = api.engine.state();
+    let committed = catalog.storage.committed().await;
+    let state = catalog.engine.state();
     let mut snapshots: Vec<_> =
         state.snapshots().chain(committed.elsewhere(&state)).filter(is_wanted).collect();
     snapshots.sort_unstable_by_key(|snapshot| age(snapshot));
     let rows = snapshots.into_iter().rev().map(|it| {
-        let mut row = json!(render::snapshot(it.id, it.name.as_ref()));
-        if headers.contains_key(CURSORS_HEADER) {
-            row["cursor"] = format!("{}-{}", it.created_at.0, it.id).into();
-        }
-        (age(it), row)
+        let cursor = headers.contains_key(CURSORS_HEADER).then(|| write_cursor(&age(it)));
+        (age(it), api::Snapshot { cursor, ..render::snapshot(it.id, it.name.as_ref()) })
     });
-    Ok(render::page(rows, limit))
+    Ok(Page::of(rows, Limit::or_most(query.limit), false))
 }
 
-pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
-    let reference = locate(&api, &text).await?;
-    let state = api.engine.state();
+pub(super) async fn detail(
+    State(catalog): Part<Catalog>,
+    Segment(text): Segment,
+) -> Result<Json<SnapshotDetail>, ApiError> {
+    let reference = catalog.locate(&text).await?;
+    let state = catalog.engine.state();
     let snapshot = resolve(&state, &reference)?;
     let (image, context) = (&snapshot.image, snapshot.context.clone().unwrap_or_default());
-    let rest::Snapshot { snapshot_id, names } = render::snapshot(snapshot.id, snapshot.name.as_ref());
-    let drives = context.drives.iter().zip(image.disks.iter().skip(1)).map(|(drive, disk)| {
-        json!({
-            "driveID": drive.id, "source": { "image": drive.image }, "mountPath": drive.mount_path,
-            "subPath": drive.sub_path, "readOnly": drive.read_only, "diskSizeMB": disk.bytes >> 20,
-        })
+    let drives = context.drives.into_iter().zip(image.disks.iter().skip(1)).map(|(drive, disk)| api::Drive {
+        drive_id: drive.id,
+        source: ImageName { image: drive.image },
+        mount_path: drive.mount_path,
+        sub_path: drive.sub_path,
+        read_only: drive.read_only,
+        disk_size_mb: disk.bytes >> 20,
     });
-    Ok(Json(json!({
-        "snapshotID": snapshot_id,
-        "names": names,
-        "cpuCount": image.machine.vcpus,
-        "memoryMB": image.machine.memory_mib,
-        "diskSizeMB": image.disks.first().map_or(0, |root| root.bytes >> 20),
-        "createdAt": render::time(snapshot.created_at),
-        "updatedAt": render::time(snapshot.created_at),
-        "memory": image.memory.is_some(),
-        "committed": matches!(state.publication(snapshot.id), Some(Publication::Committed(_))),
-        "image": context.image,
-        "user": context.user,
-        "workdir": context.workdir,
-        "ports": context.ports,
-        "volumes": context.volumes,
-        "labels": context.labels,
-        "attachedDrives": drives.collect::<Vec<_>>(),
-    })))
+    Ok(Json(SnapshotDetail {
+        snapshot: render::snapshot(snapshot.id, snapshot.name.as_ref()),
+        size: render::size(image.machine, Some(image)),
+        created_at: render::time(snapshot.created_at),
+        updated_at: render::time(snapshot.created_at),
+        memory: image.memory.is_some(),
+        committed: matches!(state.publication(snapshot.id), Some(Publication::Committed(_))),
+        image: context.image,
+        user: context.user,
+        workdir: context.workdir,
+        ports: context.ports,
+        volumes: context.volumes,
+        labels: context.labels,
+        attached_drives: drives.collect(),
+    }))
 }
 
 /// A name without a tag takes all of the template's tags and builds, also those under way.
-/// A name without a tag takes all of the template's tags and builds, also those under way.
-pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<StatusCode, ApiError> {
-    let api = &caller.api;
+pub(super) async fn delete(
+    caller: Caller,
+    State(catalog): Part<Catalog>,
+    Segment(text): Segment,
+) -> Result<Empty, ApiError> {
     let reference = text.parse::<Reference>().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
-        let committed = api.storage.committed().await;
+        let committed = catalog.storage.committed().await;
         let tags: Vec<_> = {
-            let state = api.engine.state();
+            let state = catalog.engine.state();
             let tags = committed.elsewhere(&state).filter(|it| reference.covers(it.id, it.name.as_ref()));
             tags.map(|it| it.id).collect()
         };
         for id in tags {
-            api.storage.locate(Wanted::Id(id)).await?;
+            catalog.storage.locate(Wanted::Id(id)).await?;
         }
     }
-    let located = locate(api, &text).await?;
+    let located = catalog.locate(&text).await?;
     let untagged = |it: &&Snapshot| it.name.is_none() || it.is_retained();
     let snapshots =
-        Vec::from_iter(resolve(&api.engine.state(), &located).ok().filter(untagged).map(|it| it.id));
+        Vec::from_iter(resolve(&catalog.engine.state(), &located).ok().filter(untagged).map(|it| it.id));
     let is_whole = matches!(reference, Reference::Name { tag: None, .. }) && snapshots.is_empty();
     let reply = match reference {
         Reference::Id(id) => {
@@ -150,23 +153,23 @@ pub(super) async fn delete(caller: Caller, Segment(text): Segment) -> Result<Sta
     };
     match reply {
         Ok(Outcome::Deleted(snapshots)) if is_whole || !snapshots.is_empty() => {
-            api.storage.await_withdrawal(&snapshots).await
+            catalog.storage.await_withdrawal(&snapshots).await
         }
         Ok(_) | Err(EngineError::Refused(Refusal::NoTemplate(_))) => return Err(no_template(&text)),
         Err(error) => return Err(error.into()),
     }
-    Ok(StatusCode::NO_CONTENT)
+    Ok(Empty)
 }
 
 pub(super) async fn rewind(
     caller: Caller,
+    State(catalog): Part<Catalog>,
     Id(sandbox): Id,
     Body(body): Body<Rewind>,
-) -> Result<StatusCode, ApiError> {
-    only(&[], &body.other, None)?;
+) -> Result<Empty, ApiError> {
     // The sandbox may have taken it on another node.
-    let located = locate(&caller.api, &body.snapshot_id).await?;
-    let snapshot = resolve(&caller.api.engine.state(), &located)?.id;
+    let located = catalog.locate(&body.snapshot_id).await?;
+    let snapshot = resolve(&caller.engine.state(), &located)?.id;
     caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(Empty)
 }

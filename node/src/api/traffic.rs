@@ -20,11 +20,16 @@ use axum::body::Body;
 use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::body::Incoming;
 use subtle::ConstantTimeEq;
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::task::TaskTracker;
 
-use super::{Api, ingress::masked, wake::Waker};
-use crate::executor::{Vm, blocking};
+use super::{Parts, network::masked, wake::Waker};
+use crate::{
+    engine::Handle,
+    executor::{Executor, Vm, blocking},
+    mobility::Mobility,
+    secrets::Secrets,
+};
 
 /// The code interpreter needs the access token, to ask the agent for the sandbox's variables.
 const INTERPRETER_PORT: u16 = 49999;
@@ -46,7 +51,11 @@ pub(super) struct Client {
 }
 
 pub(super) struct Traffic {
-    api: Arc<Api>,
+    engine: Handle,
+    executor: Arc<Executor>,
+    secrets: Arc<Secrets>,
+    mobility: Arc<Mobility>,
+    signers: Arc<Signers>,
     tunnels: TaskTracker,
     waker: Waker,
 }
@@ -65,8 +74,17 @@ enum Found {
 }
 
 impl Traffic {
-    pub(super) fn new(api: Arc<Api>, tunnels: TaskTracker, requests: TaskTracker) -> Self {
-        Self { waker: Waker::new(api.clone(), requests), api, tunnels }
+    pub(super) fn new(parts: &Parts, signers: Arc<Signers>, waker: Waker, tunnels: TaskTracker) -> Self {
+        let (secrets, mobility) = (parts.secrets.clone(), parts.mobility.clone());
+        Self {
+            engine: parts.engine.clone(),
+            executor: parts.executor.clone(),
+            secrets,
+            mobility,
+            signers,
+            tunnels,
+            waker,
+        }
     }
 
     /// `uri` is the request's as the client sent it.
@@ -79,7 +97,7 @@ impl Traffic {
     ) -> Response<Body> {
         let target = match route {
             Route::Sandbox(target) => Ok(target),
-            Route::Signed(signature) => self.api.signer(*signature).await.and_then(|signer| {
+            Route::Signed(signature) => self.signers.find(*signature).await.and_then(|signer| {
                 Ok(Target { sandbox: signer.ok_or(Refusal::BadSignature)?.to_string(), port: ENVD_PORT })
             }),
             Route::Preflight(preflight) => return preflight.response().map(Body::new),
@@ -111,16 +129,15 @@ impl Traffic {
         uri: &Uri,
         client: Client,
     ) -> Result<Response<Body>, Refusal> {
-        let (port, secrets) = (target.port, &self.api.secrets);
+        let (port, secrets) = (target.port, &self.secrets);
         match port {
             CONTROL_PORT => return Err(Refusal::PrivatePort),
             ENVD_PORT if PRIVATE_ROUTES.contains(&request.uri().path()) => return Err(Refusal::PrivateRoute),
             _ => {}
         }
         let id = target.sandbox.parse().map_err(|_| Refusal::NotFound)?;
-        self.api.mobility.await_imminent(id).await;
-        let Rules { ingress, secure, resumes } =
-            rules(&self.api.engine.state(), id).ok_or(Refusal::NotFound)?;
+        self.mobility.await_imminent(id).await;
+        let Rules { ingress, secure, resumes } = rules(&self.engine.state(), id).ok_or(Refusal::NotFound)?;
         if ingress.private
             && port != ENVD_PORT
             && !is(request.headers().get(TRAFFIC_TOKEN), &secrets.traffic_token(id))
@@ -158,7 +175,7 @@ impl Traffic {
         let mut response = match vm.upstream.carry(port, passage, request).await {
             Ok(response) => response.map(Body::new),
             // Its VM is gone, but a client that heard "not found" would give the sandbox up.
-            Err(Refusal::NotFound) if self.api.engine.state().move_of(id).is_some() => {
+            Err(Refusal::NotFound) if self.engine.state().move_of(id).is_some() => {
                 Refusal::NoAnswer.response(Some(target)).map(Body::new)
             }
             Err(refusal) => refusal.response(Some(target)).map(Body::new),
@@ -170,8 +187,8 @@ impl Traffic {
     /// `waking` is the client in whose name the sandbox may be resumed.
     async fn vm_of(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Arc<Vm>, Refusal> {
         loop {
-            match self.api.engine.until(|state| settled(state, id)).await.ok_or(Refusal::Changing)? {
-                Found::Running(vm) => return self.api.executor.vm(vm).ok_or(Refusal::NotFound),
+            match self.engine.until(|state| settled(state, id)).await.ok_or(Refusal::Changing)? {
+                Found::Running(vm) => return self.executor.vm(vm).ok_or(Refusal::NotFound),
                 Found::Asleep(ttl) => self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?,
                 Found::Gone => return Err(Refusal::NotFound),
             }
@@ -179,15 +196,30 @@ impl Traffic {
     }
 }
 
-impl Api {
+pub(super) struct Signers {
+    engine: Handle,
+    secrets: Arc<Secrets>,
+    /// Anyone can send a signature, so the searches for its signer get one core at most.
+    searching: Arc<Semaphore>,
+}
+
+impl Signers {
+    pub(super) fn new(parts: &Parts) -> Self {
+        Self {
+            engine: parts.engine.clone(),
+            secrets: parts.secrets.clone(),
+            searching: Arc::new(Semaphore::new(1)),
+        }
+    }
+
     /// Finds the sandbox whose token made a signature, at three small hashes for each that did not.
-    pub(super) async fn signer(self: &Arc<Self>, signature: Signature) -> Result<Option<SandboxId>, Refusal> {
+    pub(super) async fn find(self: &Arc<Self>, signature: Signature) -> Result<Option<SandboxId>, Refusal> {
         let turn =
             timeout(SEARCH_TURN, self.searching.clone().acquire_owned()).await.map_err(|_| Refusal::Busy)?;
-        let api = self.clone();
+        let this = self.clone();
         let search = move || {
             let _turn = turn;
-            let secure: Vec<_> = api
+            let secure: Vec<_> = this
                 .engine
                 .state()
                 .sandboxes_by_age(..)
@@ -195,16 +227,16 @@ impl Api {
                 .filter(|it| it.spec.secure)
                 .map(|it| it.id)
                 .collect();
-            secure.into_iter().find(|id| signature.is_from(&api.secrets.access_token(*id)))
+            secure.into_iter().find(|id| signature.is_from(&this.secrets.access_token(*id)))
         };
         Ok(blocking(search).await)
     }
+}
 
-    /// The VM of a sandbox that runs, with no operation under way.
-    pub(super) fn running_vm(&self, id: SandboxId) -> Option<Arc<Vm>> {
-        let vm = self.engine.state().sandbox(id).filter(|it| it.phase == Phase::Running)?.vm?;
-        self.executor.vm(vm)
-    }
+/// The VM of a sandbox that runs, with no operation under way.
+pub(super) fn running_vm(engine: &Handle, executor: &Executor, id: SandboxId) -> Option<Arc<Vm>> {
+    let vm = engine.state().sandbox(id).filter(|it| it.phase == Phase::Running)?.vm?;
+    executor.vm(vm)
 }
 
 fn rules(state: &State, id: SandboxId) -> Option<Rules> {

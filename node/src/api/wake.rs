@@ -9,10 +9,12 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Api;
-use crate::{engine::EngineError, secrets::new_id};
+use crate::{
+    engine::{EngineError, Handle},
+    secrets::new_id,
+};
 
 /// What the journal has in place of an API key's name.
 const KEY_NAME: &str = "traffic";
@@ -20,23 +22,25 @@ const KEY_NAME: &str = "traffic";
 type Attempt = Shared<BoxFuture<'static, Result<(), Refusal>>>;
 
 pub(super) struct Waker {
-    api: Arc<Api>,
+    engine: Handle,
+    closing: CancellationToken,
     /// A stopping node waits for these before it pauses everything.
     requests: TaskTracker,
     attempts: Arc<Mutex<HashMap<SandboxId, Attempt>>>,
 }
 
 impl Waker {
-    pub(super) fn new(api: Arc<Api>, requests: TaskTracker) -> Self {
-        Self { api, requests, attempts: Arc::default() }
+    pub(super) fn new(engine: Handle, closing: CancellationToken, requests: TaskTracker) -> Self {
+        Self { engine, closing, requests, attempts: Arc::default() }
     }
 
     /// Succeeds once the sandbox is worth another look. The attempt goes on if its callers hang up.
     pub(super) fn wake(&self, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -> Attempt {
         let begin = || {
-            let (api, attempts) = (self.api.clone(), self.attempts.clone());
+            let (engine, closing, attempts) =
+                (self.engine.clone(), self.closing.clone(), self.attempts.clone());
             let attempt = self.requests.spawn(async move {
-                let result = resume(&api, sandbox, ttl, peer).await;
+                let result = resume(&engine, &closing, sandbox, ttl, peer).await;
                 attempts.lock().remove(&sandbox);
                 result
             });
@@ -46,16 +50,19 @@ impl Waker {
     }
 }
 
-async fn resume(api: &Api, sandbox: SandboxId, ttl: Seconds, peer: SocketAddr) -> Result<(), Refusal> {
+async fn resume(
+    engine: &Handle,
+    closing: &CancellationToken,
+    sandbox: SandboxId,
+    ttl: Seconds,
+    peer: SocketAddr,
+) -> Result<(), Refusal> {
     // It would undo the pauses with which a node stops.
-    if api.closing.is_cancelled() {
+    if closing.is_cancelled() {
         return Err(Refusal::Changing);
     }
     let actor = Actor::Client { key: KEY_NAME.into(), peer: peer.to_string() };
-    match api
-        .engine
-        .submit(actor, SandboxCommand::Resume { sandbox, op: new_id(), ttl, disk_only: false })
-        .await
+    match engine.submit(actor, SandboxCommand::Resume { sandbox, op: new_id(), ttl, disk_only: false }).await
     {
         Ok(Outcome::Failed(_)) | Err(EngineError::Journal(_)) => Err(Refusal::ResumeFailed),
         Err(EngineError::Refused(aenv_statemachine::Refusal::NoRoom(_))) => Err(Refusal::NoRoom),

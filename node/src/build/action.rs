@@ -1,7 +1,7 @@
 //! One step of a request, checked.
 
 use aenv_context::{Chmod, Rules};
-use aenv_protocol::templates::{self, FromStage, Mount};
+use aenv_protocol::api::{self, FromStage, Mount};
 use serde::Serialize;
 
 use super::{
@@ -66,12 +66,7 @@ pub(super) enum Files {
 
 impl Step {
     /// It may name the first `stages` stages.
-    pub(super) fn new(step: templates::Step, stages: usize) -> Result<Self, String> {
-        // The SDKs send along what they have themselves acted on.
-        let is_done = |name: &str| ["forceUpload", "resolveSymlinks", "gzip"].contains(&name);
-        if let Some((name, _)) = step.other.iter().find(|(name, value)| !value.is_null() && !is_done(name)) {
-            return Err(format!("aenv does not support the option {name:?}"));
-        }
+    pub(super) fn new(step: api::Step, stages: usize) -> Result<Self, String> {
         check_text(step.args.iter())?;
         let kind = step.kind.to_ascii_uppercase();
         let takes = |what| Err(format!("the args of {kind} are {what}"));
@@ -111,7 +106,7 @@ impl Step {
     }
 }
 
-fn run(step: &templates::Step, script: Script, user: Option<&String>) -> Result<Action, String> {
+fn run(step: &api::Step, script: Script, user: Option<&String>) -> Result<Action, String> {
     let mounts = step.mounts.clone().unwrap_or_default();
     if mounts.len() > MOST_MOUNTS {
         return Err(format!("a step has at most {MOST_MOUNTS} mounts"));
@@ -128,7 +123,7 @@ fn run(step: &templates::Step, script: Script, user: Option<&String>) -> Result<
 }
 
 impl Copy {
-    fn new(step: &templates::Step, kind: &str) -> Result<Self, String> {
+    fn new(step: &api::Step, kind: &str) -> Result<Self, String> {
         let optional = |index: usize| given(step.args.get(index).cloned());
         optional(3).as_deref().map(str::parse::<Chmod>).transpose()?;
         let files = match (given(step.files_hash.clone()), step.from.clone(), step.text.clone()) {

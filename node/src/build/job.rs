@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, fs::File};
 
 use aenv_protocol::{
+    api::Mount,
     step::{self, Job, Source},
-    templates::{Access, Mount, components},
+    templates::{Access, components},
 };
 
 use super::{

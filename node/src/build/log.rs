@@ -9,7 +9,7 @@ use std::{
     path::PathBuf,
 };
 
-use aenv_protocol::templates::LogEntry;
+use aenv_protocol::api::{BuildLogEntry, Level};
 use aenv_statemachine::BuildId;
 use parking_lot::Mutex;
 
@@ -43,12 +43,16 @@ impl Logs {
     }
 
     /// The entries so far. Blocks.
-    pub(crate) fn read(&self, build: BuildId, skip: usize) -> io::Result<impl Iterator<Item = LogEntry>> {
+    pub(crate) fn read(
+        &self,
+        build: BuildId,
+        skip: usize,
+    ) -> io::Result<impl Iterator<Item = BuildLogEntry>> {
         Ok(self.lines(build)?.skip(skip).map_while(|line| serde_json::from_str(&line).ok()))
     }
 
     /// Blocks.
-    pub(crate) fn last(&self, build: BuildId) -> io::Result<Option<LogEntry>> {
+    pub(crate) fn last(&self, build: BuildId) -> io::Result<Option<BuildLogEntry>> {
         Ok(self.lines(build)?.last().and_then(|line| serde_json::from_str(&line).ok()))
     }
 
@@ -85,9 +89,14 @@ struct Writer {
 }
 
 impl Writer {
-    fn write(&mut self, level: &str, message: &str) {
+    fn write(&mut self, level: Level, message: &str) {
         let message = message[..message.floor_char_boundary(2 * LONGEST_LINE)].to_owned();
-        let entry = LogEntry::new(level, Some(self.step.clone()), message);
+        let entry = BuildLogEntry {
+            timestamp: jiff::Timestamp::now(),
+            level,
+            step: Some(self.step.clone()),
+            message,
+        };
         let line = serde_json::to_string(&entry).expect("strings and a time are JSON") + "\n";
         self.written += line.len();
         // A line after a torn one would be lost with it.
@@ -104,20 +113,20 @@ impl Log {
     }
 
     pub(super) fn info(&self, message: impl AsRef<str>) {
-        self.0.lock().write("info", message.as_ref());
+        self.0.lock().write(Level::Info, message.as_ref());
     }
 
     pub(super) fn warn(&self, message: impl AsRef<str>) {
-        self.0.lock().write("warn", message.as_ref());
+        self.0.lock().write(Level::Warn, message.as_ref());
     }
 
     pub(super) fn output(&self, line: String) {
         let mut writer = self.0.lock();
         if writer.written < LARGEST_OUTPUT {
-            writer.write("info", &line);
+            writer.write(Level::Info, &line);
             if writer.written >= LARGEST_OUTPUT {
                 writer.write(
-                    "warn",
+                    Level::Warn,
                     "The log has reached 4 MiB. Further output is shown only if its step fails.",
                 );
             }
@@ -132,8 +141,8 @@ impl Log {
     /// Writes the last entry, and returns the step that failed.
     pub(super) fn fail(&self, message: &str) -> String {
         let mut writer = self.0.lock();
-        std::mem::take(&mut writer.tail).iter().for_each(|line| writer.write("info", line));
-        writer.write("error", message);
+        std::mem::take(&mut writer.tail).iter().for_each(|line| writer.write(Level::Info, line));
+        writer.write(Level::Error, message);
         writer.step.clone()
     }
 }

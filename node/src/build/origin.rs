@@ -1,6 +1,6 @@
 //! What a stage starts from: an image, a template, an earlier stage or an empty disk.
 
-use aenv_protocol::templates::SCRATCH;
+use aenv_protocol::api::SCRATCH;
 use aenv_statemachine::{Context, Order};
 use tokio::sync::watch;
 

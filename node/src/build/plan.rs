@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use aenv_oci::registry::Login;
-use aenv_protocol::{
-    rest::Other,
-    templates::{self, LARGEST_SECRET, Mount, StartBuild},
-};
+use aenv_protocol::api::{self, LARGEST_SECRET, MOST_STEPS, Mount, StartBuild};
 use aenv_statemachine::{BuildId, SnapshotId, SnapshotName};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
@@ -16,7 +13,6 @@ use super::{
     action::{Action, Step},
 };
 
-const MOST_STEPS: usize = 1000;
 /// Each adds a layer to the disk.
 const MOST_LAYERS: usize = 200;
 /// Linux takes no longer argument.
@@ -73,20 +69,6 @@ pub(super) enum Ready {
 }
 
 impl Plan {
-    /// The login in `fromImageRegistry`. No error quotes a value.
-    pub(crate) fn login(registry: &Other) -> Result<Login, String> {
-        let text = |name| registry.get(name).and_then(|value| value.as_str());
-        match (text("type"), text("username"), text("password")) {
-            (Some("registry"), Some(username), Some(password)) if registry.len() == 3 => {
-                Ok(Login::new(username, password))
-            }
-            (Some(cloud @ ("aws" | "gcp")), ..) => Err(format!(
-                "aenv does not support fromImageRegistry of type {cloud}: give the registry's user name and a token"
-            )),
-            _ => Err("fromImageRegistry must be {type: \"registry\", username, password}".into()),
-        }
-    }
-
     pub(crate) fn new(origin: Origin, body: StartBuild) -> Result<Self, String> {
         Self::staged(Vec::new(), origin, body)
     }
@@ -151,12 +133,7 @@ impl Plan {
 
 impl Stage {
     /// `count` is how many steps the stages before `index` have, and then this one too.
-    fn new(
-        origin: Origin,
-        given: Vec<templates::Step>,
-        index: usize,
-        count: &mut usize,
-    ) -> Result<Self, String> {
+    fn new(origin: Origin, given: Vec<api::Step>, index: usize, count: &mut usize) -> Result<Self, String> {
         if *count + given.len() > MOST_STEPS {
             return Err(format!("a build has at most {MOST_STEPS} steps"));
         }

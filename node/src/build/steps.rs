@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use aenv_protocol::{step::Job, templates::Mount};
+use aenv_protocol::{api::Mount, step::Job};
 use aenv_statemachine::{BuildCommand, BuildId, Order, Product};
 use serde::Serialize;
 

@@ -8,8 +8,8 @@ use std::{
 
 use aenv_oci::https::{self, explain};
 use aenv_protocol::{
-    cluster::{KEY_HEADER, NO_ROOM},
-    rest::ErrorBody,
+    api::{ApiError, NO_ROOM},
+    cluster::KEY_HEADER,
 };
 use aenv_statemachine::{Destination, Failure, FailureKind};
 use http::{HeaderValue, StatusCode, header};
@@ -101,8 +101,7 @@ impl Courier {
         if status == StatusCode::OK {
             return serde_json::from_slice(&answer).map_err(|_| stranger());
         }
-        let ErrorBody { message, error_code, .. } =
-            serde_json::from_slice(&answer).map_err(|_| stranger())?;
+        let ApiError { message, error_code, .. } = serde_json::from_slice(&answer).map_err(|_| stranger())?;
         let kind = match status {
             _ if error_code.as_deref() == Some(NO_ROOM) => FailureKind::NoRoom,
             StatusCode::INSUFFICIENT_STORAGE => FailureKind::DiskFull,

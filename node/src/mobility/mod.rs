@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use aenv_statemachine::{Failure, FailureKind, Refusal};
 pub(crate) use courier::{Courier, CourierError};
-pub(crate) use wire::{Confirmation, Delivery, Lifetimes, Offer, Retraction};
+pub(crate) use wire::{Confirmation, Delivery, Lifetimes, Message, Offer, Retraction};
 
 use crate::{
     engine::{EngineError, Handle},

@@ -29,7 +29,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::{
     Config,
-    api::{Api, Front, FrontError, Server},
+    api::{Front, FrontError, Parts, Server},
     engine::RecoverError,
     executor::{BlockError, Unfinished, blocking},
     secrets::SecretsError,
@@ -108,7 +108,7 @@ type Companion = Box<dyn FnOnce(SocketAddr) -> BoxFuture<'static, ()> + Send + S
 
 /// A node that has recovered, and holds the journal.
 struct Running {
-    api: Arc<Api>,
+    parts: Arc<Parts>,
     listener: TcpListener,
     door: TakeoverListener,
     /// Work that only the journal's holder may do.
@@ -145,28 +145,29 @@ impl Node {
         aenv_telemetry::install();
         let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let companion = self.companion.take();
-        let Running { api, listener, door, mut chores, background } = self.start(listen).await?;
-        chores.spawn(index_history(api.clone()));
-        chores.spawn(heap::keep_trimmed(api.engine.committed()));
-        chores.spawn(api.clone().sample_metrics());
+        let Running { parts, listener, door, mut chores, background } = self.start(listen).await?;
+        chores.spawn(index_history(parts.clone()));
+        chores.spawn(heap::keep_trimmed(parts.engine.committed()));
+
         if let Some(companion) = companion {
             chores.spawn(companion(listener.local_addr().unwrap_or(listen)));
         }
         systemd::announce_ready();
-        let server = Server::new(api.clone(), front);
+        let server = Server::new(&parts, front);
+        chores.spawn(server.sample_metrics());
         let successor = tokio::select! {
             () = server.accept(&listener) => None,
             () = signals.next() => None,
             successor = door.hand_over(listener.as_fd()) => Some(successor),
-            () = api.engine.ended() => return Err(Cause::EngineEnded.into()),
+            () = parts.engine.ended() => return Err(Cause::EngineEnded.into()),
         };
         drop(listener);
         chores.shutdown().await;
-        let _ = api.engine.submit(Actor::Node, HostCommand::Stop).await;
+        let _ = parts.engine.submit(Actor::Node, HostCommand::Stop).await;
         background.close();
         background.wait().await;
-        let pools = tokio::time::timeout(POOLS_PATIENCE, api.executor.stop_pools());
-        if let (Err(_), ()) = tokio::join!(pools, api.storage.stop())
+        let pools = tokio::time::timeout(POOLS_PATIENCE, parts.executor.stop_pools());
+        if let (Err(_), ()) = tokio::join!(pools, parts.storage.stop())
             && successor.is_some()
         {
             tracing::warn!("a spare is still being made, so this node exits, and its successor removes it");
@@ -174,8 +175,8 @@ impl Node {
         }
         let stopping = async {
             match successor {
-                Some(successor) => stop::hand_over(&api, &server, successor).await,
-                None => stop::pause_all(&api, &server).await?,
+                Some(successor) => stop::hand_over(&parts, &server, successor).await,
+                None => stop::pause_all(&parts, &server).await?,
             }
             Ok(())
         };
@@ -186,12 +187,12 @@ impl Node {
     }
 }
 
-async fn index_history(api: Arc<Api>) {
-    let mut committed = api.engine.committed();
+async fn index_history(parts: Arc<Parts>) {
+    let mut committed = parts.engine.committed();
     while committed.changed().await.is_ok() {
         tokio::time::sleep(INDEX_EVERY).await;
-        let (api, durable) = (api.clone(), *committed.borrow_and_update());
-        if let Err(error) = blocking(move || api.history.catch_up(durable)).await {
+        let (parts, durable) = (parts.clone(), *committed.borrow_and_update());
+        if let Err(error) = blocking(move || parts.history.catch_up(durable)).await {
             tracing::warn!(%error, "cannot index the history");
         }
     }

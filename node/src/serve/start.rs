@@ -24,11 +24,12 @@ use tokio_util::task::TaskTracker;
 
 use super::{Cause, Node, Running, dispatch::Executors, markers, systemd};
 use crate::{
-    api::{Api, Membership, Parts},
+    api::{Membership, Parts},
     base::{Builder, Recipe},
     build::Builds,
     engine::{Engine, RecoverError, now},
     executor::{Block, Boot, Executor, Frontends, blocking, import_modules},
+    history::History,
     home::Home,
     mobility::{Courier, Mobility},
     secrets::{Secrets, SharedSeed, open_keyring},
@@ -153,8 +154,9 @@ impl Node {
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         storage.spawn_chores(&mut chores);
-        let settings = settings.clone();
-        let api = Api::new(Parts {
+        let (settings, history) = (Arc::new(settings.clone()), Arc::new(History::new(&home)));
+        let parts = Arc::new(Parts {
+            history,
             home,
             settings,
             machine,
@@ -167,7 +169,7 @@ impl Node {
             membership,
             mobility,
         });
-        Ok(Running { api, listener, door, chores, background })
+        Ok(Running { parts, listener, door, chores, background })
     }
 
     async fn take_over(&self, home: &Home, address: SocketAddr) -> Result<Option<TcpListener>, Cause> {

@@ -8,7 +8,7 @@ use tokio::{net::UnixStream, time::timeout};
 
 use super::Cause;
 use crate::{
-    api::{Api, Server},
+    api::{Parts, Server},
     executor::blocking,
     secrets::new_id,
 };
@@ -19,12 +19,12 @@ const LAST_OPERATIONS: Duration = Duration::from_secs(30);
 const LAST_STREAMS: Duration = Duration::from_secs(3600);
 
 /// Pauses every sandbox, all at once, and then stops the block daemon.
-pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cause> {
+pub(super) async fn pause_all(parts: &Arc<Parts>, server: &Server) -> Result<(), Cause> {
     tracing::info!("pausing every sandbox; a second signal leaves them running");
-    let _ = timeout(LAST_OPERATIONS, give_up_moves(api)).await;
+    let _ = timeout(LAST_OPERATIONS, give_up_moves(parts)).await;
     let _ = timeout(LAST_OPERATIONS, server.stop_requests(Duration::ZERO)).await;
     let with_vms = |asked: &BTreeSet<_>| -> Vec<_> {
-        let state = api.engine.state();
+        let state = parts.engine.state();
         state
             .sandboxes()
             .filter(|it| it.vm.is_some() && !asked.contains(&it.id))
@@ -35,26 +35,26 @@ pub(super) async fn pause_all(api: &Arc<Api>, server: &Server) -> Result<(), Cau
     let mut asked = BTreeSet::new();
     while let round @ [_, ..] = with_vms(&asked).as_slice() {
         asked.extend(round.iter().map(|(sandbox, _)| *sandbox));
-        join_all(round.iter().map(|(_, command)| api.engine.submit(Actor::Node, command.clone()))).await;
+        join_all(round.iter().map(|(_, command)| parts.engine.submit(Actor::Node, command.clone()))).await;
     }
     // What is still held for a move has no VM, and is the next node's to see off.
     let is_settled = |it: &Sandbox| it.vm.is_none() || it.phase == Phase::Running;
-    let settled = api.engine.until(|state| state.sandboxes().all(is_settled).then_some(()));
+    let settled = parts.engine.until(|state| state.sandboxes().all(is_settled).then_some(()));
     let _ = timeout(LAST_OPERATIONS, settled).await;
-    let running = api.engine.state().sandboxes().filter(|sandbox| sandbox.vm.is_some()).count();
-    api.executor.confinement.sweep();
+    let running = parts.engine.state().sandboxes().filter(|sandbox| sandbox.vm.is_some()).count();
+    parts.executor.confinement.sweep();
     // The journal's lock is still held, so no successor can have attached to this daemon.
     let stopped = match running {
-        0 => api.executor.block.shut_down().await.map_err(Cause::StopDaemon),
+        0 => parts.executor.block.shut_down().await.map_err(Cause::StopDaemon),
         _ => Err(Cause::NotPaused(running)),
     };
-    let _ = timeout(LAST_OPERATIONS, let_go(api)).await;
+    let _ = timeout(LAST_OPERATIONS, let_go(parts)).await;
     stopped
 }
 
 /// The reducer does so, in order that no sandbox stays held while nothing drives its move.
-async fn give_up_moves(api: &Api) {
-    api.engine.until(|state| (!state.has_unreleased_moves()).then_some(())).await;
+async fn give_up_moves(parts: &Parts) {
+    parts.engine.until(|state| (!state.has_unreleased_moves()).then_some(())).await;
 }
 
 fn stop(sandbox: &Sandbox) -> SandboxCommand {
@@ -67,15 +67,15 @@ fn stop(sandbox: &Sandbox) -> SandboxCommand {
 }
 
 /// Finishes what is under way, lets `successor` have the journal, and carries the open streams to their ends.
-pub(super) async fn hand_over(api: &Arc<Api>, server: &Server, successor: UnixStream) {
+pub(super) async fn hand_over(parts: &Arc<Parts>, server: &Server, successor: UnixStream) {
     /// Long enough for a client that has just connected, or has just been answered, to send its request.
     const GRACE: Duration = Duration::from_millis(250);
 
     tracing::info!("handing over to a new node");
     let finish = async {
-        give_up_moves(api).await;
+        give_up_moves(parts).await;
         server.stop_requests(GRACE).await;
-        let_go(api).await;
+        let_go(parts).await;
     };
     if timeout(LAST_OPERATIONS, finish).await.is_err() {
         tracing::warn!("operations are still under way; the new node will finish them");
@@ -86,8 +86,8 @@ pub(super) async fn hand_over(api: &Arc<Api>, server: &Server, successor: UnixSt
     let _ = timeout(LAST_STREAMS, server.drained()).await;
 }
 
-async fn let_go(api: &Arc<Api>) {
-    api.engine.finish().await;
-    let api = api.clone();
-    blocking(move || api.history.close()).await;
+async fn let_go(parts: &Arc<Parts>) {
+    parts.engine.finish().await;
+    let parts = parts.clone();
+    blocking(move || parts.history.close()).await;
 }

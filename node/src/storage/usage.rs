@@ -10,24 +10,13 @@ use std::{
     time::Duration,
 };
 
+use aenv_protocol::api::DiskUse;
 use aenv_statemachine::LayerId;
-use serde::Serialize;
 
 use super::{Storage, StorageError};
 use crate::{config::Settings, executor::blocking};
 
 const REPOSITORY_PATIENCE: Duration = Duration::from_secs(20);
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Use {
-    pub(crate) kind: &'static str,
-    /// How many there are, of things that can be counted.
-    count: Option<usize>,
-    /// Absent if the repository does not answer.
-    pub(crate) bytes: Option<u64>,
-    pub(crate) limit_bytes: Option<u64>,
-}
 
 #[derive(Default)]
 struct Tally(HashSet<(u64, u64)>);
@@ -57,23 +46,24 @@ impl Storage {
     pub(crate) async fn usage_of_home(
         self: &Arc<Self>,
         settings: &Settings,
-    ) -> Result<Vec<Use>, StorageError> {
+    ) -> Result<Vec<DiskUse>, StorageError> {
         let (storage, limits) = (self.clone(), (settings.block_cache_limit(), settings.p2p.cache_limit()));
         let local = blocking(move || storage.local_usage(limits)).await;
         local.map_err(StorageError::at("measure the home"))
     }
 
-    pub(crate) async fn usage(self: &Arc<Self>, settings: &Settings) -> Result<Vec<Use>, StorageError> {
+    pub(crate) async fn usage(self: &Arc<Self>, settings: &Settings) -> Result<Vec<DiskUse>, StorageError> {
         let mut uses = self.usage_of_home(settings).await?;
         if self.is_shared {
             let usage = tokio::time::timeout(REPOSITORY_PATIENCE, self.repository.usage()).await;
-            let (count, bytes) = usage.ok().and_then(Result::ok).map(|it| (it.snapshots, it.bytes)).unzip();
-            uses.push(Use { kind: "shared repository", count, bytes, limit_bytes: None });
+            let (count, bytes) =
+                usage.ok().and_then(Result::ok).map(|it| (it.snapshots as u64, it.bytes)).unzip();
+            uses.push(DiskUse { kind: "shared repository".into(), count, bytes, limit_bytes: None });
         }
         Ok(uses)
     }
 
-    fn local_usage(&self, (block_cache_limit, peer_cache_limit): (u64, u64)) -> io::Result<Vec<Use>> {
+    fn local_usage(&self, (block_cache_limit, peer_cache_limit): (u64, u64)) -> io::Result<Vec<DiskUse>> {
         const HOLDERS: [&str; 5] =
             ["templates", "snapshots", "build cache", "paused sandboxes", "running sandboxes"];
         let mut held: [(usize, HashSet<LayerId>); 5] = Default::default();
@@ -96,7 +86,12 @@ impl Storage {
             let mut paths: Vec<_> = layers.into_iter().map(|layer| home.layer(layer)).collect();
             paths.extend(HOLDERS.ends_with(&[kind]).then(|| home.vms()));
             let bytes = paths.iter().map(|path| tally.tree(path)).sum::<io::Result<_>>()?;
-            uses.push(Use { kind, count: Some(count), bytes: Some(bytes), limit_bytes: None });
+            uses.push(DiskUse {
+                kind: kind.into(),
+                count: Some(count as u64),
+                bytes: Some(bytes),
+                limit_bytes: None,
+            });
         }
         for (kind, dirs, limit_bytes) in [
             ("unused image layers", vec![home.images()], Some(self.capacity)),
@@ -107,12 +102,12 @@ impl Storage {
             ("other", vec![home.layers(), home.incoming(), home.vmms(), home.run()], None),
         ] {
             let bytes = dirs.iter().map(|dir| tally.tree(dir)).sum::<io::Result<_>>()?;
-            uses.push(Use { kind, count: None, bytes: Some(bytes), limit_bytes });
+            uses.push(DiskUse { kind: kind.into(), count: None, bytes: Some(bytes), limit_bytes });
         }
         if home.peer_cache().exists() {
             let bytes = Some(tally.tree(&home.peer_cache())?);
-            uses.push(Use {
-                kind: "blocks for peers",
+            uses.push(DiskUse {
+                kind: "blocks for peers".into(),
                 count: None,
                 bytes,
                 limit_bytes: Some(peer_cache_limit),

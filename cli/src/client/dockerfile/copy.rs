@@ -1,7 +1,7 @@
 //! `COPY` and `ADD`.
 
 use aenv_context::{Chmod, Rules};
-use aenv_protocol::templates::{FromStage, Step};
+use aenv_protocol::api::{FromStage, Step};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::lines::Document;

@@ -15,7 +15,7 @@ mod words;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aenv_protocol::templates::{MOST_STAGES, Step};
+use aenv_protocol::api::{MOST_STAGES, Step};
 use anyhow::{Context, Result, bail, ensure};
 
 pub(super) use self::copy::{Local, is_url};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_protocol::templates::{Access, Mount};
+use aenv_protocol::{api::Mount, templates::Access};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::stage::{StageReader, check_words};

@@ -1,7 +1,7 @@
 //! The instructions of one stage.
 
+use aenv_protocol::api::{Mount, Step};
 use aenv_protocol::expand::{ExpandError, Expander};
-use aenv_protocol::templates::{Mount, Step};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::lines::{Document, Instruction};

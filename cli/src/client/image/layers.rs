@@ -1,29 +1,12 @@
 //! A bar for each layer of a node's pull or push.
 
-use aenv_protocol::rest::ErrorBody;
+use aenv_protocol::api::ProgressLine;
 use anyhow::{Result, bail};
 use http::Response;
 use hyper::body::Incoming;
 use indicatif::MultiProgress;
-use serde::Deserialize;
 
 use crate::{client::body::Lines, progress::bar};
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Line {
-    Layers(Vec<Layer>),
-    Image(String),
-    Error(ErrorBody),
-}
-
-#[derive(Deserialize)]
-struct Layer {
-    digest: String,
-    stage: String,
-    done: u64,
-    total: u64,
-}
 
 /// Shows the answer's lines until the last, and returns the image that it names.
 pub(super) async fn follow(answer: Response<Incoming>) -> Result<String> {
@@ -31,9 +14,9 @@ pub(super) async fn follow(answer: Response<Incoming>) -> Result<String> {
     let mut lines = Lines::of(answer.into_body());
     loop {
         let layers = match lines.next().await? {
-            Line::Layers(layers) => layers,
-            Line::Image(image) => return Ok(image),
-            Line::Error(error) => bail!("HTTP {}: {}", error.code, error.message),
+            ProgressLine::Layers(layers) => layers,
+            ProgressLine::Image(image) => return Ok(image),
+            ProgressLine::Error(error) => bail!("HTTP {}: {}", error.code, error.message),
         };
         for (index, layer) in layers.into_iter().enumerate() {
             if index == bars.len() {

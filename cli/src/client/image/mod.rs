@@ -3,18 +3,18 @@
 mod layers;
 mod local;
 
-use aenv_protocol::rest::Sandbox;
-use anyhow::{Context, Result};
+use aenv_protocol::api::{
+    ArchiveTag, CpuCount, DiskSizeMB, ImageName, Int, MemoryMB, NewColdSandbox, NoParameters, Sandbox,
+    SandboxOptions, Timeout, routes,
+};
+use anyhow::Result;
 use clap::{Args, Subcommand};
-use http_body_util::BodyExt;
+
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use self::local::Local;
 pub(super) use self::local::{ARCHIVES, TRANSPORTS};
-use super::api::{Api, escape};
-use super::body::{Outgoing, whole};
+use super::api::Api;
 use super::{completion, ids, metadata::Metadata};
 use crate::{listing::Listing, progress};
 
@@ -59,57 +59,56 @@ impl Cold {
         timeout: u32,
         metadata: Metadata,
     ) -> Result<Sandbox> {
-        let body = json!({
-            "image": fetch(api, image).await?, "timeout": timeout, "secure": true, "metadata": metadata.into_map(),
-            "cpuCount": self.cpu, "memoryMB": self.memory, "diskSizeMB": self.disk_size_mb,
-        });
+        let options = SandboxOptions {
+            timeout: Some(Timeout(timeout.into())),
+            secure: Some(true),
+            metadata: metadata.into_map(),
+            cpu_count: self.cpu.map(|it| CpuCount(it.into())),
+            memory_mb: self.memory.map(|it| MemoryMB(it.into())),
+            ..SandboxOptions::default()
+        };
+        let (image, disk_size_mb) =
+            (fetch(api, image).await?, self.disk_size_mb.map(|it| DiskSizeMB(Int(it))));
+        let body = NewColdSandbox { image, disk_size_mb, options, ..NewColdSandbox::default() };
         // The node's own limit on a boot is the only one.
-        let answer = progress::during("Booting", api.stream("/sandboxes-cold", json(&body))).await?;
-        let answer = answer.collect().await?.to_bytes();
-        serde_json::from_slice(&answer).context("the answer is not a sandbox")
+        progress::during("Booting", api.wait_for(routes::CreateCold, &[], &body)).await
     }
 }
 
 /// Has the node pull an image, or sends it one from this machine. Returns the node's name for it.
 pub(super) async fn fetch(api: &Api, image: &str) -> Result<String> {
     let Some(local) = Local::parse(image) else {
-        let body = json!({ "image": image.strip_prefix("docker://").unwrap_or(image) });
-        return layers::follow(api.stay_with(api.stream("/aenv/images/pull", json(&body)).await?)).await;
+        return layers::follow(
+            api.stay_with(api.stream(routes::Pull, &[], &in_registry(image), None).await?),
+        )
+        .await;
     };
-    let route = format!("/aenv/images/import?tag={}", escape(local.tag.as_deref().unwrap_or_default()));
+    let tag = ArchiveTag { tag: local.tag.clone() };
     let (archive, reading) = local.read()?;
-    let answer = api.stream(&route, archive).await;
+    let answer = api.stream(routes::Import, &[], &tag, Some(archive)).await;
     // A file that cannot be read breaks the request, and is the better reason.
     reading.finish()?;
     layers::follow(api.stay_with(answer?)).await
 }
 
-fn json(body: &Value) -> Outgoing {
-    whole(body.to_string())
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Use {
-    kind: String,
-    count: Option<u64>,
-    bytes: Option<u64>,
-    limit_bytes: Option<u64>,
+fn in_registry(image: &str) -> ImageName {
+    ImageName { image: image.strip_prefix("docker://").unwrap_or(image).into() }
 }
 
 pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     match command {
         Command::Push { template, image } => {
-            let route = format!("/aenv/templates/{}/push", escape(&ids::template(api, &template).await?));
-            let body = json!({ "image": image.strip_prefix("docker://").unwrap_or(&image) });
-            let pushed = layers::follow(api.stream(&route, json(&body)).await?).await?;
+            let template = ids::template(api, &template).await?;
+            let pushed =
+                layers::follow(api.stream(routes::Push, &[&template], &in_registry(&image), None).await?)
+                    .await?;
             say!("Pushed {pushed}")?;
         }
         Command::Df(listing) => {
             let size =
                 |bytes: Option<u64>| bytes.map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default();
             listing.print(
-                &api.get::<Vec<Use>>("/aenv/disk").await?,
+                &api.call(routes::GetDiskUse, &[], &NoParameters {}).await?,
                 ["KIND", "COUNT", "SIZE", "LIMIT"],
                 |it| {
                     let count = it.count.map(|count| count.to_string()).unwrap_or_default();

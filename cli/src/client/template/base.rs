@@ -1,19 +1,12 @@
 //! What the name in a `FROM` stands for. As in Docker, what was built here goes before a registry.
 
-use aenv_protocol::templates::{SCRATCH, Stage};
+use aenv_protocol::api::{SCRATCH, SnapshotDetail, Stage, routes};
 use anyhow::Result;
 use http::StatusCode;
-use serde::Deserialize;
 
 use super::name;
-use crate::client::api::{Api, Refused, escape};
+use crate::client::api::{Api, Refused};
 use crate::client::image;
-
-#[derive(Deserialize)]
-struct Template {
-    /// What it was made from.
-    image: Option<String>,
-}
 
 /// Replaces the stage's `fromImage` with a template, or with the node's name for the image.
 pub(super) async fn resolve(api: &Api, stage: &mut Stage) -> Result<()> {
@@ -34,13 +27,14 @@ async fn template(api: &Api, image: &str) -> Result<Option<String>> {
         return Ok(Some(exact));
     }
     // `aenv pull python:3.9` makes a template `python`, which must not pass for `python:latest`.
-    let has_own_name = |it: Template| it.image.and_then(|it| name::of_image(&it)).as_deref() != Some(name);
+    let has_own_name =
+        |it: SnapshotDetail| it.image.and_then(|it| name::of_image(&it)).as_deref() != Some(name);
     let is_found = tag == "latest" && find(api, name).await?.is_some_and(has_own_name);
     Ok(is_found.then(|| name.into()))
 }
 
-async fn find(api: &Api, reference: &str) -> Result<Option<Template>> {
-    match api.get(&format!("/snapshots/{}", escape(reference))).await {
+async fn find(api: &Api, reference: &str) -> Result<Option<SnapshotDetail>> {
+    match api.call(routes::GetSnapshot, &[reference], &()).await {
         Err(error) if Refused::is(&error, StatusCode::NOT_FOUND) => Ok(None),
         found => found.map(Some),
     }

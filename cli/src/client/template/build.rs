@@ -6,17 +6,16 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aenv_context::{Context, Rules};
-use aenv_protocol::templates::{Stage, StartBuild, Step};
+use aenv_protocol::api::{Stage, StartBuild, Step, routes};
 use anyhow::{Context as _, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use http::{Method, header::CONTENT_LENGTH};
-use serde::Deserialize;
 
 use super::files::Packer;
 use super::launch::{Launch, Options};
 use super::{base, name, secrets};
-use crate::client::api::{Api, escape};
+use crate::client::api::Api;
 use crate::client::dockerfile::{self, Base, Given, Planned};
 use crate::client::{body, image};
 use crate::progress;
@@ -185,12 +184,7 @@ fn first_ancestor(stages: &[Stage]) -> usize {
 }
 
 async fn upload(api: &Api, template: &str, archive: File, hash: &str) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Link {
-        present: bool,
-        url: String,
-    }
-    let link: Link = api.get(&format!("/templates/{}/files/{hash}", escape(template))).await?;
+    let link = api.call(routes::GetUploadLink, &[template, hash], &()).await?;
     if link.present {
         return Ok(());
     }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek};
 use std::path::Path;
 
 use aenv_context::{Context, Found, Owners, Rules};
-use aenv_protocol::templates::{Mount, Step};
+use aenv_protocol::api::{Mount, Step};
 use anyhow::{Context as _, Result, ensure};
 use sha2::{Digest, Sha256};
 

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use aenv_protocol::templates::{INIT_LABEL, NewBuild, StartBuild, Step, WAIT_FOR_BUILD};
+use aenv_protocol::{
+    api::{CpuCount, MemoryMB, NewBuild, StartBuild, Step, WAIT_FOR_BUILD, routes},
+    templates::INIT_LABEL,
+};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use http::StatusCode;
-use serde::Deserialize;
 
 use super::{name, watch};
-use crate::client::api::{Api, Refused, escape};
+use crate::client::api::{Api, Refused};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -70,14 +72,6 @@ impl Options {
     }
 }
 
-#[derive(Deserialize)]
-struct Requested {
-    #[serde(rename = "templateID")]
-    template: String,
-    #[serde(rename = "buildID")]
-    build: String,
-}
-
 /// A build that waits for its files and its steps.
 pub(super) struct Launch<'a> {
     api: &'a Api,
@@ -88,18 +82,18 @@ pub(super) struct Launch<'a> {
 
 impl<'a> Launch<'a> {
     pub(super) async fn request(api: &'a Api, name: &str, options: &'a Options) -> Result<Self> {
-        let mut body = NewBuild::default();
-        body.name = Some(name.into());
-        (body.cpu_count, body.memory_mb) = (options.cpu.map(i64::from), options.memory.map(i64::from));
-        let Requested { template, build } = api.post("/v3/templates", &body).await?;
+        let (cpu_count, memory_mb) =
+            (options.cpu.map(|it| CpuCount(it.into())), options.memory.map(|it| MemoryMB(it.into())));
+        let body = NewBuild { name: Some(name.into()), cpu_count, memory_mb, ..NewBuild::default() };
+        let requested = api.call(routes::RequestBuild, &[], &body).await?.summary;
+        let (template, build) = (requested.alias.template_id, requested.build_id);
         say!("Created template {template} (build {build})")?;
         Ok(Self { api, template, build, options })
     }
 
     pub(super) async fn start(self, body: StartBuild) -> Result<()> {
         let Self { api, template, build, options } = self;
-        let route = format!("/v2/templates/{}/builds/{}", escape(&template), escape(&build));
-        let build = match api.post::<()>(&route, &body).await {
+        let build = match api.call(routes::RunBuild, &[&template, &build], &body).await {
             Ok(()) => build,
             Err(error) => {
                 let is_conflict = Refused::is(&error, StatusCode::CONFLICT);

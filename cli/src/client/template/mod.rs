@@ -9,13 +9,12 @@ mod name;
 mod secrets;
 mod watch;
 
-use aenv_protocol::templates::StartBuild;
+use aenv_protocol::api::{StartBuild, routes, word};
 use anyhow::Result;
 use clap::Subcommand;
-use serde::{Deserialize, Serialize};
 
 use self::launch::{Launch, Options};
-use super::api::{Api, escape};
+use super::api::Api;
 use super::{completion, ids, image};
 use crate::listing::Listing;
 
@@ -55,25 +54,6 @@ pub(crate) enum Manage {
     Prune,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Row {
-    #[serde(rename = "templateID")]
-    template_id: String,
-    #[serde(rename = "buildID")]
-    build_id: String,
-    aliases: Vec<String>,
-    names: Vec<String>,
-    build_status: String,
-    cpu_count: u32,
-    #[serde(rename = "memoryMB")]
-    memory_mb: u32,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: u64,
-    created_at: jiff::Timestamp,
-    updated_at: jiff::Timestamp,
-}
-
 /// `api` is called only if a node is needed.
 pub(super) async fn run(api: impl Fn() -> Result<Api>, command: Command) -> Result<()> {
     match command {
@@ -96,14 +76,14 @@ async fn manage(api: &Api, command: Manage) -> Result<()> {
     match command {
         Manage::List(listing) => {
             let headings = ["NAME", "TEMPLATE ID", "STATUS", "CPU", "MEM (MiB)", "DISK (MiB)", "UPDATED"];
-            listing.print(&api.list::<Row>("/v2/templates", &[]).await?, headings, |it| {
+            listing.print(&api.list(routes::ListTemplates, &<_>::default()).await?, headings, |it| {
                 [
-                    it.aliases.join(", "),
-                    it.template_id.clone(),
-                    it.build_status.clone(),
-                    it.cpu_count.to_string(),
-                    it.memory_mb.to_string(),
-                    it.disk_size_mb.to_string(),
+                    it.summary.aliases.join(", "),
+                    it.summary.alias.template_id.clone(),
+                    word(&it.build_status),
+                    it.size.cpu_count.to_string(),
+                    it.size.memory_mb.to_string(),
+                    it.size.disk_size_mb.to_string(),
                     format!("{:.0}", it.updated_at),
                 ]
             })?;
@@ -111,11 +91,11 @@ async fn manage(api: &Api, command: Manage) -> Result<()> {
         Manage::Watch { template } => watch::latest(api, &ids::template(api, &template).await?).await?,
         Manage::Delete { template } => {
             let template = ids::template(api, &template).await?;
-            api.delete(&format!("/templates/{}", escape(&template))).await?;
+            api.call(routes::DeleteTemplate, &[&template], &()).await?;
             say!("Deleted template {template}")?;
         }
         Manage::Prune => {
-            api.delete("/aenv/build-cache").await?;
+            api.call(routes::EmptyBuildCache, &[], &()).await?;
             say!("Emptied the cache of build steps")?;
         }
     }

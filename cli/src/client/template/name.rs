@@ -1,8 +1,8 @@
 //! Templates' names, made from those of images and directories.
 
-use crate::client::image::{ARCHIVES, TRANSPORTS};
+use aenv_protocol::api::reference::{LONGEST_PART, split};
 
-const LONGEST: usize = 128;
+use crate::client::image::{ARCHIVES, TRANSPORTS};
 
 /// The last part of an image's name or path, without its tag, digest or archive suffix.
 pub(super) fn of_image(image: &str) -> Option<String> {
@@ -13,18 +13,15 @@ pub(super) fn of_image(image: &str) -> Option<String> {
 
 /// `NAME[:TAG]` for what Docker would call an image, such as `team/sweb.base.py:latest`.
 pub(super) fn reference(text: &str) -> Option<String> {
-    let text = text.strip_prefix("aenv/").unwrap_or(text);
-    match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
-        Some((name, tag)) => Some(format!("{}:{tag}", valid(name)?)),
-        None => valid(text),
-    }
+    let (name, tag) = split(text);
+    Some(valid(name)? + &tag.map(|tag| format!(":{tag}")).unwrap_or_default())
 }
 
 /// `text` in the characters that a name may have.
 pub(super) fn valid(text: &str) -> Option<String> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c));
     let mut name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-").to_ascii_lowercase();
-    name.truncate(LONGEST);
+    name.truncate(LONGEST_PART);
     Some(name).filter(|name| !name.is_empty())
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 
-use aenv_protocol::templates::LARGEST_SECRET;
+use aenv_protocol::api::LARGEST_SECRET;
 use anyhow::{Context, Result, bail, ensure};
 
 /// Reads `id=ID,src=FILE` or `id=ID,env=NAME`. With an ID alone it is the variable of that name if

@@ -2,57 +2,46 @@
 
 use std::time::Duration;
 
-use aenv_protocol::templates::LogEntry;
+use aenv_protocol::api::{
+    BuildFailure, BuildFilter, BuildLogRange, BuildProgress, BuildStatus, Int, Level, routes, word,
+};
 use anyhow::{Context, Result, bail};
-use serde::Deserialize;
-use serde_json::Value;
 
-use crate::client::api::{Api, escape};
+use crate::client::api::Api;
 use crate::client::terminal::printable;
 use crate::progress;
 
 const POLL: Duration = Duration::from_millis(100);
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Status {
-    status: String,
-    log_entries: Vec<LogEntry>,
-    reason: Option<Reason>,
-}
-
-#[derive(Deserialize)]
-struct Reason {
-    message: String,
-    step: Option<String>,
-}
-
 pub(super) async fn latest(api: &Api, template: &str) -> Result<()> {
-    let builds: Value = api.get(&format!("/templates/{}/builds?limit=1", escape(template))).await?;
-    follow(api, template, builds[0]["buildID"].as_str().context("the template has no build")?).await
+    let builds = api
+        .call(routes::ListBuilds, &[template], &BuildFilter { limit: Some(Int(1)), ..<_>::default() })
+        .await?;
+    follow(api, template, builds.first().map(|it| &it.build_id).context("the template has no build")?).await
 }
 
 pub(super) async fn follow(api: &Api, template: &str, build: &str) -> Result<()> {
-    let route = format!("/templates/{}/builds/{}/status", escape(template), escape(build));
     let (mut offset, spinner) = (0, progress::spinner(""));
     loop {
-        let Status { status, log_entries, reason } = api.get(&format!("{route}?logsOffset={offset}")).await?;
-        spinner.set_message(format!("Build status: {}", printable(&status)));
+        let range = BuildLogRange { logs_offset: Some(offset), ..BuildLogRange::default() };
+        let BuildProgress { status, log_entries, reason, .. } =
+            api.call(routes::GetBuild, &[template, build], &range).await?;
+        spinner.set_message(format!("Build status: {}", word(&status)));
         offset += log_entries.len();
         // The error is told once, at the end.
-        for entry in log_entries.iter().filter(|entry| entry.level != "error") {
+        for entry in log_entries.iter().filter(|entry| entry.level != Level::Error) {
             spinner.suspend(|| eprintln!("{}", printable(&entry.message)));
         }
         if !log_entries.is_empty() {
             continue;
         }
-        if matches!(&*status, "waiting" | "building") {
+        if matches!(status, BuildStatus::Waiting | BuildStatus::Building) {
             tokio::time::sleep(POLL).await;
             continue;
         }
         drop(spinner);
-        say!("Build status: {status}")?;
-        let Some(Reason { message, step }) = reason else { return Ok(()) };
+        say!("Build status: {}", word(&status))?;
+        let Some(BuildFailure { message, step }) = reason else { return Ok(()) };
         let place = step.map(|step| format!(" at step {step}")).unwrap_or_default();
         bail!("the build failed{place}: {}", printable(&message));
     }

@@ -7,6 +7,7 @@ mod upload;
 
 use std::path::PathBuf;
 
+use aenv_protocol::api::{SandboxState, routes::escape};
 use aenv_protocol::envd::filesystem::{EntryInfo, StatRequest, StatResponse};
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
@@ -14,7 +15,7 @@ use http::StatusCode;
 use indicatif::ProgressBar;
 
 use super::{
-    api::{Api, Refused, escape},
+    api::{Api, Refused},
     completion,
     envd::Envd,
     ids, sandbox,
@@ -25,7 +26,7 @@ use crate::progress;
 pub(crate) enum Command {
     /// Copy a file or a directory into a sandbox
     Upload {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
         local: PathBuf,
         /// If it ends in / or is a directory, the copy goes inside. Absolute for a directory
@@ -36,7 +37,7 @@ pub(crate) enum Command {
     },
     /// Copy a file or a directory out of a sandbox
     Download {
-        #[arg(add = completion::sandboxes(Some("running")))]
+        #[arg(add = completion::sandboxes(Some(SandboxState::Running)))]
         id: String,
         /// Absolute for a directory
         remote: String,

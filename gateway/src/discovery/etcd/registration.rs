@@ -13,9 +13,10 @@ use std::{
     time::Duration,
 };
 
+use aenv_protocol::api::routes::GetStatus;
 use aenv_protocol::{cluster::Status, etcd::EtcdSettings};
 use futures_util::StreamExt;
-use http::Method;
+
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -26,7 +27,7 @@ use super::{
 };
 use crate::{
     discovery::trouble::Trouble,
-    nodes::{ClusterKey, NO_BODY, NodeError, Nodes},
+    nodes::{ClusterKey, NodeError, Nodes},
 };
 
 const LEASE: Duration = Duration::from_secs(10);
@@ -148,7 +149,7 @@ impl Registration {
 
     async fn copy_feed(&self, local: &str, trouble: &mut Trouble) -> Result<Infallible, Interruption> {
         // The port is open before the node serves it, and this waits for that.
-        let Status { node, .. } = self.nodes.call(local, Method::GET, "/status", NO_BODY).await?;
+        let Status { node, .. } = self.nodes.call(local, GetStatus, &[], &()).await?;
         let (revision, at) = self.read_head(&node).await?;
         let mut feed = pin!(self.nodes.feed(local, at.clone().map(|at| (at.journal, at.position))));
         let mut batch = Batch::default();

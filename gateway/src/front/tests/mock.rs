@@ -7,8 +7,9 @@ use std::{
     time::Duration,
 };
 
+use aenv_protocol::api::NO_ROOM;
 use aenv_protocol::cluster::{
-    Address, Claim, Feed, KEY_HEADER, Load, Move, NO_ROOM, Owned, Status, UNSENT_HEADER, VERSION, Whereabouts,
+    Address, Claim, Feed, KEY_HEADER, Load, Move, Owned, Status, UNSENT_HEADER, VERSION, Whereabouts,
 };
 use axum::{
     Json,

@@ -86,6 +86,16 @@ impl Cluster {
     }
 }
 
+impl Reply {
+    fn json(&self) -> Value {
+        self.parse().unwrap()
+    }
+
+    fn rows(&self) -> Vec<Value> {
+        self.parse().unwrap()
+    }
+}
+
 fn failure(reply: &Reply) -> (u16, Value) {
     (reply.status.as_u16(), reply.json()["error_code"].take())
 }

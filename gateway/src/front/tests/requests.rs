@@ -2,7 +2,13 @@
 
 use std::convert::Infallible;
 
-use aenv_protocol::cluster::{KEY_HEADER, NO_ROOM};
+use aenv_protocol::{
+    api::{
+        NO_ROOM,
+        routes::{Access, Operation},
+    },
+    cluster::KEY_HEADER,
+};
 use axum::{body::Body, response::IntoResponse};
 use futures_util::stream;
 use http::StatusCode;
@@ -20,6 +26,17 @@ const CREATE: &str = "POST /v2/sandboxes";
 const ON_A: (&str, &str) = ("x-aenv-node", "a");
 const KEY: (&str, &str) = ("idempotency-key", "k");
 const TO_GUEST: [(&str, &str); 2] = [("e2b-sandbox-id", ID), ("e2b-sandbox-port", "80")];
+
+#[tokio::test]
+async fn every_route_of_the_table_has_a_handler() {
+    let cluster = Cluster::start().await;
+    [&cluster.a, &cluster.b].iter().for_each(|node| node.answers(|_| error(409, "scripted")));
+    for row in Operation::ALL.iter().map(|it| it.row()).filter(|it| it.access != Access::Cluster) {
+        let route = format!("{} {}", row.method, row.path.replace("{sandboxID}", ID).replace(['{', '}'], ""));
+        let reply = cluster.ask(&route).await;
+        assert!(reply.status != 501 && !String::from_utf8_lossy(&reply.body).contains("no route"), "{route}");
+    }
+}
 
 #[tokio::test]
 async fn wrong_key_and_cluster_routes_reach_no_node() {

@@ -2,7 +2,14 @@
 
 use std::convert::Infallible;
 
-use aenv_protocol::cluster::POSITION_HEADER;
+use aenv_protocol::{
+    api::{
+        Page,
+        openapi::{Limits, document},
+        parse_cursor,
+    },
+    cluster::POSITION_HEADER,
+};
 use axum::{body::Body, response::IntoResponse};
 use futures_util::{StreamExt, stream};
 use http::request::Parts;
@@ -13,10 +20,14 @@ use super::{
     Cluster, ID,
     mock::{Node, error, ok},
 };
-use crate::front::lists::{Cursor, page, parse_cursor, text};
+use crate::front::lists::Cursor;
 
-fn at(millisecond: i64) -> Value {
-    json!(jiff::Timestamp::from_millisecond(millisecond).unwrap())
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
+
+fn at(millisecond: u64) -> Value {
+    json!(jiff::Timestamp::from_millisecond(millisecond.cast_signed()).unwrap())
 }
 
 fn parameter(head: &Parts, name: &str) -> Option<String> {
@@ -24,10 +35,10 @@ fn parameter(head: &Parts, name: &str) -> Option<String> {
 }
 
 /// Pages as a node does.
-fn lists(node: &Node, rows: &[(i64, &str)]) {
+fn lists(node: &Node, rows: &[(u64, &str)]) {
     let rows: Vec<Cursor> = rows.iter().map(|(at, id)| (*at, (*id).into())).collect();
     node.answers(move |head| {
-        let (cursor, mut rows) = (parameter(head, "nextToken").and_then(|it| parse_cursor(&it)), rows.clone());
+        let (cursor, mut rows) = (parse_cursor(&parameter(head, "nextToken").filter(|it| !it.is_empty())).unwrap(), rows.clone());
         if parameter(head, "order").is_some() {
             rows.retain(|it| cursor.as_ref().is_none_or(|cursor| it > cursor));
         } else {
@@ -35,10 +46,12 @@ fn lists(node: &Node, rows: &[(i64, &str)]) {
             rows.reverse();
         }
         let row = |(time, id): &Cursor| {
-            json!({ "sandboxID": id, "snapshotID": id, "startedAt": at(*time), "cursor": format!("{time}-{id}") })
+            json!({ "sandboxID": id, "snapshotID": id, "startedAt": at(*time), "cursor": format!("{time}-{id}"),
+                "names": [], "templateID": "", "clientID": "", "envdVersion": "", "cpuCount": 1, "memoryMB": 1,
+                "diskSizeMB": 1, "state": "running", "endAt": at(0), "metadata": {} })
         };
         let limit = parameter(head, "limit").map_or(100, |it| it.parse().unwrap());
-        Some(page(rows.into_iter().map(|it| (it.clone(), row(&it))).collect(), limit, false))
+        Some(Page::of(rows.into_iter().map(|it| (it.clone(), row(&it))), limit, false).into_response())
     });
 }
 
@@ -78,7 +91,8 @@ async fn list_names_the_node_that_it_leaves_out_and_passes_on_a_refusal() {
 async fn logs_of_a_moved_sandbox_are_interleaved_and_cut_to_their_limit() {
     let cluster = Cluster::start().await;
     cluster.owners.lock().insert(ID.into(), ("a".into(), 2));
-    let logs = |times: &[i64]| json!({ "logs": Vec::from_iter(times.iter().map(|it| json!({ "timestamp": at(*it) }))) });
+    let entry = |time: &u64| json!({ "timestamp": at(*time), "level": "info", "message": "", "fields": {} });
+    let logs = move |times: &[u64]| json!({ "logs": Vec::from_iter(times.iter().map(entry)) });
     cluster.a.answers(move |_| ok(logs(&[4, 1])));
     cluster.b.answers(move |_| ok(logs(&[3, 2])));
     let reply = cluster.ask(&format!("GET /v2/sandboxes/{ID}/logs?direction=backward&limit=3")).await;
@@ -92,8 +106,9 @@ async fn event_stream_resumes_on_each_node_where_it_was() {
         node.answers(move |head| {
             let after =
                 head.headers.get("last-event-id").map_or(now, |it| it.to_str().unwrap().parse().unwrap());
-            let events =
-                (after + 1..=now + 2).map(|lsn| format!("id: {lsn}\ndata: {}\n\n", json!({ "lsn": lsn })));
+            let event =
+                |lsn| json!({ "lsn": lsn, "time": at(0), "kind": "k", "actor": {}, "outcome": "failed" });
+            let events = (after + 1..=now + 2).map(move |lsn| format!("id: {lsn}\ndata: {}\n\n", event(lsn)));
             let events = stream::iter(events).chain(stream::pending()).map(Ok::<_, Infallible>);
             Some(([(POSITION_HEADER, after.to_string())], Body::from_stream(events)).into_response())
         });
@@ -117,7 +132,7 @@ async fn event_stream_resumes_on_each_node_where_it_was() {
 async fn document_has_the_nodes_routes_and_the_gateways() {
     let cluster = Cluster::start().await;
     for node in [&cluster.a, &cluster.b] {
-        node.answers(|_| ok(json!({ "paths": { "/health": { "get": {} } } })));
+        node.answers(|_| ok(document(Limits { timeout_secs: 60, memory_mib: 512 }, false)));
     }
     let paths = cluster.send("GET /openapi.json", &[("x-api-key", "")], "").await.json()["paths"].take();
     assert!(

@@ -2,13 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use aenv_protocol::cluster::Template;
+use aenv_protocol::{
+    api::reference::{DEFAULT_TAG, normalise},
+    cluster::Template,
+};
 use uuid::Uuid;
 
 use super::Slot;
 
-const NAMESPACE: &str = "aenv/";
-const DEFAULT_TAG: &str = "default";
 /// Each node builds its own.
 const BASE: &str = "base:default";
 
@@ -20,13 +21,12 @@ impl TemplateKey {
     /// A build's ID in place of the tag gives the bare name, which stands for any of its tags:
     /// feeds do not tell of builds.
     pub(super) fn of(text: &str) -> Self {
-        let lowered = text.to_ascii_lowercase();
-        let local = lowered.strip_prefix(NAMESPACE).unwrap_or(&lowered);
-        let (name, tag) = local.split_once(':').unwrap_or((local, DEFAULT_TAG));
-        Self(match Uuid::try_parse(name) {
+        let (name, tag) = normalise(text);
+        let tag = tag.as_deref().unwrap_or(DEFAULT_TAG);
+        Self(match Uuid::try_parse(&name) {
             Ok(id) if tag == DEFAULT_TAG => format!("{}:{tag}", id.simple()),
-            _ if Uuid::try_parse(tag).is_ok() => name.replace('.', "-"),
-            _ => format!("{}:{tag}", name.replace('.', "-")),
+            _ if Uuid::try_parse(tag).is_ok() => name,
+            _ => format!("{name}:{tag}"),
         })
     }
 

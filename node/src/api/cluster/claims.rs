@@ -7,12 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_protocol::cluster::Claim;
-use axum::Json;
+use aenv_protocol::{
+    api::{ApiError, Body, Json},
+    cluster::Claim,
+};
 use sha2::{Digest, Sha256};
 
-use super::Insider;
-use crate::api::{ApiError, input::Body};
+use super::InCluster;
 
 /// As long as a journal remembers a key.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
@@ -59,21 +60,21 @@ impl Claims {
     }
 }
 
-pub(super) async fn post(
-    Insider { caller, membership }: Insider,
-    Body(claim): Body<Claim>,
+pub(in crate::api) async fn post(
+    InCluster(member): InCluster,
+    Body(claim): Body<Claim, false>,
 ) -> Result<Json<Claim>, ApiError> {
     for (name, text, longest) in [("key", &claim.key, LONGEST_KEY), ("node", &claim.node, LONGEST_NODE)] {
         if !(1..=longest).contains(&text.len()) {
             return Err(ApiError::invalid(format!("a claim's {name} must be 1 to {longest} bytes")));
         }
     }
-    let api = &caller.api;
-    let is_served_here = api.engine.state().knows_key(&claim.key);
+
+    let is_served_here = member.engine.state().knows_key(&claim.key);
     let node = if is_served_here {
-        api.storage.node_id().into()
+        member.storage.node_id().into()
     } else {
-        membership.claims.lock().settle(&claim, Instant::now(), MOST_CLAIMS)
+        member.membership.claims.lock().settle(&claim, Instant::now(), MOST_CLAIMS)
     };
     Ok(Json(Claim { key: claim.key, node, replaces: None }))
 }

@@ -3,26 +3,25 @@
 //! A line is made only when the connection can take it, from the position of the line before. So
 //! nothing queues for a slow reader: its next line covers more, or everything.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use aenv_journal::Lsn;
-use aenv_protocol::cluster::{Feed, Owned, Status, Template};
-use aenv_statemachine::{Sandbox, Snapshot, State};
-use axum::{
-    Extension,
-    body::Body,
-    response::{IntoResponse, Response},
+use aenv_protocol::{
+    api::{Lines, Query},
+    cluster::{Feed, FeedStart, Owned, Status, Template},
 };
+use aenv_statemachine::{Sandbox, Snapshot, State};
+
 use futures_util::{StreamExt, stream};
-use http::header;
+
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{Insider, Membership, status};
+use super::{InCluster, Member, status};
 use crate::{
-    api::{Api, ApiError, input::Query, server::Endless},
+    api::{ApiError, server::Endless},
     engine::{Changes, listed_epoch},
     executor::platform,
 };
@@ -32,27 +31,21 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 /// Changes within this time share a line.
 const GATHER: Duration = Duration::from_millis(10);
 
-pub(super) async fn get(
-    Insider { caller, membership }: Insider,
-    mut query: Query,
-) -> Result<Response, ApiError> {
-    let is_this_run = query.take("journal", |run| Some(run == membership.run))?.unwrap_or(false);
-    let seen = query.take("after", |text| text.parse().ok().map(Lsn))?.filter(|_| is_this_run);
-    let (api, due) = (caller.api, Instant::now());
-    let (closing, committed) = (api.closing.clone().cancelled_owned(), api.engine.committed());
-    let reader = Reader { api, membership, committed, seen, told: None, due };
-    let lines = stream::unfold(reader, |mut reader| async {
-        let mut line = serde_json::to_vec(&reader.next().await?).ok()?;
-        line.push(b'\n');
-        Some((Ok::<_, Infallible>(line), reader))
-    });
-    let body = Body::from_stream(lines.take_until(closing));
-    Ok((Extension(Endless), [(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+pub(in crate::api) async fn get(
+    InCluster(member): InCluster,
+    Query(start): Query<FeedStart, false>,
+) -> Result<Lines<Feed>, ApiError> {
+    let seen = start.after.map(Lsn).filter(|_| start.journal.as_ref() == Some(&member.membership.run));
+    let (closing, committed) = (member.closing.clone().cancelled_owned(), member.engine.committed());
+    let reader = Reader { member, committed, seen, told: None, due: Instant::now() };
+    let lines = stream::unfold(reader, |mut reader| async { Some((reader.next().await?, reader)) });
+    let mut reply = Lines::of(lines.take_until(closing));
+    reply.0.extensions_mut().insert(Endless);
+    Ok(reply)
 }
 
 struct Reader {
-    api: Arc<Api>,
-    membership: Arc<Membership>,
+    member: Arc<Member>,
     committed: watch::Receiver<Lsn>,
     seen: Option<Lsn>,
     /// The status that it has.
@@ -73,15 +66,15 @@ impl Reader {
             }
             self.committed.mark_unchanged();
             let (mut line, status) = {
-                let state = self.api.engine.state();
-                let status = status::of(&self.api, &self.membership, &state);
-                (holdings(&state, &self.membership.changes, self.seen), status)
+                let state = self.member.engine.state();
+                let status = status::of(&self.member, &state);
+                (holdings(&state, &self.member.membership.changes, self.seen), status)
             };
             self.seen = Some(Lsn(line.position));
             line.status = (self.told.as_ref() != Some(&status)).then(|| self.told.insert(status).clone());
             if line != (Feed { position: line.position, ..Feed::default() }) || self.due <= Instant::now() {
                 self.due = Instant::now() + HEARTBEAT;
-                return Some(Feed { journal: self.membership.run.clone(), ..line });
+                return Some(Feed { journal: self.member.membership.run.clone(), ..line });
             }
         }
     }

@@ -1,51 +1,56 @@
 //! Where a sandbox is, moving it, forking it over several nodes, and taking in another node's.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use aenv_protocol::{
+    api::{Body, Empty, Json, Keyed},
     cluster::{Address, Move, Spread, Whereabouts},
-    rest::NewForks,
 };
 use aenv_statemachine::{Child, Destination, Event, MoveCommand, Outcome, SandboxCommand, SandboxEvent};
 use axum::{
-    Json, Router,
-    routing::{get, post},
+    extract::State,
+    routing::{MethodRouter, post},
 };
 use futures_util::future::join_all;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 
-use super::Insider;
+use super::{InCluster, Member};
 use crate::{
     api::{
-        Api, ApiError, events,
-        input::{Body, Id, Segment, memory_range},
-        lifecycle::{Answered, Fork, ForkResult, fork_results},
+        ApiError, App, Part,
+        error::failed,
+        events::{self, Events},
+        input::{Caller, Id, Segment, memory_range},
+        lifecycle::{Fork, Forked, fork_results},
         render,
     },
-    executor::platform,
+    executor::{Executor, platform},
     history::Direction,
-    mobility::{Confirmation, Courier, Delivery, Lifetimes, Offer, Retraction},
+    mobility::{Confirmation, Courier, Delivery, Lifetimes, Message, Mobility, Offer, Retraction},
     secrets::new_id,
 };
 
 /// How long the answer to a move waits for the new owner, once the sandbox has been released.
 const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) fn routes() -> Router<Arc<Api>> {
-    Router::new()
-        .route("/aenv/cluster/sandboxes/{id}", get(whereabouts))
-        .route("/aenv/cluster/sandboxes/{id}/move", post(hand_over))
-        .route("/aenv/cluster/sandboxes/{id}/fork", post(spread))
-        .route("/aenv/cluster/arrivals", post(arrive))
-        .route("/aenv/cluster/arrivals/offer", post(consider))
-        .route("/aenv/cluster/arrivals/retraction", post(retract))
-        .route("/aenv/cluster/arrivals/lifetimes", post(begin_lifetimes))
+/// Only nodes call these, so their messages are not in the route table.
+pub(in crate::api) fn arrivals() -> [(&'static str, MethodRouter<App>); 4] {
+    [
+        (Delivery::PATH, post(arrive)),
+        (Offer::PATH, post(consider)),
+        (Retraction::PATH, post(retract)),
+        (Lifetimes::PATH, post(begin_lifetimes)),
+    ]
 }
 
-async fn whereabouts(Insider { caller, .. }: Insider, Segment(text): Segment) -> Json<Whereabouts> {
-    let Ok(id) = text.parse() else { return Json(Whereabouts::Absent) };
-    let state = caller.api.engine.state();
-    Json(match (state.sandbox(id).filter(|it| it.owner.is_client()), state.departure(id)) {
+pub(in crate::api) async fn whereabouts(
+    caller: Caller,
+    State(executor): Part<Executor>,
+    Segment(text): Segment,
+) -> Result<Json<Whereabouts>, ApiError> {
+    let Ok(id) = text.parse() else { return Ok(Json(Whereabouts::Absent)) };
+    let state = caller.engine.state();
+    Ok(Json(match (state.sandbox(id).filter(|it| it.owner.is_client()), state.departure(id)) {
         (Some(sandbox), _) => Whereabouts::Here {
             epoch: state.epoch(id),
             paused: sandbox.is_at_rest(),
@@ -53,7 +58,7 @@ async fn whereabouts(Insider { caller, .. }: Insider, Segment(text): Segment) ->
             platform: match &sandbox.checkpoint.memory {
                 Some(memory) => Some(platform(&memory.vmm)),
                 // A guest that was booted is about to be saved by the VMM that booted it.
-                None => sandbox.vm.map(|_| platform(&caller.api.executor.preferred_stamp())),
+                None => sandbox.vm.map(|_| platform(&executor.preferred_stamp())),
             },
         },
         (None, Some((Destination { node, url }, departure))) => Whereabouts::Leaving {
@@ -61,33 +66,34 @@ async fn whereabouts(Insider { caller, .. }: Insider, Segment(text): Segment) ->
             to: Address { node: node.clone(), url: url.clone() },
         },
         (None, None) => Whereabouts::Absent,
-    })
+    }))
 }
 
-fn destination(api: &Api, Address { node, url }: &Address) -> Result<Destination, ApiError> {
-    if node == api.storage.node_id() {
+fn destination(member: &Member, Address { node, url }: &Address) -> Result<Destination, ApiError> {
+    if node == member.storage.node_id() {
         return Err(ApiError::invalid(format!("node {node} is this one, which has the sandbox")));
     }
     Courier::destination(node, url).map_err(ApiError::invalid)
 }
 
 /// A node that is stopping drives no move, so nobody may wait for one.
-async fn unless_stopping<T>(api: &Api, waiting: impl Future<Output = T>) -> Result<T, ApiError> {
+async fn unless_stopping<T>(member: &Member, waiting: impl Future<Output = T>) -> Result<T, ApiError> {
     let stopping = || ApiError::internal("the node is stopping, and the next one carries on: ask again");
-    api.closing.run_until_cancelled(waiting).await.ok_or_else(stopping)
+    member.closing.run_until_cancelled(waiting).await.ok_or_else(stopping)
 }
 
-async fn hand_over(
-    Insider { caller, .. }: Insider,
+pub(in crate::api) async fn hand_over(
+    caller: Caller,
+    InCluster(member): InCluster,
     Id(sandbox): Id,
-    Body(Move { to }): Body<Move>,
-) -> Result<StatusCode, ApiError> {
-    let (api, node) = (&caller.api, &to.node);
-    let command = MoveCommand::Move { sandbox, op: new_id(), to: destination(api, &to)? };
-    unless_stopping(api, caller.submit(command)).await??;
-    let confirmed = api.engine.until(|state| state.departure(sandbox).is_none().then_some(()));
-    match tokio::time::timeout(CONFIRMATION_PATIENCE, unless_stopping(api, confirmed)).await {
-        Ok(Ok(Some(()))) => Ok(StatusCode::NO_CONTENT),
+    Body(Move { to }): Body<Move, false>,
+) -> Result<Empty, ApiError> {
+    let node = &to.node;
+    let command = MoveCommand::Move { sandbox, op: new_id(), to: destination(&member, &to)? };
+    unless_stopping(&member, caller.submit(command)).await??;
+    let confirmed = member.engine.until(|state| state.departure(sandbox).is_none().then_some(()));
+    match tokio::time::timeout(CONFIRMATION_PATIENCE, unless_stopping(&member, confirmed)).await {
+        Ok(Ok(Some(()))) => Ok(Empty),
         _ => Err(ApiError::new(
             StatusCode::GATEWAY_TIMEOUT,
             format!("sandbox {sandbox} is released to node {node}, which will have it once it answers"),
@@ -95,23 +101,25 @@ async fn hand_over(
     }
 }
 
-async fn spread(
-    Insider { mut caller, .. }: Insider,
+pub(in crate::api) async fn spread(
+    caller: Caller,
+    InCluster(member): InCluster,
+    State(mobility): Part<Mobility>,
+    headers: HeaderMap,
     Id(sandbox): Id,
-    Body(Spread { request, allow_paused, shares }): Body<Spread>,
-) -> Answered<Vec<ForkResult>> {
-    let body: NewForks = serde_path_to_error::deserialize(request)
-        .map_err(|error| ApiError::invalid(format!("the body is invalid: {error}")))?;
+    Body(Spread { request, allow_paused, shares }): Body<Spread, false>,
+) -> Result<Forked, ApiError> {
     // A repeat of the client's request may come by this route or by its own.
-    caller.path = format!("{}/sandboxes/{sandbox}/fork", if allow_paused { "/aenv" } else { "" });
-    let (api, Fork { children, ttl, key, is_private }) = (&caller.api, Fork::of(&caller, sandbox, &body)?);
+    let path = format!("{}/sandboxes/{sandbox}/fork", if allow_paused { "/aenv" } else { "" });
+    let Fork { children, ttl, key, is_private } =
+        Fork::of(&caller, sandbox, &Keyed::new(&path, &headers, &request)?)?;
     let mut staying = children.as_slice();
     let mut groups = Vec::new();
-    for share in shares.iter().rev().filter(|share| share.to.node != api.storage.node_id()) {
+    for share in shares.iter().rev().filter(|share| share.to.node != member.storage.node_id()) {
         let too_many = || ApiError::invalid("the shares have more children than the fork's count");
         let (rest, group) =
             staying.split_at(staying.len().checked_sub(share.count as usize).ok_or_else(too_many)?);
-        groups.push((destination(api, &share.to)?, group));
+        groups.push((destination(&member, &share.to)?, group));
         staying = rest;
     }
     let moves =
@@ -125,7 +133,7 @@ async fn spread(
         allow_paused,
         key,
     };
-    let slots = match unless_stopping(api, caller.submit(command)).await?? {
+    let slots = match unless_stopping(&member, caller.submit(command)).await?? {
         Outcome::Forked(slots) => slots,
         other => return Err(render::unexpected(&other)),
     };
@@ -134,35 +142,37 @@ async fn spread(
     let has_started = |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
     let beginning = groups.iter().map(|(to, group)| {
         let sandboxes = group.iter().copied().filter(has_started).collect();
-        api.mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl })
+        mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl })
     });
     join_all(beginning).await;
     Ok(fork_results(&caller, slots, is_private))
 }
 
-async fn consider(Insider { caller, .. }: Insider, Body(offer): Body<Offer>) -> Result<Json<()>, ApiError> {
-    Ok(Json(caller.api.mobility.consider(offer, *memory_range().end()).await?))
+async fn consider(
+    State(mobility): Part<Mobility>,
+    Body(offer): Body<Offer, false>,
+) -> Result<Json<()>, ApiError> {
+    Ok(Json(mobility.consider(offer, *memory_range().end()).await.map_err(failed)?))
 }
 
-async fn retract(
-    Insider { caller, .. }: Insider,
-    Body(Retraction { sandbox, op }): Body<Retraction>,
-) -> Json<()> {
-    caller.api.engine.report(MoveCommand::Retract { sandbox, op });
+async fn retract(caller: Caller, Body(Retraction { sandbox, op }): Body<Retraction, false>) -> Json<()> {
+    caller.engine.report(MoveCommand::Retract { sandbox, op });
     Json(())
 }
 
 async fn arrive(
-    Insider { caller, .. }: Insider,
-    Body(delivery): Body<Delivery>,
+    caller: Caller,
+    State(mobility): Part<Mobility>,
+    State(source): Part<Events>,
+    Body(delivery): Body<Delivery, false>,
 ) -> Result<Json<Confirmation>, ApiError> {
-    let (api, sandbox) = (caller.api, delivery.passport.sandbox);
+    let sandbox = delivery.passport.sandbox;
     // A source that loses patience must not cut short what its next attempt would only begin again.
-    let taking = tokio::spawn(api.mobility.clone().take(caller.actor, delivery));
-    let mut confirmation = taking.await.map_err(ApiError::internal)??;
+    let taking = tokio::spawn(mobility.take(caller.actor, delivery));
+    let mut confirmation = taking.await.map_err(ApiError::internal)?.map_err(failed)?;
     let event = |_, record: &aenv_statemachine::Decoded| record.event.clone();
     if confirmation.failure.is_some()
-        && let Ok(mut last) = events::history(api, sandbox, Direction::Backward, 1, event).await
+        && let Ok(mut last) = events::history(source, sandbox, Direction::Backward, 1, event).await
         && let Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. })) = last.pop()
     {
         confirmation.failure = Some(failure);
@@ -171,8 +181,8 @@ async fn arrive(
 }
 
 async fn begin_lifetimes(
-    Insider { caller, .. }: Insider,
-    Body(Lifetimes { sandboxes, ttl }): Body<Lifetimes>,
+    caller: Caller,
+    Body(Lifetimes { sandboxes, ttl }): Body<Lifetimes, false>,
 ) -> Json<()> {
     // One that is refused has ended, or has not arrived.
     join_all(

@@ -1,32 +1,30 @@
 //! The routes by which gateways, schedulers and other nodes reach this one: see `aenv_protocol::cluster`.
 
-mod claims;
-mod feed;
-mod mobility;
-mod peers;
-mod search;
-mod status;
+pub(super) mod claims;
+pub(super) mod feed;
+pub(super) mod mobility;
+pub(super) mod peers;
+pub(super) mod search;
+pub(super) mod status;
 
 use std::sync::Arc;
 
 use aenv_journal::Disk;
 use aenv_protocol::cluster::KEY_HEADER;
 use aenv_vmm::Host;
-use axum::{
-    Router,
-    extract::FromRequestParts,
-    middleware::from_extractor_with_state,
-    routing::{get, post, put},
-};
-use http::{StatusCode, request::Parts};
+use axum::extract::{FromRequestParts, Request};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use super::{Api, ApiError, input::Caller};
+use super::{ApiError, App, Parts, input::KeyName};
 use crate::{
+    base::Readiness,
     config::Settings,
-    engine::{Changes, Engine},
+    engine::{Changes, Engine, Handle},
+    storage::Storage,
 };
 
 /// The name under which the cluster's key appears in the journal.
@@ -63,38 +61,50 @@ impl Membership {
     }
 }
 
-/// A request that has shown the cluster's key.
-struct Insider {
-    caller: Caller,
+/// The running node, as the rest of its cluster sees it.
+pub(super) struct Member {
     membership: Arc<Membership>,
+    engine: Handle,
+    storage: Arc<Storage>,
+    ready: watch::Receiver<Readiness>,
+    closing: CancellationToken,
+    default_memory_mib: u64,
 }
 
-impl FromRequestParts<Arc<Api>> for Insider {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
-        let Some(membership) = api.membership.clone() else {
-            return Err(ApiError::not_found("this node has no cluster routes: set AENV_CLUSTER_KEY"));
-        };
-        let refuse = |message| Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
-        match parts.headers.get(KEY_HEADER) {
-            None => refuse("the request has no X-Aenv-Cluster-Key header"),
-            Some(key) if Sha256::digest(key).ct_eq(&membership.key_hash).into() => {
-                Ok(Self { caller: Caller::admitted(parts, api, KEY_NAME), membership })
-            }
-            Some(_) => refuse("the cluster key is wrong"),
-        }
+impl Member {
+    pub(super) fn new(parts: &Parts, closing: &CancellationToken) -> Option<Self> {
+        Some(Self {
+            membership: parts.membership.clone()?,
+            engine: parts.engine.clone(),
+            storage: parts.storage.clone(),
+            ready: parts.ready.clone(),
+            closing: closing.clone(),
+            default_memory_mib: parts.machine.memory_mib.into(),
+        })
     }
 }
 
-pub(super) fn routes(api: &Arc<Api>) -> Router<Arc<Api>> {
-    Router::new()
-        .route("/aenv/cluster/status", get(status::get))
-        .route("/aenv/cluster/feed", get(feed::get))
-        .route("/aenv/cluster/peers", get(peers::get).put(peers::put))
-        .route("/aenv/cluster/claims", post(claims::post))
-        .route("/aenv/cluster/draining", put(status::set_draining))
-        .route("/aenv/cluster/search", post(search::post))
-        .merge(mobility::routes())
-        .route_layer(from_extractor_with_state::<Insider, _>(api.clone()))
+/// Extracts the [`Member`] that a node with a cluster key is.
+pub(super) struct InCluster(Arc<Member>);
+
+impl FromRequestParts<App> for InCluster {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(_: &mut http::request::Parts, App(app): &App) -> Result<Self, ApiError> {
+        let alone = || ApiError::not_found("this node has no cluster routes: set AENV_CLUSTER_KEY");
+        app.member.clone().map(Self).ok_or_else(alone)
+    }
+}
+
+pub(super) async fn authenticate(
+    InCluster(member): InCluster,
+    mut request: Request,
+) -> Result<Request, ApiError> {
+    let key = request.headers().get(KEY_HEADER);
+    let key = key.ok_or_else(|| ApiError::unauthorized("the request has no X-Aenv-Cluster-Key header"))?;
+    if !bool::from(Sha256::digest(key).ct_eq(&member.membership.key_hash)) {
+        return Err(ApiError::unauthorized("the cluster key is wrong"));
+    }
+    request.extensions_mut().insert(KeyName(KEY_NAME.into()));
+    Ok(request)
 }

@@ -1,36 +1,40 @@
 //! Telling a gateway whether this node has something that only some nodes have.
 
-use aenv_protocol::cluster::{Found, Sought};
+use aenv_protocol::{
+    api::{Body, Json},
+    cluster::{Found, Sought},
+};
 use aenv_proxy::Signature;
 use aenv_statemachine::{BuildStatus, State};
-use axum::Json;
+
 use http::Request;
 
-use super::Insider;
+use super::{InCluster, Member};
 use crate::api::{
-    Api, ApiError,
-    input::Body,
+    ApiError, Part,
     reference::{Reference, parse_build, resolve},
+    traffic::Signers,
 };
 
-pub(super) async fn post(
-    Insider { caller, .. }: Insider,
-    Body(sought): Body<Sought>,
+pub(in crate::api) async fn post(
+    InCluster(member): InCluster,
+    axum::extract::State(signers): Part<Signers>,
+    Body(sought): Body<Sought, false>,
 ) -> Result<Json<Option<Found>>, ApiError> {
-    let (api, named) = (&caller.api, |name| Found { name, ..Found::default() });
+    let named = |name| Found { name, ..Found::default() };
     Ok(Json(match sought {
         Sought::Signer { method, target } => {
             let request = Request::builder().method(method.as_str()).uri(target).body(());
             let signature = Signature::of(&request.map_err(ApiError::invalid)?);
             let signature = signature.ok_or_else(|| ApiError::invalid("the URL has no signature"))?;
-            api.signer(signature).await.map_err(ApiError::not_ready)?.map(|id| named(id.to_string()))
+            signers.find(signature).await.map_err(ApiError::unavailable)?.map(|id| named(id.to_string()))
         }
-        Sought::Image { name } => api.storage.keeps(&name).then(Found::default),
+        Sought::Image { name } => member.storage.keeps(&name).then(Found::default),
         Sought::Build { id } => {
-            parse_build(&id).filter(|id| api.engine.state().build(*id).is_some()).map(|_| Found::default())
+            parse_build(&id).filter(|id| member.engine.state().build(*id).is_some()).map(|_| Found::default())
         }
-        Sought::Template { reference } => template(&api.engine.state(), &reference),
-        Sought::Unsaved => unsaved(api).map(|what| named(what.into())),
+        Sought::Template { reference } => template(&member.engine.state(), &reference),
+        Sought::Unsaved => unsaved(&member).map(|what| named(what.into())),
     }))
 }
 
@@ -47,8 +51,8 @@ fn template(state: &State, text: &str) -> Option<Found> {
     is_known.then(|| Found { waiting, building, built_at, ..Found::default() })
 }
 
-fn unsaved(api: &Api) -> Option<&'static str> {
-    let (state, is_shared) = (api.engine.state(), api.storage.shared_repository_id().is_some());
+fn unsaved(member: &Member) -> Option<&'static str> {
+    let (state, is_shared) = (member.engine.state(), member.storage.shared_repository_id().is_some());
     let is_behind = if is_shared {
         state.owed_commits().next().is_some()
     } else {

@@ -1,17 +1,15 @@
 //! The node as a scheduler sees it. Nothing here looks at each sandbox.
 
-use aenv_protocol::cluster::{Draining, Load, Platform, Status, VERSION};
+use aenv_protocol::{
+    api::{ApiError, Body, Empty, Json},
+    cluster::{Draining, Load, Platform, Status, VERSION},
+};
 use aenv_statemachine::{HostCommand, State};
 use aenv_vmm::Host;
-use axum::Json;
-use http::StatusCode;
 
-use super::{Insider, Membership};
+use super::{InCluster, Member};
 use crate::{
-    api::{
-        Api, ApiError,
-        input::{Body, memory_range},
-    },
+    api::input::{Caller, memory_range},
     config::Settings,
 };
 
@@ -33,33 +31,33 @@ impl Fixed {
     }
 }
 
-pub(super) fn of(api: &Api, membership: &Membership, state: &State) -> Status {
+pub(super) fn of(member: &Member, state: &State) -> Status {
     let occupancy = state.occupancy();
     Status {
         version: VERSION,
-        node: api.storage.node_id().into(),
+        node: member.storage.node_id().into(),
         release: env!("CARGO_PKG_VERSION").into(),
-        ready: api.ready.borrow().is_ok() && !api.closing.is_cancelled(),
+        ready: member.ready.borrow().is_ok() && !member.closing.is_cancelled(),
         draining: state.is_draining(),
-        capacity: membership.fixed.capacity,
+        capacity: member.membership.fixed.capacity,
         load: Load { sandboxes: occupancy.active, memory_mib: occupancy.memory_mib },
         paused: occupancy.paused,
         releasing: state.moves().any(|it| state.departure(it.sandbox).is_some()),
-        default_memory_mib: api.machine.memory_mib.into(),
-        platforms: membership.fixed.platforms.clone(),
-        repository: api.storage.shared_repository_id().map(String::from),
-        peer: api.storage.peers().map(|peers| peers.address().to_string()),
+        default_memory_mib: member.default_memory_mib,
+        platforms: member.membership.fixed.platforms.clone(),
+        repository: member.storage.shared_repository_id().map(String::from),
+        peer: member.storage.peers().map(|peers| peers.address().to_string()),
     }
 }
 
-pub(super) async fn get(Insider { caller, membership }: Insider) -> Json<Status> {
-    Json(of(&caller.api, &membership, &caller.api.engine.state()))
+pub(in crate::api) async fn get(InCluster(member): InCluster) -> Result<Json<Status>, ApiError> {
+    Ok(Json(of(&member, &member.engine.state())))
 }
 
 /// Once this is answered, whatever was admitted before is in the lists.
-pub(super) async fn set_draining(
-    Insider { caller, .. }: Insider,
-    Body(Draining { draining }): Body<Draining>,
-) -> Result<StatusCode, ApiError> {
-    caller.submit(HostCommand::SetDraining { draining }).await.map(|_| StatusCode::NO_CONTENT)
+pub(in crate::api) async fn set_draining(
+    caller: Caller,
+    Body(Draining { draining }): Body<Draining, false>,
+) -> Result<Empty, ApiError> {
+    caller.submit(HostCommand::SetDraining { draining }).await.map(|_| Empty)
 }

@@ -3,90 +3,52 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_layerstore::pull::Progress;
-use aenv_protocol::agent::MAX_DRIVES;
-use aenv_protocol::rest::{NewSandbox, Other};
+use aenv_protocol::{
+    agent::MAX_DRIVES,
+    api::{Created, DiskSizeMB, Keyed, NewColdSandbox, NewDrive},
+};
 use aenv_statemachine::{Drive, Owner, SandboxCommand, SnapshotId, Source, Spec};
-use axum::response::Response;
+use axum::extract::State;
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Serialize};
+
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::until_closing;
 use crate::{
     api::{
-        ApiError,
-        create::{self, Given},
-        input::{Body, Caller, check_image_name, machine, within},
-        lifecycle::only,
+        ApiError, Part,
+        create::{Creator, Given},
+        input::{Caller, check_image_name, resized},
     },
     engine::EngineError,
     secrets::new_id,
-    storage::{Attached, Root, Size, Staged},
+    storage::{Attached, Root, Size, Staged, Storage},
 };
 
-const LARGEST_DISK_MIB: u32 = 2 << 20;
 const LONGEST_ID: usize = 128;
 const LONGEST_PATH: usize = 1024;
 /// The guest's own mounts, and AgentENV's.
 const RESERVED: [&str; 6] = ["proc", "sys", "dev", "run", "agentenv", "opt/agentenv"];
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct NewCold {
-    image: String,
-    timeout: Option<i64>,
-    metadata: Option<BTreeMap<String, String>>,
-    env_vars: Option<BTreeMap<String, String>>,
-    auto_pause: Option<bool>,
-    secure: Option<bool>,
-    allow_internet_access: Option<bool>,
-    cpu_count: Option<i64>,
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<i64>,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: Option<i64>,
-    attached_drives: Option<Vec<NewDrive>>,
-    #[serde(flatten)]
-    other: Other,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct NewDrive {
-    #[serde(rename = "driveID")]
-    drive_id: String,
-    source: DriveSource,
-    read_only: Option<bool>,
-    mount_path: Option<String>,
-    sub_path: Option<String>,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: Option<i64>,
-    #[serde(flatten)]
-    other: Other,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct DriveSource {
-    image: String,
-}
-
-pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<Response, ApiError> {
-    let (api, key) = (&caller.api, caller.idempotency(&body)?);
-    let ttl = caller.timeout(body.timeout, caller.short_timeout(), 1)?;
-    let machine = machine(api, body.cpu_count, body.memory_mb)?;
+pub(in crate::api) async fn create(
+    caller: Caller,
+    State(creator): Part<Creator>,
+    State(storage): Part<Storage>,
+    State(closing): State<CancellationToken>,
+    request: Keyed<NewColdSandbox>,
+) -> Result<Created, ApiError> {
+    let (body, key, limits) = (request.body()?, caller.idempotency(&request), caller.limits);
+    let options = &body.options;
+    let ttl = limits.timeout(options.timeout.map(|it| it.0), limits.short_timeout, 1)?;
+    let machine = resized(limits.machine, options.cpu_count, options.memory_mb)?;
     let root_size = size(body.disk_size_mb)?.unwrap_or(Size::Default);
     let wanted = body.attached_drives.as_deref().unwrap_or_default();
     let drives = drives(wanted)?;
     let names = [&body.image].into_iter().chain(wanted.iter().map(|drive| &drive.source.image));
     names.clone().try_for_each(|name| check_image_name(name))?;
-    let mut other = body.other.clone();
-    other.extend(body.allow_internet_access.map(|allow| ("allow_internet_access".into(), allow.into())));
-    let (metadata, env_vars) = (body.metadata.clone(), body.env_vars.clone());
-    let options =
-        NewSandbox { metadata, env_vars, auto_pause: body.auto_pause, other, ..NewSandbox::default() };
-    let spec =
-        |env| create::spec(&caller, &options, Given { ttl, secure: body.secure == Some(true), machine, env });
+    let (secure, offline) = (options.secure == Some(true), body.allow_internet_access == Some(false));
+    let spec = |env| creator.spec(&caller, options, Given { ttl, secure, offline, env });
     // Whatever can be refused is, before anything is pulled.
     spec(BTreeMap::new())?;
 
@@ -99,29 +61,30 @@ pub(super) async fn create(caller: Caller, Body(body): Body<NewCold>) -> Result<
         ttl,
         key,
     };
-    let outcome = if key.as_ref().is_some_and(|key| api.engine.state().knows_key(&key.key)) {
+    let outcome = if key.as_ref().is_some_and(|key| caller.engine.state().knows_key(&key.key)) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
         // A node that is full pulls nothing. The engine has the last word.
-        api.engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
-        let pulls = names.map(|name| api.storage.pull(name, None, watch::Sender::new(Progress::default())));
-        let mut images = until_closing(api, try_join_all(pulls)).await?;
+        caller
+            .engine
+            .state()
+            .has_room(1, machine.memory_mib)
+            .map_err(|why| EngineError::Refused(why.into()))?;
+        let pulls = names.map(|name| storage.pull(name, None, watch::Sender::new(Progress::default())));
+        let mut images = until_closing(&closing, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };
         let drives =
             images.into_iter().zip(drives).map(|(image, (drive, size))| Attached { image, size, drive });
-        let Staged { image, context, env, incoming } =
-            api.storage.stage(root, drives.collect(), machine).await?;
+        let Staged { image, context, env, incoming } = storage.stage(root, drives.collect(), machine).await?;
         let mut spec = spec(env)?;
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
     };
-    create::created(&caller, outcome)
+    creator.created(&caller, outcome)
 }
 
-fn size(mib: Option<i64>) -> Result<Option<Size>, ApiError> {
-    let Some(mib) = mib.map(|mib| within("diskSizeMB", mib, 1024..=LARGEST_DISK_MIB)).transpose()? else {
-        return Ok(None);
-    };
+fn size(given: Option<DiskSizeMB>) -> Result<Option<Size>, ApiError> {
+    let Some(mib) = given.map(|it| it.0.0) else { return Ok(None) };
     if !mib.is_multiple_of(1024) {
         return Err(ApiError::invalid("diskSizeMB must be a multiple of 1024"));
     }
@@ -135,7 +98,6 @@ fn drives(wanted: &[NewDrive]) -> Result<Vec<(Drive, Size)>, ApiError> {
     let mut drives: Vec<(Drive, Size)> = Vec::new();
     let mut ids = BTreeSet::new();
     for new in wanted {
-        only(&[], &new.other, None)?;
         let refuse = |problem| ApiError::invalid(format!("the drive {:?} {problem}", new.drive_id));
         let drive = drive(new).map_err(refuse)?;
         if !ids.insert(&new.drive_id) {
@@ -197,7 +159,7 @@ mod tests {
             drive.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
             serde_json::from_value(drive).unwrap()
         };
-        drives(&fields.iter().enumerate().map(new).collect::<Vec<_>>()).map_err(|error| error.body().message)
+        drives(&fields.iter().enumerate().map(new).collect::<Vec<_>>()).map_err(|error| error.message)
     }
 
     #[test]

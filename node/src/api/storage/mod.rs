@@ -1,100 +1,58 @@
 //! Images, the repository and disk use.
 
-mod cold;
+pub(super) mod cold;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use aenv_layerstore::pull::Progress;
+use aenv_layerstore::pull::{LayerProgress, Progress};
 use aenv_oci::image::PullErrorKind;
-use aenv_protocol::rest::Other;
-use axum::{
-    Json, Router,
-    body::Body as Bytes,
-    extract::State,
-    response::{IntoResponse, Response},
-    routing::{get, post},
+use aenv_protocol::api::{
+    ArchiveTag, Body, DiskUse, ImageName, Json, LONGEST_ARCHIVE_TAG, Layer, Lines, NoParameters,
+    ProgressLine, Query, Upload, word,
 };
+use axum::extract::State;
 use futures_util::{FutureExt, StreamExt, stream};
-use http::{StatusCode, header};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use http::StatusCode;
 use tokio::{io::AsyncWriteExt, sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Api, ApiError, Shared,
-    input::{Body, Query, Segment, check_image_name},
-    lifecycle::only,
-    reference::{Reference, built, parse_build, resolve},
+    ApiError, Part,
+    error::stopping,
+    input::{Segment, check_image_name, check_length},
+    reference::resolve,
+    templates::Catalog,
 };
-use crate::storage::{StorageError, Wanted};
+use crate::{
+    config::Settings,
+    storage::{Storage, StorageError},
+};
 
 const LARGEST_ARCHIVE: u64 = 256 << 30;
 const UPLOAD_STALL: Duration = Duration::from_secs(60);
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
-pub(super) fn routes() -> Router<Arc<Api>> {
-    Router::new()
-        .route("/sandboxes-cold", post(cold::create))
-        .route("/snapshots/{reference}", get(super::snapshots::detail))
-        .route("/aenv/images/pull", post(pull))
-        .route("/aenv/images/import", post(import))
-        .route("/aenv/templates/{reference}/push", post(push))
-        .route("/aenv/disk", get(usage))
+pub(super) async fn pull(
+    State(storage): Part<Storage>,
+    State(closing): State<CancellationToken>,
+    Body(body): Body<ImageName>,
+) -> Result<Lines<ProgressLine>, ApiError> {
+    check_image_name(&body.image)?;
+
+    Ok(with_progress(closing, |progress| async move { storage.pull_ahead(&body.image, progress).await }))
 }
 
-/// Brings the node up to date with the repository on this reference, and returns the one to resolve.
-pub(crate) async fn locate(api: &Api, text: &str) -> Result<String, ApiError> {
-    let Ok(reference) = text.parse::<Reference>() else { return Ok(text.into()) };
-    let wanted = match reference.name() {
-        Some(name) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
-            let here = resolve(&api.engine.state(), text).ok().map(|it| it.id);
-            // If another node has moved its tag, this copy goes, and that node has retained the build.
-            if let Some(id) = here
-                && api.storage.locate(Wanted::Id(id)).await?.is_some()
-            {
-                return Ok(text.into());
-            }
-            let committed = api.storage.committed().await;
-            let built = built(committed.elsewhere(&api.engine.state()), &name).map(|it| it.id);
-            built.map_or(Wanted::Name(name), Wanted::Id)
-        }
-        Some(name) => Wanted::Name(name),
-        None => match reference {
-            Reference::Id(id) => Wanted::Id(id),
-            Reference::Name { .. } => return Ok(text.into()),
-        },
-    };
-    Ok(api.storage.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
-}
-
-#[derive(Deserialize)]
-struct Named {
-    image: String,
-    #[serde(flatten)]
-    other: Other,
-}
-
-impl Named {
-    fn check(&self) -> Result<(), ApiError> {
-        check_image_name(&self.image)?;
-        only(&[], &self.other, None)
-    }
-}
-
-async fn pull(State(api): Shared, Body(body): Body<Named>) -> Result<Response, ApiError> {
-    body.check()?;
-    let storage = api.storage.clone();
-    Ok(with_progress(api, |progress| async move { storage.pull_ahead(&body.image, progress).await }))
-}
-
-async fn import(State(api): Shared, mut query: Query, body: Bytes) -> Result<Response, ApiError> {
-    let tag = query.take("tag", |tag| (tag.len() <= 512).then(|| tag.to_owned()))?;
-    query.finish()?;
+pub(super) async fn import(
+    State(storage): Part<Storage>,
+    State(closing): State<CancellationToken>,
+    Upload(ArchiveTag { tag }, body): Upload<ArchiveTag>,
+) -> Result<Lines<ProgressLine>, ApiError> {
+    check_length("tag", &tag, LONGEST_ARCHIVE_TAG)?;
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "an archive is at most 256 GiB");
     if hyper::body::Body::size_hint(&body).lower() > LARGEST_ARCHIVE {
         return Err(too_large());
     }
-    let archive = api.storage.new_archive()?;
+    let archive = storage.new_archive()?;
     let unwritten = |cause| StorageError::Io { step: "store the archive", cause };
     let mut file = tokio::fs::File::from_std(archive.reopen().map_err(unwritten)?);
     let (mut pieces, mut size) = (body.into_data_stream(), 0);
@@ -108,59 +66,66 @@ async fn import(State(api): Shared, mut query: Query, body: Bytes) -> Result<Res
         file.write_all(&piece).await.map_err(unwritten)?;
     }
     file.flush().await.map_err(unwritten)?;
-    let storage = api.storage.clone();
-    Ok(with_progress(api, |progress| async move { storage.import(archive, tag, progress).await }))
+
+    Ok(with_progress(closing, |progress| async move { storage.import(archive, tag, progress).await }))
 }
 
-async fn push(
-    State(api): Shared,
+pub(super) async fn push(
+    State(catalog): Part<Catalog>,
+    State(closing): State<CancellationToken>,
     Segment(text): Segment,
-    Body(body): Body<Named>,
-) -> Result<Response, ApiError> {
-    body.check()?;
-    let reference = locate(&api, &text).await?;
-    let (snapshot, storage) = (resolve(&api.engine.state(), &reference)?.clone(), api.storage.clone());
-    Ok(with_progress(api, |progress| async move { storage.push(&snapshot, &body.image, progress).await }))
+    Body(body): Body<ImageName>,
+) -> Result<Lines<ProgressLine>, ApiError> {
+    check_image_name(&body.image)?;
+    let reference = catalog.locate(&text).await?;
+    let (snapshot, storage) =
+        (resolve(&catalog.engine.state(), &reference)?.clone(), catalog.storage.clone());
+    Ok(with_progress(closing, |progress| async move { storage.push(&snapshot, &body.image, progress).await }))
 }
 
-async fn usage(State(api): Shared, query: Query) -> Result<Response, ApiError> {
-    query.finish()?;
-    Ok(Json(api.storage.usage(&api.settings).await?).into_response())
+pub(super) async fn usage(
+    State(storage): Part<Storage>,
+    State(settings): Part<Settings>,
+    _: Query<NoParameters>,
+) -> Result<Json<Vec<DiskUse>>, ApiError> {
+    Ok(Json(storage.usage(&settings).await?))
 }
 
-/// Lines of JSON: `{"layers": ...}` as the work goes on, and last `{"image": ...}` or `{"error": ...}`.
-fn with_progress<Work>(api: Arc<Api>, start: impl FnOnce(watch::Sender<Progress>) -> Work) -> Response
+fn with_progress<Work>(
+    closing: CancellationToken,
+    start: impl FnOnce(watch::Sender<Progress>) -> Work,
+) -> Lines<ProgressLine>
 where
     Work: Future<Output = Result<String, StorageError>> + Send + 'static,
 {
     let (sender, progress) = watch::channel(Progress::default());
     let work = start(sender);
     let ending = async move {
-        match until_closing(&api, work).await {
-            Ok(image) => json!({ "image": image }),
-            Err(error) => json!({ "error": error.body() }),
-        }
+        until_closing(&closing, work).await.map_or_else(ProgressLine::Error, ProgressLine::Image)
     };
     let lines = stream::unfold(Some((ending.boxed(), progress)), |going| async {
         let (mut ending, progress) = going?;
         let last = timeout(PROGRESS_EVERY, &mut ending).await.ok();
-        let lines = format!("{}\n", json!(*progress.borrow())) + &last.as_ref().map_or(String::new(), line);
-        Some((Ok::<_, Infallible>(lines), last.is_none().then_some((ending, progress))))
+        let layer = |it: &LayerProgress| Layer {
+            digest: it.digest.to_string(),
+            stage: word(&it.stage),
+            done: it.done,
+            total: it.total,
+        };
+        let layers = ProgressLine::Layers(progress.borrow().layers.iter().map(layer).collect());
+        let going = last.is_none().then_some((ending, progress));
+        Some((stream::iter([layers].into_iter().chain(last)), going))
     });
-    ([(header::CONTENT_TYPE, "application/x-ndjson")], Bytes::from_stream(lines)).into_response()
-}
-
-fn line(json: &Value) -> String {
-    format!("{json}\n")
+    Lines::of(lines.flatten())
 }
 
 /// Long work that changes nothing must not hold up a node's stop.
 pub(super) async fn until_closing<T>(
-    api: &Api,
+    closing: &CancellationToken,
     work: impl Future<Output = Result<T, StorageError>>,
 ) -> Result<T, ApiError> {
-    let done = api.closing.run_until_cancelled(work).await;
-    Ok(done.ok_or_else(ApiError::stopping)??)
+    let done = closing.run_until_cancelled(work).await;
+    Ok(done.ok_or_else(stopping)??)
 }
 
 impl From<StorageError> for ApiError {

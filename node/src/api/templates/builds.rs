@@ -1,58 +1,47 @@
 //! Asking for a build, and starting it.
 
 use aenv_oci::registry::Login;
-use aenv_protocol::templates::{MOST_STAGES, NewBuild, StartBuild};
-use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, is_inspects};
-use axum::Json;
-use http::{HeaderName, StatusCode, header};
-use serde_json::{Value, json};
+use aenv_protocol::api::{
+    Body, CPU_RANGE, Empty, Json, Keyed, MOST_ARGUMENTS, MOST_STAGES, NewBuild, RequestedBuild, StartBuild,
+    reference::DEFAULT_TAG,
+};
+use aenv_statemachine::{BuildCommand, BuildId, Identity, Machine, Order, is_inspects};
+use axum::extract::State;
+use serde_json::json;
+use tokio::sync::watch;
 
-use super::{Segments, as_uuid, inspect, refuse_key, tags};
+use super::{Catalog, inspect, listing::summary, tags};
 use crate::{
     api::{
-        Api, ApiError,
-        input::{
-            Body, CPU_RANGE, Caller, check_image_name, machine, memory_range, refuse_others, take, within,
-        },
-        reference::{Reference, parse_build, qualified, refuse_on_demand, resolve},
-        storage::locate,
+        ApiError, Part,
+        input::{Caller, Segment, Unkeyed, check_image_name, memory_range, resized, within},
+        reference::{Reference, parse_build, refuse_on_demand, resolve},
     },
-    base::{self, DEFAULT_TAG},
-    build::{FilesHash, Origin, Plan, Work},
-    secrets::new_id,
+    base::{self, Readiness},
+    build::{Builds, FilesHash, Origin, Plan, Work},
+    engine::Handle,
+    secrets::{Secrets, new_id},
 };
 
-const MOST_ARGUMENTS: usize = 10_000;
-/// Cloud registries' tokens and keys run to several KiB.
-const LONGEST_CREDENTIAL: usize = 64 << 10;
 /// Routes under `/templates/` have these names.
 const RESERVED: [&str; 2] = ["aliases", "tags"];
 
-pub(super) async fn request(
+pub(in crate::api) async fn request(
     caller: Caller,
-    Body(body): Body<NewBuild>,
-) -> Result<(StatusCode, Json<Value>), ApiError> {
-    let api = &caller.api;
-    let order = order(api, &body)?;
+    request: Keyed<NewBuild>,
+) -> Result<Json<RequestedBuild, 202>, ApiError> {
+    let order = order(caller.limits.machine, request.body()?)?;
     // A repeated request names the same build, for as long as that is remembered.
-    let build = caller.idempotency(&body)?.map_or_else(new_id, |it| {
-        let hash = api.secrets.fingerprint(format!("build {}", it.key).as_bytes());
+    let build = request.key.map_or_else(new_id, |it| {
+        let hash = caller.secrets.fingerprint(format!("build {}", it.key).as_bytes());
         BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
     });
     caller.submit(BuildCommand::Request { build, order: order.clone() }).await?;
-    let Order { name, tags, .. } = &order;
-    let answer = json!({
-        "templateID": name,
-        "buildID": as_uuid(build),
-        "public": api.engine.state().is_public(name),
-        "names": [qualified(name)],
-        "aliases": [name],
-        "tags": tags,
-    });
-    Ok((StatusCode::ACCEPTED, Json(answer)))
+    let public = caller.engine.state().is_public(&order.name);
+    Ok(Json(RequestedBuild { summary: summary(&order.name, public, build), tags: order.tags }))
 }
 
-fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
+fn order(usual: Machine, body: &NewBuild) -> Result<Order, ApiError> {
     let text = body
         .name
         .as_ref()
@@ -69,64 +58,59 @@ fn order(api: &Api, body: &NewBuild) -> Result<Order, ApiError> {
     if tags.is_empty() {
         tags.push(DEFAULT_TAG.into());
     }
-    let machine = machine(api, body.cpu_count, body.memory_mb)?;
+    let machine = resized(usual, body.cpu_count, body.memory_mb)?;
     // These ask that the template can start at larger sizes, as every template can.
-    let mut other = body.other.clone();
-    for (name, least, most) in [
-        ("maxCpuCount", machine.vcpus, *CPU_RANGE.end()),
-        ("maxMemoryMB", machine.memory_mib, *memory_range().end()),
-    ] {
-        take(&mut other, name)?.map(|ceiling| within(name, ceiling, least..=most)).transpose()?;
-    }
-    refuse_others(&other, |name, _| name == "teamID")?;
+    body.max_cpu_count.map(|it| within("maxCpuCount", it.0, machine.vcpus..=*CPU_RANGE.end())).transpose()?;
+    body.max_memory_mb
+        .map(|it| within("maxMemoryMB", it.0, machine.memory_mib..=*memory_range().end()))
+        .transpose()?;
     let mut order = Order::new(name, tags, machine);
-    let free_mib = within("minFreeDiskMb", body.min_free_disk_mb.unwrap_or(0), 0..=1 << 20)?;
-    order.free_disk_mib = (free_mib > 0).then_some(free_mib);
+    order.free_disk_mib = body.min_free_disk_mb.map(|it| it.0).filter(|mib| *mib > 0);
     Ok(order)
 }
 
 /// The build in a path. AgentENV has one build for each template, and its client names it by the template's ID.
-pub(super) fn in_path(api: &Api, template: &str, build: &str) -> Result<BuildId, ApiError> {
-    let (state, own_alone) = (api.engine.state(), Default::default());
+pub(super) fn in_path(engine: &Handle, template: &str, build: &str) -> Result<BuildId, ApiError> {
+    let (state, own_alone) = (engine.state(), Default::default());
     let found = super::catalog::find(&state, &own_alone, template)?;
     let wanted = if build == template { Some(found.latest().id) } else { parse_build(build) };
     let id = wanted.filter(|wanted| found.builds.iter().any(|it| it.id == *wanted));
     id.ok_or_else(|| ApiError::not_found(format!("the template {} has no build {build:?}", found.name)))
 }
 
-pub(super) async fn start(
+pub(in crate::api) async fn start(
     caller: Caller,
-    Segments(template, build): Segments,
+    State(catalog): Part<Catalog>,
+    State(builds): Part<Builds>,
+    State(ready): State<watch::Receiver<Readiness>>,
+    _: Unkeyed,
+    Segment((template, build)): Segment<(String, String)>,
     Body(mut body): Body<StartBuild>,
-) -> Result<(StatusCode, [(HeaderName, &'static str); 1]), ApiError> {
-    let api = &caller.api;
-    refuse_key(&caller)?;
-    refuse_others(&body.other, |_, _| false)?;
+) -> Result<Empty<202>, ApiError> {
     check_sizes(&body)?;
-    let build = in_path(api, &template, &build)?;
-    let (earlier, origin) = origins(api, &body).await?;
-    let order = api.engine.state().build(build).map(|it| it.order.clone());
+    let build = in_path(&caller.engine, &template, &build)?;
+    let (earlier, origin) = origins(&catalog, &ready, &body).await?;
+    let order = catalog.engine.state().build(build).map(|it| it.order.clone());
     order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
-    let identity = order.map(|order| identity(api, &order, earlier.iter().chain([&origin]), &body));
+    let identity =
+        order.map(|order| identity(&caller.secrets, &order, earlier.iter().chain([&origin]), &body));
     let plan = Plan::staged(earlier, origin, body).map_err(ApiError::invalid)?;
-    if let Some(missing) = plan.files().find(|hash| api.builds.uploads.get(hash).is_err()) {
+    if let Some(missing) = plan.files().find(|hash| builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
-    api.builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await?;
-    // E2B's CLI takes an empty body of unstated length for broken JSON.
-    Ok((StatusCode::ACCEPTED, [(header::CONTENT_LENGTH, "0")]))
+    builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await?;
+    Ok(Empty)
 }
 
 fn identity<'a>(
-    api: &Api,
+    secrets: &Secrets,
     order: &Order,
     origins: impl Iterator<Item = &'a Origin>,
     body: &StartBuild,
 ) -> Identity {
     let templates =
         Vec::from_iter(origins.map(|it| if let Origin::Template { id, .. } = it { Some(id) } else { None }));
-    let fingerprint =
-        api.secrets.fingerprint(json!(["build", order, templates, body]).to_string().as_bytes());
+    let fingerprint = secrets.fingerprint(json!(["build", order, templates, body]).to_string().as_bytes());
     Identity { fingerprint, shares: is_inspects(&order.name) }
 }
 
@@ -140,30 +124,35 @@ fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
             hash.parse::<FilesHash>().map_err(|rule| ApiError::invalid(format!("step {number}: {rule}")))?;
         }
     }
-    let mut credentials = body.from_image_registry.iter().flatten().filter_map(|(_, value)| value.as_str());
-    if credentials.any(|text| text.len() > LONGEST_CREDENTIAL) {
-        return Err(ApiError::invalid("a username or password in fromImageRegistry is at most 64 KiB"));
-    }
+
     Ok(())
 }
 
 /// Those of the earlier stages, and that of the last.
-async fn origins(api: &Api, body: &StartBuild) -> Result<(Vec<Origin>, Origin), ApiError> {
+async fn origins(
+    catalog: &Catalog,
+    ready: &watch::Receiver<Readiness>,
+    body: &StartBuild,
+) -> Result<(Vec<Origin>, Origin), ApiError> {
     let stages = body.stages.as_deref().unwrap_or_default();
     if stages.len() > MOST_STAGES {
         return Err(ApiError::invalid(format!("a build has at most {MOST_STAGES} stages")));
     }
     let mut earlier = Vec::new();
     for stage in stages {
-        earlier.push(origin(api, &stage.from_image, &stage.from_template, stage.from_stage, None).await?);
+        earlier.push(
+            origin(catalog, ready, &stage.from_image, &stage.from_template, stage.from_stage, None).await?,
+        );
     }
-    let login = body.from_image_registry.as_ref().map(Plan::login).transpose().map_err(ApiError::invalid)?;
-    let origin = origin(api, &body.from_image, &body.from_template, body.from_stage, login).await?;
+    let login = body.from_image_registry.as_ref().map(|it| Login::new(&it.username, &it.password));
+    let origin =
+        origin(catalog, ready, &body.from_image, &body.from_template, body.from_stage, login).await?;
     Ok((earlier, origin))
 }
 
 async fn origin(
-    api: &Api,
+    catalog: &Catalog,
+    ready: &watch::Receiver<Readiness>,
     image: &Option<String>,
     template: &Option<String>,
     stage: Option<usize>,
@@ -176,10 +165,10 @@ async fn origin(
         (None, Some(text), None, None) => {
             if text.parse::<Reference>().ok().and_then(|it| it.name()).is_some_and(|it| it.name == base::NAME)
             {
-                api.ready.borrow().clone().map_err(ApiError::not_ready)?;
+                ready.borrow().clone().map_err(ApiError::unavailable)?;
             }
-            let located = locate(api, &text).await?;
-            let state = api.engine.state();
+            let located = catalog.locate(&text).await?;
+            let state = catalog.engine.state();
             let template = resolve(&state, &located)?;
             let asked = text.parse::<Reference>().ok().and_then(|it| it.name());
             let name = template.name.clone().filter(|name| asked.as_ref() == Some(name));
@@ -191,7 +180,7 @@ async fn origin(
     }
 }
 
-pub(super) async fn empty_cache(caller: Caller) -> StatusCode {
-    caller.api.builds.empty_cache();
-    StatusCode::NO_CONTENT
+pub(in crate::api) async fn empty_cache(State(builds): Part<Builds>) -> Result<Empty, ApiError> {
+    builds.empty_cache();
+    Ok(Empty)
 }

@@ -1,17 +1,63 @@
 //! Templates as clients see them, gathered from the state's snapshots and builds, and other nodes' commits.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
+use aenv_protocol::api::{self, reference::DEFAULT_TAG};
 use aenv_statemachine::{BuildId, BuildStatus, Machine, Snapshot, State, Timestamp};
 
 use crate::{
     api::{
         ApiError,
-        reference::{Reference, no_template, resolve},
+        reference::{Reference, built, no_template, parse_build, resolve},
     },
-    base::DEFAULT_TAG,
-    storage::Committed,
+    engine::Handle,
+    storage::{Committed, Storage, Wanted},
 };
+
+/// The templates and snapshots of this node, and of the repository that it shares.
+pub(in crate::api) struct Catalog {
+    pub(in crate::api) engine: Handle,
+    pub(in crate::api) storage: Arc<Storage>,
+}
+
+impl Catalog {
+    /// Brings the node up to date with the repository on this reference, and returns the one to resolve.
+    pub(in crate::api) async fn locate(&self, text: &str) -> Result<String, ApiError> {
+        let Ok(reference) = text.parse::<Reference>() else { return Ok(text.into()) };
+        let wanted = match reference.name() {
+            Some(name) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
+                let here = resolve(&self.engine.state(), text).ok().map(|it| it.id);
+                // If another node has moved its tag, this copy goes, and that node has retained the build.
+                if let Some(id) = here
+                    && self.storage.locate(Wanted::Id(id)).await?.is_some()
+                {
+                    return Ok(text.into());
+                }
+                let committed = self.storage.committed().await;
+                let built = built(committed.elsewhere(&self.engine.state()), &name).map(|it| it.id);
+                built.map_or(Wanted::Name(name), Wanted::Id)
+            }
+            Some(name) => Wanted::Name(name),
+            None => match reference {
+                Reference::Id(id) => Wanted::Id(id),
+                Reference::Name { .. } => return Ok(text.into()),
+            },
+        };
+        Ok(self.storage.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
+    }
+
+    /// Renders the template that `text` names, after asking a shared repository about it.
+    pub(super) async fn about<T>(
+        &self,
+        text: &str,
+        render: impl FnOnce(&State, Template) -> T,
+    ) -> Result<T, ApiError> {
+        let committed = self.storage.committed().await;
+        let located = self.locate(text).await?;
+        let state = self.engine.state();
+        Ok(render(&state, find(&state, &committed, text).or_else(|_| find(&state, &committed, &located))?))
+    }
+}
 
 pub(super) struct Template<'a> {
     pub(super) name: &'a str,
@@ -39,12 +85,12 @@ pub(super) fn build_of(snapshot: &Snapshot) -> BuildId {
     snapshot.build.or(captured.parse().ok()).unwrap_or(0.into())
 }
 
-pub(super) fn status_word(status: &BuildStatus) -> &'static str {
+pub(super) fn shown_status(status: &BuildStatus) -> api::BuildStatus {
     match status {
-        BuildStatus::Waiting => "waiting",
-        BuildStatus::Building => "building",
-        BuildStatus::Ready => "ready",
-        _ => "error",
+        BuildStatus::Waiting => api::BuildStatus::Waiting,
+        BuildStatus::Building => api::BuildStatus::Building,
+        BuildStatus::Ready => api::BuildStatus::Ready,
+        _ => api::BuildStatus::Error,
     }
 }
 

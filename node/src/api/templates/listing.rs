@@ -2,23 +2,26 @@
 
 use std::collections::HashMap;
 
-use aenv_protocol::{agent::ENVD_VERSION, rest::Other};
-use aenv_statemachine::{BuildCommand, Timestamp};
-use axum::{Json, extract::State, response::Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use aenv_protocol::{
+    agent::ENVD_VERSION,
+    api::{
+        self, Body, BuildFilter, Json, Limit, NoParameters, Page, Query, Size, TemplateAlias, TemplateFilter,
+        TemplateNames, TemplateSummary, Visibility, parse_cursor,
+    },
+};
+use aenv_statemachine::{BuildCommand, BuildId, Timestamp};
+use axum::extract::State;
 
 use super::{
-    as_uuid,
-    catalog::{Build, Template, find, gather, status_word},
+    Catalog, as_uuid,
+    catalog::{Build, Template, gather, shown_status},
 };
 use crate::{
     api::{
-        Api, ApiError, Shared,
-        input::{Body, Caller, Query, Segment, refuse_others},
+        ApiError, Part,
+        input::{Caller, Segment},
         reference::{Reference, qualified, resolve},
         render::{self, time},
-        storage::locate,
     },
     base,
 };
@@ -37,166 +40,134 @@ fn spawns(state: &aenv_statemachine::State) -> Spawns<'_> {
     spawns
 }
 
-fn disk_mib(template: &Template, build: &Build) -> u64 {
-    let root = template.tags_of(build.id).next().and_then(|(_, it)| it.image.disks.first());
-    root.map_or(0, |root| root.bytes >> 20)
+pub(super) fn summary(name: &str, public: bool, build: BuildId) -> TemplateSummary {
+    let alias = TemplateAlias { template_id: name.into(), public };
+    TemplateSummary {
+        alias,
+        build_id: as_uuid(build),
+        names: vec![qualified(name)],
+        aliases: vec![name.into()],
+    }
 }
 
-/// Has the fields of both of E2B's shapes for a template.
-fn row(template: &Template, spawns: &Spawns) -> Value {
+fn size(template: &Template, build: &Build) -> Size {
+    render::size(build.machine, template.tags_of(build.id).next().map(|(_, it)| &it.image))
+}
+
+fn row(template: &Template, spawns: &Spawns) -> api::Template {
     let (name, shown) = (template.name, template.default_build().unwrap_or(template.latest()));
     let spawned = spawns.get(name);
-    json!({
-        "templateID": name,
-        "buildID": as_uuid(shown.id),
-        "cpuCount": shown.machine.vcpus,
-        "memoryMB": shown.machine.memory_mib,
-        "diskSizeMB": disk_mib(template, shown),
-        "public": template.is_public,
-        "isDefault": name == base::NAME,
-        "aliases": [name],
-        "names": [qualified(name)],
-        "createdAt": time(template.created_at()),
-        "updatedAt": time(template.updated_at()),
-        "createdBy": null,
-        "lastSpawnedAt": spawned.map(|(_, last)| time(*last)),
-        "spawnCount": spawned.map_or(0, |(count, _)| *count),
-        "buildCount": template.builds.len(),
-        "envdVersion": ENVD_VERSION,
-        "buildStatus": status_word(shown.status),
-    })
-}
-
-fn build_row(template: &Template, build: &Build) -> Value {
-    let mut row = json!({
-        "buildID": as_uuid(build.id),
-        "status": status_word(build.status),
-        "createdAt": time(build.created_at),
-        "updatedAt": time(build.updated_at),
-        "cpuCount": build.machine.vcpus,
-        "memoryMB": build.machine.memory_mib,
-        "diskSizeMB": disk_mib(template, build),
-        "envdVersion": ENVD_VERSION,
-        "tags": Vec::from_iter(template.tags_of(build.id).map(|(tag, _)| tag)),
-    });
-    if build.status.has_ended() {
-        row["finishedAt"] = json!(time(build.updated_at));
+    api::Template {
+        summary: summary(name, template.is_public, shown.id),
+        size: size(template, shown),
+        is_default: name == base::NAME,
+        created_at: time(template.created_at()),
+        updated_at: time(template.updated_at()),
+        created_by: (),
+        last_spawned_at: spawned.map(|(_, last)| time(*last)),
+        spawn_count: spawned.map_or(0, |(count, _)| *count),
+        build_count: template.builds.len(),
+        envd_version: ENVD_VERSION.into(),
+        build_status: shown_status(shown.status),
+        builds: None,
+        default_build: None,
     }
-    row
 }
 
-/// The unversioned list: every template, in one answer.
-pub(super) async fn all(State(api): Shared, query: Query) -> Result<Response, ApiError> {
-    list(&api, query, usize::MAX).await
+fn build_row(template: &Template, build: &Build) -> api::Build {
+    api::Build {
+        build_id: as_uuid(build.id),
+        status: shown_status(build.status),
+        created_at: time(build.created_at),
+        updated_at: time(build.updated_at),
+        finished_at: build.status.has_ended().then(|| time(build.updated_at)),
+        size: size(template, build),
+        envd_version: ENVD_VERSION.into(),
+        tags: template.tags_of(build.id).map(|(tag, _)| tag.into()).collect(),
+    }
 }
 
-pub(super) async fn page(State(api): Shared, mut query: Query) -> Result<Response, ApiError> {
+pub(in crate::api) async fn page(
+    State(catalog): Part<Catalog>,
+    Query(query): Query<TemplateFilter>,
+) -> Result<Page<api::Template>, ApiError> {
     // AgentENV's client sends no limit, and reads one page.
-    let limit = query.take("limit", |text| text.parse().ok().filter(|limit| (1..=100).contains(limit)))?;
-    list(&api, query, limit.unwrap_or(usize::MAX)).await
-}
-
-async fn list(api: &Api, mut query: Query, limit: usize) -> Result<Response, ApiError> {
-    // A node has one team, so every template is that team's.
-    query.take("teamID", |_| Some(()))?;
-    let cursor = query.take("nextToken", render::parse_cursor::<String>)?;
-    query.finish()?;
-    let committed = api.storage.committed().await;
-    let state = api.engine.state();
-    let age = |it: &Template| (it.created_at(), it.name.to_owned());
+    let (cursor, limit) =
+        (parse_cursor(&query.next_token)?, query.limit.map_or(usize::MAX, |it| it.0 as usize));
+    let committed = catalog.storage.committed().await;
+    let state = catalog.engine.state();
+    let age = |it: &Template| (it.created_at().0, it.name.to_owned());
     let (mut templates, spawns) = (gather(&state, &committed, |_| true), spawns(&state));
     templates.retain(|it| cursor.as_ref().is_none_or(|cursor| age(it) < *cursor));
     templates.sort_by_cached_key(age);
-    Ok(render::page(templates.iter().rev().map(|it| (age(it), row(it, &spawns))), limit))
+    Ok(Page::of(templates.iter().rev().map(|it| (age(it), row(it, &spawns))), limit, false))
 }
 
-/// Renders the template that `text` names, after asking a shared repository about it.
-pub(super) async fn about<T>(
-    api: &Api,
-    text: &str,
-    render: impl FnOnce(&aenv_statemachine::State, Template) -> T,
-) -> Result<T, ApiError> {
-    let committed = api.storage.committed().await;
-    let located = locate(api, text).await?;
-    let state = api.engine.state();
-    Ok(render(&state, find(&state, &committed, text).or_else(|_| find(&state, &committed, &located))?))
-}
-
-pub(super) async fn detail(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
-    about(&api, &text, |state, template| {
-        let mut row = row(&template, &spawns(state));
-        if let Some(build) = template.default_build() {
-            row["defaultBuild"] = build_row(&template, build);
-        }
-        Json(row)
-    })
-    .await
-}
-
-pub(super) async fn with_builds(
-    State(api): Shared,
+pub(in crate::api) async fn detail(
+    State(catalog): Part<Catalog>,
     Segment(text): Segment,
-    query: Query,
-) -> Result<Json<Value>, ApiError> {
-    query.finish()?;
-    about(&api, &text, |state, template| {
-        let mut row = row(&template, &spawns(state));
-        row["builds"] = template.builds.iter().map(|build| build_row(&template, build)).collect();
-        Json(row)
-    })
-    .await
+) -> Result<Json<api::Template>, ApiError> {
+    let rendered = catalog.about(&text, |state, template| {
+        let default_build = template.default_build().map(|build| build_row(&template, build));
+        Json(api::Template { default_build, ..row(&template, &spawns(state)) })
+    });
+    rendered.await
+}
+
+pub(in crate::api) async fn with_builds(
+    State(catalog): Part<Catalog>,
+    Segment(text): Segment,
+    _: Query<NoParameters>,
+) -> Result<Json<api::Template>, ApiError> {
+    let rendered = catalog.about(&text, |state, template| {
+        let builds = Some(template.builds.iter().map(|build| build_row(&template, build).into()).collect());
+        Json(api::Template { builds, ..row(&template, &spawns(state)) })
+    });
+    rendered.await
 }
 
 /// A name is there from its first build on, and `name:tag` only once it can start.
-pub(super) async fn alias(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
-    if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
-        let located = locate(&api, &text).await?;
-        resolve(&api.engine.state(), &located)?;
-    }
-    about(&api, &text, |_, it| Json(json!({ "templateID": it.name, "public": it.is_public }))).await
-}
-
-pub(super) async fn builds(
-    State(api): Shared,
+pub(in crate::api) async fn alias(
+    State(catalog): Part<Catalog>,
     Segment(text): Segment,
-    mut query: Query,
-) -> Result<Response, ApiError> {
-    let words = |list: &str| Some(Vec::from_iter(list.split(',').map(str::to_ascii_lowercase)));
-    let is_status = |word: &String| ["waiting", "building", "ready", "error"].contains(&word.as_str());
-    let statuses = query.take("statuses", |list| words(list).filter(|words| words.iter().all(is_status)))?;
-    let tags = query.take("tags", words)?;
-    let cursor = query.take("nextToken", render::parse_cursor)?;
-    let limit = query.take_limit()?;
-    query.finish()?;
-    let allows = |list: &Option<Vec<String>>, word: &str| list.iter().flatten().any(|it| it == word);
-    about(&api, &text, |_, template| {
-        let builds = template.builds.iter().filter(|it| {
-            (statuses.is_none() || allows(&statuses, status_word(it.status)))
-                && (tags.is_none() || template.tags_of(it.id).any(|(tag, _)| allows(&tags, tag)))
-                && cursor.is_none_or(|cursor| (it.created_at, it.id) < cursor)
-        });
-        render::page(builds.map(|it| ((it.created_at, it.id), build_row(&template, it))), limit)
-    })
-    .await
+) -> Result<Json<TemplateAlias>, ApiError> {
+    if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
+        let located = catalog.locate(&text).await?;
+        resolve(&catalog.engine.state(), &located)?;
+    }
+    catalog
+        .about(&text, |_, it| Json(TemplateAlias { template_id: it.name.into(), public: it.is_public }))
+        .await
 }
 
-#[derive(Deserialize)]
-pub(super) struct Update {
-    public: Option<bool>,
-    #[serde(flatten)]
-    other: Other,
+pub(in crate::api) async fn builds(
+    State(catalog): Part<Catalog>,
+    Segment(text): Segment,
+    Query(BuildFilter { statuses, tags, limit, next_token }): Query<BuildFilter>,
+) -> Result<Page<api::Build>, ApiError> {
+    let cursor = parse_cursor(&next_token)?;
+    let page = catalog.about(&text, |_, template| {
+        let rows = template.builds.iter().map(|it| ((it.created_at.0, it.id), build_row(&template, it)));
+        let rows = rows.filter(|(age, row)| {
+            statuses.as_ref().is_none_or(|wanted| wanted.0.contains(&row.status))
+                && tags.as_ref().is_none_or(|wanted| row.tags.iter().any(|tag| wanted.0.contains(tag)))
+                && cursor.is_none_or(|cursor| *age < cursor)
+        });
+        Page::of(rows, Limit::or_most(limit), false)
+    });
+    page.await
 }
 
 /// `public` is kept and shown. With one team, it gives nobody any access.
-pub(super) async fn update(
+pub(in crate::api) async fn update(
     caller: Caller,
+    State(catalog): Part<Catalog>,
     Segment(text): Segment,
-    Body(body): Body<Update>,
-) -> Result<Json<Value>, ApiError> {
-    refuse_others(&body.other, |_, _| false)?;
-    let name = about(&caller.api, &text, |_, template| template.name.to_owned()).await?;
+    Body(body): Body<Visibility>,
+) -> Result<Json<TemplateNames>, ApiError> {
+    let name = catalog.about(&text, |_, template| template.name.to_owned()).await?;
     if let Some(public) = body.public {
         caller.submit(BuildCommand::SetPublic { template: name.clone(), public }).await?;
     }
-    Ok(Json(json!({ "names": [qualified(&name)] })))
+    Ok(Json(TemplateNames { names: vec![qualified(&name)] }))
 }

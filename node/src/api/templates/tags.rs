@@ -1,27 +1,23 @@
 //! A template's tags.
 
-use aenv_protocol::rest::Other;
+use aenv_protocol::api::{
+    AssignedTags, Body, Empty, Json, ListedTag, MOST_TAGS, NewTags, OldTags, reference::DEFAULT_TAG,
+};
 use aenv_statemachine::{Outcome, SnapshotCommand, SnapshotName, is_on_demand};
-use axum::{Json, extract::State};
+use axum::extract::State;
 use futures_util::future::join_all;
-use http::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-use super::{as_uuid, catalog::build_of, listing::about, refuse_key};
+use super::{Catalog, as_uuid, catalog::build_of};
 use crate::{
     api::{
-        ApiError, Shared,
-        input::{Body, Caller, Segment, refuse_others},
+        ApiError, Part,
+        input::{Caller, Segment, Unkeyed},
         reference::{Reference, resolve},
         render::time,
-        storage::locate,
     },
-    base::{self, DEFAULT_TAG},
+    base,
     secrets::new_id,
 };
-
-const MOST_TAGS: usize = 100;
 
 /// Checks tags as the template `name` would have them, and drops repeats.
 pub(super) fn parse<'a>(
@@ -43,75 +39,68 @@ pub(super) fn parse<'a>(
     Ok(tags)
 }
 
-#[derive(Deserialize)]
-pub(super) struct Change {
-    #[serde(alias = "name")]
-    target: String,
-    tags: Vec<String>,
-    #[serde(flatten)]
-    other: Other,
-}
-
-impl Change {
-    fn names(&self, name: &str) -> Result<Vec<SnapshotName>, ApiError> {
-        refuse_others(&self.other, |_, _| false)?;
-        if self.tags.is_empty() {
-            return Err(ApiError::invalid("tags is empty"));
-        }
-        let tags = parse(name, self.tags.iter())?;
-        Ok(tags.into_iter().map(|tag| SnapshotName { name: name.into(), tag }).collect())
+fn names(name: &str, tags: &[String]) -> Result<Vec<SnapshotName>, ApiError> {
+    if tags.is_empty() {
+        return Err(ApiError::invalid("tags is empty"));
     }
+    let tags = parse(name, tags.iter())?;
+    Ok(tags.into_iter().map(|tag| SnapshotName { name: name.into(), tag }).collect())
 }
 
-pub(super) async fn assign(
+pub(in crate::api) async fn assign(
     caller: Caller,
-    Body(body): Body<Change>,
-) -> Result<(StatusCode, Json<Value>), ApiError> {
-    let api = &caller.api;
-    refuse_key(&caller)?;
-    let located = locate(api, &body.target).await?;
+    State(catalog): Part<Catalog>,
+    _: Unkeyed,
+    Body(body): Body<NewTags>,
+) -> Result<Json<AssignedTags, 201>, ApiError> {
+    let located = catalog.locate(&body.target).await?;
     let (snapshot, build, called) = {
-        let state = api.engine.state();
+        let state = catalog.engine.state();
         let target = resolve(&state, &located)?;
         (target.id, build_of(target), target.name.clone())
     };
     let called = called.filter(|it| it.name != base::NAME && !is_on_demand(&it.name));
     let called =
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
-    let names = body.names(&called.name)?;
-    api.storage.adopt_holders(names.clone()).await;
+    let names = names(&called.name, &body.tags)?;
+    catalog.storage.adopt_holders(names.clone()).await;
     if names.iter().any(|it| it.tag == build.to_string()) {
         return Err(ApiError::invalid("a build's own ID cannot be its tag, and starts it already"));
     }
     caller.submit(SnapshotCommand::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
-    let tagged = names.iter().filter_map(|name| api.engine.state().snapshot_named(name).map(|it| it.id));
-    join_all(Vec::from_iter(tagged).into_iter().map(|it| api.storage.await_commit(it))).await;
+    let tagged = names.iter().filter_map(|name| catalog.engine.state().snapshot_named(name).map(|it| it.id));
+    join_all(Vec::from_iter(tagged).into_iter().map(|it| catalog.storage.await_commit(it))).await;
     let tags = Vec::from_iter(names.into_iter().map(|it| it.tag));
-    Ok((StatusCode::CREATED, Json(json!({ "buildID": as_uuid(build), "tags": tags }))))
+    Ok(Json(AssignedTags { build_id: as_uuid(build), tags }))
 }
 
-pub(super) async fn remove(caller: Caller, Body(body): Body<Change>) -> Result<StatusCode, ApiError> {
-    let api = &caller.api;
-    let names = body.names(&about(api, &body.target, |_, template| template.name.to_owned()).await?)?;
+pub(in crate::api) async fn remove(
+    caller: Caller,
+    State(catalog): Part<Catalog>,
+    Body(body): Body<OldTags>,
+) -> Result<Empty, ApiError> {
+    let names = names(&catalog.about(&body.name, |_, template| template.name.to_owned()).await?, &body.tags)?;
     if names.iter().any(|it| it.tag == DEFAULT_TAG) {
         return Err(ApiError::invalid("the tag default cannot be removed: delete the template"));
     }
     // Another node's tag is removed as any other, once this node has it. One that is nowhere is as good as removed.
-    api.storage.adopt_holders(names.clone()).await;
+    catalog.storage.adopt_holders(names.clone()).await;
     if let Outcome::Deleted(snapshots) =
         caller.submit(SnapshotCommand::Delete { snapshots: Vec::new(), names }).await?
     {
-        api.storage.await_withdrawal(&snapshots).await;
+        catalog.storage.await_withdrawal(&snapshots).await;
     }
-    Ok(StatusCode::NO_CONTENT)
+    Ok(Empty)
 }
 
-pub(super) async fn list(State(api): Shared, Segment(text): Segment) -> Result<Json<Value>, ApiError> {
-    about(&api, &text, |_, template| {
-        let rows = template.listed_tags().into_iter().map(|(tag, (build, since))| {
-            json!({ "tag": tag, "buildID": as_uuid(build), "createdAt": time(since) })
-        });
-        Json(rows.collect())
-    })
-    .await
+pub(in crate::api) async fn list(
+    State(catalog): Part<Catalog>,
+    Segment(text): Segment,
+) -> Result<Json<Vec<ListedTag>>, ApiError> {
+    let row = |(tag, (build, since)): (&str, _)| ListedTag {
+        tag: tag.into(),
+        build_id: as_uuid(build),
+        created_at: time(since),
+    };
+    catalog.about(&text, |_, template| Json(template.listed_tags().into_iter().map(row).collect())).await
 }

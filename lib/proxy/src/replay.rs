@@ -8,17 +8,19 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use axum::{BoxError, body::Body};
 use bytes::Bytes;
-use hyper::body::{Body as _, Frame, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 
 const LARGEST: usize = 1 << 20;
 
-pub(super) struct Replay(Arc<Mutex<Source>>);
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-struct Source {
-    body: Body,
+/// Gives readers of one body. Once it is dropped, nothing more is kept.
+pub struct Replay<B>(Arc<Mutex<Source<B>>>);
+
+struct Source<B> {
+    body: B,
     size: SizeHint,
     /// All that has been read, until that is too much or includes trailers.
     kept: Option<Vec<Bytes>>,
@@ -27,29 +29,31 @@ struct Source {
     turn: u32,
 }
 
-impl Replay {
-    pub(super) fn new(body: Body) -> Self {
+impl<B: Body> Replay<B> {
+    /// Reads nothing yet.
+    pub fn new(body: B) -> Self {
         let size = body.size_hint();
         Self(Arc::new(Mutex::new(Source { body, size, kept: Some(Vec::new()), read: 0, turn: 0 })))
     }
 
     /// The body from its first byte, if that is still at hand.
-    pub(super) fn start(&self) -> Option<Body> {
+    pub fn start(&self) -> Option<Reader<B>> {
         let mut source = self.0.lock();
         let again = source.kept.clone()?.into_iter();
         source.turn += 1;
-        Some(Body::new(Reader { source: self.0.clone(), again, turn: source.turn, size: source.size }))
+        Some(Reader { source: self.0.clone(), again, turn: source.turn, size: source.size })
     }
 }
 
-struct Reader {
-    source: Arc<Mutex<Source>>,
+/// The body of one attempt. It fails once the next has started.
+pub struct Reader<B> {
+    source: Arc<Mutex<Source<B>>>,
     again: std::vec::IntoIter<Bytes>,
     turn: u32,
     size: SizeHint,
 }
 
-impl hyper::body::Body for Reader {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Reader<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -62,7 +66,7 @@ impl hyper::body::Body for Reader {
         }
         let source = &mut *self.source.lock();
         if source.turn != self.turn {
-            return Poll::Ready(Some(Err("the request has gone to another node".into())));
+            return Poll::Ready(Some(Err("the request was sent again".into())));
         }
         let frame = ready!(Pin::new(&mut source.body).poll_frame(cx));
         if let Some(frame) = &frame {
@@ -89,15 +93,28 @@ impl hyper::body::Body for Reader {
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
+    use std::{collections::VecDeque, convert::Infallible};
 
-    use futures_util::stream;
     use http_body_util::BodyExt;
 
     use super::*;
 
-    fn pieces(pieces: Vec<Vec<u8>>) -> Replay {
-        Replay::new(Body::from_stream(stream::iter(pieces.into_iter().map(Ok::<_, Infallible>))))
+    struct Pieces(VecDeque<Vec<u8>>);
+
+    impl Body for Pieces {
+        type Data = Bytes;
+        type Error = Infallible;
+
+        fn poll_frame(
+            mut self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+        ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+            Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece.into()))))
+        }
+    }
+
+    fn pieces(pieces: Vec<Vec<u8>>) -> Replay<Pieces> {
+        Replay::new(Pieces(pieces.into()))
     }
 
     #[tokio::test]

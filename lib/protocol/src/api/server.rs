@@ -1,0 +1,74 @@
+//! The router that a node and a gateway both make of the route table.
+
+use axum::{
+    Router,
+    handler::Handler,
+    routing::{MethodFilter, MethodRouter, any, on},
+};
+use http::{HeaderMap, Method, StatusCode, Uri};
+
+use super::{
+    API_KEY_HEADER, ApiError,
+    routes::{Access, Operation, REFUSED, Route},
+};
+
+/// `handler` gives nothing for a route that is not served. `guard` checks who calls.
+pub fn router<S: Clone + Send + Sync + 'static>(
+    handler: impl Fn(Operation) -> Option<MethodRouter<S>>,
+    guard: impl Fn(Access, MethodRouter<S>) -> MethodRouter<S>,
+) -> Router<S> {
+    let served = Operation::ALL.iter().filter_map(|it| Some((it.row().path, it.row().access, handler(*it)?)));
+    let refused = REFUSED.map(|(path, access, feature)| {
+        (path, access, any(async move || ApiError::invalid(format!("aenv does not support {feature}"))))
+    });
+    served.chain(refused).fold(Router::new(), |all, (path, access, it)| all.route(path, guard(access, it)))
+}
+
+/// Gives the errors that axum itself would make the API's shape.
+pub fn with_fallbacks<S: Clone + Send + Sync + 'static>(router: Router<S>) -> Router<S> {
+    router
+        .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", uri.path())))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+}
+
+/// The name of the request's API key, which `name_of` looks up.
+pub fn authenticate<T>(headers: &HeaderMap, name_of: impl FnOnce(&[u8]) -> Option<T>) -> Result<T, ApiError> {
+    let key = headers.get(API_KEY_HEADER);
+    let key = key.ok_or_else(|| ApiError::unauthorized("the request has no X-API-Key header"))?;
+    name_of(key.as_bytes()).ok_or_else(|| ApiError::unauthorized("the API key is wrong"))
+}
+
+/// Serves a route with a handler that takes its input last, and gives its reply. Any other does not compile.
+pub fn serve<R: Route, Args: 'static, Shape, S: Clone + Send + Sync + 'static>(
+    _: R,
+    handler: impl Handler<Args, S> + Serves<R::Input, R::Reply, Shape>,
+) -> MethodRouter<S> {
+    on(method(R::OPERATION), handler)
+}
+
+pub fn method(operation: Operation) -> MethodFilter {
+    operation.row().method.try_into().expect("the table has standard methods")
+}
+
+/// A function from some extractors and `Input` to `Reply`. `Shape` only tells the implementations apart.
+pub trait Serves<Input, Reply, Shape> {}
+
+macro_rules! serves {
+    ($(($($part:ident),*))*) => {$(
+        impl<F, Work, Input, Reply, $($part),*> Serves<Input, Reply, (Input, ($($part,)*))> for F
+        where
+            F: FnOnce($($part,)* Input) -> Work,
+            Work: Future<Output = Result<Reply, ApiError>>,
+        {}
+
+        impl<F, Work, Reply, $($part),*> Serves<(), Reply, [($($part,)*); 0]> for F
+        where
+            F: FnOnce($($part),*) -> Work,
+            Work: Future<Output = Result<Reply, ApiError>>,
+        {}
+    )*};
+}
+
+serves!((A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, G));

@@ -1,0 +1,124 @@
+//! Which handler serves each route of the table. A route without one, or one of other types, does not compile.
+
+use std::sync::OnceLock;
+
+use aenv_protocol::api::{
+    Empty, Json,
+    openapi::{self, Limits},
+    routes::{self, Access, Operation},
+    server,
+};
+use axum::{
+    Router,
+    extract::{Request, State},
+    middleware::{from_fn, map_request_with_state},
+    routing::MethodRouter,
+};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use super::{input::KeyName, *};
+
+macro_rules! handlers {
+    ($($($route:ident)|+ => $handler:expr,)*) => {
+        fn handler(operation: Operation) -> Option<MethodRouter<App>> {
+            use Operation::{Drain, ListFleet, MoveSandbox, Undrain};
+            match operation {
+                $($(Operation::$route => Some(server::serve(routes::$route, $handler)),)+)*
+                MoveSandbox | ListFleet | Drain | Undrain => None,
+            }
+        }
+    };
+}
+
+handlers! {
+    CreateV1 => create::v1,
+    Create => create::v2,
+    CreateCold => storage::cold::create,
+    ListRunning => listing::running,
+    ListSandboxes => listing::page,
+    GetSandbox => listing::detail,
+    Kill => lifecycle::kill,
+    ConnectV1 | Connect => lifecycle::connect,
+    Resume => lifecycle::resume,
+    Pause => lifecycle::pause,
+    SetTimeout => lifecycle::set_timeout,
+    KeepAlive => lifecycle::refresh,
+    SetRetention => lifecycle::set_retention,
+    SetEgress => network::set_egress,
+    Fork => lifecycle::fork::<false>,
+    ForkAny => lifecycle::fork::<true>,
+    ListEvents => events::of_sandbox,
+    FollowEvents => events::stream,
+    ReadLogs => logs::v1,
+    SearchLogs => logs::v2,
+    ListSamples => metrics::history,
+    GetSamples => metrics::latest,
+    TakeSnapshot => snapshots::create,
+    RewindSandbox => snapshots::rewind,
+    ListSnapshots => snapshots::list,
+    GetSnapshot => snapshots::detail,
+    RequestBuild => templates::builds::request,
+    GetUploadLink => templates::uploads::link,
+    UploadFiles => templates::uploads::put,
+    RunBuild => templates::builds::start,
+    GetBuild => templates::status::get,
+    ListBuilds => templates::listing::builds,
+    EmptyBuildCache => templates::builds::empty_cache,
+    ListTemplatesV1 | ListTemplates => templates::listing::page,
+    GetTemplateV1 => templates::listing::with_builds,
+    GetTemplate => templates::listing::detail,
+    FindTemplate => templates::listing::alias,
+    UpdateTemplateV1 | UpdateTemplate => templates::listing::update,
+    DeleteTemplate => snapshots::delete,
+    ListTags => templates::tags::list,
+    AssignTags => templates::tags::assign,
+    RemoveTags => templates::tags::remove,
+    Pull => storage::pull,
+    Import => storage::import,
+    Push => storage::push,
+    GetDiskUse => storage::usage,
+    ListNodes => nodes::list,
+    GetNode => nodes::detail,
+    Health => health,
+    Scrape => prometheus::get,
+    GetDocument => document,
+    GetStatus => cluster::status::get,
+    SetDraining => cluster::status::set_draining,
+    FollowFeed => cluster::feed::get,
+    ClaimKey => cluster::claims::post,
+    Search => cluster::search::post,
+    GetPeers => cluster::peers::get,
+    SetPeers => cluster::peers::put,
+    Locate => cluster::mobility::whereabouts,
+    HandOver => cluster::mobility::hand_over,
+    SpreadFork => cluster::mobility::spread,
+}
+
+pub(super) fn router(app: App) -> Router {
+    let client = async |State(secrets): Part<Secrets>, mut request: Request| {
+        let name = server::authenticate(request.headers(), |key| secrets.keys.name_of(key))?;
+        request.extensions_mut().insert(KeyName(name.to_string()));
+        Ok::<_, ApiError>(request)
+    };
+    let guard = |access, route: MethodRouter<App>| match access {
+        Access::Anybody => route,
+        Access::Client => route.layer(map_request_with_state(app.clone(), client)),
+        Access::Cluster => route.layer(map_request_with_state(app.clone(), cluster::authenticate)),
+    };
+    let arrivals = cluster::mobility::arrivals().into_iter();
+    let router = arrivals
+        .fold(server::router(handler, guard), |all, (path, it)| all.route(path, guard(Access::Cluster, it)));
+    server::with_fallbacks(router.route_layer(from_fn(aenv_telemetry::time_request))).with_state(app)
+}
+
+async fn health(State(ready): State<watch::Receiver<Readiness>>) -> Result<Empty, ApiError> {
+    ready.borrow().clone().map(|()| Empty).map_err(ApiError::unavailable)
+}
+
+async fn document(State(limits): State<input::Limits>) -> Result<Json<Value>, ApiError> {
+    // Made once, since anybody may ask for it.
+    static DOCUMENT: OnceLock<Value> = OnceLock::new();
+    let (timeout_secs, memory_mib) = (limits.longest_timeout.into(), (*input::memory_range().end()).into());
+    Ok(Json(DOCUMENT.get_or_init(|| openapi::document(Limits { timeout_secs, memory_mib }, false)).clone()))
+}
