@@ -2,18 +2,22 @@
 
 use std::net::SocketAddr;
 
+use aenv_protocol::api::{
+    API_KEY_HEADER, Extension, NewForks, NewSandbox, NewTimeout, ResumeOptions, SandboxOptions, Timeout,
+    routes::{self, Given, Route},
+};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use http::{Method, Request, header};
+use http::{HeaderValue, header};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::net::TcpStream;
 
 pub(crate) const API_KEY: &str = "benchmark";
 /// Nothing expires during a run.
-const LIFETIME: &str = r#"{"timeout":86400}"#;
+const LIFETIME: i64 = 86400;
 
 pub(crate) struct Client(SendRequest<Full<Bytes>>);
 
@@ -42,57 +46,70 @@ impl Client {
         Ok(Self(sender))
     }
 
-    async fn call(&mut self, method: Method, path: &str, body: impl Into<Bytes>) -> Result<Answer> {
-        let request = Request::builder().method(&method).uri(path).header(header::HOST, "localhost");
+    pub(crate) async fn call<R: Route>(
+        &mut self,
+        _: R,
+        segments: &[&str],
+        given: &Given<R>,
+    ) -> Result<Answer> {
+        let mut request = routes::request::<R>(segments, given)?.map(Full::new);
+        request.headers_mut().insert(header::HOST, HeaderValue::from_static("localhost"));
+        request.headers_mut().insert(API_KEY_HEADER, HeaderValue::from_static(API_KEY));
         self.0.ready().await?;
-        let request = request.header("x-api-key", API_KEY).body(Full::new(body.into()))?;
         let (head, body) = self.0.send_request(request).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         ensure!(
             head.status.is_success(),
-            "{method} {path}: {} {}",
+            "{:?}: {} {}",
+            R::OPERATION,
             head.status,
             String::from_utf8_lossy(&body)
         );
         Ok(Answer(body))
     }
 
-    pub(crate) async fn get(&mut self, path: &str) -> Result<Answer> {
-        self.call(Method::GET, path, "").await
+    pub(crate) async fn health(&mut self) -> Result<Answer> {
+        self.call(routes::Health, &[], &()).await
     }
 
     pub(crate) async fn detail(&mut self, id: &str) -> Result<Answer> {
-        self.get(&format!("/sandboxes/{id}")).await
+        self.call(routes::GetSandbox, &[id], &()).await
     }
 
     /// With labels and an environment, as a trainer's are. Ten numbers in a row share a `group`.
     pub(crate) async fn create(&mut self, number: usize) -> Result<Answer> {
-        let body = json!({
-            "templateID": "base",
-            "timeout": 86400,
-            "metadata": { "run": "benchmark", "group": (number / 10).to_string(), "rollout": number.to_string() },
-            "envVars": { "TASK": format!("task-{number}") },
-        });
-        self.call(Method::POST, "/v2/sandboxes", body.to_string()).await
+        let labels = [
+            ("run", "benchmark".into()),
+            ("group", (number / 10).to_string()),
+            ("rollout", number.to_string()),
+        ];
+        let options = SandboxOptions {
+            timeout: Some(Timeout(LIFETIME)),
+            metadata: Some(labels.map(|(key, value)| (key.into(), value)).into()),
+            env_vars: Some([("TASK".into(), format!("task-{number}"))].into()),
+            ..SandboxOptions::default()
+        };
+        self.call(routes::Create, &[], &NewSandbox { template_id: "base".into(), options }).await
     }
 
     pub(crate) async fn pause(&mut self, id: &str) -> Result<Answer> {
-        self.call(Method::POST, &format!("/sandboxes/{id}/pause"), "").await
+        self.call(routes::Pause, &[id], &<_>::default()).await
     }
 
     pub(crate) async fn resume(&mut self, id: &str) -> Result<Answer> {
-        self.call(Method::POST, &format!("/sandboxes/{id}/resume"), LIFETIME).await
+        let options = ResumeOptions { timeout: Some(Extension(LIFETIME)), ..ResumeOptions::default() };
+        self.call(routes::Resume, &[id], &options).await
     }
 
     pub(crate) async fn fork(&mut self, id: &str) -> Result<Answer> {
-        self.call(Method::POST, &format!("/sandboxes/{id}/fork"), LIFETIME).await
+        self.call(routes::Fork, &[id], &NewForks { timeout: Some(Timeout(LIFETIME)), count: None }).await
     }
 
     pub(crate) async fn set_timeout(&mut self, id: &str) -> Result<Answer> {
-        self.call(Method::POST, &format!("/sandboxes/{id}/timeout"), LIFETIME).await
+        self.call(routes::SetTimeout, &[id], &NewTimeout { timeout: LIFETIME }).await
     }
 
     pub(crate) async fn kill(&mut self, id: &str) -> Result<Answer> {
-        self.call(Method::DELETE, &format!("/sandboxes/{id}"), "").await
+        self.call(routes::Kill, &[id], &()).await
     }
 }

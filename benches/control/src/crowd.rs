@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use aenv_bench_row::{Row, percentile};
+use aenv_protocol::api::{Int, SandboxFilter, routes::ListSandboxes};
 use anyhow::{Result, ensure};
 
 use crate::{client::Client, node::Node, sized, timed};
@@ -29,10 +30,11 @@ impl Side {
     async fn round(&mut self, check: bool) -> Result<()> {
         let [get, list, list_filtered, set_timeout] = &mut self.samples;
         let number = get.len() * STRIDE % self.ids.len();
-        let (id, group) = (&self.ids[number], format!("/v2/sandboxes?metadata=group%3D{}", number / 10));
+        let (id, first) = (&self.ids[number], SandboxFilter { limit: Some(Int(100)), ..<_>::default() });
+        let group = SandboxFilter { metadata: Some(format!("group={}", number / 10)), ..<_>::default() };
         let detail = timed(get, self.client.detail(id)).await?;
-        let page = timed(list, self.client.get("/v2/sandboxes?limit=100")).await?;
-        let group = timed(list_filtered, self.client.get(&group)).await?;
+        let page = timed(list, self.client.call(ListSandboxes, &[], &first)).await?;
+        let group = timed(list_filtered, self.client.call(ListSandboxes, &[], &group)).await?;
         timed(set_timeout, self.client.set_timeout(id)).await?;
         if check {
             let rows = [page.json()?, group.json()?].map(|rows| rows.as_array().map(Vec::len));

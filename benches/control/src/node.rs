@@ -59,7 +59,7 @@ impl Node {
         let address = SocketAddr::from(([127, 0, 0, 1], NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
         let mut node = Self { process: spawn(&home, address)?, home, address };
         let (mut client, began) = (node.connect().await?, Instant::now());
-        while let Err(error) = client.get("/health").await {
+        while let Err(error) = client.health().await {
             ensure!(began.elapsed() < PATIENCE, error);
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

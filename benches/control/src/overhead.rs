@@ -43,7 +43,7 @@ impl Bench {
     ) -> Result<Answer> {
         let (samples, records) = (self.samples.entry(name).or_default(), [record(0)]);
         timed(&mut samples.append, async { Ok(self.journal.append(&records, Space::Ordinary)?) }).await?;
-        timed(&mut samples.empty_call, self.client.get("/health")).await?;
+        timed(&mut samples.empty_call, self.client.health()).await?;
         timed(&mut samples.ours, operation(&mut self.client)).await
     }
 }
@@ -62,7 +62,7 @@ pub(crate) async fn run(dir: &Path) -> Result<()> {
         tokio::time::sleep(SETTLE).await;
         // The first sample after a sleep would pay for waking everything.
         bench.journal.append(&[record(0)], Space::Ordinary)?;
-        bench.client.get("/health").await?;
+        bench.client.health().await?;
     }
 
     let commits = count_commits(&node.journal()?)?;

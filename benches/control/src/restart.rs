@@ -7,6 +7,7 @@ use std::{path::Path, time::Duration};
 
 use aenv_bench_row::Row;
 use aenv_journal::Lsn;
+use aenv_protocol::api::routes::ListEvents;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
@@ -98,7 +99,7 @@ impl Side {
     /// The first request for events opens the history index, which start-up does not.
     async fn first_events(&mut self) -> Result<f64> {
         let (mut client, mut took) = (self.node.connect().await?, Vec::new());
-        let events = timed(&mut took, client.get(&format!("/sandboxes/{}/events", self.witness.0))).await?;
+        let events = timed(&mut took, client.call(ListEvents, &[&self.witness.0], &<_>::default())).await?;
         let last = events.json()?.as_array().and_then(|events| events.last()?["lsn"].as_u64());
         ensure!(last == Some(self.end.records as u64), "the history ends at {last:?}");
         Ok(took[0])

@@ -100,22 +100,16 @@ impl Api {
         _: R,
         filter: &Given<R>,
     ) -> Result<Vec<T>> {
-        let (mut rows, mut next) = (Vec::new(), Some(String::new()));
-        while let Some(token) = next {
+        let (mut rows, mut next) = (Vec::new(), None);
+        loop {
             let mut request = routes::request::<R>(&[], filter)?;
-            if !token.is_empty() {
-                let joint = if request.uri().query().is_some() { '&' } else { '?' };
-                *request.uri_mut() = format!("{}{joint}nextToken={token}", request.uri()).parse()?;
-            }
+            let query = Vec::from_iter(request.uri().query().into_iter().chain(next.as_deref())).join("&");
+            *request.uri_mut() = format!("{}?{query}", request.uri().path()).parse()?;
             let page = self.promptly(request).await?;
             rows.extend(parse::<Page<T>>(&page)?);
-            next = page
-                .headers()
-                .get(NEXT_TOKEN_HEADER)
-                .map(|it| it.to_str().map(routes::escape))
-                .transpose()?;
+            let Some(token) = page.headers().get(NEXT_TOKEN_HEADER) else { return Ok(rows) };
+            next = Some(format!("nextToken={}", routes::escape(token.to_str()?)));
         }
-        Ok(rows)
     }
 
     /// Starts a request to the node, without the API key.

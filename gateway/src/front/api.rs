@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_protocol::api::{
-    ApiError, Empty, ForkResult, ImageName, Json, NewTags, OldTags, Sandbox, Verbatim,
+    ApiError, Empty, ForkResult, ImageName, Json, NewTags, OldTags, Result, Sandbox, Verbatim,
     openapi::{self, Limits},
     routes::{Access, GetDocument, GetStatus, Operation, Routing},
     server,
@@ -14,7 +14,7 @@ use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::{from_fn, map_request_with_state},
     response::{IntoResponse, Response},
-    routing::{MethodRouter, on},
+    routing::on,
 };
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
@@ -32,16 +32,15 @@ pub(super) fn router(front: Arc<Front>) -> Router {
     let check = async |State(front): State<Arc<Front>>, request: Request| {
         server::authenticate(request.headers(), |key| front.keys.name_of(key)).map(|_| request)
     };
-    let guard = |access, route: MethodRouter<_>| match access {
-        Access::Anybody => route,
-        _ => route.layer(map_request_with_state(front.clone(), check)),
-    };
-    let router = server::router(handler, guard).route_layer(from_fn(aenv_telemetry::time_request));
-    server::with_fallbacks(router).with_state(front)
+    let router = server::routes(handler).fold(Router::new(), |all, (path, access, route)| match access {
+        Access::Anybody => all.route(path, route),
+        _ => all.route(path, route.layer(map_request_with_state(front.clone(), check))),
+    });
+    server::with_fallbacks(router.route_layer(from_fn(aenv_telemetry::time_request))).with_state(front)
 }
 
 impl Front {
-    async fn handle(self: Arc<Self>, operation: Operation, request: Request) -> Result<Response, ApiError> {
+    async fn handle(self: Arc<Self>, operation: Operation, request: Request) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         let segments = RawPathParams::from_request_parts(&mut head, &()).await.map_err(ApiError::invalid)?;
         let mut segments = segments.iter().map(|(_, text)| text.to_owned());
@@ -66,7 +65,7 @@ impl Front {
         [first, second]: [&str; 2],
         call: Call,
         body: Body,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Response> {
         use Operation::*;
         let id = || sandbox_id(first);
         match (operation.row().routing, operation) {
@@ -125,12 +124,12 @@ impl Front {
     }
 
     /// Clients reach sandboxes under the gateway's domain, if it has one, and not under a node's.
-    fn with_domain(&self, reply: Reply) -> Result<Response, ApiError> {
+    fn with_domain(&self, reply: Reply) -> Result<Response> {
         let Some(domain) = self.domains.told() else { return Ok(reply.into()) };
         reply.edit(|sandbox: &mut Verbatim<Sandbox>| sandbox.edit(|it| it.domain = Some(domain.into())))
     }
 
-    fn with_domains(&self, reply: Reply) -> Result<Response, ApiError> {
+    fn with_domains(&self, reply: Reply) -> Result<Response> {
         let Some(domain) = self.domains.told() else { return Ok(reply.into()) };
         reply.edit(|children: &mut Vec<ForkResult>| {
             for child in children {
@@ -142,7 +141,7 @@ impl Front {
     }
 
     /// It has a node's limits, and is made once, since anybody may ask for it.
-    async fn document(&self, call: &Call) -> Result<Response, ApiError> {
+    async fn document(&self, call: &Call) -> Result<Response> {
         let made = self.document.get_or_try_init(async || {
             let of_node = self.ask_any(&call.to(GetDocument, &[], &())?).await?.success()?.parse()?;
             let limits =
@@ -154,7 +153,7 @@ impl Front {
 
     /// Healthy while any node can be reached, even one that takes nothing new: a load balancer that
     /// dropped the gateway when etcd is away would cut off the running sandboxes.
-    async fn health(&self) -> Result<Empty, ApiError> {
+    async fn health(&self) -> Result<Empty> {
         let nodes = self.scheduler.nodes().await?;
         if nodes.iter().any(|node| node.alive && node.status.ready) {
             return Ok(Empty);

@@ -4,14 +4,15 @@
 //! only the first place to look.
 
 use aenv_protocol::{
-    api::{NewBuild, StartBuild, UploadLink, Verbatim, reference::normalise, routes::escape},
+    api::{
+        NewBuild, StartBuild, UploadLink, Verbatim, reference::normalise, routes::escape, server::own_url,
+    },
     cluster::{Address, Sought},
 };
 use axum::{body::Body, response::Response};
-use http::uri::Authority;
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply},
     placement::UPLOAD,
 };
@@ -20,7 +21,7 @@ use crate::scheduler::Want;
 impl Front {
     /// The request for files names no build. So a build joins one of its name that still waits for them.
     /// Failing that, it joins one that runs, whose node can tell if the two are identical.
-    pub(super) async fn request_build(&self, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn request_build(&self, call: &Call) -> Result<Reply> {
         let NewBuild { name, alias, .. } = call.peek();
         let (name, _) = normalise(&name.or(alias).unwrap_or_default());
         let prefer = match call.wished_node() {
@@ -37,12 +38,7 @@ impl Front {
         self.place(Want { prefer, ..Want::default() }, call).await
     }
 
-    pub(super) async fn start_build(
-        &self,
-        template: &str,
-        build: &str,
-        call: &Call,
-    ) -> Result<Response, ApiError> {
+    pub(super) async fn start_build(&self, template: &str, build: &str, call: &Call) -> Result<Response> {
         let Some(builder) = self.builder(template, build, call).await? else {
             return self.ask_holder(template, call).await;
         };
@@ -61,12 +57,7 @@ impl Front {
         Ok(self.ask(&builder, call).await?.into())
     }
 
-    pub(super) async fn build_status(
-        &self,
-        template: &str,
-        build: &str,
-        call: &Call,
-    ) -> Result<Response, ApiError> {
+    pub(super) async fn build_status(&self, template: &str, build: &str, call: &Call) -> Result<Response> {
         match self.builder(template, build, call).await? {
             Some(builder) => Ok(self.ask(&builder, call).await?.into()),
             None => self.ask_holder(template, call).await,
@@ -74,7 +65,7 @@ impl Front {
     }
 
     /// The node with the build's record. The latest build, and a mere snapshot, are found by their template.
-    async fn builder(&self, template: &str, build: &str, call: &Call) -> Result<Option<Address>, ApiError> {
+    async fn builder(&self, template: &str, build: &str, call: &Call) -> Result<Option<Address>> {
         if uuid::Uuid::try_parse(build).is_err() {
             return Ok(None);
         }
@@ -92,9 +83,9 @@ impl Front {
     }
 
     /// The node's signed URL, at the address that this client uses, and naming that node.
-    pub(super) async fn upload_link(&self, template: &str, call: &Call) -> Result<Response, ApiError> {
-        let (origin, holders, wished) =
-            (self.origin(call)?, self.holders(template).await?, call.wished_node());
+    pub(super) async fn upload_link(&self, template: &str, call: &Call) -> Result<Response> {
+        let origin = own_url(&self.public_url, &<_>::default(), &call.headers)?;
+        let (holders, wished) = (self.holders(template).await?, call.wished_node());
         let ranked = holders.answers.iter().rev();
         let holder = ranked.max_by_key(|(it, found)| (found.waiting, Some(&it.node) == wished.as_ref()));
         if holder.is_none_or(|(_, found)| !found.waiting) {
@@ -115,20 +106,10 @@ impl Front {
     }
 
     /// The node checks the signature.
-    pub(super) async fn upload(&self, mut call: Call, body: Body) -> Result<Response, ApiError> {
+    pub(super) async fn upload(&self, mut call: Call, body: Body) -> Result<Response> {
         let node = call.take_parameter("node");
         let node =
             node.ok_or_else(|| ApiError::invalid("the upload URL names no node: ask a gateway for one"))?;
         Ok(self.stream(&self.node(&node).await?.address, &call, body).await?)
-    }
-
-    fn origin(&self, call: &Call) -> Result<String, ApiError> {
-        if let Some(url) = &self.public_url {
-            return Ok(url.trim_end_matches('/').into());
-        }
-        let first = |name| Some(call.header(name)?.split(',').next()?.trim());
-        let host = first("x-forwarded-host").and_then(|host| host.parse::<Authority>().ok());
-        let host = host.ok_or_else(|| ApiError::invalid("the request has no valid Host"))?;
-        Ok(format!("{}://{host}", if first("x-forwarded-proto") == Some("https") { "https" } else { "http" }))
     }
 }

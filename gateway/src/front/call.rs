@@ -2,7 +2,7 @@
 
 use aenv_protocol::{
     api::{
-        self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Verbatim,
+        self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Result, Verbatim,
         routes::{self, Given, Route},
     },
     cluster::KEY_HEADER,
@@ -42,7 +42,7 @@ impl Call {
         }
     }
 
-    pub(super) async fn with_body(mut self, body: Body) -> Result<Self, ApiError> {
+    pub(super) async fn with_body(mut self, body: Body) -> Result<Self> {
         self.body = api::read_body(body).await?;
         self.headers.remove(header::CONTENT_LENGTH);
         self.headers.remove(header::TRANSFER_ENCODING);
@@ -50,7 +50,7 @@ impl Call {
     }
 
     /// A request to another route, with the same client's key.
-    pub(super) fn to<R: Route>(&self, _: R, segments: &[&str], given: &Given<R>) -> Result<Self, ApiError> {
+    pub(super) fn to<R: Route>(&self, _: R, segments: &[&str], given: &Given<R>) -> Result<Self> {
         let (head, body) = routes::request::<R>(segments, given).map_err(ApiError::invalid)?.into_parts();
         let mut call = Self { body, ..Self::head(head) };
         self.headers.get(API_KEY_HEADER).map(|key| call.headers.insert(API_KEY_HEADER, key.clone()));
@@ -72,7 +72,7 @@ impl Call {
     }
 
     /// The parameters that the gateway acts on. The nodes refuse those that they do not know.
-    pub(super) fn parameters<T: Serialize + DeserializeOwned>(&self) -> Result<T, ApiError> {
+    pub(super) fn parameters<T: Serialize + DeserializeOwned>(&self) -> Result<T> {
         Query::<T, false>::parse(self.query.as_deref())
     }
 
@@ -103,7 +103,7 @@ impl Call {
     }
 
     /// For the gateway's own routes, which take none.
-    pub(super) fn refuse_parameters(&self) -> Result<(), ApiError> {
+    pub(super) fn refuse_parameters(&self) -> Result<()> {
         Query::<api::NoParameters>::parse(self.query.as_deref()).map(drop)
     }
 }
@@ -116,12 +116,12 @@ pub(super) struct Reply {
     pub(super) body: Bytes,
 }
 
-pub(super) fn parse_all<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<T>, ApiError> {
+pub(super) fn parse_all<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<T>> {
     replies.iter().map(Reply::parse).collect()
 }
 
 /// The rows of all these lists.
-pub(super) fn rows<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<Verbatim<T>>, ApiError> {
+pub(super) fn rows<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<Verbatim<T>>> {
     Ok(parse_all::<Vec<_>>(replies)?.into_iter().flatten().collect())
 }
 
@@ -133,7 +133,7 @@ pub(super) fn error_of(status: StatusCode, body: &[u8]) -> ApiError {
 }
 
 impl Reply {
-    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|error| {
             ApiError::internal(format!("cannot read the answer of node {}: {error}", self.node))
         })
@@ -143,7 +143,7 @@ impl Reply {
     pub(super) fn edit<T: Serialize + DeserializeOwned>(
         mut self,
         change: impl FnOnce(&mut T),
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Response> {
         if self.status.is_success() {
             let mut value = self.parse()?;
             change(&mut value);
@@ -170,7 +170,7 @@ impl Reply {
         error_of(self.status, &self.body)
     }
 
-    pub(super) fn success(self) -> Result<Self, ApiError> {
+    pub(super) fn success(self) -> Result<Self> {
         if self.status.is_success() { Ok(self) } else { Err(self.error()) }
     }
 }

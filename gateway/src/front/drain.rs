@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use tokio::sync::mpsc;
 
-use super::{ApiError, Front, call::Call, mobility::Need};
+use super::{ApiError, Front, Result, call::Call, mobility::Need};
 
 /// Each move uploads a guest's memory.
 const MOVES_AT_ONCE: usize = 4;
@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 impl Front {
     /// `GET /aenv/nodes`: the scheduler's view, which has the dead nodes too.
-    pub(super) async fn fleet_view(&self, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn fleet_view(&self, call: &Call) -> Result<Response> {
         call.refuse_parameters()?;
         let (mut nodes, missing) = self.fleet().await?;
         nodes.sort_by(|a, b| a.address.url.cmp(&b.address.url));
@@ -53,12 +53,7 @@ impl Front {
         Ok(missing.json(Vec::from_iter(rows)))
     }
 
-    pub(super) async fn set_draining(
-        &self,
-        id: &str,
-        call: &Call,
-        draining: bool,
-    ) -> Result<Address, ApiError> {
+    pub(super) async fn set_draining(&self, id: &str, call: &Call, draining: bool) -> Result<Address> {
         call.refuse_parameters()?;
         Body::<NoParameters>::parse(&call.body)?;
         let node = self.node(id).await?.address;
@@ -66,7 +61,7 @@ impl Front {
         Ok(node)
     }
 
-    pub(super) async fn drain(self: Arc<Self>, id: &str, call: &Call) -> Result<Lines<DrainLine>, ApiError> {
+    pub(super) async fn drain(self: Arc<Self>, id: &str, call: &Call) -> Result<Lines<DrainLine>> {
         let node = self.set_draining(id, call, true).await?;
         let (lines, mut progress) = mpsc::channel(64);
         let drain =
@@ -91,7 +86,7 @@ struct Drain {
 
 impl Drain {
     /// How many sandboxes it moved. Those that were still starting show up in a later round.
-    async fn run(&self) -> Result<usize, ApiError> {
+    async fn run(&self) -> Result<usize> {
         let (mut moved, mut stuck, mut awaited) = (0, HashSet::new(), String::new());
         loop {
             let mut ids = self.sandboxes().await?;
@@ -140,13 +135,13 @@ impl Drain {
     }
 
     /// The running ones first, while the others have the most room.
-    async fn sandboxes(&self) -> Result<Vec<String>, ApiError> {
+    async fn sandboxes(&self) -> Result<Vec<String>> {
         let mut rows = self.front.pages::<ListedSandbox>(&self.node, Some(self.list.clone())).await?;
         rows.sort_by_key(|it| it.state == SandboxState::Paused);
         Ok(rows.iter().map(|it| it.sandbox.sandbox_id.clone()).collect())
     }
 
-    async fn may_go_on(&self) -> Result<(), ApiError> {
+    async fn may_go_on(&self) -> Result<()> {
         if self.lines.is_closed() || self.front.closing.is_cancelled() {
             return Err(ApiError::unavailable("the gateway is stopping: ask again"));
         }

@@ -36,7 +36,7 @@ use tokio::{
 use tokio_util::io::StreamReader;
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, error_of},
     gather::{Gathered, no_node},
 };
@@ -94,7 +94,7 @@ enum News {
 type Opened = (Incoming, u64);
 
 impl Front {
-    pub(super) async fn events(self: Arc<Self>, call: Call) -> Result<Response, ApiError> {
+    pub(super) async fn events(self: Arc<Self>, call: Call) -> Result<Response> {
         call.refuse_parameters()?;
         let bad = || ApiError::invalid("Last-Event-ID must be the ID of an event from a gateway");
         let resumed = call.headers.get("last-event-id").map(|id| Bookmark::parse(id.to_str().ok()?));
@@ -149,7 +149,7 @@ impl Front {
         Ok(missing.mark(Sse::new(events).keep_alive(KeepAlive::default())))
     }
 
-    async fn open_events(&self, to: &Address, call: &Call, mut start: Start) -> Result<Opened, ApiError> {
+    async fn open_events(&self, to: &Address, call: &Call, mut start: Start) -> Result<Opened> {
         loop {
             let mut request = call.request(<_>::default());
             match start {

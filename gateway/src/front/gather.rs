@@ -11,7 +11,7 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{HeaderValue, StatusCode};
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply},
 };
 use crate::scheduler::NodeView;
@@ -39,7 +39,7 @@ impl Missing {
     }
 
     /// Fails if `what` was found nowhere, and could be on one of these.
-    pub(super) fn rule_out(&self, what: &str) -> Result<(), ApiError> {
+    pub(super) fn rule_out(&self, what: &str) -> Result<()> {
         match self.0.first() {
             Some(node) => {
                 Err(ApiError::unreachable(format!("node {node} is unreachable, and may have {what}")))
@@ -56,10 +56,7 @@ pub(super) struct Gathered<T> {
 
 impl Gathered<Reply> {
     /// Without any, it fails as a node did, or else with `none`. A request that one node refuses is refused.
-    pub(super) fn successes(
-        self,
-        none: impl FnOnce(&Missing) -> ApiError,
-    ) -> Result<(Vec<Reply>, Missing), ApiError> {
+    pub(super) fn successes(self, none: impl FnOnce(&Missing) -> ApiError) -> Result<(Vec<Reply>, Missing)> {
         let (mut replies, mut missing, mut failure) = (Vec::new(), self.missing, None);
         for (_, reply) in self.answers {
             match reply.status {
@@ -88,18 +85,18 @@ pub(super) fn no_node() -> ApiError {
 
 impl Front {
     /// The known nodes, and those that are listed and have never answered.
-    pub(super) async fn fleet(&self) -> Result<(Vec<NodeView>, Missing), ApiError> {
+    pub(super) async fn fleet(&self) -> Result<(Vec<NodeView>, Missing)> {
         let (nodes, strangers) = self.scheduler.census().await?;
         Ok((nodes, Missing(strangers)))
     }
 
-    pub(super) async fn node(&self, id: &str) -> Result<NodeView, ApiError> {
+    pub(super) async fn node(&self, id: &str) -> Result<NodeView> {
         let found = self.scheduler.nodes().await?.into_iter().find(|it| it.address.node == id);
         found.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))
     }
 
     /// What to avoid, for work that only these nodes can do.
-    pub(super) async fn all_but(&self, wanted: &[String]) -> Result<Vec<String>, ApiError> {
+    pub(super) async fn all_but(&self, wanted: &[String]) -> Result<Vec<String>> {
         let ids = self.scheduler.nodes().await?.into_iter().map(|it| it.address.node);
         Ok(ids.filter(|id| !wanted.contains(id)).collect())
     }
@@ -119,7 +116,7 @@ impl Front {
     pub(super) async fn gather<T, Work: Future<Output = Option<T>>>(
         &self,
         work: impl Fn(Address) -> Work,
-    ) -> Result<Gathered<T>, ApiError> {
+    ) -> Result<Gathered<T>> {
         let (nodes, mut missing) = self.fleet().await?;
         let attempts: Vec<_> =
             nodes.iter().map(|node| self.attempt(node, work(node.address.clone()))).collect();
@@ -133,12 +130,12 @@ impl Front {
         Ok(Gathered { answers, missing })
     }
 
-    pub(super) async fn ask_all(&self, call: &Call) -> Result<Gathered<Reply>, ApiError> {
+    pub(super) async fn ask_all(&self, call: &Call) -> Result<Gathered<Reply>> {
         self.gather(|to| async move { self.ask(&to, call).await.ok() }).await
     }
 
     /// The successes of all nodes, of which at least one must answer.
-    pub(super) async fn collect(&self, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
+    pub(super) async fn collect(&self, call: &Call) -> Result<(Vec<Reply>, Missing)> {
         self.ask_all(call).await?.successes(|_| no_node())
     }
 
@@ -160,14 +157,14 @@ impl Front {
     }
 
     /// Every node, in the order in which to try them for what any can do.
-    pub(super) async fn any_order(&self) -> Result<Vec<Address>, ApiError> {
+    pub(super) async fn any_order(&self) -> Result<Vec<Address>> {
         let mut nodes = self.scheduler.nodes().await?;
         fastrand::shuffle(&mut nodes);
         nodes.sort_by_key(|it| (!it.alive, !it.status.ready, it.status.draining));
         Ok(nodes.into_iter().map(|it| it.address).collect())
     }
 
-    pub(super) async fn ask_any(&self, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn ask_any(&self, call: &Call) -> Result<Reply> {
         for to in self.any_order().await? {
             match self.ask(&to, call).await {
                 Err(failure) if failure.is_unsent || call.method.is_safe() => {}
@@ -177,12 +174,12 @@ impl Front {
         Err(no_node())
     }
 
-    pub(super) async fn search_on(&self, node: &Address, sought: &Sought) -> Result<Option<Found>, ApiError> {
+    pub(super) async fn search_on(&self, node: &Address, sought: &Sought) -> Result<Option<Found>> {
         self.cluster(node, Search, &[], sought).await
     }
 
     /// The nodes that have it.
-    pub(super) async fn search(&self, sought: &Sought) -> Result<Gathered<Found>, ApiError> {
+    pub(super) async fn search(&self, sought: &Sought) -> Result<Gathered<Found>> {
         let Gathered { answers, missing } =
             self.gather(|to| async move { self.search_on(&to, sought).await.ok() }).await?;
         let answers = answers.into_iter().filter_map(|(node, found)| Some((node, found?))).collect();
@@ -190,11 +187,7 @@ impl Front {
     }
 
     /// The first node to say that it has it. Fails if only one that cannot be asked could have `what`.
-    pub(super) async fn find(
-        &self,
-        sought: &Sought,
-        what: &str,
-    ) -> Result<Option<(Address, Found)>, ApiError> {
+    pub(super) async fn find(&self, sought: &Sought, what: &str) -> Result<Option<(Address, Found)>> {
         let (nodes, mut missing) = self.fleet().await?;
         let mut searches = FuturesUnordered::new();
         for node in &nodes {

@@ -1,7 +1,7 @@
 //! A sandbox's events, logs and samples. Each node keeps those of the time that the sandbox spent there.
 
 use aenv_protocol::api::{
-    ApiError, Direction, Event, LogLimit, LogLines, LogRange, LogSearch, Logs, Sample, Verbatim,
+    ApiError, Direction, Event, LogLimit, LogLines, LogRange, LogSearch, Logs, Result, Sample, Verbatim,
 };
 use axum::response::Response;
 use jiff::Timestamp;
@@ -13,7 +13,7 @@ use super::{
 };
 
 impl Front {
-    async fn history(&self, id: &str, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
+    async fn history(&self, id: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
         let owner = match self.trail(id).await {
             Ok(trail) => self.residence(id, &trail.at).await?,
             // It may have ended on a node that does answer.
@@ -30,7 +30,7 @@ impl Front {
         })
     }
 
-    pub(super) async fn list_events(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_events(&self, id: &str, call: &Call) -> Result<Response> {
         let ((replies, missing), mut events) = (self.history(id, call).await?, Vec::new());
         for reply in replies {
             let own = reply.parse::<Vec<Event>>()?.into_iter();
@@ -41,12 +41,12 @@ impl Front {
         Ok(missing.json(events))
     }
 
-    pub(super) async fn list_samples(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_samples(&self, id: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.history(id, call).await?;
         Ok(missing.json(first(rows::<Sample>(&replies)?, usize::MAX, |it| it.timestamp)))
     }
 
-    pub(super) async fn read_logs(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn read_logs(&self, id: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.history(id, call).await?;
         let limit = LogLimit::or_most(call.parameters::<LogRange>()?.limit);
         let parts = parse_all::<LogLines>(&replies)?.into_iter();
@@ -57,7 +57,7 @@ impl Front {
         }))
     }
 
-    pub(super) async fn search_logs(&self, id: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn search_logs(&self, id: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.history(id, call).await?;
         let LogSearch { direction, limit, .. } = call.parameters()?;
         let sign = if direction == Some(Direction::Backward) { -1 } else { 1 };

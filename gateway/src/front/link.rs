@@ -17,7 +17,7 @@ use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply, served_by},
     pulse::Pulse,
 };
@@ -105,7 +105,7 @@ impl Front {
         &self,
         to: &Address,
         first: Option<Call>,
-    ) -> Result<Vec<Verbatim<T>>, ApiError> {
+    ) -> Result<Vec<Verbatim<T>>> {
         let (mut next, mut rows) = (first, Vec::new());
         while let Some(call) = next {
             let page = self.ask(to, &call).await?.success()?;
@@ -122,7 +122,7 @@ impl Front {
         route: R,
         segments: &[&str],
         given: &Given<R>,
-    ) -> Result<Answer<R>, ApiError> {
+    ) -> Result<Answer<R>> {
         let calling = async {
             match self.nodes.call(&to.url, route, segments, given).await {
                 Err(NodeError::Refused { status, message, error_code, .. }) => {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use aenv_protocol::{
     api::{
-        ApiError, DiskUse, LatestSamples, Limit, ListedSandbox, NEXT_TOKEN_HEADER, Node, Page, SandboxFilter,
+        DiskUse, LatestSamples, Limit, ListedSandbox, NEXT_TOKEN_HEADER, Node, Page, Result, SandboxFilter,
         Snapshot, SnapshotFilter, SortOrder, Verbatim, parse_cursor,
     },
     cluster::CURSORS_HEADER,
@@ -32,7 +32,7 @@ fn has_more(replies: &[Reply]) -> bool {
 }
 
 impl Front {
-    pub(super) async fn list_sandboxes(&self, call: &Call, is_paged: bool) -> Result<Response, ApiError> {
+    pub(super) async fn list_sandboxes(&self, call: &Call, is_paged: bool) -> Result<Response> {
         let (replies, missing) = self.collect(call).await?;
         let SandboxFilter { order, limit, .. } = call.parameters()?;
         // Two nodes can each show a sandbox that moves between their answers. It has one cursor on both.
@@ -46,7 +46,7 @@ impl Front {
         Ok(missing.mark(Page::of(rows, limit, has_more(&replies))))
     }
 
-    pub(super) async fn list_snapshots(&self, mut call: Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_snapshots(&self, mut call: Call) -> Result<Response> {
         call.headers.insert(CURSORS_HEADER, HeaderValue::from_static("1"));
         let (replies, missing) = self.collect(&call).await?;
         let limit = Limit::or_most(call.parameters::<SnapshotFilter>()?.limit);
@@ -62,13 +62,13 @@ impl Front {
         Ok(missing.mark(Page::of(rows, limit, is_cut)))
     }
 
-    pub(super) async fn latest_samples(&self, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn latest_samples(&self, call: &Call) -> Result<Response> {
         let (replies, missing) = self.collect(call).await?;
         let sandboxes = parse_all::<LatestSamples>(&replies)?.into_iter().flat_map(|it| it.sandboxes);
         Ok(missing.json(LatestSamples { sandboxes: sandboxes.collect() }))
     }
 
-    pub(super) async fn list_nodes(&self, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_nodes(&self, call: &Call) -> Result<Response> {
         let (replies, missing) = self.collect(call).await?;
         let mut nodes = rows::<Node>(&replies)?;
         nodes.sort_by(|a, b| a.id.cmp(&b.id));
@@ -76,7 +76,7 @@ impl Front {
     }
 
     /// The sum over all nodes, or what the wished one uses.
-    pub(super) async fn disk_use(&self, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn disk_use(&self, call: &Call) -> Result<Response> {
         if let Some(node) = call.wished_node() {
             return Ok(self.ask(&self.node(&node).await?.address, call).await?.into());
         }

@@ -16,7 +16,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply},
     owner::{MOST_HOPS, Residence, Trail},
 };
@@ -54,12 +54,7 @@ pub(super) struct Revival {
 
 impl Revival {
     /// After the owner has answered `NO_ROOM`. Fails if no other node will do.
-    pub(super) async fn make_room(
-        &mut self,
-        front: &Front,
-        id: &str,
-        trail: &mut Trail<'_>,
-    ) -> Result<(), ApiError> {
+    pub(super) async fn make_room(&mut self, front: &Front, id: &str, trail: &mut Trail<'_>) -> Result<()> {
         self.settle(front, Vec::new()).await;
         self.refused.push(trail.at.node.clone());
         let need = Need { to_run: true, avoid: self.refused.clone(), ..Need::default() };
@@ -82,7 +77,7 @@ impl Revival {
 
 impl Front {
     /// Connect and resume.
-    pub(super) async fn revive(&self, id: &str, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn revive(&self, id: &str, call: &Call) -> Result<Reply> {
         let (mut trail, mut revival) = (self.trail(id).await?, Revival::default());
         loop {
             let reply = trail.ask(call).await;
@@ -98,7 +93,7 @@ impl Front {
     }
 
     /// `POST /aenv/sandboxes/{id}/move`.
-    pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Json<Moved>, ApiError> {
+    pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Json<Moved>> {
         call.refuse_parameters()?;
         let MoveTarget { node } = Body::<_>::parse(&call.body)?;
         let mut need = Need { prefer: node.clone(), ..Need::default() };
@@ -116,7 +111,7 @@ impl Front {
     }
 
     /// Moves a sandbox off `from`, as it is.
-    pub(super) async fn evict(&self, id: &str, from: &Address, need: Need) -> Result<Address, ApiError> {
+    pub(super) async fn evict(&self, id: &str, from: &Address, need: Need) -> Result<Address> {
         let (to, reservation) = self.relocate(id, from, need).await?;
         if let Some(reservation) = reservation {
             self.scheduler.settle(reservation, vec![(id.into(), to.clone())]).await;
@@ -125,12 +120,7 @@ impl Front {
     }
 
     /// The sandbox's new owner. Without a reservation, somebody else has moved it there.
-    async fn relocate(
-        &self,
-        id: &str,
-        from: &Address,
-        need: Need,
-    ) -> Result<(Address, Option<Reservation>), ApiError> {
+    async fn relocate(&self, id: &str, from: &Address, need: Need) -> Result<(Address, Option<Reservation>)> {
         let turn = self.turns.of(id);
         let _turn = turn.lock().await;
         let (mut avoid, mut refusal) = (need.avoid, None::<ApiError>);
@@ -165,7 +155,7 @@ impl Front {
     }
 
     /// Children start beside their parent, whose memory they share, unless its node has no room for all.
-    pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply, ApiError> {
+    pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply> {
         let mut trail = self.trail(id).await?;
         let mut reply = trail.ask(call).await?;
 

@@ -30,7 +30,7 @@ mod traffic;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use aenv_keys::Keyring;
-use aenv_protocol::api::ApiError;
+use aenv_protocol::api::{ApiError, Result};
 use aenv_proxy::{BadDomain, Domains, Tls, TlsError};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};

@@ -12,7 +12,7 @@ use aenv_protocol::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply},
     link::Unanswered,
 };
@@ -34,7 +34,7 @@ pub(super) struct Residence {
 }
 
 /// A sandbox's ID as the nodes write it. Other text names a sandbox that does not exist.
-pub(super) fn sandbox_id(text: &str) -> Result<String, ApiError> {
+pub(super) fn sandbox_id(text: &str) -> Result<String> {
     uuid::Uuid::try_parse(text).map(|id| id.simple().to_string()).map_err(|_| ApiError::no_sandbox(text))
 }
 
@@ -50,7 +50,7 @@ pub(super) struct Trail<'a> {
 
 impl Trail<'_> {
     /// After a "not found": whether the request is worth sending again, to `at`.
-    pub(super) async fn follow(&mut self) -> Result<bool, ApiError> {
+    pub(super) async fn follow(&mut self) -> Result<bool> {
         let Some(found) = self.front.residence(self.id, &self.at).await? else { return Ok(false) };
         // It may have arrived at the same node just after the request did.
         let is_news = found.owner != self.at || found.epoch != self.epoch;
@@ -62,7 +62,7 @@ impl Trail<'_> {
     }
 
     /// Succeeds if the request was never sent, and the sandbox is now known to be elsewhere.
-    pub(super) async fn recover(&mut self, failure: Unanswered) -> Result<(), ApiError> {
+    pub(super) async fn recover(&mut self, failure: Unanswered) -> Result<()> {
         if failure.is_unsent
             && let Ok(owner) = self.front.scheduler.lookup(self.id, Some(&self.at.node)).await
             && owner != self.at
@@ -72,13 +72,13 @@ impl Trail<'_> {
         Err(failure.into())
     }
 
-    pub(super) fn go(&mut self, to: Address) -> Result<(), ApiError> {
+    pub(super) fn go(&mut self, to: Address) -> Result<()> {
         (self.at, self.hops) = (to, self.hops + 1);
         if self.hops > MOST_HOPS { Err(still_moving(self.id)) } else { Ok(()) }
     }
 
     /// The answer of whichever node owns the sandbox.
-    pub(super) async fn ask(&mut self, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn ask(&mut self, call: &Call) -> Result<Reply> {
         loop {
             match self.front.ask(&self.at, call).await {
                 Ok(reply) if reply.is_not_found() && self.follow().await? => {}
@@ -90,13 +90,13 @@ impl Trail<'_> {
 }
 
 impl Front {
-    pub(super) async fn trail<'a>(&'a self, id: &'a str) -> Result<Trail<'a>, ApiError> {
+    pub(super) async fn trail<'a>(&'a self, id: &'a str) -> Result<Trail<'a>> {
         let at = self.lookup(id, None).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
         Ok(Trail { front: self, id, at, epoch: 0, hops: 0 })
     }
 
     /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.
-    pub(super) async fn residence(&self, id: &str, first: &Address) -> Result<Option<Residence>, ApiError> {
+    pub(super) async fn residence(&self, id: &str, first: &Address) -> Result<Option<Residence>> {
         let (mut at, began) = (first.clone(), Instant::now());
         for round in 0.. {
             at = match self.cluster(&at, Locate, &[id], &()).await? {
@@ -118,7 +118,7 @@ impl Front {
         Err(still_moving(id))
     }
 
-    async fn lookup(&self, id: &str, stale: Option<&str>) -> Result<Option<Address>, ApiError> {
+    async fn lookup(&self, id: &str, stale: Option<&str>) -> Result<Option<Address>> {
         match self.scheduler.lookup(id, stale).await {
             Ok(owner) => Ok(Some(owner)),
             Err(SchedulerError::NotFound) => Ok(None),

@@ -19,7 +19,7 @@ use axum::{body::Body, response::Response};
 use sha2::{Digest, Sha256};
 
 use super::{
-    ApiError, Front,
+    ApiError, Front, Result,
     call::{Call, Reply},
     gather::no_node,
 };
@@ -41,7 +41,7 @@ fn one_sandbox(call: &Call, options: &SandboxOptions) -> Want {
 }
 
 impl Front {
-    pub(super) async fn create(&self, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn create(&self, call: &Call) -> Result<Reply> {
         let NewSandbox { template_id, options } = call.peek();
         let template = Some(template_id).filter(|it| (1..=1024).contains(&it.len()));
         let mut want = Want { template, ..one_sandbox(call, &options) };
@@ -66,7 +66,7 @@ impl Front {
         Ok(reply)
     }
 
-    pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn create_cold(&self, call: &Call) -> Result<Reply> {
         let body: NewColdSandbox = call.peek();
         let mut want = one_sandbox(call, &body.options);
         let drives = body.attached_drives.iter().flatten().map(|it| &it.source.image);
@@ -85,7 +85,7 @@ impl Front {
         self.place(want, call).await
     }
 
-    pub(super) async fn place(&self, mut want: Want, call: &Call) -> Result<Reply, ApiError> {
+    pub(super) async fn place(&self, mut want: Want, call: &Call) -> Result<Reply> {
         let (key, mut unreached) = (idempotency_key(&call.headers)?, None);
         for _ in 0..MOST_NODES_TRIED {
             let mut asked = Want { key: key.clone(), ..want.clone() };
@@ -147,7 +147,7 @@ impl Front {
     }
 
     /// Keeps to the other nodes that have the template, if there are any. It is not in a shared repository.
-    async fn narrow(&self, want: &mut Want, lacking: &Address) -> Result<bool, ApiError> {
+    async fn narrow(&self, want: &mut Want, lacking: &Address) -> Result<bool> {
         let Some(reference) = want.template.clone() else { return Ok(false) };
         let holders = self.search(&Sought::Template { reference }).await?.answers;
         let mut holders: Vec<_> = holders.into_iter().map(|(holder, _)| holder.node).collect();
@@ -170,7 +170,7 @@ impl Front {
 
     /// The node where work on `subject` goes by default, so that it meets the caches of the last time.
     /// Every gateway that knows the same nodes names the same one.
-    pub(super) async fn home_of(&self, subject: &str) -> Result<Option<Address>, ApiError> {
+    pub(super) async fn home_of(&self, subject: &str) -> Result<Option<Address>> {
         let nodes = self.scheduler.nodes().await?.into_iter();
         let open = nodes.filter(|it| it.alive && it.schedulable && it.status.ready && !it.status.draining);
         let weight = |it: &Address| Sha256::new_with_prefix(&it.node).chain_update(subject).finalize();
@@ -178,12 +178,7 @@ impl Front {
     }
 
     /// A pull or an import, whose answer is a stream.
-    pub(super) async fn fetch_image(
-        &self,
-        subject: &str,
-        call: &Call,
-        body: Body,
-    ) -> Result<Response, ApiError> {
+    pub(super) async fn fetch_image(&self, subject: &str, call: &Call, body: Body) -> Result<Response> {
         let home = self.home_of(subject).await?.map(|it| it.node);
         let (mut want, body) =
             (Want { prefer: call.wished_node().or(home), ..Want::default() }, Replay::new(body));

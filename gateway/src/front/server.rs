@@ -1,6 +1,6 @@
 //! Connections: one port for the API and for guests' traffic.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc};
 
 use aenv_protocol::api::reference::escape_namespace;
 use axum::{Router, response::Response};
@@ -10,8 +10,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tower_service::Service;
 
 use super::{Front, api, traffic::refuse};
-
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -26,15 +24,10 @@ impl Server {
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
     pub(crate) async fn accept(&self, listener: TcpListener) {
-        loop {
-            match listener.accept().await {
-                Ok((stream, peer)) => drop(self.front.tasks.spawn(self.clone().serve(stream, peer))),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(ACCEPT_RETRY).await;
-                }
-            }
-        }
+        aenv_proxy::accept(&listener, |stream, peer| {
+            drop(self.front.tasks.spawn(self.clone().serve(stream, peer)))
+        })
+        .await;
     }
 
     /// Closes idle connections, and waits until the last request and stream has ended.

@@ -16,7 +16,7 @@ use aenv_protocol::{
 use axum::response::Response;
 
 use super::{
-    ApiError, Front,
+    Front, Result,
     call::{Call, Reply, parse_all, rows},
     gather::{Gathered, Missing, no_node},
     lists::{Cursor, cursor},
@@ -24,14 +24,14 @@ use super::{
 
 impl Front {
     /// The one with the newest build first.
-    pub(super) async fn holders(&self, reference: &str) -> Result<Gathered<Found>, ApiError> {
+    pub(super) async fn holders(&self, reference: &str) -> Result<Gathered<Found>> {
         let mut holders = self.search(&Sought::Template { reference: reference.into() }).await?;
         holders.answers.sort_by_key(|(_, found)| Reverse(found.built_at));
         Ok(holders)
     }
 
     /// The holders, or else some node that answers, which will look in the repository.
-    async fn informed(&self, reference: &str) -> Result<(Vec<Address>, Missing), ApiError> {
+    async fn informed(&self, reference: &str) -> Result<(Vec<Address>, Missing)> {
         let Gathered { answers, missing } = self.holders(reference).await?;
         let mut nodes = Vec::from_iter(answers.into_iter().map(|(holder, _)| holder));
         if nodes.is_empty() {
@@ -41,7 +41,7 @@ impl Front {
     }
 
     /// The answer of the first holder that does not say "not found". It may be a stream.
-    pub(super) async fn ask_holder(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn ask_holder(&self, reference: &str, call: &Call) -> Result<Response> {
         let (nodes, mut missing) = self.informed(reference).await?;
         let mut last = Err(no_node());
         for node in nodes {
@@ -55,22 +55,22 @@ impl Front {
     }
 
     /// For a change, which every holder makes and answers alike.
-    pub(super) async fn tell_holders(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn tell_holders(&self, reference: &str, call: &Call) -> Result<Response> {
         let (mut replies, missing) = self.of_holders(reference, call).await?;
         Ok(missing.mark(Response::from(replies.swap_remove(0))))
     }
 
-    pub(super) async fn template(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn template(&self, reference: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.of_holders(reference, call).await?;
         Ok(missing.json(merge(&parse_all(&replies)?)))
     }
 
-    pub(super) async fn alias(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn alias(&self, reference: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.of_holders(reference, call).await?;
         Ok(missing.json(parse_all::<Verbatim<TemplateAlias>>(&replies)?.iter().max_by_key(|it| it.public)))
     }
 
-    pub(super) async fn list_tags(&self, reference: &str, call: &Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_tags(&self, reference: &str, call: &Call) -> Result<Response> {
         let (replies, missing) = self.of_holders(reference, call).await?;
         let mut tags = rows::<ListedTag>(&replies)?;
         tags.sort_by_key(|it| it.created_at);
@@ -78,7 +78,7 @@ impl Front {
         Ok(missing.json(Vec::from_iter(newest.into_values())))
     }
 
-    async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing), ApiError> {
+    async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
         let (nodes, missing) = self.informed(reference).await?;
         let gathered = self.ask_these(nodes, missing, call).await;
         let refusal = gathered.answers.first().map(|(_, reply)| reply.error());
@@ -86,7 +86,7 @@ impl Front {
     }
 
     /// A template's age differs between nodes, so their whole lists are merged before they are paged.
-    pub(super) async fn list_templates(&self, mut call: Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_templates(&self, mut call: Call) -> Result<Response> {
         let TemplateFilter { limit, next_token, .. } = call.parameters()?;
         let before = take_paging(&mut call, &next_token)?;
         let (replies, missing) = self.collect(&call).await?;
@@ -99,7 +99,7 @@ impl Front {
         Ok(missing.mark(newest(rows.collect(), before, limit.map_or(usize::MAX, |it| it.0 as usize))))
     }
 
-    pub(super) async fn list_builds(&self, reference: &str, mut call: Call) -> Result<Response, ApiError> {
+    pub(super) async fn list_builds(&self, reference: &str, mut call: Call) -> Result<Response> {
         let BuildFilter { limit, next_token, .. } = call.parameters()?;
         let before = take_paging(&mut call, &next_token)?;
         let (replies, missing) = self.of_holders(reference, &call).await?;
@@ -112,7 +112,7 @@ impl Front {
 }
 
 /// Leaves a request for the nodes' whole lists, and returns the client's cursor.
-fn take_paging(call: &mut Call, token: &Option<String>) -> Result<Option<Cursor>, ApiError> {
+fn take_paging(call: &mut Call, token: &Option<String>) -> Result<Option<Cursor>> {
     call.take_parameter("limit");
     call.take_parameter("nextToken");
     parse_cursor(token)

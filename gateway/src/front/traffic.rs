@@ -12,7 +12,7 @@ use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
-use super::{ApiError, Front, mobility::Revival, owner::sandbox_id};
+use super::{ApiError, Front, Result, mobility::Revival, owner::sandbox_id};
 
 /// How long a signed URL waits for its turn to be tried on every node.
 const SEARCH_TURN: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ impl Front {
         id: &str,
         head: &Parts,
         body: Replay<Incoming>,
-    ) -> Result<http::Response<Incoming>, ApiError> {
+    ) -> Result<http::Response<Incoming>> {
         let id = sandbox_id(id)?;
         let (mut trail, mut revival) = (self.trail(&id).await?, Revival::default());
         loop {

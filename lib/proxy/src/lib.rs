@@ -25,7 +25,7 @@ pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, strip_hop_by_hop};
 pub use refusal::Refusal;
 pub use replay::Replay;
 pub use route::{Route, Target, route};
-pub use server::serve;
+pub use server::{accept, serve};
 pub use signature::Signature;
 pub use tls::{Accepted, Tls, TlsError};
 pub use upstream::{Passage, Upstream};

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     error::Error,
+    net::SocketAddr,
     pin::Pin,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
@@ -16,7 +17,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Accepted, Tls, reset::reset};
@@ -28,6 +29,20 @@ const MOST_STREAMS: u32 = 1024;
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Room for every stream's window, so that a guest that reads nothing holds up no other.
 const CONNECTION_WINDOW: u32 = MOST_STREAMS * STREAM_WINDOW;
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// Gives `serve` each new connection, for as long as this is polled.
+pub async fn accept(listener: &TcpListener, serve: impl Fn(TcpStream, SocketAddr)) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => serve(stream, peer),
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(ACCEPT_RETRY).await;
+            }
+        }
+    }
+}
 
 /// Serves a connection to its end. `answer` gets each request, and whether it came over TLS.
 ///

@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_protocol::api::{Created, Keyed, NewSandbox, SandboxOptions, reference::is_image};
 use aenv_statemachine::{
-    Machine, OnTimeout, Outcome, Owner, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
+    Machine, OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
 };
 use axum::extract::State;
 
 use super::{
-    ApiError, Part, Parts,
+    ApiError, Part, Parts, Result,
     input::{Caller, check_image_name, resized},
     lifecycle::{USUAL_TIMEOUT, running},
     network,
@@ -26,6 +26,7 @@ use crate::{
 
 const LARGEST_METADATA: usize = 64 << 10;
 const LARGEST_ENVIRONMENT: usize = 128 << 10;
+
 pub(super) struct Creator {
     settings: Arc<Settings>,
     executor: Arc<Executor>,
@@ -37,7 +38,7 @@ pub(super) async fn v1(
     caller: Caller,
     State(creator): Part<Creator>,
     request: Keyed<NewSandbox>,
-) -> Result<Created, ApiError> {
+) -> Result<Created> {
     let secure = request.unchecked().options.secure == Some(true);
     creator.create(&caller, &request, caller.limits.short_timeout, secure).await
 }
@@ -46,7 +47,7 @@ pub(super) async fn v2(
     caller: Caller,
     State(creator): Part<Creator>,
     request: Keyed<NewSandbox>,
-) -> Result<Created, ApiError> {
+) -> Result<Created> {
     if request.unchecked().options.secure == Some(false) {
         return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
     }
@@ -73,31 +74,26 @@ impl Creator {
         request: &Keyed<NewSandbox>,
         usual_timeout: u32,
         secure: bool,
-    ) -> Result<Created, ApiError> {
+    ) -> Result<Created> {
         let (body, key) = (request.unchecked(), caller.idempotency(request));
         let ttl = caller.limits.timeout(body.options.timeout.map(|it| it.0), usual_timeout, 1)?;
         let spec =
             |env| self.spec(caller, &request.body()?.options, Given { ttl, secure, offline: false, env });
         loop {
             // A repeated request gets its first answer, even if its template has since been deleted.
-            let (template, spec) =
-                if key.as_ref().is_some_and(|key| caller.engine.state().knows_key(&key.key)) {
-                    (SnapshotId::from(0), Spec::default())
-                } else {
-                    let template = self.template(caller, body, || spec(Environment::new()).map(drop)).await?;
-                    (
-                        template.id,
-                        spec(caller.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?)?,
-                    )
-                };
-            let (source, key, reservation) =
-                (Source::Snapshot(template), key.clone(), self.executor.reserve(template));
-            let (sandbox, owner) = (reservation.sandbox, Owner::Client);
-            let outcome = caller
-                .try_submit(SandboxCommand::Create { sandbox, op: new_id(), owner, source, spec, ttl, key })
-                .await;
+            let (template, spec) = if caller.is_repeating(&key) {
+                (SnapshotId::from(0), Spec::default())
+            } else {
+                let template = self.template(caller, body, || spec(Environment::new()).map(drop)).await?;
+                let env = caller.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
+                (template.id, spec(env)?)
+            };
+            let (reservation, source) = (self.executor.reserve(template), Source::Snapshot(template));
+            let (sandbox, owner, key) = (reservation.sandbox, caller.view.owner(), key.clone());
+            let create = SandboxCommand::Create { sandbox, op: new_id(), owner, source, spec, ttl, key };
+            let outcome = caller.try_submit(create).await;
             // A repeated key may have been answered with the first request's sandbox.
-            let is_unused = outcome.is_err() || caller.engine.state().sandbox(sandbox).is_none();
+            let is_unused = outcome.is_err() || caller.view.read(sandbox, |_| ()).is_none();
             self.executor.settle(reservation, is_unused);
             match outcome {
                 // The name has just moved to a newer snapshot, or is gone. The state now says which.
@@ -113,8 +109,8 @@ impl Creator {
         &self,
         caller: &Caller,
         NewSandbox { template_id, options }: &NewSandbox,
-        check: impl Fn() -> Result<(), ApiError>,
-    ) -> Result<Snapshot, ApiError> {
+        check: impl Fn() -> Result<()>,
+    ) -> Result<Snapshot> {
         let size = |usual: Machine| resized(usual, options.cpu_count, options.memory_mb);
         let (basis, machine) = if is_image(template_id) {
             check_image_name(template_id)?;
@@ -128,23 +124,18 @@ impl Creator {
             (Basis::Template(Box::new(template)), machine)
         };
         check()?;
-        self.templates.made(&caller.actor, basis, machine).await
+        self.templates.made(caller, basis, machine).await
     }
 
     /// The answer to any kind of create.
-    pub(super) fn created(&self, caller: &Caller, outcome: Outcome) -> Result<Created, ApiError> {
+    pub(super) fn created(&self, caller: &Caller, outcome: Outcome) -> Result<Created> {
         let answer = running(caller, outcome);
         self.instance.count_create(answer.is_ok());
         Ok(Created(answer?.sandbox))
     }
 
     /// Checks every option but `timeout`, `secure` and the size. `mcp` is the SDK's to act on.
-    pub(super) fn spec(
-        &self,
-        caller: &Caller,
-        options: &SandboxOptions,
-        given: Given,
-    ) -> Result<Spec, ApiError> {
+    pub(super) fn spec(&self, caller: &Caller, options: &SandboxOptions, given: Given) -> Result<Spec> {
         let Given { ttl, secure, offline, mut env } = given;
         let offline = offline || options.allow_internet_access == Some(false);
         let (egress, ingress) =
@@ -191,7 +182,7 @@ impl Creator {
     }
 }
 
-fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result<(), ApiError> {
+fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result<()> {
     // Each pair costs a little even when it is empty.
     if pairs.iter().map(|(key, value)| key.len() + value.len() + 16).sum::<usize>() > limit {
         return Err(ApiError::invalid(format!("{what} is larger than {} KiB", limit >> 10)));
@@ -199,7 +190,7 @@ fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result
     Ok(())
 }
 
-fn check_environment(env: &BTreeMap<String, String>) -> Result<(), ApiError> {
+fn check_environment(env: &BTreeMap<String, String>) -> Result<()> {
     at_most("envVars", env, LARGEST_ENVIRONMENT)?;
     match env
         .iter()

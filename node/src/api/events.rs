@@ -19,7 +19,10 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, Part, input::Id};
+use super::{
+    ApiError, Part, Result,
+    input::{Caller, Id},
+};
 use crate::{
     engine::Handle,
     executor::blocking,
@@ -35,24 +38,26 @@ pub(super) struct Events {
 }
 
 pub(super) async fn of_sandbox(
+    caller: Caller,
     State(source): Part<Events>,
     Id(id): Id,
     _: Query<NoParameters>,
-) -> Result<Json<Vec<api::Event>>, ApiError> {
+) -> Result<Json<Vec<api::Event>>> {
     let describe = |lsn, record: &Decoded| Some(serde_json::from_value(aenv_replay::describe(lsn, record)));
-    let events = history(source, id, Direction::Forward, usize::MAX, describe).await?;
+    let events = history(source, &caller, id, Direction::Forward, usize::MAX, describe).await?;
     events.into_iter().collect::<Result<_, _>>().map(Json).map_err(ApiError::internal)
 }
 
 /// The first `limit` things that `keep` makes of a sandbox's events, whether or not it has ended.
 pub(super) async fn history<T: Send + 'static>(
     source: Arc<Events>,
+    caller: &Caller,
     id: SandboxId,
     direction: Direction,
     limit: usize,
     keep: impl Fn(Lsn, &Decoded) -> Option<T> + Send + 'static,
-) -> Result<Vec<T>, ApiError> {
-    let durable = *source.engine.committed().borrow();
+) -> Result<Vec<T>> {
+    let (durable, owner) = (*source.engine.committed().borrow(), caller.view.owner());
     blocking(move || {
         let first = source
             .history
@@ -60,7 +65,7 @@ pub(super) async fn history<T: Send + 'static>(
             .next()
             .ok_or_else(|| ApiError::no_sandbox(id))?;
         let (_, first) = first.map_err(ApiError::internal)?;
-        if !first.envelope.owner.is_client() {
+        if first.envelope.owner != owner {
             return Err(ApiError::no_sandbox(id));
         }
         let events = source.history.of(id, durable, direction);
@@ -76,7 +81,7 @@ pub(super) async fn stream(
     State(closing): State<CancellationToken>,
     headers: HeaderMap,
     _: Query<NoParameters>,
-) -> Result<Raw<EventStream>, ApiError> {
+) -> Result<Raw<EventStream>> {
     let durable = *source.engine.committed().borrow();
     let seen =
         headers.get("last-event-id").map_or(Some(durable), |id| id.to_str().ok()?.parse().ok().map(Lsn));

@@ -3,15 +3,15 @@
 use std::{net::SocketAddr, ops::RangeInclusive, sync::Arc};
 
 use aenv_protocol::api::{CPU_RANGE, CpuCount, Keyed, MemoryMB};
-use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, SandboxId, Seconds};
+use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, Owner, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, App, error::failed};
+use super::{ApiError, App, Extractable, Result, error::failed, view::View};
 use crate::{
     config::Orchestrator,
-    engine::{Handle, Reply},
+    engine::{EngineError, Handle, Reply},
     secrets::Secrets,
 };
 
@@ -31,22 +31,29 @@ pub(super) struct KeyName(pub(super) String);
 
 /// A client that has shown a key, and in whose name commands are submitted.
 pub(super) struct Caller {
-    pub(super) engine: Arc<Handle>,
+    engine: Arc<Handle>,
+    pub(super) view: View,
     pub(super) secrets: Arc<Secrets>,
     pub(super) limits: Limits,
     pub(super) actor: Actor,
     pub(super) domain: Option<String>,
 }
 
+/// What a request may see. A node has one tenant, so that is the same for every key.
+fn view(app: &Extractable) -> View {
+    View::new(app.engine.clone(), Owner::Client)
+}
+
 impl FromRequestParts<App> for Caller {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, App(app): &App) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, App(app): &App) -> Result<Self> {
         let key = parts.extensions.remove().map(|KeyName(name)| name);
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
         let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
         Ok(Self {
             engine: app.engine.clone(),
+            view: view(app),
             secrets: app.secrets.clone(),
             limits: app.limits,
             actor: Actor::Client { key, peer },
@@ -61,11 +68,22 @@ impl Caller {
     }
 
     /// Submits a command and waits for its outcome, of which a failure is an error.
-    pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<Outcome, ApiError> {
+    pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<Outcome> {
         match self.try_submit(command).await? {
             Outcome::Failed(failure) => Err(failed(failure)),
             outcome => Ok(outcome),
         }
+    }
+
+    /// Whether the request repeats one that has begun, whose answer it will get.
+    pub(super) fn is_repeating(&self, key: &Option<Idempotency>) -> bool {
+        key.as_ref().is_some_and(|key| self.engine.state().knows_key(&key.key))
+    }
+
+    /// Spares a full node the work that comes before a start. The engine has the last word.
+    pub(super) fn check_room(&self, machine: Machine) -> Result<()> {
+        let room = self.engine.state().has_room(1, machine.memory_mib);
+        Ok(room.map_err(|why| EngineError::Refused(why.into()))?)
     }
 
     pub(super) fn idempotency<T>(&self, request: &Keyed<T>) -> Option<Idempotency> {
@@ -96,13 +114,13 @@ impl Limits {
     }
 
     /// A lifetime from `least` seconds up to the node's maximum.
-    pub(super) fn timeout(self, given: Option<i64>, default: u32, least: u32) -> Result<Seconds, ApiError> {
+    pub(super) fn timeout(self, given: Option<i64>, default: u32, least: u32) -> Result<Seconds> {
         let most = self.longest_timeout;
         within("timeout", given.unwrap_or(default.min(most).into()), least..=most).map(Seconds)
     }
 }
 
-pub(super) fn within(name: &str, value: i64, range: RangeInclusive<u32>) -> Result<u32, ApiError> {
+pub(super) fn within(name: &str, value: i64, range: RangeInclusive<u32>) -> Result<u32> {
     let refusal = || ApiError::invalid(format!("{name} must be from {} to {}", range.start(), range.end()));
     u32::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(refusal)
 }
@@ -115,11 +133,7 @@ pub(super) fn memory_range() -> RangeInclusive<u32> {
 }
 
 /// The size that `cpuCount` and `memoryMB` ask for, with `usual` for what is not given.
-pub(super) fn resized(
-    usual: Machine,
-    vcpus: Option<CpuCount>,
-    memory: Option<MemoryMB>,
-) -> Result<Machine, ApiError> {
+pub(super) fn resized(usual: Machine, vcpus: Option<CpuCount>, memory: Option<MemoryMB>) -> Result<Machine> {
     Ok(Machine {
         vcpus: vcpus.map_or(Ok(usual.vcpus), |it| within("cpuCount", it.0, CPU_RANGE))?,
         memory_mib: memory
@@ -128,7 +142,7 @@ pub(super) fn resized(
 }
 
 /// Only its length: the rest depends on the node's registries, and is checked by the pull or push.
-pub(super) fn check_image_name(name: &str) -> Result<(), ApiError> {
+pub(super) fn check_image_name(name: &str) -> Result<()> {
     if !(1..=LONGEST_IMAGE_NAME).contains(&name.len()) {
         return Err(ApiError::invalid(format!("an image's name is 1 to {LONGEST_IMAGE_NAME} bytes")));
     }
@@ -136,7 +150,7 @@ pub(super) fn check_image_name(name: &str) -> Result<(), ApiError> {
 }
 
 /// Fails if a parameter has more than `most` characters.
-pub(super) fn check_length(name: &str, text: &Option<String>, most: usize) -> Result<(), ApiError> {
+pub(super) fn check_length(name: &str, text: &Option<String>, most: usize) -> Result<()> {
     let long = text.as_ref().filter(|text| text.chars().count() > most);
     long.map_or(Ok(()), |text| Err(bad_parameter(name, text)))
 }
@@ -151,7 +165,7 @@ pub(super) struct Segment<T = String>(pub(super) T);
 impl<T: DeserializeOwned + Send> FromRequestParts<App> for Segment<T> {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         Path::from_request_parts(parts, app).await.map(|Path(text)| Self(text)).map_err(ApiError::invalid)
     }
 }
@@ -163,12 +177,11 @@ pub(super) struct Id(pub(super) SandboxId);
 impl FromRequestParts<App> for Id {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let Segment::<String>(text) = Segment::from_request_parts(parts, app).await?;
         let id = text.parse().map_err(|_| ApiError::no_sandbox(&text))?;
         app.0.mobility.await_imminent(id).await;
-        let is_hidden = app.0.engine.state().sandbox(id).is_some_and(|it| !it.owner.is_client());
-        if is_hidden { Err(ApiError::no_sandbox(text)) } else { Ok(Self(id)) }
+        if view(&app.0).hides(id) { Err(ApiError::no_sandbox(text)) } else { Ok(Self(id)) }
     }
 }
 
@@ -178,7 +191,7 @@ pub(super) struct Unkeyed;
 impl FromRequestParts<App> for Unkeyed {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self> {
         let refusal = |_| Err(ApiError::invalid("aenv does not support Idempotency-Key on this route"));
         parts.headers.get("idempotency-key").map_or(Ok(Self), refusal)
     }

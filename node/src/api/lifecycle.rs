@@ -12,17 +12,13 @@ use aenv_statemachine::{
 use axum::extract::State;
 
 use super::{
-    ApiError, Part,
+    ApiError, Part, Result,
     error::failed,
     input::{Caller, Id},
     render,
-    traffic::running_vm,
+    view::View,
 };
-use crate::{
-    engine::{EngineError, Handle},
-    executor::Executor,
-    secrets::new_id,
-};
+use crate::{engine::EngineError, executor::Executor, secrets::new_id};
 
 /// E2B's default on its versioned create, and on connect.
 pub(super) const USUAL_TIMEOUT: u32 = 300;
@@ -31,7 +27,7 @@ const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) type Forked = Json<Vec<ForkResult>, 201>;
 
-pub(super) fn running(caller: &Caller, outcome: Outcome) -> Result<Connected, ApiError> {
+pub(super) fn running(caller: &Caller, outcome: Outcome) -> Result<Connected> {
     let (resumed, summary) = match outcome {
         Outcome::Failed(failure) => return Err(failed(failure)),
         Outcome::Started(summary) => (true, summary),
@@ -47,9 +43,8 @@ fn resume_options(
     id: SandboxId,
     body: &ResumeOptions,
     default: u32,
-) -> Result<(Seconds, bool), ApiError> {
-    let machine =
-        caller.engine.state().sandbox(id).ok_or_else(|| ApiError::no_sandbox(id))?.checkpoint.machine;
+) -> Result<(Seconds, bool)> {
+    let machine = caller.view.read(id, |it| it.checkpoint.machine).ok_or_else(|| ApiError::no_sandbox(id))?;
     if body.cpu_count.is_some_and(|it| it.0 != i64::from(machine.vcpus)) {
         return Err(unsupported("cpuCount"));
     } else if body.memory_mb.is_some_and(|it| it.0 != i64::from(machine.memory_mib)) {
@@ -62,7 +57,7 @@ pub(super) async fn connect(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<ResumeOptions>,
-) -> Result<Connected, ApiError> {
+) -> Result<Connected> {
     let ((ttl, disk_only), op) = (resume_options(&caller, sandbox, &body, USUAL_TIMEOUT)?, new_id());
     match caller.try_submit(SandboxCommand::Connect { sandbox, op, ttl, disk_only }).await {
         Err(EngineError::Refused(ending @ Refusal::Killing(_))) => Err(ApiError::conflict(ending)),
@@ -74,7 +69,7 @@ pub(super) async fn resume(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<ResumeOptions>,
-) -> Result<Json<Sandbox, 201>, ApiError> {
+) -> Result<Json<Sandbox, 201>> {
     let ((ttl, disk_only), op) =
         (resume_options(&caller, sandbox, &body, caller.limits.short_timeout)?, new_id());
     let outcome = caller.submit(SandboxCommand::Resume { sandbox, op, ttl, disk_only }).await?;
@@ -86,8 +81,8 @@ pub(super) async fn pause(
     State(executor): Part<Executor>,
     Id(sandbox): Id,
     Body(body): Body<PauseOptions>,
-) -> Result<Empty, ApiError> {
-    if body.require_healthy_guest == Some(true) && is_silent(&caller.engine, &executor, sandbox).await {
+) -> Result<Empty> {
+    if body.require_healthy_guest == Some(true) && is_silent(&caller.view, &executor, sandbox).await {
         return Err(ApiError::unavailable(format!(
             "the agent of sandbox {sandbox} did not answer within {HEALTH_PATIENCE:?}, so it was not paused: \
              pause it without requireHealthyGuest, and connect with memory: false"
@@ -100,19 +95,15 @@ pub(super) async fn pause(
 }
 
 /// Whether the sandbox runs, and its agent does not answer.
-async fn is_silent(engine: &Handle, executor: &Executor, id: SandboxId) -> bool {
-    engine.until(|state| state.sandbox(id).is_none_or(|it| it.phase.op().is_none()).then_some(())).await;
-    let Some(vm) = running_vm(engine, executor, id) else { return false };
+async fn is_silent(view: &View, executor: &Executor, id: SandboxId) -> bool {
+    view.until(id, |it, _| it.phase.op().is_none()).await;
+    let Some(vm) = view.running_vm(executor, id) else { return false };
     // If another operation has stopped the guest meanwhile, the agent is not to blame.
-    !vm.is_healthy(HEALTH_PATIENCE).await && running_vm(engine, executor, id).is_some()
+    !vm.is_healthy(HEALTH_PATIENCE).await && view.running_vm(executor, id).is_some()
 }
 
 /// Keeps a running sandbox alive for at least `duration`.
-pub(super) async fn refresh(
-    caller: Caller,
-    Id(sandbox): Id,
-    Body(body): Body<Refresh>,
-) -> Result<Empty, ApiError> {
+pub(super) async fn refresh(caller: Caller, Id(sandbox): Id, Body(body): Body<Refresh>) -> Result<Empty> {
     let duration = body.duration.unwrap_or_default().0;
     let ttl = caller.limits.timeout(None, duration.max(caller.limits.short_timeout), 0)?;
     while_running(&caller, SandboxCommand::Refresh { sandbox, ttl }).await
@@ -122,7 +113,7 @@ pub(super) async fn set_retention(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<NewRetention>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let retention = body.paused_retention_seconds.map(|it| Seconds(it.0));
     caller.submit(SandboxCommand::SetRetention { sandbox, retention }).await?;
     Ok(Empty)
@@ -132,21 +123,21 @@ pub(super) async fn set_timeout(
     caller: Caller,
     Id(sandbox): Id,
     Body(body): Body<NewTimeout>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     // Here alone, E2B shortens a lifetime that is too long instead of refusing it.
     let ttl = caller.limits.timeout(Some(body.timeout.min(caller.limits.longest_timeout.into())), 0, 0)?;
     while_running(&caller, SandboxCommand::SetTimeout { sandbox, ttl }).await
 }
 
 /// To these routes, a paused sandbox is not there.
-async fn while_running(caller: &Caller, command: SandboxCommand) -> Result<Empty, ApiError> {
+async fn while_running(caller: &Caller, command: SandboxCommand) -> Result<Empty> {
     match caller.try_submit(command).await {
         Err(EngineError::Refused(gone @ Refusal::Paused(_))) => Err(ApiError::not_found(gone)),
         result => result.map(|_| Empty).map_err(ApiError::from),
     }
 }
 
-pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<Empty, ApiError> {
+pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<Empty> {
     caller.submit(SandboxCommand::Kill { sandbox, op: new_id() }).await?;
     Ok(Empty)
 }
@@ -161,11 +152,7 @@ pub(super) struct Fork {
 }
 
 impl Fork {
-    pub(super) fn of(
-        caller: &Caller,
-        parent: SandboxId,
-        request: &Keyed<NewForks>,
-    ) -> Result<Self, ApiError> {
+    pub(super) fn of(caller: &Caller, parent: SandboxId, request: &Keyed<NewForks>) -> Result<Self> {
         let NewForks { count, timeout } = request.body()?;
         Ok(Self {
             children: (0..count.map_or(1, |it| it.0)).map(|_| new_id()).collect(),
@@ -180,7 +167,7 @@ pub(super) async fn fork<const ALLOW_PAUSED: bool>(
     caller: Caller,
     Id(sandbox): Id,
     request: Keyed<NewForks>,
-) -> Result<Forked, ApiError> {
+) -> Result<Forked> {
     let (Fork { children, ttl, key, is_private }, allow_paused) =
         (Fork::of(&caller, sandbox, &request)?, ALLOW_PAUSED);
     match caller

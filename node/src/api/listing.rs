@@ -7,61 +7,60 @@ use aenv_protocol::api::{
     SandboxFilter, SandboxState, SortOrder, parse_cursor,
 };
 use aenv_statemachine::{OnTimeout, Phase, Sandbox, SandboxId, Timestamp};
-use axum::extract::State;
+
 use percent_encoding::percent_decode_str;
 
 use super::{
-    ApiError, Part,
+    ApiError, Result,
     input::{Caller, Id, bad_parameter},
     network,
     reference::Reference,
     render,
 };
-use crate::engine::{Facet, Handle};
+use crate::engine::Facet;
 
-pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDetail>, ApiError> {
+pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDetail>> {
     // A fork on another node may have answered with a child that is still starting here.
-    let started = caller.engine.until(|state| {
-        let is_starting = state.sandbox(id).is_some_and(|it| matches!(it.phase, Phase::Creating { .. }));
-        (!is_starting || state.epoch(id) == 0).then_some(())
-    });
-    started.await;
-    let state = caller.engine.state();
-    let sandbox = state.sandbox(id).ok_or_else(|| ApiError::no_sandbox(id))?;
-    let mut listed =
-        render::listed(sandbox, Some(&caller.secrets)).ok_or_else(|| ApiError::no_sandbox(id))?;
+    caller.view.until(id, |it, epoch| epoch == 0 || !matches!(it.phase, Phase::Creating { .. })).await;
+    caller
+        .view
+        .read(id, |it| describe(&caller, it))
+        .flatten()
+        .map(Json)
+        .ok_or_else(|| ApiError::no_sandbox(id))
+}
+
+fn describe(caller: &Caller, sandbox: &Sandbox) -> Option<SandboxDetail> {
+    let mut listed = render::listed(sandbox, Some(&caller.secrets))?;
     listed.sandbox.domain.clone_from(&caller.domain);
     let spec = &sandbox.spec;
     let on_timeout =
         if spec.on_timeout == OnTimeout::Pause { api::OnTimeout::Pause } else { api::OnTimeout::Kill };
     let lifecycle = Lifecycle { on_timeout, auto_resume: spec.auto_resume.is_some() };
     let saved = if sandbox.checkpoint.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
-    Ok(Json(SandboxDetail {
+    Some(SandboxDetail {
         listed,
         lifecycle,
         allow_internet_access: !spec.offline,
         network: network::render(spec),
         pause_mode: sandbox.is_at_rest().then_some(saved),
-    }))
+    })
 }
 
 /// The unversioned list: every running sandbox, in one answer.
 pub(super) async fn running(
-    State(engine): Part<Handle>,
+    caller: Caller,
     Query(query): Query<MetadataFilter>,
-) -> Result<Json<Vec<ListedSandbox>>, ApiError> {
+) -> Result<Json<Vec<ListedSandbox>>> {
     let metadata = metadata(query.metadata)?;
     let filter =
         Filter { metadata, states: Some(vec![SandboxState::Running]), template: None, started_after: None };
-    Ok(Json(engine.with_candidates(&filter.facets(), (Unbounded, Unbounded), |sandboxes| {
-        sandboxes.rev().filter_map(|sandbox| filter.row(sandbox)).collect()
-    })))
+    Ok(Json(
+        caller.view.list(&filter.facets(), (Unbounded, Unbounded), false, usize::MAX, |it| filter.row(it)),
+    ))
 }
 
-pub(super) async fn page(
-    State(engine): Part<Handle>,
-    Query(query): Query<SandboxFilter>,
-) -> Result<Page<ListedSandbox>, ApiError> {
+pub(super) async fn page(caller: Caller, Query(query): Query<SandboxFilter>) -> Result<Page<ListedSandbox>> {
     let template = query.template.map(|text| text.parse().map_err(|_| bad_parameter("template", &text)));
     let filter = Filter {
         metadata: metadata(query.metadata)?,
@@ -79,14 +78,7 @@ pub(super) async fn page(
     };
     // One more shows whether a page follows. The rows become JSON once the state is let go.
     let row = |sandbox: &Sandbox| Some(((sandbox.created_at.0, sandbox.id), filter.row(sandbox)?));
-    let rows: Vec<_> = engine.with_candidates(&filter.facets(), range, |sandboxes| {
-        if is_ascending {
-            sandboxes.filter_map(row).take(limit + 1).collect()
-        } else {
-            sandboxes.rev().filter_map(row).take(limit + 1).collect()
-        }
-    });
-    Ok(Page::of(rows, limit, false))
+    Ok(Page::of(caller.view.list(&filter.facets(), range, is_ascending, limit + 1, row), limit, false))
 }
 
 struct Filter {
@@ -135,7 +127,7 @@ impl Filter {
     }
 }
 
-fn metadata(form: Option<String>) -> Result<Vec<(String, String)>, ApiError> {
+fn metadata(form: Option<String>) -> Result<Vec<(String, String)>> {
     form.map_or(Ok(Vec::new()), |form| parse_metadata(&form).ok_or_else(|| bad_parameter("metadata", &form)))
 }
 

@@ -12,20 +12,21 @@ use axum::extract::State;
 use jiff::Timestamp;
 
 use super::{
-    ApiError, Part,
+    Part, Result,
     events::{self, Events},
-    input::{Id, check_length},
+    input::{Caller, Id, check_length},
     render,
 };
 use crate::history::Direction;
 
 pub(super) async fn v1(
+    caller: Caller,
     State(source): Part<Events>,
     Id(id): Id,
     Query(LogRange { start, limit }): Query<LogRange>,
-) -> Result<Json<LogLines>, ApiError> {
+) -> Result<Json<LogLines>> {
     let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= millis(start));
-    let log_entries = entries(source, id, Direction::Forward, limit, keep).await?;
+    let log_entries = entries(source, &caller, id, Direction::Forward, limit, keep).await?;
     let line = |entry: &Verbatim<Entry>| {
         let mut line = entry.fields.clone();
         line.extend([("level".into(), word(&entry.level)), ("message".into(), entry.message.clone())]);
@@ -35,10 +36,11 @@ pub(super) async fn v1(
 }
 
 pub(super) async fn v2(
+    caller: Caller,
     State(source): Part<Events>,
     Id(id): Id,
     Query(LogSearch { cursor, direction, level, search, limit }): Query<LogSearch>,
-) -> Result<Json<Logs>, ApiError> {
+) -> Result<Json<Logs>> {
     check_length("search", &search, LONGEST_SEARCH)?;
     let (cursor, backward) = (cursor.map(millis), direction == Some(api::Direction::Backward));
     let keep = move |it: &Entry| {
@@ -48,7 +50,7 @@ pub(super) async fn v2(
                 .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
     };
     let direction = if backward { Direction::Backward } else { Direction::Forward };
-    Ok(Json(Logs { logs: entries(source, id, direction, limit, keep).await? }))
+    Ok(Json(Logs { logs: entries(source, &caller, id, direction, limit, keep).await? }))
 }
 
 fn millis(at: u64) -> Timestamp {
@@ -57,12 +59,13 @@ fn millis(at: u64) -> Timestamp {
 
 async fn entries(
     source: Arc<Events>,
+    caller: &Caller,
     id: SandboxId,
     direction: Direction,
     limit: Option<LogLimit>,
     keep: impl Fn(&Entry) -> bool + Send + 'static,
-) -> Result<Vec<Verbatim<Entry>>, ApiError> {
-    events::history(source, id, direction, LogLimit::or_most(limit), move |lsn, record| {
+) -> Result<Vec<Verbatim<Entry>>> {
+    events::history(source, caller, id, direction, LogLimit::or_most(limit), move |lsn, record| {
         Some(entry(lsn, record)).filter(&keep).map(Verbatim::from)
     })
     .await

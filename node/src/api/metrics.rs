@@ -13,14 +13,19 @@ use aenv_protocol::{
     agent::Metrics,
     api::{Json, LatestSamples, MOST_SAMPLED, Query, Sample, SampleRange, SampledSandboxes},
 };
-use aenv_statemachine::{Machine, Phase, SandboxId};
+use aenv_statemachine::{Machine, Owner, Phase, Sandbox, SandboxId};
 use axum::extract::State;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{ApiError, Part, Parts, input::Id, render, traffic::running_vm};
+use super::{
+    ApiError, Part, Parts, Result,
+    input::{Caller, Id},
+    render,
+    view::View,
+};
 use crate::{config::Orchestrator, engine::Handle, executor::Executor};
 
 /// How many intervals an idle guest is left alone for, at most.
@@ -138,32 +143,27 @@ impl Sampler {
     }
 
     pub(super) async fn run(self: Arc<Self>) {
+        let view = View::new(Arc::new(self.engine.clone()), Owner::Client);
         loop {
             sleep(ROUND_PAUSE).await;
             let mut running = Vec::new();
             self.engine.scan(|it| {
-                running.extend((it.phase == Phase::Running && it.owner.is_client()).then_some(it.id))
+                running.extend((it.phase == Phase::Running && it.owner == view.owner()).then_some(it.id))
             });
             running.sort_unstable();
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
-                let sampler = self.clone();
-                tokio::spawn(async move { sampler.sample(id).await });
+                let (sampler, view) = (self.clone(), view.clone());
+                tokio::spawn(async move { sampler.sample(&view, id).await });
                 sleep(PACE).await;
             }
         }
     }
 
     /// Takes a sample, unless the sandbox does not run or has a fresh one.
-    async fn sample(&self, id: SandboxId) {
-        let size = self
-            .engine
-            .state()
-            .sandbox(id)
-            .filter(|it| it.owner.is_client())
-            .map(|it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
-        let Some(((machine, disk_bytes), vm)) = size.zip(running_vm(&self.engine, &self.executor, id)) else {
-            return;
-        };
+    async fn sample(&self, view: &View, id: SandboxId) {
+        let size = view
+            .read(id, |it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
+        let Some(((machine, disk_bytes), vm)) = size.zip(view.running_vm(&self.executor, id)) else { return };
         if !self.samples.with(id, Series::claim) {
             return;
         }
@@ -174,16 +174,17 @@ impl Sampler {
 }
 
 pub(super) async fn history(
+    caller: Caller,
     State(sampler): Part<Sampler>,
     Id(id): Id,
     Query(SampleRange { start, end }): Query<SampleRange>,
-) -> Result<Json<Vec<Sample>>, ApiError> {
+) -> Result<Json<Vec<Sample>>> {
     let range = start.unwrap_or(0)..=end.unwrap_or(u64::MAX);
     if range.is_empty() {
         return Err(ApiError::invalid("start must not be after end"));
     }
-    sampler.sample(id).await;
-    let is_known = sampler.engine.state().sandbox(id).and_then(render::visible_state).is_some();
+    sampler.sample(&caller.view, id).await;
+    let is_known = caller.view.read(id, render::visible_state).flatten().is_some();
     let all = sampler.samples.0.lock();
     let series = all.get(&id).filter(|series| !series.samples.is_empty());
     if series.is_none() && !is_known {
@@ -195,15 +196,16 @@ pub(super) async fn history(
 
 /// The latest sample of each of the named sandboxes that runs.
 pub(super) async fn latest(
+    caller: Caller,
     State(sampler): Part<Sampler>,
     Query(query): Query<SampledSandboxes>,
-) -> Result<Json<LatestSamples>, ApiError> {
+) -> Result<Json<LatestSamples>> {
     let names = query.sandbox_ids.filter(|names| names.0.len() <= MOST_SAMPLED);
     let names = names
         .ok_or_else(|| ApiError::invalid(format!("sandbox_ids must name 1 to {MOST_SAMPLED} sandboxes")))?;
-    let runs = |id: &SandboxId| sampler.engine.state().sandbox(*id).is_some_and(|it| it.stays_running());
+    let runs = |id: &SandboxId| caller.view.read(*id, Sandbox::stays_running) == Some(true);
     let ids: Vec<_> = names.0.iter().flat_map(|it| it.parse()).filter(runs).collect();
-    join_all(ids.iter().map(|id| sampler.sample(*id))).await;
+    join_all(ids.iter().map(|id| sampler.sample(&caller.view, *id))).await;
     let all = sampler.samples.0.lock();
     let latest = |id: &SandboxId| Some((id.to_string(), (*all.get(id)?.samples.back()?).into()));
     Ok(Json(LatestSamples { sandboxes: ids.iter().filter_map(latest).collect() }))

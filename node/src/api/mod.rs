@@ -24,11 +24,12 @@ mod snapshots;
 mod storage;
 mod templates;
 mod traffic;
+mod view;
 mod wake;
 
 use std::sync::Arc;
 
-use aenv_protocol::api::ApiError;
+use aenv_protocol::api::{ApiError, Result};
 use aenv_statemachine::Machine;
 use axum::extract::{FromRef, State};
 pub(crate) use cluster::Membership;

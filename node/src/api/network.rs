@@ -10,7 +10,7 @@ use axum::extract::State;
 use http::{HeaderValue, uri::Authority};
 
 use super::{
-    ApiError, Part,
+    ApiError, Part, Result,
     input::{Caller, Id},
 };
 use crate::{
@@ -24,7 +24,7 @@ pub(super) async fn set_egress(
     State(settings): Part<Settings>,
     Id(sandbox): Id,
     Body(body): Body<NewEgress>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let NewEgress { allow_out, deny_out, dns_servers, allow_internet_access } = body;
     let offline = allow_internet_access == Some(false);
     let (egress, _) =
@@ -39,11 +39,7 @@ pub(super) async fn set_egress(
     replacing.await.map_err(ApiError::internal)?.map(|()| Empty)
 }
 
-pub(super) fn read(
-    network: Network,
-    offline: bool,
-    settings: &Settings,
-) -> Result<(Egress, Ingress), ApiError> {
+pub(super) fn read(network: Network, offline: bool, settings: &Settings) -> Result<(Egress, Ingress)> {
     let egress = Egress {
         allow: network.allow_out.unwrap_or_default().0,
         deny: network.deny_out.unwrap_or_default().0,

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{
-    ApiError, Part, Parts,
+    ApiError, Part, Parts, Result,
     input::{Segment, bad_parameter},
 };
 use crate::{base::Readiness, engine::Handle, executor::blocking, memory::HostMemory};
@@ -70,7 +70,7 @@ impl Instance {
 pub(super) async fn list(
     State(instance): Part<Instance>,
     Query(filter): Query<ClusterFilter>,
-) -> Result<Json<Vec<Node>>, ApiError> {
+) -> Result<Json<Vec<Node>>> {
     Ok(Json(Vec::from_iter(in_cluster(instance, filter).await?)))
 }
 
@@ -78,14 +78,14 @@ pub(super) async fn detail(
     State(instance): Part<Instance>,
     Segment(id): Segment,
     Query(filter): Query<ClusterFilter>,
-) -> Result<Json<Node>, ApiError> {
+) -> Result<Json<Node>> {
     let node = in_cluster(instance.clone(), filter).await?.filter(|node| node.id == id);
     let node = node.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))?;
     let cached_builds = Some(instance.engine.state().snapshots().map(|it| it.id.to_string()).collect());
     Ok(Json(Node { cached_builds, ..node }))
 }
 
-async fn in_cluster(instance: Arc<Instance>, filter: ClusterFilter) -> Result<Option<Node>, ApiError> {
+async fn in_cluster(instance: Arc<Instance>, filter: ClusterFilter) -> Result<Option<Node>> {
     let cluster =
         filter.cluster_id.map(|text| text.parse::<Uuid>().map_err(|_| bad_parameter("clusterID", &text)));
     let is_wanted = cluster.transpose()?.is_none_or(|cluster| cluster == instance.cluster);

@@ -16,20 +16,20 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError, Parts,
+    ApiError, Parts, Result,
     error::stopping,
+    input::Caller,
     reference::{Reference, resolve},
     templates::{Catalog, inspect},
 };
 use crate::{
     base::{self, Readiness},
     build::{Basis, Builds, Origin, Plan, Resize, Work},
-    engine::EngineError,
     secrets::{Secrets, new_id},
     storage::{Storage, StorageError, Wanted},
 };
 
-type Attempt = Shared<BoxFuture<'static, Result<(), ApiError>>>;
+type Attempt = Shared<BoxFuture<'static, Result<()>>>;
 
 /// How long a create waits for the first build of `base`. The SDKs give up after a minute.
 const BASE_PATIENCE: Duration = Duration::from_secs(45);
@@ -50,7 +50,7 @@ impl OnDemand {
     }
 
     /// The template that `text` names, once a build that its client would not wait for has ended.
-    pub(super) async fn named(&self, text: &str) -> Result<Snapshot, ApiError> {
+    pub(super) async fn named(&self, text: &str) -> Result<Snapshot> {
         match text.parse::<Reference>().ok().and_then(|it| it.name()) {
             Some(called) if called.name == base::NAME => self.await_base().await?,
             Some(called) if is_inspects(&called.name) => {
@@ -70,7 +70,7 @@ impl OnDemand {
 })
     }
 
-    async fn await_base(&self) -> Result<(), ApiError> {
+    async fn await_base(&self) -> Result<()> {
         let _ = tokio::time::timeout(BASE_PATIENCE, self.ready.clone().wait_for(Result::is_ok)).await;
         self.ready.borrow().clone().map_err(ApiError::unavailable)
     }
@@ -78,10 +78,10 @@ impl OnDemand {
     /// Returns the template once it exists. The build goes on if its callers hang up, so one that asks again gets further.
     pub(super) async fn made(
         self: &Arc<Self>,
-        actor: &Actor,
+        caller: &Caller,
         basis: Basis,
         machine: Machine,
-    ) -> Result<Snapshot, ApiError> {
+    ) -> Result<Snapshot> {
         self.await_base().await?;
         let Catalog { engine, storage } = &*self.catalog;
         let name = basis.name(&engine.state(), machine);
@@ -89,9 +89,9 @@ impl OnDemand {
             return self.named(&name.to_string()).await;
         }
         // A node that is full makes nothing, since the sandbox may well start on another.
-        engine.state().has_room(1, machine.memory_mib).map_err(|why| EngineError::Refused(why.into()))?;
+        caller.check_room(machine)?;
         let begin = || {
-            let (this, actor, name) = (self.clone(), actor.clone(), name.clone());
+            let (this, actor, name) = (self.clone(), caller.actor.clone(), name.clone());
             let attempt = tokio::spawn(async move {
                 let made = this.closing.run_until_cancelled(this.make(actor, basis, &name, machine)).await;
                 this.attempts.lock().remove(&name);
@@ -104,13 +104,7 @@ impl OnDemand {
         self.named(&name.to_string()).await
     }
 
-    async fn make(
-        &self,
-        actor: Actor,
-        basis: Basis,
-        name: &SnapshotName,
-        machine: Machine,
-    ) -> Result<(), ApiError> {
+    async fn make(&self, actor: Actor, basis: Basis, name: &SnapshotName, machine: Machine) -> Result<()> {
         let Catalog { engine, storage } = &*self.catalog;
         // An attempt may have ended since the caller looked.
         if engine.state().snapshot_named(name).is_some() {
@@ -151,7 +145,7 @@ impl OnDemand {
 }
 
 /// The plan of `aenv pull`. The image is fetched first, so that a wrong name leaves no failed build.
-async fn pulled(storage: &Arc<Storage>, image: &str) -> Result<Plan, ApiError> {
+async fn pulled(storage: &Arc<Storage>, image: &str) -> Result<Plan> {
     let name = match storage.pull_ahead(image, watch::Sender::default()).await {
         Err(StorageError::Pull(error)) if error.kind() == PullErrorKind::NotFound => {
             return Err(ApiError::not_found(error));

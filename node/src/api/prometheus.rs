@@ -8,7 +8,7 @@ use metrics::gauge;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{ApiError, Part};
+use super::{ApiError, Part, Result};
 use crate::{config::Settings, engine::Handle, executor::Executor, memory::HostMemory, storage::Storage};
 
 /// Measuring the disk looks at every file, and anybody may ask.
@@ -35,7 +35,7 @@ pub(super) async fn get(
     State(executor): Part<Executor>,
     State(storage): Part<Storage>,
     State(measured): Part<Measured>,
-) -> Result<Raw<Metrics>, ApiError> {
+) -> Result<Raw<Metrics>> {
     if !settings.observability.enabled {
         return Err(ApiError::not_found("metrics are turned off by [observability] enabled"));
     }

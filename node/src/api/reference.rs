@@ -7,7 +7,7 @@ use std::str::FromStr;
 use aenv_protocol::api::reference::{DEFAULT_TAG, LONGEST_PART, NAMESPACE, normalise};
 use aenv_statemachine::{BuildId, Snapshot, SnapshotId, SnapshotName, State, is_on_demand};
 
-use super::ApiError;
+use super::{ApiError, Result};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Reference {
@@ -18,7 +18,7 @@ pub(super) enum Reference {
 impl FromStr for Reference {
     type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, ApiError> {
+    fn from_str(text: &str) -> Result<Self> {
         let (name, tag) = normalise(text);
         let is_word = |part: &str, punctuation: &str| {
             (1..=LONGEST_PART).contains(&part.len())
@@ -54,7 +54,7 @@ impl Reference {
 }
 
 /// The one snapshot that `text` points at.
-pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot, ApiError> {
+pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot> {
     let found = match text.parse() {
         Ok(Reference::Id(id)) => state.snapshot(id),
         Ok(named) => named
@@ -97,7 +97,7 @@ pub(super) fn no_template(text: &str) -> ApiError {
 }
 
 /// A name for a client's own template or snapshot.
-pub(super) fn refuse_on_demand(name: &str) -> Result<(), ApiError> {
+pub(super) fn refuse_on_demand(name: &str) -> Result<()> {
     if is_on_demand(name) {
         return Err(ApiError::invalid(format!("names such as {name} are reserved: choose another")));
     }

@@ -30,7 +30,7 @@ pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> api::Sandb
 }
 
 pub(super) fn is_private(caller: &Caller, id: SandboxId) -> bool {
-    caller.engine.state().sandbox(id).is_some_and(|it| it.spec.ingress.private)
+    caller.view.read(id, |it| it.spec.ingress.private) == Some(true)
 }
 
 /// With what a client needs in order to reach its ports. One that may be on another node `was_private` here.
@@ -43,7 +43,6 @@ pub(super) fn reachable(caller: &Caller, summary: Summary, was_private: bool) ->
 /// What clients see of a sandbox: its last settled state, between its start and its kill.
 pub(super) fn visible_state(sandbox: &Sandbox) -> Option<SandboxState> {
     match sandbox.phase {
-        _ if !sandbox.owner.is_client() => None,
         Phase::Creating { .. } | Phase::Killing { .. } => None,
         Phase::Moving { afterwards: Afterwards::Start(_), .. } => None,
         _ if sandbox.is_at_rest() => Some(SandboxState::Paused),

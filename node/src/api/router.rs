@@ -106,17 +106,31 @@ pub(super) fn router(app: App) -> Router {
         Access::Client => route.layer(map_request_with_state(app.clone(), client)),
         Access::Cluster => route.layer(map_request_with_state(app.clone(), cluster::authenticate)),
     };
-    let arrivals = cluster::mobility::arrivals().into_iter();
-    let router = arrivals
-        .fold(server::router(handler, guard), |all, (path, it)| all.route(path, guard(Access::Cluster, it)));
+    let arrivals = cluster::mobility::arrivals().map(|(path, route)| (path, Access::Cluster, route));
+    let routes = server::routes(handler).chain(arrivals);
+    let router =
+        routes.fold(Router::new(), |all, (path, access, it)| all.route(&label(path), guard(access, it)));
     server::with_fallbacks(router.route_layer(from_fn(aenv_telemetry::time_request))).with_state(app)
 }
 
-async fn health(State(ready): State<watch::Receiver<Readiness>>) -> Result<Empty, ApiError> {
+/// A path as the `route` label of a node's metrics has it, which dashboards match on.
+fn label(path: &str) -> String {
+    let names = [
+        ("aliases/{templateID}", "aliases/{name}"),
+        ("sandboxID", "id"),
+        ("nodeID", "id"),
+        ("templateID", "reference"),
+        ("snapshotID", "reference"),
+        ("buildID", "build"),
+    ];
+    names.iter().fold(path.into(), |path, (documented, labelled)| path.replace(documented, labelled))
+}
+
+async fn health(State(ready): State<watch::Receiver<Readiness>>) -> Result<Empty> {
     ready.borrow().clone().map(|()| Empty).map_err(ApiError::unavailable)
 }
 
-async fn document(State(limits): State<input::Limits>) -> Result<Json<Value>, ApiError> {
+async fn document(State(limits): State<input::Limits>) -> Result<Json<Value>> {
     // Made once, since anybody may ask for it.
     static DOCUMENT: OnceLock<Value> = OnceLock::new();
     let (timeout_secs, memory_mib) = (limits.longest_timeout.into(), (*input::memory_range().end()).into());

@@ -28,8 +28,6 @@ use super::{
     wake::Waker,
 };
 
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
-
 /// How long an [`Endless`] answer's reader has to take its end.
 const LAST_READ: Duration = Duration::from_secs(1);
 
@@ -68,15 +66,10 @@ impl Server {
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
     pub(crate) async fn accept(&self, listener: &TcpListener) {
-        loop {
-            match listener.accept().await {
-                Ok((stream, peer)) => drop(self.connections.spawn(self.clone().serve(stream, peer))),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(ACCEPT_RETRY).await;
-                }
-            }
-        }
+        aenv_proxy::accept(listener, |stream, peer| {
+            drop(self.connections.spawn(self.clone().serve(stream, peer)))
+        })
+        .await;
     }
 
     /// Tells clients to reconnect, closes the connections that stay idle for `grace`, and waits

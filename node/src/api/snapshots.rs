@@ -14,7 +14,7 @@ use axum::extract::State;
 use http::HeaderMap;
 
 use super::{
-    ApiError, Part,
+    ApiError, Part, Result,
     input::{Caller, Id, Segment},
     reference::{Reference, no_template, refuse_on_demand, resolve},
     render,
@@ -31,7 +31,7 @@ pub(super) async fn create(
     State(storage): Part<Storage>,
     Id(sandbox): Id,
     request: Keyed<NewSnapshot>,
-) -> Result<Json<api::Snapshot, 201>, ApiError> {
+) -> Result<Json<api::Snapshot, 201>> {
     let (body, key) = (request.body()?, caller.idempotency(&request));
     let (name, disk_only) = (body.name.as_deref().map(new_name).transpose()?, body.memory == Some(false));
     match caller.submit(SandboxCommand::Snapshot { sandbox, op: new_id(), name, key, disk_only }).await? {
@@ -43,17 +43,18 @@ pub(super) async fn create(
     }
 }
 
-fn new_name(text: &str) -> Result<SnapshotName, ApiError> {
+fn new_name(text: &str) -> Result<SnapshotName> {
     let called = text.parse::<Reference>()?.name();
     let called = called.ok_or_else(|| ApiError::invalid("a name cannot be 32 hex digits, as an ID is"))?;
     refuse_on_demand(&called.name).map(|()| called)
 }
 
 pub(super) async fn list(
+    caller: Caller,
     State(catalog): Part<Catalog>,
     headers: HeaderMap,
     Query(query): Query<SnapshotFilter>,
-) -> Result<Page<api::Snapshot>, ApiError> {
+) -> Result<Page<api::Snapshot>> {
     // A filter that nothing could match is no error: it just matches nothing.
     let source = query.sandbox_id.map(|text| text.parse().ok());
     let name = query.name.map(|text| text.parse::<Reference>().ok());
@@ -61,7 +62,7 @@ pub(super) async fn list(
 
     let age = |snapshot: &Snapshot| (snapshot.created_at.0, snapshot.id);
     let is_wanted = |it: &&Snapshot| {
-        it.owner.is_client()
+        it.owner == caller.view.owner()
             && it.build.is_none()
             && source.is_none_or(|source| source == Some(it.source))
             && name
@@ -84,7 +85,7 @@ pub(super) async fn list(
 pub(super) async fn detail(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
-) -> Result<Json<SnapshotDetail>, ApiError> {
+) -> Result<Json<SnapshotDetail>> {
     let reference = catalog.locate(&text).await?;
     let state = catalog.engine.state();
     let snapshot = resolve(&state, &reference)?;
@@ -119,7 +120,7 @@ pub(super) async fn delete(
     caller: Caller,
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let reference = text.parse::<Reference>().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
@@ -166,10 +167,10 @@ pub(super) async fn rewind(
     State(catalog): Part<Catalog>,
     Id(sandbox): Id,
     Body(body): Body<Rewind>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     // The sandbox may have taken it on another node.
     let located = catalog.locate(&body.snapshot_id).await?;
-    let snapshot = resolve(&caller.engine.state(), &located)?.id;
+    let snapshot = resolve(&catalog.engine.state(), &located)?.id;
     caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await?;
     Ok(Empty)
 }

@@ -233,12 +233,6 @@ impl Signers {
     }
 }
 
-/// The VM of a sandbox that runs, with no operation under way.
-pub(super) fn running_vm(engine: &Handle, executor: &Executor, id: SandboxId) -> Option<Arc<Vm>> {
-    let vm = engine.state().sandbox(id).filter(|it| it.phase == Phase::Running)?.vm?;
-    executor.vm(vm)
-}
-
 fn rules(state: &State, id: SandboxId) -> Option<Rules> {
     let spec = &state.sandbox(id).filter(|it| it.owner.is_client())?.spec;
     Some(Rules { ingress: spec.ingress.clone(), secure: spec.secure, resumes: spec.auto_resume.is_some() })

@@ -17,6 +17,8 @@ pub const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
 /// Messages quote what the client sent, which can be as long as a body.
 const LONGEST_MESSAGE: usize = 1000;
 
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
 bodies! {
     #[derive(Debug, thiserror::Error)]
     #[error("{message}")]

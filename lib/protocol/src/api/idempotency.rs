@@ -8,13 +8,13 @@ use http::HeaderMap;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{ApiError, Input, input::*};
+use super::{ApiError, Input, Result, input::*};
 
 pub trait Idempotent: Serialize + DeserializeOwned {
     /// The fields that come first in the text, where a null counts as absent. The rest follow by name.
     const FIRST: &[&str] = &[];
 
-    fn read(json: &Value) -> Result<Self, ApiError> {
+    fn read(json: &Value) -> Result<Self> {
         typed(json)
     }
 
@@ -38,7 +38,7 @@ pub(super) fn canonical(
     )
 }
 
-pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, ApiError> {
+pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
     let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
     if !(1..=255).contains(&key.len()) || !key.as_bytes().iter().all(u8::is_ascii_graphic) {
         return Err(ApiError::invalid("Idempotency-Key must be 1 to 255 printable ASCII characters"));
@@ -55,19 +55,19 @@ pub struct Key {
 /// A JSON object that may come with a key.
 pub struct Keyed<T> {
     body: T,
-    unknown: Result<(), ApiError>,
+    unknown: Result<()>,
     pub key: Option<Key>,
 }
 
 impl<T: Idempotent> Keyed<T> {
-    pub fn new(path: &str, headers: &HeaderMap, json: &Value) -> Result<Self, ApiError> {
+    pub fn new(path: &str, headers: &HeaderMap, json: &Value) -> Result<Self> {
         let (body, request) = (T::read(json)?, || format!("[{},{}]", Value::from(path), T::canonical(json)));
         let key = idempotency_key(headers)?.map(|key| Key { key, request: request() });
         Ok(Self { unknown: refuse_unknown(json, &body), body, key })
     }
 
     /// Fails if it has an unknown option.
-    pub fn body(&self) -> Result<&T, ApiError> {
+    pub fn body(&self) -> Result<&T> {
         self.unknown.clone().map(|()| &self.body)
     }
 
@@ -85,7 +85,7 @@ impl<T: Serialize> Input for Keyed<T> {
 impl<T: Idempotent, S: Sync> FromRequest<S> for Keyed<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
         let (head, body) = request.into_parts();
         Self::new(head.uri.path(), &head.headers, &parse_json(&read_body(body).await?)?)
     }

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::ApiError;
+use super::{ApiError, Result};
 
 const LARGEST_BODY: usize = 1 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(30);
@@ -46,7 +46,7 @@ impl<T: Serialize, const STRICT: bool> Input for Body<T, STRICT> {
 }
 
 impl<T: Serialize + DeserializeOwned, const STRICT: bool> Body<T, STRICT> {
-    pub fn parse(body: &[u8]) -> Result<T, ApiError> {
+    pub fn parse(body: &[u8]) -> Result<T> {
         let json = parse_json(body)?;
         let value = typed(&json)?;
         if STRICT {
@@ -59,12 +59,12 @@ impl<T: Serialize + DeserializeOwned, const STRICT: bool> Body<T, STRICT> {
 impl<T: Serialize + DeserializeOwned, S: Sync, const STRICT: bool> FromRequest<S> for Body<T, STRICT> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
         Self::parse(&read_body(request.into_body()).await?).map(Self)
     }
 }
 
-pub async fn read_body(body: axum_core::body::Body) -> Result<Bytes, ApiError> {
+pub async fn read_body(body: axum_core::body::Body) -> Result<Bytes> {
     match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, LARGEST_BODY).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
@@ -75,13 +75,13 @@ pub async fn read_body(body: axum_core::body::Body) -> Result<Bytes, ApiError> {
     }
 }
 
-pub fn parse_json(body: &[u8]) -> Result<Value, ApiError> {
+pub fn parse_json(body: &[u8]) -> Result<Value> {
     let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
     serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
         .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))
 }
 
-pub(super) fn typed<T: DeserializeOwned>(json: &Value) -> Result<T, ApiError> {
+pub(super) fn typed<T: DeserializeOwned>(json: &Value) -> Result<T> {
     // serde would take the items of a list for the fields.
     if !json.is_object() {
         return Err(ApiError::invalid("the body is invalid: it must be an object"));
@@ -99,11 +99,11 @@ fn broken_rule(error: &serde_path_to_error::Error<impl ToString>) -> Option<Stri
 }
 
 /// Refuses whatever was sent and is not in `read`, unless it asks for nothing.
-pub(super) fn refuse_unknown(sent: &Value, read: &impl Serialize) -> Result<(), ApiError> {
+pub(super) fn refuse_unknown(sent: &Value, read: &impl Serialize) -> Result<()> {
     compare("the body", sent, &serde_json::to_value(read).map_err(ApiError::internal)?)
 }
 
-fn compare(name: &str, sent: &Value, read: &Value) -> Result<(), ApiError> {
+fn compare(name: &str, sent: &Value, read: &Value) -> Result<()> {
     match (sent, read) {
         (Value::Object(sent), _) => sent.iter().try_for_each(|(name, sent)| match read.get(name) {
             Some(read) => compare(name, sent, read),
@@ -148,7 +148,7 @@ impl<T: Serialize, const STRICT: bool> Input for Query<T, STRICT> {
 }
 
 impl<T: Serialize + DeserializeOwned, const STRICT: bool> Query<T, STRICT> {
-    pub fn parse(query: Option<&str>) -> Result<T, ApiError> {
+    pub fn parse(query: Option<&str>) -> Result<T> {
         let mut sent = BTreeMap::<_, String>::new();
         for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
             sent.entry(name)
@@ -176,7 +176,7 @@ impl<T: Serialize + DeserializeOwned, const STRICT: bool> Query<T, STRICT> {
 impl<T: Serialize + DeserializeOwned, S: Sync, const STRICT: bool> FromRequest<S> for Query<T, STRICT> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
         Self::parse(request.uri().query()).map(Self)
     }
 }
@@ -191,7 +191,7 @@ impl<T: Serialize> Input for Upload<T> {
 impl<T: Serialize + DeserializeOwned, S: Sync> FromRequest<S> for Upload<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
         Ok(Self(Query::<T>::parse(request.uri().query())?, request.into_body()))
     }
 }

@@ -9,7 +9,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{ApiError, Sandbox};
+use super::{ApiError, Result, Sandbox};
 
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "x-agentenv-sandbox-id";
@@ -112,7 +112,7 @@ pub fn write_cursor((at, id): &(u64, impl Display)) -> String {
     format!("{at}-{id}")
 }
 
-pub fn parse_cursor<Id: FromStr>(token: &Option<String>) -> Result<Option<(u64, Id)>, ApiError> {
+pub fn parse_cursor<Id: FromStr>(token: &Option<String>) -> Result<Option<(u64, Id)>> {
     let Some(text) = token else { return Ok(None) };
     let cursor = text.split_once('-').and_then(|(at, id)| at.parse().ok().zip(id.parse().ok()));
     cursor.map(Some).ok_or_else(|| ApiError::invalid(format!("the parameter nextToken cannot be {text:?}")))

@@ -146,14 +146,14 @@ requests! {
 }
 
 /// An error in a flattened struct does not name its field, so the options are then read alone.
-fn with_options<T: Idempotent>(json: &Value) -> Result<T, ApiError> {
+fn with_options<T: Idempotent>(json: &Value) -> Result<T> {
     typed(json).or_else(|error| typed::<SandboxOptions>(json).and(Err(error)))
 }
 
 impl Idempotent for NewSandbox {
     const FIRST: &[&str] = &["templateID", "timeout", "metadata", "envVars", "autoPause", "secure"];
 
-    fn read(json: &Value) -> Result<Self, ApiError> {
+    fn read(json: &Value) -> Result<Self> {
         with_options(json)
     }
 }
@@ -165,7 +165,7 @@ impl Idempotent for NewColdSandbox {
         "memoryMB", "diskSizeMB", "attachedDrives",
     ];
 
-    fn read(json: &Value) -> Result<Self, ApiError> {
+    fn read(json: &Value) -> Result<Self> {
         with_options(json)
     }
 

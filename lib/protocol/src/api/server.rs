@@ -5,23 +5,23 @@ use axum::{
     handler::Handler,
     routing::{MethodFilter, MethodRouter, any, on},
 };
-use http::{HeaderMap, Method, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri, uri::Authority};
 
 use super::{
-    API_KEY_HEADER, ApiError,
+    API_KEY_HEADER, ApiError, Result,
     routes::{Access, Operation, REFUSED, Route},
 };
 
-/// `handler` gives nothing for a route that is not served. `guard` checks who calls.
-pub fn router<S: Clone + Send + Sync + 'static>(
+/// `handler` gives nothing for a route that is not served.
+pub fn routes<S: Clone + Send + Sync + 'static>(
     handler: impl Fn(Operation) -> Option<MethodRouter<S>>,
-    guard: impl Fn(Access, MethodRouter<S>) -> MethodRouter<S>,
-) -> Router<S> {
-    let served = Operation::ALL.iter().filter_map(|it| Some((it.row().path, it.row().access, handler(*it)?)));
+) -> impl Iterator<Item = (&'static str, Access, MethodRouter<S>)> {
+    let served =
+        Operation::ALL.iter().filter_map(move |it| Some((it.row().path, it.row().access, handler(*it)?)));
     let refused = REFUSED.map(|(path, access, feature)| {
         (path, access, any(async move || ApiError::invalid(format!("aenv does not support {feature}"))))
     });
-    served.chain(refused).fold(Router::new(), |all, (path, access, it)| all.route(path, guard(access, it)))
+    served.chain(refused)
 }
 
 /// Gives the errors that axum itself would make the API's shape.
@@ -34,10 +34,23 @@ pub fn with_fallbacks<S: Clone + Send + Sync + 'static>(router: Router<S>) -> Ro
 }
 
 /// The name of the request's API key, which `name_of` looks up.
-pub fn authenticate<T>(headers: &HeaderMap, name_of: impl FnOnce(&[u8]) -> Option<T>) -> Result<T, ApiError> {
+pub fn authenticate<T>(headers: &HeaderMap, name_of: impl FnOnce(&[u8]) -> Option<T>) -> Result<T> {
     let key = headers.get(API_KEY_HEADER);
     let key = key.ok_or_else(|| ApiError::unauthorized("the request has no X-API-Key header"))?;
     name_of(key.as_bytes()).ok_or_else(|| ApiError::unauthorized("the API key is wrong"))
+}
+
+/// The server's URL: `configured`, or else as this client has it.
+pub fn own_url(configured: &Option<String>, uri: &Uri, headers: &HeaderMap) -> Result<String> {
+    if let Some(url) = configured {
+        return Ok(url.trim_end_matches('/').into());
+    }
+    let first = |name: &str| Some(headers.get(name)?.to_str().ok()?.split(',').next()?.trim());
+    let host = first("x-forwarded-host").or(first("host")).and_then(|host| host.parse::<Authority>().ok());
+    let host = host.or(uri.authority().cloned());
+    let host = host.ok_or_else(|| ApiError::invalid("the request has no valid Host"))?;
+    let is_tls = first("x-forwarded-proto").or(uri.scheme_str()) == Some("https");
+    Ok(format!("{}://{host}", if is_tls { "https" } else { "http" }))
 }
 
 /// Serves a route with a handler that takes its input last, and gives its reply. Any other does not compile.
@@ -60,13 +73,13 @@ macro_rules! serves {
         impl<F, Work, Input, Reply, $($part),*> Serves<Input, Reply, (Input, ($($part,)*))> for F
         where
             F: FnOnce($($part,)* Input) -> Work,
-            Work: Future<Output = Result<Reply, ApiError>>,
+            Work: Future<Output = Result<Reply>>,
         {}
 
         impl<F, Work, Reply, $($part),*> Serves<(), Reply, [($($part,)*); 0]> for F
         where
             F: FnOnce($($part),*) -> Work,
-            Work: Future<Output = Result<Reply, ApiError>>,
+            Work: Future<Output = Result<Reply>>,
         {}
     )*};
 }

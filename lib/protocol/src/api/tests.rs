@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::{openapi::Limits, *};
 
-fn keyed<T: Idempotent>(json: Value) -> Result<Keyed<T>, ApiError> {
+fn keyed<T: Idempotent>(json: Value) -> Result<Keyed<T>> {
     let headers = HeaderMap::from_iter([("idempotency-key".parse().unwrap(), "k".parse().unwrap())]);
     Keyed::new("/p", &headers, &json)
 }

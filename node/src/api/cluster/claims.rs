@@ -8,7 +8,7 @@ use std::{
 };
 
 use aenv_protocol::{
-    api::{ApiError, Body, Json},
+    api::{ApiError, Body, Json, Result},
     cluster::Claim,
 };
 use sha2::{Digest, Sha256};
@@ -63,7 +63,7 @@ impl Claims {
 pub(in crate::api) async fn post(
     InCluster(member): InCluster,
     Body(claim): Body<Claim, false>,
-) -> Result<Json<Claim>, ApiError> {
+) -> Result<Json<Claim>> {
     for (name, text, longest) in [("key", &claim.key, LONGEST_KEY), ("node", &claim.node, LONGEST_NODE)] {
         if !(1..=longest).contains(&text.len()) {
             return Err(ApiError::invalid(format!("a claim's {name} must be 1 to {longest} bytes")));

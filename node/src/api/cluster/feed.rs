@@ -21,7 +21,7 @@ use tokio::{
 
 use super::{InCluster, Member, status};
 use crate::{
-    api::{ApiError, server::Endless},
+    api::{Result, server::Endless},
     engine::{Changes, listed_epoch},
     executor::platform,
 };
@@ -34,7 +34,7 @@ const GATHER: Duration = Duration::from_millis(10);
 pub(in crate::api) async fn get(
     InCluster(member): InCluster,
     Query(start): Query<FeedStart, false>,
-) -> Result<Lines<Feed>, ApiError> {
+) -> Result<Lines<Feed>> {
     let seen = start.after.map(Lsn).filter(|_| start.journal.as_ref() == Some(&member.membership.run));
     let (closing, committed) = (member.closing.clone().cancelled_owned(), member.engine.committed());
     let reader = Reader { member, committed, seen, told: None, due: Instant::now() };

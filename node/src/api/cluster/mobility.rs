@@ -17,7 +17,7 @@ use http::{HeaderMap, StatusCode};
 use super::{InCluster, Member};
 use crate::{
     api::{
-        ApiError, App, Part,
+        ApiError, App, Part, Result,
         error::failed,
         events::{self, Events},
         input::{Caller, Id, Segment, memory_range},
@@ -44,12 +44,12 @@ pub(in crate::api) fn arrivals() -> [(&'static str, MethodRouter<App>); 4] {
 }
 
 pub(in crate::api) async fn whereabouts(
-    caller: Caller,
+    InCluster(member): InCluster,
     State(executor): Part<Executor>,
     Segment(text): Segment,
-) -> Result<Json<Whereabouts>, ApiError> {
+) -> Result<Json<Whereabouts>> {
     let Ok(id) = text.parse() else { return Ok(Json(Whereabouts::Absent)) };
-    let state = caller.engine.state();
+    let state = member.engine.state();
     Ok(Json(match (state.sandbox(id).filter(|it| it.owner.is_client()), state.departure(id)) {
         (Some(sandbox), _) => Whereabouts::Here {
             epoch: state.epoch(id),
@@ -69,7 +69,7 @@ pub(in crate::api) async fn whereabouts(
     }))
 }
 
-fn destination(member: &Member, Address { node, url }: &Address) -> Result<Destination, ApiError> {
+fn destination(member: &Member, Address { node, url }: &Address) -> Result<Destination> {
     if node == member.storage.node_id() {
         return Err(ApiError::invalid(format!("node {node} is this one, which has the sandbox")));
     }
@@ -77,7 +77,7 @@ fn destination(member: &Member, Address { node, url }: &Address) -> Result<Desti
 }
 
 /// A node that is stopping drives no move, so nobody may wait for one.
-async fn unless_stopping<T>(member: &Member, waiting: impl Future<Output = T>) -> Result<T, ApiError> {
+async fn unless_stopping<T>(member: &Member, waiting: impl Future<Output = T>) -> Result<T> {
     let stopping = || ApiError::internal("the node is stopping, and the next one carries on: ask again");
     member.closing.run_until_cancelled(waiting).await.ok_or_else(stopping)
 }
@@ -87,7 +87,7 @@ pub(in crate::api) async fn hand_over(
     InCluster(member): InCluster,
     Id(sandbox): Id,
     Body(Move { to }): Body<Move, false>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let node = &to.node;
     let command = MoveCommand::Move { sandbox, op: new_id(), to: destination(&member, &to)? };
     unless_stopping(&member, caller.submit(command)).await??;
@@ -108,7 +108,7 @@ pub(in crate::api) async fn spread(
     headers: HeaderMap,
     Id(sandbox): Id,
     Body(Spread { request, allow_paused, shares }): Body<Spread, false>,
-) -> Result<Forked, ApiError> {
+) -> Result<Forked> {
     // A repeat of the client's request may come by this route or by its own.
     let path = format!("{}/sandboxes/{sandbox}/fork", if allow_paused { "/aenv" } else { "" });
     let Fork { children, ttl, key, is_private } =
@@ -148,15 +148,15 @@ pub(in crate::api) async fn spread(
     Ok(fork_results(&caller, slots, is_private))
 }
 
-async fn consider(
-    State(mobility): Part<Mobility>,
-    Body(offer): Body<Offer, false>,
-) -> Result<Json<()>, ApiError> {
+async fn consider(State(mobility): Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
     Ok(Json(mobility.consider(offer, *memory_range().end()).await.map_err(failed)?))
 }
 
-async fn retract(caller: Caller, Body(Retraction { sandbox, op }): Body<Retraction, false>) -> Json<()> {
-    caller.engine.report(MoveCommand::Retract { sandbox, op });
+async fn retract(
+    InCluster(member): InCluster,
+    Body(Retraction { sandbox, op }): Body<Retraction, false>,
+) -> Json<()> {
+    member.engine.report(MoveCommand::Retract { sandbox, op });
     Json(())
 }
 
@@ -165,14 +165,14 @@ async fn arrive(
     State(mobility): Part<Mobility>,
     State(source): Part<Events>,
     Body(delivery): Body<Delivery, false>,
-) -> Result<Json<Confirmation>, ApiError> {
+) -> Result<Json<Confirmation>> {
     let sandbox = delivery.passport.sandbox;
     // A source that loses patience must not cut short what its next attempt would only begin again.
-    let taking = tokio::spawn(mobility.take(caller.actor, delivery));
+    let taking = tokio::spawn(mobility.take(caller.actor.clone(), delivery));
     let mut confirmation = taking.await.map_err(ApiError::internal)?.map_err(failed)?;
     let event = |_, record: &aenv_statemachine::Decoded| record.event.clone();
     if confirmation.failure.is_some()
-        && let Ok(mut last) = events::history(source, sandbox, Direction::Backward, 1, event).await
+        && let Ok(mut last) = events::history(source, &caller, sandbox, Direction::Backward, 1, event).await
         && let Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. })) = last.pop()
     {
         confirmation.failure = Some(failure);

@@ -19,7 +19,7 @@ use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, App, Parts, input::KeyName};
+use super::{ApiError, App, Parts, Result, input::KeyName};
 use crate::{
     base::Readiness,
     config::Settings,
@@ -90,16 +90,13 @@ pub(super) struct InCluster(Arc<Member>);
 impl FromRequestParts<App> for InCluster {
     type Rejection = ApiError;
 
-    async fn from_request_parts(_: &mut http::request::Parts, App(app): &App) -> Result<Self, ApiError> {
+    async fn from_request_parts(_: &mut http::request::Parts, App(app): &App) -> Result<Self> {
         let alone = || ApiError::not_found("this node has no cluster routes: set AENV_CLUSTER_KEY");
         app.member.clone().map(Self).ok_or_else(alone)
     }
 }
 
-pub(super) async fn authenticate(
-    InCluster(member): InCluster,
-    mut request: Request,
-) -> Result<Request, ApiError> {
+pub(super) async fn authenticate(InCluster(member): InCluster, mut request: Request) -> Result<Request> {
     let key = request.headers().get(KEY_HEADER);
     let key = key.ok_or_else(|| ApiError::unauthorized("the request has no X-Aenv-Cluster-Key header"))?;
     if !bool::from(Sha256::digest(key).ct_eq(&member.membership.key_hash)) {

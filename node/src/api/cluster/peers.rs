@@ -10,15 +10,15 @@ use aenv_protocol::{
 use axum::extract::State;
 
 use crate::{
-    api::{ApiError, Part},
+    api::{ApiError, Part, Result},
     storage::Storage,
 };
 
-fn enabled(storage: &Storage) -> Result<&Peers, ApiError> {
+fn enabled(storage: &Storage) -> Result<&Peers> {
     storage.peers().ok_or_else(|| ApiError::not_found("this node has no peers: set p2p.enabled"))
 }
 
-pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sharing>, ApiError> {
+pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sharing>> {
     let (report, spell) =
         (enabled(&storage)?.report(), |all: &[SocketAddr]| all.iter().map(|it| it.to_string()).collect());
     Ok(Json(Sharing {
@@ -32,7 +32,7 @@ pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sh
 pub(in crate::api) async fn put(
     State(storage): Part<Storage>,
     Body(PeerList { peers }): Body<PeerList, false>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     if peers.len() > MOST_PEERS {
         return Err(ApiError::invalid(format!("a node has at most {MOST_PEERS} peers")));
     }

@@ -11,7 +11,7 @@ use http::Request;
 
 use super::{InCluster, Member};
 use crate::api::{
-    ApiError, Part,
+    ApiError, Part, Result,
     reference::{Reference, parse_build, resolve},
     traffic::Signers,
 };
@@ -20,7 +20,7 @@ pub(in crate::api) async fn post(
     InCluster(member): InCluster,
     axum::extract::State(signers): Part<Signers>,
     Body(sought): Body<Sought, false>,
-) -> Result<Json<Option<Found>>, ApiError> {
+) -> Result<Json<Option<Found>>> {
     let named = |name| Found { name, ..Found::default() };
     Ok(Json(match sought {
         Sought::Signer { method, target } => {

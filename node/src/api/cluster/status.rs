@@ -1,7 +1,7 @@
 //! The node as a scheduler sees it. Nothing here looks at each sandbox.
 
 use aenv_protocol::{
-    api::{ApiError, Body, Empty, Json},
+    api::{Body, Empty, Json, Result},
     cluster::{Draining, Load, Platform, Status, VERSION},
 };
 use aenv_statemachine::{HostCommand, State};
@@ -50,7 +50,7 @@ pub(super) fn of(member: &Member, state: &State) -> Status {
     }
 }
 
-pub(in crate::api) async fn get(InCluster(member): InCluster) -> Result<Json<Status>, ApiError> {
+pub(in crate::api) async fn get(InCluster(member): InCluster) -> Result<Json<Status>> {
     Ok(Json(of(&member, &member.engine.state())))
 }
 
@@ -58,6 +58,6 @@ pub(in crate::api) async fn get(InCluster(member): InCluster) -> Result<Json<Sta
 pub(in crate::api) async fn set_draining(
     caller: Caller,
     Body(Draining { draining }): Body<Draining, false>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     caller.submit(HostCommand::SetDraining { draining }).await.map(|_| Empty)
 }

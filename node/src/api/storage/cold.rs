@@ -7,7 +7,7 @@ use aenv_protocol::{
     agent::MAX_DRIVES,
     api::{Created, DiskSizeMB, Keyed, NewColdSandbox, NewDrive},
 };
-use aenv_statemachine::{Drive, Owner, SandboxCommand, SnapshotId, Source, Spec};
+use aenv_statemachine::{Drive, SandboxCommand, SnapshotId, Source, Spec};
 use axum::extract::State;
 use futures_util::future::try_join_all;
 
@@ -17,11 +17,10 @@ use tokio_util::sync::CancellationToken;
 use super::until_closing;
 use crate::{
     api::{
-        ApiError, Part,
+        ApiError, Part, Result,
         create::{Creator, Given},
         input::{Caller, check_image_name, resized},
     },
-    engine::EngineError,
     secrets::new_id,
     storage::{Attached, Root, Size, Staged, Storage},
 };
@@ -37,7 +36,7 @@ pub(in crate::api) async fn create(
     State(storage): Part<Storage>,
     State(closing): State<CancellationToken>,
     request: Keyed<NewColdSandbox>,
-) -> Result<Created, ApiError> {
+) -> Result<Created> {
     let (body, key, limits) = (request.body()?, caller.idempotency(&request), caller.limits);
     let options = &body.options;
     let ttl = limits.timeout(options.timeout.map(|it| it.0), limits.short_timeout, 1)?;
@@ -55,21 +54,16 @@ pub(in crate::api) async fn create(
     let command = |source, spec, key| SandboxCommand::Create {
         sandbox: new_id(),
         op: new_id(),
-        owner: Owner::Client,
+        owner: caller.view.owner(),
         source,
         spec,
         ttl,
         key,
     };
-    let outcome = if key.as_ref().is_some_and(|key| caller.engine.state().knows_key(&key.key)) {
+    let outcome = if caller.is_repeating(&key) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
-        // A node that is full pulls nothing. The engine has the last word.
-        caller
-            .engine
-            .state()
-            .has_room(1, machine.memory_mib)
-            .map_err(|why| EngineError::Refused(why.into()))?;
+        caller.check_room(machine)?;
         let pulls = names.map(|name| storage.pull(name, None, watch::Sender::new(Progress::default())));
         let mut images = until_closing(&closing, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };
@@ -83,7 +77,7 @@ pub(in crate::api) async fn create(
     creator.created(&caller, outcome)
 }
 
-fn size(given: Option<DiskSizeMB>) -> Result<Option<Size>, ApiError> {
+fn size(given: Option<DiskSizeMB>) -> Result<Option<Size>> {
     let Some(mib) = given.map(|it| it.0.0) else { return Ok(None) };
     if !mib.is_multiple_of(1024) {
         return Err(ApiError::invalid("diskSizeMB must be a multiple of 1024"));
@@ -91,7 +85,7 @@ fn size(given: Option<DiskSizeMB>) -> Result<Option<Size>, ApiError> {
     Ok(Some(Size::Exactly(u64::from(mib) << 20)))
 }
 
-fn drives(wanted: &[NewDrive]) -> Result<Vec<(Drive, Size)>, ApiError> {
+fn drives(wanted: &[NewDrive]) -> Result<Vec<(Drive, Size)>> {
     if wanted.len() > MAX_DRIVES {
         return Err(ApiError::invalid(format!("a sandbox has at most {MAX_DRIVES} attachedDrives")));
     }

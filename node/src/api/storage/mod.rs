@@ -17,7 +17,7 @@ use tokio::{io::AsyncWriteExt, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError, Part,
+    ApiError, Part, Result,
     error::stopping,
     input::{Segment, check_image_name, check_length},
     reference::resolve,
@@ -36,7 +36,7 @@ pub(super) async fn pull(
     State(storage): Part<Storage>,
     State(closing): State<CancellationToken>,
     Body(body): Body<ImageName>,
-) -> Result<Lines<ProgressLine>, ApiError> {
+) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
 
     Ok(with_progress(closing, |progress| async move { storage.pull_ahead(&body.image, progress).await }))
@@ -46,7 +46,7 @@ pub(super) async fn import(
     State(storage): Part<Storage>,
     State(closing): State<CancellationToken>,
     Upload(ArchiveTag { tag }, body): Upload<ArchiveTag>,
-) -> Result<Lines<ProgressLine>, ApiError> {
+) -> Result<Lines<ProgressLine>> {
     check_length("tag", &tag, LONGEST_ARCHIVE_TAG)?;
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "an archive is at most 256 GiB");
     if hyper::body::Body::size_hint(&body).lower() > LARGEST_ARCHIVE {
@@ -75,7 +75,7 @@ pub(super) async fn push(
     State(closing): State<CancellationToken>,
     Segment(text): Segment,
     Body(body): Body<ImageName>,
-) -> Result<Lines<ProgressLine>, ApiError> {
+) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
     let reference = catalog.locate(&text).await?;
     let (snapshot, storage) =
@@ -87,7 +87,7 @@ pub(super) async fn usage(
     State(storage): Part<Storage>,
     State(settings): Part<Settings>,
     _: Query<NoParameters>,
-) -> Result<Json<Vec<DiskUse>>, ApiError> {
+) -> Result<Json<Vec<DiskUse>>> {
     Ok(Json(storage.usage(&settings).await?))
 }
 
@@ -123,7 +123,7 @@ where
 pub(super) async fn until_closing<T>(
     closing: &CancellationToken,
     work: impl Future<Output = Result<T, StorageError>>,
-) -> Result<T, ApiError> {
+) -> Result<T> {
     let done = closing.run_until_cancelled(work).await;
     Ok(done.ok_or_else(stopping)??)
 }

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::{Catalog, inspect, listing::summary, tags};
 use crate::{
     api::{
-        ApiError, Part,
+        ApiError, Part, Result,
         input::{Caller, Segment, Unkeyed, check_image_name, memory_range, resized, within},
         reference::{Reference, parse_build, refuse_on_demand, resolve},
     },
@@ -28,8 +28,9 @@ const RESERVED: [&str; 2] = ["aliases", "tags"];
 
 pub(in crate::api) async fn request(
     caller: Caller,
+    State(catalog): Part<Catalog>,
     request: Keyed<NewBuild>,
-) -> Result<Json<RequestedBuild, 202>, ApiError> {
+) -> Result<Json<RequestedBuild, 202>> {
     let order = order(caller.limits.machine, request.body()?)?;
     // A repeated request names the same build, for as long as that is remembered.
     let build = request.key.map_or_else(new_id, |it| {
@@ -37,11 +38,11 @@ pub(in crate::api) async fn request(
         BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
     });
     caller.submit(BuildCommand::Request { build, order: order.clone() }).await?;
-    let public = caller.engine.state().is_public(&order.name);
+    let public = catalog.engine.state().is_public(&order.name);
     Ok(Json(RequestedBuild { summary: summary(&order.name, public, build), tags: order.tags }))
 }
 
-fn order(usual: Machine, body: &NewBuild) -> Result<Order, ApiError> {
+fn order(usual: Machine, body: &NewBuild) -> Result<Order> {
     let text = body
         .name
         .as_ref()
@@ -70,7 +71,7 @@ fn order(usual: Machine, body: &NewBuild) -> Result<Order, ApiError> {
 }
 
 /// The build in a path. AgentENV has one build for each template, and its client names it by the template's ID.
-pub(super) fn in_path(engine: &Handle, template: &str, build: &str) -> Result<BuildId, ApiError> {
+pub(super) fn in_path(engine: &Handle, template: &str, build: &str) -> Result<BuildId> {
     let (state, own_alone) = (engine.state(), Default::default());
     let found = super::catalog::find(&state, &own_alone, template)?;
     let wanted = if build == template { Some(found.latest().id) } else { parse_build(build) };
@@ -86,9 +87,9 @@ pub(in crate::api) async fn start(
     _: Unkeyed,
     Segment((template, build)): Segment<(String, String)>,
     Body(mut body): Body<StartBuild>,
-) -> Result<Empty<202>, ApiError> {
+) -> Result<Empty<202>> {
     check_sizes(&body)?;
-    let build = in_path(&caller.engine, &template, &build)?;
+    let build = in_path(&catalog.engine, &template, &build)?;
     let (earlier, origin) = origins(&catalog, &ready, &body).await?;
     let order = catalog.engine.state().build(build).map(|it| it.order.clone());
     order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
@@ -114,7 +115,7 @@ fn identity<'a>(
     Identity { fingerprint, shares: is_inspects(&order.name) }
 }
 
-fn check_sizes(body: &StartBuild) -> Result<(), ApiError> {
+fn check_sizes(body: &StartBuild) -> Result<()> {
     let steps = body.stages.iter().flatten().flat_map(|it| &it.steps).chain(body.steps.iter().flatten());
     if steps.clone().map(|step| &step.args).chain(&body.start_args).any(|args| args.len() > MOST_ARGUMENTS) {
         return Err(ApiError::invalid(format!("a step or command has at most {MOST_ARGUMENTS} args")));
@@ -133,7 +134,7 @@ async fn origins(
     catalog: &Catalog,
     ready: &watch::Receiver<Readiness>,
     body: &StartBuild,
-) -> Result<(Vec<Origin>, Origin), ApiError> {
+) -> Result<(Vec<Origin>, Origin)> {
     let stages = body.stages.as_deref().unwrap_or_default();
     if stages.len() > MOST_STAGES {
         return Err(ApiError::invalid(format!("a build has at most {MOST_STAGES} stages")));
@@ -157,7 +158,7 @@ async fn origin(
     template: &Option<String>,
     stage: Option<usize>,
     login: Option<Login>,
-) -> Result<Origin, ApiError> {
+) -> Result<Origin> {
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
     match (given(image), given(template), stage, login) {
         (Some(name), None, None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
@@ -180,7 +181,7 @@ async fn origin(
     }
 }
 
-pub(in crate::api) async fn empty_cache(State(builds): Part<Builds>) -> Result<Empty, ApiError> {
+pub(in crate::api) async fn empty_cache(State(builds): Part<Builds>) -> Result<Empty> {
     builds.empty_cache();
     Ok(Empty)
 }

@@ -7,7 +7,7 @@ use aenv_statemachine::{BuildId, BuildStatus, Machine, Snapshot, State, Timestam
 
 use crate::{
     api::{
-        ApiError,
+        Result,
         reference::{Reference, built, no_template, parse_build, resolve},
     },
     engine::Handle,
@@ -22,7 +22,7 @@ pub(in crate::api) struct Catalog {
 
 impl Catalog {
     /// Brings the node up to date with the repository on this reference, and returns the one to resolve.
-    pub(in crate::api) async fn locate(&self, text: &str) -> Result<String, ApiError> {
+    pub(in crate::api) async fn locate(&self, text: &str) -> Result<String> {
         let Ok(reference) = text.parse::<Reference>() else { return Ok(text.into()) };
         let wanted = match reference.name() {
             Some(name) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
@@ -47,11 +47,7 @@ impl Catalog {
     }
 
     /// Renders the template that `text` names, after asking a shared repository about it.
-    pub(super) async fn about<T>(
-        &self,
-        text: &str,
-        render: impl FnOnce(&State, Template) -> T,
-    ) -> Result<T, ApiError> {
+    pub(super) async fn about<T>(&self, text: &str, render: impl FnOnce(&State, Template) -> T) -> Result<T> {
         let committed = self.storage.committed().await;
         let located = self.locate(text).await?;
         let state = self.engine.state();
@@ -140,11 +136,7 @@ pub(super) fn gather<'a>(
 }
 
 /// The template with this name, or the one that this snapshot or build belongs to.
-pub(super) fn find<'a>(
-    state: &'a State,
-    committed: &'a Committed,
-    text: &str,
-) -> Result<Template<'a>, ApiError> {
+pub(super) fn find<'a>(state: &'a State, committed: &'a Committed, text: &str) -> Result<Template<'a>> {
     let named = |name: &str| gather(state, committed, |it| it == name).pop();
     let by_name = text.parse::<Reference>().ok().and_then(|it| named(&it.name()?.name));
     by_name

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{
-        ApiError, Part,
+        Part, Result,
         input::{Caller, Segment},
         reference::{Reference, qualified, resolve},
         render::{self, time},
@@ -90,7 +90,7 @@ fn build_row(template: &Template, build: &Build) -> api::Build {
 pub(in crate::api) async fn page(
     State(catalog): Part<Catalog>,
     Query(query): Query<TemplateFilter>,
-) -> Result<Page<api::Template>, ApiError> {
+) -> Result<Page<api::Template>> {
     // AgentENV's client sends no limit, and reads one page.
     let (cursor, limit) =
         (parse_cursor(&query.next_token)?, query.limit.map_or(usize::MAX, |it| it.0 as usize));
@@ -106,7 +106,7 @@ pub(in crate::api) async fn page(
 pub(in crate::api) async fn detail(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
-) -> Result<Json<api::Template>, ApiError> {
+) -> Result<Json<api::Template>> {
     let rendered = catalog.about(&text, |state, template| {
         let default_build = template.default_build().map(|build| build_row(&template, build));
         Json(api::Template { default_build, ..row(&template, &spawns(state)) })
@@ -118,7 +118,7 @@ pub(in crate::api) async fn with_builds(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
     _: Query<NoParameters>,
-) -> Result<Json<api::Template>, ApiError> {
+) -> Result<Json<api::Template>> {
     let rendered = catalog.about(&text, |state, template| {
         let builds = Some(template.builds.iter().map(|build| build_row(&template, build).into()).collect());
         Json(api::Template { builds, ..row(&template, &spawns(state)) })
@@ -130,7 +130,7 @@ pub(in crate::api) async fn with_builds(
 pub(in crate::api) async fn alias(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
-) -> Result<Json<TemplateAlias>, ApiError> {
+) -> Result<Json<TemplateAlias>> {
     if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
         let located = catalog.locate(&text).await?;
         resolve(&catalog.engine.state(), &located)?;
@@ -144,7 +144,7 @@ pub(in crate::api) async fn builds(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
     Query(BuildFilter { statuses, tags, limit, next_token }): Query<BuildFilter>,
-) -> Result<Page<api::Build>, ApiError> {
+) -> Result<Page<api::Build>> {
     let cursor = parse_cursor(&next_token)?;
     let page = catalog.about(&text, |_, template| {
         let rows = template.builds.iter().map(|it| ((it.created_at.0, it.id), build_row(&template, it)));
@@ -164,7 +164,7 @@ pub(in crate::api) async fn update(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
     Body(body): Body<Visibility>,
-) -> Result<Json<TemplateNames>, ApiError> {
+) -> Result<Json<TemplateNames>> {
     let name = catalog.about(&text, |_, template| template.name.to_owned()).await?;
     if let Some(public) = body.public {
         caller.submit(BuildCommand::SetPublic { template: name.clone(), public }).await?;

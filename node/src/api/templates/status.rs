@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use super::{Catalog, builds::in_path, catalog::shown_status};
 use crate::{
-    api::{ApiError, Part, input::Segment},
+    api::{ApiError, Part, Result, input::Segment},
     build::Builds,
     executor::blocking,
 };
@@ -17,7 +17,7 @@ pub(in crate::api) async fn get(
     State(builds): Part<Builds>,
     Segment((template, build)): Segment<(String, String)>,
     Query(range): Query<BuildLogRange>,
-) -> Result<Json<BuildProgress>, ApiError> {
+) -> Result<Json<BuildProgress>> {
     let (offset, least) = (range.logs_offset.unwrap_or(0), range.level.unwrap_or(Level::Debug));
     let id = in_path(&catalog.engine, &template, &build)?;
     // The status is read before the log, so that a final one comes with a complete log.

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use super::{Catalog, as_uuid, catalog::build_of};
 use crate::{
     api::{
-        ApiError, Part,
+        ApiError, Part, Result,
         input::{Caller, Segment, Unkeyed},
         reference::{Reference, resolve},
         render::time,
@@ -20,10 +20,7 @@ use crate::{
 };
 
 /// Checks tags as the template `name` would have them, and drops repeats.
-pub(super) fn parse<'a>(
-    name: &str,
-    given: impl Iterator<Item = &'a String>,
-) -> Result<Vec<String>, ApiError> {
+pub(super) fn parse<'a>(name: &str, given: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {
     let mut tags = Vec::new();
     for (index, text) in given.enumerate() {
         if index == MOST_TAGS {
@@ -39,7 +36,7 @@ pub(super) fn parse<'a>(
     Ok(tags)
 }
 
-fn names(name: &str, tags: &[String]) -> Result<Vec<SnapshotName>, ApiError> {
+fn names(name: &str, tags: &[String]) -> Result<Vec<SnapshotName>> {
     if tags.is_empty() {
         return Err(ApiError::invalid("tags is empty"));
     }
@@ -52,7 +49,7 @@ pub(in crate::api) async fn assign(
     State(catalog): Part<Catalog>,
     _: Unkeyed,
     Body(body): Body<NewTags>,
-) -> Result<Json<AssignedTags, 201>, ApiError> {
+) -> Result<Json<AssignedTags, 201>> {
     let located = catalog.locate(&body.target).await?;
     let (snapshot, build, called) = {
         let state = catalog.engine.state();
@@ -78,7 +75,7 @@ pub(in crate::api) async fn remove(
     caller: Caller,
     State(catalog): Part<Catalog>,
     Body(body): Body<OldTags>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let names = names(&catalog.about(&body.name, |_, template| template.name.to_owned()).await?, &body.tags)?;
     if names.iter().any(|it| it.tag == DEFAULT_TAG) {
         return Err(ApiError::invalid("the tag default cannot be removed: delete the template"));
@@ -96,7 +93,7 @@ pub(in crate::api) async fn remove(
 pub(in crate::api) async fn list(
     State(catalog): Part<Catalog>,
     Segment(text): Segment,
-) -> Result<Json<Vec<ListedTag>>, ApiError> {
+) -> Result<Json<Vec<ListedTag>>> {
     let row = |(tag, (build, since)): (&str, _)| ListedTag {
         tag: tag.into(),
         build_id: as_uuid(build),

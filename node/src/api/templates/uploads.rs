@@ -1,15 +1,15 @@
 //! Uploading a COPY step's files. Clients send no API key with them, so the URL is signed.
 
-use aenv_protocol::api::{Empty, Json, Upload, UploadLink, UploadSignature};
-use axum::{extract::State, http::uri::Authority};
-use http::{HeaderMap, StatusCode, Uri, header, request::Parts};
+use aenv_protocol::api::{Empty, Json, Upload, UploadLink, UploadSignature, server::own_url};
+use axum::extract::State;
+use http::{HeaderMap, StatusCode, header, request::Parts};
 use subtle::ConstantTimeEq;
 use tokio_util::sync::CancellationToken;
 
-use super::catalog;
+use super::{Catalog, catalog::find};
 use crate::{
     api::{
-        ApiError, Part,
+        ApiError, Part, Result,
         input::{Caller, Segment},
     },
     build::{Builds, FilesHash, UploadError},
@@ -24,31 +24,19 @@ fn signature(secrets: &Secrets, hash: &FilesHash, expires: i64) -> String {
     hex::encode(secrets.fingerprint(format!("upload {hash} {expires}").as_bytes()))
 }
 
-/// The node's URL as this client has it.
-fn own_url(settings: &Settings, uri: &Uri, headers: &HeaderMap) -> Result<String, ApiError> {
-    if let Some(url) = &settings.build.public_url {
-        return Ok(url.trim_end_matches('/').into());
-    }
-    let first = |name: &str| Some(headers.get(name)?.to_str().ok()?.split(',').next()?.trim());
-    let host = first("x-forwarded-host").or(first("host")).and_then(|host| host.parse::<Authority>().ok());
-    let host = host
-        .or(uri.authority().cloned())
-        .ok_or_else(|| ApiError::invalid("the request has no valid Host"))?;
-    let is_tls = first("x-forwarded-proto").or(uri.scheme_str()) == Some("https");
-    Ok(format!("{}://{host}", if is_tls { "https" } else { "http" }))
-}
-
 pub(in crate::api) async fn link(
     caller: Caller,
+    State(catalog): Part<Catalog>,
     State(builds): Part<Builds>,
     State(settings): Part<Settings>,
     Segment((template, hash)): Segment<(String, String)>,
     Parts { uri, headers, .. }: Parts,
-) -> Result<Json<UploadLink, 201>, ApiError> {
-    catalog::find(&caller.engine.state(), &Default::default(), &template)?;
+) -> Result<Json<UploadLink, 201>> {
+    find(&catalog.engine.state(), &Default::default(), &template)?;
     let hash: FilesHash = hash.parse().map_err(ApiError::invalid)?;
     let expires = jiff::Timestamp::now().as_second() + VALID_SECS;
-    let (node, signature) = (own_url(&settings, &uri, &headers)?, signature(&caller.secrets, &hash, expires));
+    let (node, signature) =
+        (own_url(&settings.build.public_url, &uri, &headers)?, signature(&caller.secrets, &hash, expires));
     // Without a URL for files that are present, the SDKs would skip a forced upload.
     let url = format!("{node}/aenv/build-files/{hash}?expires={expires}&signature={signature}");
     Ok(Json(UploadLink { present: builds.uploads.get(&hash).is_ok(), url }))
@@ -62,7 +50,7 @@ pub(in crate::api) async fn put(
 
     headers: HeaderMap,
     Upload(signed, body): Upload<UploadSignature>,
-) -> Result<Empty, ApiError> {
+) -> Result<Empty> {
     let hash: FilesHash = hash.parse().map_err(ApiError::invalid)?;
     let (expires, given) = (signed.expires.unwrap_or(0).cast_signed(), signed.signature.unwrap_or_default());
     if !bool::from(given.as_bytes().ct_eq(signature(&secrets, &hash, expires).as_bytes())) {
