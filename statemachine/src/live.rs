@@ -4,7 +4,7 @@ use std::{any::Any, collections::BTreeSet, mem, ops::Deref, sync::Arc};
 
 use crate::{
     Actor, Answer, Command, Decision, Event, Lane, Policy, Record, Refusal, SandboxEvent, SandboxId, State,
-    Timestamp, apply, build, commit, host, mobility,
+    Timestamp, apply, build, commit, host, mobility, sandbox::fork,
 };
 
 /// An executor's own value, which the reducer keeps for it and never looks into.
@@ -101,7 +101,8 @@ impl Live {
     }
 
     fn touch_all(&mut self) {
-        self.volatile.touched = self.lanes().collect();
+        let mut all = self.lanes().collect();
+        self.volatile.touched.append(&mut all);
     }
 }
 
@@ -120,6 +121,7 @@ impl Volatile {
             }
             _ => {}
         }
+        self.touched.extend(fork::siblings_at_stake(state, event).map(Lane::Sandbox));
         build::follow(self, event);
         commit::follow(self, event);
         mobility::follow(state, self, *at, event);

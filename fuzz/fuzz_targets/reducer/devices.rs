@@ -20,23 +20,23 @@ pub struct Devices {
 
 impl Devices {
     /// Follows a command that the reducer accepted in `state`.
-    pub fn accept(&mut self, state: &State, command: &Command) {
+    pub fn accept(&mut self, state: &State, command: &SandboxCommand) {
         match *command {
-            Command::Captured { sandbox, op, .. } => {
+            SandboxCommand::Captured { sandbox, op, .. } => {
                 self.seal(state, sandbox, state.sandbox(sandbox).unwrap().checkpoint.capture_layers(op));
             }
-            Command::CaptureFailed { sandbox, ref sealed, .. } => {
+            SandboxCommand::CaptureFailed { sandbox, ref sealed, .. } => {
                 self.seal(state, sandbox, sealed.iter().copied());
             }
-            Command::Unpin { sandbox, vm, disk } => {
+            SandboxCommand::Unpin { sandbox, vm, disk } => {
                 let open = &mut self.vms.get_mut(&vm).unwrap().open;
                 open.retain(|layer| layer.part != Part::Disk(disk));
                 open.extend(state.sandbox(sandbox).unwrap().disk_chain(disk));
             }
-            Command::LaunchFailed { vm, .. } | Command::Released { vm, .. } => {
+            SandboxCommand::LaunchFailed { vm, .. } | SandboxCommand::Released { vm, .. } => {
                 self.vms.remove(&vm).expect("a VM ended that never began");
             }
-            Command::Compact { ref run, merged, shared: false, .. } => {
+            SandboxCommand::Compact { ref run, merged, shared: false, .. } => {
                 self.merges.push((merged, run.clone()))
             }
             _ => {}
@@ -46,7 +46,7 @@ impl Devices {
     /// Starts the VMs that are owed, and checks that no VM has lost a layer.
     pub fn check(&mut self, state: &State) {
         for sandbox in state.sandboxes() {
-            let Some(Effect::Launch(Launch { vm, image, .. })) = state.owed(sandbox.id) else { continue };
+            let Some(SandboxEffect::Launch(Launch { vm, image, .. })) = sandbox.owed() else { continue };
             assert!(image.layers().all(|layer| state.needs(layer)), "a launch's layer is garbage");
             // The VMM reads its own state once, as it starts.
             let open = image.layers().filter(|layer| layer.part != Part::VmState).collect();

@@ -4,17 +4,17 @@
 #![no_main]
 
 mod devices;
-mod moves;
+mod lanes;
 mod step;
 
-use aenv_statemachine::*;
+use std::sync::Arc;
 
+use aenv_statemachine::*;
 use devices::Devices;
 use step::{Key, Name, Pick, Report, Step};
 
-#[derive(Default)]
 struct World {
-    state: State,
+    live: Live,
     /// The state of a node that restarted from its last checkpoint and replayed.
     replica: State,
     now: Timestamp,
@@ -23,6 +23,7 @@ struct World {
     snapshots: Vec<SnapshotId>,
     builds: Vec<BuildId>,
     steps: Vec<(VmId, OpId)>,
+    effects: Vec<Effect>,
     devices: Devices,
     departures: Vec<Departure>,
 }
@@ -40,7 +41,20 @@ fn named(name: Name) -> SnapshotName {
 }
 
 fn vmm() -> VmmStamp {
-    VmmStamp { kind: "fuzz".into(), version: "1".into(), cpu: "none".into() }
+    VmmStamp { kind: format!("fuzz{}", VmmStamp::WITH_MODULES), version: "1".into(), cpu: "none".into() }
+}
+
+fn node(name: bool, new_url: bool) -> Destination {
+    Destination { node: name.to_string(), url: new_url.to_string() }
+}
+
+fn start(state: State, now: Timestamp) -> Live {
+    let builds = BuildPolicy { max_concurrent: 1, ..BuildPolicy::default() };
+    Live::new(
+        state,
+        Policy { max_sandboxes: Some(8), shares_repository: true, builds, ..Policy::default() },
+        now,
+    )
 }
 
 const MACHINE: Machine = Machine { vcpus: 1, memory_mib: 256 };
@@ -51,7 +65,7 @@ fn image(op: OpId, disks: u8) -> Image {
 }
 
 impl World {
-    /// A fresh ID, far enough from the last for a tick to derive more from it.
+    /// A fresh ID, far enough from the last for a command to derive more from it.
     fn id<T: From<u128>>(&mut self) -> T {
         self.ids += 1 << 32;
         self.ids.into()
@@ -64,131 +78,157 @@ impl World {
     }
 
     fn command(&mut self, step: Step) -> Option<Command> {
+        use SandboxCommand::{
+            Compact, Connect, Create, Fork, Kill, Pause, Refresh, Resume, Rewind, SetEgress, SetRetention,
+            SetTimeout, Unpin,
+        };
         let op: OpId = self.id();
         let (sandbox, snapshot) = (|n| pick(&self.sandboxes, n), |n| pick(&self.snapshots, n));
         let build = |n| pick(&self.builds, n);
         Some(match step {
-            Step::Create { from, kill_on_timeout, built_in, expires_to_disk, two_disks, ttl, key } => {
+            Step::Create { from, kill_on_timeout, owner, expires_to_disk, two_disks, ttl, key } => {
                 let image = image(op, 1 + u8::from(two_disks));
                 let source = from.and_then(snapshot).map_or(Source::Image(image), Source::Snapshot);
-                let mut spec = Spec::default();
-                spec.on_timeout = if kill_on_timeout { OnTimeout::Kill } else { OnTimeout::Pause };
-                spec.expires_to_disk = expires_to_disk;
-                spec.recipe = built_in.then(|| "recipe".into());
-                let (sandbox, ttl, key) = (self.new_sandbox(), Seconds(ttl), idempotency(key));
-                Command::Create { sandbox, op, source, spec, ttl, key }
-            }
-            Step::Pause(n) => Command::Pause { sandbox: sandbox(n)?, op, cause: PauseCause::Requested },
-            Step::Connect(n, ttl) => Command::Connect { sandbox: sandbox(n)?, op, ttl: Seconds(ttl) },
-            Step::Resume(n, ttl) => Command::Resume { sandbox: sandbox(n)?, op, ttl: Seconds(ttl) },
-            Step::SetTimeout(n, ttl) => Command::SetTimeout { sandbox: sandbox(n)?, ttl: Seconds(ttl) },
-            Step::Snapshot { of, name, disk_only, key } => {
-                let (sandbox, name, key) = (sandbox(of)?, name.map(named), idempotency(key));
-                match disk_only {
-                    true => Command::SnapshotDisk { sandbox, op, name, key },
-                    false => Command::Snapshot { sandbox, op, name, key },
+                let on_timeout = if kill_on_timeout { OnTimeout::Kill } else { OnTimeout::Pause };
+                let spec = Spec { on_timeout, expires_to_disk, ..Spec::default() };
+                let owner = owner.map_or(Owner::Client, |it| {
+                    it.and_then(build).map_or(Owner::Base(1.into()), Owner::Build)
+                });
+                Create {
+                    sandbox: self.new_sandbox(),
+                    op,
+                    owner,
+                    source,
+                    spec,
+                    ttl: Seconds(ttl),
+                    key: idempotency(key),
                 }
+                .into()
             }
-            Step::Fork { of, count, allow_paused, key } => {
+            Step::Pause(n, disk_only) => {
+                Pause { sandbox: sandbox(n)?, op, cause: PauseCause::Requested, disk_only }.into()
+            }
+            Step::Connect(n, ttl, disk_only) => {
+                Connect { sandbox: sandbox(n)?, op, ttl: Seconds(ttl), disk_only }.into()
+            }
+            Step::Resume(n, ttl, disk_only) => {
+                Resume { sandbox: sandbox(n)?, op, ttl: Seconds(ttl), disk_only }.into()
+            }
+            Step::Refresh(n, ttl) => Refresh { sandbox: sandbox(n)?, ttl: Seconds(ttl) }.into(),
+            Step::SetTimeout(n, ttl) => SetTimeout { sandbox: sandbox(n)?, ttl: Seconds(ttl) }.into(),
+            Step::Snapshot { of, name, disk_only, key } => SandboxCommand::Snapshot {
+                sandbox: sandbox(of)?,
+                op,
+                name: name.map(named),
+                key: idempotency(key),
+                disk_only,
+            }
+            .into(),
+            Step::Fork { of, count, allow_paused, away, key } => {
                 let (sandbox, key) = (sandbox(of)?, idempotency(key));
-                let children = (0..count % 4).map(|_| self.new_sandbox()).collect();
-                Command::Fork { sandbox, op, children, ttl: Seconds(60), allow_paused, key }
+                let children = Vec::from_iter((0..count % 4).map(|_| self.new_sandbox()));
+                let moves = children
+                    .iter()
+                    .take(usize::from(away % 4))
+                    .map(|child| (*child, node(away > 127, false)))
+                    .collect();
+                Fork { sandbox, op, children, moves, ttl: Seconds(60), allow_paused, key }.into()
             }
-            Step::Rewind(n, to) => Command::Rewind { sandbox: sandbox(n)?, op, snapshot: snapshot(to)? },
-            Step::Kill(n) => Command::Kill { sandbox: sandbox(n)?, op },
-            Step::DeleteSnapshots(a, b) => {
-                Command::DeleteSnapshots { snapshots: vec![snapshot(a)?, snapshot(b)?] }
+            Step::Rewind(n, to) => Rewind { sandbox: sandbox(n)?, op, snapshot: snapshot(to)? }.into(),
+            Step::Kill(n) => Kill { sandbox: sandbox(n)?, op }.into(),
+            Step::DeleteSnapshots(a, b) => SnapshotCommand::Delete {
+                snapshots: vec![snapshot(a)?, snapshot(b)?],
+                names: Vec::from_iter((b > 127).then(|| named(b))),
             }
-            Step::Tick { kill } => {
-                Command::Tick { seed: op, action: if kill { OnTimeout::Kill } else { OnTimeout::Pause } }
-            }
-            Step::Report { sandbox: n, stale, report } => self.report(sandbox(n)?, stale, report, op)?,
-            Step::PauseDisk(n) => Command::PauseDisk { sandbox: sandbox(n)?, op },
-            Step::Boot(n, ttl) => Command::Boot { sandbox: sandbox(n)?, op, ttl: Seconds(ttl) },
-            Step::SetEgress(n, offline) => {
-                let mut egress = Egress::default();
-                egress.allow.push(n.to_string());
-                Command::SetEgress { sandbox: sandbox(n)?, egress, offline }
-            }
-            Step::SetRetention(n, seconds) => Command::SetRetention {
+            .into(),
+            Step::Report { sandbox: n, stale, report } => self.report(sandbox(n)?, stale, report, op)?.into(),
+            Step::SetEgress(n, offline) => SetEgress {
                 sandbox: sandbox(n)?,
-                retention: seconds.map(|it| Seconds(it.into())),
-            },
-            Step::Compact { of, stretch, skip, len } => {
+                egress: Egress { allow: vec![n.to_string()], ..Egress::default() },
+                offline,
+            }
+            .into(),
+            Step::SetRetention(n, seconds) => {
+                SetRetention { sandbox: sandbox(n)?, retention: seconds.map(|it| Seconds(it.into())) }.into()
+            }
+            Step::Compact { deepen, of, stretch, skip, len } => {
                 let sandbox = sandbox(of)?;
-                let mut stretches = self.state.sandbox(sandbox)?.stretches();
+                deepen.inspect(|disk_only| self.deepen(sandbox, *disk_only));
+                let mut stretches = self.live.sandbox(sandbox)?.stretches();
                 stretches.retain(|it| !it.layers.is_empty());
-                let Stretch { part, layers, .. } = pick(&stretches, stretch)?;
+                let Stretch { part, layers } = pick(&stretches, stretch)?;
                 let run = layers.iter().skip(usize::from(skip) % layers.len()).take(usize::from(len % 8));
-                Command::Compact {
-                    sandbox,
-                    run: run.copied().collect(),
-                    merged: op.layer(part),
-                    shared: false,
-                }
+                Compact { sandbox, run: run.copied().collect(), merged: op.layer(part), shared: false }.into()
             }
             Step::Share { to, merge } => {
                 let (merged, run) = pick(&self.devices.merges, merge)?;
-                Command::Compact { sandbox: sandbox(to)?, run, merged, shared: true }
+                Compact { sandbox: sandbox(to)?, run, merged, shared: true }.into()
             }
             Step::Unpin { sandbox: n, stale, second_disk } => {
                 let sandbox = sandbox(n)?;
-                let vm = stale.map_or(self.state.sandbox(sandbox)?.vm, |n| Some(pick(&self.steps, n)?.0))?;
-                Command::Unpin { sandbox, vm, disk: second_disk.into() }
+                let vm = stale.map_or(self.live.sandbox(sandbox)?.vm, |n| Some(pick(&self.steps, n)?.0))?;
+                Unpin { sandbox, vm, disk: second_disk.into() }.into()
             }
             Step::Tag(n, first, second) => {
                 let names = [first].into_iter().chain(second).map(named).collect();
-                Command::Tag { snapshot: snapshot(n)?, seed: op, names }
+                SnapshotCommand::Tag { snapshot: snapshot(n)?, seed: op, names }.into()
             }
-            Step::BeginCommit(n) => Command::BeginCommit { snapshot: snapshot(n)? },
-            Step::Committed(n, to) => {
-                Command::Committed { snapshot: snapshot(n)?, repository: to.to_string() }
-            }
-            Step::Withdrawn(n) => Command::Withdrawn { snapshot: snapshot(n)? },
             Step::Adopt { id, layer, name, memory } => {
                 let mut image = image(op, 1);
-                let seen = layer.and_then(snapshot).and_then(|id| self.state.snapshot(id));
+                let seen = layer.and_then(snapshot).and_then(|id| self.live.snapshot(id));
                 image.disks[0].layers.extend(seen.and_then(|it| it.image.layers().next()));
-                let (layers, vm_state) = (vec![op.layer(Part::Memory)], op.layer(Part::VmState));
+                let (layers, vm_state) =
+                    (vec![op.modules_layer(), op.layer(Part::Memory)], op.layer(Part::VmState));
                 image.memory = memory.then(|| Memory { layers, vm_state, vmm: vmm() });
                 let id = id.and_then(snapshot).unwrap_or_else(|| self.id());
-                let mut snapshot = Box::new(Snapshot::new(id, self.id(), self.now, image));
-                snapshot.name = name.map(named);
-                Command::Adopt { snapshot, repository: true.to_string() }
+                let snapshot =
+                    Snapshot { name: name.map(named), ..Snapshot::new(id, self.id(), self.now, image) };
+                CommitCommand::Adopt { snapshot: Box::new(snapshot), repository: true.to_string() }.into()
             }
             Step::RequestBuild(first, second) => {
                 let tags = [first].into_iter().chain(second).map(|name| named(name).tag).collect();
                 let build = self.id();
                 self.builds.push(build);
-                Command::RequestBuild { build, order: Order::new(named(first).name, tags, MACHINE) }
+                BuildCommand::Request { build, order: Order::new(named(first).name, tags, MACHINE) }.into()
             }
-            Step::StartBuild(n) => Command::StartBuild { build: build(n)? },
-            Step::FinishBuild(n, guest) => {
-                let product = Product::new(snapshot(guest)?, Context::default(), None);
-                Command::FinishBuild { build: build(n)?, seed: op, product }
+            Step::StartBuild(n, shares) => {
+                let identity = shares.map(|shares| Identity { fingerprint: [0; 32], shares });
+                BuildCommand::Start { build: build(n)?, job: Arc::new(()), identity }.into()
             }
-            Step::FailBuild(n) => {
-                Command::FailBuild { build: build(n)?, step: None, message: "failed".into() }
+            Step::SetPublic(name, public) => {
+                BuildCommand::SetPublic { template: named(name).name, public }.into()
             }
-            Step::ForgetBuilds(a, b) => Command::ForgetBuilds { builds: vec![build(a)?, build(b)?] },
-            Step::Deepen(n, disk_only) => {
-                self.deepen(sandbox(n)?, disk_only);
-                return None;
+            Step::DeleteTemplate(name) => BuildCommand::DeleteTemplate { template: named(name).name }.into(),
+            Step::SetDraining(draining) => HostCommand::SetDraining { draining }.into(),
+            Step::Stop => HostCommand::Stop.into(),
+            Step::Move { sandbox: n, to, new_url } => {
+                MoveCommand::Move { sandbox: sandbox(n)?, op, to: node(to, new_url) }.into()
             }
-            Step::Move(n, step) => self.move_command(n, step, op)?,
-            Step::Unlink => match self.state.owed_unlink()? {
-                Effect::Unlink(layers) => Command::Unlinked { layers },
-                other => panic!("{other:?} is not an unlink"),
-            },
-            Step::Wait(millis) => {
-                self.now.0 = self.now.0.saturating_add_signed(millis.into());
-                return None;
-            }
-            Step::Checkpoint => {
-                self.replica = State::decode(&self.state.encode()).unwrap();
+            Step::Return { departure, share } => self.come_back(departure, share)?.into(),
+            Step::Tick | Step::Perform { .. } | Step::Repeat(..) | Step::Wait(_) | Step::Restart => {
+                self.let_happen(step);
                 return None;
             }
         })
+    }
+
+    fn let_happen(&mut self, step: Step) {
+        match step {
+            Step::Perform { rounds, failing } => (0..rounds % 8).for_each(|round| {
+                self.tick();
+                self.perform(failing.filter(|_| round + 1 == rounds % 8));
+                self.settle();
+            }),
+            Step::Repeat(n, has_failed) => {
+                pick(&self.effects, n).into_iter().for_each(|it| self.conclude(it, has_failed))
+            }
+            Step::Wait(millis) => self.now.0 = self.now.0.saturating_add_signed(millis.into()),
+            Step::Restart => {
+                self.replica = State::decode(&self.live.encode()).unwrap();
+                self.live = start(self.replica.clone(), self.now);
+            }
+            _ => self.tick(),
+        }
     }
 
     fn report(
@@ -197,48 +237,58 @@ impl World {
         stale: Option<Pick>,
         report: Report,
         new: OpId,
-    ) -> Option<Command> {
-        let present = self.state.sandbox(sandbox).and_then(|s| Some((s.vm?, s.phase.op().unwrap_or(new))));
+    ) -> Option<SandboxCommand> {
+        let present = self.live.sandbox(sandbox).and_then(|s| Some((s.vm?, s.phase.op().unwrap_or(new))));
         self.steps.extend(present);
         let (vm, op) = stale.map_or(present, |n| pick(&self.steps, n))?;
         let failure = Failure { kind: FailureKind::Internal, message: "failed".into() };
         Some(match report {
-            Report::Launched => Command::Launched { sandbox, vm },
-            Report::LaunchFailed => Command::LaunchFailed { sandbox, vm, failure },
-            Report::Captured => Command::Captured { sandbox, op, vmm: vmm() },
+            Report::Launched => SandboxCommand::Launched { sandbox, vm },
+            Report::LaunchFailed => SandboxCommand::LaunchFailed { sandbox, vm, failure },
+            Report::Captured => SandboxCommand::Captured { sandbox, op, vmm: vmm() },
             Report::CaptureFailed { sealed } => {
                 let sealed = Vec::from_iter(sealed.then(|| op.layer(Part::Disk(0))));
-                Command::CaptureFailed { sandbox, op, failure, sealed }
+                SandboxCommand::CaptureFailed { sandbox, op, failure, sealed }
             }
-            Report::Released => Command::Released { sandbox, vm },
+            Report::Released => SandboxCommand::Released { sandbox, vm },
             Report::Lost { platform_fault } => {
                 let reason = if platform_fault { EndReason::VmCrashed } else { EndReason::GuestStopped };
-                Command::VmLost { sandbox, vm, op: new, reason, detail: None }
+                SandboxCommand::VmLost { sandbox, vm, op: new, reason, detail: None }
             }
         })
     }
 
-    fn submit(&mut self, command: Command) {
-        let Ok(decision) = decide(&self.state, self.now, command.clone()) else { return };
-        self.devices.accept(&self.state, &command);
-        for event in decision.events {
-            match event {
-                Event::SnapshotTaken { snapshot, .. } | Event::Killed { kept: Some(snapshot), .. } => {
-                    self.snapshots.push(snapshot);
+    fn submit(&mut self, command: impl Into<Command>) {
+        use SandboxCommand::{Connect, Fork};
+        let command = command.into();
+        let is_clients = matches!(
+            command,
+            Command::Sandbox(Connect { .. } | Fork { .. }) | Command::Move(MoveCommand::Move { .. })
+        );
+        let actor =
+            if is_clients { Actor::Client { key: String::new(), peer: String::new() } } else { Actor::Node };
+        let Ok((records, _)) = self.live.decide(self.now, &actor, command.clone()) else { return };
+        if let Command::Sandbox(command) = &command {
+            self.devices.accept(&self.replica, command);
+        }
+        for record in records {
+            match &record.event {
+                Event::Sandbox(
+                    SandboxEvent::SnapshotTaken { snapshot, .. }
+                    | SandboxEvent::Killed { kept: Some(snapshot), .. },
+                ) => {
+                    self.snapshots.push(*snapshot);
                 }
-                Event::SnapshotAdded { ref snapshot } => self.snapshots.push(snapshot.id),
+                Event::Snapshot(SnapshotEvent::SnapshotAdded { snapshot }) => {
+                    self.snapshots.push(snapshot.id)
+                }
                 _ => {}
             }
-            let record = Record { at: self.now, actor: Actor::Node, event };
-            let stored = Record::decode(&record.encode()).unwrap();
-            assert_eq!(apply(&mut self.state, &record), apply(&mut self.replica, &stored));
+            Decoded::decode(&record.encode()).unwrap().apply(&mut self.replica).unwrap();
         }
-        if let Command::Release { sandbox, .. } = command {
-            self.departures.push(self.state.departure(sandbox).unwrap().1.clone());
-        }
-        self.state.check_invariants().unwrap();
-        assert_eq!(self.state, self.replica);
-        self.devices.check(&self.state);
+        self.live.check_invariants().unwrap();
+        assert_eq!(*self.live, self.replica);
+        self.devices.check(&self.live);
     }
 
     fn deepen(&mut self, sandbox: SandboxId, disk_only: bool) {
@@ -246,34 +296,48 @@ impl World {
         for _ in 0..3 {
             self.settle();
             let op = self.id();
-            self.submit(match disk_only {
-                true => Command::SnapshotDisk { sandbox, op, name: None, key: None },
-                false => Command::Snapshot { sandbox, op, name: None, key: None },
-            });
+            self.submit(SandboxCommand::Snapshot { sandbox, op, name: None, key: None, disk_only });
         }
         self.settle();
         let snapshots = self.snapshots.split_off(known);
-        self.submit(Command::DeleteSnapshots { snapshots });
+        self.submit(SnapshotCommand::Delete { snapshots, names: Vec::new() });
     }
 
-    /// Every step that is owed succeeds. Long chains would be rare without this.
+    /// Every step that a sandbox is owed succeeds. Long chains would be rare without this.
     fn settle(&mut self) {
         loop {
-            let Some(effect) = self.state.sandboxes().find_map(|it| self.state.owed(it.id)) else { return };
-            let command = match effect {
-                Effect::Launch(Launch { sandbox, vm, .. }) => Command::Launched { sandbox, vm },
-                Effect::Capture(Capture { sandbox, op, .. }) => Command::Captured { sandbox, op, vmm: vmm() },
-                Effect::Release { sandbox, vm } => Command::Released { sandbox, vm },
-                Effect::Unlink(_) => unreachable!("no sandbox owes an unlink"),
+            let Some((id, effect)) = self.live.sandboxes().find_map(|it| Some((it.id, it.owed()?))) else {
+                return;
             };
-            assert!(decide(&self.state, self.now, command.clone()).is_ok(), "{command:?} was owed");
-            self.submit(command);
+            self.submit(match effect {
+                SandboxEffect::Launch(Launch { sandbox, vm, .. }) => SandboxCommand::Launched { sandbox, vm },
+                SandboxEffect::Capture(Capture { sandbox, op, .. }) => {
+                    SandboxCommand::Captured { sandbox, op, vmm: vmm() }
+                }
+                SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+            });
+            assert_ne!(self.live.sandbox(id).and_then(Sandbox::owed), Some(effect), "its report was refused");
         }
     }
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(Step, bool)>| {
-    let mut world = World::default();
+    let (replica, now, ids, sandboxes, snapshots, builds, past, effects, devices, departures) =
+        Default::default();
+    let live = start(State::default(), now);
+    let mut world = World {
+        live,
+        replica,
+        now,
+        ids,
+        sandboxes,
+        snapshots,
+        builds,
+        steps: past,
+        effects,
+        devices,
+        departures,
+    };
     for (step, settle) in steps.into_iter().take(200) {
         if let Some(command) = world.command(step) {
             world.submit(command);

@@ -11,18 +11,20 @@ pub type Key = Option<(u8, bool)>;
 
 #[derive(Arbitrary, Debug)]
 pub enum Step {
+    /// Its owner is a client, the built-in template or a build.
     Create {
         from: Option<Pick>,
         kill_on_timeout: bool,
-        built_in: bool,
+        owner: Option<Option<Pick>>,
         expires_to_disk: bool,
         two_disks: bool,
         ttl: u32,
         key: Key,
     },
-    Pause(Pick),
-    Connect(Pick, u32),
-    Resume(Pick, u32),
+    Pause(Pick, bool),
+    Connect(Pick, u32, bool),
+    Resume(Pick, u32, bool),
+    Refresh(Pick, u32),
     SetTimeout(Pick, u32),
     Snapshot {
         of: Pick,
@@ -34,6 +36,7 @@ pub enum Step {
         of: Pick,
         count: u8,
         allow_paused: bool,
+        away: u8,
         key: Key,
     },
     Rewind(Pick, Pick),
@@ -41,21 +44,20 @@ pub enum Step {
     DeleteSnapshots(Pick, Pick),
     /// Milliseconds, either way: clocks step back.
     Wait(i32),
-    Tick {
-        kill: bool,
-    },
+    /// Fires every timer that is due.
+    Tick,
     /// An executor's report, about the sandbox's present VM and operation or about others.
     Report {
         sandbox: Pick,
         stale: Option<Pick>,
         report: Report,
     },
-    PauseDisk(Pick),
-    Boot(Pick, u32),
     SetEgress(Pick, bool),
     SetRetention(Pick, Option<u16>),
-    /// Merges a run from one of the sandbox's stretches.
+    /// Merges a run from one of the sandbox's stretches. With `deepen`, it is first given layers that
+    /// nothing else holds, with or without memory, so that the merge can make garbage.
     Compact {
+        deepen: Option<bool>,
         of: Pick,
         stretch: Pick,
         skip: u8,
@@ -72,9 +74,6 @@ pub enum Step {
         second_disk: bool,
     },
     Tag(Pick, Name, Option<Name>),
-    BeginCommit(Pick),
-    Committed(Pick, bool),
-    Withdrawn(Pick),
     /// Another node's snapshot, perhaps with an ID or a layer that has been seen here.
     Adopt {
         id: Option<Pick>,
@@ -83,42 +82,32 @@ pub enum Step {
         memory: bool,
     },
     RequestBuild(Name, Option<Name>),
-    StartBuild(Pick),
-    FinishBuild(Pick, Pick),
-    FailBuild(Pick),
-    ForgetBuilds(Pick, Pick),
-    /// Gives a sandbox layers that nothing else holds, so that a compaction can make garbage.
-    Deepen(Pick, bool),
-    Unlink,
-    Checkpoint,
-    Move(Pick, Move),
-}
-
-/// What can happen to a sandbox between nodes, of which the others are `true` and `false`.
-#[derive(Arbitrary, Debug)]
-pub enum Move {
-    Save,
-    Request {
+    /// With an identity, which shares or does not.
+    StartBuild(Pick, Option<bool>),
+    SetPublic(Name, bool),
+    DeleteTemplate(Name),
+    SetDraining(bool),
+    Stop,
+    /// Replays from a checkpoint, and forgets all that is not journalled.
+    Restart,
+    /// To one of two other nodes.
+    Move {
+        sandbox: Pick,
         to: bool,
         new_url: bool,
     },
-    Spread {
-        to: bool,
-        count: u8,
-        key: Key,
-    },
-    Hold,
-    Release,
-    Abandon,
-    Confirm {
-        failed: bool,
-    },
-    Overdue,
-    Clear,
     /// One of the releases ever made comes back, perhaps again, and perhaps on layers that are here.
     Return {
+        departure: Pick,
         share: bool,
     },
+    /// Reports on steps that are not a sandbox's: all that are owed, a few times over.
+    Perform {
+        rounds: u8,
+        failing: Option<Pick>,
+    },
+    /// Reports again on such a step, however long ago it was owed.
+    Repeat(Pick, bool),
 }
 
 #[derive(Arbitrary, Debug)]

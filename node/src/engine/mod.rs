@@ -14,6 +14,8 @@ mod observe;
 #[cfg(test)]
 pub(crate) mod rig;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -155,6 +157,7 @@ impl<C, D: Disk> Engine<C, D> {
                 cause,
             })?;
             if let Err(error) = record.apply(&mut state) {
+                assert!(!cfg!(test), "{error}");
                 tracing::error!(%lsn, %error, "passed over a record: run `aenv journal verify`");
             }
         }

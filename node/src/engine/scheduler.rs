@@ -21,6 +21,8 @@ pub(crate) struct Task {
 #[derive(Default)]
 struct Slot {
     step: Option<CancellationToken>,
+    /// Whether that step winds up work that was cut short, and so is not cut short itself.
+    winds_up: bool,
     step_failed: Option<(u32, Backoff)>,
     /// Whether its timer has fired, and is yet to be decided.
     is_firing: bool,
@@ -55,10 +57,8 @@ impl Scheduler {
     pub(super) fn fire(&mut self, live: &Live, now: Timestamp) -> Vec<Lane> {
         // A clock that was set back must not put off a retry by as much.
         if now < mem::replace(&mut self.now, now) {
-            for (lane, slot) in &mut self.slots {
-                (slot.step_failed, slot.timer_failed) = (None, None);
-                self.touched.insert(*lane);
-            }
+            self.slots.values_mut().for_each(|slot| (slot.step_failed, slot.timer_failed) = (None, None));
+            self.touched.extend(live.lanes());
         }
         let mut due = Vec::new();
         while let Some(&(_, lane)) = self.alarms.first().filter(|(at, _)| *at <= now) {
@@ -96,7 +96,7 @@ impl Scheduler {
             let slot = self.slots.entry(lane).or_default();
             let mut again = None;
             match (&slot.step, slot.step_failed) {
-                (Some(step), _) if !live.wants(lane) => step.cancel(),
+                (Some(step), _) if !slot.winds_up && !live.wants(lane) => step.cancel(),
                 (Some(_), _) => {}
                 (None, failed) => match (live.owed(lane, now), failed) {
                     (None, _) => slot.step_failed = None,
@@ -105,7 +105,7 @@ impl Scheduler {
                     (Some(Owed::Now(effect)), _) => {
                         let unwanted = slot.step.insert(CancellationToken::new()).clone();
                         tasks.push((Task { lane, failures: failed.map_or(0, |it| it.0), unwanted }, effect));
-                        self.steps += 1;
+                        (slot.winds_up, self.steps) = (!live.wants(lane), self.steps + 1);
                     }
                 },
             }
@@ -131,7 +131,7 @@ impl Scheduler {
             assert!(slot.timer(live, lane).is_none_or(rings_by), "the timer of {lane:?} is forgotten");
             let rested = slot.step_failed.map_or(now, |(_, it)| it.until);
             let is_served = match (&slot.step, live.owed(lane, now)) {
-                (Some(step), _) => live.wants(lane) || step.is_cancelled(),
+                (Some(step), _) => live.wants(lane) || slot.winds_up || step.is_cancelled(),
                 (None, Some(Owed::Now(_))) => rings_by(rested),
                 (None, Some(Owed::At(at))) => rings_by(at.max(rested)),
                 (None, None) => true,

@@ -49,13 +49,14 @@ pub(super) fn release(
 ) -> Result<Decision, Refusal> {
     let serial = state.stored.mobility.last_serial.saturating_add(1).max(now.0);
     let epoch = state.epoch(sandbox).saturating_add(1);
-    Decision::report(state.move_of(sandbox).map(|it| MoveEvent::MovedOut {
+    let released = state.move_of(sandbox).map(|it| MoveEvent::MovedOut {
         sandbox,
         op,
         epoch,
         to: it.to.node.clone(),
         serial,
-    }))
+    });
+    Decision::report(released.filter(|it| it.is_possible(state)))
 }
 
 /// Gives up a move before its release.

@@ -51,7 +51,7 @@ impl EndReason {
 }
 
 /// A sandbox's transition. With `disk_only`, an operation leaves memory out.
-#[derive(serde::Serialize, strum::IntoStaticStr, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are named for their types")]

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Child, Destination, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, State, Timestamp, VmmStamp,
-    mobility::spread, reducer::Finished, sandbox::create,
+    Child, Destination, Event, MoveEvent, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, State,
+    Timestamp, VmmStamp, mobility::spread, reducer::Finished, sandbox::create,
 };
 
 /// What follows the request at once: a paused parent need not be captured.
@@ -80,6 +80,21 @@ pub(crate) fn child_settled(
         state.update(child.id, |child| child.deferred_ttl.map(|ttl| child.set_deadline(at + ttl)));
     }
     Some((op, Outcome::Forked(children)))
+}
+
+/// The children whose lifetimes begin if `event` settles the last of their fork's slots.
+pub(crate) fn siblings_at_stake(state: &State, event: &Event) -> impl Iterator<Item = SandboxId> {
+    let slots = match event {
+        Event::Sandbox(SandboxEvent::Started { op, .. } | SandboxEvent::StartFailed { op, .. })
+        | Event::Move(MoveEvent::MoveConfirmed { op, .. } | MoveEvent::MoveOverdue { op, .. }) => {
+            state.stored.forks.get(op)
+        }
+        _ => None,
+    };
+    let last = slots.filter(|slots| slots.iter().filter_map(Child::starting).nth(1).is_none());
+    last.into_iter()
+        .flatten()
+        .filter_map(|slot| if let Child::Started(it) = slot { Some(it.id) } else { None })
 }
 
 impl Child {

@@ -117,7 +117,7 @@ pub enum SnapshotCommand {
 }
 
 /// The beginning or end of a snapshot that is no transition of a sandbox.
-#[derive(serde::Serialize, strum::IntoStaticStr, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are named for their types")]
