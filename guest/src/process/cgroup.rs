@@ -25,9 +25,12 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "aenv";
 /// With `cpu`, a command of a thousand processes gets no more time than a command of one.
 const CONTROLLERS: [&str; 2] = ["+pids", "+cpu"];
-const MADE_AHEAD: usize = 4;
+const MADE_AHEAD: usize = 8;
 /// Long enough for a command's end to have reached its client.
 const TIDY_DELAY: Duration = Duration::from_millis(20);
+/// A pause often follows a command. Work that it catches under way is done as the guest resumes, where a
+/// client waits for it. So while half of the cgroups are left, tidying waits for this long without commands.
+const QUIET: Duration = Duration::from_secs(1);
 
 pub(super) struct Cgroups {
     /// A mount of our own, attached nowhere, so the guest may unmount or cover its one.
@@ -85,14 +88,23 @@ impl Cgroups {
     async fn keep_tidy(self: Arc<Self>) {
         loop {
             self.untidy.notified().await;
+            while (MADE_AHEAD / 2..MADE_AHEAD).contains(&self.state.lock().ready.len())
+                && tokio::time::timeout(QUIET, self.untidy.notified()).await.is_ok()
+            {}
             tokio::time::sleep(TIDY_DELAY).await;
             let cgroups = self.clone();
             blocking(move || cgroups.tidy()).await;
         }
     }
 
+    /// Tidies now, and ends the wait for quiet. This blocks.
+    pub(super) fn settle(&self) {
+        self.tidy();
+        self.untidy.notify_one();
+    }
+
     /// Makes cgroups ahead, and removes those of finished commands that have emptied. This blocks.
-    pub(super) fn tidy(&self) {
+    fn tidy(&self) {
         while self.state.lock().ready.len() < MADE_AHEAD {
             let Ok(made) = self.make() else { break };
             self.state.lock().ready.push(made);

@@ -243,6 +243,6 @@ pub(crate) async fn rehearse(agent: Arc<Agent>, processes: Arc<Processes>) -> Re
         event?;
     }
     // Else every sandbox of the template would do it.
-    blocking(move || processes.cgroups.as_deref().map(Cgroups::tidy)).await;
+    blocking(move || processes.cgroups.as_deref().map(Cgroups::settle)).await;
     Ok(())
 }
