@@ -18,8 +18,9 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use crate::{
+    blocking,
     engine::{Handle, Hidden, HiddenError},
-    executor::{Executor, blocking},
+    executor::Executor,
     home::Home,
 };
 

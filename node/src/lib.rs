@@ -11,11 +11,13 @@
 
 mod api;
 mod base;
+mod blocking;
 mod build;
 mod config;
 mod doctor;
 mod engine;
 mod executor;
+mod failpoint;
 mod history;
 mod home;
 mod memory;
@@ -29,6 +31,7 @@ pub mod simulated;
 mod storage;
 mod takeover;
 
+use blocking::blocking;
 pub use config::{Config, ConfigError, EtcdMembership};
 pub use doctor::{Finding, Verdict, diagnose};
 pub use serve::{Node, ServeError};

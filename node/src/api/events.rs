@@ -24,8 +24,8 @@ use super::{
     input::{Caller, Id},
 };
 use crate::{
+    blocking,
     engine::Handle,
-    executor::blocking,
     history::{Direction, History, HistoryError},
 };
 

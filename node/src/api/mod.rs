@@ -40,8 +40,16 @@ use tokio_util::sync::CancellationToken;
 
 use self::{input::Limits, templates::Catalog};
 use crate::{
-    base::Readiness, build::Builds, config::Settings, engine::Handle, executor::Executor, history::History,
-    home::Home, mobility::Mobility, secrets::Secrets, storage::Storage,
+    base::Readiness,
+    build::Builds,
+    config::Settings,
+    engine::Handle,
+    executor::Executor,
+    history::History,
+    home::Home,
+    mobility::Mobility,
+    secrets::Secrets,
+    storage::{ImageCache, SnapshotStore, Storage},
 };
 
 /// What a node has recovered, for the API to work with.
@@ -86,6 +94,8 @@ extractable! {
     engine: Arc<Handle>,
     executor: Arc<Executor>,
     storage: Arc<Storage>,
+    images: Arc<ImageCache>,
+    snapshots: Arc<SnapshotStore>,
     builds: Arc<Builds>,
     secrets: Arc<Secrets>,
     mobility: Arc<Mobility>,
@@ -104,7 +114,8 @@ extractable! {
 impl App {
     /// `closing` is cancelled when the node takes no more requests.
     fn new(parts: &Parts, closing: &CancellationToken) -> Self {
-        let catalog = Arc::new(Catalog { engine: parts.engine.clone(), storage: parts.storage.clone() });
+        let catalog =
+            Arc::new(Catalog { engine: parts.engine.clone(), snapshots: parts.storage.snapshots.clone() });
         let instance = Arc::new(nodes::Instance::new(parts));
         let templates = Arc::new(on_demand::OnDemand::new(parts, catalog.clone(), closing));
         Self(Arc::new(Extractable {
@@ -113,6 +124,8 @@ impl App {
             engine: Arc::new(parts.engine.clone()),
             executor: parts.executor.clone(),
             storage: parts.storage.clone(),
+            images: parts.storage.images.clone(),
+            snapshots: parts.storage.snapshots.clone(),
             builds: parts.builds.clone(),
             secrets: parts.secrets.clone(),
             mobility: parts.mobility.clone(),

@@ -21,7 +21,7 @@ use super::{
     ApiError, Part, Parts, Result,
     input::{Segment, bad_parameter},
 };
-use crate::{base::Readiness, engine::Handle, executor::blocking, memory::HostMemory};
+use crate::{base::Readiness, blocking, engine::Handle, memory::HostMemory};
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {
@@ -41,7 +41,7 @@ impl Instance {
     pub(super) fn new(parts: &Parts) -> Self {
         Self {
             id: Uuid::new_v4(),
-            node: parts.storage.node_id().into(),
+            node: parts.storage.snapshots.node_id().into(),
             cluster: parts.settings.node_identity.cluster_id.0,
             engine: parts.engine.clone(),
             ready: parts.ready.clone(),

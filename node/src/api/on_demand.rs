@@ -26,7 +26,7 @@ use crate::{
     base::{self, Readiness},
     build::{Basis, Builds, Origin, Plan, Resize, Work},
     secrets::{Secrets, new_id},
-    storage::{Storage, StorageError, Wanted},
+    storage::{ImageCache, StorageError, Wanted},
 };
 
 type Attempt = Shared<BoxFuture<'static, Result<()>>>;
@@ -36,6 +36,7 @@ const BASE_PATIENCE: Duration = Duration::from_secs(45);
 
 pub(super) struct OnDemand {
     catalog: Arc<Catalog>,
+    images: Arc<ImageCache>,
     builds: Arc<Builds>,
     secrets: Arc<Secrets>,
     ready: watch::Receiver<Readiness>,
@@ -46,7 +47,15 @@ pub(super) struct OnDemand {
 impl OnDemand {
     pub(super) fn new(parts: &Parts, catalog: Arc<Catalog>, closing: &CancellationToken) -> Self {
         let (builds, secrets, ready) = (parts.builds.clone(), parts.secrets.clone(), parts.ready.clone());
-        Self { catalog, builds, secrets, ready, closing: closing.clone(), attempts: Mutex::default() }
+        Self {
+            catalog,
+            images: parts.storage.images.clone(),
+            builds,
+            secrets,
+            ready,
+            closing: closing.clone(),
+            attempts: Mutex::default(),
+        }
     }
 
     /// The template that `text` names, once a build that its client would not wait for has ended.
@@ -83,9 +92,9 @@ impl OnDemand {
         machine: Machine,
     ) -> Result<Snapshot> {
         self.await_base().await?;
-        let Catalog { engine, storage } = &*self.catalog;
+        let Catalog { engine, snapshots } = &*self.catalog;
         let name = basis.name(&engine.state(), machine);
-        if storage.locate(Wanted::Name(name.clone())).await?.is_some() {
+        if snapshots.locate(Wanted::Name(name.clone())).await?.is_some() {
             return self.named(&name.to_string()).await;
         }
         // A node that is full makes nothing, since the sandbox may well start on another.
@@ -105,13 +114,13 @@ impl OnDemand {
     }
 
     async fn make(&self, actor: Actor, basis: Basis, name: &SnapshotName, machine: Machine) -> Result<()> {
-        let Catalog { engine, storage } = &*self.catalog;
+        let engine = &self.catalog.engine;
         // An attempt may have ended since the caller looked.
         if engine.state().snapshot_named(name).is_some() {
             return Ok(());
         }
         let work = match basis {
-            Basis::Image(image) => Work::Steps(Box::new(pulled(storage, &image).await?)),
+            Basis::Image(image) => Work::Steps(Box::new(pulled(&self.images, &image).await?)),
             Basis::Template(source) => {
                 let Machine { vcpus, memory_mib } = source.image.machine;
                 let refusal = |why| {
@@ -145,8 +154,8 @@ impl OnDemand {
 }
 
 /// The plan of `aenv pull`. The image is fetched first, so that a wrong name leaves no failed build.
-async fn pulled(storage: &Arc<Storage>, image: &str) -> Result<Plan> {
-    let name = match storage.pull_ahead(image, watch::Sender::default()).await {
+async fn pulled(images: &Arc<ImageCache>, image: &str) -> Result<Plan> {
+    let name = match images.pull_ahead(image, watch::Sender::default()).await {
         Err(StorageError::Pull(error)) if error.kind() == PullErrorKind::NotFound => {
             return Err(ApiError::not_found(error));
         }

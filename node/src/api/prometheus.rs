@@ -55,7 +55,7 @@ pub(super) async fn get(
 }
 
 async fn measure_disk(storage: &Arc<Storage>, settings: &Settings) {
-    for part in storage.usage_of_home(settings).await.unwrap_or_default() {
+    for part in storage.layers.usage_of_home(settings).await.unwrap_or_default() {
         for (name, bytes) in
             [("aenv_disk_used_bytes", part.bytes), ("aenv_disk_limit_bytes", part.limit_bytes)]
         {

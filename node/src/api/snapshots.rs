@@ -23,12 +23,12 @@ use super::{
 use crate::{
     engine::EngineError,
     secrets::new_id,
-    storage::{Storage, Wanted},
+    storage::{SnapshotStore, Wanted},
 };
 
 pub(super) async fn create(
     caller: Caller,
-    State(storage): Part<Storage>,
+    State(store): Part<SnapshotStore>,
     Id(sandbox): Id,
     request: Keyed<NewSnapshot>,
 ) -> Result<Json<api::Snapshot, 201>> {
@@ -36,7 +36,7 @@ pub(super) async fn create(
     let (name, disk_only) = (body.name.as_deref().map(new_name).transpose()?, body.memory == Some(false));
     match caller.submit(SandboxCommand::Snapshot { sandbox, op: new_id(), name, key, disk_only }).await? {
         Outcome::Snapshot(id, name) => {
-            storage.await_commit(id).await;
+            store.await_commit(id).await;
             Ok(Json(render::snapshot(id, name.as_ref())))
         }
         other => Err(render::unexpected(&other)),
@@ -70,7 +70,7 @@ pub(super) async fn list(
                 .is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(it.id, it.name.as_ref())))
             && cursor.is_none_or(|cursor| age(it) < cursor)
     };
-    let committed = catalog.storage.committed().await;
+    let committed = catalog.snapshots.committed().await;
     let state = catalog.engine.state();
     let mut snapshots: Vec<_> =
         state.snapshots().chain(committed.elsewhere(&state)).filter(is_wanted).collect();
@@ -124,14 +124,14 @@ pub(super) async fn delete(
     let reference = text.parse::<Reference>().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
-        let committed = catalog.storage.committed().await;
+        let committed = catalog.snapshots.committed().await;
         let tags: Vec<_> = {
             let state = catalog.engine.state();
             let tags = committed.elsewhere(&state).filter(|it| reference.covers(it.id, it.name.as_ref()));
             tags.map(|it| it.id).collect()
         };
         for id in tags {
-            catalog.storage.locate(Wanted::Id(id)).await?;
+            catalog.snapshots.locate(Wanted::Id(id)).await?;
         }
     }
     let located = catalog.locate(&text).await?;
@@ -154,7 +154,7 @@ pub(super) async fn delete(
     };
     match reply {
         Ok(Outcome::Deleted(snapshots)) if is_whole || !snapshots.is_empty() => {
-            catalog.storage.await_withdrawal(&snapshots).await
+            catalog.snapshots.await_withdrawal(&snapshots).await
         }
         Ok(_) | Err(EngineError::Refused(Refusal::NoTemplate(_))) => return Err(no_template(&text)),
         Err(error) => return Err(error.into()),

@@ -25,8 +25,9 @@ use tokio_util::task::TaskTracker;
 
 use super::{Parts, network::masked, wake::Waker};
 use crate::{
+    blocking,
     engine::Handle,
-    executor::{Executor, Vm, blocking},
+    executor::{Executor, Vm},
     mobility::Mobility,
     secrets::Secrets,
 };

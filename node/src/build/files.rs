@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 
-use crate::executor::blocking;
+use crate::blocking;
 
 const DRAFT: &str = ".draft";
 const STALL: Duration = Duration::from_secs(60);

@@ -76,7 +76,7 @@ impl Template<'_> {
         let product =
             Product::new(snapshot, vm.context(&scope), builds.secrets.seal_template(env, Some(startup)));
         let names = Vec::from_iter(builds.engine.state().build(build).iter().flat_map(|it| it.order.names()));
-        builds.storage.adopt_holders(names).await;
+        builds.storage.snapshots.adopt_holders(names).await;
         // Clients stop reading the log soon after they see the build ready.
         log.info(format!("Built in {:.1} s", began.elapsed().as_secs_f32()));
         Ok(product)

@@ -15,10 +15,13 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
 use super::{BuildError, job::Archive, log::Lines};
-use crate::engine::Hidden;
-use crate::executor::{
-    Vm, blocking,
-    envd::{Envd, Program, ProgramEvent, Running},
+use crate::{
+    blocking,
+    engine::Hidden,
+    executor::{
+        Vm,
+        envd::{Envd, Program, ProgramEvent, Running},
+    },
 };
 
 const STEP_TAG: &str = "aenv:step";

@@ -45,9 +45,10 @@ pub(crate) use self::{
     plan::{Origin, Plan},
 };
 use crate::{
+    blocking,
     config::{self, Settings},
     engine::{EngineError, Handle},
-    executor::{Executor, blocking},
+    executor::Executor,
     home::Home,
     secrets::{Secrets, new_id},
     storage::Storage,

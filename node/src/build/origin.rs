@@ -50,7 +50,7 @@ pub(super) async fn start(
         }
         Origin::Image { name, login } => {
             log.info(format!("FROM {name}"));
-            let image = builds.storage.pull(name, login.clone(), watch::Sender::default()).await?;
+            let image = builds.storage.images.pull(name, login.clone(), watch::Sender::default()).await?;
             log.info(format!("Pulled {}", image.name));
             if plan.unmodified && has_steps && !image.config.on_build.is_empty() {
                 let advice = "copy them into the Dockerfile, and start from that image's own base";
@@ -61,7 +61,8 @@ pub(super) async fn start(
             let digest = image.name.rsplit('@').next().unwrap_or_default().to_owned();
             let shell = Some(&image.config.shell).filter(|it| !it.is_empty()).map(|it| serde_json::json!(it));
             let size = order.free_disk_mib.map_or(Size::Default, |mib| Size::Free(u64::from(mib) << 20));
-            let mut staged = builds.storage.stage(Root { image, size }, Vec::new(), order.machine).await?;
+            let mut staged =
+                builds.storage.images.stage(Root { image, size }, Vec::new(), order.machine).await?;
             staged.context.labels.extend(shell.map(|shell| (SHELL_LABEL.into(), shell.to_string())));
             (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, staged.env)
         }
@@ -76,7 +77,7 @@ pub(super) async fn start(
                     .cloned()
             };
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
-            let (image, flushed) = builds.storage.disks_of(&template).await?;
+            let (image, flushed) = builds.storage.layers.disks_of(&template).await?;
             let context = template.context.as_deref().cloned().unwrap_or_default();
             let env = builds.secrets.unseal(template.env.as_ref())?;
             let startup =

@@ -26,7 +26,7 @@ impl Builds {
             bytes += layers
                 .into_iter()
                 .filter(|it| counted.insert(*it))
-                .map(|it| self.storage.size_of(it))
+                .map(|it| self.storage.layers.size_of(it))
                 .sum::<u64>();
             bytes <= u64::from(settings.cache_max_mib) << 20
         });

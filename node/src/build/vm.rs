@@ -35,7 +35,7 @@ impl Disks {
     }
 
     pub(super) async fn blank(builds: &Builds) -> Result<Self, BuildError> {
-        let (disk, incoming) = builds.storage.blank_disk().await?;
+        let (disk, incoming) = builds.storage.layers.blank_disk().await?;
         Ok(Self::incoming(vec![disk], incoming))
     }
 

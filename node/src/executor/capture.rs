@@ -30,7 +30,8 @@ use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
 use futures_util::future::join_all;
 
-use super::{Executor, Unfinished, Vm, agent, blocking, failpoint, stamp, vm::disk_device};
+use super::{Executor, Unfinished, Vm, agent, stamp, vm::disk_device};
+use crate::{blocking, failpoint};
 
 const RESUME_ATTEMPTS: usize = 3;
 /// Registers and devices take some tens of KiB for each processor.

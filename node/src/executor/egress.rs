@@ -6,8 +6,8 @@ use aenv_network::{EgressError, Entries, Firewall, Gate, Policy, PolicyError, Up
 use aenv_statemachine::{Egress, SandboxId, VmId};
 use tokio::sync::Semaphore;
 
-use super::{Executor, Vm, blocking, failpoint};
-use crate::engine::Handle;
+use super::{Executor, Vm};
+use crate::{blocking, engine::Handle, failpoint};
 
 pub(crate) fn policy(egress: &Egress, offline: bool) -> Result<Policy, PolicyError> {
     let Egress { allow, deny, dns_servers } = egress;

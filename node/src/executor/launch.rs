@@ -22,11 +22,11 @@ use super::{
     Executor, Unfinished, Vm,
     agent::{self, AgentError},
     block::Daemon,
-    blocking, ending, failpoint,
+    ending,
     pool::{Slot, Standby},
     vm::{Manifest, disk_device, process_name},
 };
-use crate::{config::Orchestrator, memory::HostMemory, secrets::SecretsError};
+use crate::{blocking, config::Orchestrator, failpoint, memory::HostMemory, secrets::SecretsError};
 
 /// After this a launch lets the next one in, so that guests which never answer hold up nobody.
 const LONGEST_TURN: Duration = Duration::from_secs(2);

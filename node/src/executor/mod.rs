@@ -7,7 +7,6 @@ mod capture;
 mod egress;
 mod ending;
 pub(crate) mod envd;
-pub(crate) mod failpoint;
 mod ingress;
 mod launch;
 mod modules;
@@ -35,7 +34,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 pub(crate) use vm::Vm;
 
-use crate::{config::Settings, engine::Handle, home::Home, secrets::Secrets};
+use crate::{blocking, config::Settings, engine::Handle, home::Home, secrets::Secrets};
 
 /// Why a step has neither succeeded nor failed, and is still owed.
 #[derive(Debug, thiserror::Error)]
@@ -166,15 +165,5 @@ impl Executor {
         blocking(remove).await.map_err(Unfinished::at("delete layers"))?;
         stages.end("all");
         Ok(HostCommand::Unlinked { layers })
-    }
-}
-
-/// Runs work that blocks, off the runtime's threads.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down.
-        Err(_) => std::future::pending().await,
     }
 }

@@ -12,7 +12,8 @@ use aenv_statemachine::{Capture, Image, LayerId, Memory, Part, VmId};
 use aenv_ublkd::{DeviceSpec, Frontend, Role};
 use aenv_vmm::Plan;
 
-use super::{Executor, Vm, blocking};
+use super::{Executor, Vm};
+use crate::blocking;
 
 const BOOTED_WITH: &str = "modules.layer";
 

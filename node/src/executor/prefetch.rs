@@ -20,7 +20,8 @@ use aenv_vmm::MEMORY;
 use parking_lot::Mutex;
 use rustix::fs::Advice;
 
-use super::{Executor, Vm, blocking};
+use super::{Executor, Vm};
+use crate::blocking;
 
 /// What one fault reads.
 const BLOCK: u64 = 64 << 10;

@@ -23,9 +23,9 @@ use super::{
     Executor, Unfinished,
     agent::{self, AgentError},
     block::Daemon,
-    blocking, egress, ending, failpoint,
+    egress, ending,
 };
-use crate::secrets::new_id;
+use crate::{blocking, failpoint, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
 const MANIFEST_VERSION: u32 = 1;

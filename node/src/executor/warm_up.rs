@@ -7,12 +7,13 @@ use aenv_protocol::agent::REHEARSAL_TAG;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Executor, Vm, agent, blocking,
+    Executor, Vm, agent,
     envd::{Envd, Program, ProgramEvent},
     launch::{LaunchError, Spawned},
     pool::{Standby, StandbySpec},
     vm::twin,
 };
+use crate::blocking;
 
 const LONGEST_REHEARSAL: Duration = Duration::from_secs(10);
 

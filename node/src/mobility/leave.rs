@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use super::{Delivery, Lifetimes, Mobility, Offer, Retraction, failure, storage_failure, wire::VERSION};
 use crate::{
-    executor::failpoint,
+    failpoint,
     storage::{Parcel, StorageError},
 };
 
@@ -46,7 +46,7 @@ impl Mobility {
                 Ok(MoveCommand::Offered { sandbox, op, refusal })
             }
             MoveEffect::Pack { op, ahead: true, sandbox } => {
-                let packed = match self.storage.pack(Parcel::Ahead(op), *sandbox).await {
+                let packed = match self.snapshots.pack(Parcel::Ahead(op), *sandbox).await {
                     // The sandbox is not held, so a compaction or a capture may have taken a file away.
                     Err(
                         StorageError::Repository(RepositoryError::Layer { .. }) | StorageError::Io { .. },
@@ -58,13 +58,13 @@ impl Mobility {
             }
             MoveEffect::Pack { op, ahead, sandbox } => {
                 failpoint::reached("move-held");
-                let packed = self.storage.pack(Parcel::Whole(op), *sandbox).await;
+                let packed = self.snapshots.pack(Parcel::Whole(op), *sandbox).await;
                 failpoint::reached("move-packed");
                 Ok(MoveCommand::Packed { op, ahead, failure: packed.err().map(storage_failure) })
             }
             MoveEffect::Deliver { op, to, passport, serial, confirmed_below } => {
                 failpoint::reached("move-released");
-                let release = Release { from: self.storage.node_id().into(), serial, confirmed_below };
+                let release = Release { from: self.snapshots.node_id().into(), serial, confirmed_below };
                 let (sandbox, passport) = (passport.sandbox, *passport);
                 let delivery = Delivery { version: VERSION, to: to.node.clone(), op, release, passport };
                 let answer =
@@ -81,7 +81,7 @@ impl Mobility {
                     courier.send(&to, &Retraction { sandbox, op }, HINT_PATIENCE).await
                 };
                 join_all(retract.into_iter().map(tell)).await;
-                self.storage.discard(op).await.map_err(|error| error.to_string())?;
+                self.snapshots.discard(op).await.map_err(|error| error.to_string())?;
                 failpoint::reached("move-discarded");
                 Ok(MoveCommand::Cleared { op })
             }
@@ -89,7 +89,7 @@ impl Mobility {
     }
 
     async fn shared_repository(&self) -> Result<String, Failure> {
-        let repository = self.storage.await_shared_repository().await.map_err(storage_failure)?;
+        let repository = self.snapshots.await_shared_repository().await.map_err(storage_failure)?;
         let unshared = "sandboxes move through a shared repository, and this node has none configured";
         repository.map(String::from).ok_or_else(|| failure(FailureKind::Incompatible, unshared))
     }

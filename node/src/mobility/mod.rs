@@ -25,13 +25,13 @@ use crate::{
     engine::{EngineError, Handle},
     executor::Executor,
     secrets::Secrets,
-    storage::{Storage, StorageError},
+    storage::{SnapshotStore, StorageError},
 };
 
 pub(crate) struct Mobility {
     engine: Handle,
     executor: Arc<Executor>,
-    storage: Arc<Storage>,
+    snapshots: Arc<SnapshotStore>,
     courier: Courier,
     /// Equal on nodes that derive the same tokens, and no help in deriving any.
     seed_mark: String,
@@ -43,14 +43,14 @@ impl Mobility {
     pub(crate) fn new(
         engine: Handle,
         executor: Arc<Executor>,
-        storage: Arc<Storage>,
+        snapshots: Arc<SnapshotStore>,
         secrets: &Secrets,
         courier: Courier,
     ) -> Arc<Self> {
         Arc::new(Self {
             engine,
             executor,
-            storage,
+            snapshots,
             courier,
             seed_mark: hex::encode(secrets.fingerprint(b"the mark of this seed")),
             arriving: Default::default(),

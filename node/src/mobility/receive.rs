@@ -13,8 +13,10 @@ use super::{
     Confirmation, Delivery, Mobility, Offer, engine_failure, failure, storage_failure, wire::VERSION,
 };
 use crate::{
+    blocking,
     engine::{EngineError, Reply},
-    executor::{blocking, failpoint, policy},
+    executor::policy,
+    failpoint,
     secrets::new_id,
     storage::Unpacked,
 };
@@ -30,7 +32,7 @@ impl Mobility {
         let (sandbox, op) = (offer.passport.sandbox, offer.op);
         // For as long as the reducer keeps it, it pins its layers.
         let parcel = match offer.packed {
-            true => Some(Arc::new(self.storage.find_parcel(op).await.map_err(storage_failure)?) as Opaque),
+            true => Some(Arc::new(self.snapshots.find_parcel(op).await.map_err(storage_failure)?) as Opaque),
             false => None,
         };
         let memory_mib = (offer.passport.afterwards != Afterwards::Rest).then_some(offer.machine.memory_mib);
@@ -45,7 +47,7 @@ impl Mobility {
     }
 
     fn check_address(&self, version: u32, to: &str) -> Result<(), Failure> {
-        match self.storage.node_id() {
+        match self.snapshots.node_id() {
             _ if version > VERSION => {
                 Err(incompatible(format!("the move is of version {version}: upgrade aenv")))
             }
@@ -56,7 +58,7 @@ impl Mobility {
 
     async fn check_fit(&self, offer: &Offer, host_mib: u32) -> Result<(), Failure> {
         let Offer { passport, machine, .. } = offer;
-        let repository = self.storage.await_shared_repository().await.map_err(storage_failure)?;
+        let repository = self.snapshots.await_shared_repository().await.map_err(storage_failure)?;
         if repository != Some(&offer.repository) {
             return Err(incompatible("the two nodes do not share a repository"));
         }
@@ -96,7 +98,7 @@ impl Mobility {
                 self.engine.state().imminent(sandbox).filter(|it| it.0 == op).map(|it| it.1.clone());
             let parcel = match prepared.and_then(|it| it.downcast().ok()) {
                 Some(parcel) => parcel,
-                None => Arc::new(self.storage.find_parcel(op).await.map_err(storage_failure)?),
+                None => Arc::new(self.snapshots.find_parcel(op).await.map_err(storage_failure)?),
             };
             let _turn = self.arriving.lock().await;
             let mut reply = self.journal(&actor, &delivery, parcel.clone(), true).await?;
@@ -128,8 +130,8 @@ impl Mobility {
         parcel: Arc<Found>,
         share: bool,
     ) -> Result<Reply, Failure> {
-        let storage = self.storage.clone();
-        let unpacked = blocking(move || storage.unpack(&parcel, share)).await;
+        let snapshots = self.snapshots.clone();
+        let unpacked = blocking(move || snapshots.unpack(&parcel, share)).await;
         let Unpacked { contents, shared, incoming } = unpacked.map_err(storage_failure)?;
         let mut passport = delivery.passport.clone();
         (passport.spec.env, passport.spec.context) = (contents.env, contents.context);

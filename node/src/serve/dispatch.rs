@@ -11,12 +11,12 @@ use crate::{
     engine::{Handle, Task},
     executor::Executor,
     mobility::Mobility,
-    storage::Storage,
+    storage::SnapshotStore,
 };
 
 pub(super) struct Executors {
     pub(super) sandboxes: Arc<Executor>,
-    pub(super) commits: Arc<Storage>,
+    pub(super) commits: Arc<SnapshotStore>,
     pub(super) builds: Arc<Builds>,
     pub(super) moves: Arc<Mobility>,
     /// The steps that a stop cuts short, and then waits for.

@@ -8,7 +8,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::executor::blocking;
+use crate::blocking;
 
 /// How often an idle node trims. Proxied traffic and queries allocate too, and commit nothing.
 const LULL: Duration = Duration::from_secs(2);

@@ -30,8 +30,9 @@ use tokio_util::task::TaskTracker;
 use crate::{
     Config,
     api::{Front, FrontError, Parts, Server},
+    blocking,
     engine::RecoverError,
-    executor::{BlockError, Unfinished, blocking},
+    executor::{BlockError, Unfinished},
     secrets::SecretsError,
     takeover::TakeoverListener,
 };

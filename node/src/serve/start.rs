@@ -26,9 +26,10 @@ use super::{Cause, Node, Running, dispatch::Executors, markers, systemd};
 use crate::{
     api::{Membership, Parts},
     base::{Builder, Recipe},
+    blocking,
     build::Builds,
     engine::{Engine, RecoverError, now},
-    executor::{Block, Boot, Executor, Frontends, blocking, import_modules},
+    executor::{Block, Boot, Executor, Frontends, import_modules},
     history::History,
     home::Home,
     mobility::{Courier, Mobility},
@@ -121,12 +122,13 @@ impl Node {
         let builds =
             Builds::open(&home, settings, engine.clone(), executor.clone(), storage.clone(), secrets.clone());
         let builds = builds.map_err(unwritable(&home.builds()))?;
-        let mobility = Mobility::new(engine.clone(), executor.clone(), storage.clone(), &secrets, courier);
+        let mobility =
+            Mobility::new(engine.clone(), executor.clone(), storage.snapshots.clone(), &secrets, courier);
         let adopted = executor.adopt().await?;
         let ((tasks, owed), background) = (mpsc::unbounded_channel(), TaskTracker::new());
         let executors = Executors {
             sandboxes: executor.clone(),
-            commits: storage.clone(),
+            commits: storage.snapshots.clone(),
             builds: builds.clone(),
             moves: mobility.clone(),
             background: background.clone(),

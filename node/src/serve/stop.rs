@@ -9,7 +9,7 @@ use tokio::{net::UnixStream, time::timeout};
 use super::Cause;
 use crate::{
     api::{Parts, Server},
-    executor::blocking,
+    blocking,
     secrets::new_id,
 };
 

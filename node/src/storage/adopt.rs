@@ -12,8 +12,8 @@ use aenv_statemachine::{Actor, CommitCommand, Publication, Refusal, SnapshotId, 
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::{Storage, StorageError};
-use crate::{engine::EngineError, executor::blocking};
+use super::{SnapshotStore, StorageError};
+use crate::{blocking, engine::EngineError};
 
 /// For this long after a check, a snapshot is taken not to have been deleted on another node.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ pub(super) struct Adopting {
     fresh_until: Mutex<HashMap<SnapshotId, Instant>>,
 }
 
-impl Storage {
+impl SnapshotStore {
     /// The snapshot that is meant, once this node has it. Counts as a use of it.
     pub(crate) async fn locate(self: &Arc<Self>, wanted: Wanted) -> Result<Option<SnapshotId>, StorageError> {
         let text = wanted.spell();
@@ -81,7 +81,7 @@ impl Storage {
                 Err(_) => Some(here().ok_or(StorageError::RepositoryAway)?),
             };
         }
-        found.inspect(|id| self.mark_used(*id));
+        found.inspect(|id| self.layers.mark_used(*id));
         Ok(found)
     }
 
@@ -124,11 +124,11 @@ impl Storage {
         if known.is_some() {
             return Ok(known);
         }
-        let storage = self.clone();
+        let store = self.clone();
         // `found` pins the layers until the pointers to them have been noted.
         let (snapshot, incoming) = blocking(move || {
             let found = found;
-            storage.take_in(&found.record)
+            store.take_in(&found.record)
         })
         .await?;
         let id = snapshot.id;

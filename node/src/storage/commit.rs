@@ -1,7 +1,7 @@
 //! The repository's executor: commit, withdraw, pin, collect. The reducer has their order.
 
 use std::{
-    fs, io,
+    fs,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -9,21 +9,14 @@ use std::{
     time::Duration,
 };
 
-use aenv_fs::unless_missing;
-use aenv_layerstore::{
-    Pointer,
-    repository::{Holdings, RepositoryError},
-};
+use aenv_layerstore::repository::{Holdings, RepositoryError};
 use aenv_statemachine::{
     Actor, CommitCommand, CommitEffect, Publication, Snapshot, SnapshotCommand, SnapshotId, Sweep,
 };
 use futures_util::{StreamExt, stream};
 
-use super::{Storage, StorageError};
-use crate::{
-    engine::EngineError,
-    executor::{blocking, failpoint},
-};
+use super::{SnapshotStore, StorageError};
+use crate::{blocking, engine::EngineError, failpoint};
 
 const WITHDRAWALS_AT_ONCE: usize = 8;
 /// The SDKs give up on a request after a minute.
@@ -48,7 +41,7 @@ impl Backlog {
     }
 }
 
-impl Storage {
+impl SnapshotStore {
     /// Where nodes share the repository, waits a while for a snapshot to be usable on all of them.
     pub(crate) async fn await_commit(&self, id: SnapshotId) {
         if self.is_shared {
@@ -60,7 +53,7 @@ impl Storage {
         }
     }
 
-    /// As [`Storage::await_commit`], for snapshots that have been deleted.
+    /// As [`SnapshotStore::await_commit`], for snapshots that have been deleted.
     pub(crate) async fn await_withdrawal(&self, ids: &[SnapshotId]) {
         if self.is_shared {
             let gone = self
@@ -100,7 +93,7 @@ impl Storage {
         deleted: &[SnapshotId],
         sweep: Option<Sweep>,
     ) -> Result<(), StorageError> {
-        let reserve = self.home.reserve();
+        let reserve = self.layers.home.reserve();
         loop {
             let withdrawn = self.withdraw_all(deleted).await;
             let swept = if let Some(sweep) = sweep { self.sweep(sweep).await } else { Ok(()) };
@@ -115,32 +108,18 @@ impl Storage {
     }
 
     async fn connect(self: &Arc<Self>) -> Result<String, StorageError> {
-        let storage = self.clone();
-        blocking(move || storage.find_pointers()).await.map_err(StorageError::at("look through layers/"))?;
+        let layers = self.layers.clone();
+        blocking(move || layers.find_pointers()).await.map_err(StorageError::at("look through layers/"))?;
         let id = self.repository.recover().await?;
-        self.acquaintance.iter().try_for_each(|acquaintance| acquaintance.remember(&id))?;
+        self.expected_id.iter().try_for_each(|file| file.remember(&id))?;
         Ok(self.repository_id.get_or_init(|| id).clone())
-    }
-
-    fn find_pointers(&self) -> io::Result<()> {
-        for entry in fs::read_dir(self.home.layers())? {
-            let entry = entry?;
-            let Some(layer) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-            match Pointer::read(&entry.path()) {
-                Ok(pointer) => pointer.iter().for_each(|pointer| self.note_pointer(layer, pointer)),
-                // It names nothing that could be pinned, and whoever opens it hears of the damage.
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
-                Err(error) => unless_missing(Err(error))?,
-            }
-        }
-        Ok(())
     }
 
     async fn commit(self: &Arc<Self>, snapshot: Snapshot) -> Result<(), StorageError> {
         failpoint::reached("commit-begun");
         self.backlog.hold.store(true, SeqCst);
-        let (storage, id) = (self.clone(), snapshot.id);
-        let committed = self.repository.commit(&blocking(move || storage.describe(&snapshot)).await?).await;
+        let (store, id) = (self.clone(), snapshot.id);
+        let committed = self.repository.commit(&blocking(move || store.describe(&snapshot)).await?).await;
         if matches!(committed, Err(RepositoryError::Withdrawn { .. })) {
             self.drop_copies(vec![id]).await?;
         }
@@ -179,19 +158,20 @@ impl Storage {
             self.backlog.all();
         }
         let unknown: Vec<_> = {
-            let (pointers, state) = (self.pointers.lock(), self.engine.state());
+            let (pointers, state) = (self.layers.pointers.lock(), self.engine.state());
             pointers.keys().copied().filter(|layer| !state.knows_layer(*layer)).collect()
         };
         // One that the state does not know may also be on its way in.
-        for layer in
-            unknown.into_iter().filter(|layer| self.home.layer(*layer).try_exists().is_ok_and(|is| !is))
+        for layer in unknown
+            .into_iter()
+            .filter(|layer| self.layers.home.layer(*layer).try_exists().is_ok_and(|is| !is))
         {
-            self.pointers.lock().remove(&layer);
+            self.layers.pointers.lock().remove(&layer);
             self.backlog.all();
         }
         if hold.load(SeqCst) {
-            let storage = self.clone();
-            self.repository.hold(move || Ok(storage.holdings())).await?;
+            let store = self.clone();
+            self.repository.hold(move || Ok(store.holdings())).await?;
             hold.store(false, SeqCst);
         }
         if collect.load(SeqCst) {
@@ -203,7 +183,7 @@ impl Storage {
     }
 
     fn holdings(&self) -> Holdings {
-        let layers = self.pointers.lock().values().copied().collect();
+        let layers = self.layers.pointers.lock().values().copied().collect();
         let state = self.engine.state();
         let published = state.snapshots().filter(|snapshot| state.publication(snapshot.id).is_some());
         Holdings { layers, snapshots: published.map(|snapshot| snapshot.id.to_string()).collect() }

@@ -14,10 +14,12 @@ use std::{
 use aenv_statemachine::{Actor, LayerId, Owner, Part, Phase, SandboxCommand, SandboxId, Stretch};
 use tokio::time::timeout;
 
-use super::{Incoming, Storage, StorageError, measure, pace::Pace};
+use super::{Incoming, Layers, StorageError, layers::measure, pace::Pace};
 use crate::{
-    engine::EngineError,
-    executor::{blocking, failpoint},
+    blocking,
+    engine::{EngineError, Handle},
+    executor::Executor,
+    failpoint,
 };
 
 /// A stretch of this many layers is compacted.
@@ -32,7 +34,13 @@ const IDLE: Duration = Duration::from_secs(60);
 /// Merges whose results some sandbox still holds. Forks of one parent have the same runs.
 type Merged = HashMap<Vec<LayerId>, LayerId>;
 
-impl Storage {
+pub(super) struct Compactor {
+    pub(super) layers: Arc<Layers>,
+    pub(super) engine: Handle,
+    pub(super) executor: Arc<Executor>,
+}
+
+impl Compactor {
     pub(super) async fn keep_compact(self: Arc<Self>) {
         let mut pace = Pace::new(&self.engine, SETTLE, IDLE);
         let (mut merged, mut suspects) = (Merged::new(), BTreeSet::new());
@@ -78,7 +86,7 @@ impl Storage {
         stretch: &Stretch,
         done: &mut Merged,
     ) -> Result<(), StorageError> {
-        let (storage, paths, part) = (self.clone(), self.home.chain(&stretch.layers), stretch.part);
+        let (compactor, paths, part) = (self.clone(), self.layers.home.chain(&stretch.layers), stretch.part);
         let failed = StorageError::at("merge layers");
         let sizes = blocking(move || paths.iter().map(|path| measure(path)).collect::<io::Result<Vec<_>>>());
         let sizes = sizes.await.map_err(&failed)?;
@@ -92,9 +100,9 @@ impl Storage {
             }
             None => {
                 let (paths, bytes) =
-                    (self.home.chain(&run), sizes[first..].iter().map(|(bytes, _)| bytes).sum());
+                    (self.layers.home.chain(&run), sizes[first..].iter().map(|(bytes, _)| bytes).sum());
                 let (merged, incoming) =
-                    blocking(move || storage.merge(&paths, bytes, part)).await.map_err(&failed)?;
+                    blocking(move || compactor.merge(&paths, bytes, part)).await.map_err(&failed)?;
                 (merged, timeout(PATIENCE, incoming.submit(Actor::Node, command(merged, false))).await)
             }
         };
@@ -109,12 +117,12 @@ impl Storage {
     }
 
     fn merge(&self, paths: &[PathBuf], bytes: u64, part: Part) -> io::Result<(LayerId, Incoming)> {
-        let disk = rustix::fs::statvfs(self.home.incoming())?;
+        let disk = rustix::fs::statvfs(self.layers.home.incoming())?;
         if disk.f_bavail.saturating_mul(disk.f_frsize) < bytes.saturating_mul(2) {
             return Err(io::Error::other("it would take most of the free space, which guests need"));
         }
         let stack = self.executor.block.lazy.stack(paths).map_err(io::Error::other)?;
-        let mut incoming = self.incoming();
+        let mut incoming = self.layers.incoming();
         let merged =
             incoming.add(part, |to| aenv_overlaybd::merge(stack.layers(), to).map_err(io::Error::other))?;
         incoming.place().map(|()| (merged, incoming))

@@ -5,7 +5,7 @@
 
 use aenv_statemachine::{Image, Owner, PauseCause, Refusal, SandboxCommand, Seconds, Snapshot, Source, Spec};
 
-use super::{Storage, StorageError};
+use super::{Layers, StorageError};
 use crate::{
     engine::{EngineError, Hidden},
     secrets::new_id,
@@ -13,7 +13,7 @@ use crate::{
 
 const TTL: Seconds = Seconds(900);
 
-impl Storage {
+impl Layers {
     /// The hidden sandbox, if one is needed, holds the flushed layers.
     pub(crate) async fn disks_of(
         &self,

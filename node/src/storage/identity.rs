@@ -22,9 +22,9 @@ pub(super) fn node_id(home: &Home) -> io::Result<String> {
 
 /// The ID of the repository that was first found in one place. A share that is not mounted looks like
 /// a new repository, into which the node would move the only copies of its layers.
-pub(super) struct Acquaintance(PathBuf);
+pub(super) struct RepositoryIdFile(PathBuf);
 
-impl Acquaintance {
+impl RepositoryIdFile {
     pub(super) fn with(home: &Home, repository: &RepositorySettings) -> Self {
         let place = match repository {
             RepositorySettings::Posix(path) => path.to_string_lossy().into_owned(),

@@ -6,21 +6,26 @@ use std::{
 };
 
 use aenv_fs::link_or_copy;
-use aenv_layerstore::pull::{ImageSource, Progress, Pulled, Stage};
+use aenv_layerstore::{
+    Access,
+    pull::{ImageSource, Images, Progress, Pulled, Stage},
+};
 use aenv_oci::registry::Login;
 use aenv_statemachine::{Context, Disk, Drive, Image, Machine, Part};
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
-use super::{Incoming, Storage, StorageError, measure};
+use super::{
+    Incoming, StorageError,
+    layers::{Layers, USUAL_FREE, measure},
+};
 use crate::{
-    executor::blocking,
+    blocking,
     secrets::{Environment, random},
 };
 
 const GIB: u64 = 1 << 30;
-/// The free space of a disk whose size nobody chose. Disks are sparse, so it costs nothing unused.
-pub(super) const USUAL_FREE: u64 = 16 * GIB;
 const UPLOAD: &str = "upload:";
 const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
 
@@ -54,13 +59,28 @@ pub(crate) struct Staged {
 }
 
 /// An image that stays in the cache until a request takes it by this name.
-pub(super) struct Kept {
+struct Kept {
     name: String,
     ticket: [u8; 16],
     image: Arc<Pulled>,
 }
 
-impl Storage {
+pub(crate) struct ImageCache {
+    pub(super) layers: Arc<Layers>,
+    pub(super) images: Images,
+    /// Images that were pulled for a request that is yet to come.
+    kept: Mutex<Vec<Kept>>,
+    /// Has the eviction chore look, after a change that the journal does not see.
+    pub(super) pulled: Notify,
+}
+
+impl ImageCache {
+    pub(super) fn open(layers: Arc<Layers>, access: Access) -> Result<Self, StorageError> {
+        let images = Images::open(&layers.home.images(), access.registries)?;
+        let images = access.peers.into_iter().fold(images, Images::with_peers);
+        Ok(Self { layers, images, kept: Mutex::default(), pulled: Notify::new() })
+    }
+
     /// Pulls an image from a registry, or takes one that was kept. A caller that hangs up cancels
     /// nothing, so a client that gives up and asks again gets further.
     pub(crate) async fn pull(
@@ -94,11 +114,11 @@ impl Storage {
 
     /// A file for an archive, which goes when it is dropped, or else at the next start.
     pub(crate) fn new_archive(&self) -> Result<NamedTempFile, StorageError> {
-        let made = tempfile::Builder::new().prefix("archive-").tempfile_in(self.home.incoming());
+        let made = tempfile::Builder::new().prefix("archive-").tempfile_in(self.layers.home.incoming());
         made.map_err(StorageError::at("store the archive"))
     }
 
-    /// As [`Storage::pull_ahead`], for an image in an archive.
+    /// As [`ImageCache::pull_ahead`], for an image in an archive.
     pub(crate) async fn import(
         self: &Arc<Self>,
         archive: NamedTempFile,
@@ -116,12 +136,12 @@ impl Storage {
         archive: Option<NamedTempFile>,
         progress: watch::Sender<Progress>,
     ) -> Result<Arc<Pulled>, StorageError> {
-        let storage = self.clone();
+        let cache = self.clone();
         let pulling = tokio::spawn(async move {
-            let pulled = storage.images.pull(&source, progress.clone()).await;
+            let pulled = cache.images.pull(&source, progress.clone()).await;
             count_lookups(&progress.borrow());
             blocking(move || drop(archive)).await;
-            storage.pulled.notify_one();
+            cache.pulled.notify_one();
             pulled
         });
         let pulled = pulling.await.map_err(|error| StorageError::at("pull the image")(error.into()))?;
@@ -129,11 +149,11 @@ impl Storage {
     }
 
     fn keep(self: &Arc<Self>, name: String, image: Arc<Pulled>) -> String {
-        let (ticket, storage): (_, Weak<Self>) = (random(), Arc::downgrade(self));
+        let (ticket, cache): (_, Weak<Self>) = (random(), Arc::downgrade(self));
         self.kept.lock().push(Kept { name: name.clone(), ticket, image });
         tokio::spawn(async move {
             tokio::time::sleep(KEPT_FOR).await;
-            storage.upgrade().inspect(|storage| storage.kept.lock().retain(|kept| kept.ticket != ticket));
+            cache.upgrade().inspect(|cache| cache.kept.lock().retain(|kept| kept.ticket != ticket));
         });
         name
     }
@@ -145,9 +165,9 @@ impl Storage {
         drives: Vec<Attached>,
         machine: Machine,
     ) -> Result<Staged, StorageError> {
-        let storage = self.clone();
+        let cache = self.clone();
         blocking(move || {
-            let mut incoming = storage.incoming();
+            let mut incoming = cache.layers.incoming();
             let config = root.image.config.clone();
             let mut context = Context::default();
             context.image = Some(root.image.name.clone());
@@ -156,9 +176,9 @@ impl Storage {
             (context.workdir, context.labels) = (config.workdir, config.labels);
             (context.ports, context.volumes) = (config.ports, config.volumes);
 
-            let mut disks = vec![storage.link(&mut incoming, 0, &root.image, root.size)?];
+            let mut disks = vec![cache.link(&mut incoming, 0, &root.image, root.size)?];
             for (index, Attached { image, size, mut drive }) in (1..=u8::MAX).zip(drives) {
-                disks.push(storage.link(&mut incoming, index, &image, size)?);
+                disks.push(cache.link(&mut incoming, index, &image, size)?);
                 drive.image.clone_from(&image.name);
                 context.drives.push(drive);
             }

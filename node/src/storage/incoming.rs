@@ -14,8 +14,9 @@ use aenv_journal::AppendError;
 use aenv_statemachine::{Actor, Command, LayerId, OpId, Part};
 
 use crate::{
+    blocking,
     engine::{EngineError, Handle, Reply},
-    executor::{blocking, failpoint},
+    failpoint,
     home::Home,
     secrets::new_id,
 };

@@ -13,7 +13,6 @@
 //! executors do, but nobody's operation waits for them.
 
 mod adopt;
-mod blank;
 mod commit;
 mod compact;
 mod evict;
@@ -21,44 +20,38 @@ mod flush;
 mod identity;
 mod images;
 mod incoming;
+mod layers;
 mod pace;
 mod parcel;
 mod peers;
 mod push;
 mod record;
+mod snapshots;
 mod survey;
 mod usage;
 
-use std::{
-    collections::HashMap,
-    fs, io,
-    path::Path,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{io, sync::Arc};
 
-pub(crate) use adopt::Wanted;
-use aenv_layerstore::{
-    Pointer,
-    pull::Images,
-    repository::{Repository, RepositoryError},
-};
-use aenv_oci::{Digest, image::PullError};
+use aenv_layerstore::repository::{Repository, RepositoryError};
+use aenv_oci::image::PullError;
 use aenv_peers::Peers;
-use aenv_statemachine::{LayerId, SnapshotId};
-use identity::Acquaintance;
-pub(crate) use images::{Attached, Root, Size, Staged};
-pub(crate) use incoming::Incoming;
-pub(crate) use parcel::{Parcel, Unpacked};
-use parking_lot::Mutex;
-pub(crate) use survey::Committed;
-use tokio::{sync::Notify, task::JoinSet};
-use tokio_util::sync::CancellationToken;
+use tokio::task::JoinSet;
 
+pub(crate) use self::{
+    adopt::Wanted,
+    images::{Attached, ImageCache, Root, Size, Staged},
+    incoming::Incoming,
+    layers::Layers,
+    parcel::{Parcel, Unpacked},
+    snapshots::SnapshotStore,
+    survey::Committed,
+};
+use self::{compact::Compactor, evict::Evictor};
 use crate::{
+    blocking,
     config::Settings,
     engine::{EngineError, Handle, HiddenError},
-    executor::{Executor, blocking},
+    executor::Executor,
     home::Home,
     secrets::{Secrets, SecretsError},
 };
@@ -97,37 +90,14 @@ impl StorageError {
     }
 }
 
+/// Starts and stops the parts, none of which knows it.
 pub(crate) struct Storage {
-    home: Home,
-    engine: Handle,
-    executor: Arc<Executor>,
-    secrets: Arc<Secrets>,
-    node_id: String,
-    images: Images,
-    peers: Option<Peers>,
-    /// Images that were pulled for a request that is yet to come.
-    kept: Mutex<Vec<images::Kept>>,
-    /// How much disk the layers that can be fetched again may take.
-    capacity: u64,
-    repository: Repository,
-    /// Whether other nodes may be using the repository.
-    is_shared: bool,
-    /// Absent for the home's own repository, which has nothing that the home lacks.
-    acquaintance: Option<Acquaintance>,
-    /// Known once the repository has answered.
-    repository_id: OnceLock<String>,
-    /// The files in `layers/` that point into the repository, and so pin its layers.
-    pointers: Mutex<HashMap<LayerId, Digest>>,
-    adopting: adopt::Adopting,
-    surveys: survey::Surveys,
-    backlog: commit::Backlog,
-    /// Has the eviction chore look, after a change that the journal does not see.
-    pulled: Notify,
-    stopping: CancellationToken,
-    /// Held while layers are swapped for pointers.
-    swapping: Mutex<()>,
-    /// The snapshot that was last marked as used, and when.
-    last_used: Mutex<Option<(SnapshotId, Instant)>>,
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) images: Arc<ImageCache>,
+    pub(crate) snapshots: Arc<SnapshotStore>,
+    pub(crate) peers: Option<Peers>,
+    compactor: Arc<Compactor>,
+    evictor: Arc<Evictor>,
 }
 
 impl Storage {
@@ -145,92 +115,46 @@ impl Storage {
         executor: Arc<Executor>,
         secrets: Arc<Secrets>,
     ) -> Result<Arc<Self>, StorageError> {
-        Incoming::new(home.clone(), engine.clone())
-            .recover()
-            .map_err(StorageError::at("clear up incoming/"))?;
-        let access = settings.access(home);
-        let node_id = identity::node_id(home).map_err(StorageError::at("read or write node-id"))?;
-        let repository = Repository::new(&access.repository, &node_id)?;
-        let acquaintance = settings.shares_repository().then(|| Acquaintance::with(home, &access.repository));
-        if let Some(id) = acquaintance.as_ref().map(Acquaintance::recall).transpose()?.flatten() {
-            repository.expect(&id);
-        }
-        let images = Images::open(&home.images(), access.registries)?;
-        Ok(Arc::new(Self {
-            images: access.peers.into_iter().fold(images, Images::with_peers),
-            peers: peers::start(home, settings)?,
-            repository,
-            acquaintance,
-            stopping: CancellationToken::new(),
-            swapping: Mutex::default(),
-            last_used: Mutex::default(),
-            is_shared: settings.shares_repository(),
-            capacity: settings.cache_capacity(),
-            home: home.clone(),
-            engine,
-            executor,
+        let (layers, access) = (Arc::new(Layers::open(home.clone(), engine.clone())?), settings.access(home));
+        let snapshots = Arc::new(SnapshotStore::open(
+            layers.clone(),
             secrets,
-            node_id,
-            kept: Mutex::default(),
-            repository_id: OnceLock::new(),
-            pointers: Mutex::default(),
-            adopting: Default::default(),
-            surveys: Default::default(),
-            backlog: Default::default(),
-            pulled: Notify::new(),
+            &access.repository,
+            settings.shares_repository(),
+        )?);
+        let images = Arc::new(ImageCache::open(layers.clone(), access)?);
+        let evictor = Arc::new(Evictor {
+            layers: layers.clone(),
+            cache: images.clone(),
+            store: snapshots.clone(),
+            capacity: settings.cache_capacity(),
+            swapping: Default::default(),
+        });
+        let compactor = Arc::new(Compactor { layers: layers.clone(), engine, executor });
+        Ok(Arc::new(Self {
+            layers,
+            images,
+            snapshots,
+            peers: peers::start(home, settings)?,
+            compactor,
+            evictor,
         }))
     }
 
-    pub(crate) fn spawn_chores(self: &Arc<Self>, chores: &mut JoinSet<()>) {
-        chores.spawn(self.clone().keep_compact());
-        chores.spawn(self.clone().keep_within_capacity());
-        chores.spawn(self.clone().keep_surveying());
+    pub(crate) fn spawn_chores(&self, chores: &mut JoinSet<()>) {
+        chores.spawn(self.compactor.clone().keep_compact());
+        chores.spawn(self.evictor.clone().keep_within_capacity());
+        chores.spawn(self.snapshots.clone().keep_surveying());
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.
-    pub(crate) async fn stop(self: &Arc<Self>) {
-        self.stopping.cancel();
-        self.repository.close().await;
+    pub(crate) async fn stop(&self) {
+        self.snapshots.stopping.cancel();
+        self.snapshots.repository.close().await;
         if let Some(peers) = &self.peers {
             peers.stop().await;
         }
-        let storage = self.clone();
-        blocking(move || drop(storage.swapping.lock())).await;
+        let evictor = self.evictor.clone();
+        blocking(move || drop(evictor.swapping.lock())).await;
     }
-
-    /// What this node is called in a repository, for as long as its home lasts.
-    pub(crate) fn node_id(&self) -> &str {
-        &self.node_id
-    }
-
-    /// The ID of a repository that other nodes may be using, once it has answered.
-    pub(crate) fn shared_repository_id(&self) -> Option<&str> {
-        self.repository_id.get().filter(|_| self.is_shared).map(String::as_str)
-    }
-
-    pub(crate) fn peers(&self) -> Option<&Peers> {
-        self.peers.as_ref()
-    }
-
-    /// How much of the local disk a layer takes. Blocks.
-    pub(crate) fn size_of(&self, layer: LayerId) -> u64 {
-        fs::metadata(self.home.layer(layer)).map_or(0, |file| file.len())
-    }
-
-    fn incoming(&self) -> Incoming {
-        Incoming::new(self.home.clone(), self.engine.clone())
-    }
-
-    /// Notes a pointer that has been put in `layers/`.
-    fn note_pointer(&self, layer: LayerId, pointer: &Pointer) {
-        self.pointers.lock().extend(pointer.is_in_repository().then(|| (layer, pointer.digest())));
-    }
-}
-
-/// The size of the layer at `path`, and whether its bytes are elsewhere.
-fn measure(path: &Path) -> io::Result<(u64, bool)> {
-    Ok(match Pointer::read(path)? {
-        Some(pointer) => (pointer.size(), true),
-        None => (fs::metadata(path)?.len(), false),
-    })
 }

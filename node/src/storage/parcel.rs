@@ -9,8 +9,8 @@ use aenv_layerstore::{
 };
 use aenv_statemachine::{LayerId, OpId, Part, Sandbox, Snapshot};
 
-use super::{Incoming, Storage, StorageError, record::check_versions};
-use crate::executor::blocking;
+use super::{Incoming, SnapshotStore, StorageError, record::check_versions};
+use crate::blocking;
 
 /// A node that has just started may not have heard from the repository yet.
 const INTRODUCTION: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ pub(crate) struct Unpacked {
     pub(crate) incoming: Incoming,
 }
 
-impl Storage {
+impl SnapshotStore {
     /// The ID of the repository, unless it is this node's alone.
     pub(crate) async fn await_shared_repository(&self) -> Result<Option<&str>, StorageError> {
         let known = async {
@@ -61,8 +61,8 @@ impl Storage {
         if matches!(parcel, Parcel::Whole(_)) {
             (contents.env, contents.context) = (of.spec.env, of.spec.context);
         }
-        let storage = self.clone();
-        let mut record = blocking(move || storage.describe(&contents)).await?;
+        let store = self.clone();
+        let mut record = blocking(move || store.describe(&contents)).await?;
         record.id = parcel.id();
         Ok(self.repository.commit(&record).await?)
     }
@@ -91,7 +91,7 @@ impl Storage {
     pub(crate) fn unpack(&self, found: &Found, share: bool) -> Result<Unpacked, StorageError> {
         let mut held = HashMap::<_, Vec<_>>::new();
         if share {
-            let (pointers, state) = (self.pointers.lock(), self.engine.state());
+            let (pointers, state) = (self.layers.pointers.lock(), self.engine.state());
             for (layer, digest) in pointers.iter().filter(|(layer, _)| state.needs(**layer)) {
                 held.entry((*digest, layer.part)).or_default().push(*layer);
             }

@@ -1,27 +1,30 @@
 //! Publishing a snapshot's root disk as an overlaybd image.
 
-use aenv_layerstore::pull::Progress;
+use aenv_layerstore::{lazy::Lazy, pull::Progress};
 use aenv_oci::image::RunConfig;
 use aenv_statemachine::Snapshot;
 use tokio::sync::watch;
 
-use super::{Storage, StorageError};
+use super::{ImageCache, StorageError};
+use crate::secrets::Secrets;
 
-impl Storage {
+impl ImageCache {
     /// Returns the image's name, with its digest.
     pub(crate) async fn push(
         &self,
+        secrets: &Secrets,
+        lazy: &Lazy,
         snapshot: &Snapshot,
         target: &str,
         progress: watch::Sender<Progress>,
     ) -> Result<String, StorageError> {
-        let (image, _flushed) = self.disks_of(snapshot).await?;
+        let (image, _flushed) = self.layers.disks_of(snapshot).await?;
         let layers = image.disks.into_iter().next().map(|root| root.layers).unwrap_or_default();
         let (mut config, context) = (RunConfig::default(), snapshot.context.clone().unwrap_or_default());
-        (config.env, config.labels) = (self.secrets.unseal(snapshot.env.as_ref())?, context.labels);
+        (config.env, config.labels) = (secrets.unseal(snapshot.env.as_ref())?, context.labels);
         (config.user, config.workdir) = (context.user, context.workdir);
         (config.ports, config.volumes) = (context.ports, context.volumes);
-        let (lazy, paths) = (&self.executor.block.lazy, self.home.chain(&layers));
+        let paths = self.layers.home.chain(&layers);
         Ok(self.images.push(lazy, &paths, &config, target, None, progress).await?)
     }
 }

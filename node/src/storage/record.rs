@@ -12,7 +12,7 @@ use aenv_statemachine::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Incoming, Storage, StorageError};
+use super::{Incoming, SnapshotStore, StorageError};
 use crate::secrets::Environment;
 
 const VERSION: u32 = 1;
@@ -89,7 +89,7 @@ pub(super) fn check_versions(record: &StoredSnapshot<Pointer>) -> Result<(), Sto
     checked.map(drop).map_err(|problem| StorageError::Record { id: record.id.clone(), problem })
 }
 
-impl Storage {
+impl SnapshotStore {
     /// Blocks.
     pub(super) fn describe(&self, snapshot: &Snapshot) -> Result<StoredSnapshot<PathBuf>, StorageError> {
         const IS_JSON: &str = "strings and numbers are JSON";
@@ -105,7 +105,7 @@ impl Storage {
         let manifest = Manifest { version: VERSION, machine: image.machine, vmm };
         let mut files = BTreeMap::from([(MANIFEST.into(), serde_json::to_vec(&manifest).expect(IS_JSON))]);
         if let Some(memory) = &image.memory {
-            let state = fs::read(self.home.layer(memory.vm_state));
+            let state = fs::read(self.layers.home.layer(memory.vm_state));
             files.insert(VM_STATE.into(), state.map_err(StorageError::at("read a VMM's saved state"))?);
         }
         if snapshot.env.is_some() {
@@ -118,7 +118,7 @@ impl Storage {
         (record.id, record.created_at_ms) = (snapshot.id.to_string(), snapshot.created_at.0);
         record.name =
             snapshot.name.as_ref().map(ToString::to_string).filter(|name| name.len() <= LONGEST_NAME);
-        record.chains = chains(image).map(|(name, layers)| (name, self.home.chain(layers))).collect();
+        record.chains = chains(image).map(|(name, layers)| (name, self.layers.home.chain(layers))).collect();
         (record.description, record.files) = (serde_json::to_value(description).expect(IS_JSON), files);
         Ok(record)
     }
@@ -131,7 +131,7 @@ impl Storage {
         self.take_in_sharing(record, |_, _| None)
     }
 
-    /// As [`Storage::take_in`], but with no new pointer where `reuse` has a layer that reads the same.
+    /// As [`SnapshotStore::take_in`], but with no new pointer where `reuse` has a layer that reads the same.
     pub(super) fn take_in_sharing(
         &self,
         record: &StoredSnapshot<Pointer>,
@@ -146,7 +146,7 @@ impl Storage {
         let bad_id = |_| lacks("valid ID");
 
         let unwritten = StorageError::at("write the snapshot's pointers");
-        let (mut incoming, mut pointers) = (self.incoming(), Vec::new());
+        let (mut incoming, mut pointers) = (self.layers.incoming(), Vec::new());
         let mut chain = |name: &str, part| -> Result<Vec<_>, StorageError> {
             let layers = record.chains.get(name).ok_or_else(|| lacks(name))?.iter().map(|pointer| {
                 if let Some(layer) = reuse(pointer, part) {
@@ -169,7 +169,7 @@ impl Storage {
             memory = Some(Memory { layers, vm_state, vmm });
         }
         incoming.place().map_err(&unwritten)?;
-        pointers.into_iter().for_each(|(layer, pointer)| self.note_pointer(layer, pointer));
+        pointers.into_iter().for_each(|(layer, pointer)| self.layers.note_pointer(layer, pointer));
 
         let (id, source) = (record.id.parse().map_err(bad_id)?, description.source.parse().map_err(bad_id)?);
         let mut snapshot =

@@ -18,7 +18,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Storage, StorageError, record};
+use super::{SnapshotStore, StorageError, record};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const SHORTEST_REST: Duration = Duration::from_millis(200);
@@ -78,7 +78,7 @@ impl Surveys {
 /// Each snapshot that has been read, or nothing for one that this release cannot use.
 type Outlines = HashMap<String, Option<Arc<Snapshot>>>;
 
-impl Storage {
+impl SnapshotStore {
     /// Empty unless the repository is shared. It never fails, and waits for 2 s at most.
     pub(crate) async fn committed(&self) -> Committed {
         let (asked, mut latest) = (Some(Instant::now()), self.surveys.latest.subscribe());

@@ -13,8 +13,8 @@ use std::{
 use aenv_protocol::api::DiskUse;
 use aenv_statemachine::LayerId;
 
-use super::{Storage, StorageError};
-use crate::{config::Settings, executor::blocking};
+use super::{Layers, SnapshotStore, StorageError};
+use crate::{blocking, config::Settings};
 
 const REPOSITORY_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -42,18 +42,10 @@ impl Tally {
     }
 }
 
-impl Storage {
-    pub(crate) async fn usage_of_home(
-        self: &Arc<Self>,
-        settings: &Settings,
-    ) -> Result<Vec<DiskUse>, StorageError> {
-        let (storage, limits) = (self.clone(), (settings.block_cache_limit(), settings.p2p.cache_limit()));
-        let local = blocking(move || storage.local_usage(limits)).await;
-        local.map_err(StorageError::at("measure the home"))
-    }
-
-    pub(crate) async fn usage(self: &Arc<Self>, settings: &Settings) -> Result<Vec<DiskUse>, StorageError> {
-        let mut uses = self.usage_of_home(settings).await?;
+impl SnapshotStore {
+    /// What the home holds, and then a repository that is shared.
+    pub(crate) async fn usage(&self, settings: &Settings) -> Result<Vec<DiskUse>, StorageError> {
+        let mut uses = self.layers.usage_of_home(settings).await?;
         if self.is_shared {
             let usage = tokio::time::timeout(REPOSITORY_PATIENCE, self.repository.usage()).await;
             let (count, bytes) =
@@ -62,8 +54,25 @@ impl Storage {
         }
         Ok(uses)
     }
+}
 
-    fn local_usage(&self, (block_cache_limit, peer_cache_limit): (u64, u64)) -> io::Result<Vec<DiskUse>> {
+impl Layers {
+    pub(crate) async fn usage_of_home(
+        self: &Arc<Self>,
+        settings: &Settings,
+    ) -> Result<Vec<DiskUse>, StorageError> {
+        let (layers, limits) = (
+            self.clone(),
+            [settings.cache_capacity(), settings.block_cache_limit(), settings.p2p.cache_limit()],
+        );
+        let local = blocking(move || layers.local_usage(limits)).await;
+        local.map_err(StorageError::at("measure the home"))
+    }
+
+    fn local_usage(
+        &self,
+        [capacity, block_cache_limit, peer_cache_limit]: [u64; 3],
+    ) -> io::Result<Vec<DiskUse>> {
         const HOLDERS: [&str; 5] =
             ["templates", "snapshots", "build cache", "paused sandboxes", "running sandboxes"];
         let mut held: [(usize, HashSet<LayerId>); 5] = Default::default();
@@ -94,7 +103,7 @@ impl Storage {
             });
         }
         for (kind, dirs, limit_bytes) in [
-            ("unused image layers", vec![home.images()], Some(self.capacity)),
+            ("unused image layers", vec![home.images()], Some(capacity)),
             ("remote blocks", vec![home.block_cache()], Some(block_cache_limit)),
             ("repository", vec![home.snapshot_store()], None),
             ("builds", vec![home.builds()], None),

@@ -72,7 +72,7 @@ pub(in crate::api) async fn post(
 
     let is_served_here = member.engine.state().knows_key(&claim.key);
     let node = if is_served_here {
-        member.storage.node_id().into()
+        member.storage.snapshots.node_id().into()
     } else {
         member.membership.claims.lock().settle(&claim, Instant::now(), MOST_CLAIMS)
     };

@@ -70,7 +70,7 @@ pub(in crate::api) async fn whereabouts(
 }
 
 fn destination(member: &Member, Address { node, url }: &Address) -> Result<Destination> {
-    if node == member.storage.node_id() {
+    if node == member.storage.snapshots.node_id() {
         return Err(ApiError::invalid(format!("node {node} is this one, which has the sandbox")));
     }
     Courier::destination(node, url).map_err(ApiError::invalid)
@@ -115,7 +115,7 @@ pub(in crate::api) async fn spread(
         Fork::of(&caller, sandbox, &Keyed::new(&path, &headers, &request)?)?;
     let mut staying = children.as_slice();
     let mut groups = Vec::new();
-    for share in shares.iter().rev().filter(|share| share.to.node != member.storage.node_id()) {
+    for share in shares.iter().rev().filter(|share| share.to.node != member.storage.snapshots.node_id()) {
         let too_many = || ApiError::invalid("the shares have more children than the fork's count");
         let (rest, group) =
             staying.split_at(staying.len().checked_sub(share.count as usize).ok_or_else(too_many)?);

@@ -15,7 +15,7 @@ use crate::{
 };
 
 fn enabled(storage: &Storage) -> Result<&Peers> {
-    storage.peers().ok_or_else(|| ApiError::not_found("this node has no peers: set p2p.enabled"))
+    storage.peers.as_ref().ok_or_else(|| ApiError::not_found("this node has no peers: set p2p.enabled"))
 }
 
 pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sharing>> {

@@ -29,7 +29,7 @@ pub(in crate::api) async fn post(
             let signature = signature.ok_or_else(|| ApiError::invalid("the URL has no signature"))?;
             signers.find(signature).await.map_err(ApiError::unavailable)?.map(|id| named(id.to_string()))
         }
-        Sought::Image { name } => member.storage.keeps(&name).then(Found::default),
+        Sought::Image { name } => member.storage.images.keeps(&name).then(Found::default),
         Sought::Build { id } => {
             parse_build(&id).filter(|id| member.engine.state().build(*id).is_some()).map(|_| Found::default())
         }
@@ -52,7 +52,8 @@ fn template(state: &State, text: &str) -> Option<Found> {
 }
 
 fn unsaved(member: &Member) -> Option<&'static str> {
-    let (state, is_shared) = (member.engine.state(), member.storage.shared_repository_id().is_some());
+    let (state, is_shared) =
+        (member.engine.state(), member.storage.snapshots.shared_repository_id().is_some());
     let is_behind = if is_shared {
         state.owed_commits().next().is_some()
     } else {

@@ -35,7 +35,7 @@ pub(super) fn of(member: &Member, state: &State) -> Status {
     let occupancy = state.occupancy();
     Status {
         version: VERSION,
-        node: member.storage.node_id().into(),
+        node: member.storage.snapshots.node_id().into(),
         release: env!("CARGO_PKG_VERSION").into(),
         ready: member.ready.borrow().is_ok() && !member.closing.is_cancelled(),
         draining: state.is_draining(),
@@ -45,8 +45,8 @@ pub(super) fn of(member: &Member, state: &State) -> Status {
         releasing: state.moves().any(|it| state.departure(it.sandbox).is_some()),
         default_memory_mib: member.default_memory_mib,
         platforms: member.membership.fixed.platforms.clone(),
-        repository: member.storage.shared_repository_id().map(String::from),
-        peer: member.storage.peers().map(|peers| peers.address().to_string()),
+        repository: member.storage.snapshots.shared_repository_id().map(String::from),
+        peer: member.storage.peers.as_ref().map(|peers| peers.address().to_string()),
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{
         input::{Caller, check_image_name, resized},
     },
     secrets::new_id,
-    storage::{Attached, Root, Size, Staged, Storage},
+    storage::{Attached, ImageCache, Root, Size, Staged},
 };
 
 const LONGEST_ID: usize = 128;
@@ -33,7 +33,7 @@ const RESERVED: [&str; 6] = ["proc", "sys", "dev", "run", "agentenv", "opt/agent
 pub(in crate::api) async fn create(
     caller: Caller,
     State(creator): Part<Creator>,
-    State(storage): Part<Storage>,
+    State(cache): Part<ImageCache>,
     State(closing): State<CancellationToken>,
     request: Keyed<NewColdSandbox>,
 ) -> Result<Created> {
@@ -64,12 +64,12 @@ pub(in crate::api) async fn create(
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
         caller.check_room(machine)?;
-        let pulls = names.map(|name| storage.pull(name, None, watch::Sender::new(Progress::default())));
+        let pulls = names.map(|name| cache.pull(name, None, watch::Sender::new(Progress::default())));
         let mut images = until_closing(&closing, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };
         let drives =
             images.into_iter().zip(drives).map(|(image, (drive, size))| Attached { image, size, drive });
-        let Staged { image, context, env, incoming } = storage.stage(root, drives.collect(), machine).await?;
+        let Staged { image, context, env, incoming } = cache.stage(root, drives.collect(), machine).await?;
         let mut spec = spec(env)?;
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?

@@ -25,7 +25,9 @@ use super::{
 };
 use crate::{
     config::Settings,
-    storage::{Storage, StorageError},
+    executor::Executor,
+    secrets::Secrets,
+    storage::{ImageCache, SnapshotStore, StorageError},
 };
 
 const LARGEST_ARCHIVE: u64 = 256 << 30;
@@ -33,17 +35,17 @@ const UPLOAD_STALL: Duration = Duration::from_secs(60);
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) async fn pull(
-    State(storage): Part<Storage>,
+    State(images): Part<ImageCache>,
     State(closing): State<CancellationToken>,
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
 
-    Ok(with_progress(closing, |progress| async move { storage.pull_ahead(&body.image, progress).await }))
+    Ok(with_progress(closing, |progress| async move { images.pull_ahead(&body.image, progress).await }))
 }
 
 pub(super) async fn import(
-    State(storage): Part<Storage>,
+    State(images): Part<ImageCache>,
     State(closing): State<CancellationToken>,
     Upload(ArchiveTag { tag }, body): Upload<ArchiveTag>,
 ) -> Result<Lines<ProgressLine>> {
@@ -52,7 +54,7 @@ pub(super) async fn import(
     if hyper::body::Body::size_hint(&body).lower() > LARGEST_ARCHIVE {
         return Err(too_large());
     }
-    let archive = storage.new_archive()?;
+    let archive = images.new_archive()?;
     let unwritten = |cause| StorageError::Io { step: "store the archive", cause };
     let mut file = tokio::fs::File::from_std(archive.reopen().map_err(unwritten)?);
     let (mut pieces, mut size) = (body.into_data_stream(), 0);
@@ -67,28 +69,32 @@ pub(super) async fn import(
     }
     file.flush().await.map_err(unwritten)?;
 
-    Ok(with_progress(closing, |progress| async move { storage.import(archive, tag, progress).await }))
+    Ok(with_progress(closing, |progress| async move { images.import(archive, tag, progress).await }))
 }
 
 pub(super) async fn push(
     State(catalog): Part<Catalog>,
+    State(images): Part<ImageCache>,
+    State(secrets): Part<Secrets>,
+    State(executor): Part<Executor>,
     State(closing): State<CancellationToken>,
     Segment(text): Segment,
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
     let reference = catalog.locate(&text).await?;
-    let (snapshot, storage) =
-        (resolve(&catalog.engine.state(), &reference)?.clone(), catalog.storage.clone());
-    Ok(with_progress(closing, |progress| async move { storage.push(&snapshot, &body.image, progress).await }))
+    let snapshot = resolve(&catalog.engine.state(), &reference)?.clone();
+    Ok(with_progress(closing, |progress| async move {
+        images.push(&secrets, &executor.block.lazy, &snapshot, &body.image, progress).await
+    }))
 }
 
 pub(super) async fn usage(
-    State(storage): Part<Storage>,
+    State(snapshots): Part<SnapshotStore>,
     State(settings): Part<Settings>,
     _: Query<NoParameters>,
 ) -> Result<Json<Vec<DiskUse>>> {
-    Ok(Json(storage.usage(&settings).await?))
+    Ok(Json(snapshots.usage(&settings).await?))
 }
 
 fn with_progress<Work>(

@@ -11,13 +11,13 @@ use crate::{
         reference::{Reference, built, no_template, parse_build, resolve},
     },
     engine::Handle,
-    storage::{Committed, Storage, Wanted},
+    storage::{Committed, SnapshotStore, Wanted},
 };
 
 /// The templates and snapshots of this node, and of the repository that it shares.
 pub(in crate::api) struct Catalog {
     pub(in crate::api) engine: Handle,
-    pub(in crate::api) storage: Arc<Storage>,
+    pub(in crate::api) snapshots: Arc<SnapshotStore>,
 }
 
 impl Catalog {
@@ -29,11 +29,11 @@ impl Catalog {
                 let here = resolve(&self.engine.state(), text).ok().map(|it| it.id);
                 // If another node has moved its tag, this copy goes, and that node has retained the build.
                 if let Some(id) = here
-                    && self.storage.locate(Wanted::Id(id)).await?.is_some()
+                    && self.snapshots.locate(Wanted::Id(id)).await?.is_some()
                 {
                     return Ok(text.into());
                 }
-                let committed = self.storage.committed().await;
+                let committed = self.snapshots.committed().await;
                 let built = built(committed.elsewhere(&self.engine.state()), &name).map(|it| it.id);
                 built.map_or(Wanted::Name(name), Wanted::Id)
             }
@@ -43,12 +43,12 @@ impl Catalog {
                 Reference::Name { .. } => return Ok(text.into()),
             },
         };
-        Ok(self.storage.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
+        Ok(self.snapshots.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
     }
 
     /// Renders the template that `text` names, after asking a shared repository about it.
     pub(super) async fn about<T>(&self, text: &str, render: impl FnOnce(&State, Template) -> T) -> Result<T> {
-        let committed = self.storage.committed().await;
+        let committed = self.snapshots.committed().await;
         let located = self.locate(text).await?;
         let state = self.engine.state();
         Ok(render(&state, find(&state, &committed, text).or_else(|_| find(&state, &committed, &located))?))

@@ -94,7 +94,7 @@ pub(in crate::api) async fn page(
     // AgentENV's client sends no limit, and reads one page.
     let (cursor, limit) =
         (parse_cursor(&query.next_token)?, query.limit.map_or(usize::MAX, |it| it.0 as usize));
-    let committed = catalog.storage.committed().await;
+    let committed = catalog.snapshots.committed().await;
     let state = catalog.engine.state();
     let age = |it: &Template| (it.created_at().0, it.name.to_owned());
     let (mut templates, spawns) = (gather(&state, &committed, |_| true), spawns(&state));

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use super::{Catalog, builds::in_path, catalog::shown_status};
 use crate::{
     api::{ApiError, Part, Result, input::Segment},
+    blocking,
     build::Builds,
-    executor::blocking,
 };
 
 pub(in crate::api) async fn get(
@@ -58,5 +58,5 @@ pub(in crate::api) async fn get(
 /// A client that has seen the build ready may go on to another node.
 async fn await_commits(catalog: &Catalog, build: BuildId) {
     let made: Vec<_> = catalog.engine.state().results(build).map(|it| it.id).collect();
-    join_all(made.into_iter().map(|snapshot| catalog.storage.await_commit(snapshot))).await;
+    join_all(made.into_iter().map(|snapshot| catalog.snapshots.await_commit(snapshot))).await;
 }

@@ -60,13 +60,13 @@ pub(in crate::api) async fn assign(
     let called =
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
     let names = names(&called.name, &body.tags)?;
-    catalog.storage.adopt_holders(names.clone()).await;
+    catalog.snapshots.adopt_holders(names.clone()).await;
     if names.iter().any(|it| it.tag == build.to_string()) {
         return Err(ApiError::invalid("a build's own ID cannot be its tag, and starts it already"));
     }
     caller.submit(SnapshotCommand::Tag { snapshot, seed: new_id(), names: names.clone() }).await?;
     let tagged = names.iter().filter_map(|name| catalog.engine.state().snapshot_named(name).map(|it| it.id));
-    join_all(Vec::from_iter(tagged).into_iter().map(|it| catalog.storage.await_commit(it))).await;
+    join_all(Vec::from_iter(tagged).into_iter().map(|it| catalog.snapshots.await_commit(it))).await;
     let tags = Vec::from_iter(names.into_iter().map(|it| it.tag));
     Ok(Json(AssignedTags { build_id: as_uuid(build), tags }))
 }
@@ -81,11 +81,11 @@ pub(in crate::api) async fn remove(
         return Err(ApiError::invalid("the tag default cannot be removed: delete the template"));
     }
     // Another node's tag is removed as any other, once this node has it. One that is nowhere is as good as removed.
-    catalog.storage.adopt_holders(names.clone()).await;
+    catalog.snapshots.adopt_holders(names.clone()).await;
     if let Outcome::Deleted(snapshots) =
         caller.submit(SnapshotCommand::Delete { snapshots: Vec::new(), names }).await?
     {
-        catalog.storage.await_withdrawal(&snapshots).await;
+        catalog.snapshots.await_withdrawal(&snapshots).await;
     }
     Ok(Empty)
 }

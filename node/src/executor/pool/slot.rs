@@ -8,8 +8,9 @@ use aenv_vmm::{Cell, DIRECTORY_MODE, Plan, Process, set_mode};
 
 use super::{Headroom, demand::Demand};
 use crate::{
+    blocking,
     executor::{
-        Executor, blocking,
+        Executor,
         vm::{Manifest, process_name, twin},
     },
     secrets::new_id,
