@@ -22,7 +22,6 @@ const TURBO_KEYS: [&str; 4] = ["targetFile", "targetDigest", "gzipIndex", "targe
 /// The layers of one device. The fields are the keys of the file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct ImageConfig {
     pub repo_blob_url: String,
     /// Lowest first.
@@ -43,7 +42,6 @@ pub struct ImageConfig {
 /// A finished layer: at `file`, else in `dir`, else in a registry under `digest`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Lower {
     #[serde(skip_serializing_if = "is_default")]
     pub file: PathBuf,
@@ -62,7 +60,6 @@ pub struct Lower {
 /// The writable layer. Without `data` there is none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Upper {
     pub data: PathBuf,
     pub index: PathBuf,
@@ -85,7 +82,6 @@ pub enum UpperMode {
 /// Another implementation's background download. aenv keeps the values and does not act on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[allow(missing_docs, reason = "the fields are overlaybd's")]
 pub struct Download {
     pub enable: bool,
     /// Such as `delay` and `maxMBps`, whose defaults differ between implementations.

@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 
 /// Why an operation on a layer, a stack or a disk failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)] // The messages describe the fields.
 pub enum Error {
     #[error("cannot open {path}: {cause}")]
     Open { path: PathBuf, cause: io::Error },

@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 
 /// Why the daemon, or an operation on one of its devices, failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)] // The messages describe the fields.
 pub enum Error {
     #[error("cannot {step} {path}: {cause}")]
     File { step: &'static str, path: PathBuf, cause: io::Error },

@@ -20,7 +20,6 @@ pub use select::{Context, Found, Selection};
 
 /// Why files cannot be taken.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum Error {
     #[error("{0:?} is not a pattern: {1}")]
     Pattern(String, &'static str),

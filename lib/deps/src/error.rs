@@ -6,7 +6,6 @@ use std::process::ExitStatus;
 
 /// Why [`Deps`](crate::Deps) could not be read.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum DepsError {
     #[error("{} is missing: run `aenv setup`", path.display())]
     Missing { path: PathBuf },
@@ -22,7 +21,6 @@ pub enum DepsError {
 
 /// The step of [`setup`](crate::setup) that failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum SetupError {
     #[error("building the root filesystem of `base` needs root: run `aenv setup` with sudo")]
     NotRoot,

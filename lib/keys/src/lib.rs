@@ -18,7 +18,6 @@ const DEFAULT: &str = "default";
 
 /// Why keys could not be read or changed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum KeyError {
     #[error("the API key must be 1 to 256 printable ASCII characters, without spaces")]
     BadKey,

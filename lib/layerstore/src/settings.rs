@@ -48,7 +48,6 @@ impl Default for RepositorySettings {
 /// An S3 bucket. Without keys, the `AWS_*` variables and the instance's role are tried.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[allow(missing_docs, reason = "the fields are S3's")]
 pub struct Bucket {
     pub endpoint: Option<String>,
     pub name: String,

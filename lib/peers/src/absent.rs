@@ -1,5 +1,4 @@
 //! What a build without iroh has in its place, so that callers need no `cfg`.
-#![expect(missing_docs, reason = "the real type has them")]
 
 use std::{collections::BTreeSet, convert::Infallible, net::SocketAddr};
 

@@ -32,7 +32,6 @@ const LARGEST_FILE: u64 = 1 << 20;
 
 /// A certificate or key that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum TlsError {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },

@@ -6,7 +6,6 @@ use futures_util::{StreamExt, stream::FuturesOrdered};
 
 /// Why a call to the repository failed. An `object` is a path below the repository's root.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say what the fields are")]
 pub enum RepositoryError {
     #[error("the snapshot repository's settings are wrong: {0}")]
     Settings(String),

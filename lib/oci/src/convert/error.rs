@@ -10,7 +10,6 @@ const QUOTED_BYTES: usize = 300;
 
 /// Why a layer could not be converted.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)] // The messages describe the fields.
 pub enum ConvertError {
     #[error("the layer's archive is unusable: {0}")]
     Archive(String),

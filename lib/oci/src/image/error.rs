@@ -33,7 +33,6 @@ pub enum PullErrorKind {
 
 /// The step that failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Cause {
     #[error(transparent)]
     Registry(#[from] RegistryError),

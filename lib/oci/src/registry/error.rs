@@ -4,7 +4,6 @@ use std::time::Duration;
 
 /// `what` names a manifest or a blob. It is never a URL, which may be signed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum RegistryError {
     #[error("{name:?} is not an image's name: {problem}")]
     Name { name: String, problem: &'static str },
