@@ -17,7 +17,11 @@ BUILD_PACKAGES=(build-essential libclang-dev)
 NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 xz-utils)
 RUN_PACKAGES=("${NODE_PACKAGES[@]}" iproute2 python3-venv)
 LAB_PACKAGES=(kmod procps systemd)
-TEST_PACKAGES=(busybox-static nftables openssl skopeo tini tmux umoci)
+TEST_PACKAGES=(busybox-static git libfaketime nftables openssl skopeo tini tmux umoci)
+# Cargo's options for the binary without iroh and kube, and for building that quickly.
+LEAN=(--package aenv --no-default-features --features host)
+# shellcheck disable=SC2034
+QUICK=("${LEAN[@]}" --config scripts/quick.toml)
 
 announce() {
     printf '\n==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
@@ -159,6 +163,12 @@ build_aenv() {
     announce "Building aenv, which takes some minutes the first time"
     cargo build --release --locked "$@"
     export AENV_BIN=$target/release/aenv
+}
+
+# cargo_apart FOLDER COMMAND...: for a Cargo whose programs must not replace those under test. They go
+# in target/FOLDER, and what they have in common with those is not compiled again.
+cargo_apart() {
+    CARGO_BUILD_BUILD_DIR=$target CARGO_TARGET_DIR=$target/$1 cargo "${@:2}" --release --locked
 }
 
 # prepare INSTALLER [CARGO_OPTION...]: builds aenv while INSTALLER downloads, then runs its setup.

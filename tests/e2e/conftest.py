@@ -1,12 +1,13 @@
 """Nodes for the end-to-end tests."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from e2b import Sandbox
 
 from harness import Node
 from harness.registry import Registry, busybox_layer
+from harness.released import released_binary
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +34,20 @@ def new_node(tmp_path_factory):
             return node
 
         yield start
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """Within `with released():`, the `aenv` that nodes run is that of the released commit."""
+    binary = released_binary()
+
+    @contextmanager
+    def within():
+        with monkeypatch.context() as patch:
+            patch.setenv("AENV_BIN", str(binary))
+            yield
+
+    return within
 
 
 @pytest.fixture(scope="session")

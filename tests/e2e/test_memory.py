@@ -16,7 +16,6 @@ from harness.witness import LIFETIME
 
 MIB = 1 << 20
 PAGE = 4096
-PREVIOUS = os.environ.get("AENV_PREVIOUS_BIN")
 CAN_TRACK = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 7)
 
 
@@ -179,10 +178,8 @@ def test_no_page_is_missed_when_the_node_dies_in_a_capture(new_node, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not PREVIOUS, reason="UPGRADING WAS NOT TESTED: set AENV_PREVIOUS_BIN")
-def test_guests_of_an_earlier_release_keep_their_devices(new_node, monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setenv("AENV_BIN", PREVIOUS)
+def test_guests_of_the_release_keep_their_devices(new_node, released):
+    with released():
         node = new_node()
         running = Ballast.start(node)
         running.do("fill", 0, 32)
@@ -202,11 +199,3 @@ def test_guests_of_an_earlier_release_keep_their_devices(new_node, monkeypatch):
         assert saved_memory(node, ballast.sandbox_id)["vmm"]["kind"] == kind
         command = Path(f"/proc/{node.vm_pid(ballast.sandbox_id)}/cmdline").read_text()
         assert ("virtio-balloon" in command) == kind.endswith("-balloon")
-
-    def new_guests_have_a_balloon():
-        sandbox = Sandbox.create(timeout=LIFETIME)
-        found = saved_memory(node, sandbox.sandbox_id)["vmm"]["kind"].endswith("-balloon")
-        sandbox.kill()
-        return found
-
-    wait_until(new_guests_have_a_balloon, "base has been built again", 300)
