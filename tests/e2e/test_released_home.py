@@ -64,6 +64,10 @@ def test_its_journal_reads_as_it_did_and_exports_byte_for_byte(node, said):
 
     for form, text in said["exports"].items():
         assert journal(node, "export", "--output", form) == text
+    # The state names an `owner` in its place.
+    state = said["journal"]["state"]
+    for it in [*state["snapshots"].values(), *(it["spec"] for it in state["sandboxes"].values())]:
+        del it["recipe"]
     for command, old in said["journal"].items():
         assert cut_to(json.loads(journal(node, command, "--output", "json")), old) == old
     journal(node, "verify", "--head", said["journal"]["verify"]["head"])
