@@ -7,7 +7,6 @@ use crate::{
 
 /// A client's request, an executor's report, or the passing of time. New IDs must be random.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "each is named for its resource")]
 #[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum Command {
     Sandbox(SandboxCommand),
@@ -52,55 +51,40 @@ impl Actor {
 /// Why a command was not carried out.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// No such sandbox, or it has ended.
     #[error("sandbox {0} was not found")]
     NoSandbox(SandboxId),
-    /// No such snapshot.
     #[error("snapshot {0} was not found")]
     NoSnapshot(SnapshotId),
     /// Another operation holds the sandbox. Ask again after its next event.
     #[error("sandbox {0} is busy with another operation")]
     Busy(SandboxId),
-    /// The command needs a running sandbox.
     #[error("sandbox {0} is paused")]
     Paused(SandboxId),
-    /// The command needs a paused sandbox.
     #[error("sandbox {0} is already running")]
     Running(SandboxId),
-    /// The sandbox is on its way out.
     #[error("sandbox {0} is being killed")]
     Killing(SandboxId),
-    /// A rewind named a snapshot of another sandbox.
     #[error("snapshot {0} was not taken from this sandbox")]
     ForeignSnapshot(SnapshotId),
-    /// The name or snapshot belongs to a template that the node builds.
     #[error("{0} is a built-in template, and cannot be replaced or deleted")]
     BuiltIn(String),
-    /// The idempotency key was first used for a different request.
     #[error("the idempotency key was already used for a different request")]
     KeyMismatch,
     /// An ID that should be new is in use, or a fork has no children.
     #[error("the command's new IDs are missing or already in use")]
     BadIds,
-    /// An executor reported on a step that is no longer owed.
     #[error("the reported step is no longer owed")]
     Stale,
-    /// No snapshot or build has this name.
     #[error("template {0} was not found")]
     NoTemplate(String),
-    /// No such build.
     #[error("build {0} was not found")]
     NoBuild(BuildId),
-    /// The build is past the status that the command needs.
     #[error("build {0} has already started or ended")]
     BuildMovedOn(BuildId),
-    /// Another build would make the same template.
     #[error("an identical build is in flight")]
     IdenticalBuild(BuildId),
-    /// This many builds have not ended.
     #[error("the maximum number of concurrent builds, {0}, are waiting or building")]
     TooManyBuilds(usize),
-    /// The node does not take another guest.
     #[error(transparent)]
     NoRoom(#[from] NoRoom),
     /// The node takes no sandbox from another, since that would undo the pauses with which it stops.

@@ -15,7 +15,6 @@ pub struct Context {
     pub ports: Vec<String>,
     /// The paths that the image declares as volumes.
     pub volumes: Vec<String>,
-    /// The image's labels.
     pub labels: BTreeMap<String, String>,
     /// The disks after the root, in order.
     pub drives: Vec<Drive>,
@@ -29,12 +28,9 @@ pub struct Context {
 pub struct Drive {
     /// The client's name for it.
     pub id: String,
-    /// The image that it came from.
     pub image: String,
-    /// Where it is mounted.
     pub mount_path: String,
     /// The directory in it that appears there, instead of its root.
     pub sub_path: Option<String>,
-    /// Whether it is mounted read-only.
     pub read_only: bool,
 }

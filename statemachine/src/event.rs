@@ -7,23 +7,18 @@ use crate::{
 /// One entry of the journal.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// When it was decided.
     pub at: Timestamp,
-    /// Who asked.
     pub actor: Actor,
     /// Whose the sandbox or snapshot is that it is about.
     pub owner: Owner,
-    /// What happened.
     pub event: Event,
 }
 
-/// Who caused an event.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Actor {
     /// The node itself: its timer, its executors, its shutdown.
     Node,
-    /// A client of the API.
     Client {
         /// The name, never the value, of its API key.
         key: String,
@@ -36,7 +31,6 @@ pub enum Actor {
 /// durable, with the files it names, before a client hears of it.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(untagged)]
-#[allow(missing_docs, reason = "each is named for its resource")]
 pub enum Event {
     Sandbox(SandboxEvent),
     Snapshot(SnapshotEvent),

@@ -2,13 +2,12 @@
 
 use std::{fmt, str::FromStr};
 
-/// Text that is not an identifier.
 #[derive(Debug, thiserror::Error)]
 #[error("an ID is 32 lower-case hexadecimal digits")]
 pub struct BadId;
 
 macro_rules! id {
-    ($(#[$doc:meta])* $name:ident) => {
+    ($($(#[$doc:meta])* $name:ident),*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub(crate) [u8; 16]);
@@ -55,32 +54,19 @@ macro_rules! id {
                 <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
-    };
+    )*};
 }
 
 id! {
     /// A sandbox, for its whole life.
-    SandboxId
-}
-id! {
+    SandboxId,
     /// One operation. Everything that the operation creates is named after it.
-    OpId
-}
-id! {
+    OpId,
     /// A snapshot, or a template.
-    SnapshotId
-}
-id! {
+    SnapshotId,
     /// One run of a sandbox in a VMM process. Each resume has a new one.
-    VmId
-}
-
-id! {
-    /// One build of a template.
-    BuildId
-}
-
-id! {
+    VmId,
+    BuildId,
     /// A fingerprint of what goes into the built-in template.
     RecipeId
 }
@@ -117,11 +103,9 @@ impl SandboxId {
 )]
 pub struct Timestamp(pub u64);
 
-/// A duration in whole seconds.
 #[derive(serde::Serialize, serde::Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seconds(pub u32);
 
-/// A duration in milliseconds.
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Millis(pub u64);
 

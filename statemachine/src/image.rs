@@ -9,7 +9,6 @@ use crate::{BadId, OpId};
 pub enum Part {
     /// Changes to the disk with this index.
     Disk(u8),
-    /// Changed memory pages.
     Memory,
     /// The VMM's own state: registers and devices.
     VmState,
@@ -18,9 +17,7 @@ pub enum Part {
 /// An immutable file, named after the operation that made it. Displays as its file name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LayerId {
-    /// The operation that made it.
     pub op: OpId,
-    /// Its role there.
     pub part: Part,
 }
 
@@ -61,16 +58,12 @@ impl serde::Serialize for LayerId {
     }
 }
 
-/// The size of a VM.
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Machine {
-    /// Virtual processors.
     pub vcpus: u32,
-    /// Memory, in MiB.
     pub memory_mib: u32,
 }
 
-/// One disk.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
     /// Its size as the guest sees it.
@@ -84,7 +77,6 @@ pub struct Disk {
 pub struct VmmStamp {
     /// The VMM and its accelerator, such as `qemu-kvm`.
     pub kind: String,
-    /// The VMM's version.
     pub version: String,
     /// The processor that the guest saw.
     pub cpu: String,
@@ -104,7 +96,6 @@ pub struct Memory {
 /// Everything needed to start a VM.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Image {
-    /// Its size.
     pub machine: Machine,
     /// Its disks, the root first.
     pub disks: Vec<Disk>,

@@ -41,7 +41,6 @@ impl Lane {
 
 /// A step for an executor, which answers it with a command. Each must be safe to perform again.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "each is named for its resource")]
 #[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum Effect {
     Sandbox(SandboxEffect),

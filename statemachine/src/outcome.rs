@@ -7,7 +7,6 @@ use crate::{Event, Machine, OpId, Refusal, SandboxId, SnapshotId, SnapshotName, 
 pub(crate) struct Decision {
     /// What to journal, atomically and in order.
     pub(crate) events: Vec<Event>,
-    /// What to tell the caller.
     pub(crate) answer: Answer,
 }
 
@@ -44,7 +43,6 @@ impl Decision {
     }
 }
 
-/// The result of a command.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -54,45 +52,34 @@ pub enum Outcome {
     Started(Summary),
     /// The sandbox was running already.
     Running(Summary),
-    /// A snapshot was taken.
     Snapshot(SnapshotId, Option<SnapshotName>),
     /// Each child of a fork has started or failed.
     Forked(Vec<Child>),
-    /// It failed.
     Failed(Failure),
-    /// These snapshots were deleted.
     Deleted(Vec<SnapshotId>),
 }
 
 /// What a client needs in order to use a sandbox.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Summary {
-    /// Its ID.
     pub id: SandboxId,
-    /// What it was created from.
     pub template: Option<Template>,
-    /// Its size.
     pub machine: Machine,
-    /// Whether its agent demands a token.
     pub secure: bool,
 }
 
-/// One child of a fork.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Child {
     /// Not known yet. Never part of an [`Outcome`].
     Starting(SandboxId),
-    /// It runs.
     Started(Summary),
-    /// It has ended.
     Failed(Failure),
 }
 
 /// Why an executor's step failed.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
-    /// Its class.
     pub kind: FailureKind,
     /// What failed, for a person.
     pub message: String,
@@ -102,11 +89,9 @@ pub struct Failure {
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
-    /// The host's disk is full.
     DiskFull,
     /// The saved guest cannot run on this VMM or processor.
     Incompatible,
-    /// Anything else.
     Internal,
     /// The guest cannot be set up as its client asked.
     Invalid,

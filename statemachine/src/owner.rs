@@ -6,7 +6,6 @@ use crate::{BuildId, Event, RecipeId, SandboxEvent, SnapshotEvent, State};
 #[derive(serde::Serialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[serde(tag = "type", content = "id", rename_all = "snake_case")]
 pub enum Owner {
-    /// The API's clients.
     #[default]
     Client,
     /// The making of the built-in template, from these ingredients.

@@ -8,7 +8,6 @@ const KEPT_FOR: Seconds = Seconds(24 * 60 * 60);
 /// A client's name for one request.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Idempotency {
-    /// The key that the client chose.
     pub key: String,
     /// A keyed hash of the request.
     #[serde(skip)]

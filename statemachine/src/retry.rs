@@ -27,8 +27,6 @@ impl Retry {
 /// The wait after the latest of a run of failures.
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Backoff {
-    /// Its length.
     pub wait: Millis,
-    /// Its end.
     pub until: Timestamp,
 }

@@ -118,12 +118,10 @@ impl State {
         self.index.ages.range(range).filter_map(|(_, id)| self.sandbox(*id))
     }
 
-    /// A snapshot.
     pub fn snapshot(&self, id: SnapshotId) -> Option<&Snapshot> {
         self.stored.snapshots.get(&id)
     }
 
-    /// The snapshot that a name points at.
     pub fn snapshot_named(&self, name: &SnapshotName) -> Option<&Snapshot> {
         self.snapshot(*self.index.names.get(name)?)
     }
@@ -134,7 +132,6 @@ impl State {
         from.take_while(move |(it, _)| it.name == name).filter_map(|(_, id)| self.snapshot(*id))
     }
 
-    /// Every snapshot, by ID.
     pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
         self.stored.snapshots.values()
     }

@@ -44,7 +44,6 @@ impl Default for BuildPolicy {
 /// What a client asked to have built.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Order {
-    /// The template's name.
     pub name: String,
     /// The tags that will point at the result.
     pub tags: Vec<String>,
@@ -66,7 +65,6 @@ impl Order {
     }
 }
 
-/// Where a build is.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "status", rename_all = "snake_case")]
 pub enum BuildStatus {
@@ -74,19 +72,15 @@ pub enum BuildStatus {
     Waiting,
     /// A node is working on it, or was when it died.
     Building,
-    /// It made its snapshots.
     Ready,
-    /// It made nothing.
     Failed {
         /// The step that failed, as E2B names steps.
         step: Option<String>,
-        /// Why.
         message: String,
     },
 }
 
 impl BuildStatus {
-    /// Whether it is ready or has failed.
     pub fn has_ended(&self) -> bool {
         !matches!(self, Self::Waiting | Self::Building)
     }
@@ -95,14 +89,10 @@ impl BuildStatus {
 /// A build that has not been forgotten.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Build {
-    /// Its ID.
     pub id: BuildId,
-    /// What it makes.
     pub order: Order,
-    /// Where it is.
     #[serde(flatten)]
     pub status: BuildStatus,
-    /// When it was asked for.
     pub created_at: Timestamp,
     /// When its status last changed.
     pub updated_at: Timestamp,
@@ -111,11 +101,9 @@ pub struct Build {
 /// What a build has made: the guest in a snapshot, with the settings that its steps left.
 #[derive(Clone, Debug)]
 pub struct Product {
-    /// The guest.
     pub snapshot: SnapshotId,
     /// Its user, working directory and the rest.
     pub context: Option<Box<Context>>,
-    /// Its environment.
     pub env: Option<Sealed>,
 }
 
@@ -133,7 +121,6 @@ impl Product {
 
 /// A request or report about builds and templates.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum BuildCommand {
     /// Note a build, which waits for its files. A repeat changes nothing.
     Request { build: BuildId, order: Order },
@@ -141,13 +128,11 @@ pub enum BuildCommand {
     Start { build: BuildId, job: Opaque, identity: Option<Identity> },
     /// A build has succeeded. The IDs of its snapshots derive from `seed`.
     Finish { build: BuildId, seed: OpId, product: Product },
-    /// A build has failed.
     Fail { build: BuildId, step: Option<String>, message: String },
     /// Have the cache of steps looked at soon.
     Tidy,
     /// A [`BuildEffect::Tidy`] is over, and the cache no longer has these steps.
     Tidied { round: Round, unused: Vec<SnapshotId> },
-    /// Mark a template as public, or not.
     SetPublic { template: String, public: bool },
     /// Delete every snapshot of this name, and forget its builds, also those under way.
     DeleteTemplate { template: String },
@@ -157,19 +142,14 @@ pub enum BuildCommand {
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum BuildEvent {
     /// A build exists, and waits for its files.
     BuildRequested { build: BuildId, order: Box<Order> },
-    /// Work on a build begins.
     BuildStarted { build: BuildId },
     /// A build is ready. Its snapshots were added just before.
     BuildFinished { build: BuildId },
-    /// A build made nothing.
     BuildFailed { build: BuildId, step: Option<String>, message: String },
-    /// The records of builds are dropped.
     BuildsForgotten { builds: Vec<BuildId> },
-    /// A template is marked as public, or no longer.
     VisibilitySet { template: String, public: bool },
 }
 
@@ -289,12 +269,10 @@ impl BuildEvent {
 }
 
 impl State {
-    /// A build.
     pub fn build(&self, id: BuildId) -> Option<&Build> {
         self.stored.builds.get(&id)
     }
 
-    /// Every build, by ID.
     pub fn builds(&self) -> impl Iterator<Item = &Build> {
         self.stored.builds.values()
     }
@@ -310,7 +288,6 @@ impl State {
         self.index.results.range(all).filter_map(|(_, id)| self.snapshot(*id))
     }
 
-    /// Whether a template is marked as public.
     pub fn is_public(&self, template: &str) -> bool {
         self.stored.public.contains(template)
     }

@@ -17,7 +17,6 @@ const INTERRUPTED: &str =
 
 /// A step for the builds' executor.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum BuildEffect {
     /// Do a build's work, by commands on sandboxes that it owns. Report `Finish` or `Fail`.
     Run { build: BuildId, order: Order, job: Opaque },

@@ -29,9 +29,7 @@ pub enum Publication {
     Committed(String),
 }
 
-/// A report about the repository.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum CommitCommand {
     /// The repository has answered, with this ID.
     Connected { repository: String },
@@ -51,7 +49,6 @@ pub enum CommitCommand {
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum CommitEvent {
     /// A snapshot's way into the repository begins.
     CommitRequested { snapshot: SnapshotId },

@@ -24,7 +24,6 @@ const BATCH: usize = 32;
 
 /// A step for the repository's executor.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum CommitEffect {
     /// Clear up after the last node, and learn the repository's ID. Report `Connected`.
     Connect,

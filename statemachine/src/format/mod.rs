@@ -25,10 +25,8 @@ const VERSION: u16 = 4;
 /// Bytes that are not a record or checkpoint of this release.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
-    /// A later release wrote them.
     #[error("it has {0}, which this release does not know: upgrade aenv")]
     Newer(String),
-    /// They fail validation.
     #[error("it is malformed: {0}")]
     Malformed(String),
 }
@@ -49,13 +47,10 @@ struct Section {
 /// What every record has, whatever its kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Envelope {
-    /// When it was decided.
     pub at: Timestamp,
-    /// Who asked.
     pub actor: Actor,
     /// As in [`Record`]. Before version 4, only the creation of a sandbox names any but the client.
     pub owner: Owner,
-    /// The sandboxes that it is about.
     pub sandboxes: Vec<SandboxId>,
     /// Its event's name.
     pub kind: String,

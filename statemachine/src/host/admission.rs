@@ -11,7 +11,6 @@ const STARTING_MIB: u64 = 64;
 
 /// Why a guest was not started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum NoRoom {
     #[error("this node is draining, and starts no sandbox")]
     Draining,

@@ -19,13 +19,11 @@ pub struct Policy {
     pub max_memory_mib: Option<u32>,
     /// Whether other nodes may be using the repository.
     pub shares_repository: bool,
-    /// Builds' turns, deadlines and retention.
     pub builds: BuildPolicy,
 }
 
 /// A request or report about the node as a whole.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum HostCommand {
     /// Have the node start nothing new for clients, or do so again.
     SetDraining { draining: bool },
@@ -33,19 +31,14 @@ pub enum HostCommand {
     Observe { spare_mib: u64, starting: u64 },
     /// The node is about to stop: give up builds and moves, and begin nothing but sandboxes' steps.
     Stop,
-    /// These files are deleted.
     Unlinked { layers: Vec<LayerId> },
 }
 
-/// A change to the node as a whole.
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum HostEvent {
-    /// Files that nothing needed are deleted.
     LayersUnlinked { layers: Vec<LayerId> },
-    /// The node begins or ends draining.
     DrainingSet { draining: bool },
 }
 

@@ -9,7 +9,6 @@ pub struct Occupancy {
     pub active: u64,
     /// The memory that is promised to the active ones.
     pub memory_mib: u64,
-    /// Those that are paused.
     pub paused: u64,
 }
 

@@ -23,7 +23,6 @@ pub struct Arrival {
     /// What goes with it, with its environment sealed by this node.
     #[serde(flatten)]
     pub passport: Passport,
-    /// Its layers here.
     pub image: Image,
 }
 

@@ -8,7 +8,6 @@ use crate::{
 
 /// A request or report about a move. The last three are the target's.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum MoveCommand {
     /// Hand a sandbox to another node. The operation ends with the release.
     Move { sandbox: SandboxId, op: OpId, to: Destination },

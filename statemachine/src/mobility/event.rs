@@ -9,7 +9,6 @@ use crate::{
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum MoveEvent {
     /// A move begins. The sandbox goes on as it was.
     MoveRequested { sandbox: SandboxId, op: OpId, to: Destination },
@@ -36,7 +35,6 @@ pub enum MoveEvent {
 }
 
 impl MoveEvent {
-    /// The sandbox that it is about.
     pub fn sandbox(&self) -> Option<SandboxId> {
         match self {
             Self::MoveRequested { sandbox, .. }

@@ -39,7 +39,6 @@ use crate::{Image, LayerId, OpId, SandboxId, Seconds, Spec, State, Summary, Temp
 pub struct Destination {
     /// Its ID. No other node may take the sandbox.
     pub node: String,
-    /// Where it is reached.
     pub url: String,
 }
 
@@ -58,19 +57,15 @@ pub enum Afterwards {
 /// All that goes with a sandbox but its image.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Passport {
-    /// Its ID.
     pub sandbox: SandboxId,
     /// Its epoch at its destination.
     pub epoch: u64,
     /// What it, or its ancestor, was created from.
     pub template: Option<Template>,
-    /// What its creator chose.
     pub spec: Spec,
-    /// When it was asked for.
     pub created_at: Timestamp,
     /// When it was to expire.
     pub deadline: Timestamp,
-    /// When it was paused.
     pub paused_at: Option<Timestamp>,
     /// Whether it runs on arrival.
     pub afterwards: Afterwards,
@@ -79,7 +74,6 @@ pub struct Passport {
 /// One sandbox's move from this node.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Move {
-    /// The sandbox.
     pub sandbox: SandboxId,
     /// The operation, which names its parcel in the repository. A fork's children share one.
     pub op: OpId,
@@ -148,7 +142,6 @@ impl State {
         self.stored.mobility.moves.get(&sandbox)
     }
 
-    /// Every move from this node, by sandbox.
     pub fn moves(&self) -> impl Iterator<Item = &Move> {
         self.stored.mobility.moves.values()
     }

@@ -31,7 +31,6 @@ const AHEAD_AT_ONCE: usize = 2;
 
 /// A step for the moves' executor.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum MoveEffect {
     /// Ask whether a node would take a sandbox. With `packed`, the release comes next. Report `Offered`.
     Offer {

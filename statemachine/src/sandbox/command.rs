@@ -20,7 +20,6 @@ pub enum Source {
 /// booted from its disks.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 #[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum SandboxCommand {
     /// Start a new sandbox, which lives for `ttl` once it runs.
@@ -64,7 +63,6 @@ pub enum SandboxCommand {
     },
     /// Take a sandbox back to one of its own snapshots.
     Rewind { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
-    /// End a sandbox.
     Kill { sandbox: SandboxId, op: OpId },
     /// Replace a running sandbox's egress policy.
     SetEgress { sandbox: SandboxId, egress: Egress, offline: bool },
@@ -89,7 +87,6 @@ pub enum SandboxCommand {
 }
 
 impl SandboxCommand {
-    /// The sandbox that it is about.
     pub fn sandbox(&self) -> SandboxId {
         let (Self::Create { sandbox, .. }
         | Self::Pause { sandbox, .. }

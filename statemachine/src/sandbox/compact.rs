@@ -40,7 +40,6 @@ pub(crate) fn decide_unpin(
 /// Consecutive layers of one chain, any run of which may be merged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stretch {
-    /// The chain.
     pub part: Part,
     /// The layers, lowest first.
     pub layers: Vec<LayerId>,

@@ -11,9 +11,7 @@ pub enum SandboxEffect {
     Capture(Capture),
     /// Remove whatever is left of a VM. Report `Released`.
     Release {
-        /// Its owner.
         sandbox: SandboxId,
-        /// The VM.
         vm: VmId,
     },
 }
@@ -21,28 +19,19 @@ pub enum SandboxEffect {
 /// The details of [`SandboxEffect::Launch`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
-    /// The VM's owner.
     pub sandbox: SandboxId,
-    /// The VM to start.
     pub vm: VmId,
-    /// What to start it from.
     pub image: Image,
-    /// What the sandbox was created from.
     pub template: Option<Template>,
-    /// Whether its agent demands a token.
     pub secure: bool,
-    /// Its commands' environment.
     pub env: Option<Sealed>,
-    /// Its image's settings.
     pub context: Option<Box<Context>>,
 }
 
 /// The details of [`SandboxEffect::Capture`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capture {
-    /// The VM's owner.
     pub sandbox: SandboxId,
-    /// The VM to save.
     pub vm: VmId,
     /// The operation, which names the new layers.
     pub op: OpId,

@@ -7,33 +7,24 @@ use crate::{
     reducer::Finished,
 };
 
-/// Why a sandbox was paused.
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum PauseCause {
-    /// A client asked.
     Requested,
-    /// Its time ran out.
     Expired,
-    /// The node was told to stop.
     Shutdown,
-    /// It is moving to another node.
     Move,
 }
 
-/// Why a sandbox ended.
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum EndReason {
-    /// A client asked.
     Requested,
-    /// Its time ran out.
     Expired,
     /// The guest powered off, rebooted or panicked.
     GuestStopped,
     /// Its first VM did not start.
     StartFailed,
-    /// Its VMM died.
     VmCrashed,
     /// The host's kernel killed its VMM for memory.
     HostOutOfMemory,
@@ -54,7 +45,6 @@ impl EndReason {
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum SandboxEvent {
     /// A sandbox begins, from `template`'s image or, without a template, from `image`.
     CreateRequested {
@@ -72,7 +62,6 @@ pub enum SandboxEvent {
     Started { sandbox: SandboxId, op: OpId, deadline: Timestamp },
     /// Its first VM did not start, and the sandbox has ended.
     StartFailed { sandbox: SandboxId, op: OpId, reason: EndReason, failure: Failure },
-    /// A pause begins.
     PauseRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -84,7 +73,6 @@ pub enum SandboxEvent {
     PauseCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
     /// The VM is gone.
     Paused { sandbox: SandboxId, op: OpId },
-    /// A resume begins.
     ResumeRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -96,7 +84,6 @@ pub enum SandboxEvent {
     Resumed { sandbox: SandboxId, op: OpId, deadline: Timestamp },
     /// The sandbox stays paused.
     ResumeFailed { sandbox: SandboxId, op: OpId, failure: Failure },
-    /// A snapshot begins.
     SnapshotRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -127,13 +114,10 @@ pub enum SandboxEvent {
     Forked { sandbox: SandboxId, op: OpId, children: Vec<SandboxId>, vmm: Option<VmmStamp> },
     /// A pause, snapshot or fork failed, and the guest runs on.
     CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
-    /// A rewind begins.
     RewindRequested { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
     /// The sandbox's later state is dropped. If it ran, it now resumes.
     Rewound { sandbox: SandboxId, op: OpId },
-    /// The deadline moved.
     TimeoutSet { sandbox: SandboxId, deadline: Timestamp },
-    /// An ending begins.
     KillRequested { sandbox: SandboxId, op: OpId, reason: EndReason, detail: Option<String> },
     /// The sandbox has ended. After a platform fault, `kept` is a snapshot of its last checkpoint.
     Killed {
@@ -143,7 +127,6 @@ pub enum SandboxEvent {
         detail: Option<String>,
         kept: Option<SnapshotId>,
     },
-    /// The sandbox's way out is replaced.
     EgressSet { sandbox: SandboxId, egress: Box<Egress>, offline: bool },
     /// How long the sandbox is kept once paused is replaced.
     RetentionSet { sandbox: SandboxId, retention: Option<Seconds> },
@@ -151,14 +134,12 @@ pub enum SandboxEvent {
     Compacted { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId },
     /// The VM has let go of the layers that compaction took out of this disk.
     Unpinned { sandbox: SandboxId, disk: u8 },
-    /// A save begins.
     SaveRequested { sandbox: SandboxId, op: OpId },
     /// The sandbox has a new checkpoint, and runs on.
     Saved { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
 }
 
 impl SandboxEvent {
-    /// The sandbox that it is about.
     pub fn sandbox(&self) -> SandboxId {
         let (Self::CreateRequested { sandbox, .. }
         | Self::Started { sandbox, .. }

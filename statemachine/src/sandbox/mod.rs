@@ -45,10 +45,8 @@ impl serde::Serialize for Sealed {
 #[derive(serde::Serialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum OnTimeout {
-    /// It is paused, and kept.
     #[default]
     Pause,
-    /// It ends.
     Kill,
 }
 
@@ -59,7 +57,6 @@ pub struct Spec {
     pub metadata: BTreeMap<String, String>,
     /// Its commands' environment.
     pub env: Option<Sealed>,
-    /// What expiry does.
     pub on_timeout: OnTimeout,
     /// Whether its agent demands a token.
     pub secure: bool,
@@ -88,7 +85,6 @@ pub struct Spec {
 /// The snapshot that a sandbox was created from, which may since have been deleted.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Template {
-    /// Its ID.
     pub id: SnapshotId,
     /// Its name at the time.
     pub name: Option<SnapshotName>,
@@ -97,11 +93,9 @@ pub struct Template {
 /// Where a sandbox is in its life. Every phase but `Running`, `Paused` and `Moving` owes a step.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "state", rename_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum Phase {
     /// Its first VM is starting.
     Creating { op: OpId, ttl: Seconds },
-    /// Its VM runs.
     Running,
     /// Its guest is being saved, and once `captured`, its VM removed.
     Pausing { op: OpId, captured: bool },
@@ -160,18 +154,13 @@ impl Phase {
 /// A sandbox that has not ended.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Sandbox {
-    /// Its ID.
     pub id: SandboxId,
-    /// Who it runs for.
     pub owner: Owner,
-    /// Where it is in its life.
     #[serde(flatten)]
     pub phase: Phase,
     /// What it, or its ancestor, was created from.
     pub template: Option<Template>,
-    /// What its creator chose.
     pub spec: Spec,
-    /// When it was asked for.
     pub created_at: Timestamp,
     /// When it expires, unless it is paused.
     pub deadline: Timestamp,

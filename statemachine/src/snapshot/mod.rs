@@ -12,9 +12,7 @@ use crate::{
 /// A name and a tag, which together point at one snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SnapshotName {
-    /// The part before the colon.
     pub name: String,
-    /// The part after it.
     pub tag: String,
 }
 
@@ -41,15 +39,11 @@ impl<'de> serde::Deserialize<'de> for SnapshotName {
 /// A saved guest that sandboxes can start from.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
-    /// Its ID.
     pub id: SnapshotId,
-    /// Its name, if it was given one.
     pub name: Option<SnapshotName>,
     /// The sandbox it was taken from.
     pub source: SandboxId,
-    /// When.
     pub created_at: Timestamp,
-    /// The guest.
     pub image: Image,
     /// The source's environment.
     pub env: Option<Sealed>,
@@ -106,9 +100,7 @@ fn as_event<S: serde::Serializer>(of: &Snapshot, serializer: S) -> Result<S::Ok,
     fields.end()
 }
 
-/// A request about snapshots.
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum SnapshotCommand {
     /// Give a snapshot's guest more names, in place of their holders. The new IDs derive from `seed`.
     Tag { snapshot: SnapshotId, seed: OpId, names: Vec<SnapshotName> },
@@ -120,7 +112,6 @@ pub enum SnapshotCommand {
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[allow(missing_docs, reason = "the fields are named for their types")]
 pub enum SnapshotEvent {
     /// A snapshot that was built, tagged or adopted exists, in place of any other of its name.
     SnapshotAdded {
