@@ -1,5 +1,7 @@
-//! From the sealed types of versions 1 to 3 to the model. A field that the model gains is given its
-//! value for old data here, after the `;` of its type's row.
+//! From the sealed types of versions 1 to 3 to the model. A field that the model gains has its default
+//! in old data if its type's row ends in `+ default`, and is otherwise given its value after the row's `;`.
+
+#![allow(clippy::needless_update, reason = "it is for the fields to come")]
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -35,8 +37,10 @@ macro_rules! newtypes {
 }
 
 macro_rules! structs {
-    ($it:ident: $($name:ident { $($field:ident),* $(; $($new:ident: $value:expr),*)? })*) => {
-        upgrades!($(for old::$name => $name: |$it| $name { $($($new: $value,)*)? $($field: $it.$field.upgrade()),* };)*);
+    ($it:ident: $($name:ident { $($field:ident),* $(; $($new:ident: $value:expr),*)? } $(+ $rest:ident)?)*) => {
+        upgrades!($(for old::$name => $name: |$it| $name {
+            $($($new: $value,)*)? $($field: $it.$field.upgrade(),)* $(..$name::$rest())?
+        };)*);
     };
 }
 
@@ -76,12 +80,11 @@ unchanged!(bool, u8, u16, u32, u64, String, [u8; 32]);
 newtypes!(SandboxId, OpId, SnapshotId, VmId, BuildId, Timestamp, Seconds, Sealed);
 
 structs! { it:
-    Stored { sandboxes, snapshots, forks, receipts, garbage, published, builds, mobility;
-        public: BTreeSet::new(), draining: false }
+    Stored { sandboxes, snapshots, forks, receipts, garbage, published, builds, mobility } + default
     Sandbox { id, phase, template, spec, created_at, deadline, vm, checkpoint, saved, loose, capture_full,
         deferred_ttl, backoff, paused_at, pinned, disk_only; owner: owner(&it.spec.recipe) }
     Spec { metadata, env, on_timeout, secure, offline, context, egress, ingress, auto_resume, expires_to_disk,
-        retention }
+        retention } + default
     Snapshot { id, name, source, created_at, image, env, context, build; owner: owner(&it.recipe) }
     Idempotency { key, fingerprint }
     Receipt { request, at, outcome }
@@ -94,15 +97,15 @@ structs! { it:
     VmmStamp { kind, version, cpu }
     Memory { layers, vm_state, vmm }
     Image { machine, disks, memory }
-    Context { image, user, workdir, ports, volumes, labels, drives, image_layers }
-    Drive { id, image, mount_path, sub_path, read_only }
-    Egress { allow, deny, dns_servers }
-    Ingress { private, mask_host, https_ports, hide_loopback }
+    Context { image, user, workdir, ports, volumes, labels, drives, image_layers } + default
+    Drive { id, image, mount_path, sub_path, read_only } + default
+    Egress { allow, deny, dns_servers } + default
+    Ingress { private, mask_host, https_ports, hide_loopback } + default
     Template { id, name }
     SnapshotName { name, tag }
     Order { name, tags, machine, free_disk_mib }
     Build { id, order, status, created_at, updated_at }
-    Mobility { epochs, moves, parcels, last_serial, taken }
+    Mobility { epochs, moves, parcels, last_serial, taken } + default
     Move { sandbox, op, to, departure }
     Destination { node, url }
     Departure { serial, passport, image }

@@ -10,10 +10,7 @@ pub enum SandboxEffect {
     /// Save a VM. Report `Captured` or `CaptureFailed`.
     Capture(Capture),
     /// Remove whatever is left of a VM. Report `Released`.
-    Release {
-        sandbox: SandboxId,
-        vm: VmId,
-    },
+    Release { sandbox: SandboxId, vm: VmId },
 }
 
 /// The details of [`SandboxEffect::Launch`].

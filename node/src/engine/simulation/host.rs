@@ -169,8 +169,9 @@ impl Host {
         image
     }
 
-    pub(super) fn merge(&mut self, run: &[LayerId], merged: LayerId) {
-        self.add(merged, &self.read(run));
+    /// It fails for a sandbox whose latest layers have gone with its VM, in a power cut.
+    pub(super) fn merge(&mut self, run: &[LayerId], merged: LayerId) -> Option<LayerId> {
+        Some(self.add(merged, &self.try_read(run)?))
     }
 
     pub(super) fn discard(&mut self, layers: Vec<LayerId>, is_doubtful: bool) {

@@ -72,9 +72,9 @@ pub(super) async fn compact(site: Site) -> Option<()> {
             .flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
         let long = Vec::from_iter(stretches.filter(|(_, it)| it.layers.len() > 1 && !node.is_compacting));
         let (sandbox, stretch) = world.random.choice(long)?;
+        let merged = node.host.merge(&stretch.layers, merged.layer(stretch.part))?;
         node.is_compacting = true;
-        node.host.merge(&stretch.layers, merged.layer(stretch.part));
-        Some((sandbox, stretch.layers, merged.layer(stretch.part)))
+        Some((sandbox, stretch.layers, merged))
     })?;
     let reply =
         bring_in(&site, vec![merged], SandboxCommand::Compact { sandbox, run, merged, shared: false }).await;
