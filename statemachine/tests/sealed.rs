@@ -1,6 +1,6 @@
 //! The sealed module, compiled by itself: were it to name a type of the model, this would not build.
 
-#[allow(dead_code, reason = "the upgrade, which reads the fields, is not here")]
+#[allow(dead_code, unused_imports, reason = "what reads the columns is not here")]
 #[path = "../src/released/mod.rs"]
 mod released;
 

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rkyv::{Archive, Archived, Serialize, rancor};
 
 use super::DecodeError;
+use crate::released;
 
 #[derive(Archive, Serialize)]
 pub(super) struct Columns {
@@ -40,12 +41,18 @@ pub(super) struct Reader<'a> {
     text: &'a str,
 }
 
+impl<'a> From<&'a released::Columns> for Reader<'a> {
+    fn from(released::Columns { words, bytes, text }: &'a released::Columns) -> Self {
+        Self { words, bytes, text }
+    }
+}
+
 impl<'a> Reader<'a> {
     pub(super) fn new(body: &'a [u8]) -> Result<Self, DecodeError> {
         Ok(rkyv::access::<ArchivedColumns, rancor::Error>(body)?.reader())
     }
 
-    pub(super) fn finish(self) -> Result<(), DecodeError> {
+    pub(super) fn finish(&self) -> Result<(), DecodeError> {
         (self.words.len() + self.bytes.len() + self.text.len() == 0).then_some(()).ok_or_else(misfit)
     }
 
@@ -225,11 +232,10 @@ macro_rules! sections {
             sections
         }
 
-        pub(super) fn read_sections(sections: &[ArchivedSection]) -> Result<Stored, DecodeError> {
+        pub(super) fn read_sections<'a>(sections: impl Iterator<Item = (&'a str, u16, Reader<'a>)>) -> Result<Stored, DecodeError> {
             let mut stored = Stored::default();
-            for section in sections {
-                let mut reader = section.columns.reader();
-                match (section.name.as_str(), section.version.to_native()) {
+            for (name, version, mut reader) in sections {
+                match (name, version) {
                     $(($name, $version) => stored.$field = Field::read(&mut reader)?,)*
                     (name, version) => return Err(DecodeError::Newer(format!("version {version} of the section {name:?}"))),
                 }

@@ -6,18 +6,16 @@
 
 mod columns;
 mod tables;
-mod upgrade;
 
 use rkyv::{
     Archive, Serialize, api::high::HighSerializer, rancor, ser::allocator::ArenaHandle, util::AlignedVec,
     vec::ArchivedVec,
 };
 
-use self::{
-    columns::{Columns, Field, Reader},
-    upgrade::Upgrade,
+use self::columns::{Columns, Field, Reader};
+use crate::{
+    Actor, Destination, Event, Impossible, OpId, Owner, Record, SandboxId, State, Timestamp, released,
 };
-use crate::{Actor, Event, Impossible, Owner, Record, SandboxId, State, Timestamp, released};
 
 /// The version of records and checkpoints that this release writes.
 const VERSION: u16 = 4;
@@ -66,7 +64,11 @@ pub struct Decoded {
     /// What happened. Absent for an old record that only amends the request before it.
     pub event: Option<Event>,
     released: Option<Box<released::Event>>,
+    amendment: Option<Amendment>,
 }
+
+/// The operation that an old record amends: it has these moves, or else it leaves memory out.
+type Amendment = (SandboxId, OpId, Option<Vec<(SandboxId, Destination)>>);
 
 impl Record {
     /// The record as the journal stores it.
@@ -93,7 +95,7 @@ impl Envelope {
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
         match open(bytes)? {
             (VERSION, body) => Self::read(&mut Reader::new(&body)?),
-            (old, body) => Ok(upgrade::envelope(&released::record(old, &body)?)),
+            (old, body) => Self::read(&mut Reader::from(&released::record(old, &body)?.transcode())),
         }
     }
 }
@@ -102,23 +104,42 @@ impl Decoded {
     /// Reads a record of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
         let (version, body) = open(bytes)?;
-        if version < VERSION {
-            let old = released::record(version, &body)?;
-            let (envelope, event) = (upgrade::envelope(&old), upgrade::event(old.event.clone()));
-            return Ok(Self { envelope, event, released: Some(Box::new(old.event)) });
-        }
-        let mut reader = Reader::new(&body)?;
-        let envelope = Envelope::read(&mut reader)?;
-        let event = Some(Event::read(&envelope.kind, envelope.version, &mut reader)?);
-        reader.finish().map(|()| Self { envelope, event, released: None })
+        let old = (version < VERSION).then(|| released::record(version, &body)).transpose()?;
+        let transcoded = old.as_ref().map(released::Record::transcode);
+        let reader = &mut transcoded.as_ref().map_or_else(|| Reader::new(&body), |it| Ok(it.into()))?;
+        let envelope = Envelope::read(reader)?;
+        let (event, amendment) = match &*envelope.kind {
+            kind @ ("memory_waived" | "spread_requested") if old.is_some() => {
+                let (_tags, (sandbox, op)): (u32, _) = Field::read(reader)?;
+                (
+                    None,
+                    Some((
+                        sandbox,
+                        op,
+                        (kind == "spread_requested").then(|| Field::read(reader)).transpose()?,
+                    )),
+                )
+            }
+            kind => (Some(Event::read(kind, envelope.version, reader)?), None),
+        };
+        reader.finish().map(|()| Self {
+            envelope,
+            event,
+            released: old.map(|it| Box::new(it.event)),
+            amendment,
+        })
     }
 
     /// Folds it into the state, as [`apply`](crate::apply) did when it was written.
     pub fn apply(&self, state: &mut State) -> Result<(), Impossible> {
-        match (&self.event, &self.released) {
-            (Some(event), _) => event.apply(state, self.envelope.at).map(drop),
-            (None, old) => old.iter().try_for_each(|old| upgrade::amend(state, old)),
+        if let (Some((sandbox, op, moves)), Some(old)) = (&self.amendment, &self.released) {
+            state.sandbox(*sandbox).filter(|it| it.phase.op() == Some(*op)).ok_or(Impossible(old.kind()))?;
+            match moves {
+                Some(moves) => moves.iter().for_each(|(child, to)| state.open_move(*child, *op, to)),
+                None => _ = state.amend(*sandbox, |it| it.disk_only = true),
+            }
         }
+        self.event.iter().try_for_each(|event| event.apply(state, self.envelope.at).map(drop))
     }
 }
 
@@ -140,8 +161,16 @@ impl State {
     /// Reads a checkpoint of this or any earlier release.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
         Ok(Self::from(match open(bytes)? {
-            (VERSION, body) => tables::read_sections(rkyv::access::<ArchivedVec<_>, rancor::Error>(&body)?)?,
-            (old, body) => released::checkpoint(old, &body)?.upgrade(),
+            (VERSION, body) => {
+                let sections = rkyv::access::<ArchivedVec<ArchivedSection>, rancor::Error>(&body)?.iter();
+                tables::read_sections(
+                    sections.map(|it| (&*it.name, it.version.to_native(), it.columns.reader())),
+                )?
+            }
+            (old, body) => {
+                let sections = released::checkpoint(old, &body)?.transcode();
+                tables::read_sections(sections.iter().map(|(name, columns)| (*name, 1, columns.into())))?
+            }
         }))
     }
 

@@ -8,7 +8,7 @@
 //! - Any other change to an event or section raises its version, and needs a reader for the old one.
 
 use super::{
-    ArchivedSection, DecodeError, Envelope, Section,
+    DecodeError, Envelope, Section,
     columns::{self, Columns, Field, Reader, enums, events, newtypes, sections, shape, stored, structs},
 };
 use crate::{
