@@ -72,6 +72,11 @@ fn assert_acyclic(source: &str) {
 }
 
 #[test]
+fn modules_of_the_node_form_no_cycle() {
+    assert_acyclic("src");
+}
+
+#[test]
 fn modules_of_the_guest_form_no_cycle() {
     assert_acyclic("../guest/src");
 }
