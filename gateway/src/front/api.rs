@@ -69,15 +69,15 @@ impl Front {
         use Operation::*;
         let id = || sandbox_id(first);
         match (operation.row().routing, operation) {
-            (Routing::Owner, _) => Ok(self.trail(&id()?).await?.ask(&call).await?.into()),
+            (Routing::Owner, _) => Ok(self.find_owner(&id()?).await?.ask(&call).await?.into()),
             (Routing::Holder, _) => self.ask_holder(first, &call).await,
             (Routing::Holders, _) => self.tell_holders(first, &call).await,
             (Routing::All, _) => Ok(self.collect(&call).await?.1.mark(Empty::<204>)),
             (Routing::Named, _) => Ok(self.ask(&self.node(first).await?.address, &call).await?.into()),
             (_, CreateV1 | Create) => self.with_domain(self.create(&call).await?),
             (_, CreateCold) => self.with_domain(self.create_cold(&call).await?),
-            (_, GetSandbox) => self.with_domain(self.trail(&id()?).await?.ask(&call).await?),
-            (_, ConnectV1 | Connect | Resume) => self.with_domain(self.revive(&id()?, &call).await?),
+            (_, GetSandbox) => self.with_domain(self.find_owner(&id()?).await?.ask(&call).await?),
+            (_, ConnectV1 | Connect | Resume) => self.with_domain(self.resume(&id()?, &call).await?),
             (_, Fork | ForkAny) => self.with_domains(self.fork(&id()?, &call, operation == ForkAny).await?),
             (_, ListRunning | ListSandboxes) => self.list_sandboxes(&call, operation == ListSandboxes).await,
             (_, ListEvents) => self.list_events(&id()?, &call).await,

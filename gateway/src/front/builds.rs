@@ -24,7 +24,7 @@ impl Front {
     pub(super) async fn request_build(&self, call: &Call) -> Result<Reply> {
         let NewBuild { name, alias, .. } = call.peek();
         let (name, _) = normalise(&name.or(alias).unwrap_or_default());
-        let prefer = match call.wished_node() {
+        let prefer = match call.preferred_node() {
             Some(node) => Some(node),
             None => {
                 let holders = self.holders(&name).await?.answers;
@@ -70,7 +70,7 @@ impl Front {
             return Ok(None);
         }
         let sought = Sought::Build { id: build.into() };
-        let likely = match call.wished_node() {
+        let likely = match call.preferred_node() {
             Some(node) => self.node(&node).await.ok().map(|it| it.address),
             None => self.home_of(&normalise(template).0).await?,
         };
@@ -85,9 +85,9 @@ impl Front {
     /// The node's signed URL, at the address that this client uses, and naming that node.
     pub(super) async fn upload_link(&self, template: &str, call: &Call) -> Result<Response> {
         let origin = own_url(&self.public_url, &<_>::default(), &call.headers)?;
-        let (holders, wished) = (self.holders(template).await?, call.wished_node());
+        let (holders, preferred) = (self.holders(template).await?, call.preferred_node());
         let ranked = holders.answers.iter().rev();
-        let holder = ranked.max_by_key(|(it, found)| (found.waiting, Some(&it.node) == wished.as_ref()));
+        let holder = ranked.max_by_key(|(it, found)| (found.waiting, Some(&it.node) == preferred.as_ref()));
         if holder.is_none_or(|(_, found)| !found.waiting) {
             holders.missing.rule_out(&format!("the build of {template}"))?;
         }

@@ -81,7 +81,7 @@ impl Call {
     }
 
     /// The node that the client would like.
-    pub(super) fn wished_node(&self) -> Option<String> {
+    pub(super) fn preferred_node(&self) -> Option<String> {
         self.header(NODE_HEADER).filter(|id| !id.is_empty()).map(String::from)
     }
 

@@ -48,7 +48,7 @@ const BUFFERED: usize = 256;
 
 /// Written as `SINCE.TAGPOSITION.TAGPOSITION`, where a tag is 8 characters that stand for a node's ID.
 #[derive(Debug, PartialEq)]
-struct Bookmark {
+struct ResumeToken {
     since: i64,
     positions: BTreeMap<String, u64>,
 }
@@ -57,7 +57,7 @@ fn tag(node: &str) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(node)[..6])
 }
 
-impl Bookmark {
+impl ResumeToken {
     fn parse(text: &str) -> Option<Self> {
         let (since, rest) = text.split_once('.')?;
         let positions = rest.split('.').map(|part| {
@@ -68,7 +68,7 @@ impl Bookmark {
     }
 }
 
-impl fmt::Display for Bookmark {
+impl fmt::Display for ResumeToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.since)?;
         self.positions.iter().try_for_each(|(tag, position)| write!(f, ".{tag}{position}"))
@@ -84,7 +84,7 @@ enum Start {
     Since(i64),
 }
 
-enum News {
+enum Update {
     Event(String, Box<api::Event>),
     /// The reader's position is gone from a node, which it learns when it resumes.
     Gap,
@@ -97,8 +97,8 @@ impl Front {
     pub(super) async fn events(self: Arc<Self>, call: Call) -> Result<Response> {
         call.refuse_parameters()?;
         let bad = || ApiError::invalid("Last-Event-ID must be the ID of an event from a gateway");
-        let resumed = call.headers.get("last-event-id").map(|id| Bookmark::parse(id.to_str().ok()?));
-        let resumed = resumed.map(|bookmark| bookmark.ok_or_else(bad)).transpose()?;
+        let resumed = call.headers.get("last-event-id").map(|id| ResumeToken::parse(id.to_str().ok()?));
+        let resumed = resumed.map(|token| token.ok_or_else(bad)).transpose()?;
         let since = resumed.as_ref().map_or(jiff::Timestamp::now().as_millisecond(), |it| it.since);
         let known = |node: &str| resumed.as_ref()?.positions.get(&tag(node)).copied();
         let start = |node: &str| known(node).map_or(Start::Since(since), Start::After);
@@ -130,7 +130,7 @@ impl Front {
             readers.spawn(self.clone().read(to.node, call.clone(), start, Some(opened), sender.clone()));
         }
         let (front, later) = (self.clone(), positions.clone());
-        let enlisting = async move {
+        let adding_nodes = async move {
             loop {
                 for node in front.scheduler.nodes().await.unwrap_or_default() {
                     let node = node.address.node;
@@ -144,7 +144,8 @@ impl Front {
             }
         };
         // The stream owns the readers, so they end with it.
-        let events = stream::unfold((receiver, Bookmark { since, positions }), next).take_until(enlisting);
+        let events =
+            stream::unfold((receiver, ResumeToken { since, positions }), next).take_until(adding_nodes);
         let events = events.take_until(self.closing.clone().cancelled_owned());
         Ok(missing.mark(Sse::new(events).keep_alive(KeepAlive::default())))
     }
@@ -183,7 +184,7 @@ impl Front {
         call: Call,
         mut start: Start,
         mut opened: Option<Opened>,
-        news: mpsc::Sender<News>,
+        updates: mpsc::Sender<Update>,
     ) {
         let since = if let Start::Since(since) = start { since } else { i64::MIN };
         loop {
@@ -197,7 +198,7 @@ impl Front {
                     };
                     position = data.lsn;
                     if data.time.parse().map_or(0, jiff::Timestamp::as_millisecond) >= since {
-                        let _ = news.send(News::Event(node.clone(), data)).await;
+                        let _ = updates.send(Update::Event(node.clone(), data)).await;
                     }
                 }
                 start = Start::After(position);
@@ -206,20 +207,20 @@ impl Front {
             let Ok(view) = self.node(&node).await else { continue };
             match self.open_events(&view.address, &call, start).await {
                 Ok(again) => opened = Some(again),
-                Err(error) if error.code == StatusCode::GONE => return drop(news.send(News::Gap).await),
+                Err(error) if error.code == StatusCode::GONE => return drop(updates.send(Update::Gap).await),
                 Err(_) => {}
             }
         }
     }
 }
 
-type Reader = (mpsc::Receiver<News>, Bookmark);
+type Reader = (mpsc::Receiver<Update>, ResumeToken);
 
-async fn next((mut news, mut bookmark): Reader) -> Option<(Result<Event, Infallible>, Reader)> {
-    let News::Event(node, mut data) = news.recv().await? else { return None };
-    bookmark.positions.insert(tag(&node), data.lsn);
+async fn next((mut updates, mut token): Reader) -> Option<(Result<Event, Infallible>, Reader)> {
+    let Update::Event(node, mut data) = updates.recv().await? else { return None };
+    token.positions.insert(tag(&node), data.lsn);
     data.node = Some(node);
-    Some((Ok(Event::default().id(bookmark.to_string()).json_data(data).ok()?), (news, bookmark)))
+    Some((Ok(Event::default().id(token.to_string()).json_data(data).ok()?), (updates, token)))
 }
 
 #[cfg(test)]
@@ -227,11 +228,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bookmark_reads_back_and_a_nodes_own_id_is_not_one() {
-        let bookmark = Bookmark { since: 5, positions: [(tag("a"), 0), (tag("b"), u64::MAX)].into() };
-        assert_eq!(Bookmark::parse(&bookmark.to_string()), Some(bookmark));
+    fn token_reads_back_and_a_nodes_own_id_is_not_one() {
+        let token = ResumeToken { since: 5, positions: [(tag("a"), 0), (tag("b"), u64::MAX)].into() };
+        assert_eq!(ResumeToken::parse(&token.to_string()), Some(token));
         for text in ["", "17", "5.", "5.short", "5.12345678", "x.123456781", "5.1234567é1"] {
-            assert_eq!(Bookmark::parse(text), None, "{text}");
+            assert_eq!(ResumeToken::parse(text), None, "{text}");
         }
     }
 }

@@ -86,8 +86,8 @@ pub(super) fn no_node() -> ApiError {
 impl Front {
     /// The known nodes, and those that are listed and have never answered.
     pub(super) async fn fleet(&self) -> Result<(Vec<NodeView>, Missing)> {
-        let (nodes, strangers) = self.scheduler.census().await?;
-        Ok((nodes, Missing(strangers)))
+        let (nodes, unheard) = self.scheduler.census().await?;
+        Ok((nodes, Missing(unheard)))
     }
 
     pub(super) async fn node(&self, id: &str) -> Result<NodeView> {
@@ -107,7 +107,7 @@ impl Front {
         node: &NodeView,
         work: impl Future<Output = Option<T>>,
     ) -> Option<T> {
-        if !node.alive && !self.pulse.may_have_revived(&node.address.url).await {
+        if !node.alive && !self.liveness.may_have_revived(&node.address.url).await {
             return None;
         }
         tokio::time::timeout(LONGEST_WAIT, work).await.ok()?

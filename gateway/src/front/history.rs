@@ -14,8 +14,8 @@ use super::{
 
 impl Front {
     async fn history(&self, id: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
-        let owner = match self.trail(id).await {
-            Ok(trail) => self.residence(id, &trail.at).await?,
+        let owner = match self.find_owner(id).await {
+            Ok(tracker) => self.locate(id, &tracker.at).await?,
             // It may have ended on a node that does answer.
             Err(_) => None,
         };

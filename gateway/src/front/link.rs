@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use super::{
     ApiError, Front, Result,
     call::{Call, Reply, served_by},
-    pulse::Pulse,
+    liveness::Liveness,
 };
 use crate::nodes::{NodeError, Nodes};
 
@@ -49,7 +49,7 @@ impl From<Unanswered> for ApiError {
     }
 }
 
-pub(super) fn pulse(nodes: Nodes, patience: Duration) -> Pulse {
+pub(super) fn liveness(nodes: Nodes, patience: Duration) -> Liveness {
     let ask = move |url: String| {
         let nodes = nodes.clone();
         async move {
@@ -61,7 +61,7 @@ pub(super) fn pulse(nodes: Nodes, patience: Duration) -> Pulse {
         }
         .boxed()
     };
-    Pulse::new(patience, Box::new(ask))
+    Liveness::new(patience, Box::new(ask))
 }
 
 impl Front {
@@ -147,13 +147,13 @@ impl Front {
     ) -> Result<T, Unanswered> {
         let failed = |cause, is_unsent| Unanswered { node: to.node.clone(), cause, is_unsent, is_safe };
         let silent = || format!("{} does not answer", to.url);
-        if !self.pulse.may_answer(&to.url).await {
+        if !self.liveness.may_answer(&to.url).await {
             return Err(failed(silent(), true));
         }
         tokio::select! {
             biased;
             done = work => done.map_err(|error| failed(error.to_string(), error.is_unsent())),
-            _ = async { tokio::join!(self.pulse.silence(&to.url), tokio::time::sleep(CONNECTING)) } => {
+            _ = async { tokio::join!(self.liveness.silence(&to.url), tokio::time::sleep(CONNECTING)) } => {
                 Err(failed(silent(), false))
             }
         }

@@ -75,9 +75,9 @@ impl Front {
         Ok(missing.json(nodes))
     }
 
-    /// The sum over all nodes, or what the wished one uses.
+    /// The sum over all nodes, or what the preferred one uses.
     pub(super) async fn disk_use(&self, call: &Call) -> Result<Response> {
-        if let Some(node) = call.wished_node() {
+        if let Some(node) = call.preferred_node() {
             return Ok(self.ask(&self.node(&node).await?.address, call).await?.into());
         }
         let (replies, missing) = self.collect(call).await?;

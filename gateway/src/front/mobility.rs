@@ -18,15 +18,15 @@ use parking_lot::Mutex;
 use super::{
     ApiError, Front, Result,
     call::{Call, Reply},
-    owner::{MOST_HOPS, Residence, Trail},
+    owner::{Located, MOST_HOPS, Tracker},
 };
 use crate::scheduler::{Placement, Reservation, Want};
 
 /// Makes this gateway's requests for one sandbox take turns, so that they share one move.
 #[derive(Default)]
-pub(super) struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub(super) struct MoveLocks(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
-impl Turns {
+impl MoveLocks {
     fn of(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.0.lock();
         turns.retain(|_, turn| turn.strong_count() > 0);
@@ -47,25 +47,30 @@ pub(super) struct Need {
 
 /// Room that is kept for a sandbox that has been moved in order to resume.
 #[derive(Default)]
-pub(super) struct Revival {
+pub(super) struct Relocation {
     refused: Vec<String>,
     reservation: Option<Reservation>,
 }
 
-impl Revival {
+impl Relocation {
     /// After the owner has answered `NO_ROOM`. Fails if no other node will do.
-    pub(super) async fn make_room(&mut self, front: &Front, id: &str, trail: &mut Trail<'_>) -> Result<()> {
+    pub(super) async fn make_room(
+        &mut self,
+        front: &Front,
+        id: &str,
+        tracker: &mut Tracker<'_>,
+    ) -> Result<()> {
         self.settle(front, Vec::new()).await;
-        self.refused.push(trail.at.node.clone());
+        self.refused.push(tracker.at.node.clone());
         let need = Need { to_run: true, avoid: self.refused.clone(), ..Need::default() };
-        let (to, reservation) = front.relocate(id, &trail.at, need).await.map_err(|error| {
-            let node = &trail.at.node;
+        let (to, reservation) = front.relocate(id, &tracker.at, need).await.map_err(|error| {
+            let node = &tracker.at.node;
             ApiError::no_room(format!(
                 "node {node} is full or draining, and sandbox {id} cannot leave it: {error}"
             ))
         })?;
         self.reservation = reservation;
-        trail.go(to)
+        tracker.go(to)
     }
 
     pub(super) async fn settle(&mut self, front: &Front, resumed: Vec<(String, Address)>) {
@@ -77,17 +82,17 @@ impl Revival {
 
 impl Front {
     /// Connect and resume.
-    pub(super) async fn revive(&self, id: &str, call: &Call) -> Result<Reply> {
-        let (mut trail, mut revival) = (self.trail(id).await?, Revival::default());
+    pub(super) async fn resume(&self, id: &str, call: &Call) -> Result<Reply> {
+        let (mut tracker, mut relocation) = (self.find_owner(id).await?, Relocation::default());
         loop {
-            let reply = trail.ask(call).await;
+            let reply = tracker.ask(call).await;
             if reply.as_ref().is_ok_and(Reply::is_no_room) {
-                revival.make_room(self, id, &mut trail).await?;
+                relocation.make_room(self, id, &mut tracker).await?;
                 continue;
             }
             let resumed =
-                reply.as_ref().is_ok_and(|it| it.status.is_success()).then(|| (id.into(), trail.at));
-            revival.settle(self, Vec::from_iter(resumed)).await;
+                reply.as_ref().is_ok_and(|it| it.status.is_success()).then(|| (id.into(), tracker.at));
+            relocation.settle(self, Vec::from_iter(resumed)).await;
             return reply;
         }
     }
@@ -101,7 +106,7 @@ impl Front {
             self.node(node).await?;
             need.avoid = self.all_but(std::slice::from_ref(node)).await?;
         }
-        let from = self.residence(id, &self.trail(id).await?.at).await?;
+        let from = self.locate(id, &self.find_owner(id).await?.at).await?;
         let from = from.ok_or_else(|| ApiError::no_sandbox(id))?.owner;
         let to = match node {
             Some(node) if node == from.node => from.clone(),
@@ -121,12 +126,12 @@ impl Front {
 
     /// The sandbox's new owner. Without a reservation, somebody else has moved it there.
     async fn relocate(&self, id: &str, from: &Address, need: Need) -> Result<(Address, Option<Reservation>)> {
-        let turn = self.turns.of(id);
+        let turn = self.move_locks.of(id);
         let _turn = turn.lock().await;
         let (mut avoid, mut refusal) = (need.avoid, None::<ApiError>);
         avoid.push(from.node.clone());
         for _ in 0..MOST_HOPS {
-            let found = self.residence(id, from).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
+            let found = self.locate(id, from).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
             if found.owner.node != from.node {
                 return Ok((found.owner, None));
             } else if let Some(error) = refusal.take_if(|it| !blames_target(it)) {
@@ -156,8 +161,8 @@ impl Front {
 
     /// Children start beside their parent, whose memory they share, unless its node has no room for all.
     pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply> {
-        let mut trail = self.trail(id).await?;
-        let mut reply = trail.ask(call).await?;
+        let mut tracker = self.find_owner(id).await?;
+        let mut reply = tracker.ask(call).await?;
 
         let mut refused = Vec::new();
         for _ in 0..MOST_HOPS {
@@ -165,7 +170,7 @@ impl Front {
                 break;
             }
             let count = call.peek::<NewForks>().count.map_or(1, |count| count.0);
-            let parent = self.residence(id, &trail.at).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
+            let parent = self.locate(id, &tracker.at).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
             let home = parent.owner.node.clone();
             let want = Want { prefer: Some(home.clone()), avoid: refused.clone(), ..like(&parent, count) };
             let Placement { mut shares, reservation } =
@@ -189,9 +194,9 @@ impl Front {
             self.scheduler.settle(reservation, self.owners(&children).await).await;
             reply = answer?;
             // A drain may have taken the parent away meanwhile.
-            if reply.is_not_found() && trail.follow().await? {
+            if reply.is_not_found() && tracker.follow().await? {
                 refused.clear();
-                reply = trail.ask(call).await?;
+                reply = tracker.ask(call).await?;
             }
         }
         Ok(reply)
@@ -214,7 +219,7 @@ fn blames_target(error: &ApiError) -> bool {
 }
 
 /// Room for `count` sandboxes with this one's memory, on nodes that can restore it.
-fn like(sandbox: &Residence, count: u32) -> Want {
+fn like(sandbox: &Located, count: u32) -> Want {
     Want {
         memory_mib: Some(sandbox.memory_mib),
         platform: sandbox.platform.clone(),

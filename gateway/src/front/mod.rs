@@ -17,10 +17,10 @@ mod gather;
 mod history;
 mod link;
 mod lists;
+mod liveness;
 mod mobility;
 mod owner;
 mod placement;
-mod pulse;
 mod server;
 mod templates;
 #[cfg(test)]
@@ -37,7 +37,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub(crate) use self::server::Server;
-use self::{mobility::Turns, pulse::Pulse};
+use self::{liveness::Liveness, mobility::MoveLocks};
 use crate::{config, nodes::Nodes, scheduler::Scheduler};
 
 /// Anyone can send a signature, and each search asks every node.
@@ -60,8 +60,8 @@ pub(crate) struct Front {
     nodes: Nodes,
     scheduler: Scheduler,
     public_url: Option<String>,
-    pulse: Pulse,
-    turns: Turns,
+    liveness: Liveness,
+    move_locks: MoveLocks,
     /// The images and sizes that sandboxes have been created with.
     started: Mutex<HashSet<String>>,
     searching: Semaphore,
@@ -88,12 +88,12 @@ impl Front {
             keys,
             domains: Domains::new(&settings.sandbox_proxy_domains)?,
             tls,
-            pulse: link::pulse(nodes.clone(), Duration::from_secs(settings.node_timeout_secs.into())),
+            liveness: link::liveness(nodes.clone(), Duration::from_secs(settings.node_timeout_secs.into())),
             nodes,
             scheduler,
             public_url: settings.public_url.clone(),
             started: Mutex::default(),
-            turns: Turns::default(),
+            move_locks: MoveLocks::default(),
             searching: Semaphore::new(SEARCHES_AT_ONCE),
             document: OnceCell::new(),
             closing: CancellationToken::new(),

@@ -25,7 +25,7 @@ const IN_TRANSIT: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(100);
 
 /// A sandbox, in its owner's own words.
-pub(super) struct Residence {
+pub(super) struct Located {
     pub(super) owner: Address,
     pub(super) epoch: u64,
     pub(super) paused: bool,
@@ -38,8 +38,8 @@ pub(super) fn sandbox_id(text: &str) -> Result<String> {
     uuid::Uuid::try_parse(text).map(|id| id.simple().to_string()).map_err(|_| ApiError::no_sandbox(text))
 }
 
-/// One request's way after a sandbox.
-pub(super) struct Trail<'a> {
+/// Follows a sandbox from node to node, for one request.
+pub(super) struct Tracker<'a> {
     front: &'a Front,
     id: &'a str,
     pub(super) at: Address,
@@ -48,10 +48,10 @@ pub(super) struct Trail<'a> {
     hops: usize,
 }
 
-impl Trail<'_> {
+impl Tracker<'_> {
     /// After a "not found": whether the request is worth sending again, to `at`.
     pub(super) async fn follow(&mut self) -> Result<bool> {
-        let Some(found) = self.front.residence(self.id, &self.at).await? else { return Ok(false) };
+        let Some(found) = self.front.locate(self.id, &self.at).await? else { return Ok(false) };
         // It may have arrived at the same node just after the request did.
         let is_news = found.owner != self.at || found.epoch != self.epoch;
         self.epoch = found.epoch;
@@ -90,18 +90,18 @@ impl Trail<'_> {
 }
 
 impl Front {
-    pub(super) async fn trail<'a>(&'a self, id: &'a str) -> Result<Trail<'a>> {
+    pub(super) async fn find_owner<'a>(&'a self, id: &'a str) -> Result<Tracker<'a>> {
         let at = self.lookup(id, None).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
-        Ok(Trail { front: self, id, at, epoch: 0, hops: 0 })
+        Ok(Tracker { front: self, id, at, epoch: 0, hops: 0 })
     }
 
     /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.
-    pub(super) async fn residence(&self, id: &str, first: &Address) -> Result<Option<Residence>> {
+    pub(super) async fn locate(&self, id: &str, first: &Address) -> Result<Option<Located>> {
         let (mut at, began) = (first.clone(), Instant::now());
         for round in 0.. {
             at = match self.cluster(&at, Locate, &[id], &()).await? {
                 Whereabouts::Here { epoch, paused, memory_mib, platform, .. } => {
-                    return Ok(Some(Residence { owner: at, epoch, paused, memory_mib, platform }));
+                    return Ok(Some(Located { owner: at, epoch, paused, memory_mib, platform }));
                 }
                 Whereabouts::Leaving { to, .. } => self.node(&to.node).await.map_or(to, |it| it.address),
                 Whereabouts::Absent => match self.lookup(id, Some(&at.node)).await? {

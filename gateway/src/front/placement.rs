@@ -37,7 +37,7 @@ fn one_sandbox(call: &Call, options: &SandboxOptions) -> Want {
         .as_ref()
         .and_then(|it| it.0.try_into().ok())
         .filter(|mib| (128..=1 << 20).contains(mib));
-    Want { memory_mib, count: 1, prefer: call.wished_node(), ..Want::default() }
+    Want { memory_mib, count: 1, prefer: call.preferred_node(), ..Want::default() }
 }
 
 impl Front {
@@ -181,7 +181,7 @@ impl Front {
     pub(super) async fn fetch_image(&self, subject: &str, call: &Call, body: Body) -> Result<Response> {
         let home = self.home_of(subject).await?.map(|it| it.node);
         let (mut want, body) =
-            (Want { prefer: call.wished_node().or(home), ..Want::default() }, Replay::new(body));
+            (Want { prefer: call.preferred_node().or(home), ..Want::default() }, Replay::new(body));
         let mut unreached = None;
         while let (Some(body), ..MOST_NODES_TRIED) = (body.start(), want.avoid.len()) {
             let to = match self.choose(want.clone()).await {

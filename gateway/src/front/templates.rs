@@ -31,7 +31,7 @@ impl Front {
     }
 
     /// The holders, or else some node that answers, which will look in the repository.
-    async fn informed(&self, reference: &str) -> Result<(Vec<Address>, Missing)> {
+    async fn holders_or_any(&self, reference: &str) -> Result<(Vec<Address>, Missing)> {
         let Gathered { answers, missing } = self.holders(reference).await?;
         let mut nodes = Vec::from_iter(answers.into_iter().map(|(holder, _)| holder));
         if nodes.is_empty() {
@@ -42,7 +42,7 @@ impl Front {
 
     /// The answer of the first holder that does not say "not found". It may be a stream.
     pub(super) async fn ask_holder(&self, reference: &str, call: &Call) -> Result<Response> {
-        let (nodes, mut missing) = self.informed(reference).await?;
+        let (nodes, mut missing) = self.holders_or_any(reference).await?;
         let mut last = Err(no_node());
         for node in nodes {
             match self.stream(&node, call, call.body.clone().into()).await {
@@ -79,7 +79,7 @@ impl Front {
     }
 
     async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
-        let (nodes, missing) = self.informed(reference).await?;
+        let (nodes, missing) = self.holders_or_any(reference).await?;
         let gathered = self.ask_these(nodes, missing, call).await;
         let refusal = gathered.answers.first().map(|(_, reply)| reply.error());
         gathered.successes(|_| refusal.unwrap_or_else(no_node))

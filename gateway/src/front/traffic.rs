@@ -12,7 +12,7 @@ use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
-use super::{ApiError, Front, Result, mobility::Revival, owner::sandbox_id};
+use super::{ApiError, Front, Result, mobility::Relocation, owner::sandbox_id};
 
 /// How long a signed URL waits for its turn to be tried on every node.
 const SEARCH_TURN: Duration = Duration::from_secs(10);
@@ -52,30 +52,30 @@ impl Front {
         body: Replay<Incoming>,
     ) -> Result<http::Response<Incoming>> {
         let id = sandbox_id(id)?;
-        let (mut trail, mut revival) = (self.trail(&id).await?, Revival::default());
+        let (mut tracker, mut relocation) = (self.find_owner(&id).await?, Relocation::default());
         loop {
             let body = body.start().ok_or_else(|| {
                 ApiError::unavailable(format!("sandbox {id} has just moved: send the request again"))
             })?;
             let response =
-                match self.open(&trail.at, Request::from_parts(head.clone(), Body::new(body))).await {
+                match self.open(&tracker.at, Request::from_parts(head.clone(), Body::new(body))).await {
                     Ok(response) => response,
                     Err(failure) => {
-                        Box::pin(trail.recover(failure)).await?;
+                        Box::pin(tracker.recover(failure)).await?;
                         continue;
                     }
                 };
             // Without this header the answer may be a guest's, or the guest may have acted.
             match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
-                Some(StatusCode::BAD_GATEWAY) if Box::pin(trail.follow()).await? => {}
+                Some(StatusCode::BAD_GATEWAY) if Box::pin(tracker.follow()).await? => {}
                 // Only a refusal for lack of room has this header.
                 Some(_) if response.headers().contains_key(http::header::RETRY_AFTER) => {
-                    Box::pin(revival.make_room(self, &id, &mut trail)).await?
+                    Box::pin(relocation.make_room(self, &id, &mut tracker)).await?
                 }
                 refused => {
                     let resumed: Option<(String, Address)> =
-                        refused.is_none().then(|| (id.clone(), trail.at));
-                    revival.settle(self, Vec::from_iter(resumed)).await;
+                        refused.is_none().then(|| (id.clone(), tracker.at));
+                    relocation.settle(self, Vec::from_iter(resumed)).await;
                     return Ok(response);
                 }
             }

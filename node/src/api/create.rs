@@ -6,7 +6,6 @@ use aenv_protocol::api::{Created, Keyed, NewSandbox, SandboxOptions, reference::
 use aenv_statemachine::{
     Machine, OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
 };
-use axum::extract::State;
 
 use super::{
     ApiError, Part, Parts, Result,
@@ -36,7 +35,7 @@ pub(super) struct Creator {
 
 pub(super) async fn v1(
     caller: Caller,
-    State(creator): Part<Creator>,
+    creator: Part<Creator>,
     request: Keyed<NewSandbox>,
 ) -> Result<Created> {
     let secure = request.unchecked().options.secure == Some(true);
@@ -45,7 +44,7 @@ pub(super) async fn v1(
 
 pub(super) async fn v2(
     caller: Caller,
-    State(creator): Part<Creator>,
+    creator: Part<Creator>,
     request: Keyed<NewSandbox>,
 ) -> Result<Created> {
     if request.unchecked().options.secure == Some(false) {

@@ -39,12 +39,12 @@ pub(super) struct Events {
 
 pub(super) async fn of_sandbox(
     caller: Caller,
-    State(source): Part<Events>,
+    source: Part<Events>,
     Id(id): Id,
     _: Query<NoParameters>,
 ) -> Result<Json<Vec<api::Event>>> {
     let describe = |lsn, record: &Decoded| Some(serde_json::from_value(aenv_replay::describe(lsn, record)));
-    let events = history(source, &caller, id, Direction::Forward, usize::MAX, describe).await?;
+    let events = history(source.0, &caller, id, Direction::Forward, usize::MAX, describe).await?;
     events.into_iter().collect::<Result<_, _>>().map(Json).map_err(ApiError::internal)
 }
 
@@ -77,8 +77,8 @@ pub(super) async fn history<T: Send + 'static>(
 
 /// Every durable event after `Last-Event-ID`, or from now on. An event's ID is its position.
 pub(super) async fn stream(
-    State(source): Part<Events>,
-    State(closing): State<CancellationToken>,
+    source: Part<Events>,
+    closing: State<CancellationToken>,
     headers: HeaderMap,
     _: Query<NoParameters>,
 ) -> Result<Raw<EventStream>> {
@@ -94,8 +94,8 @@ pub(super) async fn stream(
             ReadError::Missing(_) => ApiError::new(StatusCode::GONE, error),
             _ => ApiError::internal(error),
         })?;
-    let closing = closing.cancelled_owned();
-    let batches = stream::unfold((source, entries, seen), next_batch);
+    let closing = closing.0.cancelled_owned();
+    let batches = stream::unfold((source.0, entries, seen), next_batch);
     let events = Sse::new(batches.flat_map(stream::iter).take_until(closing));
     Ok(Raw::new(([(POSITION_HEADER, seen.to_string())], events.keep_alive(KeepAlive::default()))))
 }

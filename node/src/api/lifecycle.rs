@@ -9,7 +9,6 @@ use aenv_protocol::api::{
 use aenv_statemachine::{
     Child, Idempotency, Outcome, PauseCause, Refusal, SandboxCommand, SandboxId, Seconds,
 };
-use axum::extract::State;
 
 use super::{
     ApiError, Part, Result,
@@ -78,7 +77,7 @@ pub(super) async fn resume(
 
 pub(super) async fn pause(
     caller: Caller,
-    State(executor): Part<Executor>,
+    executor: Part<Executor>,
     Id(sandbox): Id,
     Body(body): Body<PauseOptions>,
 ) -> Result<Empty> {

@@ -8,7 +8,6 @@ use aenv_protocol::api::{
     SandboxLogEntry as Entry, Verbatim, word,
 };
 use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, SandboxId};
-use axum::extract::State;
 use jiff::Timestamp;
 
 use super::{
@@ -21,12 +20,12 @@ use crate::history::Direction;
 
 pub(super) async fn v1(
     caller: Caller,
-    State(source): Part<Events>,
+    source: Part<Events>,
     Id(id): Id,
     Query(LogRange { start, limit }): Query<LogRange>,
 ) -> Result<Json<LogLines>> {
     let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= millis(start));
-    let log_entries = entries(source, &caller, id, Direction::Forward, limit, keep).await?;
+    let log_entries = entries(source.0, &caller, id, Direction::Forward, limit, keep).await?;
     let line = |entry: &Verbatim<Entry>| {
         let mut line = entry.fields.clone();
         line.extend([("level".into(), word(&entry.level)), ("message".into(), entry.message.clone())]);
@@ -37,7 +36,7 @@ pub(super) async fn v1(
 
 pub(super) async fn v2(
     caller: Caller,
-    State(source): Part<Events>,
+    source: Part<Events>,
     Id(id): Id,
     Query(LogSearch { cursor, direction, level, search, limit }): Query<LogSearch>,
 ) -> Result<Json<Logs>> {
@@ -50,7 +49,7 @@ pub(super) async fn v2(
                 .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
     };
     let direction = if backward { Direction::Backward } else { Direction::Forward };
-    Ok(Json(Logs { logs: entries(source, &caller, id, direction, limit, keep).await? }))
+    Ok(Json(Logs { logs: entries(source.0, &caller, id, direction, limit, keep).await? }))
 }
 
 fn millis(at: u64) -> Timestamp {

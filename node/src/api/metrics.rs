@@ -14,7 +14,6 @@ use aenv_protocol::{
     api::{Json, LatestSamples, MOST_SAMPLED, Query, Sample, SampleRange, SampledSandboxes},
 };
 use aenv_statemachine::{Machine, Owner, Phase, Sandbox, SandboxId};
-use axum::extract::State;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -175,7 +174,7 @@ impl Sampler {
 
 pub(super) async fn history(
     caller: Caller,
-    State(sampler): Part<Sampler>,
+    sampler: Part<Sampler>,
     Id(id): Id,
     Query(SampleRange { start, end }): Query<SampleRange>,
 ) -> Result<Json<Vec<Sample>>> {
@@ -197,7 +196,7 @@ pub(super) async fn history(
 /// The latest sample of each of the named sandboxes that runs.
 pub(super) async fn latest(
     caller: Caller,
-    State(sampler): Part<Sampler>,
+    sampler: Part<Sampler>,
     Query(query): Query<SampledSandboxes>,
 ) -> Result<Json<LatestSamples>> {
     let names = query.sandbox_ids.filter(|names| names.0.len() <= MOST_SAMPLED);

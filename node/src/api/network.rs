@@ -6,7 +6,6 @@ use aenv_protocol::{
     api::{Body, Destinations, Empty, LONGEST_MASK, MOST_HTTPS_PORTS, Network, NewEgress, Resolvers},
 };
 use aenv_statemachine::{Egress, Ingress, SandboxCommand, Spec};
-use axum::extract::State;
 use http::{HeaderValue, uri::Authority};
 
 use super::{
@@ -20,8 +19,8 @@ use crate::{
 
 pub(super) async fn set_egress(
     caller: Caller,
-    State(executor): Part<Executor>,
-    State(settings): Part<Settings>,
+    executor: Part<Executor>,
+    settings: Part<Settings>,
     Id(sandbox): Id,
     Body(body): Body<NewEgress>,
 ) -> Result<Empty> {

@@ -12,7 +12,6 @@ use std::{
 use aenv_protocol::api::{ClusterFilter, Json, MachineInfo, Node, NodeDisk, NodeMetrics, NodeStatus, Query};
 use aenv_statemachine::{Machine, Phase};
 use aenv_vmm::cpu_field;
-use axum::extract::State;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
@@ -68,18 +67,18 @@ impl Instance {
 }
 
 pub(super) async fn list(
-    State(instance): Part<Instance>,
+    instance: Part<Instance>,
     Query(filter): Query<ClusterFilter>,
 ) -> Result<Json<Vec<Node>>> {
-    Ok(Json(Vec::from_iter(in_cluster(instance, filter).await?)))
+    Ok(Json(Vec::from_iter(in_cluster(instance.0, filter).await?)))
 }
 
 pub(super) async fn detail(
-    State(instance): Part<Instance>,
+    instance: Part<Instance>,
     Segment(id): Segment,
     Query(filter): Query<ClusterFilter>,
 ) -> Result<Json<Node>> {
-    let node = in_cluster(instance.clone(), filter).await?.filter(|node| node.id == id);
+    let node = in_cluster(instance.0.clone(), filter).await?.filter(|node| node.id == id);
     let node = node.ok_or_else(|| ApiError::not_found(format!("node {id} was not found")))?;
     let cached_builds = Some(instance.engine.state().snapshots().map(|it| it.id.to_string()).collect());
     Ok(Json(Node { cached_builds, ..node }))

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_protocol::api::{Metrics, Raw};
-use axum::extract::State;
 use metrics::gauge;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -30,11 +29,11 @@ impl Measured {
 }
 
 pub(super) async fn get(
-    State(settings): Part<Settings>,
-    State(engine): Part<Handle>,
-    State(executor): Part<Executor>,
-    State(storage): Part<Storage>,
-    State(measured): Part<Measured>,
+    settings: Part<Settings>,
+    engine: Part<Handle>,
+    executor: Part<Executor>,
+    storage: Part<Storage>,
+    measured: Part<Measured>,
 ) -> Result<Raw<Metrics>> {
     if !settings.observability.enabled {
         return Err(ApiError::not_found("metrics are turned off by [observability] enabled"));

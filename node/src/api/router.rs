@@ -96,7 +96,7 @@ handlers! {
 }
 
 pub(super) fn router(app: App) -> Router {
-    let client = async |State(secrets): Part<Secrets>, mut request: Request| {
+    let client = async |secrets: Part<Secrets>, mut request: Request| {
         let name = server::authenticate(request.headers(), |key| secrets.keys.name_of(key))?;
         request.extensions_mut().insert(KeyName(name.to_string()));
         Ok::<_, ApiError>(request)
@@ -126,11 +126,11 @@ fn label(path: &str) -> String {
     names.iter().fold(path.into(), |path, (documented, labelled)| path.replace(documented, labelled))
 }
 
-async fn health(State(ready): State<watch::Receiver<Readiness>>) -> Result<Empty> {
+async fn health(ready: State<watch::Receiver<Readiness>>) -> Result<Empty> {
     ready.borrow().clone().map(|()| Empty).map_err(ApiError::unavailable)
 }
 
-async fn document(State(limits): State<input::Limits>) -> Result<Json<Value>> {
+async fn document(limits: State<input::Limits>) -> Result<Json<Value>> {
     // Made once, since anybody may ask for it.
     static DOCUMENT: OnceLock<Value> = OnceLock::new();
     let (timeout_secs, memory_mib) = (limits.longest_timeout.into(), (*input::memory_range().end()).into());

@@ -10,7 +10,6 @@ use aenv_protocol::{
 use aenv_statemachine::{
     BuildCommand, Outcome, Publication, Refusal, SandboxCommand, Snapshot, SnapshotCommand, SnapshotName,
 };
-use axum::extract::State;
 use http::HeaderMap;
 
 use super::{
@@ -28,7 +27,7 @@ use crate::{
 
 pub(super) async fn create(
     caller: Caller,
-    State(store): Part<SnapshotStore>,
+    store: Part<SnapshotStore>,
     Id(sandbox): Id,
     request: Keyed<NewSnapshot>,
 ) -> Result<Json<api::Snapshot, 201>> {
@@ -51,7 +50,7 @@ fn new_name(text: &str) -> Result<SnapshotName> {
 
 pub(super) async fn list(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     headers: HeaderMap,
     Query(query): Query<SnapshotFilter>,
 ) -> Result<Page<api::Snapshot>> {
@@ -82,10 +81,7 @@ pub(super) async fn list(
     Ok(Page::of(rows, Limit::or_most(query.limit), false))
 }
 
-pub(super) async fn detail(
-    State(catalog): Part<Catalog>,
-    Segment(text): Segment,
-) -> Result<Json<SnapshotDetail>> {
+pub(super) async fn detail(catalog: Part<Catalog>, Segment(text): Segment) -> Result<Json<SnapshotDetail>> {
     let reference = catalog.locate(&text).await?;
     let state = catalog.engine.state();
     let snapshot = resolve(&state, &reference)?;
@@ -116,11 +112,7 @@ pub(super) async fn detail(
 }
 
 /// A name without a tag takes all of the template's tags and builds, also those under way.
-pub(super) async fn delete(
-    caller: Caller,
-    State(catalog): Part<Catalog>,
-    Segment(text): Segment,
-) -> Result<Empty> {
+pub(super) async fn delete(caller: Caller, catalog: Part<Catalog>, Segment(text): Segment) -> Result<Empty> {
     let reference = text.parse::<Reference>().map_err(|_| no_template(&text))?;
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
@@ -164,7 +156,7 @@ pub(super) async fn delete(
 
 pub(super) async fn rewind(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Id(sandbox): Id,
     Body(body): Body<Rewind>,
 ) -> Result<Empty> {

@@ -75,6 +75,7 @@ requests! {
         #[schemars(with = "Option<form::StageIndex>")]
         pub from_stage: Option<usize>,
         /// aenv's own: the contents of secret mounts by ID, in base64.
+        #[schemars(extend("additionalProperties" = { "type": "string", "format": "byte" }))]
         pub secrets: Option<Labels>,
     }
 
@@ -195,14 +196,18 @@ queries! {
 }
 
 bodies! {
-    /// A `RUN --mount`. The manual's page on builds has the fields of each type.
+    /// A `RUN --mount`. Each of its paths and names is an `Argument`.
     #[serde(tag = "type", rename_all_fields = "camelCase", deny_unknown_fields)]
     pub enum Mount {
         /// A path in a stage, or else in uploaded files. What is written to it is dropped.
         Bind {
+            #[schemars(with = "form::Argument")]
             target: String,
+            #[schemars(with = "form::Argument")]
             source: String,
+            #[schemars(with = "Option<form::StageIndex>")]
             stage: Option<usize>,
+            #[schemars(with = "Option<form::FilesHash>")]
             files_hash: Option<String>,
             #[serde(default)]
             writable: bool,

@@ -62,6 +62,7 @@ pub struct Keyed<T> {
 impl<T: Idempotent> Keyed<T> {
     pub fn new(path: &str, headers: &HeaderMap, json: &Value) -> Result<Self> {
         let (body, request) = (T::read(json)?, || format!("[{},{}]", Value::from(path), T::canonical(json)));
+        refuse_features(json)?;
         let key = idempotency_key(headers)?.map(|key| Key { key, request: request() });
         Ok(Self { unknown: refuse_unknown(json, &body), body, key })
     }

@@ -128,6 +128,12 @@ fn asks_for_nothing(option: &str, value: &Value) -> bool {
     }
 }
 
+/// Refuses a feature that aenv lacks, before the rest of the request is looked at.
+pub(super) fn refuse_features(sent: &Value) -> Result<()> {
+    let asked = FEATURES.iter().find(|(option, _)| !asks_for_nothing(option, &sent[option]));
+    asked.map_or(Ok(()), |(option, _)| Err(unsupported(option)))
+}
+
 pub fn unsupported(option: &str) -> ApiError {
     ApiError::invalid(match FEATURES.iter().find(|it| it.0 == option) {
         Some((_, feature)) => format!("aenv does not support {feature}: leave out {option}"),

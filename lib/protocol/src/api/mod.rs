@@ -18,7 +18,7 @@ macro_rules! bodies {
 /// The same for requests. [`Body`] refuses the fields that they do not name.
 macro_rules! requests {
     ($($item:item)*) => {
-        bodies!($(#[derive(Default)] #[schemars(deny_unknown_fields)] $item)*);
+        bodies!($(#[derive(Default)] #[serde(expecting = "an object")] #[schemars(deny_unknown_fields)] $item)*);
     };
 }
 

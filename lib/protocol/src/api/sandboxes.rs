@@ -219,7 +219,6 @@ bodies! {
 
     pub enum PauseMode { Full, Filesystem }
 
-    /// A row of a list has no token and no domain.
     pub struct Sandbox {
         #[serde(rename = "sandboxID")]
         #[schemars(with = "form::SandboxId")]
@@ -239,6 +238,7 @@ bodies! {
         pub traffic_access_token: Option<String>,
     }
 
+    /// A row of a list has no token and no domain.
     pub struct ListedSandbox {
         #[serde(flatten)]
         pub sandbox: Sandbox,
@@ -255,6 +255,7 @@ bodies! {
         pub expires_at: Option<Timestamp>,
     }
 
+    /// A sandbox, with its token and its options.
     pub struct SandboxDetail {
         #[serde(flatten)]
         pub listed: ListedSandbox,

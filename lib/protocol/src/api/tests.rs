@@ -33,6 +33,7 @@ fn option_is_refused_by_name_at_any_depth_unless_it_asks_for_nothing() {
     let nothing = json!({ "colour": null, "volumeMounts": [], "iam": { "tokens": {} }, "memory": true,
         "network": { "rules": {}, "allowOut": null }, "mcp": { "any": { "thing": [[1]] } } });
     assert_eq!(create(nothing), Ok(()));
+    assert!(keyed::<NewSandbox>(json!({ "templateID": "t", "iam": { "a": 1 } })).is_err());
     assert!(Body::<PauseOptions>::parse(b"[true, true]").is_err());
     assert!(Body::<NewRetention>::parse(b"").is_err());
 }

@@ -7,10 +7,7 @@ use aenv_protocol::{
     cluster::{Address, Move, Spread, Whereabouts},
 };
 use aenv_statemachine::{Child, Destination, Event, MoveCommand, Outcome, SandboxCommand, SandboxEvent};
-use axum::{
-    extract::State,
-    routing::{MethodRouter, post},
-};
+use axum::routing::{MethodRouter, post};
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode};
 
@@ -45,7 +42,7 @@ pub(in crate::api) fn arrivals() -> [(&'static str, MethodRouter<App>); 4] {
 
 pub(in crate::api) async fn whereabouts(
     InCluster(member): InCluster,
-    State(executor): Part<Executor>,
+    executor: Part<Executor>,
     Segment(text): Segment,
 ) -> Result<Json<Whereabouts>> {
     let Ok(id) = text.parse() else { return Ok(Json(Whereabouts::Absent)) };
@@ -104,7 +101,7 @@ pub(in crate::api) async fn hand_over(
 pub(in crate::api) async fn spread(
     caller: Caller,
     InCluster(member): InCluster,
-    State(mobility): Part<Mobility>,
+    mobility: Part<Mobility>,
     headers: HeaderMap,
     Id(sandbox): Id,
     Body(Spread { request, allow_paused, shares }): Body<Spread, false>,
@@ -148,7 +145,7 @@ pub(in crate::api) async fn spread(
     Ok(fork_results(&caller, slots, is_private))
 }
 
-async fn consider(State(mobility): Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
+async fn consider(mobility: Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
     Ok(Json(mobility.consider(offer, *memory_range().end()).await.map_err(failed)?))
 }
 
@@ -162,17 +159,17 @@ async fn retract(
 
 async fn arrive(
     caller: Caller,
-    State(mobility): Part<Mobility>,
-    State(source): Part<Events>,
+    mobility: Part<Mobility>,
+    source: Part<Events>,
     Body(delivery): Body<Delivery, false>,
 ) -> Result<Json<Confirmation>> {
     let sandbox = delivery.passport.sandbox;
     // A source that loses patience must not cut short what its next attempt would only begin again.
-    let taking = tokio::spawn(mobility.take(caller.actor.clone(), delivery));
+    let taking = tokio::spawn(mobility.0.take(caller.actor.clone(), delivery));
     let mut confirmation = taking.await.map_err(ApiError::internal)?.map_err(failed)?;
     let event = |_, record: &aenv_statemachine::Decoded| record.event.clone();
     if confirmation.failure.is_some()
-        && let Ok(mut last) = events::history(source, &caller, sandbox, Direction::Backward, 1, event).await
+        && let Ok(mut last) = events::history(source.0, &caller, sandbox, Direction::Backward, 1, event).await
         && let Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. })) = last.pop()
     {
         confirmation.failure = Some(failure);

@@ -7,7 +7,6 @@ use aenv_protocol::{
     api::{Body, Empty, Json},
     cluster::{PeerList, Sharing},
 };
-use axum::extract::State;
 
 use crate::{
     api::{ApiError, Part, Result},
@@ -18,7 +17,7 @@ fn enabled(storage: &Storage) -> Result<&Peers> {
     storage.peers.as_ref().ok_or_else(|| ApiError::not_found("this node has no peers: set p2p.enabled"))
 }
 
-pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sharing>> {
+pub(in crate::api) async fn get(storage: Part<Storage>) -> Result<Json<Sharing>> {
     let (report, spell) =
         (enabled(&storage)?.report(), |all: &[SocketAddr]| all.iter().map(|it| it.to_string()).collect());
     Ok(Json(Sharing {
@@ -30,7 +29,7 @@ pub(in crate::api) async fn get(State(storage): Part<Storage>) -> Result<Json<Sh
 }
 
 pub(in crate::api) async fn put(
-    State(storage): Part<Storage>,
+    storage: Part<Storage>,
     Body(PeerList { peers }): Body<PeerList, false>,
 ) -> Result<Empty> {
     if peers.len() > MOST_PEERS {

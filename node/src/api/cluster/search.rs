@@ -18,7 +18,7 @@ use crate::api::{
 
 pub(in crate::api) async fn post(
     InCluster(member): InCluster,
-    axum::extract::State(signers): Part<Signers>,
+    signers: Part<Signers>,
     Body(sought): Body<Sought, false>,
 ) -> Result<Json<Option<Found>>> {
     let named = |name| Found { name, ..Found::default() };

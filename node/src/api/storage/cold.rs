@@ -32,9 +32,9 @@ const RESERVED: [&str; 6] = ["proc", "sys", "dev", "run", "agentenv", "opt/agent
 
 pub(in crate::api) async fn create(
     caller: Caller,
-    State(creator): Part<Creator>,
-    State(cache): Part<ImageCache>,
-    State(closing): State<CancellationToken>,
+    creator: Part<Creator>,
+    cache: Part<ImageCache>,
+    closing: State<CancellationToken>,
     request: Keyed<NewColdSandbox>,
 ) -> Result<Created> {
     let (body, key, limits) = (request.body()?, caller.idempotency(&request), caller.limits);

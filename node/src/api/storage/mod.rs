@@ -35,18 +35,18 @@ const UPLOAD_STALL: Duration = Duration::from_secs(60);
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) async fn pull(
-    State(images): Part<ImageCache>,
-    State(closing): State<CancellationToken>,
+    images: Part<ImageCache>,
+    closing: State<CancellationToken>,
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
 
-    Ok(with_progress(closing, |progress| async move { images.pull_ahead(&body.image, progress).await }))
+    Ok(with_progress(closing.0, |progress| async move { images.pull_ahead(&body.image, progress).await }))
 }
 
 pub(super) async fn import(
-    State(images): Part<ImageCache>,
-    State(closing): State<CancellationToken>,
+    images: Part<ImageCache>,
+    closing: State<CancellationToken>,
     Upload(ArchiveTag { tag }, body): Upload<ArchiveTag>,
 ) -> Result<Lines<ProgressLine>> {
     check_length("tag", &tag, LONGEST_ARCHIVE_TAG)?;
@@ -69,29 +69,29 @@ pub(super) async fn import(
     }
     file.flush().await.map_err(unwritten)?;
 
-    Ok(with_progress(closing, |progress| async move { images.import(archive, tag, progress).await }))
+    Ok(with_progress(closing.0, |progress| async move { images.import(archive, tag, progress).await }))
 }
 
 pub(super) async fn push(
-    State(catalog): Part<Catalog>,
-    State(images): Part<ImageCache>,
-    State(secrets): Part<Secrets>,
-    State(executor): Part<Executor>,
-    State(closing): State<CancellationToken>,
+    catalog: Part<Catalog>,
+    images: Part<ImageCache>,
+    secrets: Part<Secrets>,
+    executor: Part<Executor>,
+    closing: State<CancellationToken>,
     Segment(text): Segment,
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
     let reference = catalog.locate(&text).await?;
     let snapshot = resolve(&catalog.engine.state(), &reference)?.clone();
-    Ok(with_progress(closing, |progress| async move {
+    Ok(with_progress(closing.0, |progress| async move {
         images.push(&secrets, &executor.block.lazy, &snapshot, &body.image, progress).await
     }))
 }
 
 pub(super) async fn usage(
-    State(snapshots): Part<SnapshotStore>,
-    State(settings): Part<Settings>,
+    snapshots: Part<SnapshotStore>,
+    settings: Part<Settings>,
     _: Query<NoParameters>,
 ) -> Result<Json<Vec<DiskUse>>> {
     Ok(Json(snapshots.usage(&settings).await?))

@@ -28,7 +28,7 @@ const RESERVED: [&str; 2] = ["aliases", "tags"];
 
 pub(in crate::api) async fn request(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     request: Keyed<NewBuild>,
 ) -> Result<Json<RequestedBuild, 202>> {
     let order = order(caller.limits.machine, request.body()?)?;
@@ -81,9 +81,9 @@ pub(super) fn in_path(engine: &Handle, template: &str, build: &str) -> Result<Bu
 
 pub(in crate::api) async fn start(
     caller: Caller,
-    State(catalog): Part<Catalog>,
-    State(builds): Part<Builds>,
-    State(ready): State<watch::Receiver<Readiness>>,
+    catalog: Part<Catalog>,
+    builds: Part<Builds>,
+    ready: State<watch::Receiver<Readiness>>,
     _: Unkeyed,
     Segment((template, build)): Segment<(String, String)>,
     Body(mut body): Body<StartBuild>,
@@ -181,7 +181,7 @@ async fn origin(
     }
 }
 
-pub(in crate::api) async fn empty_cache(State(builds): Part<Builds>) -> Result<Empty> {
+pub(in crate::api) async fn empty_cache(builds: Part<Builds>) -> Result<Empty> {
     builds.empty_cache();
     Ok(Empty)
 }

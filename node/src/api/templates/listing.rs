@@ -10,7 +10,6 @@ use aenv_protocol::{
     },
 };
 use aenv_statemachine::{BuildCommand, BuildId, Timestamp};
-use axum::extract::State;
 
 use super::{
     Catalog, as_uuid,
@@ -88,7 +87,7 @@ fn build_row(template: &Template, build: &Build) -> api::Build {
 }
 
 pub(in crate::api) async fn page(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Query(query): Query<TemplateFilter>,
 ) -> Result<Page<api::Template>> {
     // AgentENV's client sends no limit, and reads one page.
@@ -104,7 +103,7 @@ pub(in crate::api) async fn page(
 }
 
 pub(in crate::api) async fn detail(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
 ) -> Result<Json<api::Template>> {
     let rendered = catalog.about(&text, |state, template| {
@@ -115,7 +114,7 @@ pub(in crate::api) async fn detail(
 }
 
 pub(in crate::api) async fn with_builds(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
     _: Query<NoParameters>,
 ) -> Result<Json<api::Template>> {
@@ -128,7 +127,7 @@ pub(in crate::api) async fn with_builds(
 
 /// A name is there from its first build on, and `name:tag` only once it can start.
 pub(in crate::api) async fn alias(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
 ) -> Result<Json<TemplateAlias>> {
     if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
@@ -141,7 +140,7 @@ pub(in crate::api) async fn alias(
 }
 
 pub(in crate::api) async fn builds(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
     Query(BuildFilter { statuses, tags, limit, next_token }): Query<BuildFilter>,
 ) -> Result<Page<api::Build>> {
@@ -161,7 +160,7 @@ pub(in crate::api) async fn builds(
 /// `public` is kept and shown. With one team, it gives nobody any access.
 pub(in crate::api) async fn update(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
     Body(body): Body<Visibility>,
 ) -> Result<Json<TemplateNames>> {

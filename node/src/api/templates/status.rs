@@ -2,7 +2,6 @@
 
 use aenv_protocol::api::{BuildFailure, BuildLogRange, BuildProgress, Json, Level, Limit, Query};
 use aenv_statemachine::{BuildId, BuildStatus};
-use axum::extract::State;
 use futures_util::future::join_all;
 
 use super::{Catalog, builds::in_path, catalog::shown_status};
@@ -13,8 +12,8 @@ use crate::{
 };
 
 pub(in crate::api) async fn get(
-    State(catalog): Part<Catalog>,
-    State(builds): Part<Builds>,
+    catalog: Part<Catalog>,
+    builds: Part<Builds>,
     Segment((template, build)): Segment<(String, String)>,
     Query(range): Query<BuildLogRange>,
 ) -> Result<Json<BuildProgress>> {

@@ -4,7 +4,6 @@ use aenv_protocol::api::{
     AssignedTags, Body, Empty, Json, ListedTag, MOST_TAGS, NewTags, OldTags, reference::DEFAULT_TAG,
 };
 use aenv_statemachine::{Outcome, SnapshotCommand, SnapshotName, is_on_demand};
-use axum::extract::State;
 use futures_util::future::join_all;
 
 use super::{Catalog, as_uuid, catalog::build_of};
@@ -46,7 +45,7 @@ fn names(name: &str, tags: &[String]) -> Result<Vec<SnapshotName>> {
 
 pub(in crate::api) async fn assign(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     _: Unkeyed,
     Body(body): Body<NewTags>,
 ) -> Result<Json<AssignedTags, 201>> {
@@ -73,7 +72,7 @@ pub(in crate::api) async fn assign(
 
 pub(in crate::api) async fn remove(
     caller: Caller,
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Body(body): Body<OldTags>,
 ) -> Result<Empty> {
     let names = names(&catalog.about(&body.name, |_, template| template.name.to_owned()).await?, &body.tags)?;
@@ -91,7 +90,7 @@ pub(in crate::api) async fn remove(
 }
 
 pub(in crate::api) async fn list(
-    State(catalog): Part<Catalog>,
+    catalog: Part<Catalog>,
     Segment(text): Segment,
 ) -> Result<Json<Vec<ListedTag>>> {
     let row = |(tag, (build, since)): (&str, _)| ListedTag {

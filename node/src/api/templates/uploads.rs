@@ -26,9 +26,9 @@ fn signature(secrets: &Secrets, hash: &FilesHash, expires: i64) -> String {
 
 pub(in crate::api) async fn link(
     caller: Caller,
-    State(catalog): Part<Catalog>,
-    State(builds): Part<Builds>,
-    State(settings): Part<Settings>,
+    catalog: Part<Catalog>,
+    builds: Part<Builds>,
+    settings: Part<Settings>,
     Segment((template, hash)): Segment<(String, String)>,
     Parts { uri, headers, .. }: Parts,
 ) -> Result<Json<UploadLink, 201>> {
@@ -43,9 +43,9 @@ pub(in crate::api) async fn link(
 }
 
 pub(in crate::api) async fn put(
-    State(builds): Part<Builds>,
-    State(secrets): Part<Secrets>,
-    State(closing): State<CancellationToken>,
+    builds: Part<Builds>,
+    secrets: Part<Secrets>,
+    closing: State<CancellationToken>,
     Segment(hash): Segment,
 
     headers: HeaderMap,

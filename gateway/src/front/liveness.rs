@@ -22,7 +22,7 @@ const REMEMBERED: Duration = Duration::from_secs(600);
 type Probe = Shared<BoxFuture<'static, bool>>;
 type Ask = Box<dyn Fn(String) -> BoxFuture<'static, bool> + Send + Sync>;
 
-pub(super) struct Pulse {
+pub(super) struct Liveness {
     /// Whether anything came back from the host at this URL.
     ask: Ask,
     patience: Duration,
@@ -36,7 +36,7 @@ struct State {
     silent: HashMap<String, Instant>,
 }
 
-impl Pulse {
+impl Liveness {
     pub(super) fn new(patience: Duration, ask: Ask) -> Self {
         Self { ask, patience, state: Arc::default() }
     }
