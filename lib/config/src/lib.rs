@@ -84,6 +84,28 @@ pub fn list_variable(name: &str) -> Option<Vec<String>> {
     )
 }
 
+/// Declares tables of a configuration, which refuse unknown keys. A key that is left out has the value
+/// after its `=`, or else its type's default.
+#[macro_export]
+macro_rules! tables {
+    (@or) => { Default::default() };
+    (@or $value:expr) => { $value };
+    ($($(#[$outer:meta])* $vis:vis struct $name:ident {
+        $($(#[$inner:meta])* $key_vis:vis $key:ident: $kind:ty $(= $value:expr)?,)*
+    })*) => {$(
+        $(#[$outer])*
+        #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        $vis struct $name { $($(#[$inner])* $key_vis $key: $kind,)* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $crate::tables!(@or $($value)?),)* }
+            }
+        }
+    )*};
+}
+
 #[cfg(test)]
 mod tests {
     use serde::Deserialize;

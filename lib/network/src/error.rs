@@ -4,9 +4,7 @@ use std::io;
 
 use crate::PolicyError;
 
-/// The step that failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum EgressError {
     #[error("cannot read the network policy: {0}")]
     Policy(#[from] PolicyError),

@@ -28,7 +28,6 @@ const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 /// Read-locked from a fork until its exec, while the child has a copy of every descriptor.
 pub static FORKING: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
 
-/// A handle on the namespace.
 #[derive(Clone)]
 pub struct Network(Arc<File>);
 
@@ -103,7 +102,6 @@ impl Network {
         self.inside(|| set_on_tap(libc::TUNSETOWNER, user))
     }
 
-    /// Connects to a port of the guest.
     pub async fn connect(self, port: u16) -> io::Result<TcpStream> {
         let stream = self.inside(TcpSocket::new_v4)?.connect(SocketAddr::from((GUEST_ADDRESS, port))).await?;
         stream.set_nodelay(true)?;

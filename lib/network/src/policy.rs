@@ -9,9 +9,7 @@ const MOST_DNS_SERVERS: usize = 10;
 const LONGEST_NAME: usize = 253;
 const LONGEST_LABEL: usize = 63;
 
-/// An entry that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum PolicyError {
     #[error("{0} has more than {1} entries")]
     TooMany(&'static str, usize),
@@ -73,7 +71,6 @@ pub struct Entries<'a> {
     pub deny: &'a [String],
     /// The resolvers that pass when a domain is allowed.
     pub dns_servers: Option<&'a [String]>,
-    /// Denies every address.
     pub offline: bool,
 }
 
@@ -87,7 +84,6 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Checks the entries, and works out what passes.
     pub fn parse(egress: Entries) -> Result<Self, PolicyError> {
         let servers = egress.dns_servers;
         for (field, entries, most) in [

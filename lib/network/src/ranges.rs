@@ -13,7 +13,6 @@ pub(crate) struct Cidr {
     prefix: u8,
 }
 
-/// Text that is neither an address nor a CIDR.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not an address or a CIDR")]
 pub struct NotCidr(String);

@@ -8,38 +8,35 @@ use crate::ranges::Cidr;
 
 const MOST_CIDRS: usize = 1000;
 const MOST_RESOLVERS: usize = 10;
+const PRIVATE: [Cidr; 7] = [
+    Cidr::v4([10, 0, 0, 0], 8),
+    Cidr::v4([100, 64, 0, 0], 10),
+    Cidr::v4([127, 0, 0, 0], 8),
+    Cidr::v4([169, 254, 0, 0], 16),
+    Cidr::v4([172, 16, 0, 0], 12),
+    Cidr::v4([192, 168, 0, 0], 16),
+    Cidr::v4([240, 0, 0, 0], 4),
+];
 
-/// `[network]` of the configuration.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct NetworkSettings {
-    pub(crate) egress: NetworkEgress,
-    pub(crate) internal: NetworkInternal,
-}
+aenv_config::tables! {
+    /// `[network]` of the configuration.
+    pub struct NetworkSettings {
+        pub(crate) egress: NetworkEgress,
+        pub(crate) internal: NetworkInternal,
+    }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct NetworkEgress {
-    /// What no sandbox's policy can allow.
-    pub(crate) always_denied_cidrs: Vec<Cidr>,
-    /// Exceptions to those.
-    pub(crate) allowed_cidrs: Vec<Cidr>,
-    /// None means the host's own.
-    pub(crate) resolvers: Vec<Resolver>,
-}
+    pub(crate) struct NetworkEgress {
+        /// What no sandbox's policy can allow.
+        pub(crate) always_denied_cidrs: Vec<Cidr> = PRIVATE.into(),
+        /// Exceptions to those.
+        pub(crate) allowed_cidrs: Vec<Cidr>,
+        /// None means the host's own.
+        pub(crate) resolvers: Vec<Resolver>,
+    }
 
-impl Default for NetworkEgress {
-    fn default() -> Self {
-        let always_denied_cidrs = vec![
-            Cidr::v4([10, 0, 0, 0], 8),
-            Cidr::v4([100, 64, 0, 0], 10),
-            Cidr::v4([127, 0, 0, 0], 8),
-            Cidr::v4([169, 254, 0, 0], 16),
-            Cidr::v4([172, 16, 0, 0], 12),
-            Cidr::v4([192, 168, 0, 0], 16),
-            Cidr::v4([240, 0, 0, 0], 4),
-        ];
-        Self { always_denied_cidrs, allowed_cidrs: Vec::new(), resolvers: Vec::new() }
+    pub(crate) struct NetworkInternal {
+        /// Each running sandbox has one address from here, which only the host sees.
+        pub(crate) veth_cidr: Cidr = Cidr::v4([10, 12, 0, 0], 16),
     }
 }
 
@@ -53,19 +50,6 @@ impl TryFrom<String> for Resolver {
     fn try_from(text: String) -> Result<Self, String> {
         let address = text.parse().or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into()));
         address.map(Self).map_err(|_| format!("{text:?} is not an address, with or without a port"))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct NetworkInternal {
-    /// Each running sandbox has one address from here, which only the host sees.
-    pub(crate) veth_cidr: Cidr,
-}
-
-impl Default for NetworkInternal {
-    fn default() -> Self {
-        Self { veth_cidr: Cidr::v4([10, 12, 0, 0], 16) }
     }
 }
 

@@ -26,9 +26,7 @@ const WITH_MODULES: &str = "-modules";
 /// Before this, diff snapshots of guests above 3 GiB were corrupt.
 const OLDEST_FIRECRACKER: (u32, u32) = (1, 15);
 
-/// Why this host cannot run guests as it is configured to.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum HostError {
     #[error("cannot open /dev/kvm ({0}): load the kvm module, or set [vmm] accelerator = \"emulated\"")]
     NoKvm(io::Error),
@@ -55,14 +53,12 @@ pub enum HostError {
 pub struct Stamp {
     /// The VMM, its accelerator and its optional devices, such as `qemu-kvm-balloon`.
     pub kind: String,
-    /// The VMM's version.
     pub version: String,
     /// The processor that the guest sees.
     pub cpu: String,
 }
 
 impl Stamp {
-    /// Whether the guest has the disk of its kernel's modules.
     pub fn has_modules(&self) -> bool {
         self.kind.contains(WITH_MODULES)
     }
@@ -80,9 +76,7 @@ impl Stamp {
 /// A VMM that can be run here.
 #[derive(Clone, Debug)]
 pub struct Installed {
-    /// Which program it is.
     pub kind: Kind,
-    /// Whether it uses KVM.
     pub kvm: bool,
     /// What the guests that it saves are marked with.
     pub stamp: Stamp,
@@ -113,7 +107,6 @@ impl Installed {
     }
 }
 
-/// The VMMs of this host.
 pub struct Host {
     /// What guests boot in. A saved guest goes back into the VMM that saved it.
     pub preferred: Installed,
@@ -299,7 +292,6 @@ fn series(version: &str) -> Option<(u32, u32)> {
     numbers.next()?.zip(numbers.next()?)
 }
 
-/// The first value of this name in `/proc/cpuinfo`.
 pub fn cpu_field<'a>(cpuinfo: &'a str, name: &str) -> &'a str {
     let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
     fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())

@@ -44,9 +44,7 @@ pub use self::{
 pub const MEMORY: &str = "memory";
 /// The read-only disk of the kernel's modules, which comes after all others.
 pub const MODULES: &str = "modules";
-/// What the guest has printed.
 pub const CONSOLE: &str = "console.log";
-/// What the VMM has printed.
 pub const LOG: &str = "vmm.log";
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
@@ -58,7 +56,6 @@ const SOCKET: &str = "control.sock";
 
 /// Long enough for a full capture of a large guest, or for the block daemon to come back.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// The guest kernel's command line.
 pub const BOOT_ARGUMENTS: &str = concat!(
     "console=ttyS0 quiet panic=-1 init_on_alloc=0 i8042.noaux i8042.nomux i8042.dumbkbd",
     // Pages on the processors' own free lists are never reported. Left to size themselves, those
@@ -71,9 +68,7 @@ pub fn disk(index: usize) -> String {
     format!("disk{index}")
 }
 
-/// The step that failed.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum VmmError {
     #[error("cannot talk to the VMM: {0}")]
     Io(#[from] io::Error),
@@ -99,17 +94,14 @@ impl VmmError {
     }
 }
 
-/// Which program a VMM is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Kind {
     Qemu,
     Firecracker,
 }
 
 impl Kind {
-    /// How to drive it.
     pub fn vmm(self) -> &'static dyn Vmm {
         match self {
             Self::Qemu => &qemu::Qemu,
@@ -118,30 +110,23 @@ impl Kind {
     }
 }
 
-/// The size of a VM.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// Virtual processors.
     pub vcpus: u32,
-    /// Memory, in MiB.
     pub memory_mib: u32,
 }
 
 /// A VM to start. Its disks and memory are linked into `dir`.
 pub struct Plan {
-    /// What runs it.
     pub installed: Installed,
-    /// Where its VMM runs.
     pub dir: PathBuf,
     /// An argument by which the process can be recognised.
     pub name: String,
-    /// Its size.
     pub machine: Machine,
     /// How many it has, besides the modules.
     pub disks: usize,
     /// For each of them.
     pub disk_rate_limit: Option<DiskRateLimit>,
-    /// Where its guest comes from.
     pub start: Start,
 }
 
@@ -192,8 +177,6 @@ impl Plan {
     }
 }
 
-/// Where a guest comes from.
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Start {
     Boot { kernel: PathBuf, initramfs: PathBuf },
     Restore { vm_state: PathBuf },
@@ -201,15 +184,11 @@ pub enum Start {
 
 /// A stopped guest to save.
 pub struct Save {
-    /// Where its VMM runs.
     pub dir: PathBuf,
-    /// Its VMM's process.
     pub pid: i32,
-    /// The size of its memory.
     pub memory_bytes: u64,
     /// The layers that the saved pages will lie on.
     pub below: Vec<PathBuf>,
-    /// Reads them.
     pub lazy: Arc<Lazy>,
     /// Whether the VMM's own record of changed pages cannot be trusted.
     pub full: bool,
@@ -220,7 +199,6 @@ pub struct Save {
 /// Gives the command of a VMM that has no guest yet, for a directory and a name as in a [`Plan`].
 pub type Blank = fn(&Installed, &Path, &str) -> io::Result<Program>;
 
-/// What differs between VMMs.
 pub trait Vmm: Sync {
     /// How to spawn it ahead of its plan, if its command line says nothing of the guest.
     fn blank(&self) -> Option<Blank> {

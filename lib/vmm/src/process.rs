@@ -41,7 +41,6 @@ impl Identity {
         Duration::from_millis(self.started.saturating_mul(10))
     }
 
-    /// Whether the host has not restarted since.
     pub fn is_of_this_boot(&self) -> io::Result<bool> {
         Ok(self.boot_id == boot_id()?)
     }
@@ -53,7 +52,6 @@ fn boot_id() -> io::Result<String> {
 
 /// A handle that never comes to mean another process.
 pub struct Process {
-    /// By which it is found again.
     pub identity: Identity,
     pidfd: AsyncFd<OwnedFd>,
 }
@@ -110,12 +108,10 @@ impl Process {
         Ok(pids.find(|pid| matches(*pid)).and_then(|pid| Self::open(pid).ok().filter(|_| matches(pid))))
     }
 
-    /// Opens the namespace that it is in.
     pub fn network_namespace(&self) -> io::Result<File> {
         File::open(format!("/proc/{}/ns/net", self.identity.pid))
     }
 
-    /// Does not wait.
     pub fn has_exited(&self) -> bool {
         let mut fds = [rustix::event::PollFd::new(self.pidfd.get_ref(), rustix::event::PollFlags::IN)];
         rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1)
@@ -130,7 +126,6 @@ impl Process {
         signal.or(status.exit_status().map(|code| format!("exited with status {code}")))
     }
 
-    /// Does not wait.
     pub fn kill(&self) {
         // This fails only when the process is gone already.
         let _ = rustix::process::pidfd_send_signal(self.pidfd.get_ref(), Signal::KILL);

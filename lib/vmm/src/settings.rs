@@ -1,7 +1,5 @@
 //! The tables of the configuration that concern VMMs.
 
-#![allow(missing_docs, reason = "docs/configuration.md describes each key")]
-
 use std::path::PathBuf;
 
 use serde::Deserialize;

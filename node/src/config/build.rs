@@ -1,41 +1,23 @@
 //! Settings for template builds.
 
 use aenv_statemachine::{BuildPolicy, Seconds};
-use serde::Deserialize;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Build {
-    pub(crate) max_concurrent: u32,
-    /// From a build's turn to its end.
-    pub(crate) timeout_secs: u32,
-    pub(crate) ready_timeout_secs: u32,
-    /// How long a build may wait for its client to start it.
-    pub(crate) waiting_timeout_secs: u32,
-    pub(crate) cache_max_steps: u32,
-    pub(crate) cache_max_mib: u32,
-    /// How long an unused step or upload, and the record and log of an ended build, are kept.
-    pub(crate) keep_secs: u32,
-    /// All uploads together.
-    pub(crate) files_max_mib: u32,
-    /// Where clients reach this node, if their requests do not tell.
-    pub(crate) public_url: Option<String>,
-}
-
-impl Default for Build {
-    fn default() -> Self {
-        let BuildPolicy { max_concurrent, timeout, waiting_timeout, keep } = BuildPolicy::default();
-        Self {
-            max_concurrent,
-            timeout_secs: timeout.0,
-            ready_timeout_secs: 600,
-            waiting_timeout_secs: waiting_timeout.0,
-            cache_max_steps: 256,
-            cache_max_mib: 50 << 10,
-            keep_secs: keep.0,
-            files_max_mib: 20 << 10,
-            public_url: None,
-        }
+aenv_config::tables! {
+    pub(crate) struct Build {
+        pub(crate) max_concurrent: u32 = BuildPolicy::default().max_concurrent,
+        /// From a build's turn to its end.
+        pub(crate) timeout_secs: u32 = BuildPolicy::default().timeout.0,
+        pub(crate) ready_timeout_secs: u32 = 600,
+        /// How long a build may wait for its client to start it.
+        pub(crate) waiting_timeout_secs: u32 = BuildPolicy::default().waiting_timeout.0,
+        pub(crate) cache_max_steps: u32 = 256,
+        pub(crate) cache_max_mib: u32 = 50 << 10,
+        /// How long an unused step or upload, and the record and log of an ended build, are kept.
+        pub(crate) keep_secs: u32 = BuildPolicy::default().keep.0,
+        /// All uploads together.
+        pub(crate) files_max_mib: u32 = 20 << 10,
+        /// Where clients reach this node, if their requests do not tell.
+        pub(crate) public_url: Option<String>,
     }
 }
 

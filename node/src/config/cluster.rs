@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use aenv_protocol::etcd::{EtcdSettings, is_origin};
-use serde::Deserialize;
 
 use super::{ConfigError, Secret};
 
@@ -12,17 +11,21 @@ const ADVERTISE_URL: &str = "AENV_CLUSTER_ADVERTISE_URL";
 const ORIGIN: &str = "a scheme, a host and a port, such as http://10.0.0.1:8000";
 const SEED: &str = "AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED";
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Cluster {
-    /// What nodes, gateways and schedulers share. Without it, the node has no cluster routes.
-    #[serde(skip)]
-    pub(crate) key: Option<Secret>,
-    /// Certificates to trust, in PEM, when another node's URL is https.
-    pub(crate) ca_file: Option<PathBuf>,
-    /// Where gateways reach this node, which it tells etcd.
-    advertise_url: Option<String>,
-    etcd: Option<EtcdSettings>,
+aenv_config::tables! {
+    pub(crate) struct Cluster {
+        /// What nodes, gateways and schedulers share. Without it, the node has no cluster routes.
+        #[serde(skip)]
+        pub(crate) key: Option<Secret>,
+        /// Certificates to trust, in PEM, when another node's URL is https.
+        pub(crate) ca_file: Option<PathBuf>,
+        /// Where gateways reach this node, which it tells etcd.
+        advertise_url: Option<String>,
+        etcd: Option<EtcdSettings>,
+    }
+
+    pub(crate) struct Sandbox {
+        pub(crate) access_token_hash_seed: Option<Secret>,
+    }
 }
 
 /// What a node needs to register in etcd.
@@ -72,12 +75,6 @@ impl Cluster {
         }
         Ok(())
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Sandbox {
-    pub(crate) access_token_hash_seed: Option<Secret>,
 }
 
 impl Sandbox {

@@ -79,34 +79,43 @@ pub struct Config {
     pub(crate) settings: Settings,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Settings {
-    home_path: Option<PathBuf>,
-    deps_path: Option<PathBuf>,
-    api_keys_path: Option<PathBuf>,
-    listen_addr: Option<SocketAddr>,
-    pub(crate) machine: Machine,
-    pub(crate) orchestrator: Orchestrator,
-    pub(crate) vmm: VmmSettings,
-    pub(crate) confinement: ConfinementSettings,
-    pub(crate) firecracker: FirecrackerSettings,
-    pub(crate) block: Block,
-    pub(crate) envd: Envd,
-    pub(crate) journal: Journal,
-    pub(crate) network: NetworkSettings,
-    pub(crate) sandbox_proxy: SandboxProxy,
-    pub(crate) build: Build,
-    pub(crate) pool: Pool,
-    pub(crate) cluster: cluster::Cluster,
-    pub(crate) sandbox: cluster::Sandbox,
-    pub(crate) p2p: p2p::P2p,
-    pub(crate) node_identity: NodeIdentity,
-    pub(crate) observability: pool::Switch,
-    image: storage::Image,
-    ublk: storage::Ublk,
-    snapshot: storage::Snapshot,
-    backend: storage::Backend,
+aenv_config::tables! {
+    pub(crate) struct Settings {
+        home_path: Option<PathBuf>,
+        deps_path: Option<PathBuf>,
+        api_keys_path: Option<PathBuf>,
+        listen_addr: Option<SocketAddr>,
+        pub(crate) machine: Machine,
+        pub(crate) orchestrator: Orchestrator,
+        pub(crate) vmm: VmmSettings,
+        pub(crate) confinement: ConfinementSettings,
+        pub(crate) firecracker: FirecrackerSettings,
+        pub(crate) block: Block,
+        pub(crate) envd: Envd,
+        pub(crate) journal: Journal,
+        pub(crate) network: NetworkSettings,
+        pub(crate) sandbox_proxy: SandboxProxy,
+        pub(crate) build: Build,
+        pub(crate) pool: Pool,
+        pub(crate) cluster: cluster::Cluster,
+        pub(crate) sandbox: cluster::Sandbox,
+        pub(crate) p2p: p2p::P2p,
+        pub(crate) node_identity: NodeIdentity,
+        pub(crate) observability: pool::Switch,
+        image: storage::Image,
+        ublk: storage::Ublk,
+        snapshot: storage::Snapshot,
+        backend: storage::Backend,
+    }
+
+    pub(crate) struct NodeIdentity {
+        pub(crate) cluster_id: ClusterId,
+    }
+
+    pub(crate) struct Journal {
+        pub(crate) checkpoint_records: u32 = 10_000,
+        pub(crate) archive_max_mib: Option<u32>,
+    }
 }
 
 /// Text that no log may show.
@@ -125,12 +134,6 @@ impl fmt::Debug for Secret {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct NodeIdentity {
-    pub(crate) cluster_id: ClusterId,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct ClusterId(pub(crate) Uuid);
@@ -140,19 +143,6 @@ impl TryFrom<String> for ClusterId {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         text.parse().map(Self).map_err(|_| "it must be a UUID")
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Journal {
-    pub(crate) checkpoint_records: u32,
-    pub(crate) archive_max_mib: Option<u32>,
-}
-
-impl Default for Journal {
-    fn default() -> Self {
-        Self { checkpoint_records: 10_000, archive_max_mib: None }
     }
 }
 

@@ -1,40 +1,22 @@
 //! Settings for sandboxes' lifetimes, and for how many a node takes.
 
-use serde::Deserialize;
-
 use super::within;
 use crate::memory::HostMemory;
 
 const MOST: u64 = u32::MAX as u64;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Orchestrator {
-    pub(crate) default_auto_pause: bool,
-    /// Of the routes whose default is E2B's 15 s.
-    pub(crate) default_sandbox_timeout_secs: u32,
-    pub(crate) auto_resume_min_sandbox_timeout_secs: u32,
-    pub(crate) max_sandbox_timeout_secs: u32,
-    pub(crate) max_sandboxes: Option<u32>,
-    pub(crate) max_memory_mib: Option<u32>,
-    reserved_memory_mib: Option<u32>,
-    pub(crate) metrics_interval_secs: u32,
-    pub(crate) metrics_retention_secs: u32,
-}
-
-impl Default for Orchestrator {
-    fn default() -> Self {
-        Self {
-            default_auto_pause: true,
-            default_sandbox_timeout_secs: 15,
-            auto_resume_min_sandbox_timeout_secs: 300,
-            max_sandbox_timeout_secs: 30 * 24 * 60 * 60,
-            max_sandboxes: None,
-            max_memory_mib: None,
-            reserved_memory_mib: None,
-            metrics_interval_secs: 5,
-            metrics_retention_secs: 3600,
-        }
+aenv_config::tables! {
+    pub(crate) struct Orchestrator {
+        pub(crate) default_auto_pause: bool = true,
+        /// Of the routes whose default is E2B's 15 s.
+        pub(crate) default_sandbox_timeout_secs: u32 = 15,
+        pub(crate) auto_resume_min_sandbox_timeout_secs: u32 = 300,
+        pub(crate) max_sandbox_timeout_secs: u32 = 30 * 24 * 60 * 60,
+        pub(crate) max_sandboxes: Option<u32>,
+        pub(crate) max_memory_mib: Option<u32>,
+        reserved_memory_mib: Option<u32>,
+        pub(crate) metrics_interval_secs: u32 = 5,
+        pub(crate) metrics_retention_secs: u32 = 3600,
     }
 }
 

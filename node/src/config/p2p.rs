@@ -6,24 +6,24 @@ use aenv_layerstore::peers::PeerSettings;
 use aenv_peers::{MOST_PEERS, parse_address};
 use serde::Deserialize;
 
-use super::{ConfigError, storage::Gigabytes};
+use super::{ConfigError, storage::Gigabytes, within};
 use crate::home::Home;
 
 const LISTEN: &str = "AENV_P2P_LISTEN_ADDR";
 /// How much longer than for a peer an asker waits for its own node.
 const OWN_DELAY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct P2p {
-    pub(crate) enabled: bool,
-    /// Only read, so that a configuration that names AgentENV's one transport works.
-    transport: Transport,
-    listen_addr: Option<Address>,
-    peers: Vec<Address>,
-    lookup_timeout_ms: u64,
-    fetch_timeout_ms: u64,
-    max_size_gb: Gigabytes,
+aenv_config::tables! {
+    pub(crate) struct P2p {
+        pub(crate) enabled: bool,
+        /// Only read, so that a configuration that names AgentENV's one transport works.
+        transport: Transport = Transport::Iroh,
+        listen_addr: Option<Address>,
+        peers: Vec<Address>,
+        lookup_timeout_ms: u64 = 2000,
+        fetch_timeout_ms: u64 = 30_000,
+        max_size_gb: Gigabytes = Gigabytes(20 << 30),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -44,20 +44,6 @@ impl TryFrom<String> for Address {
     }
 }
 
-impl Default for P2p {
-    fn default() -> Self {
-        Self {
-            enabled: false,
-            transport: Transport::Iroh,
-            listen_addr: None,
-            peers: Vec::new(),
-            lookup_timeout_ms: 2000,
-            fetch_timeout_ms: 30_000,
-            max_size_gb: Gigabytes(20 << 30),
-        }
-    }
-}
-
 impl P2p {
     pub(super) fn check(&self) -> Result<(), String> {
         if self.enabled && !aenv_peers::IS_BUILT_IN {
@@ -66,12 +52,8 @@ impl P2p {
         if self.peers.len() > MOST_PEERS {
             return Err(format!("p2p.peers has more than {MOST_PEERS} addresses"));
         }
-        for (key, value) in [("lookup", self.lookup_timeout_ms), ("fetch", self.fetch_timeout_ms)] {
-            if !(10..=120_000).contains(&value) {
-                return Err(format!("p2p.{key}_timeout_ms is {value}, and must be 10 to 120000"));
-            }
-        }
-        Ok(())
+        within("p2p.lookup_timeout_ms", self.lookup_timeout_ms, 10..=120_000)?;
+        within("p2p.fetch_timeout_ms", self.fetch_timeout_ms, 10..=120_000)
     }
 
     pub(super) fn resolve(&mut self) -> Result<(), ConfigError> {

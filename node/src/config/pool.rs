@@ -1,50 +1,23 @@
 //! Settings for what is made ahead of a request.
 
-use serde::Deserialize;
+use super::{ConfigError, parsed, within};
 
-use super::{ConfigError, parsed};
-
-const MOST_SPARES: u32 = 4096;
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Pool {
-    pub(crate) enabled: bool,
-    /// How many entries a pool starts with, once there is demand for it.
-    pub(crate) low_watermark: u32,
-    /// The most networks, and the most sandboxes of all templates together.
-    pub(crate) high_watermark: u32,
-    /// How long an entry waits to be used.
-    pub(crate) idle_secs: u32,
-    pub(crate) sandbox: Switch,
-    pub(crate) network: Switch,
-    pub(crate) firecracker: Switch,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Switch {
-    pub(crate) enabled: bool,
-}
-
-impl Default for Switch {
-    fn default() -> Self {
-        Self { enabled: true }
+aenv_config::tables! {
+    pub(crate) struct Pool {
+        pub(crate) enabled: bool = true,
+        /// How many entries a pool starts with, once there is demand for it.
+        pub(crate) low_watermark: u32 = 2,
+        /// The most networks, and the most sandboxes of all templates together.
+        pub(crate) high_watermark: u32 = 64,
+        /// How long an entry waits to be used.
+        pub(crate) idle_secs: u32 = 120,
+        pub(crate) sandbox: Switch,
+        pub(crate) network: Switch,
+        pub(crate) firecracker: Switch,
     }
-}
 
-impl Default for Pool {
-    fn default() -> Self {
-        let on = Switch::default;
-        Self {
-            enabled: true,
-            low_watermark: 2,
-            high_watermark: 64,
-            idle_secs: 120,
-            sandbox: on(),
-            network: on(),
-            firecracker: on(),
-        }
+    pub(crate) struct Switch {
+        pub(crate) enabled: bool = true,
     }
 }
 
@@ -56,9 +29,7 @@ impl Pool {
 
     pub(super) fn check(&self) -> Result<(), String> {
         let Self { low_watermark: low, high_watermark: high, .. } = *self;
-        if high > MOST_SPARES {
-            return Err(format!("pool.high_watermark is {high}, and must be 0 to {MOST_SPARES}"));
-        }
+        within("pool.high_watermark", high, 0..=4096)?;
         if low > high {
             return Err(format!(
                 "pool.low_watermark is {low}, and must not exceed pool.high_watermark, {high}"

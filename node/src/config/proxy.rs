@@ -2,14 +2,12 @@
 
 use std::path::PathBuf;
 
-use serde::Deserialize;
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct SandboxProxy {
-    pub(crate) domains: Vec<String>,
-    pub(crate) tls_cert_path: Option<PathBuf>,
-    pub(crate) tls_key_path: Option<PathBuf>,
+aenv_config::tables! {
+    pub(crate) struct SandboxProxy {
+        pub(crate) domains: Vec<String>,
+        pub(crate) tls_cert_path: Option<PathBuf>,
+        pub(crate) tls_key_path: Option<PathBuf>,
+    }
 }
 
 impl SandboxProxy {

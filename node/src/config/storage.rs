@@ -9,33 +9,59 @@ use super::Secret;
 
 const GB: f64 = (1u64 << 30) as f64;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Image {
-    resolver: Resolver,
-    cache: Cache,
-}
+aenv_config::tables! {
+    pub(crate) struct Image {
+        resolver: Resolver,
+        cache: Cache,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Resolver {
-    search_registries: Vec<String>,
-    allowed_registries: Option<Vec<String>>,
-    insecure_registries: Vec<String>,
-    try_referrers_overlaybd_prefixes: Option<Vec<String>>,
-}
+    struct Resolver {
+        search_registries: Vec<String>,
+        allowed_registries: Option<Vec<String>>,
+        insecure_registries: Vec<String>,
+        try_referrers_overlaybd_prefixes: Option<Vec<String>>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Cache {
-    capacity_gb: Gigabytes,
-    remote_blocks: RemoteBlocks,
-}
+    struct Cache {
+        capacity_gb: Gigabytes,
+        remote_blocks: RemoteBlocks,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct RemoteBlocks {
-    max_size_gb: Gigabytes,
+    struct RemoteBlocks {
+        max_size_gb: Gigabytes,
+    }
+
+    pub(crate) struct Ublk {
+        overlaybd: Overlaybd,
+    }
+
+    struct Overlaybd {
+        download_enable: Option<bool>,
+    }
+
+    pub(crate) struct Snapshot {
+        repository_backend: Kind,
+    }
+
+    pub(crate) struct Backend {
+        pub(super) posix_fs: PosixFs,
+        oss: Oss,
+    }
+
+    pub(super) struct PosixFs {
+        pub(super) snapshot_store: Option<PathBuf>,
+    }
+
+    struct Oss {
+        endpoint: Option<String>,
+        bucket: String,
+        region: Option<String>,
+        prefix: String,
+        access_key_id: Option<String>,
+        access_key_secret: Option<Secret>,
+        security_token: Option<Secret>,
+        addressing_style: Addressing,
+    }
 }
 
 /// Read as GiB, with fractions. Held as bytes.
@@ -59,24 +85,6 @@ impl TryFrom<f64> for Gigabytes {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Ublk {
-    overlaybd: Overlaybd,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Overlaybd {
-    download_enable: Option<bool>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Snapshot {
-    repository_backend: Kind,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
@@ -84,32 +92,6 @@ enum Kind {
     PosixFs,
     #[serde(alias = "s3")]
     Oss,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Backend {
-    pub(super) posix_fs: PosixFs,
-    oss: Oss,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct PosixFs {
-    pub(super) snapshot_store: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Oss {
-    endpoint: Option<String>,
-    bucket: String,
-    region: Option<String>,
-    prefix: String,
-    access_key_id: Option<String>,
-    access_key_secret: Option<Secret>,
-    security_token: Option<Secret>,
-    addressing_style: Addressing,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

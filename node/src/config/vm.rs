@@ -8,26 +8,22 @@ use super::within;
 /// A VMM's user is this plus its PID, which has 22 bits. Many programs take an ID for signed.
 const HIGHEST_FIRST_UID: u64 = (1 << 31) - (1 << 22) - 1;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Machine {
-    /// Two on KVM. One when emulated or on a single core, where a second mostly adds locking.
-    pub(crate) vcpu_count: Option<u32>,
-    pub(crate) mem_size_mib: u32,
-    pub(crate) disk_rate_limit: DiskRateLimit,
-}
-
-impl Default for Machine {
-    fn default() -> Self {
-        Self { vcpu_count: None, mem_size_mib: 1024, disk_rate_limit: DiskRateLimit::default() }
+aenv_config::tables! {
+    pub(crate) struct Machine {
+        /// Two on KVM. One when emulated or on a single core, where a second mostly adds locking.
+        pub(crate) vcpu_count: Option<u32>,
+        pub(crate) mem_size_mib: u32 = 1024,
+        pub(crate) disk_rate_limit: DiskRateLimit,
     }
-}
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Block {
-    pub(crate) disks: FrontendChoice,
-    pub(crate) memory: FrontendChoice,
+    pub(crate) struct Block {
+        pub(crate) disks: FrontendChoice,
+        pub(crate) memory: FrontendChoice,
+    }
+
+    pub(crate) struct Envd {
+        pub(crate) init_timeout_secs: u32 = 120,
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -37,18 +33,6 @@ pub(crate) enum FrontendChoice {
     Auto,
     Ublk,
     Fuse,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Envd {
-    pub(crate) init_timeout_secs: u32,
-}
-
-impl Default for Envd {
-    fn default() -> Self {
-        Self { init_timeout_secs: 120 }
-    }
 }
 
 impl super::Settings {

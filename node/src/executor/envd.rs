@@ -1,7 +1,7 @@
 //! The node as a client of a guest's envd, for builds. The guest is never trusted, so every answer
 //! has a bound on its size. Bounding the time is left to the caller.
 
-use std::{collections::BTreeMap, convert::Infallible, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT, Metrics},
@@ -20,7 +20,7 @@ use aenv_protocol::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header, request};
-use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 
@@ -29,8 +29,6 @@ use super::Vm;
 const CODEC: Codec = Codec::Proto;
 const LARGEST_ANSWER: usize = 8 << 20;
 const LONGEST_MESSAGE: usize = 1000;
-
-type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EnvdError {
@@ -64,7 +62,7 @@ pub(crate) struct Envd {
     vm: Arc<Vm>,
     token: String,
     /// The connection of the last short exchange.
-    idle: Option<http1::SendRequest<Body>>,
+    idle: Option<http1::SendRequest<Full<Bytes>>>,
 }
 
 impl Envd {
@@ -91,7 +89,7 @@ impl Envd {
         let frame = CODEC.frame(&start).map_err(|_| EnvdError::Unsendable)?;
         let request =
             self.call("/process.Process/Start", program.user.as_deref(), CODEC.stream_content_type());
-        let response = send(&mut self.connect(ENVD_PORT).await?, request, whole(frame)).await?;
+        let response = send(&mut self.connect(ENVD_PORT).await?, request, Full::new(frame)).await?;
         Ok(Running { body: response.into_body(), frames: Deframer::default() })
     }
 
@@ -106,7 +104,7 @@ impl Envd {
 
     /// A file's contents, unless it is missing.
     pub(crate) async fn read(&mut self, path: &str) -> Result<Option<Bytes>, EnvdError> {
-        match self.exchange(self.files(Method::GET, path), whole(Bytes::new())).await {
+        match self.exchange(self.files(Method::GET, path), Full::default()).await {
             Err(EnvdError::Status { status: StatusCode::NOT_FOUND, .. }) => Ok(None),
             contents => contents.map(Some),
         }
@@ -115,7 +113,7 @@ impl Envd {
     /// Writes a file and its missing parents, for root. A new file has mode 0644.
     pub(crate) async fn write_text(&mut self, path: &str, text: impl Into<Bytes>) -> Result<(), EnvdError> {
         let request = self.files(Method::POST, path).header(header::CONTENT_TYPE, "application/octet-stream");
-        self.exchange(request, whole(text.into())).await.map(drop)
+        self.exchange(request, Full::new(text.into())).await.map(drop)
     }
 
     /// Makes a directory and its missing parents, for `owner`. Returns whether it was missing.
@@ -138,7 +136,7 @@ impl Envd {
 
     pub(crate) async fn free_disk_bytes(&self) -> Result<u64, EnvdError> {
         let mut connection = self.connect(CONTROL_PORT).await?;
-        let response = send(&mut connection, Request::get("/metrics"), whole(Bytes::new())).await?;
+        let response = send(&mut connection, Request::get("/metrics"), Full::default()).await?;
         let metrics: Metrics = serde_json::from_slice(&collect(response.into_body()).await?)
             .map_err(|_| EnvdError::Malformed)?;
         Ok(metrics.disk_total.saturating_sub(metrics.disk_used))
@@ -165,12 +163,12 @@ impl Envd {
         user: &str,
         ask: &impl Message,
     ) -> Result<A, EnvdError> {
-        let body = whole(CODEC.encode(ask).map_err(|_| EnvdError::Unsendable)?);
+        let body = Full::new(CODEC.encode(ask).map_err(|_| EnvdError::Unsendable)?);
         let answer = self.exchange(self.call(path, Some(user), CODEC.unary_content_type()), body).await?;
         CODEC.decode(answer).map_err(|_| EnvdError::Malformed)
     }
 
-    async fn exchange(&mut self, request: request::Builder, body: Body) -> Result<Bytes, EnvdError> {
+    async fn exchange(&mut self, request: request::Builder, body: Full<Bytes>) -> Result<Bytes, EnvdError> {
         if let Some(idle) = &mut self.idle
             && idle.ready().await.is_err()
         {
@@ -185,7 +183,7 @@ impl Envd {
         Ok(answer)
     }
 
-    async fn connect(&self, port: u16) -> Result<http1::SendRequest<Body>, EnvdError> {
+    async fn connect(&self, port: u16) -> Result<http1::SendRequest<Full<Bytes>>, EnvdError> {
         let gone = self.vm.gone.clone();
         let stream = gone.run_until_cancelled(self.vm.network.clone().connect(port)).await;
         let stream = stream.ok_or(EnvdError::BrokeOff)?.map_err(EnvdError::Connect)?;
@@ -197,14 +195,10 @@ impl Envd {
     }
 }
 
-fn whole(bytes: Bytes) -> Body {
-    http_body_util::Full::new(bytes).boxed_unsync()
-}
-
 async fn send(
-    connection: &mut http1::SendRequest<Body>,
+    connection: &mut http1::SendRequest<Full<Bytes>>,
     request: request::Builder,
-    body: Body,
+    body: Full<Bytes>,
 ) -> Result<Response<Incoming>, EnvdError> {
     let request = request.header(header::HOST, "guest").body(body).map_err(|_| EnvdError::Unsendable)?;
     let response = connection.send_request(request).await.map_err(|_| EnvdError::BrokeOff)?;

@@ -12,7 +12,6 @@ mod launch;
 mod modules;
 mod pool;
 mod prefetch;
-mod rebase;
 mod stamp;
 mod vm;
 mod warm_up;

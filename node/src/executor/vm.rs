@@ -15,6 +15,7 @@ use aenv_fs::unless_missing;
 use aenv_network::{Firewall, HostNetwork, Network};
 use aenv_proxy::Upstream;
 use aenv_statemachine::{BadId, SandboxCommand, SandboxId, VmId};
+use aenv_ublkd::ClientError;
 use aenv_vmm::{Cell, Identity, Kind, Plan, Process, Stamp, VmmError};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -148,6 +149,11 @@ impl Vm {
     pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
         let vm = self.clone();
         blocking(move || vm.manifest.vmm.vmm().set_running(&vm.dir, running)).await
+    }
+
+    /// Moves a disk on to its compacted chain. The layers that `chain` lacks may then be removed.
+    pub(crate) async fn rebase(&self, disk: u8, chain: &[PathBuf]) -> Result<(), ClientError> {
+        self.daemon.client.rebase(&disk_device(self.id, disk.into()), chain).await
     }
 
     /// Ends a VM that was never watched. Its devices and directory are left for a release.

@@ -132,13 +132,13 @@ impl Compactor {
     async fn rebase(&self, sandbox: SandboxId, disk: u8) {
         let running = self.engine.state().sandbox(sandbox).and_then(|it| Some((it.vm?, it.disk_chain(disk))));
         let Some((vm, chain)) = running else { return };
-        match self.executor.rebase(vm, disk, &chain).await {
-            Ok(true) => {
+        let Some(live) = self.executor.vm(vm) else { return };
+        match live.rebase(disk, &self.layers.home.chain(&chain)).await {
+            Ok(()) => {
                 failpoint::reached("compact-rebased");
                 // Waiting keeps this from unpinning the next compaction's run.
                 let _ = self.engine.submit(Actor::Node, SandboxCommand::Unpin { sandbox, vm, disk }).await;
             }
-            Ok(false) => {}
             Err(error) => tracing::debug!(%sandbox, %error, "a disk keeps its longer chain"),
         }
     }

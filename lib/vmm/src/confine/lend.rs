@@ -36,7 +36,6 @@ impl Lent {
         Self { name: name.into(), is_writable: false }
     }
 
-    /// One that the VMM may change.
     pub fn to_write(name: impl Into<String>) -> Self {
         Self { name: name.into(), is_writable: true }
     }
@@ -53,7 +52,6 @@ impl Lent {
     }
 }
 
-/// As `chmod` does.
 pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }

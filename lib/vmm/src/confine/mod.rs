@@ -50,9 +50,7 @@ const OOM_SCORE: &str = "500";
 /// What all VMMs together may take, however much is reserved. The node has to be able to build `base`.
 const LEAST_MIB: u64 = 512;
 
-/// Why VMMs cannot be confined as the settings ask.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum ConfineError {
     #[error("cannot confine VMMs: {0}. Set [confinement] enabled = false to run them as root")]
     Isolation(io::Error),
