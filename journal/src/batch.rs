@@ -38,7 +38,6 @@ impl Batch {
         sizes.fold(HEADER, usize::saturating_add)
     }
 
-    /// The body, and the head after it.
     pub(crate) fn encode(before: Head, records: &[impl AsRef<[u8]>]) -> (Vec<u8>, Head) {
         let (size, records) = (Self::size(records), records.iter().map(AsRef::as_ref));
         let after = records.clone().fold(before, Head::extend);

@@ -10,7 +10,6 @@ use sha2::{Digest, Sha256};
 pub struct Lsn(pub u64);
 
 impl Lsn {
-    /// The position after this one.
     #[must_use]
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
@@ -43,7 +42,6 @@ impl fmt::Debug for Hash {
     }
 }
 
-/// The text is not a [`struct@Hash`].
 #[derive(Debug, thiserror::Error)]
 #[error("a hash is 64 hex digits")]
 pub struct ParseHashError;
@@ -68,7 +66,6 @@ pub struct Head {
 }
 
 impl Head {
-    /// The head after one more record.
     pub(crate) fn extend(self, payload: &[u8]) -> Self {
         let lsn = self.lsn.next();
         let digest = Sha256::new()
@@ -81,13 +78,10 @@ impl Head {
     }
 }
 
-/// One record, as read back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// Its position.
     pub lsn: Lsn,
     /// The chain's hash up to and including it.
     pub hash: Hash,
-    /// The bytes that were appended.
     pub payload: Vec<u8>,
 }

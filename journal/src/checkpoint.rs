@@ -19,14 +19,12 @@ const LIVE_CHECKPOINTS: usize = 2;
 /// How much history the archive keeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Retention {
-    /// All of it.
     #[default]
     Everything,
     /// The newest history that fits in this many bytes of segments and checkpoints.
     Bytes(u64),
 }
 
-/// A saved state.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
     /// The last record that the state includes.

@@ -19,7 +19,6 @@ pub enum Area {
     Archive,
 }
 
-/// How a file is opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// An existing file, to read.
@@ -43,25 +42,19 @@ pub trait Disk: Clone + Send + Sync + 'static {
     fn path(&self, area: Area) -> PathBuf;
     /// The names in a directory, in any order.
     fn list(&self, area: Area) -> io::Result<Vec<String>>;
-    /// Opens a file.
     fn open(&self, area: Area, name: &str, access: Access) -> io::Result<Self::File>;
     /// Renames a file atomically, replacing any at the target.
     fn rename(&self, from: (Area, &str), to: (Area, &str)) -> io::Result<()>;
-    /// Removes a file.
     fn remove(&self, area: Area, name: &str) -> io::Result<()>;
     /// Makes a directory's entries durable.
     fn sync_dir(&self, area: Area) -> io::Result<()>;
 }
 
-/// An open file of a [`Disk`].
 pub trait DiskFile: Send + 'static {
-    /// Its length in bytes.
     fn size(&self) -> io::Result<u64>;
     /// Reads at an offset, and gives the count: 0 at the end of the file.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
-    /// Writes all the bytes at an offset.
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// Shortens it.
     fn truncate(&self, size: u64) -> io::Result<()>;
     /// Makes its bytes and length durable.
     fn sync(&self) -> io::Result<()>;
@@ -87,7 +80,6 @@ impl FsDisk {
 /// before its `exec`. Such a lock does not exclude its own process, so this set does.
 static LOCKED: Mutex<BTreeSet<(u64, u64)>> = Mutex::new(BTreeSet::new());
 
-/// The writer's lock on an [`FsDisk`].
 #[derive(Debug)]
 pub struct FsLock {
     file: Option<File>,

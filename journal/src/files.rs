@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use crate::{Access, Area, Damage, Disk, DiskFile, IoError, Lsn};
 
-/// What a file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// Records. Named for its first.

@@ -13,14 +13,12 @@ pub struct Reader<D: Disk = FsDisk> {
 }
 
 impl Reader {
-    /// The journal in `dir`.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, ReadError> {
         Self::new(FsDisk::new(dir))
     }
 }
 
 impl<D: Disk> Reader<D> {
-    /// The journal on `disk`.
     pub fn new(disk: D) -> Result<Self, ReadError> {
         let files = Files(disk);
         for area in [Area::Live, Area::Archive] {

@@ -24,7 +24,6 @@ use crate::{Area, Disk, FsDisk, Head, IoError, Lsn, ReadError, Reader, RepairErr
 pub struct Repair {
     /// History starts after this position: 0, or that of a checkpoint.
     pub base: Lsn,
-    /// The last record kept.
     pub head: Head,
     /// The last record seen intact anywhere. Those after `head` are given up, and so is whatever
     /// the damage hides.

@@ -6,7 +6,6 @@ use crate::files::Kind;
 use crate::walk::Walk;
 use crate::{Damage, Disk, Hash, Head, Lsn, ReadError, Reader};
 
-/// What [`verify`] found.
 #[derive(Debug, Default)]
 pub struct Verified {
     /// The oldest record kept.
@@ -15,7 +14,6 @@ pub struct Verified {
     pub head: Head,
     /// How many records are intact.
     pub records: u64,
-    /// How many segments there are.
     pub segments: usize,
     /// The checkpoints that are intact and lie on the chain.
     pub checkpoints: Vec<Lsn>,

@@ -21,13 +21,11 @@ use crate::{
     Access, AppendError, Area, Checkpointer, Disk, Head, IoError, Lsn, OpenError, Recovered, Retention,
 };
 
-/// How a journal is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     /// A new segment starts once this size is reached. An eighth of it, but no less than 32 KiB
     /// and no more than 16 MiB, is held in reserve. The default is 16 MiB.
     pub segment_bytes: u64,
-    /// How much history the archive keeps.
     pub retention: Retention,
 }
 
@@ -200,7 +198,6 @@ impl<D: Disk> Journal<D> {
         self.head.lsn
     }
 
-    /// The last record's position and hash.
     pub fn head(&self) -> Head {
         self.head
     }

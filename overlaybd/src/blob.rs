@@ -24,7 +24,6 @@ pub(crate) enum Wait {
 
 /// Immutable bytes that can be read at any offset, from any thread.
 pub trait Source: Send + Sync {
-    /// The length in bytes.
     fn size(&self) -> io::Result<u64>;
     /// Fills the whole of `buf`, or fails.
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;

@@ -17,7 +17,6 @@ pub struct Description {
     pub size: u64,
     /// Whether the outermost wrapper is tar.
     pub tar: bool,
-    /// The ZFile wrapper, if there is one.
     pub zfile: Option<Compression>,
     /// Of the LSMT file inside the wrappers.
     pub lsmt_size: u64,
@@ -29,22 +28,17 @@ pub struct Description {
     pub data_bytes: u64,
     /// How much of the disk it makes read as zeros.
     pub zeroed_bytes: u64,
-    /// The layer's UUID.
     pub uuid: Option<String>,
     /// That of the layer beneath, which nothing checks.
     pub parent_uuid: Option<String>,
 }
 
-/// A ZFile wrapper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Compression {
-    /// How the blocks are compressed.
     pub codec: Codec,
     /// The bytes in a block before compression.
     pub block_size: u64,
-    /// How many blocks there are.
     pub blocks: u64,
-    /// Whether each has a checksum.
     pub checksums: bool,
 }
 

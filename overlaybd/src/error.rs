@@ -1,7 +1,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Why an operation on a layer, a stack or a disk failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot open {path}: {cause}")]
@@ -50,7 +49,6 @@ impl Error {
         }
     }
 
-    /// Whether the host's disk is full.
     pub fn is_disk_full(&self) -> bool {
         self.errno() == libc::ENOSPC
     }

@@ -27,7 +27,6 @@ pub struct Packing {
     pub codec: Option<Codec>,
     /// The bytes compressed at a time: 4096, 8192, 16384 or 32768.
     pub block_size: u32,
-    /// Whether to wrap the result in tar.
     pub tar: bool,
     /// Whether to keep to upstream's limit of 1,000,000 records, which aenv itself does not have.
     pub portable: bool,
@@ -44,7 +43,6 @@ impl Packing {
     pub const PLAIN: Self = Self { codec: None, block_size: 32 << 10, tar: false, portable: false };
 }
 
-/// Opens the layer at `input`, and does [`Layer::pack`].
 pub fn pack(input: &Path, output: &Path, packing: Packing) -> Result<(), Error> {
     Layer::open(input)?.pack(output, packing)
 }

@@ -17,7 +17,6 @@ pub struct History {
     pub(crate) reader: Reader,
 }
 
-/// A point in history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {
     /// After the last record.
@@ -42,7 +41,6 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether the record passes every condition.
     pub fn matches(&self, Envelope { at, kind, sandboxes, .. }: &Envelope) -> bool {
         self.since.is_none_or(|since| *at >= since)
             && self.until.is_none_or(|until| *at <= until)
@@ -82,7 +80,6 @@ impl History {
         Ok(Records(self.reader.entries(from)?))
     }
 
-    /// The state as it was at a point.
     pub fn state_at(&self, point: Point) -> Result<Moment, Error> {
         let target = match point {
             Point::End => None,
@@ -179,7 +176,6 @@ impl History {
 pub struct Moment {
     /// The last record that it includes.
     pub lsn: Lsn,
-    /// The state.
     pub state: State,
 }
 

@@ -82,12 +82,10 @@ impl Verdict {
         self.findings.extend(broken.map(|rule| format!("after record {lsn} it is not true that {rule}")));
     }
 
-    /// Whether nothing is wrong.
     pub fn is_sound(&self) -> bool {
         self.files.damage.is_empty() && self.findings.is_empty()
     }
 
-    /// The same as JSON.
     pub fn to_json(&self) -> Value {
         let files = &self.files;
         let damage = files.damage.iter().map(|damage| {

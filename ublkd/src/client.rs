@@ -27,19 +27,14 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(2);
 const LONGEST_LOG: u64 = 1 << 20;
 
-/// Why a call to the block daemon failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    /// A daemon was needed and none could be started.
     #[error("cannot start the block daemon: {0}")]
     Start(String),
-    /// The daemon's mount is not in this process's mount namespace.
     #[error("cannot see the block daemon's mount at {0}: run in the mount namespace that started it")]
     MountHidden(PathBuf),
-    /// The call failed, for the reason given.
     #[error("{0}")]
     Refused(String),
-    /// The call failed because the disk is full.
     #[error("{0}")]
     DiskFull(String),
     /// The daemon is gone for good, with its devices. Attach again.
@@ -48,7 +43,6 @@ pub enum ClientError {
     /// The call may or may not have taken effect, and can be repeated.
     #[error("the block daemon gave no answer within {} s: see {}", DEADLINE.as_secs(), .0.display())]
     TimedOut(PathBuf),
-    /// A message could not be encoded or understood.
     #[error("cannot talk to the block daemon: {0}")]
     Protocol(String),
 }

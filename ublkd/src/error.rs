@@ -1,7 +1,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Why the daemon, or an operation on one of its devices, failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {step} {path}: {cause}")]

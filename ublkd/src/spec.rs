@@ -6,7 +6,6 @@ use crate::Error;
 
 const LONGEST_NAME: usize = 200;
 
-/// What a device consists of, and how it is served.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeviceSpec {
@@ -19,9 +18,7 @@ pub struct DeviceSpec {
     /// The file for the changes, in a directory that exists. The daemon replaces it, and also
     /// uses its name followed by `.index`, `.next` and `.next.index`.
     pub upper: Option<PathBuf>,
-    /// How the device appears.
     pub frontend: Frontend,
-    /// What the device is for.
     pub role: Role,
 }
 
@@ -35,7 +32,6 @@ pub enum Frontend {
     Ublk,
 }
 
-/// What a device is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {

@@ -18,7 +18,6 @@ pub use pack::{IMPLIED, Owners};
 pub use rules::Rules;
 pub use select::{Context, Found, Selection};
 
-/// Why files cannot be taken.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0:?} is not a pattern: {1}")]

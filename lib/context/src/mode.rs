@@ -4,7 +4,6 @@ use std::str::FromStr;
 
 const ALL: u32 = 0o7777;
 
-/// A change of mode.
 #[derive(Clone, Debug)]
 pub struct Chmod(Vec<Clause>);
 

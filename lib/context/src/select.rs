@@ -19,7 +19,6 @@ pub struct Context {
 
 /// A file or directory that a source names. If that is a link, it has been followed.
 pub struct Found {
-    /// Where it is.
     pub path: PathBuf,
     /// Where it goes, below the target.
     to: PathBuf,

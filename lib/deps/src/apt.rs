@@ -17,7 +17,6 @@ const DEBIAN_SUITES: [&str; 9] =
 
 /// Where Debian's packages come from, and how the host reaches that place.
 pub(crate) struct Mirror {
-    /// Lines of a `sources.list`.
     pub(crate) sources: Vec<String>,
     /// Lines of an `apt.conf`: proxies, certificates and the like.
     pub(crate) options: Vec<String>,

@@ -4,7 +4,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-/// Why [`Deps`](crate::Deps) could not be read.
 #[derive(Debug, thiserror::Error)]
 pub enum DepsError {
     #[error("{} is missing: run `aenv setup`", path.display())]

@@ -53,7 +53,6 @@ pub(crate) struct Tools<'a> {
 }
 
 impl Tools<'_> {
-    /// Runs `command` and returns its standard output.
     pub(crate) fn output(&self, command: &mut Command) -> Result<Vec<u8>, SetupError> {
         let tool = command.get_program().display().to_string();
         match self.prepare(command).and_then(Command::output) {
@@ -63,7 +62,6 @@ impl Tools<'_> {
         }
     }
 
-    /// Runs `command` and returns its standard output as text.
     pub(crate) fn text(&self, command: &mut Command) -> Result<String, SetupError> {
         Ok(String::from_utf8_lossy(&self.output(command)?).into_owned())
     }

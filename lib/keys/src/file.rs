@@ -26,9 +26,7 @@ pub struct NamedKey {
     pub name: String,
     /// Its last four characters, by which its holder can recognise it.
     pub ends_with: String,
-    /// When it was made.
     pub created_at: Timestamp,
-    /// When it stopped working, if it has.
     pub revoked_at: Option<Timestamp>,
     pub(crate) sha256: String,
 }
@@ -44,7 +42,6 @@ struct Stored {
 pub struct KeyFile(pub(crate) PathBuf);
 
 impl KeyFile {
-    /// Nothing is opened yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }

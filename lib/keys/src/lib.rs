@@ -16,7 +16,6 @@ pub const PATH_VARIABLE: &str = "AENV_API_KEYS_PATH";
 /// The name of the key that a node is started with.
 const DEFAULT: &str = "default";
 
-/// Why keys could not be read or changed.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {
     #[error("the API key must be 1 to 256 printable ASCII characters, without spaces")]

@@ -22,7 +22,6 @@ const LARGEST: u64 = 64 << 20;
 pub(crate) enum Origin {
     /// In a registry's repository, spelled `host[:port]/path`.
     Registry(String),
-    /// In the node's snapshot repository.
     Repository,
 }
 
@@ -81,12 +80,10 @@ impl Pointer {
         file.sync_all()
     }
 
-    /// The digest of the layer.
     pub fn digest(&self) -> Digest {
         self.digest
     }
 
-    /// The size of the layer, in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }

@@ -14,9 +14,7 @@ use crate::peers::PeerSettings;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Access {
-    /// How to reach registries.
     pub registries: RegistrySettings,
-    /// The snapshot repository.
     pub repository: RepositorySettings,
     /// Where fetched chunks are kept.
     pub cache_dir: PathBuf,
@@ -29,13 +27,11 @@ pub struct Access {
     pub peers: Option<PeerSettings>,
 }
 
-/// Where the snapshot repository is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RepositorySettings {
     /// A directory, which nodes may share over a network filesystem.
     Posix(PathBuf),
-    /// A bucket.
     S3(Box<Bucket>),
 }
 

@@ -10,7 +10,6 @@ use sha2::{Digest as _, Sha256};
 pub const CHUNK: usize = 256 << 10;
 const CHUNK_HASH_LEN: usize = 16;
 
-/// Text that is not a digest.
 #[derive(Debug, thiserror::Error)]
 #[error("a digest is sha256: and 64 lower-case hexadecimal digits")]
 pub struct BadDigest;
@@ -21,7 +20,6 @@ pub struct BadDigest;
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    /// The digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Sha256::new_with_prefix(bytes).into()
     }
@@ -112,14 +110,10 @@ impl From<ChunkHashes> for String {
     }
 }
 
-/// A blob's digest, size and chunk hashes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Measured {
-    /// Of the whole.
     pub digest: Digest,
-    /// In bytes.
     pub size: u64,
-    /// Of each chunk.
     pub chunks: ChunkHashes,
 }
 

@@ -39,7 +39,6 @@ impl Source for Keeper {
     }
 }
 
-/// How a node takes part.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// The UDP address that it listens on, which is also its name among its peers.
@@ -52,7 +51,6 @@ pub struct Settings {
     pub fetch_timeout: Duration,
 }
 
-/// Text that cannot name a node among its peers.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a peer's address: give the IP address and port that others reach it at, as in 10.0.0.5:7946"
@@ -69,7 +67,6 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, BadAddress> {
 /// What a node has done since it started, and with whom.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// The peers that it has connections to.
     pub connected: Vec<SocketAddr>,
     /// The keepers that it asks for nothing, for a while.
     pub shunned: Vec<SocketAddr>,

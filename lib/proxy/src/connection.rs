@@ -33,7 +33,6 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 pub(crate) const GUEST: &str = "guest";
 pub(crate) const GUEST_OR_LOOPBACK: &str = "localhost";
 
-/// A connection, with or without TLS.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;

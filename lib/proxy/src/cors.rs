@@ -13,7 +13,6 @@ pub struct Preflight {
 }
 
 impl Preflight {
-    /// The preflight that `request` is, if it is one.
     pub fn of<B>(request: &Request<B>) -> Option<Self> {
         let asked = |name| request.headers().get(name).cloned();
         (request.method() == Method::OPTIONS).then_some(())?;

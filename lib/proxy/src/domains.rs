@@ -8,13 +8,10 @@ const LONGEST_DOMAIN: usize = 214;
 /// Browsers and curl resolve every name under it to loopback, so it needs no DNS.
 const LOCALHOST: &str = "localhost";
 
-/// A list of domains that cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum BadDomain {
-    /// One is malformed.
     #[error("{0:?} is not a domain, which looks like sandboxes.example.com or sandboxes.example.com:8443")]
     Malformed(String),
-    /// There are too many.
     #[error("there are more than {MOST_DOMAINS} domains")]
     TooMany,
 }

@@ -9,13 +9,11 @@ use crate::Target;
 /// Why a request did not reach a guest, or got no answer from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// The routing headers are malformed.
     #[error("{0}")]
     BadRoute(&'static str),
     /// The sandbox is unknown, paused or has ended.
     #[error("The sandbox was not found")]
     NotFound,
-    /// Nothing listens there.
     #[error("The sandbox is running but port is not open")]
     PortClosed,
     /// The guest took the connection, but gave no valid answer.
@@ -24,13 +22,11 @@ pub enum Refusal {
     /// An operation on the sandbox has not finished.
     #[error("The sandbox is still changing state")]
     Changing,
-    /// The port belongs to the node and its agent.
     #[error("This port is private to the platform")]
     PrivatePort,
     /// The route is one that E2B keeps between its orchestrator and envd.
     #[error("This route is private to the platform")]
     PrivateRoute,
-    /// The sandbox takes no public traffic.
     #[error("The e2b-traffic-access-token header is missing or wrong: send the sandbox's trafficAccessToken")]
     BadTrafficToken,
     /// The request would resume the sandbox, and its agent would then refuse it.
@@ -38,19 +34,16 @@ pub enum Refusal {
         "The sandbox is paused, and only a request with its access token or a valid signature resumes it"
     )]
     MayNotResume,
-    /// Traffic should have resumed the sandbox.
     #[error("The sandbox could not be resumed: its logs say why")]
     ResumeFailed,
     /// The guest neither took the connection nor refused it.
     #[error("The sandbox does not answer on this port")]
     Silent,
-    /// The port is listed as one that speaks TLS.
     #[error("The port is in the sandbox's httpsPorts, but the TLS handshake failed")]
     NoHandshake,
     /// A `/files` URL names no sandbox, and none signed it.
     #[error("invalid signature: it is missing, or no sandbox's token made it")]
     BadSignature,
-    /// Too many signatures are waiting to be tried.
     #[error("Too many signed URLs are being checked: try again, or use the sandbox's own host name")]
     Busy,
     /// Traffic would have resumed the sandbox, on a node that is full or draining.

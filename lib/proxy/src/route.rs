@@ -8,19 +8,15 @@ pub(crate) const SANDBOX_HEADERS: [&str; 2] = ["e2b-sandbox-id", "x-agentenv-san
 pub(crate) const PORT_HEADERS: [&str; 2] = ["e2b-sandbox-port", "x-agentenv-target-port"];
 const LONGEST_ID: usize = 64;
 
-/// Where a request is to go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     /// The sandbox, as the client wrote it.
     pub sandbox: String,
-    /// The guest's port.
     pub port: u16,
 }
 
-/// What is to be done with a request.
 #[derive(Debug)]
 pub enum Route {
-    /// It goes to a guest.
     Sandbox(Target),
     /// It goes to the agent of whichever sandbox's token made this signature.
     Signed(Box<Signature>),

@@ -30,7 +30,6 @@ const HANDSHAKE: u8 = 0x16;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// A certificate or key that cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
     #[error("cannot read {}: {cause}", path.display())]
@@ -49,11 +48,8 @@ pub struct Tls(TlsAcceptor);
 
 /// A client's connection, ready for HTTP.
 pub struct Accepted {
-    /// Its bytes, decrypted if need be.
     pub stream: Stream,
-    /// Whether it is encrypted.
     pub tls: bool,
-    /// Whether the client chose HTTP/2.
     pub http2: bool,
 }
 

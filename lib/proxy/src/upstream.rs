@@ -22,7 +22,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How one request is to be carried.
 #[derive(Debug, Default)]
 pub struct Passage {
-    /// Whether the port speaks TLS.
     pub tls: bool,
     /// Whether a server that is bound to the guest's loopback may be reached.
     pub loopback: bool,

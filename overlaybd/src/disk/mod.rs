@@ -123,7 +123,6 @@ impl Disk {
         Self { aligned_below: 0, ..self }
     }
 
-    /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }

@@ -27,7 +27,6 @@ const HAS_CRCS: u64 = 0x10;
 const BLOCK_CRC_SEED: u32 = 100_007;
 const BLOCK_SIZES: std::ops::RangeInclusive<u64> = 512..=65536;
 
-/// How the blocks of a ZFile are compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Codec {

@@ -9,43 +9,27 @@ use super::{Cursor, Format};
 /// The longest line read, far above any row's length.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 
-/// Why an export is not to be trusted.
 #[derive(Debug, thiserror::Error)]
 pub enum CheckError {
-    /// It cannot be read.
     #[error("cannot read the export: {0}")]
     Read(io::Error),
-    /// A line is no row in any format.
     #[error("line {0} is not a row of an aenv export")]
     Malformed(u64),
-    /// A row does not follow the one before it.
     #[error("line {line} has record {found} where {expected} belongs: a row was dropped, repeated or moved")]
-    OutOfOrder {
-        /// The line, from 1.
-        line: u64,
-        /// The position due.
-        expected: Lsn,
-        /// The position there.
-        found: Lsn,
-    },
-    /// A row is not what its cursor vouches for.
+    OutOfOrder { line: u64, expected: Lsn, found: Lsn },
     #[error("line {0} does not match its cursor: it was edited")]
     Edited(u64),
-    /// The first row is not what its cursor vouches for, and no cursor before it was given.
     #[error(
         "line {0} does not start a chain: it was edited, rows before it were dropped, \
          or the export was resumed from a cursor that the check needs too"
     )]
     NoStart(u64),
-    /// The rows agree with each other, but not with the head.
     #[error("the rows up to record {0} do not give the head: they were rewritten, or it is another export's")]
     Diverged(Lsn),
-    /// No row has the head's position.
     #[error("the export does not include record {0}, which the head names: rows were dropped")]
     HeadMissing(Lsn),
 }
 
-/// An export that passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checked {
     /// How many rows the head vouches for.

@@ -6,13 +6,10 @@ use aenv_journal::{Hash, Head, Lsn};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-/// Text that is not an [`Anchor`] or a [`Cursor`].
 #[derive(Debug, thiserror::Error)]
 pub enum BadAnchor {
-    /// An anchor was wanted.
     #[error("a head is POSITION:HASH as `aenv journal verify` prints it, or an exported row's cursor")]
     Head,
-    /// A cursor was wanted.
     #[error("a cursor is POSITION:HASH:HASH, the `cursor` field of an exported row")]
     Cursor,
 }

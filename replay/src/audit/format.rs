@@ -11,12 +11,9 @@ use crate::describe::Plain;
 const CSV_HEADER: &str = "lsn,time,key,peer,kind,outcome,sandbox,op,reason,event,cursor\n";
 const CSV_EVENT_COLUMN: usize = 9;
 
-/// How the audit log is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// One JSON object per line.
     JsonLines,
-    /// Comma-separated values, under a header.
     Csv,
     /// One CloudEvents 1.0 event per line, in its JSON format.
     CloudEvents,

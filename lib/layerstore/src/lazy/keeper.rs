@@ -26,7 +26,6 @@ impl Keeper {
         Ok(Self(Lazy::new(access, cache, patience)))
     }
 
-    /// The piece's chunks.
     pub fn read(&self, piece: &Piece) -> io::Result<Vec<Bytes>> {
         let (blob, setup) = (self.blob(piece)?, self.0.0.setup());
         if let Origin::Registry(name) = &piece.origin {

@@ -29,7 +29,6 @@ pub const LONGEST_REQUEST: usize = 4096;
 /// How many consecutive chunks have one keeper: 4 MiB. Nodes must agree on it.
 const STRIPE: u64 = 16;
 
-/// How to ask the node for what its peers have.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PeerSettings {
     /// Where it takes a [`Request`].
@@ -39,7 +38,6 @@ pub struct PeerSettings {
 }
 
 impl PeerSettings {
-    /// Settings with these fields.
     pub fn new(socket: PathBuf, patience: Duration) -> Self {
         Self { socket, patience }
     }
@@ -51,9 +49,7 @@ impl PeerSettings {
 /// before their end has no answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
-    /// The asker's [`VERSION`].
     pub version: u32,
-    /// What it is about.
     pub piece: Piece,
     /// If set, nothing is asked for: the keeper of this name has sent other bytes than the piece's.
     pub wrong_from: Option<[u8; 8]>,

@@ -43,17 +43,14 @@ use crate::peers::{self, PeerClient, PeerSettings};
 const TRANSFERS: usize = 3;
 const MOST_CONVERSIONS: usize = 8;
 
-/// Where an image is.
 #[derive(Clone, Debug)]
 pub enum ImageSource {
-    /// In a registry.
     Registry {
         /// Its name, as Docker spells it.
         name: String,
         /// Used instead of the login in Docker's `config.json`.
         login: Option<Login>,
     },
-    /// On this host.
     Archive {
         /// An OCI layout, or a tar file (plain, gzip or zstd) of one or from `docker save`.
         path: PathBuf,
@@ -71,7 +68,6 @@ pub struct Pulled {
     pub layers: Vec<PathBuf>,
     /// The size of the disk that they make.
     pub disk_bytes: u64,
-    /// How the image wants to be run.
     pub config: RunConfig,
     _entries: Vec<Entry>,
 }

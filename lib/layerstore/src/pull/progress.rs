@@ -4,19 +4,16 @@ use aenv_oci::Digest;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-/// How far a pull or a push has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     /// Lowest first. There are none until the manifest has been read.
     pub layers: Vec<LayerProgress>,
 }
 
-/// How far one layer has come.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerProgress {
     /// The layer's digest in the image.
     pub digest: Digest,
-    /// What is happening to it.
     pub stage: Stage,
     /// How many of its bytes this stage has dealt with.
     pub done: u64,
@@ -30,21 +27,17 @@ pub struct LayerProgress {
 pub enum Stage {
     /// It is not its turn, or another pull is working on it.
     Waiting,
-    /// It is being fetched.
     Downloading,
-    /// It is being converted.
     Converting,
     /// It was already where it was to go.
     Cached,
     /// It stays in the registry, and is read on demand.
     Remote,
-    /// It is being sent.
     Uploading,
     /// It has been converted, copied or sent.
     Done,
 }
 
-/// Reports on one layer.
 #[derive(Clone)]
 pub(super) struct Meter {
     progress: watch::Sender<Progress>,

@@ -23,10 +23,8 @@ use crate::{Pointer, pointer::Origin};
 /// How often a name's claims are read while other nodes keep changing them.
 const MOST_PASSES: usize = 16;
 
-/// What a snapshot is looked up by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Key<'a> {
-    /// Its ID.
     Id(&'a str),
     /// Its `name:tag`.
     Name(&'a str),

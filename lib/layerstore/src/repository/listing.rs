@@ -15,11 +15,8 @@ pub struct Listing {
 
 /// A snapshot without its layers, and with one of its files. It never changes.
 pub struct Outline {
-    /// As in its [`StoredSnapshot`](super::StoredSnapshot).
     pub name: Option<String>,
-    /// As in its record.
     pub created_at_ms: u64,
-    /// As in its record.
     pub description: serde_json::Value,
     /// The file that was asked for, checked against its digest.
     pub file: Option<Vec<u8>>,

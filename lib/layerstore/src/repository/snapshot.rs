@@ -29,7 +29,6 @@ pub struct StoredSnapshot<L> {
     pub chains: BTreeMap<String, Vec<L>>,
     /// The node's own, which the repository does not look into.
     pub description: serde_json::Value,
-    /// Small files, by name.
     pub files: BTreeMap<String, Vec<u8>>,
 }
 

@@ -14,7 +14,6 @@ use super::{
     store::AT_ONCE,
 };
 
-/// What the repository holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// Committed snapshots.

@@ -8,7 +8,6 @@ pub(super) type Result<T> = std::result::Result<T, ConvertError>;
 /// How much of a name a message repeats.
 const QUOTED_BYTES: usize = 300;
 
-/// Why a layer could not be converted.
 #[derive(Debug, thiserror::Error)]
 pub enum ConvertError {
     #[error("the layer's archive is unusable: {0}")]

@@ -32,7 +32,6 @@ pub struct Member {
 }
 
 impl Member {
-    /// All of `file`.
     pub fn whole(file: File) -> io::Result<Self> {
         Ok(Self { left: file.metadata()?.len(), file: Arc::new(file), offset: 0 })
     }

@@ -19,21 +19,15 @@ const EXTENSION_VERSION: u64 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RunConfig {
-    /// `Env`.
     pub env: BTreeMap<String, String>,
     /// `User`: a name or a number, perhaps with `:group`.
     pub user: Option<String>,
-    /// `WorkingDir`.
     pub workdir: Option<String>,
     /// `ExposedPorts`, such as `80/tcp`.
     pub ports: Vec<String>,
-    /// `Volumes`.
     pub volumes: Vec<String>,
-    /// `Labels`.
     pub labels: BTreeMap<String, String>,
-    /// `Entrypoint`.
     pub entrypoint: Vec<String>,
-    /// `Cmd`.
     pub cmd: Vec<String>,
     /// Docker's `Shell`.
     pub shell: Vec<String>,

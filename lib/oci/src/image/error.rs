@@ -9,7 +9,6 @@ use aenv_fs::is_full;
 
 use crate::{Digest, convert::ConvertError, registry::RegistryError};
 
-/// Why an image could not be pulled or pushed.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct PullError(Box<Cause>);
@@ -25,13 +24,11 @@ pub enum PullErrorKind {
     Invalid,
     /// The registry cannot be reached, or is failing.
     Unreachable,
-    /// This host's disk is full.
     DiskFull,
     /// Anything else on this host.
     Internal,
 }
 
-/// The step that failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Cause {
     #[error(transparent)]
@@ -55,7 +52,6 @@ pub enum Cause {
 }
 
 impl PullError {
-    /// Whose fault it is.
     pub fn kind(&self) -> PullErrorKind {
         use PullErrorKind::*;
         match &*self.0 {

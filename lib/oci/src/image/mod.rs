@@ -21,7 +21,6 @@ pub use self::{
     unpack::convert_layer,
 };
 
-/// Runs work that blocks on a thread of its own.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, PullError> + Send + 'static,
 ) -> Result<T, PullError> {

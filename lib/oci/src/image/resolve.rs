@@ -28,9 +28,7 @@ const OVERLAYBD_ARTIFACTS: [&str; 2] =
 /// Where an image's parts are.
 #[derive(Clone)]
 pub enum Store {
-    /// In a registry.
     Registry(Client, Repository),
-    /// On this host.
     Archive(Arc<Archive>),
 }
 
@@ -57,15 +55,12 @@ pub enum Layers {
 pub struct Image {
     /// Its full name, ending in a digest.
     pub name: String,
-    /// Where its layers are.
     pub store: Store,
     /// Whether the block daemon could read the store later, without the caller.
     pub stays_readable: bool,
     /// The digest of this platform's manifest.
     pub(super) manifest: Digest,
-    /// How it wants to be run.
     pub config: RunConfig,
-    /// What its filesystem is made of.
     pub layers: Layers,
 }
 

@@ -16,7 +16,6 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
 /// The key under which `docker login` files Docker Hub.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
-/// A user's name and password for a registry.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Login {
     pub(super) username: String,

@@ -76,7 +76,6 @@ impl Client {
         }
     }
 
-    /// What it was made with.
     pub fn settings(&self) -> &RegistrySettings {
         &self.settings
     }

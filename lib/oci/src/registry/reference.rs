@@ -21,18 +21,14 @@ pub struct Repository {
 /// Which manifest of a repository.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Version {
-    /// The one that has this tag now.
     Tag(String),
-    /// The one with this digest.
     Digest(Digest),
 }
 
 /// The full name of an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {
-    /// Where it is.
     pub repository: Repository,
-    /// Which one it is there.
     pub version: Version,
 }
 

@@ -218,7 +218,6 @@ pub(super) fn text(reply: &Response, name: HeaderName) -> Option<&str> {
     reply.headers().get(name)?.to_str().ok()
 }
 
-/// The next piece of a reply's body.
 pub(super) async fn next(reply: &mut Response, what: &str) -> Result<Option<Bytes>, RegistryError> {
     let piece = tokio::time::timeout(STALL, reply.chunk()).await;
     let piece = piece.map_err(|_| RegistryError::unreachable(what, "the reply stalled for 30 s"))?;

@@ -25,7 +25,6 @@ use crate::Digest;
 const PIECE: u64 = 1 << 20;
 
 impl Client {
-    /// Whether `target` holds the blob.
     pub async fn has_blob(&self, target: &Repository, digest: Digest) -> Result<bool, RegistryError> {
         let what = format!("{target}@{digest}");
         let request = Request::new(&what, Method::HEAD, format!("/v2/{}/blobs/{digest}", target.path));
@@ -49,7 +48,6 @@ impl Client {
         reply.is_ok_and(|reply| reply.status() == StatusCode::CREATED)
     }
 
-    /// Sends a blob from a file.
     pub async fn upload(
         &self,
         target: &Repository,
@@ -84,7 +82,6 @@ impl Client {
         .await
     }
 
-    /// Stores a manifest under a tag.
     pub async fn put_manifest(&self, target: &Reference, manifest: Bytes) -> Result<(), RegistryError> {
         let what = target.to_string();
         let path = format!("/v2/{}/manifests/{}", target.repository.path, target.version);

@@ -88,7 +88,6 @@ impl Peers {
         self.0.told.send_if_modified(|told| std::mem::replace(told, peers) != *told);
     }
 
-    /// What it has done, and with whom.
     pub fn report(&self) -> Report {
         let (received_bytes, sent_bytes) =
             (self.0.received_bytes.load(Relaxed), self.0.sent_bytes.load(Relaxed));
