@@ -13,7 +13,7 @@ fn overlaybd_config(bytes: &[u8]) {
     let Ok(config) = ImageConfig::parse(Path::new("input"), bytes) else { return };
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("config.json");
-    config.write(&path).unwrap();
+    std::fs::write(&path, serde_json::to_vec(&config).unwrap()).unwrap();
     let mut pair = [ImageConfig::read(&path).unwrap().expect("it was taken for a layer"), config];
     // serde_json may read a float as its neighbour.
     for download in pair.iter_mut().flat_map(|it| &mut it.download) {

@@ -38,24 +38,6 @@ pub trait Source: Send + Sync {
     }
 }
 
-impl<S: Source + ?Sized> Source for Arc<S> {
-    fn size(&self) -> io::Result<u64> {
-        S::size(self)
-    }
-
-    fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        S::read_into(self, buf, offset)
-    }
-
-    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
-        S::try_read_into(self, buf, offset)
-    }
-
-    fn forget(&self, offset: u64, len: u64) -> bool {
-        S::forget(self, offset, len)
-    }
-}
-
 impl Source for File {
     fn size(&self) -> io::Result<u64> {
         // Unlike `metadata`, this also measures a block device.
@@ -99,7 +81,7 @@ impl Wait {
 }
 
 /// Opens a file or block device for reading. A FIFO is refused instead of waited on.
-pub(crate) fn open_file(path: &Path) -> Result<File, Error> {
+pub fn open_file(path: &Path) -> Result<File, Error> {
     let open = || {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         let kind = file.metadata()?.file_type();

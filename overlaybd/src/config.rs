@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::blob::open_file;
-use crate::writer::Draft;
 use crate::{Error, Layer, Stack};
 
 const LARGEST: u64 = 16 << 20;
@@ -127,15 +126,6 @@ impl ImageConfig {
             }
         }
         serde_json::from_value(json).map_err(|cause| refuse(cause.to_string()))
-    }
-
-    /// Writes the file at `path`, which is as it was on error.
-    pub fn write(&self, path: &Path) -> Result<(), Error> {
-        let mut json = serde_json::to_vec_pretty(self).map_err(|cause| Error::create(path)(cause.into()))?;
-        json.push(b'\n');
-        let draft = Draft::create(path)?;
-        draft.write_at(&json, 0)?;
-        draft.publish(json.len() as u64)
     }
 
     /// Opens the device that this config, kept at `path`, describes, with its upper layer on top.

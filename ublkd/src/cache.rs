@@ -128,10 +128,10 @@ impl Cache {
     }
 
     fn layer(&self, file: LayerFile) -> Result<Arc<Layer>, Error> {
-        let id = identify(&file.file().metadata().map_err(Error::file("open", file.path()))?);
+        let id = identify(&file.file.metadata().map_err(Error::file("open", &file.path))?);
         self.layers.settle(id, |present| match present {
             Some(layer) => Ok(layer),
-            None if file.is_pointer() => Ok(self.remote.lazy(file.path())?.layer_in(file)?.into()),
+            None if file.is_pointer() => Ok(self.remote.lazy(&file.path)?.layer_in(file)?.into()),
             None => Ok(file.into_local_layer()?.into()),
         })
     }

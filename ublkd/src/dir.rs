@@ -119,8 +119,5 @@ pub(crate) fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<(), Erro
 }
 
 pub(crate) fn remove(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other.map_err(Error::file("remove", path)),
-    }
+    aenv_fs::unless_missing(fs::remove_file(path)).map_err(Error::file("remove", path))
 }

@@ -9,7 +9,6 @@
 //! | newer version  | written by a newer aenv                 | refuses, removing nothing |
 
 use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -107,12 +106,9 @@ impl DeviceRecord {
 /// The records of the open devices, after applying the table above.
 pub(crate) fn load(dir: &Dir) -> Result<Vec<DeviceRecord>, Error> {
     let folder = dir.records();
-    let entries = match fs::read_dir(&folder) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        other => other.map_err(Error::file("list", &folder))?,
-    };
+    let entries = aenv_fs::unless_missing(fs::read_dir(&folder).map(Some));
     let mut files = Vec::new();
-    for entry in entries {
+    for entry in entries.map_err(Error::file("list", &folder))?.into_iter().flatten() {
         let path = entry.map_err(Error::file("list", &folder))?.path();
         let bytes = fs::read(&path).map_err(Error::file("read", &path))?;
         if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)

@@ -45,9 +45,10 @@ pub fn socket_in<T>(dir: &Path, name: &str, with: impl FnOnce(PathBuf) -> io::Re
     with(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into())
 }
 
-/// For removals, to which a missing file is success.
-pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+/// Takes a missing file for success: it is removed already, or it is empty.
+pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    result
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
 }
 
 /// Whether a disk, or a user's share of it, is full.

@@ -5,6 +5,7 @@
 //! [`Pointer`] stands, and asks [`peers`] first.
 
 pub mod lazy;
+mod memo;
 pub mod peers;
 mod pointer;
 pub mod pull;

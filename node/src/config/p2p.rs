@@ -82,7 +82,7 @@ impl P2p {
     /// How pulls and the block daemon reach the node's peers, if they are to.
     pub(super) fn access(&self, home: &Home) -> Option<PeerSettings> {
         let patience = Duration::from_millis(self.fetch_timeout_ms) + OWN_DELAY;
-        self.enabled.then(|| PeerSettings::new(home.peers_socket(), patience))
+        self.enabled.then(|| PeerSettings { socket: home.peers_socket(), patience })
     }
 }
 

@@ -11,7 +11,6 @@
 //! | absent  | absent      |               | fails: there is no upper layer               |
 
 use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -37,19 +36,8 @@ pub(super) struct Files {
     pub(super) header: Label,
 }
 
-fn suffixed(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
-
 fn remove(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            Err(Error::Remove { path: path.into(), cause })
-        }
-        _ => Ok(()),
-    }
+    aenv_fs::unless_missing(fs::remove_file(path)).map_err(|cause| Error::Remove { path: path.into(), cause })
 }
 
 fn create(path: &Path, content: &[u8]) -> Result<File, Error> {
@@ -78,16 +66,16 @@ impl Files {
 
 impl Paths {
     pub(super) fn new(data: &Path) -> Self {
-        Self { data: data.into(), log: suffixed(data, ".index") }
+        Self { data: data.into(), log: data.with_added_extension("index") }
     }
 
     /// Exists once the host has failed to write some of the data.
     pub(super) fn failed(&self) -> PathBuf {
-        suffixed(&self.data, ".failed")
+        self.data.with_added_extension("failed")
     }
 
     fn successor(&self) -> Self {
-        Self::new(&suffixed(&self.data, ".next"))
+        Self::new(&self.data.with_added_extension("next"))
     }
 
     pub(super) fn create(&self, size: u64) -> Result<Files, Error> {

@@ -60,7 +60,6 @@ fn a_sparse_upper_layer_is_read_from_its_holes() {
 
 #[test]
 fn every_key_is_written_as_it_was_read() {
-    let dir = tempdir().unwrap();
     let json = json!({
         "repoBlobUrl": "https://registry.test/v2/image/blobs",
         "lowers": [{"file": "f", "dir": "d", "digest": "sha256:00", "size": 7, "uuid": "u", "repoBlobUrl": "r"}],
@@ -70,9 +69,8 @@ fn every_key_is_written_as_it_was_read() {
         "accelerationLayer": true,
         "recordTracePath": "trace",
     });
-    let path = dir.path().join("config.json");
-    ImageConfig::parse(&path, json.to_string().as_bytes()).unwrap().write(&path).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap(), json);
+    let config = ImageConfig::parse("config.json".as_ref(), json.to_string().as_bytes()).unwrap();
+    assert_eq!(serde_json::to_value(config).unwrap(), json);
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Reads that must not wait, reads that do, and the cache of decoded blocks.
 
 use std::path::Path;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Barrier};
 use std::{fs, io, thread};
 
 use aenv_overlaybd::{Disk, Error, Layer, LayerWriter, Packing, Source, Stack, pack};
@@ -21,7 +21,7 @@ struct Origin {
     gate: Barrier,
 }
 
-impl Source for Origin {
+impl Source for &Origin {
     fn size(&self) -> io::Result<u64> {
         self.bytes.size()
     }
@@ -49,9 +49,10 @@ fn packed(dir: &Path, content: &[u8], packing: Packing) -> Vec<u8> {
     fs::read(path).unwrap()
 }
 
-fn stack_on(bytes: Vec<u8>) -> (Stack, Arc<Origin>) {
-    let origin = Arc::new(Origin { bytes, reads: 0.into(), slow: false.into(), gate: Barrier::new(2) });
-    let layer = Layer::from_source("origin", origin.clone()).unwrap();
+fn stack_on(bytes: Vec<u8>) -> (Stack, &'static Origin) {
+    let origin = Origin { bytes, reads: 0.into(), slow: false.into(), gate: Barrier::new(2) };
+    let origin = &*Box::leak(Box::new(origin));
+    let layer = Layer::from_source("origin", origin).unwrap();
     (Stack::default().with_layers(&[layer.into()]), origin)
 }
 

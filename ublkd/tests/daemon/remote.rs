@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{slice, thread};
 
-use aenv_layerstore::{Access, RepositorySettings, lazy::cached_bytes};
+use aenv_layerstore::{Access, RepositorySettings};
 use aenv_overlaybd::{Packing, pack};
 use aenv_ublkd::{DeviceSpec, Frontend, Role};
 use serde_json::{Value, json};
@@ -63,9 +63,13 @@ fn a_pointer_is_served_through_a_kill_of_the_server_with_no_node_to_ask() {
     assert_eq!([0, 1, 500].map(|index| page(&disk, index)), [1, 2, 1]);
 
     assert!((2..1024).all(|index| page(&disk, index) == 1));
-    assert!(cached_bytes(&host.path("cache")).unwrap() > 4 << 20);
+    let cached_bytes = || -> u64 {
+        let chunks = std::fs::read_dir(host.path("cache/v1")).unwrap();
+        chunks.filter_map(|chunk| chunk.unwrap().metadata().ok()).map(|chunk| chunk.len()).sum()
+    };
+    assert!(cached_bytes() > 4 << 20);
     configure(&host, 1 << 20);
-    assert!(cached_bytes(&host.path("cache")).unwrap() <= 1 << 20);
+    assert!(cached_bytes() <= 1 << 20);
     host.runtime.block_on(host.client.shutdown()).unwrap();
     assert!(!host.dir.join("access.json").exists());
 }

@@ -41,12 +41,12 @@ impl Report {
     pub(super) fn of(path: &Path) -> Result<Self> {
         let file = LayerFile::open(path)?;
         let unreadable = || format!("cannot read {}", path.display());
-        let content = if let Some(pointer) = file.pointer() {
+        let content = if let Some(pointer) = &file.pointer {
             Content::of_pointer(pointer)?
         } else if let Some(config) = ImageConfig::read(path)? {
             Content::ImageConfig { config }
         } else {
-            let (layer, mut hasher, mut file) = (Description::of(path)?, Sha256::new(), file.file());
+            let (layer, mut hasher, mut file) = (Description::of(path)?, Sha256::new(), &file.file);
             io::Seek::rewind(&mut file)
                 .and_then(|()| io::copy(&mut file, &mut hasher))
                 .with_context(unreadable)?;

@@ -15,7 +15,7 @@ use crate::{Access, Pointer, peers::Piece, pointer::Origin};
 /// Reads pieces through a cache of its own, with this node's credentials. Every call blocks.
 ///
 /// It has no chunk hashes, so what it gives is for its asker to check.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Keeper(Lazy);
 
 impl Keeper {

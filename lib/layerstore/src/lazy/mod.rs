@@ -26,10 +26,8 @@ mod remote;
 mod tests;
 
 use std::{
-    fmt,
     fs::File,
     io,
-    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock,
@@ -39,14 +37,13 @@ use std::{
     time::Duration,
 };
 
-use aenv_overlaybd::{Error, Layer, Source, Stack};
+use aenv_overlaybd::{Error, Layer, Stack};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
-use rustix::fs::{Mode, OFlags};
 
+pub use self::keeper::Keeper;
 use self::{
     background::Background, cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote,
 };
-pub use self::{cache::cached_bytes, keeper::Keeper};
 use crate::{Access, Pointer, peers::PeerClient};
 
 /// How long a read waits for an origin that is out of reach.
@@ -132,21 +129,17 @@ impl Lazy {
         Ok(())
     }
 
-    /// The raw bytes of the blob that `path` holds or points to.
-    ///
-    /// A pointer without chunk hashes gives what its origin sent: check the whole against its digest.
-    pub fn source(&self, path: &Path) -> Result<Arc<dyn Source>, Error> {
-        Ok(self.source_in(LayerFile::open(path)?))
-    }
-
     /// The layer that `path` holds or points to.
     pub fn layer(&self, path: &Path) -> Result<Layer, Error> {
         self.layer_in(LayerFile::open(path)?)
     }
 
     /// Like [`Lazy::layer`]. The layer keeps the file open, be it a pointer or not.
-    pub fn layer_in(&self, file: LayerFile) -> Result<Layer, Error> {
-        Layer::from_source(file.path.clone(), self.source_in(file))
+    pub fn layer_in(&self, LayerFile { path, file, pointer }: LayerFile) -> Result<Layer, Error> {
+        match pointer {
+            Some(pointer) => Layer::from_source(path, Remote::open(&self.0, pointer, file)),
+            None => Layer::from_source(path, file),
+        }
     }
 
     /// The layers at `paths`, lowest first. Remote ones are opened in parallel.
@@ -155,59 +148,24 @@ impl Lazy {
         let layers = LayerFile::open_all(files, |file| self.layer_in(file).map(Arc::new))?;
         Ok(Stack::default().with_layers(&layers))
     }
-
-    fn source_in(&self, LayerFile { file, pointer, .. }: LayerFile) -> Arc<dyn Source> {
-        match pointer {
-            Some(pointer) => Arc::new(Remote::open(&self.0, pointer, file)),
-            None => Arc::new(file),
-        }
-    }
-}
-
-impl fmt::Debug for Lazy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lazy").finish_non_exhaustive()
-    }
 }
 
 /// The file that was at a layer's path when it was opened. The path may since name another.
 #[derive(Debug)]
 pub struct LayerFile {
-    path: PathBuf,
-    file: File,
-    pointer: Option<Pointer>,
+    pub path: PathBuf,
+    pub file: File,
+    /// What the file holds, unless that is the layer itself.
+    pub pointer: Option<Pointer>,
 }
 
 impl LayerFile {
     /// Opens the file, and reads it if it is a pointer. It fetches nothing.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let open = || {
-            // A FIFO is refused instead of waited on.
-            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-            let kind = file.metadata()?.file_type();
-            if !kind.is_file() && !kind.is_block_device() {
-                return Err(io::Error::other("it is not a regular file"));
-            }
-            let pointer = Pointer::from_reader(&file)?;
-            Ok(Self { path: path.into(), file, pointer })
-        };
-        open().map_err(|cause| Error::Open { path: path.into(), cause })
-    }
-
-    /// Where it was opened.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The open file.
-    pub fn file(&self) -> &File {
-        &self.file
-    }
-
-    /// What the file holds, unless that is the layer itself.
-    pub fn pointer(&self) -> Option<&Pointer> {
-        self.pointer.as_ref()
+        let file = aenv_overlaybd::open_file(path)?;
+        let pointer =
+            Pointer::from_reader(&file).map_err(|cause| Error::Open { path: path.into(), cause })?;
+        Ok(Self { path: path.into(), file, pointer })
     }
 
     /// Whether the layer's bytes are elsewhere.

@@ -37,12 +37,6 @@ pub struct PeerSettings {
     pub patience: Duration,
 }
 
-impl PeerSettings {
-    pub fn new(socket: PathBuf, patience: Duration) -> Self {
-        Self { socket, patience }
-    }
-}
-
 /// One line of JSON, on a connection of its own.
 ///
 /// The answer is eight bytes that name the keeper, and then the piece. A connection that closes

@@ -19,6 +19,7 @@ use std::{
     time::SystemTime,
 };
 
+use aenv_fs::unless_missing;
 use aenv_oci::{
     Digest,
     image::{Cause, Hashing, PullError},
@@ -34,15 +35,6 @@ use crate::Pointer;
 const VERSION: u64 = 1;
 const LAYER: &str = "layer";
 const RECORD: &str = "record";
-
-/// What the image cache takes on disk.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Layers that only the cache holds, which trimming can free.
-    pub unused_bytes: u64,
-    /// Layers that are linked elsewhere too, or that a pull holds.
-    pub shared_bytes: u64,
-}
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct EntryInfo {
@@ -84,13 +76,12 @@ struct Listed {
     key: String,
     bytes: u64,
     used: SystemTime,
-    is_unused: bool,
 }
 
 impl Cache {
     pub(super) fn open(dir: &Path) -> Result<Self, PullError> {
         let (entries, scratch) = (dir.join("entries"), dir.join("scratch"));
-        ignore_absence(fs::remove_dir_all(&scratch)).map_err(PullError::disk("clear", &scratch))?;
+        unless_missing(fs::remove_dir_all(&scratch)).map_err(PullError::disk("clear", &scratch))?;
         for dir in [&entries, &scratch] {
             fs::create_dir_all(dir).map_err(PullError::disk("create", dir))?;
         }
@@ -161,7 +152,7 @@ impl Cache {
             File::open(&path)?.sync_all()?;
             File::open(&staged)?.sync_all()?;
             self.hashed.lock().insert(claim.key.clone(), stamp(&path)?);
-            ignore_absence(fs::rename(&dir, workspace.path().join("replaced")))?;
+            unless_missing(fs::rename(&dir, workspace.path().join("replaced")))?;
             fs::rename(&staged, &dir)?;
             File::open(&self.entries)?.sync_all()?;
             Ok(self.entry(claim, disk_bytes))
@@ -178,34 +169,28 @@ impl Cache {
         Entry { path: dir.join(LAYER), disk_bytes, _pin: pin }
     }
 
-    fn list(&self) -> io::Result<Vec<Listed>> {
+    /// The entries that no pull holds, and whose layers are linked nowhere else.
+    fn unused(&self) -> io::Result<Vec<Listed>> {
         let mut all = Vec::new();
         for entry in fs::read_dir(&self.entries)? {
             let entry = entry?;
             let key = entry.file_name().to_string_lossy().into_owned();
             let is_pinned = self.pins.lock().get(&key).is_some_and(|pin| pin.strong_count() > 0);
             let [layer, record] = [LAYER, RECORD].map(|name| entry.path().join(name).metadata().ok());
+            if is_pinned || layer.as_ref().is_some_and(|it| it.nlink() != 1) {
+                continue;
+            }
             all.push(Listed {
                 key,
                 bytes: layer.iter().chain(&record).map(|it| it.blocks() * 512).sum(),
                 used: record.and_then(|it| it.modified().ok()).unwrap_or(SystemTime::UNIX_EPOCH),
-                is_unused: !is_pinned && layer.is_none_or(|it| it.nlink() == 1),
             });
         }
         Ok(all)
     }
 
-    pub(super) fn usage(&self) -> io::Result<Usage> {
-        let mut usage = Usage::default();
-        for entry in self.list()? {
-            *(if entry.is_unused { &mut usage.unused_bytes } else { &mut usage.shared_bytes }) += entry.bytes;
-        }
-        Ok(usage)
-    }
-
     pub(super) fn trim(&self, most_unused_bytes: u64) -> io::Result<()> {
-        let mut unused = self.list()?;
-        unused.retain(|it| it.is_unused);
+        let unused = self.unused()?;
         let mut bytes: u64 = unused.iter().map(|it| it.bytes).sum();
         if bytes <= most_unused_bytes {
             return Ok(());
@@ -226,10 +211,10 @@ impl Cache {
             let pins = self.pins.lock();
             let is_linked = dir.join(LAYER).metadata().is_ok_and(|it| it.nlink() > 1);
             if !is_linked && pins.get(&key).is_none_or(|pin| pin.strong_count() == 0) {
-                ignore_absence(fs::rename(&dir, &grave))?;
+                unless_missing(fs::rename(&dir, &grave))?;
                 self.hashed.lock().remove(&key);
                 drop(pins);
-                ignore_absence(fs::remove_dir_all(&grave))?;
+                unless_missing(fs::remove_dir_all(&grave))?;
             }
             bytes -= size;
         }
@@ -261,10 +246,6 @@ fn stamp(path: &Path) -> io::Result<(u64, SystemTime)> {
 
 fn hash(path: &Path) -> io::Result<Digest> {
     Hashing::new(BufReader::with_capacity(1 << 20, File::open(path)?), |_| ()).finish(u64::MAX)
-}
-
-fn ignore_absence(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 #[cfg(test)]

@@ -16,7 +16,6 @@ mod progress;
 mod push;
 
 use std::{
-    fmt,
     fs::File,
     io,
     path::{Path, PathBuf},
@@ -24,20 +23,21 @@ use std::{
 };
 
 use aenv_oci::{
+    Digest,
     image::{Blob, Image, Layers, Member, PullError, RunConfig, Store, blocking},
-    registry::{Client, Login, RegistrySettings},
+    registry::{Client, Login, RegistrySettings, Repository},
 };
 use tokio::sync::{Semaphore, watch};
 
-pub use self::{
-    cache::Usage,
-    progress::{LayerProgress, Progress, Stage},
-};
+pub use self::progress::{LayerProgress, Progress, Stage};
 use self::{
     cache::{Cache, Entry},
     progress::Meter,
 };
-use crate::peers::{self, PeerClient, PeerSettings};
+use crate::{
+    memo::Memo,
+    peers::{self, PeerClient, PeerSettings},
+};
 
 /// How many layers of one image are transferred at once.
 const TRANSFERS: usize = 3;
@@ -78,7 +78,8 @@ pub struct Images {
     cache: Arc<Cache>,
     client: Client,
     conversions: Arc<Semaphore>,
-    sizes: Arc<native::DiskSizes>,
+    /// The disk size that each remote layer states, so that pulling it again reads none of it.
+    sizes: Arc<Memo<(Repository, Digest), u64>>,
     peer_client: Option<Arc<PeerClient>>,
 }
 
@@ -90,7 +91,7 @@ impl Images {
             cache: Arc::new(Cache::open(dir)?),
             client: Client::new(registries)?,
             conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
-            sizes: Arc::default(),
+            sizes: Arc::new(Memo::new(1 << 16)),
             peer_client: None,
         })
     }
@@ -175,20 +176,9 @@ impl Images {
         }
     }
 
-    /// What the cache takes on disk. This blocks.
-    pub fn usage(&self) -> io::Result<Usage> {
-        self.cache.usage()
-    }
-
     /// Removes unused layers, least recently used first, until they fit. This blocks.
     pub fn trim(&self, most_unused_bytes: u64) -> io::Result<()> {
         self.cache.trim(most_unused_bytes)
-    }
-}
-
-impl fmt::Debug for Images {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Images").finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,6 @@
 //! overlaybd layers, which need no conversion: they are pointed to, or else copied.
 
 use std::{
-    collections::HashMap,
     fs::{self, File},
     io::{self, BufReader},
     path::Path,
@@ -31,13 +30,8 @@ use super::{
 };
 use crate::{Pointer, pointer::Origin};
 
-const MOST_SIZES: usize = 1 << 16;
 /// A layer's headers are small and next to one another.
 const LEAST_READ: u64 = 32 << 10;
-
-/// The disk size that each remote layer states, so that pulling it again reads none of it.
-#[derive(Default)]
-pub(super) struct DiskSizes(Mutex<HashMap<(Repository, Digest), u64>>);
 
 impl Images {
     pub(super) async fn adopt_all(
@@ -134,7 +128,7 @@ impl Images {
     ) -> Result<u64, PullError> {
         let digest = blob.digest;
         let key = (repository.clone(), digest);
-        if let Some(&size) = self.sizes.0.lock().get(&key) {
+        if let Some(size) = self.sizes.get(&key) {
             return Ok(size);
         }
         let failure = Arc::new(Mutex::new(None));
@@ -151,11 +145,7 @@ impl Images {
             Err(error) => Err(failure.lock().take().map_or_else(|| not_a_layer(digest, error), Into::into)),
         });
         let size = size.await?;
-        let mut sizes = self.sizes.0.lock();
-        if sizes.len() >= MOST_SIZES {
-            sizes.clear();
-        }
-        sizes.insert(key, size);
+        self.sizes.insert(key, size, 1);
         Ok(size)
     }
 }

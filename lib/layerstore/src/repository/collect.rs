@@ -10,12 +10,7 @@
 //! | a manifest or a pin that is damaged or newer       | an error, before anything is deleted  |
 //! | an object whose name is none of ours               | it is left                            |
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Instant,
-};
-
-use aenv_oci::Digest;
+use std::{collections::BTreeSet, time::Instant};
 
 use super::{
     Holdings, Inner,
@@ -29,31 +24,8 @@ const LONGEST_LIST: usize = 10_000;
 /// How many objects are deleted between two looks at the clock. S3 takes them in one request.
 const BATCH: usize = 500;
 
-/// What a collection freed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Collected {
-    /// How many layers.
-    pub layers: usize,
-    /// Their size.
-    pub bytes: u64,
-}
-
-/// What is still to be deleted.
-#[derive(Default)]
-struct Garbage {
-    /// With their sizes, unless only their chunk hashes are there.
-    layers: BTreeMap<Digest, Option<u64>>,
-    snapshots: BTreeSet<String>,
-}
-
-impl Garbage {
-    fn len(&self) -> usize {
-        self.layers.len() + self.snapshots.len()
-    }
-}
-
 impl Inner {
-    pub(super) async fn collect(&self) -> Result<Collected> {
+    pub(super) async fn collect(&self) -> Result<()> {
         let mut manifests = self.manifests.lock().await;
         // A newer aenv may have upgraded the repository since this one started.
         self.read_marker().await?;
@@ -63,25 +35,18 @@ impl Inner {
             survey = self.finish_withdrawals(&mut manifests).await?;
         }
 
-        let mut garbage = Garbage::default();
+        let mut garbage = Holdings::default();
         garbage.snapshots.extend(survey.snapshots.keys().filter(|id| survey.is_debris(id)).cloned());
-        for entry in self.store.list(layout::LAYERS).await? {
-            if let Some((digest, is_layer)) = layout::parse_layer(&entry.name)
-                && !survey.needed.layers.contains(&digest)
-            {
-                let size = garbage.layers.entry(digest).or_default();
-                *size = size.or(is_layer.then_some(entry.size));
-            }
-        }
-        let mut collected = Collected::default();
+        let listed = self.store.list(layout::LAYERS).await?;
+        let digests = listed.iter().filter_map(|entry| Some(layout::parse_layer(&entry.name)?.0));
+        garbage.layers.extend(digests.filter(|digest| !survey.needed.layers.contains(digest)));
         while let left @ 1.. = garbage.len() {
-            self.condemn(&mut garbage, &mut manifests, &mut collected).await?;
+            self.condemn(&mut garbage, &mut manifests).await?;
             if garbage.len() == left {
                 return Err(RepositoryError::Slow);
             }
         }
-        self.store.abort_abandoned().await?;
-        Ok(collected)
+        self.store.abort_abandoned().await
     }
 
     /// Returns a survey without the snapshots that have been withdrawn.
@@ -120,14 +85,9 @@ impl Inner {
     }
 
     /// Deletes as much of `garbage` as one lease allows, and takes out of it what is needed after all.
-    async fn condemn(
-        &self,
-        garbage: &mut Garbage,
-        manifests: &mut Manifests,
-        total: &mut Collected,
-    ) -> Result<()> {
+    async fn condemn(&self, garbage: &mut Holdings, manifests: &mut Manifests) -> Result<()> {
         let list = Holdings {
-            layers: garbage.layers.keys().take(LONGEST_LIST).copied().collect(),
+            layers: garbage.layers.iter().take(LONGEST_LIST).copied().collect(),
             snapshots: garbage.snapshots.iter().take(LONGEST_LIST).cloned().collect(),
         };
         let (key, deadline) = (layout::scratch(layout::CONDEMNED, &self.node), self.leases.deadline());
@@ -137,10 +97,10 @@ impl Inner {
         };
         let outcome = match survey.await {
             Ok(survey) => {
-                garbage.layers.retain(|digest, _| !survey.needed.layers.contains(digest));
+                garbage.layers.retain(|digest| !survey.needed.layers.contains(digest));
                 garbage.snapshots.retain(|id| survey.snapshots.contains_key(id) && survey.is_debris(id));
                 // A deletion that failed may yet land, so then the list stays until the next collection.
-                self.delete_layers(&list, garbage, deadline, total).await?;
+                self.delete_layers(&list, garbage, deadline).await?;
                 self.delete_debris(&list, garbage, deadline, &survey).await?;
                 Ok(())
             }
@@ -149,29 +109,17 @@ impl Inner {
         outcome.and(self.store.delete(vec![key]).await)
     }
 
-    async fn delete_layers(
-        &self,
-        list: &Holdings,
-        garbage: &mut Garbage,
-        deadline: Instant,
-        total: &mut Collected,
-    ) -> Result<()> {
-        let doomed: Vec<_> =
-            list.layers.iter().filter(|it| garbage.layers.contains_key(it)).copied().collect();
+    async fn delete_layers(&self, list: &Holdings, garbage: &mut Holdings, deadline: Instant) -> Result<()> {
+        let doomed = Vec::from_iter(&list.layers & &garbage.layers);
         for batch in doomed.chunks(BATCH) {
             if Instant::now() >= deadline {
                 break;
             }
             // In this order, a layer that is there has its hashes beside it.
             self.store.delete(batch.iter().copied().map(layout::layer).collect()).await?;
-            for size in batch.iter().filter_map(|digest| garbage.layers.remove(digest)?) {
-                total.layers += 1;
-                total.bytes += size;
-            }
             if Instant::now() < deadline {
                 self.store.delete(batch.iter().copied().map(layout::chunks).collect()).await?;
-            } else {
-                garbage.layers.extend(batch.iter().map(|digest| (*digest, None)));
+                batch.iter().for_each(|digest| _ = garbage.layers.remove(digest));
             }
         }
         Ok(())
@@ -180,7 +128,7 @@ impl Inner {
     async fn delete_debris(
         &self,
         list: &Holdings,
-        garbage: &mut Garbage,
+        garbage: &mut Holdings,
         deadline: Instant,
         survey: &Survey,
     ) -> Result<()> {

@@ -1,9 +1,6 @@
 //! Looking a snapshot up, and turning its manifest into pointers.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_oci::{
     Digest,
@@ -36,12 +33,6 @@ pub struct Found {
     /// The snapshot. Its files have been checked against their digests.
     pub record: StoredSnapshot<Pointer>,
     _pin: Pin,
-}
-
-impl fmt::Debug for Found {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.record.fmt(f)
-    }
 }
 
 impl Inner {

@@ -1,7 +1,6 @@
 //! The names of the repository's objects.
 
 use aenv_oci::Digest;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::error::{RepositoryError, Result};
 
@@ -68,10 +67,7 @@ pub(super) fn is_scratch_of(name: &str, node: &str) -> bool {
 }
 
 pub(super) fn random_id() -> String {
-    let mut bytes = [0; 16];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .expect("the kernel gives random bytes");
-    hex::encode(bytes)
+    uuid::Uuid::new_v4().simple().to_string()
 }
 
 fn is_word(text: &str, longest: usize, punctuation: &str) -> bool {

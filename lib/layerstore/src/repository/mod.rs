@@ -24,7 +24,6 @@ mod find;
 pub(crate) mod fuzz;
 mod layout;
 mod listing;
-mod memo;
 mod names;
 mod pins;
 mod snapshot;
@@ -37,7 +36,7 @@ mod withdraw;
 
 use std::{
     collections::BTreeSet,
-    fmt, io,
+    io,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::Duration,
@@ -45,7 +44,6 @@ use std::{
 
 use aenv_oci::{Digest, digest::ChunkHashes};
 pub(crate) use blobs::Blobs;
-pub use collect::Collected;
 pub use error::RepositoryError;
 pub use find::{Found, Key};
 pub use listing::{Listing, Outline};
@@ -56,8 +54,8 @@ pub use survey::Usage;
 use tokio::sync::{Mutex, OnceCell};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{condemned::Leases, error::Result, memo::Memo, pins::Pins, source::Sources, store::Store};
-use crate::RepositorySettings;
+use self::{condemned::Leases, error::Result, pins::Pins, source::Sources, store::Store};
+use crate::{RepositorySettings, memo::Memo};
 
 /// A deletion that was sent in time has to be over before its lease is: see [`Leases`].
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -208,7 +206,7 @@ impl Repository {
     }
 
     /// Frees the layers that no snapshot and no pin names, and whatever killed nodes left.
-    pub async fn collect(&self) -> Result<Collected> {
+    pub async fn collect(&self) -> Result<()> {
         self.run(|inner| async move { inner.collect().await }).await
     }
 
@@ -238,12 +236,6 @@ impl Repository {
     ) -> Result<T> {
         let call = self.0.closed.clone().run_until_cancelled_owned(call);
         error::joined(self.0.calls.spawn(call)).await?.ok_or(RepositoryError::Stopping)?
-    }
-}
-
-impl fmt::Debug for Repository {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Repository").field("node", &self.0.node).finish_non_exhaustive()
     }
 }
 

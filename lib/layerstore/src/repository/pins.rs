@@ -39,6 +39,10 @@ impl Holdings {
         self.snapshots.extend(other.snapshots);
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.layers.len() + self.snapshots.len()
+    }
+
     fn is_within(&self, other: &Self) -> bool {
         self.layers.is_subset(&other.layers) && self.snapshots.is_subset(&other.snapshots)
     }

@@ -17,7 +17,7 @@ const MOST_FILES: usize = 64;
 pub(super) const LARGEST_FILE: usize = 64 << 20;
 
 /// A snapshot. Its layers are paths on the way in, and pointers on the way out.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct StoredSnapshot<L> {
     /// Letters, digits, `_` and `-`. It is never used for another snapshot.
     pub id: String,
@@ -30,19 +30,6 @@ pub struct StoredSnapshot<L> {
     /// The node's own, which the repository does not look into.
     pub description: serde_json::Value,
     pub files: BTreeMap<String, Vec<u8>>,
-}
-
-impl<L> Default for StoredSnapshot<L> {
-    fn default() -> Self {
-        Self {
-            id: String::new(),
-            name: None,
-            created_at_ms: 0,
-            chains: BTreeMap::new(),
-            description: serde_json::Value::Null,
-            files: BTreeMap::new(),
-        }
-    }
 }
 
 /// Leaves out the description and the files' bytes, which may hold a guest's secrets.

@@ -14,11 +14,8 @@ use std::{
 use aenv_oci::digest::{ChunkHashes, measure};
 use rustix::fs::XattrFlags;
 
-use super::{
-    memo::Memo,
-    snapshot::{Layer, Stored, digest_of},
-};
-use crate::Pointer;
+use super::snapshot::{Layer, Stored, digest_of};
+use crate::{Pointer, memo::Memo};
 
 /// `1 SIZE SECONDS.NANOSECONDS DIGEST CHUNKS_DIGEST`, with the time of the last write.
 pub(super) const ATTRIBUTE: &str = "user.aenv.digest";

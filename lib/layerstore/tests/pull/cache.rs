@@ -115,7 +115,9 @@ async fn trimming_takes_the_least_recently_used_and_children_first_also_after_a_
     node.pull(&named(mock.name("a"))).await;
     node.restart();
     for left in [[true, true, false], [true, false, false], [false; 3]] {
-        node.images.trim(node.images.usage().unwrap().unused_bytes - 1).unwrap();
+        let files = paths.iter().flat_map(|layer| [layer.clone(), layer.with_file_name("record")]);
+        let bytes: u64 = files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum();
+        node.images.trim(bytes - 1).unwrap();
         assert_eq!(paths.iter().map(|it| it.exists()).collect::<Vec<_>>(), left);
     }
     assert_eq!((node.count("entries"), node.count("scratch")), (0, 0));
@@ -126,11 +128,10 @@ async fn layers_that_are_held_or_linked_are_not_trimmed() {
     let ((_layout, mock), node) = (siblings(), Node::new());
     let pulled = node.pull(&named(mock.name("a"))).await;
     node.images.trim(0).unwrap();
-    assert_eq!((node.count("entries"), node.images.usage().unwrap().unused_bytes), (2, 0));
+    assert_eq!(node.count("entries"), 2);
     let link = node.dir.path().join("link");
     fs::hard_link(&pulled.layers[0], &link).unwrap();
     drop(pulled);
     node.images.trim(0).unwrap();
     assert_eq!((node.count("entries"), link.metadata().unwrap().nlink()), (1, 2));
-    assert!(node.images.usage().unwrap().shared_bytes >= link.metadata().unwrap().blocks() * 512);
 }

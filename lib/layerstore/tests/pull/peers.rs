@@ -35,7 +35,7 @@ impl Scene {
                 let _ = stream.write_all(&answer);
             }
         });
-        node.images = node.images.with_peers(PeerSettings::new(socket, Duration::from_secs(120)));
+        node.images = node.images.with_peers(PeerSettings { socket, patience: Duration::from_secs(120) });
         Self { mock: Mock::new(&layout), _layout: layout, layer, node, requests }
     }
 

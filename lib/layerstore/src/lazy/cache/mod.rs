@@ -14,6 +14,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use aenv_fs::unless_missing;
 use aenv_oci::digest::CHUNK;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -42,29 +43,8 @@ fn disk_space(file: &Metadata) -> u64 {
     file.blocks() * 512
 }
 
-/// The disk space that the cache in `cache_dir` takes, also while it is in use.
-pub fn cached_bytes(cache_dir: &Path) -> io::Result<u64> {
-    let measure = || {
-        let file = fs::symlink_metadata(cache_dir)?;
-        let inside = cache_dir.is_dir().then(|| fs::read_dir(cache_dir)).transpose()?.into_iter().flatten();
-        let measure_entry = |entry: fs::DirEntry| match entry.file_type()?.is_dir() {
-            true => cached_bytes(&entry.path()),
-            false => or_zero(entry.metadata().map(|file| disk_space(&file))),
-        };
-        Ok(disk_space(&file) + inside.map(|entry| measure_entry(entry?)).sum::<io::Result<u64>>()?)
-    };
-    or_zero(measure())
-}
-
-fn or_zero(space: io::Result<u64>) -> io::Result<u64> {
-    space.or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(0) } else { Err(cause) })
-}
-
 fn list(dir: &Path) -> io::Result<impl Iterator<Item = io::Result<fs::DirEntry>>> {
-    match fs::read_dir(dir) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None.into_iter().flatten()),
-        entries => Ok(Some(entries?).into_iter().flatten()),
-    }
+    Ok(unless_missing(fs::read_dir(dir).map(Some))?.into_iter().flatten())
 }
 
 impl Cache {

@@ -151,6 +151,6 @@ fn a_version_1_cache_is_read_and_a_newer_one_is_refused_and_kept() {
 
     let newer = it.access.cache_dir.join("v2");
     fs::create_dir_all(&newer).unwrap();
-    assert!(Lazy::caching(it.access.clone()).unwrap_err().to_string().contains("upgrade aenv"));
+    assert!(Lazy::caching(it.access.clone()).err().unwrap().to_string().contains("upgrade aenv"));
     assert!(newer.exists());
 }

@@ -5,14 +5,23 @@ mod fetching;
 mod origin;
 mod peers;
 
-use std::{fs, time::Instant};
+use std::{fs, os::unix::fs::MetadataExt, time::Instant};
 
 use aenv_oci::digest::{CHUNK, measure};
+use aenv_overlaybd::Source;
 use tempfile::TempDir;
 
 use self::origin::{Registry, Reply};
 use super::*;
 use crate::pointer::Origin;
+
+impl Lazy {
+    /// The raw bytes of the blob that `path` points to.
+    fn source(&self, path: &Path) -> Result<Remote, Error> {
+        let LayerFile { file, pointer, .. } = LayerFile::open(path)?;
+        Ok(Remote::open(&self.0, pointer.expect("it is a pointer"), file))
+    }
+}
 
 struct Fixture {
     blob: Arc<Vec<u8>>,
@@ -22,6 +31,12 @@ struct Fixture {
     foreign: PathBuf,
     access: Access,
     dir: TempDir,
+}
+
+/// Of a tree whose files may come and go meanwhile.
+fn disk_space(path: &Path) -> u64 {
+    let inside = fs::read_dir(path).into_iter().flatten().map(|entry| disk_space(&entry.unwrap().path()));
+    path.symlink_metadata().map_or(0, |file| file.blocks() * 512) + inside.sum::<u64>()
 }
 
 /// Bytes that do not compress within a block of ZFile, and differ in every page.
@@ -91,7 +106,7 @@ impl Fixture {
     }
 
     fn cached_bytes(&self) -> u64 {
-        cached_bytes(&self.access.cache_dir).unwrap()
+        disk_space(&self.access.cache_dir)
     }
 }
 

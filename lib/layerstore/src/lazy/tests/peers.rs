@@ -23,7 +23,7 @@ fn start_node(fixture: &mut Fixture, behaviour: Behaviour) -> Arc<Mutex<Vec<Requ
     let (socket, requests) = (fixture.dir.path().join("peers.sock"), Arc::new(Mutex::new(Vec::new())));
     let (listener, keeper, log) = (UnixListener::bind(&socket).unwrap(), keeper(fixture), requests.clone());
     let patience = Duration::from_millis(if behaviour == Behaviour::Silent { 50 } else { 120_000 });
-    fixture.access.peers = Some(PeerSettings::new(socket, patience));
+    fixture.access.peers = Some(PeerSettings { socket, patience });
     thread::spawn(move || {
         let mut unanswered = Vec::new();
         for mut stream in listener.incoming().flatten() {
@@ -58,7 +58,7 @@ fn readers_of_one_keeper_draw_a_blob_once_and_a_byte_each() {
     start_node(&mut fixture, Behaviour::Honest);
     for _ in 0..2 {
         let source = Lazy::reading(fixture.access.clone()).source(&fixture.ours).unwrap();
-        fixture.check(&*source, 14 * CHUNK, 4 * CHUNK);
+        fixture.check(&source, 14 * CHUNK, 4 * CHUNK);
     }
     assert_eq!(fixture.registry.bytes_asked(), fixture.blob.len() - 14 * CHUNK + 2);
 }
@@ -67,7 +67,7 @@ fn readers_of_one_keeper_draw_a_blob_once_and_a_byte_each() {
 fn wrong_chunk_is_reported_and_comes_from_the_origin() {
     let mut fixture = Fixture::with_chunks(2);
     let requests = start_node(&mut fixture, Behaviour::Lying);
-    fixture.check(&*fixture.caching().source(&fixture.ours).unwrap(), 0, 2 * CHUNK);
+    fixture.check(&fixture.caching().source(&fixture.ours).unwrap(), 0, 2 * CHUNK);
     assert_eq!(requests.lock()[1].wrong_from, Some(*b"a keeper"));
     assert_eq!(fixture.registry.with(|it| it.requests.pop()), Some(CHUNK..fixture.blob.len()));
 }
@@ -76,11 +76,12 @@ fn wrong_chunk_is_reported_and_comes_from_the_origin() {
 fn node_that_is_stuck_is_waited_for_once_and_one_that_is_gone_never() {
     let mut fixture = Fixture::with_chunks(5);
     let requests = start_node(&mut fixture, Behaviour::Silent);
-    fixture.touch(&*Lazy::reading(fixture.access.clone()).source(&fixture.ours).unwrap(), &[0, 2, 4]);
+    fixture.touch(&Lazy::reading(fixture.access.clone()).source(&fixture.ours).unwrap(), &[0, 2, 4]);
     wait_until(|| !requests.lock().is_empty());
     assert_eq!(requests.lock().len(), 1);
-    fixture.access.peers = Some(PeerSettings::new(fixture.dir.path().join("gone"), Duration::MAX));
-    fixture.check_all(&*fixture.caching().source(&fixture.ours).unwrap());
+    fixture.access.peers =
+        Some(PeerSettings { socket: fixture.dir.path().join("gone"), patience: Duration::MAX });
+    fixture.check_all(&fixture.caching().source(&fixture.ours).unwrap());
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn peers_are_asked_for_nothing_that_has_no_hash_or_that_the_registry_refuses() {
     let mut fixture = Fixture::with_chunks(2);
     let requests = start_node(&mut fixture, Behaviour::Honest);
     let lazy = Lazy::reading(fixture.access.clone());
-    fixture.check_all(&*lazy.source(&fixture.foreign).unwrap());
+    fixture.check_all(&lazy.source(&fixture.foreign).unwrap());
     fixture.registry.with(|it| it.usual = Reply::Status(403));
     let refusal = lazy.source(&fixture.ours).unwrap().read_into(&mut [0], 0).unwrap_err();
     assert!(refusal.to_string().contains("denied"), "{refusal}");

@@ -16,6 +16,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use aenv_fs::{sync, unless_missing};
 use object_store::local::LocalFileSystem;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use tokio::sync::OnceCell;
@@ -109,25 +110,25 @@ impl Directory {
                 _ => {}
             }
         }
-        unless_gone(sync(directory))?;
+        unless_missing(sync(directory))?;
         if attempts > 0 { sync(parent(directory)) } else { Ok(()) }
     }
 
     pub(super) fn sync(&self, directory: &str) -> io::Result<()> {
         let path = self.root.join(directory);
-        unless_gone(sync(&path))?;
+        unless_missing(sync(&path))?;
         if self.is_fixed(&path) { Ok(()) } else { sync(parent(&path)) }
     }
 
     pub(super) fn delete(&self, keys: &[String]) -> io::Result<()> {
         let mut directories = BTreeSet::new();
         for path in keys.iter().map(|key| self.root.join(key)) {
-            unless_gone(fs::remove_file(&path))?;
+            unless_missing(fs::remove_file(&path))?;
             directories.insert(parent(&path).to_owned());
         }
         for directory in &directories {
             let changed = if self.prune(directory) { parent(directory) } else { directory };
-            unless_gone(sync(changed))?;
+            unless_missing(sync(changed))?;
         }
         Ok(())
     }
@@ -151,7 +152,7 @@ impl Directory {
                 self.prune(&directory);
             }
             for entry in entries {
-                let Some(stat) = unless_gone(fs::metadata(entry.path()))? else { continue };
+                let Some(stat) = unless_missing(fs::metadata(entry.path()).map(Some))? else { continue };
                 let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
                 if stat.is_dir() {
                     pending.push((entry.path(), name + "/"));
@@ -167,7 +168,7 @@ impl Directory {
     pub(super) fn children(&self, directory: &str) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in self.entries(&self.root.join(directory))? {
-            if unless_gone(fs::metadata(entry.path()))?.is_some_and(|stat| stat.is_dir()) {
+            if unless_missing(fs::metadata(entry.path()).map(Some))?.is_some_and(|stat| stat.is_dir()) {
                 names.push(entry.file_name().to_string_lossy().into_owned());
             }
         }
@@ -212,15 +213,4 @@ impl Drop for Staged {
 
 fn parent(path: &Path) -> &Path {
     path.parent().expect("it is below the root")
-}
-
-fn sync(directory: &Path) -> io::Result<()> {
-    File::open(directory)?.sync_all()
-}
-
-fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
-    }
 }

@@ -59,7 +59,7 @@ async fn a_damaged_snapshot_is_an_error_and_can_be_withdrawn(site: &Site) {
         (layout::manifest("s"), "app:v1", "app:v2"),
     ] {
         let before = edit(site, &key, from, to).await;
-        let error = a.find(Key::Name("app:v1")).await.unwrap_err();
+        let error = a.find(Key::Name("app:v1")).await.err().unwrap();
         assert!(matches!(&error, RepositoryError::Damaged { object, .. } if *object == key), "{error}");
         site.store.put(&key, before).await.unwrap();
     }
@@ -111,7 +111,7 @@ async fn version_1_is_read() {
     assert_eq!(site.contents(&found).await, ["base", "top"]);
     let remote = Pointer::new(digest("far"), 3, Origin::Registry("registry.test/image".into()), None);
     assert_eq!((found.record.created_at_ms, &found.record.chains["memory"]), (7, &vec![remote]));
-    assert_eq!(b.collect().await.unwrap().layers, 0, "node a pins the layer of a withdrawn snapshot");
+    assert_eq!(super::site::collect(&b).await, 0, "node a pins the layer of a withdrawn snapshot");
     assert!(b.is_withdrawn("gone").await.unwrap());
 
     // Node a was killed while it collected and uploaded.

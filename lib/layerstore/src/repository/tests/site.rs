@@ -154,7 +154,14 @@ pub(super) async fn hold(node: &Repository, snapshots: &[&str], layers: &[&str])
 /// Holds nothing, collects, and returns how many layers that freed.
 pub(super) async fn tidy(node: &Repository) -> usize {
     hold(node, &[], &[]).await;
-    node.collect().await.unwrap().layers
+    collect(node).await
+}
+
+/// Returns how many layers it freed.
+pub(super) async fn collect(node: &Repository) -> usize {
+    let before = node.usage().await.unwrap().layers;
+    node.collect().await.unwrap();
+    before - node.usage().await.unwrap().layers
 }
 
 /// The ID that `app:v1` points at.

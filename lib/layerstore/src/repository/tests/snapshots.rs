@@ -93,8 +93,7 @@ async fn pins_keep_the_layers_of_a_withdrawn_snapshot(site: &Site) {
     assert_eq!(tidy(&a).await, 0, "an earlier run pinned it");
 
     hold(&b, &[], &["one"]).await;
-    let collected = a.collect().await.unwrap();
-    assert_eq!((collected.layers, collected.bytes), (2, 8));
+    assert_eq!(super::site::collect(&a).await, 2);
     site.assert_holds_only(&["other"], &["one"]).await;
     let b = site.node("b").await;
     hold(&b, &[], &["one"]).await;
@@ -167,7 +166,7 @@ async fn a_local_copy_gets_no_pointer_to_a_layer_that_is_gone() {
     let found = a.pointers("s").await.unwrap().unwrap();
     let stored = found.record.chains.values().flatten().map(|it| layout::layer(it.digest()));
     a.0.store.delete(stored.collect()).await.unwrap();
-    assert!(a.pointers("s").await.unwrap_err().to_string().contains("missing"));
+    assert!(a.pointers("s").await.err().unwrap().to_string().contains("missing"));
 }
 
 #[tokio::test]

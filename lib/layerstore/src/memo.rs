@@ -5,22 +5,22 @@ use std::{collections::HashMap, hash::Hash};
 use parking_lot::Mutex;
 
 /// It forgets everything when it is full: what is in use comes back with the next call.
-pub(super) struct Memo<K, V> {
+pub(crate) struct Memo<K, V> {
     capacity: u64,
     /// The entries, and their weight.
     state: Mutex<(HashMap<K, V>, u64)>,
 }
 
 impl<K: Eq + Hash, V: Clone> Memo<K, V> {
-    pub(super) fn new(capacity: u64) -> Self {
+    pub(crate) fn new(capacity: u64) -> Self {
         Self { capacity, state: Mutex::default() }
     }
 
-    pub(super) fn get(&self, key: &K) -> Option<V> {
+    pub(crate) fn get(&self, key: &K) -> Option<V> {
         self.state.lock().0.get(key).cloned()
     }
 
-    pub(super) fn insert(&self, key: K, value: V, weight: u64) {
+    pub(crate) fn insert(&self, key: K, value: V, weight: u64) {
         let mut state = self.state.lock();
         if state.1 + weight > self.capacity {
             *state = Default::default();
