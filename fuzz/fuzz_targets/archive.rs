@@ -9,13 +9,13 @@
 
 use std::{collections::BTreeMap, fs};
 
-use aenv_oci::fuzz::{digest, image_in};
+use aenv_oci::{Digest, fuzz::image_in};
 
 fn files(lines: &[&str]) -> BTreeMap<String, String> {
     let (mut files, mut later) = (BTreeMap::new(), Vec::<(String, String)>::new());
     for (number, line) in lines.iter().enumerate().skip(1).rev().filter(|(_, line)| !line.is_empty()) {
         let content = later.iter().fold(line.to_string(), |text, (mark, hex)| text.replace(mark, hex));
-        let hex = digest(content.as_bytes()).to_string().replace("sha256:", "");
+        let hex = Digest::of(content.as_bytes()).hex();
         let name = match number {
             1 => "index.json".into(),
             2 => "manifest.json".into(),

@@ -49,9 +49,7 @@ pub(super) fn entry(fs: &mut Filesystem, entry: &Entry, archive: &mut Archive<im
             resolve::check_path(target)?;
             fs.create_symlink(attributes, target)?
         }
-        Content::CharDevice { major, minor } => fs.create_node(Kind::Char, attributes, *major, *minor)?,
-        Content::BlockDevice { major, minor } => fs.create_node(Kind::Block, attributes, *major, *minor)?,
-        Content::Fifo => fs.create_node(Kind::Fifo, attributes, 0, 0)?,
+        Content::Node(kind, major, minor) => fs.create_node(*kind, attributes, *major, *minor)?,
     };
     fs.insert(dir, name, child)
 }

@@ -102,36 +102,26 @@ impl Config {
     }
 
     pub(super) fn into_run_config(self) -> RunConfig {
-        let Container {
-            env,
-            user,
-            working_dir,
-            exposed_ports,
-            volumes,
-            labels,
-            entrypoint,
-            cmd,
-            shell,
-            on_build,
-        } = self.config;
+        let config = self.config;
         let keys = |set: Option<BTreeMap<_, _>>| set.unwrap_or_default().into_keys().collect();
         let words = |words| match words {
             Some(Words::List(words)) => words,
             Some(Words::One(word)) => vec![word],
             None => Vec::new(),
         };
-        let env = env.iter().flatten().filter_map(|it| it.split_once('=')).filter(|it| !it.0.is_empty());
+        let env = config.env.iter().flatten().filter_map(|it| it.split_once('='));
+        let labels = config.labels.into_iter().flatten();
         RunConfig {
-            env: env.map(|(name, value)| (name.into(), value.into())).collect(),
-            user: user.filter(|it| !it.is_empty()),
-            workdir: working_dir.filter(|it| !it.is_empty()),
-            ports: keys(exposed_ports),
-            volumes: keys(volumes),
-            labels: labels.into_iter().flatten().map(|(name, it)| (name, it.unwrap_or_default())).collect(),
-            entrypoint: words(entrypoint),
-            cmd: words(cmd),
-            shell: words(shell),
-            on_build: words(on_build),
+            env: env.filter(|it| !it.0.is_empty()).map(|(name, value)| (name.into(), value.into())).collect(),
+            user: config.user.filter(|it| !it.is_empty()),
+            workdir: config.working_dir.filter(|it| !it.is_empty()),
+            ports: keys(config.exposed_ports),
+            volumes: keys(config.volumes),
+            labels: labels.map(|(name, it)| (name, it.unwrap_or_default())).collect(),
+            entrypoint: words(config.entrypoint),
+            cmd: words(config.cmd),
+            shell: words(config.shell),
+            on_build: words(config.on_build),
         }
     }
 }

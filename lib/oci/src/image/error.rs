@@ -98,20 +98,8 @@ impl PullError {
     }
 }
 
-impl From<Cause> for PullError {
-    fn from(cause: Cause) -> Self {
-        Self(Box::new(cause))
-    }
-}
-
-impl From<RegistryError> for PullError {
-    fn from(error: RegistryError) -> Self {
-        Cause::from(error).into()
-    }
-}
-
-impl From<aenv_overlaybd::Error> for PullError {
-    fn from(error: aenv_overlaybd::Error) -> Self {
-        Cause::from(error).into()
+impl<E: Into<Cause>> From<E> for PullError {
+    fn from(cause: E) -> Self {
+        Self(Box::new(cause.into()))
     }
 }

@@ -46,11 +46,6 @@ pub fn image_config(text: &str) {
     assert_eq!(read(&config::write(&run, &[], &chunks)).unwrap(), (chunks, run));
 }
 
-/// The name that `bytes` have in a layout.
-pub fn digest(bytes: &[u8]) -> Digest {
-    Digest::of(bytes)
-}
-
 /// The image that `tag` chooses in an archive: its manifest's digest, its settings, and each
 /// layer's digest with the bytes that stand for it.
 #[allow(clippy::type_complexity, reason = "it is only compared")]

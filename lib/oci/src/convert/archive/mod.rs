@@ -14,7 +14,7 @@ use std::ops::Range;
 use self::header::{Header, RECORD, until_nul};
 use self::pax::Pax;
 use super::error::{ConvertError, Result, refused};
-use super::ext4::{Attributes, Time};
+use super::ext4::{Attributes, Kind, Time};
 use super::limits;
 
 /// What an entry creates.
@@ -27,15 +27,8 @@ pub(super) enum Content {
     Directory,
     HardLink(Vec<u8>),
     Symlink(Vec<u8>),
-    CharDevice {
-        major: u64,
-        minor: u64,
-    },
-    BlockDevice {
-        major: u64,
-        minor: u64,
-    },
-    Fifo,
+    /// A device or a FIFO, with its major and minor numbers.
+    Node(Kind, u64, u64),
 }
 
 pub(super) struct Entry {
@@ -121,10 +114,10 @@ impl<R: Read> Archive<R> {
             0 | b'0' | b'7' | b'S' => self.describe_file(header, pax, number("size", header::SIZE)?)?,
             b'1' => Content::HardLink(link()),
             b'2' => Content::Symlink(link()),
-            b'3' => Content::CharDevice { major: major()?, minor: minor()? },
-            b'4' => Content::BlockDevice { major: major()?, minor: minor()? },
+            b'3' => Content::Node(Kind::Char, major()?, minor()?),
+            b'4' => Content::Node(Kind::Block, major()?, minor()?),
             b'5' => Content::Directory,
-            b'6' => Content::Fifo,
+            b'6' => Content::Node(Kind::Fifo, 0, 0),
             flag => return Err(refused(format!("its type '{}' is not supported", flag.escape_ascii()))),
         };
         let modified = match pax.time("mtime")? {
