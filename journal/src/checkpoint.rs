@@ -34,6 +34,14 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    pub(crate) fn publish<D: Disk>(files: &Files<D>, head: Head, state: &[u8]) -> Result<(), IoError> {
+        files.publish(Kind::Checkpoint, head.lsn, |file| {
+            file.write(0, &Header::encode(Kind::Checkpoint, head, state))?;
+            file.write(SECTOR_BYTES, state)
+        })?;
+        Ok(())
+    }
+
     pub(crate) fn read<D: Disk>(files: &Files<D>, lsn: Lsn) -> Result<Option<Self>, ReadError> {
         let Some(file) = files.find(Kind::Checkpoint, lsn)? else {
             return Ok(None);
@@ -60,31 +68,21 @@ impl Checkpoint {
 /// What a journal shares with its checkpointers.
 pub(crate) struct Shared<D: Disk> {
     pub(crate) files: Files<D>,
-    retention: Retention,
+    pub(crate) retention: Retention,
     /// The newest checkpoint written so far. Holding it keeps checkpointers apart.
-    newest: Mutex<Lsn>,
-    _lock: D::Lock,
-}
-
-impl<D: Disk> Shared<D> {
-    pub(crate) fn new(files: Files<D>, lock: D::Lock, retention: Retention) -> Self {
-        Self { files, retention, newest: Mutex::default(), _lock: lock }
-    }
+    pub(crate) newest: Mutex<Lsn>,
+    pub(crate) _lock: D::Lock,
 }
 
 /// Writes one checkpoint, on any thread, while appends go on.
 pub struct Checkpointer<D: Disk> {
-    shared: Arc<Shared<D>>,
-    head: Head,
+    pub(crate) shared: Arc<Shared<D>>,
+    pub(crate) head: Head,
     /// The segment that was being written at `head`. The checkpoint covers all before it.
-    segment: Lsn,
+    pub(crate) segment: Lsn,
 }
 
 impl<D: Disk> Checkpointer<D> {
-    pub(crate) fn new(shared: Arc<Shared<D>>, head: Head, segment: Lsn) -> Self {
-        Self { shared, head, segment }
-    }
-
     /// The last record that the state must include.
     pub fn lsn(&self) -> Lsn {
         self.head.lsn
@@ -107,12 +105,8 @@ impl<D: Disk> Checkpointer<D> {
     }
 
     fn save(&self, state: &[u8]) -> Result<(), IoError> {
-        let files = &self.shared.files;
-        files.publish(Kind::Checkpoint, self.head.lsn, |file| {
-            file.write(0, &Header::encode(Kind::Checkpoint, self.head, state))?;
-            file.write(SECTOR_BYTES, state)
-        })?;
-        files.sync_dir(Area::Live)
+        Checkpoint::publish(&self.shared.files, self.head, state)?;
+        self.shared.files.sync_dir(Area::Live)
     }
 
     /// Moves covered segments to the archive, with one old checkpoint per segment: those are where

@@ -23,8 +23,7 @@ impl IoError {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        use io::ErrorKind::{QuotaExceeded, StorageFull};
-        matches!(self.cause.kind(), StorageFull | QuotaExceeded)
+        aenv_fs::is_full(self.cause.kind())
     }
 
     pub(crate) fn is_not_found(&self) -> bool {

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use aenv_fs::unless_missing;
+
 use crate::{Access, Area, Damage, Disk, DiskFile, IoError, Lsn};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,11 +120,8 @@ impl<D: Disk> Files<D> {
 
     /// The files of one kind in one area, in order.
     pub(crate) fn list(&self, area: Area, kind: Kind) -> Result<Vec<Lsn>, IoError> {
-        let names = match self.0.list(area) {
-            Ok(names) => names,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            Err(cause) => return Err(IoError::new("list", self.0.path(area), cause)),
-        };
+        let error = |cause| IoError::new("list", self.0.path(area), cause);
+        let names = unless_missing(self.0.list(area)).map_err(error)?;
         let mut found: Vec<Lsn> = names.iter().filter_map(|name| kind.parse(name)).collect();
         found.sort_unstable();
         Ok(found)
@@ -186,12 +185,7 @@ impl<D: Disk> Files<D> {
 
     /// Removes a file if it is there.
     pub(crate) fn remove(&self, area: Area, name: &str) -> Result<(), IoError> {
-        match self.0.remove(area, name) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                Err(self.error("remove", area, name, cause))
-            }
-            _ => Ok(()),
-        }
+        unless_missing(self.0.remove(area, name)).map_err(|cause| self.error("remove", area, name, cause))
     }
 
     pub(crate) fn sync_dir(&self, area: Area) -> Result<(), IoError> {

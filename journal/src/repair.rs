@@ -7,16 +7,17 @@
 //! The result is built in a new directory and swapped in by one atomic exchange. The original
 //! directory lives on under another name, with every byte as it was.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::batch::Batch;
+use crate::checkpoint::Checkpoint;
 use crate::files::{Files, Kind};
 use crate::format::{Header, Place, SECTOR_BYTES, frame};
 use crate::segment::{Found, Segment};
+use crate::verify::intact_checkpoints;
 use crate::{Area, Disk, FsDisk, Head, IoError, Lsn, ReadError, Reader, RepairError, Verified, verify};
 
 /// What a repair keeps and gives up.
@@ -79,14 +80,7 @@ fn plan<D: Disk>(reader: &Reader<D>) -> Result<Option<(Run, Repair)>, RepairErro
     if damage.is_empty() {
         return Ok(None);
     }
-    let mut checkpoints = BTreeMap::new();
-    for lsn in reader.checkpoints()? {
-        match reader.checkpoint(lsn) {
-            Ok(checkpoint) => checkpoints.extend(checkpoint.map(|c| (lsn, c.head))),
-            Err(ReadError::Damaged(_)) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
+    let (checkpoints, _) = intact_checkpoints(reader)?;
     let is_saved = |head: Head| checkpoints.get(&head.lsn) == Some(&head);
     let run_from = |base: Head| Run {
         base,
@@ -166,11 +160,7 @@ fn rebuild(reader: &Reader, run: &Run, target: &Files<FsDisk>) -> Result<(), Rea
 
     for &lsn in &run.checkpoints {
         let checkpoint = reader.checkpoint(lsn)?.ok_or(ReadError::Missing(lsn))?;
-        target.publish(Kind::Checkpoint, lsn, |file| {
-            let header = Header::encode(Kind::Checkpoint, checkpoint.head, &checkpoint.state);
-            file.write(0, &header)?;
-            file.write(SECTOR_BYTES, &checkpoint.state)
-        })?;
+        Checkpoint::publish(target, checkpoint.head, &checkpoint.state)?;
     }
     Ok(target.sync_dir(Area::Live)?)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::files::Kind;
 use crate::walk::Walk;
-use crate::{Damage, Disk, Hash, Head, Lsn, ReadError, Reader};
+use crate::{Damage, Disk, Head, Lsn, ReadError, Reader};
 
 #[derive(Debug, Default)]
 pub struct Verified {
@@ -38,20 +38,11 @@ pub fn verify<D: Disk>(reader: &Reader<D>) -> Result<Verified, ReadError> {
 
 fn attempt<D: Disk>(reader: &Reader<D>) -> Result<Verified, ReadError> {
     let files = &reader.files;
-    let mut found = Verified::default();
     let segments = files.list_all(Kind::Segment)?;
-    found.segments = segments.len();
-    found.first = segments.first().copied().unwrap_or_default();
-
+    let first = segments.first().copied().unwrap_or_default();
     // Checkpoints are read before the log, so that the log reaches each of them.
-    let mut awaited: BTreeMap<Lsn, Hash> = BTreeMap::new();
-    for lsn in reader.checkpoints()? {
-        match reader.checkpoint(lsn) {
-            Ok(checkpoint) => awaited.extend(checkpoint.map(|c| (lsn, c.head.hash))),
-            Err(ReadError::Damaged(damage)) => found.damage.push(damage),
-            Err(error) => return Err(error),
-        }
-    }
+    let (mut awaited, damage) = intact_checkpoints(reader)?;
+    let mut found = Verified { first, segments: segments.len(), damage, ..Verified::default() };
 
     let mut log_is_sound = true;
     let mut resume = segments.first().copied();
@@ -88,17 +79,32 @@ fn attempt<D: Disk>(reader: &Reader<D>) -> Result<Verified, ReadError> {
     Ok(found)
 }
 
+/// Their heads, and what is wrong with the others.
+pub(crate) fn intact_checkpoints<D: Disk>(
+    reader: &Reader<D>,
+) -> Result<(BTreeMap<Lsn, Head>, Vec<Damage>), ReadError> {
+    let (mut intact, mut damaged) = (BTreeMap::new(), Vec::new());
+    for lsn in reader.checkpoints()? {
+        match reader.checkpoint(lsn) {
+            Ok(checkpoint) => intact.extend(checkpoint.map(|c| (lsn, c.head))),
+            Err(ReadError::Damaged(damage)) => damaged.push(damage),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((intact, damaged))
+}
+
 /// Walks from `segment` to the end or to damage, leaving in it the segment reached.
 fn follow<D: Disk>(
     reader: &Reader<D>,
     segment: &mut Lsn,
-    awaited: &mut BTreeMap<Lsn, Hash>,
+    awaited: &mut BTreeMap<Lsn, Head>,
     found: &mut Verified,
 ) -> Result<(), ReadError> {
     let mut walk = Walk::start(&reader.files, *segment)?;
     loop {
         found.head = walk.head;
-        if awaited.get(&walk.head.lsn) == Some(&walk.head.hash) {
+        if awaited.get(&walk.head.lsn) == Some(&walk.head) {
             awaited.remove(&walk.head.lsn);
             found.checkpoints.push(walk.head.lsn);
         }

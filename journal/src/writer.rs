@@ -155,9 +155,8 @@ impl<D: Disk> Journal<D> {
             files.remove(Area::Live, kind.draft())?;
         }
         active.settle(&files)?;
-        let journal =
-            Self { shared: Arc::new(Shared::new(files, lock, options.retention)), options, active, head };
-        Ok((journal, recovered))
+        let shared = Shared { files, retention: options.retention, newest: Lsn(0).into(), _lock: lock };
+        Ok((Self { shared: shared.into(), options, active, head }, recovered))
     }
 
     /// Appends the records as one atomic batch, and gives the position of the last. They are
@@ -204,7 +203,7 @@ impl<D: Disk> Journal<D> {
 
     /// Prepares a checkpoint of the state after the present last record.
     pub fn checkpointer(&self) -> Checkpointer<D> {
-        Checkpointer::new(Arc::clone(&self.shared), self.head, self.active.first)
+        Checkpointer { shared: Arc::clone(&self.shared), head: self.head, segment: self.active.first }
     }
 
     fn make_room(&mut self, footprint: u64, space: Space) -> Result<(), IoError> {
