@@ -36,10 +36,10 @@ pub enum SetupError {
     StartTool { tool: String, cause: io::Error },
     #[error("{tool} failed ({status}):\n{output}")]
     Tool { tool: String, status: ExitStatus, output: String },
-    #[error("cannot use Debian's kernel package: {problem}")]
-    UnpackKernel { problem: String },
-    #[error("cannot turn a filesystem into a layer: {cause}")]
-    ImportLayer { cause: Box<dyn std::error::Error + Send + Sync> },
+    #[error("cannot use Debian's kernel package: {0}")]
+    UnpackKernel(String),
+    #[error("cannot turn a filesystem into a layer: {0}")]
+    ImportLayer(aenv_overlaybd::Error),
     #[error(transparent)]
     Existing(#[from] DepsError),
 }

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::SetupError;
+use crate::SetupError::{self, UnpackKernel};
 use crate::apt::{Mirror, PrivateApt};
 use crate::layout::{BOOT_MODULES_DIR, KERNEL_ELF, MODULES_DIR};
 use crate::tool::Tools;
@@ -26,7 +26,7 @@ pub(crate) fn fetch(
     let package = apt.dependency(METAPACKAGE)?.unwrap_or_default();
     let release = package
         .strip_prefix("linux-image-")
-        .ok_or_else(|| problem(format!("{METAPACKAGE} names no kernel")))?;
+        .ok_or_else(|| UnpackKernel(format!("{METAPACKAGE} names no kernel")))?;
 
     progress(&format!("kernel: downloading {package}"));
     let archive = apt.download(&package)?;
@@ -46,10 +46,6 @@ pub(crate) fn fetch(
     write_boot_modules(tools, &modules, &out.join(BOOT_MODULES_DIR))
 }
 
-fn problem(problem: String) -> SetupError {
-    SetupError::UnpackKernel { problem }
-}
-
 fn move_to(from: &Path, to: &Path) -> Result<(), SetupError> {
     fs::rename(from, to).map_err(SetupError::file("move", from))
 }
@@ -63,15 +59,15 @@ fn extract_elf(image: &[u8]) -> Result<Vec<u8>, SetupError> {
         let offset = u32::from_le_bytes(*image.get(PAYLOAD_OFFSET..)?.first_chunk()?);
         image.get(setup + offset as usize..)
     };
-    let payload = payload().ok_or_else(|| problem("vmlinuz is not a bzImage".into()))?;
+    let payload = payload().ok_or_else(|| UnpackKernel("vmlinuz is not a bzImage".into()))?;
     let mut elf = Vec::new();
     zstd::Decoder::with_buffer(payload)
         .and_then(|decoder| decoder.single_frame().read_to_end(&mut elf))
-        .map_err(|cause| problem(format!("cannot decompress vmlinuz: {cause}")))?;
+        .map_err(|cause| UnpackKernel(format!("cannot decompress vmlinuz: {cause}")))?;
     if elf.starts_with(b"\x7fELF") {
         Ok(elf)
     } else {
-        Err(problem("vmlinuz does not hold an ELF file".into()))
+        Err(UnpackKernel("vmlinuz does not hold an ELF file".into()))
     }
 }
 
@@ -79,7 +75,7 @@ fn write_boot_modules(tools: &Tools, modules: &Path, out: &Path) -> Result<(), S
     let mut files = HashMap::new();
     index_modules(modules, &mut files).map_err(SetupError::file("list", modules))?;
     let read = |name: &str| {
-        let file = files.get(name).ok_or_else(|| problem(format!("it has no module {name}")))?;
+        let file = files.get(name).ok_or_else(|| UnpackKernel(format!("it has no module {name}")))?;
         // With `--force`, xz passes an uncompressed module through.
         tools.output(Command::new("xz").args(["-dc", "--force"]).arg(file))
     };

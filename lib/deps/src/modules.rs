@@ -1,6 +1,6 @@
 //! Makes the kernel's modules into a disk for guests: ext4, in one layer.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -25,8 +25,7 @@ pub(crate) fn pack(tools: &Tools, kernel: &Path) -> Result<(), SetupError> {
             .args([&tree, &raw])
             .arg(format!("{}k", Deps::MODULES_SIZE >> 10)),
     )?;
-    aenv_overlaybd::import_raw(&raw, &layer)
-        .map_err(|cause| SetupError::ImportLayer { cause: cause.into() })?;
-    File::open(&layer).and_then(|file| file.sync_all()).map_err(SetupError::file("sync", &layer))?;
+    aenv_overlaybd::import_raw(&raw, &layer).map_err(SetupError::ImportLayer)?;
+    aenv_fs::sync(&layer).map_err(SetupError::file("sync", &layer))?;
     fs::rename(&layer, kernel.join(MODULES_LAYER)).map_err(SetupError::file("move", &layer))
 }

@@ -46,8 +46,7 @@ pub(crate) fn build(
     )?;
 
     progress("base: writing the layer");
-    aenv_overlaybd::import_raw(&raw, &out.join(BASE_LAYER))
-        .map_err(|cause| SetupError::ImportLayer { cause: cause.into() })
+    aenv_overlaybd::import_raw(&raw, &out.join(BASE_LAYER)).map_err(SetupError::ImportLayer)
 }
 
 fn bootstrap(mirror: &Mirror, tree: &Path) -> Command {

@@ -1,7 +1,6 @@
 //! Makes whichever dependencies are missing, one process at a time, each all or nothing.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::apt::Mirror;
@@ -106,8 +105,5 @@ fn sync_tree(dir: &Path) -> std::io::Result<()> {
 }
 
 fn remove_tree(dir: &Path) -> Result<(), SetupError> {
-    match fs::remove_dir_all(dir) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-        result => result.map_err(SetupError::file("remove", dir)),
-    }
+    aenv_fs::unless_missing(fs::remove_dir_all(dir)).map_err(SetupError::file("remove", dir))
 }
