@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, convert::Infallible, net::SocketAddr};
 
 use crate::{Report, Settings, Source};
 
-#[derive(Debug)]
 pub struct Peers(Infallible);
 
 impl Peers {

@@ -41,17 +41,21 @@ pub(crate) type Dial = Arc<dyn Fn(u16) -> Pending<io::Result<TcpStream>> + Send 
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(crate) dial: Dial,
-    pub(crate) loopback: Option<Dial>,
+    pub(crate) loopback: Dial,
     pub(crate) gone: CancellationToken,
 }
 
 impl Connector {
     async fn connect(&self, uri: &Uri) -> Result<Stream, Refusal> {
         let port = uri.port_u16().unwrap_or(80);
-        let loopback = self.loopback.as_ref().filter(|_| uri.host() == Some(GUEST_OR_LOOPBACK));
-        let stream = match ((self.dial)(port).await, loopback) {
-            (Err(error), Some(dial)) if error.kind() == io::ErrorKind::ConnectionRefused => dial(port).await,
-            (dialled, _) => dialled,
+        let stream = match (self.dial)(port).await {
+            Err(error)
+                if error.kind() == io::ErrorKind::ConnectionRefused
+                    && uri.host() == Some(GUEST_OR_LOOPBACK) =>
+            {
+                (self.loopback)(port).await
+            }
+            dialled => dialled,
         };
         let stream = stream.map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut => Refusal::Silent,

@@ -62,8 +62,7 @@ impl Refusal {
             Self::PrivatePort | Self::PrivateRoute => StatusCode::NOT_FOUND,
             Self::BadTrafficToken | Self::MayNotResume => StatusCode::FORBIDDEN,
             Self::BadSignature => StatusCode::UNAUTHORIZED,
-            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
-            Self::NoRoom => StatusCode::TOO_MANY_REQUESTS,
+            Self::Busy | Self::NoRoom => StatusCode::TOO_MANY_REQUESTS,
         };
         let mut body = serde_json::json!({ "message": self.to_string(), "code": status.as_u16() });
         if self == Self::NoRoom {

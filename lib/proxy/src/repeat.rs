@@ -6,15 +6,19 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
+use std::time::Duration;
 
 use http::{Extensions, Request, Response};
 use hyper::body::Incoming;
 use hyper_util::{
-    client::legacy::{Builder, Client, Error},
-    rt::TokioExecutor,
+    client::legacy::{Client, Error},
+    rt::{TokioExecutor, TokioTimer},
 };
 
 use crate::{Replay, connection::Connector, replay::Reader};
+
+const IDLE_CONNECTIONS: usize = 8;
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Where a connection is in its requests and answers.
 #[derive(Default)]
@@ -51,9 +55,14 @@ pub(crate) struct RepeatingClient {
 }
 
 impl RepeatingClient {
-    pub(crate) fn new(connector: Connector, configure: impl FnOnce(&mut Builder)) -> Self {
+    pub(crate) fn new(connector: Connector) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
-        configure(&mut builder);
+        builder
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            // As E2B's proxy writes them. Some servers in guests read `Host` and not `host`.
+            .http1_title_case_headers(true);
         Self {
             pooled: builder.build(connector.clone()),
             fresh: builder.pool_max_idle_per_host(0).build(connector),

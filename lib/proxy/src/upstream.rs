@@ -1,10 +1,10 @@
 //! Carrying requests to one VM. Bodies stream both ways, and upgrades become tunnels.
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{error::Error, io, sync::Arc};
 
 use http::{HeaderMap, Request, Response, StatusCode, Uri, Version, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -12,12 +12,9 @@ use crate::{
     Refusal,
     connection::{Connector, Dial, GUEST, GUEST_OR_LOOPBACK},
     headers::{TRAFFIC_TOKEN, strip_hop_by_hop},
-    repeat::RepeatingClient,
+    repeat::{IDLE_TIMEOUT, RepeatingClient},
     route::{PORT_HEADERS, SANDBOX_HEADERS},
 };
-
-const IDLE_CONNECTIONS: usize = 8;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How one request is to be carried.
 #[derive(Debug, Default)]
@@ -38,16 +35,9 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    /// `dial` connects to a port of the VM. Once `gone` is cancelled, every request and stream fails.
-    pub fn new<F>(dial: impl Fn(u16) -> F + Send + Sync + 'static, gone: CancellationToken) -> Self
-    where
-        F: Future<Output = io::Result<TcpStream>> + Send + 'static,
-    {
-        Self::through(Connector { dial: boxed(dial), loopback: None, gone })
-    }
-
-    /// As [`Self::new`], with a second way to a port, for when `dial` is refused.
-    pub fn with_loopback<F, L>(
+    /// `dial` connects to a port of the VM, and `loopback` is a second way there, for when that is refused.
+    /// Once `gone` is cancelled, every request and stream fails.
+    pub fn new<F, L>(
         dial: impl Fn(u16) -> F + Send + Sync + 'static,
         loopback: impl Fn(u16) -> L + Send + Sync + 'static,
         gone: CancellationToken,
@@ -56,32 +46,11 @@ impl Upstream {
         F: Future<Output = io::Result<TcpStream>> + Send + 'static,
         L: Future<Output = io::Result<TcpStream>> + Send + 'static,
     {
-        Self::through(Connector { dial: boxed(dial), loopback: Some(boxed(loopback)), gone })
-    }
-
-    fn through(connector: Connector) -> Self {
-        let gone = connector.gone.clone();
-        let client = RepeatingClient::new(connector, |builder| {
-            builder
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(IDLE_TIMEOUT)
-                .pool_max_idle_per_host(IDLE_CONNECTIONS)
-                // As E2B's proxy writes them. Some servers in guests read `Host` and not `host`.
-                .http1_title_case_headers(true);
-        });
-        Self { client, gone }
+        let connector = Connector { dial: boxed(dial), loopback: boxed(loopback), gone: gone.clone() };
+        Self { client: RepeatingClient::new(connector), gone }
     }
 
     /// Sends a request to `port`, and returns as soon as the answer's head arrives.
-    pub async fn forward(
-        &self,
-        port: u16,
-        request: Request<Incoming>,
-    ) -> Result<Response<Incoming>, Refusal> {
-        self.carry(port, Passage::default(), request).await
-    }
-
-    /// As [`Self::forward`], in the way that `passage` says.
     pub async fn carry(
         &self,
         port: u16,
@@ -146,6 +115,7 @@ async fn tunnel(client: OnUpgrade, guest: OnUpgrade, gone: CancellationToken) {
 
 #[cfg(test)]
 mod tests {
+
     use tokio::{
         io::{AsyncReadExt, AsyncWriteExt},
         net::TcpListener,
@@ -159,11 +129,12 @@ mod tests {
         let front = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = guest.local_addr().unwrap().port();
         let gone = CancellationToken::new();
-        let upstream = Arc::new(Upstream::new(|port| TcpStream::connect(("127.0.0.1", port)), gone.clone()));
+        let dial = |port| TcpStream::connect(("127.0.0.1", port));
+        let upstream = Arc::new(Upstream::new(dial, dial, gone.clone()));
         let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
         let service = hyper::service::service_fn(move |request| {
             let upstream = upstream.clone();
-            async move { upstream.forward(port, request).await }
+            async move { upstream.carry(port, Passage::default(), request).await }
         });
         let io = TokioIo::new(front.accept().await.unwrap().0);
         tokio::spawn(

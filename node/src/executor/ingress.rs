@@ -15,11 +15,7 @@ const LONGEST_HEAD: usize = 1024;
 
 pub(super) fn upstream(network: Network, gone: CancellationToken) -> Upstream {
     let direct = network.clone();
-    Upstream::with_loopback(
-        move |port| direct.clone().connect(port),
-        move |port| tunnel(network.clone(), port),
-        gone,
-    )
+    Upstream::new(move |port| direct.clone().connect(port), move |port| tunnel(network.clone(), port), gone)
 }
 
 /// By hand, since an HTTP client would read past the answer's head, and keep the socket.

@@ -112,9 +112,3 @@ impl Drop for Peers {
         self.0.stopping.cancel();
     }
 }
-
-impl std::fmt::Debug for Peers {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Peers").field("address", &self.address()).finish_non_exhaustive()
-    }
-}
