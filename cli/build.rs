@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const SOURCES: [&str; 6] = ["guest", "lib/context", "lib/protocol", "lib/vfork", "Cargo.toml", "Cargo.lock"];
+const SOURCES: [&str; 7] =
+    ["guest", "lib/context", "lib/fs", "lib/protocol", "lib/vfork", "Cargo.toml", "Cargo.lock"];
 
 fn main() {
     println!("cargo::rustc-check-cfg=cfg(host)");

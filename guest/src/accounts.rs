@@ -3,7 +3,6 @@
 //! The files are read for each request, so an account is usable as soon as a command has added it.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
 use aenv_protocol::agent::Setup;
@@ -14,34 +13,26 @@ use crate::web::invalid;
 /// Linux's `PATH_MAX`.
 const MAX_PATH_LEN: usize = 4096;
 
-pub(crate) struct AccountFiles(PathBuf);
-
-impl AccountFiles {
-    pub(crate) fn new(directory: PathBuf) -> Self {
-        Self(directory)
-    }
-
-    pub(crate) fn read(&self) -> Result<Accounts, Error> {
-        let read = |name| {
-            let path = self.0.join(name);
-            match fs::read(&path) {
-                Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
-                Err(error) => {
-                    Err(Error::new(Code::Internal, format!("cannot read {}: {error}", path.display())))
-                }
-            }
-        };
-        Ok(Accounts { passwd: read("passwd")?, group: read("group")? })
-    }
-}
-
 pub(crate) struct Accounts {
     passwd: String,
     group: String,
 }
 
 impl Accounts {
+    /// A file that `directory` lacks holds no accounts. This blocks.
+    pub(crate) fn read(directory: &Path) -> Result<Self, Error> {
+        let read = |name| {
+            let path = directory.join(name);
+            match aenv_fs::unless_missing(fs::read(&path)) {
+                Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+                Err(error) => {
+                    Err(Error::new(Code::Internal, format!("cannot read {}: {error}", path.display())))
+                }
+            }
+        };
+        Ok(Self { passwd: read("passwd")?, group: read("group")? })
+    }
+
     /// The account that a request names, or else the default one.
     pub(crate) fn user(&self, name: Option<&str>, setup: &Setup) -> Result<User, Error> {
         let user = match name {

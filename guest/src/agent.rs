@@ -3,7 +3,7 @@
 use aenv_protocol::agent::Setup;
 use aenv_protocol::connect::Error;
 
-use crate::accounts::{AccountFiles, Accounts, User};
+use crate::accounts::{Accounts, User};
 use crate::history::History;
 use crate::identity::IdentityCell;
 use crate::metrics::Meter;
@@ -16,7 +16,7 @@ pub(crate) struct Agent {
     /// Held for the whole of an `/init`.
     pub(crate) init_turn: tokio::sync::Mutex<()>,
     pub(crate) meter: Meter,
-    pub(crate) accounts: AccountFiles,
+
     pub(crate) history: History,
     /// Present in a guest. Elsewhere, the clock and the generator are not ours to set.
     pub(crate) generator: Option<Generator>,
@@ -25,7 +25,7 @@ pub(crate) struct Agent {
 impl Agent {
     /// Reads the accounts, and finds the named one or the default. This blocks.
     pub(crate) fn user(&self, name: Option<&str>) -> Result<(User, Accounts), Error> {
-        let accounts = self.accounts.read()?;
+        let accounts = Accounts::read(&self.settings.accounts)?;
         let user = match self.identity.get() {
             Some(identity) => accounts.user(name, &identity.setup),
             None => accounts.user(name, &Setup::default()),

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use aenv_protocol::agent::{Init, REHEARSAL_TAG, Setup, VERSION};
-use http::StatusCode;
 use rustix::time::{ClockId, Timespec};
 use serde::Deserialize;
 
@@ -13,7 +12,7 @@ use crate::agent::{Agent, blocking};
 use crate::identity::Identity;
 use crate::process::{self, Processes};
 use crate::sys::ext4;
-use crate::web::{self, HttpError, Request, Response};
+use crate::web::{self, HttpError, Request, Response, bad_request, failed};
 use crate::{setup, tunnel};
 
 /// Above the 2 MiB or so of environment with which Linux will execute a program.
@@ -40,26 +39,24 @@ async fn init(agent: &Arc<Agent>, request: Request) -> Result<(), HttpError> {
     let _turn = agent.init_turn.lock().await;
     if let Some(generator) = &agent.generator {
         set_clock(Duration::from_nanos(init.unix_nanos))?;
-        generator.reseed(init.entropy).map_err(|error| failed("reseed the kernel", error))?;
+        generator.reseed(init.entropy).map_err(failed("reseed the kernel"))?;
     }
     let setup = setup::apply(agent, wanted).await?;
     agent.meter.restart();
-    agent.identity.replace(Identity::new(init, setup)).map_err(|error| failed("store the identity", error))
+    agent.identity.replace(Identity::new(init, setup)).map_err(failed("store the identity"))
 }
 
 /// Only forward: this request may have been captured in a snapshot, and be read long after.
 async fn advance_clock(agent: &Agent, request: Request) -> Result<(), HttpError> {
     let nanos = serde_json::from_slice(&request.into_body().collect(MAX_INIT_LEN).await?);
-    let now = Duration::from_nanos(
-        nanos.map_err(|error| HttpError::bad_request(format!("malformed time: {error}")))?,
-    );
+    let now = Duration::from_nanos(nanos.map_err(|error| bad_request(format!("malformed time: {error}")))?);
     let is_in_a_guest = agent.generator.is_some();
     if is_in_a_guest && UNIX_EPOCH + now > SystemTime::now() { set_clock(now) } else { Ok(()) }
 }
 
 fn set_clock(since_epoch: Duration) -> Result<(), HttpError> {
-    let now = Timespec::try_from(since_epoch).map_err(|error| failed("read the time", error))?;
-    rustix::time::clock_settime(ClockId::Realtime, now).map_err(|error| failed("set the clock", error))
+    let now = Timespec::try_from(since_epoch).map_err(failed("read the time"))?;
+    rustix::time::clock_settime(ClockId::Realtime, now).map_err(failed("set the clock"))
 }
 
 fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
@@ -67,7 +64,7 @@ fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
     struct Versioned {
         version: u32,
     }
-    let malformed = |error| HttpError::bad_request(format!("malformed init: {error}"));
+    let malformed = |error| bad_request(format!("malformed init: {error}"));
     let init = serde_json::from_slice::<Init>(body);
     // A newer request may have any shape.
     let version = match &init {
@@ -75,7 +72,7 @@ fn parse(body: &[u8]) -> Result<(Init, Setup), HttpError> {
         Err(_) => serde_json::from_slice::<Versioned>(body).map_err(malformed)?.version,
     };
     if version > VERSION {
-        return Err(HttpError::bad_request(format!(
+        return Err(bad_request(format!(
             "init has version {version}, and this agent knows up to {VERSION}: rebuild the template"
         )));
     }
@@ -106,8 +103,4 @@ fn forget_rehearsal(agent: &Agent, processes: &Processes) -> Response {
 async fn sync() -> Response {
     blocking(rustix::fs::sync).await;
     web::no_content()
-}
-
-fn failed(step: &str, error: impl std::fmt::Display) -> HttpError {
-    HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot {step}: {error}"))
 }

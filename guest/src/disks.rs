@@ -9,13 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use aenv_protocol::agent::{Drive, MAX_DRIVES};
-use http::StatusCode;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use crate::sys::ext4;
-use crate::web::HttpError;
+use crate::web::{HttpError, bad_request, failed};
 
 pub(crate) const ROOT_DEVICE: &str = "/dev/vda";
 
@@ -49,7 +48,7 @@ pub(crate) fn grow(device: &Path, mounted: &Path) -> io::Result<()> {
 /// Mounts all of the drives or none. `devices` is the directory that holds `vdb` and the rest.
 pub(crate) fn mount_drives(devices: &Path, drives: &[Drive]) -> Result<(), HttpError> {
     if drives.len() > MAX_DRIVES {
-        return Err(HttpError::bad_request(format!("a sandbox has at most {MAX_DRIVES} drives")));
+        return Err(bad_request(format!("a sandbox has at most {MAX_DRIVES} drives")));
     }
     let mut drives: Vec<_> = drives.iter().zip('b'..).collect();
     // A drive inside another comes after it, or it would be covered.
@@ -57,40 +56,32 @@ pub(crate) fn mount_drives(devices: &Path, drives: &[Drive]) -> Result<(), HttpE
     let mut mounted = Vec::new();
     for (drive, letter) in drives {
         let device = devices.join(format!("vd{letter}"));
-        if let Err(Failure(status, cause)) = mount_drive(&device, drive, &mut mounted) {
+        if let Err(mut error) = mount_drive(&device, drive, &mut mounted) {
             for target in mounted.iter().rev() {
                 let _ = rustix::mount::unmount(target, UnmountFlags::DETACH);
             }
-            let message = format!("the drive for {:?} ({}): {cause}", drive.mount_path, device.display());
-            return Err(HttpError::new(status, message));
+            error
+                .message
+                .insert_str(0, &format!("the drive for {:?} ({}): ", drive.mount_path, device.display()));
+            return Err(error);
         }
     }
     Ok(())
 }
 
-struct Failure(StatusCode, String);
-
-fn refused(cause: impl Into<String>) -> Failure {
-    Failure(StatusCode::BAD_REQUEST, cause.into())
-}
-
-fn failed(step: &str, error: impl Into<io::Error>) -> Failure {
-    Failure(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot {step}: {}", error.into()))
-}
-
 /// Adds the mount point to `mounted` as soon as there is something to undo.
-fn mount_drive(device: &Path, drive: &Drive, mounted: &mut Vec<PathBuf>) -> Result<(), Failure> {
+fn mount_drive(device: &Path, drive: &Drive, mounted: &mut Vec<PathBuf>) -> Result<(), HttpError> {
     let target = mount_point(Path::new(&drive.mount_path))?;
     if let Some(other) = mounted.iter().find(|other| other.starts_with(&target)) {
-        return Err(refused(format!("it would cover the drive at {}", other.display())));
+        return Err(bad_request(format!("it would cover the drive at {}", other.display())));
     }
     mount_ext4(device, &target, drive.read_only).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => refused("the VM has no such disk"),
-        _ => failed("mount it as ext4", error),
+        ErrorKind::NotFound => bad_request("the VM has no such disk"),
+        _ => failed("mount it as ext4")(error),
     })?;
     mounted.push(target.clone());
     if !drive.read_only {
-        grow(device, &target).map_err(|error| failed("grow its filesystem", error))?;
+        grow(device, &target).map_err(failed("grow its filesystem"))?;
     }
     match drive.sub_path.as_deref() {
         None | Some("") => Ok(()),
@@ -99,28 +90,30 @@ fn mount_drive(device: &Path, drive: &Drive, mounted: &mut Vec<PathBuf>) -> Resu
 }
 
 /// Creates the directory, and returns it with the image's links resolved.
-fn mount_point(path: &Path) -> Result<PathBuf, Failure> {
+fn mount_point(path: &Path) -> Result<PathBuf, HttpError> {
     if !path.is_absolute() || path.components().any(|component| component == Component::ParentDir) {
-        return Err(refused("its mount path must be absolute, without `..`"));
+        return Err(bad_request("its mount path must be absolute, without `..`"));
     }
     let target = fs::create_dir_all(path)
         .and_then(|()| path.canonicalize())
-        .map_err(|error| refused(format!("cannot create its mount point: {error}")))?;
+        .map_err(|error| bad_request(format!("cannot create its mount point: {error}")))?;
     let needed = ["/dev", "/proc", "/sys"].map(Path::new);
     match needed.iter().find(|needed| needed.starts_with(&target) || target.starts_with(needed)) {
-        Some(needed) => Err(refused(format!("it would overlap {}, which the guest needs", needed.display()))),
+        Some(needed) => {
+            Err(bad_request(format!("it would overlap {}, which the guest needs", needed.display())))
+        }
         None => Ok(target),
     }
 }
 
 /// Replaces the mount at `target` by one of its directories. Links and `..` stay inside the drive.
-fn narrow(target: &Path, sub_path: &str) -> Result<(), Failure> {
-    let root = File::open(target).map_err(|error| failed("open it", error))?;
+fn narrow(target: &Path, sub_path: &str) -> Result<(), HttpError> {
+    let root = File::open(target).map_err(failed("open it"))?;
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let directory = rustix::fs::openat2(root, sub_path, flags, Mode::empty(), ResolveFlags::IN_ROOT)
         .map_err(|error| match error {
-            Errno::NOENT | Errno::NOTDIR => refused(format!("it has no directory {sub_path:?}")),
-            _ => refused(format!("cannot open its directory {sub_path:?}: {error}")),
+            Errno::NOENT | Errno::NOTDIR => bad_request(format!("it has no directory {sub_path:?}")),
+            _ => bad_request(format!("cannot open its directory {sub_path:?}: {error}")),
         })?;
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
@@ -129,5 +122,5 @@ fn narrow(target: &Path, sub_path: &str) -> Result<(), Failure> {
             rustix::mount::unmount(target, UnmountFlags::DETACH)?;
             rustix::mount::move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
         })
-        .map_err(|error| failed(&format!("mount its directory {sub_path:?}"), error))
+        .map_err(failed(format_args!("mount its directory {sub_path:?}")))
 }

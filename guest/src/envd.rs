@@ -61,7 +61,7 @@ async fn dispatch(services: Services, request: Request) -> Result<Response, Http
 async fn call(services: Services, request: Request) -> Result<Response, HttpError> {
     let Services { agent, processes, watchers } = services;
     let (of_process, of_files) = ((agent.clone(), processes), (agent, watchers));
-    Ok(match request.uri().path() {
+    match request.uri().path() {
         "/process.Process/Start" => server_stream(of_process, request, process::start).await,
         "/process.Process/Connect" => server_stream(of_process, request, process::connect).await,
         "/process.Process/List" => unary(of_process, request, process::list).await,
@@ -81,8 +81,8 @@ async fn call(services: Services, request: Request) -> Result<Response, HttpErro
             unary(of_files, request, filesystem::watcher_events).await
         }
         "/filesystem.Filesystem/RemoveWatcher" => unary(of_files, request, filesystem::remove_watcher).await,
-        _ => return Err(HttpError::no_route(&request)),
-    })
+        _ => Err(HttpError::no_route(&request)),
+    }
 }
 
 fn preflight(request: &HeaderMap) -> Response {

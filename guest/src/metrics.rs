@@ -10,7 +10,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::web::{self, HttpError, Response};
+use crate::web::{self, HttpError, Response, failed};
 
 /// Holds the `cpu` lines of over a hundred processors.
 const HEAD_LEN: u64 = 16 << 10;
@@ -82,27 +82,24 @@ impl Interval {
 }
 
 fn measure(interval: &mut Option<Interval>) -> Result<Metrics, HttpError> {
-    let failed = |what: &str, error: io::Error| {
-        HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot read {what}: {error}"))
-    };
-    let [stat, memory] = ["/proc/stat", "/proc/meminfo"].map(|path| head(path).map_err(|e| failed(path, e)));
-    let (stat, memory) = (stat?, memory?);
-    let disk = rustix::fs::statvfs("/").map_err(|error| failed("the size of /", error.into()))?;
+    let stat = head("/proc/stat").map_err(failed("read /proc/stat"))?;
+    let memory = head("/proc/meminfo").map_err(failed("read /proc/meminfo"))?;
+    let disk = rustix::fs::statvfs("/").map_err(failed("read the size of /"))?;
     let bytes = |name: &str| {
         let kib = memory.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
         kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or_default() << 10
     };
     let processors = stat.lines().skip(1).take_while(|line| line.starts_with("cpu")).count();
 
-    let mut metrics = Metrics::default();
-    metrics.cpu_count = processors.try_into().unwrap_or(u32::MAX);
-    metrics.cpu_used_pct = interval.get_or_insert(Interval::from(ticks(&stat))).end(ticks(&stat));
-    metrics.mem_total = bytes("MemTotal:");
-    metrics.mem_used = metrics.mem_total.saturating_sub(bytes("MemAvailable:"));
-    metrics.mem_cache = bytes("Cached:");
-    metrics.disk_total = disk.f_blocks * disk.f_frsize;
-    metrics.disk_used = disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize;
-    Ok(metrics)
+    Ok(Metrics {
+        cpu_count: processors.try_into().unwrap_or(u32::MAX),
+        cpu_used_pct: interval.get_or_insert(Interval::from(ticks(&stat))).end(ticks(&stat)),
+        mem_total: bytes("MemTotal:"),
+        mem_used: bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
+        mem_cache: bytes("Cached:"),
+        disk_total: disk.f_blocks * disk.f_frsize,
+        disk_used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
+    })
 }
 
 fn head(path: &str) -> io::Result<String> {

@@ -112,33 +112,27 @@ pub(crate) async fn unary<S, In: Message, Out: Message>(
     state: (Arc<Agent>, Arc<S>),
     request: Request,
     method: impl AsyncFnOnce(Call<S>, In) -> Result<Out, Error>,
-) -> Response {
+) -> Result<Response, HttpError> {
     let (head, body) = request.into_parts();
-    let codec = match codec(&head.headers, Codec::unary_content_type) {
-        Ok(codec) => codec,
-        Err(error) => return error.into_response(),
-    };
+    let codec = codec(&head.headers, Codec::unary_content_type)?;
     let reply = async {
         let call = Call::new(state, &head.headers)?;
         let message = codec.decode(body.collect(MAX_MESSAGE_LEN).await?)?;
         codec.encode(&within(call.deadline, method(call, message)).await??)
     };
-    match reply.await {
+    Ok(match reply.await {
         Ok(reply) => web::respond(StatusCode::OK, codec.unary_content_type(), web::whole(reply)),
         Err(error) => web::json(web::status(error.code.http_status()), &error),
-    }
+    })
 }
 
 pub(crate) async fn client_stream<S, Out: Message>(
     state: (Arc<Agent>, Arc<S>),
     request: Request,
     method: impl AsyncFnOnce(Call<S>, Inbound) -> Result<Out, Error>,
-) -> Response {
+) -> Result<Response, HttpError> {
     let (head, body) = request.into_parts();
-    let codec = match codec(&head.headers, Codec::stream_content_type) {
-        Ok(codec) => codec,
-        Err(error) => return error.into_response(),
-    };
+    let codec = codec(&head.headers, Codec::stream_content_type)?;
     let reply = async {
         let call = Call::new(state, &head.headers)?;
         codec.frame(&within(call.deadline, method(call, Inbound::new(codec, body))).await??)
@@ -147,19 +141,16 @@ pub(crate) async fn client_stream<S, Out: Message>(
         Ok(frame) => [frame, end_frame(Ok(()))].concat().into(),
         Err(error) => end_frame(Err(error)),
     };
-    web::respond(StatusCode::OK, codec.stream_content_type(), web::whole(frames))
+    Ok(web::respond(StatusCode::OK, codec.stream_content_type(), web::whole(frames)))
 }
 
 pub(crate) async fn server_stream<S, In: Message, Out: Message + 'static>(
     state: (Arc<Agent>, Arc<S>),
     request: Request,
     method: impl AsyncFnOnce(Call<S>, In) -> Result<Outbound<Out>, Error>,
-) -> Response {
+) -> Result<Response, HttpError> {
     let (head, body) = request.into_parts();
-    let codec = match codec(&head.headers, Codec::stream_content_type) {
-        Ok(codec) => codec,
-        Err(error) => return error.into_response(),
-    };
+    let codec = codec(&head.headers, Codec::stream_content_type)?;
     let reply = async {
         let call = Call::new(state, &head.headers)?;
         let idle =
@@ -182,7 +173,7 @@ pub(crate) async fn server_stream<S, In: Message, Out: Message + 'static>(
         })),
         Err(error) => web::whole(end_frame(Err(error))),
     };
-    web::respond(StatusCode::OK, codec.stream_content_type(), body)
+    Ok(web::respond(StatusCode::OK, codec.stream_content_type(), body))
 }
 
 struct Reply<M> {

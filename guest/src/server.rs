@@ -17,7 +17,6 @@ use hyper_util::rt::TokioIo;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use crate::accounts::AccountFiles;
 use crate::agent::Agent;
 use crate::envd::Services;
 use crate::history::History;
@@ -54,7 +53,7 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
             identity: IdentityCell::recover(settings.identity.clone()),
             init_turn: tokio::sync::Mutex::default(),
             meter: Meter::default(),
-            accounts: AccountFiles::new(settings.accounts.clone()),
+
             history: History::default(),
             generator: generator.context("cannot open /dev/urandom")?,
             settings,

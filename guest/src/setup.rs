@@ -4,15 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_protocol::agent::Setup;
-use http::StatusCode;
 
-use crate::accounts::User;
+use crate::accounts::{Accounts, User};
 use crate::agent::{Agent, blocking};
 use crate::disks::{self, ROOT_DEVICE};
 use crate::filesystem::create_directories;
 use crate::init::handover;
 use crate::systemd::Systemd;
-use crate::web::HttpError;
+use crate::web::{HttpError, bad_request, failed};
 
 /// Brings the guest from its present setup to `wanted`, and returns what then holds.
 pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup, HttpError> {
@@ -20,7 +19,7 @@ pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup
     let previous = previous.as_ref().map(|identity| &identity.setup);
     if let Some(previous) = previous {
         if !wanted.drives.is_empty() && wanted.drives != previous.drives {
-            return Err(HttpError::bad_request("drives are mounted at boot, and cannot change afterwards"));
+            return Err(bad_request("drives are mounted at boot, and cannot change afterwards"));
         }
         wanted.drives.clone_from(&previous.drives);
         if wanted.workdir == previous.workdir {
@@ -50,15 +49,13 @@ pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup
 fn prepare_disks(agent: &Agent, setup: &Setup) -> Result<(), HttpError> {
     if agent.settings.in_guest {
         // PID 1 has tried already, before its first write, but had nobody to tell of a failure.
-        disks::grow(Path::new(ROOT_DEVICE), Path::new("/")).map_err(|error| {
-            let message = format!("cannot grow the root filesystem to fill {ROOT_DEVICE}: {error}");
-            HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, message)
-        })?;
+        disks::grow(Path::new(ROOT_DEVICE), Path::new("/"))
+            .map_err(failed(format_args!("grow the root filesystem to fill {ROOT_DEVICE}")))?;
     }
     match &agent.settings.devices {
         Some(devices) => disks::mount_drives(devices, &setup.drives),
         None if setup.drives.is_empty() => Ok(()),
-        None => Err(HttpError::bad_request("a local agent mounts drives only with --devices")),
+        None => Err(bad_request("a local agent mounts drives only with --devices")),
     }
 }
 
@@ -67,8 +64,8 @@ fn create_workdir(agent: &Agent, setup: &Setup) -> Result<(), HttpError> {
         return Ok(());
     };
     // A missing account fails the commands that need it, and those of root can still add it.
-    let owner = agent.accounts.read().and_then(|accounts| accounts.default_user(setup));
+    let owner = Accounts::read(&agent.settings.accounts).and_then(|accounts| accounts.default_user(setup));
     create_directories(&workdir, &owner.unwrap_or_else(|_| User::root())).map_err(|error| {
-        HttpError::bad_request(format!("cannot create the working directory {}: {error}", workdir.display()))
+        bad_request(format!("cannot create the working directory {}: {error}", workdir.display()))
     })
 }

@@ -15,12 +15,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use aenv_protocol::templates::INIT_LABEL;
-use http::StatusCode;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::MountFlags;
 
 use crate::init::handover;
-use crate::web::HttpError;
+use crate::web::{HttpError, bad_request, failed};
 
 const PLACES: [&str; 2] = ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"];
 const SOCKET: &str = "/run/systemd/private";
@@ -72,10 +71,7 @@ impl Systemd {
     /// `init` is the value of the label. An empty one undoes that of a parent image.
     pub(crate) fn prepare(init: Option<&str>) -> Result<Option<Self>, HttpError> {
         let refused = |problem: &str| {
-            HttpError::bad_request(format!(
-                "the label {INIT_LABEL} is {:?}, {problem}",
-                init.unwrap_or_default()
-            ))
+            bad_request(format!("the label {INIT_LABEL} is {:?}, {problem}", init.unwrap_or_default()))
         };
         match init {
             None | Some("") => return Ok(None),
@@ -98,10 +94,6 @@ impl Systemd {
         }
         await_boot().map_err(failed("boot with systemd"))
     }
-}
-
-fn failed(step: &'static str) -> impl Fn(io::Error) -> HttpError {
-    move |error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot {step}: {error}"))
 }
 
 /// systemd takes whatever is in `/run` for this boot's.

@@ -13,7 +13,7 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
 
 use crate::agent::Agent;
-use crate::web::{self, HttpError, Request, Response, reset_on_close};
+use crate::web::{self, HttpError, Request, Response, bad_request, reset_on_close};
 
 /// Only a server whose backlog is full, or a firewall in the guest, makes a connection wait.
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -25,13 +25,13 @@ pub(crate) async fn open(agent: &Agent, mut request: Request) -> Result<Response
     let port = request.uri().path().strip_prefix("/tunnel/").and_then(|port| port.parse().ok());
     let port: u16 = port
         .filter(|port| *port > 0)
-        .ok_or_else(|| HttpError::bad_request("a tunnel's port must be from 1 to 65535"))?;
+        .ok_or_else(|| bad_request("a tunnel's port must be from 1 to 65535"))?;
     if port == agent.settings.control.port() {
         return Err(HttpError::new(StatusCode::FORBIDDEN, format!("port {port} is private to the node")));
     }
     let protocol = web::header(request.headers(), UPGRADE).unwrap_or_default();
     if !protocol.eq_ignore_ascii_case(TUNNEL_PROTOCOL) {
-        return Err(HttpError::bad_request(format!("a tunnel needs `Upgrade: {TUNNEL_PROTOCOL}`")));
+        return Err(bad_request(format!("a tunnel needs `Upgrade: {TUNNEL_PROTOCOL}`")));
     }
     let server = tokio::time::timeout(CONNECT_LIMIT, connect(port, agent.settings.in_guest))
         .await

@@ -1,5 +1,6 @@
 //! Requests, responses and errors of plain HTTP.
 
+use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
@@ -40,10 +41,7 @@ impl RequestBody {
                     }
                 }
                 Ok(None) => self.0 = None,
-                Err(error) => {
-                    let message = format!("the request was cut off: {error}");
-                    return Err(connect::Error::new(Code::InvalidArgument, message));
-                }
+                Err(error) => return Err(invalid(format!("the request was cut off: {error}"))),
             }
         }
         Ok(None)
@@ -79,16 +77,12 @@ impl Drop for RequestBody {
 #[derive(Debug, Serialize)]
 pub(crate) struct HttpError {
     code: u16,
-    message: String,
+    pub(crate) message: String,
 }
 
 impl HttpError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { code: status.as_u16(), message: message.into() }
-    }
-
-    pub(crate) fn bad_request(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, message)
     }
 
     pub(crate) fn no_route(request: &Request) -> Self {
@@ -105,6 +99,15 @@ impl From<connect::Error> for HttpError {
     fn from(error: connect::Error) -> Self {
         Self { code: error.code.http_status(), message: error.message }
     }
+}
+
+pub(crate) fn bad_request(message: impl Into<String>) -> HttpError {
+    HttpError::new(StatusCode::BAD_REQUEST, message)
+}
+
+/// For `map_err` on a step whose failure is not the client's fault.
+pub(crate) fn failed<E: Display>(step: impl Display) -> impl FnOnce(E) -> HttpError {
+    move |error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot {step}: {error}"))
 }
 
 pub(crate) fn status(code: u16) -> StatusCode {

@@ -18,7 +18,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::thread::UnshareFlags;
 
 use self::input::Part;
-use crate::accounts::{AccountFiles, Accounts, User};
+use crate::accounts::{Accounts, User};
 use crate::filesystem::create_directories;
 use crate::sys::namespace::unshare;
 
@@ -53,9 +53,8 @@ fn perform() -> Result<i32> {
 
 /// Finds `user` or `user:group`.
 fn account(name: &str) -> Result<(User, Accounts)> {
-    let mut setup = Setup::default();
-    setup.user = Some(name.into());
-    let accounts = AccountFiles::new("/etc".into()).read()?;
+    let setup = Setup { user: Some(name.into()), ..Setup::default() };
+    let accounts = Accounts::read(Path::new("/etc"))?;
     // Worded as E2B words it, since its clients look for that.
     let user =
         accounts.default_user(&setup).map_err(|error| anyhow!("unauthenticated: {}", error.message))?;

@@ -188,10 +188,7 @@ impl Target {
         }
         self.make_directories(path.parent().unwrap_or(path))?;
         // Writing in place would change where a link leads, and the file's other names.
-        match fs::remove_file(path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            _ => {}
-        }
+        aenv_fs::unless_missing(fs::remove_file(path))?;
         let original = PathBuf::from(OsStr::from_bytes(&entry.link_name_bytes().unwrap_or_default()));
         let node = |kind| -> Result<()> {
             let header = entry.header();

@@ -1,7 +1,7 @@
 //! `POST /files/compose`: joins the parts of a file that was uploaded in pieces, and removes them.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use super::upload::{self, MAX_FILES, Written};
 use crate::agent::Agent;
 use crate::filesystem::metadata::{self, Metadata};
 use crate::filesystem::{failure, lookup_failure};
-use crate::web::HttpError;
+use crate::web::{HttpError, bad_request};
 
 #[derive(Deserialize)]
 struct Composition {
@@ -23,9 +23,9 @@ struct Composition {
 /// This blocks. After a failure every source is still there, unless it was their removal that failed.
 pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written, HttpError> {
     let request: Composition = serde_json::from_slice(body)
-        .map_err(|error| HttpError::bad_request(format!("malformed composition: {error}")))?;
+        .map_err(|error| bad_request(format!("malformed composition: {error}")))?;
     if !(1..=MAX_FILES).contains(&request.source_paths.len()) {
-        return Err(HttpError::bad_request(format!("source_paths must name from 1 to {MAX_FILES} files")));
+        return Err(bad_request(format!("source_paths must name from 1 to {MAX_FILES} files")));
     }
     let (user, _) = agent.user(request.username.as_deref())?;
     let destination = user.resolve(&request.destination)?;
@@ -40,11 +40,9 @@ pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written, HttpError> 
         io::copy(&mut part, &mut file).map_err(unwritable)?;
     }
     for source in &sources {
-        match fs::remove_file(source) {
-            // A source may be named twice.
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            removed => removed.map_err(|error| failure("remove", source, &error))?,
-        }
+        // A source may be named twice.
+        aenv_fs::unless_missing(fs::remove_file(source))
+            .map_err(|error| failure("remove", source, &error))?;
     }
     Ok(Written::new(&destination, Metadata::default()))
 }
@@ -58,5 +56,5 @@ fn checked(source: PathBuf, destination: &Path) -> Result<PathBuf, HttpError> {
     } else {
         return Ok(source);
     };
-    Err(HttpError::bad_request(format!("cannot compose from {}: it is {fault}", source.display())))
+    Err(bad_request(format!("cannot compose from {}: it is {fault}", source.display())))
 }

@@ -18,7 +18,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use super::CHUNK_LEN;
 use crate::agent::blocking;
 use crate::filesystem::{failure, lookup_failure};
-use crate::web::{self, Body, HttpError, Response};
+use crate::web::{self, Body, HttpError, Response, bad_request};
 
 const CONTENT_TYPE: &str = "application/octet-stream";
 
@@ -31,7 +31,7 @@ pub(super) fn respond(path: &Path, request: &HeaderMap) -> Result<Response, Http
     let stated = file.metadata().map_err(failed)?;
     if !stated.is_file() {
         let kind = if stated.is_dir() { "a directory" } else { "not a regular file" };
-        return Err(HttpError::bad_request(format!("cannot read {}: it is {kind}", path.display())));
+        return Err(bad_request(format!("cannot read {}: it is {kind}", path.display())));
     }
     // Files in /proc and /sys misstate their size, so only reading tells it.
     let head = read_chunk(&mut file).map_err(failed)?;

@@ -13,7 +13,7 @@ use http::StatusCode;
 use self::query::Query;
 use crate::agent::{Agent, blocking};
 use crate::identity::Identity;
-use crate::web::{self, HttpError, Request, Response};
+use crate::web::{self, HttpError, Request, Response, bad_request};
 
 /// How much of a file is in memory at a time.
 const CHUNK_LEN: usize = 256 << 10;
@@ -27,7 +27,7 @@ pub(crate) async fn get(
     let query = Query::authorize(&request, identity, "read")?;
     blocking(move || {
         let (user, _) = agent.user(query.username.as_deref())?;
-        let path = query.path.ok_or_else(|| HttpError::bad_request("name the file with ?path="))?;
+        let path = query.path.ok_or_else(|| bad_request("name the file with ?path="))?;
         download::respond(&user.resolve(&path)?, request.headers())
     })
     .await

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::identity::{Identity, TOKEN_HEADER};
-use crate::web::{HttpError, Request};
+use crate::web::{HttpError, Request, bad_request};
 
 #[derive(Default)]
 pub(super) struct Query {
@@ -59,7 +59,7 @@ impl Query {
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
         match self.expiration.as_deref().map(str::parse::<i64>) {
-            Some(Err(_)) => Err(HttpError::bad_request("signature_expiration must be in Unix seconds")),
+            Some(Err(_)) => Err(bad_request("signature_expiration must be in Unix seconds")),
             Some(Ok(expiration)) if expiration < now => refuse("signature is already expired"),
             _ => Ok(()),
         }

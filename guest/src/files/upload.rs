@@ -18,7 +18,7 @@ use super::multipart::{Multipart, parameter};
 use crate::accounts::User;
 use crate::filesystem::metadata::{self, Metadata};
 use crate::filesystem::{create_parents, failure};
-use crate::web::{self, HttpError, Request, RequestBody};
+use crate::web::{self, HttpError, Request, RequestBody, bad_request};
 
 /// Bounds the reply, which names every file.
 pub(super) const MAX_FILES: usize = 100_000;
@@ -48,14 +48,14 @@ pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Resu
         "identity" => Box::new(body),
         "gzip" => Box::new(BufReader::with_capacity(CHUNK_LEN, MultiGzDecoder::new(body))),
         _ => {
-            return Err(HttpError::bad_request(format!(
+            return Err(bad_request(format!(
                 "unsupported Content-Encoding {coding:?}: send gzip or identity"
             )));
         }
     };
     match &*web::media_type(&head.headers) {
         "application/octet-stream" => {
-            let path = path.ok_or_else(|| HttpError::bad_request("name the file with ?path="))?;
+            let path = path.ok_or_else(|| bad_request("name the file with ?path="))?;
             Ok(vec![store(&user.resolve(path)?, &mut content, user, &metadata)?])
         }
         "multipart/form-data" => {
@@ -64,7 +64,7 @@ pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Resu
             let form = Multipart::new(content, &boundary.unwrap_or_default()).map_err(unreadable)?;
             store_parts(form, path, user, &metadata)
         }
-        other => Err(HttpError::bad_request(format!(
+        other => Err(bad_request(format!(
             "unsupported Content-Type {other:?}: send multipart/form-data or application/octet-stream"
         ))),
     }
@@ -83,22 +83,18 @@ fn store_parts(
             continue;
         }
         let named = path.or(part.filename.as_deref()).filter(|path| !path.is_empty());
-        let path = user.resolve(
-            named.ok_or_else(|| HttpError::bad_request("name the file with ?path= or a filename"))?,
-        )?;
+        let path =
+            user.resolve(named.ok_or_else(|| bad_request("name the file with ?path= or a filename"))?)?;
         if !seen.insert(path.clone()) {
-            return Err(HttpError::bad_request(format!(
-                "the request has more than one file for {}",
-                path.display()
-            )));
+            return Err(bad_request(format!("the request has more than one file for {}", path.display())));
         }
         if seen.len() > MAX_FILES {
-            return Err(HttpError::bad_request(format!("a request can hold at most {MAX_FILES} files")));
+            return Err(bad_request(format!("a request can hold at most {MAX_FILES} files")));
         }
         written.push(store(&path, &mut form, user, metadata)?);
     }
     if written.is_empty() {
-        return Err(HttpError::bad_request("the form has no part named \"file\""));
+        return Err(bad_request("the form has no part named \"file\""));
     }
     Ok(written)
 }
@@ -163,7 +159,7 @@ pub(super) fn create(path: &Path, user: &User) -> io::Result<File> {
 }
 
 fn unreadable(error: io::Error) -> HttpError {
-    HttpError::bad_request(format!("cannot read the upload: {error}"))
+    bad_request(format!("cannot read the upload: {error}"))
 }
 
 /// Reads a request's body from a blocking thread.

@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use super::{CommandId, History, LoggedCommand, State};
-use crate::web::{self, HttpError, Response};
+use crate::web::{self, HttpError, Response, bad_request};
 
 /// In the order of a record's tails.
 const STREAMS: [&str; 3] = ["stdout", "stderr", "pty"];
@@ -72,7 +72,7 @@ fn has_news(record: &LoggedCommand, offsets: [Option<u64>; 3]) -> Result<bool, H
         let (Some(offset), next) = (offset, tail.next()) else { continue };
         if offset > next {
             let message = format!("{name}={offset} is past the {next} bytes that the command has written");
-            return Err(HttpError::bad_request(message));
+            return Err(bad_request(message));
         }
         has_news |= offset < next;
     }
@@ -91,9 +91,11 @@ impl Query {
         let mut query = Self::default();
         for (name, value) in form_urlencoded::parse(text.as_bytes()) {
             let number = |limit: u64| {
-                value.parse().ok().filter(|number| *number <= limit).ok_or_else(|| {
-                    HttpError::bad_request(format!("{name} must be a whole number up to {limit}"))
-                })
+                value
+                    .parse()
+                    .ok()
+                    .filter(|number| *number <= limit)
+                    .ok_or_else(|| bad_request(format!("{name} must be a whole number up to {limit}")))
             };
             match (&*name, STREAMS.iter().position(|stream| *stream == name)) {
                 (_, Some(stream)) => query.offsets[stream] = Some(number(u64::MAX)?),
@@ -102,7 +104,7 @@ impl Query {
                 _ => {
                     let message =
                         format!("unknown parameter {name:?}: use stdout, stderr, pty, waitMs or id");
-                    return Err(HttpError::bad_request(message));
+                    return Err(bad_request(message));
                 }
             }
         }
