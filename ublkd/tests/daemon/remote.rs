@@ -15,10 +15,8 @@ use sha2::{Digest, Sha256};
 use crate::host::{Host, PAGE, fill, page, wait_until};
 
 fn access(host: &Host, cache_bytes: u64) -> Access {
-    let mut access = Access::default();
-    access.repository = RepositorySettings::Posix(host.path("store"));
-    (access.cache_dir, access.cache_bytes) = (host.path("cache"), cache_bytes);
-    access
+    let repository = RepositorySettings::Posix(host.path("store"));
+    Access { repository, cache_dir: host.path("cache"), cache_bytes, ..Access::default() }
 }
 
 fn configure(host: &Host, cache_bytes: u64) {

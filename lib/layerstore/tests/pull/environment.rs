@@ -13,8 +13,7 @@ const NAME: &str = "AENV_TEST_PULL";
 /// In the child, pulls and prints the outcome.
 async fn is_child() -> bool {
     let Ok(name) = env::var(NAME) else { return false };
-    let mut settings = RegistrySettings::default();
-    settings.docker_config = Some("config.json".into());
+    let settings = RegistrySettings { docker_config: Some("config.json".into()), ..Default::default() };
     let images = Images::open(Path::new("."), settings).unwrap();
     match images.pull(&named(name), watch::Sender::default()).await {
         Ok(pulled) => println!("pulled {}", pulled.name),
