@@ -145,15 +145,18 @@ impl Build {
         }
         let first = first_ancestor(&stages);
         stages[first].from_image = self.image.clone().or(stages[first].from_image.take());
-        let mut body = StartBuild::default();
-        body.steps =
-            stages.last_mut().map(|last| std::mem::take(&mut last.steps)).filter(|it| !it.is_empty());
+        let steps = stages.last_mut().map(|last| std::mem::take(&mut last.steps)).filter(|it| !it.is_empty());
         let (start, ready) =
             (file.start, Vec::from_iter(file.ready.args.iter().map(|it| dockerfile::quote(it))));
-        (body.start_args, body.start_shell) = (Some(start.args).filter(|it| !it.is_empty()), start.text);
-        (body.ready_cmd, body.ready_shell) =
-            (Some(ready.join(" ")).filter(|it| !it.is_empty()), file.ready.text);
-        body.force = Some(self.no_cache);
+        let mut body = StartBuild {
+            steps,
+            start_args: Some(start.args).filter(|it| !it.is_empty()),
+            start_shell: start.text,
+            ready_cmd: Some(ready.join(" ")).filter(|it| !it.is_empty()),
+            ready_shell: file.ready.text,
+            force: Some(self.no_cache),
+            ..StartBuild::default()
+        };
         self.options.apply(&mut body);
         Ok(Prepared { body, stages, secrets, archives: packer.archives, context: root.canonicalize()? })
     }

@@ -59,8 +59,8 @@ pub(super) async fn run(api: impl Fn() -> Result<Api>, command: Command) -> Resu
     match command {
         Command::Pull { image, options } => {
             let (api, name) = (api()?, options.name(|| name::of_image(&image))?);
-            let mut body = StartBuild::default();
-            body.from_image = Some(image::fetch(&api, &image).await?);
+            let from_image = Some(image::fetch(&api, &image).await?);
+            let mut body = StartBuild { from_image, ..StartBuild::default() };
             options.apply(&mut body);
             Launch::request(&api, &name, &options).await?.start(body).await
         }

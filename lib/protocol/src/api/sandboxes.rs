@@ -1,6 +1,7 @@
 //! Sandboxes: creating, changing, forking and listing them.
 
 use jiff::Timestamp;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::{idempotency::canonical, input::typed, *};
@@ -82,9 +83,17 @@ requests! {
     }
 
     /// IPv4 addresses, CIDRs, and in `allowOut` also domains and `*.domain`, but none that the node always denies.
-    pub struct Destinations(#[schemars(length(max = 1000), inner(length(max = 256)))] pub Vec<String>);
+    pub struct Destinations(
+        #[serde(deserialize_with = "strings")]
+        #[schemars(length(max = 1000), inner(length(max = 256)))]
+        pub Vec<String>,
+    );
 
-    pub struct Resolvers(#[schemars(with = "Vec<form::Ipv4>", length(max = 10))] pub Vec<String>);
+    pub struct Resolvers(
+        #[serde(deserialize_with = "strings")]
+        #[schemars(with = "Vec<form::Ipv4>", length(max = 10))]
+        pub Vec<String>,
+    );
 
     pub struct Network {
         pub allow_out: Option<Destinations>,
@@ -134,7 +143,7 @@ requests! {
     pub struct NewRetention {
         /// Null is for ever.
         #[serialize_always]
-        #[serde(deserialize_with = "serde::Deserialize::deserialize")]
+        #[serde(deserialize_with = "Option::deserialize")]
         pub paused_retention_seconds: Option<Retention>,
     }
 
@@ -143,6 +152,10 @@ requests! {
         pub count: Option<Int<1, 100>>,
         pub timeout: Option<Timeout>,
     }
+}
+
+fn strings<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    Vec::deserialize(from).map_err(|_| serde::de::Error::custom("must be a list of strings"))
 }
 
 /// An error in a flattened struct does not name its field, so the options are then read alone.

@@ -20,6 +20,7 @@ fn option_is_refused_by_name_at_any_depth_unless_it_asks_for_nothing() {
         (json!({ "colour": [] }), "the option \"colour\""),
         (json!({ "network": { "allowIn": [] } }), "the option \"allowIn\""),
         (json!({ "autoResume": { "enabled": true, "when": 1 } }), "the option \"when\""),
+        (json!({ "network": { "denyOut": "a" } }), "network.denyOut must be a list of strings"),
         (json!({ "autoResume": [true] }), "autoResume must be an object"),
         (json!({ "network": { "egressProxy": {} } }), "SOCKS"),
         (json!({ "volumeMounts": [{}] }), "volumes: leave out volumeMounts"),
