@@ -216,6 +216,11 @@ impl Clients {
     }
 
     pub(super) fn check(&mut self, nodes: &[Node]) {
+        let all = nodes.iter().filter(|node| node.is_up()).flat_map(|node| node.state().sandboxes());
+        self.excuse(
+            all.filter(|it| it.spec.on_timeout == OnTimeout::Kill || it.spec.retention.is_some())
+                .map(|it| it.id),
+        );
         // What a node that is going down has in its journal is known only once it is back.
         if nodes.iter().any(|node| node.disk.is_down() || !node.is_up()) {
             return;
@@ -225,9 +230,6 @@ impl Clients {
             for sandbox in state.sandboxes() {
                 assert!(owned.insert(sandbox.id), "a sandbox has two owners");
                 assert!(!self.killed.contains(&sandbox.id), "a killed sandbox is back");
-                if sandbox.spec.on_timeout == OnTimeout::Kill || sandbox.spec.retention.is_some() {
-                    self.excused.insert(sandbox.id);
-                }
                 if let Some(epoch) = self.promised.get_mut(&sandbox.id) {
                     assert!(
                         std::mem::replace(epoch, state.epoch(sandbox.id)) <= *epoch,

@@ -183,7 +183,9 @@ impl Site {
             engine.state().check_invariants().unwrap();
             node.followed = (**engine.state()).clone();
             node.engine = Some(engine);
-            node.host.adopt(random, &node.followed)
+            let lost = node.host.adopt(random, &node.followed);
+            clients.check(nodes);
+            lost
         });
         lost.into_iter().for_each(|report| self.report(report));
         // As in a node, this step knows of every VM that is lost before a timer can fire.
