@@ -19,6 +19,7 @@ pub struct Record {
 pub enum Actor {
     /// The node itself: its timer, its executors, its shutdown.
     Node,
+    /// A client of the API.
     Client {
         /// The name, never the value, of its API key.
         key: String,

@@ -72,7 +72,9 @@ pub enum BuildStatus {
     Waiting,
     /// A node is working on it, or was when it died.
     Building,
+    /// It made its snapshots.
     Ready,
+    /// It made nothing.
     Failed {
         /// The step that failed, as E2B names steps.
         step: Option<String>,
@@ -123,42 +125,21 @@ impl Product {
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
 pub enum BuildCommand {
     /// Note a build, which waits for its files. A repeat changes nothing.
-    Request {
-        build: BuildId,
-        order: Order,
-    },
+    Request { build: BuildId, order: Order },
     /// Queue a waiting build. Its executor is given `job` when it has its turn.
-    Start {
-        build: BuildId,
-        job: Opaque,
-        identity: Option<Identity>,
-    },
+    Start { build: BuildId, job: Opaque, identity: Option<Identity> },
     /// A build has succeeded. The IDs of its snapshots derive from `seed`.
-    Finish {
-        build: BuildId,
-        seed: OpId,
-        product: Product,
-    },
-    Fail {
-        build: BuildId,
-        step: Option<String>,
-        message: String,
-    },
+    Finish { build: BuildId, seed: OpId, product: Product },
+    /// A build has failed.
+    Fail { build: BuildId, step: Option<String>, message: String },
     /// Have the cache of steps looked at soon.
     Tidy,
     /// A [`BuildEffect::Tidy`] is over, and the cache no longer has these steps.
-    Tidied {
-        round: Round,
-        unused: Vec<SnapshotId>,
-    },
-    SetPublic {
-        template: String,
-        public: bool,
-    },
+    Tidied { round: Round, unused: Vec<SnapshotId> },
+    /// Mark a template as public, or not.
+    SetPublic { template: String, public: bool },
     /// Delete every snapshot of this name, and forget its builds, also those under way.
-    DeleteTemplate {
-        template: String,
-    },
+    DeleteTemplate { template: String },
 }
 
 /// A transition of a build or a template.
@@ -167,29 +148,17 @@ pub enum BuildCommand {
 #[strum(serialize_all = "snake_case")]
 pub enum BuildEvent {
     /// A build exists, and waits for its files.
-    BuildRequested {
-        build: BuildId,
-        order: Box<Order>,
-    },
-    BuildStarted {
-        build: BuildId,
-    },
+    BuildRequested { build: BuildId, order: Box<Order> },
+    /// Work on a build begins.
+    BuildStarted { build: BuildId },
     /// A build is ready. Its snapshots were added just before.
-    BuildFinished {
-        build: BuildId,
-    },
-    BuildFailed {
-        build: BuildId,
-        step: Option<String>,
-        message: String,
-    },
-    BuildsForgotten {
-        builds: Vec<BuildId>,
-    },
-    VisibilitySet {
-        template: String,
-        public: bool,
-    },
+    BuildFinished { build: BuildId },
+    /// A build made nothing.
+    BuildFailed { build: BuildId, step: Option<String>, message: String },
+    /// The records of builds are dropped.
+    BuildsForgotten { builds: Vec<BuildId> },
+    /// A template is marked as public, or no longer.
+    VisibilitySet { template: String, public: bool },
 }
 
 impl BuildCommand {

@@ -26,19 +26,13 @@ pub struct Policy {
 #[derive(Clone, Debug, strum::IntoStaticStr, strum::VariantNames)]
 pub enum HostCommand {
     /// Have the node start nothing new for clients, or do so again.
-    SetDraining {
-        draining: bool,
-    },
+    SetDraining { draining: bool },
     /// The host has this much memory left for guests, of which `starting` are on their way.
-    Observe {
-        spare_mib: u64,
-        starting: u64,
-    },
+    Observe { spare_mib: u64, starting: u64 },
     /// The node is about to stop: give up builds and moves, and begin nothing but sandboxes' steps.
     Stop,
-    Unlinked {
-        layers: Vec<LayerId>,
-    },
+    /// These files are deleted.
+    Unlinked { layers: Vec<LayerId> },
 }
 
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]

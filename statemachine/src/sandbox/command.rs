@@ -33,36 +33,15 @@ pub enum SandboxCommand {
         key: Option<Idempotency>,
     },
     /// Save a running sandbox and end its VM.
-    Pause {
-        sandbox: SandboxId,
-        op: OpId,
-        cause: PauseCause,
-        disk_only: bool,
-    },
+    Pause { sandbox: SandboxId, op: OpId, cause: PauseCause, disk_only: bool },
     /// Have the sandbox run for at least `ttl`, resuming it if it is paused.
-    Connect {
-        sandbox: SandboxId,
-        op: OpId,
-        ttl: Seconds,
-        disk_only: bool,
-    },
+    Connect { sandbox: SandboxId, op: OpId, ttl: Seconds, disk_only: bool },
     /// Resume a paused sandbox, and refuse a running one.
-    Resume {
-        sandbox: SandboxId,
-        op: OpId,
-        ttl: Seconds,
-        disk_only: bool,
-    },
+    Resume { sandbox: SandboxId, op: OpId, ttl: Seconds, disk_only: bool },
     /// Have a running sandbox run for at least `ttl`, and refuse a paused one.
-    Refresh {
-        sandbox: SandboxId,
-        ttl: Seconds,
-    },
+    Refresh { sandbox: SandboxId, ttl: Seconds },
     /// Replace a running sandbox's deadline.
-    SetTimeout {
-        sandbox: SandboxId,
-        ttl: Seconds,
-    },
+    SetTimeout { sandbox: SandboxId, ttl: Seconds },
     /// Save a running sandbox as a snapshot.
     Snapshot {
         sandbox: SandboxId,
@@ -83,76 +62,29 @@ pub enum SandboxCommand {
         key: Option<Idempotency>,
     },
     /// Take a sandbox back to one of its own snapshots.
-    Rewind {
-        sandbox: SandboxId,
-        op: OpId,
-        snapshot: SnapshotId,
-    },
-    Kill {
-        sandbox: SandboxId,
-        op: OpId,
-    },
+    Rewind { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
+    /// End a sandbox.
+    Kill { sandbox: SandboxId, op: OpId },
     /// Replace a running sandbox's egress policy.
-    SetEgress {
-        sandbox: SandboxId,
-        egress: Egress,
-        offline: bool,
-    },
+    SetEgress { sandbox: SandboxId, egress: Egress, offline: bool },
     /// Replace how long a sandbox is kept once paused. Without a limit it is kept for ever.
-    SetRetention {
-        sandbox: SandboxId,
-        retention: Option<Seconds>,
-    },
+    SetRetention { sandbox: SandboxId, retention: Option<Seconds> },
     /// `merged` is durable, and reads as `run` does. With `shared`, another sandbox holds it already.
-    Compact {
-        sandbox: SandboxId,
-        run: Vec<LayerId>,
-        merged: LayerId,
-        shared: bool,
-    },
+    Compact { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId, shared: bool },
     /// The VM's device for this disk reads the disk's present chain, and no other layer.
-    Unpin {
-        sandbox: SandboxId,
-        vm: VmId,
-        disk: u8,
-    },
+    Unpin { sandbox: SandboxId, vm: VmId, disk: u8 },
     /// The VM runs, and its agent has its identity.
-    Launched {
-        sandbox: SandboxId,
-        vm: VmId,
-    },
+    Launched { sandbox: SandboxId, vm: VmId },
     /// The VM did not start, and nothing of it remains.
-    LaunchFailed {
-        sandbox: SandboxId,
-        vm: VmId,
-        failure: Failure,
-    },
+    LaunchFailed { sandbox: SandboxId, vm: VmId, failure: Failure },
     /// All of the operation's layers are durable.
-    Captured {
-        sandbox: SandboxId,
-        op: OpId,
-        vmm: VmmStamp,
-    },
+    Captured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
     /// The capture failed and the guest runs on. The disk layers in `sealed` were made all the same.
-    CaptureFailed {
-        sandbox: SandboxId,
-        op: OpId,
-        failure: Failure,
-        sealed: Vec<LayerId>,
-    },
+    CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
     /// Nothing of the VM remains.
-    Released {
-        sandbox: SandboxId,
-        vm: VmId,
-    },
+    Released { sandbox: SandboxId, vm: VmId },
     /// The VM, or something it cannot run without, is gone.
-    VmLost {
-        sandbox: SandboxId,
-        vm: VmId,
-        op: OpId,
-        reason: EndReason,
-        detail: Option<String>,
-    },
+    VmLost { sandbox: SandboxId, vm: VmId, op: OpId, reason: EndReason, detail: Option<String> },
 }
 
 impl SandboxCommand {

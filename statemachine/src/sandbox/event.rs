@@ -59,18 +59,10 @@ pub enum SandboxEvent {
         owner: Owner,
     },
     /// A created or forked sandbox runs.
-    Started {
-        sandbox: SandboxId,
-        op: OpId,
-        deadline: Timestamp,
-    },
+    Started { sandbox: SandboxId, op: OpId, deadline: Timestamp },
     /// Its first VM did not start, and the sandbox has ended.
-    StartFailed {
-        sandbox: SandboxId,
-        op: OpId,
-        reason: EndReason,
-        failure: Failure,
-    },
+    StartFailed { sandbox: SandboxId, op: OpId, reason: EndReason, failure: Failure },
+    /// A pause begins.
     PauseRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -79,16 +71,10 @@ pub enum SandboxEvent {
         disk_only: bool,
     },
     /// The guest is saved. From here the pause cannot fail.
-    PauseCaptured {
-        sandbox: SandboxId,
-        op: OpId,
-        vmm: VmmStamp,
-    },
+    PauseCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
     /// The VM is gone.
-    Paused {
-        sandbox: SandboxId,
-        op: OpId,
-    },
+    Paused { sandbox: SandboxId, op: OpId },
+    /// A resume begins.
     ResumeRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -97,17 +83,10 @@ pub enum SandboxEvent {
         disk_only: bool,
     },
     /// A resumed or rewound sandbox runs.
-    Resumed {
-        sandbox: SandboxId,
-        op: OpId,
-        deadline: Timestamp,
-    },
+    Resumed { sandbox: SandboxId, op: OpId, deadline: Timestamp },
     /// The sandbox stays paused.
-    ResumeFailed {
-        sandbox: SandboxId,
-        op: OpId,
-        failure: Failure,
-    },
+    ResumeFailed { sandbox: SandboxId, op: OpId, failure: Failure },
+    /// A snapshot begins.
     SnapshotRequested {
         sandbox: SandboxId,
         op: OpId,
@@ -135,39 +114,17 @@ pub enum SandboxEvent {
         moves: Vec<(SandboxId, Destination)>,
     },
     /// The children exist and are starting. `vmm` is absent when the parent was paused.
-    Forked {
-        sandbox: SandboxId,
-        op: OpId,
-        children: Vec<SandboxId>,
-        vmm: Option<VmmStamp>,
-    },
+    Forked { sandbox: SandboxId, op: OpId, children: Vec<SandboxId>, vmm: Option<VmmStamp> },
     /// A pause, snapshot or fork failed, and the guest runs on.
-    CaptureFailed {
-        sandbox: SandboxId,
-        op: OpId,
-        failure: Failure,
-        sealed: Vec<LayerId>,
-    },
-    RewindRequested {
-        sandbox: SandboxId,
-        op: OpId,
-        snapshot: SnapshotId,
-    },
+    CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
+    /// A rewind begins.
+    RewindRequested { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
     /// The sandbox's later state is dropped. If it ran, it now resumes.
-    Rewound {
-        sandbox: SandboxId,
-        op: OpId,
-    },
-    TimeoutSet {
-        sandbox: SandboxId,
-        deadline: Timestamp,
-    },
-    KillRequested {
-        sandbox: SandboxId,
-        op: OpId,
-        reason: EndReason,
-        detail: Option<String>,
-    },
+    Rewound { sandbox: SandboxId, op: OpId },
+    /// The deadline moved.
+    TimeoutSet { sandbox: SandboxId, deadline: Timestamp },
+    /// An ending begins.
+    KillRequested { sandbox: SandboxId, op: OpId, reason: EndReason, detail: Option<String> },
     /// The sandbox has ended. After a platform fault, `kept` is a snapshot of its last checkpoint.
     Killed {
         sandbox: SandboxId,
@@ -176,37 +133,18 @@ pub enum SandboxEvent {
         detail: Option<String>,
         kept: Option<SnapshotId>,
     },
-    EgressSet {
-        sandbox: SandboxId,
-        egress: Box<Egress>,
-        offline: bool,
-    },
+    /// The sandbox's egress policy is replaced.
+    EgressSet { sandbox: SandboxId, egress: Box<Egress>, offline: bool },
     /// How long the sandbox is kept once paused is replaced.
-    RetentionSet {
-        sandbox: SandboxId,
-        retention: Option<Seconds>,
-    },
+    RetentionSet { sandbox: SandboxId, retention: Option<Seconds> },
     /// One layer takes the place of a run in one of the sandbox's chains.
-    Compacted {
-        sandbox: SandboxId,
-        run: Vec<LayerId>,
-        merged: LayerId,
-    },
+    Compacted { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId },
     /// The VM has let go of the layers that compaction took out of this disk.
-    Unpinned {
-        sandbox: SandboxId,
-        disk: u8,
-    },
-    SaveRequested {
-        sandbox: SandboxId,
-        op: OpId,
-    },
+    Unpinned { sandbox: SandboxId, disk: u8 },
+    /// A save begins.
+    SaveRequested { sandbox: SandboxId, op: OpId },
     /// The sandbox has a new checkpoint, and runs on.
-    Saved {
-        sandbox: SandboxId,
-        op: OpId,
-        vmm: VmmStamp,
-    },
+    Saved { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
 }
 
 impl SandboxEvent {

@@ -95,54 +95,27 @@ pub struct Template {
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum Phase {
     /// Its first VM is starting.
-    Creating {
-        op: OpId,
-        ttl: Seconds,
-    },
+    Creating { op: OpId, ttl: Seconds },
+    /// Its VM runs.
     Running,
     /// Its guest is being saved, and once `captured`, its VM removed.
-    Pausing {
-        op: OpId,
-        captured: bool,
-    },
+    Pausing { op: OpId, captured: bool },
     /// It has no VM.
     Paused,
     /// A VM is starting from its checkpoint. Without a `ttl` the deadline stays.
-    Resuming {
-        op: OpId,
-        ttl: Option<Seconds>,
-    },
+    Resuming { op: OpId, ttl: Option<Seconds> },
     /// Its guest is being saved as a snapshot.
-    Snapshotting {
-        op: OpId,
-        name: Option<SnapshotName>,
-    },
+    Snapshotting { op: OpId, name: Option<SnapshotName> },
     /// Its guest is being saved for children to start from.
-    Forking {
-        op: OpId,
-        children: Vec<SandboxId>,
-        ttl: Seconds,
-    },
+    Forking { op: OpId, children: Vec<SandboxId>, ttl: Seconds },
     /// Its VM is being removed, so that another can start from `target`.
-    Rewinding {
-        op: OpId,
-        target: Box<Image>,
-    },
+    Rewinding { op: OpId, target: Box<Image> },
     /// Its VM is being removed for good.
-    Killing {
-        op: OpId,
-        reason: EndReason,
-        detail: Option<String>,
-    },
+    Killing { op: OpId, reason: EndReason, detail: Option<String> },
     /// Its guest is being saved as its checkpoint.
-    Saving {
-        op: OpId,
-    },
+    Saving { op: OpId },
     /// It has no VM, and is held as it is until it is released to another node, or its move fails.
-    Moving {
-        op: OpId,
-        afterwards: Afterwards,
-    },
+    Moving { op: OpId, afterwards: Afterwards },
 }
 
 impl Phase {
