@@ -5,7 +5,7 @@
 
 use crate::{
     BuildEffect, BuildId, CommitEffect, LayerId, Live, Millis, MoveEffect, OpId, Refusal, SandboxEffect,
-    SandboxId, Timestamp, build, command::Decided, commit, mobility, sandbox::expire,
+    SandboxId, Stretch, Timestamp, build, command::Decided, commit, mobility, sandbox::expire,
 };
 
 /// The most files in one [`Effect::Unlink`], which bounds the size of its event.
@@ -18,6 +18,10 @@ pub enum Lane {
     Sandbox(SandboxId),
     /// Deleting the files that nothing needs.
     Layers,
+    /// Merging the layers of long chains.
+    Compaction,
+    /// Keeping the cache of images within its capacity.
+    Eviction,
     /// Commits to the repository, and withdrawals from it.
     Repository,
     /// One build's steps, and its deadlines.
@@ -36,7 +40,8 @@ pub enum Lane {
 
 impl Lane {
     /// Looking at these costs less than working out whether they have changed.
-    pub(crate) const CHEAP: [Self; 3] = [Self::Layers, Self::Repository, Self::BuildRetention];
+    pub(crate) const CHEAP: [Self; 5] =
+        [Self::Layers, Self::Compaction, Self::Eviction, Self::Repository, Self::BuildRetention];
 }
 
 /// A step for an executor, which answers it with a command. Each must be safe to perform again.
@@ -49,6 +54,10 @@ pub enum Effect {
     Move(MoveEffect),
     /// Delete files, some of which may never have been written. Report `Unlinked`.
     Unlink(Vec<LayerId>),
+    /// Merge a run of these layers, by `Compact` and `Unpin`. Report `CompactionEnded`.
+    Compact(SandboxId, Stretch),
+    /// Trim the layers that can be fetched again. Report `Evicted`.
+    Evict(Round),
 }
 
 crate::wraps!(Effect: Sandbox(SandboxEffect), Commit(CommitEffect), Build(BuildEffect), Move(MoveEffect));
@@ -83,6 +92,8 @@ impl Live {
                 (!layers.is_empty()).then_some(Effect::Unlink(layers))?
             }
             _ if volatile.is_stopping => return None,
+            Lane::Compaction => return volatile.owed_compaction(state, now),
+            Lane::Eviction => return Some(volatile.owed_eviction(now)),
             Lane::Repository => return commit::owed(state, volatile, now),
             Lane::BuildRetention => return Some(build::owed_tidying(state, volatile, now)),
             Lane::Build(id) => build::owed(state, volatile, id)?.into(),
@@ -114,7 +125,7 @@ impl Live {
             Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),
             Lane::Move(id) => mobility::due(state, volatile, id),
             Lane::Offer(id) => Some(volatile.moves.offers.get(&id)?.until),
-            Lane::Layers | Lane::BuildRetention | Lane::Parcel(_) => None,
+            Lane::Layers | Lane::Compaction | Lane::Eviction | Lane::BuildRetention | Lane::Parcel(_) => None,
         }
     }
 
@@ -128,7 +139,7 @@ impl Live {
             Lane::BuildQueue => build::decide_queue(state, volatile, now, seed),
             Lane::Move(id) => mobility::decide_timer(state, volatile, id, seed),
             Lane::Offer(id) => Ok(mobility::lapse(volatile, id)),
-            Lane::Layers | Lane::BuildRetention | Lane::Parcel(_) => Err(Refusal::Stale),
+            _ => Err(Refusal::Stale),
         }
     }
 }
@@ -137,6 +148,8 @@ impl Live {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Chore {
     changes: u64,
+    /// The time of the first change that no round has seen.
+    changed_at: Timestamp,
     /// The last round, and its end.
     last: Option<(Round, Timestamp)>,
 }
@@ -149,24 +162,40 @@ pub struct Round {
 }
 
 impl Chore {
-    /// A round is followed by a rest this many times as long, within the bounds.
+    /// A round is followed by a rest this many times as long, up to the limit.
     const REST: u64 = 10;
-    const SHORTEST_REST: Millis = Millis(200);
     const LONGEST_REST: Millis = Millis(5000);
 
-    pub(crate) fn poke(&mut self) {
+    pub(crate) fn poke(&mut self, now: Timestamp) {
+        if self.last.is_some_and(|(round, _)| round.changes == self.changes) {
+            self.changed_at = now;
+        }
         self.changes += 1;
     }
 
-    /// When the next round is due, if rounds are at most `period` apart. A clock that was set back brings one on.
-    pub(crate) fn due(&self, period: Option<Millis>, now: Timestamp) -> Option<Timestamp> {
-        let Some((round, ended)) = self.last.filter(|(_, ended)| *ended <= now) else {
+    /// When the next round is due. Changes within `settle` share one. A clock that was set back brings one on.
+    pub(crate) fn due(&self, settle: Millis, now: Timestamp) -> Option<Timestamp> {
+        let Some((round, ended)) = self.last.filter(|(_, ended)| self.changed_at.max(*ended) <= now) else {
             return Some(Timestamp::AT_ONCE);
         };
-        let rest = Millis(ended.0.saturating_sub(round.began.0).saturating_mul(Self::REST));
-        let rest =
-            (round.changes != self.changes).then(|| rest.clamp(Self::SHORTEST_REST, Self::LONGEST_REST));
-        rest.into_iter().chain(period).min().map(|wait| ended + wait)
+        let rest = Millis(ended.0.saturating_sub(round.began.0).saturating_mul(Self::REST))
+            .clamp(settle, Self::LONGEST_REST);
+        (round.changes != self.changes).then(|| (ended + rest).max(self.changed_at + settle))
+    }
+
+    /// The next round of a chore that also has one every `period`.
+    pub(crate) fn owed(
+        &self,
+        settle: Millis,
+        period: Millis,
+        now: Timestamp,
+        step: impl FnOnce(Round) -> Effect,
+    ) -> Owed {
+        let regular = self.last.map(|(_, ended)| ended + period);
+        match self.due(settle, now).into_iter().chain(regular).min().filter(|due| now < *due) {
+            Some(due) => Owed::At(due),
+            None => Owed::Now(step(self.begin(now))),
+        }
     }
 
     pub(crate) fn begin(&self, began: Timestamp) -> Round {

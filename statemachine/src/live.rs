@@ -17,6 +17,7 @@ pub type Opaque = Arc<dyn Any + Send + Sync>;
 pub(crate) struct Volatile {
     pub(crate) policy: Policy,
     pub(crate) host: host::Readings,
+    pub(crate) upkeep: host::Upkeep,
     pub(crate) is_stopping: bool,
     /// The sandboxes that this run has made for itself. Any other that is not a client's is an orphan.
     pub(crate) hidden: BTreeSet<SandboxId>,
@@ -47,6 +48,7 @@ impl Live {
     pub fn new(state: State, policy: Policy, now: Timestamp) -> Self {
         let moves = mobility::Progress::of(&state, now);
         let mut live = Self { state, volatile: Volatile { policy, moves, ..Volatile::default() } };
+        live.state.sandboxes().for_each(|it| live.volatile.measure_chains(&live.state, it.id));
         live.touch_all();
         live
     }
@@ -67,7 +69,7 @@ impl Live {
             Command::Commit(it) => it.decide(state, volatile, now),
             Command::Build(it) => it.decide(state, volatile, now),
             Command::Move(it) => it.decide(state, volatile, now),
-            Command::Host(it) => it.decide(state, volatile),
+            Command::Host(it) => it.decide(state, volatile, now),
             Command::Timer { lane, seed } => self.decide_timer(now, lane, seed),
         }?;
         if actor.is_client() {
@@ -82,6 +84,7 @@ impl Live {
             self.volatile.follow(&self.state, &record);
             let applied = apply(&mut self.state, &record);
             assert!(applied.is_ok(), "a rule decided an impossible event: {record:?}");
+            record.event.sandboxes().into_iter().for_each(|id| self.volatile.measure_chains(&self.state, id));
             record
         });
         Ok((records.collect(), answer))
@@ -122,8 +125,9 @@ impl Volatile {
             _ => {}
         }
         self.touched.extend(fork::siblings_at_stake(state, event).map(Lane::Sandbox));
-        build::follow(self, event);
-        commit::follow(self, event);
+        self.upkeep.eviction.poke(*at);
+        build::follow(self, *at, event);
+        commit::follow(self, *at, event);
         mobility::follow(state, self, *at, event);
     }
 }

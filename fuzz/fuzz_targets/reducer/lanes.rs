@@ -28,6 +28,8 @@ impl World {
         let report: Command = match effect {
             Effect::Sandbox(_) => return,
             Effect::Unlink(layers) => HostCommand::Unlinked { layers }.into(),
+            Effect::Compact(sandbox, _) => HostCommand::CompactionEnded { sandbox, has_failed }.into(),
+            Effect::Evict(round) => HostCommand::Evicted { round }.into(),
             Effect::Commit(CommitEffect::Connect) => {
                 CommitCommand::Connected { repository: has_failed.to_string() }.into()
             }

@@ -1,12 +1,11 @@
 //! Finding sandboxes without looking at them all.
 //!
 //! A reader that holds the state holds up the next commit, and every reader behind that. So a list
-//! starts from the fewest sandboxes that can match, and a chore from those that have changed.
+//! starts from the fewest sandboxes that can match.
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
     hash::{BuildHasher, RandomState},
-    mem,
     ops::RangeBounds,
 };
 
@@ -56,7 +55,6 @@ pub(super) struct Catalog {
     /// By a facet's hash. A collision only adds candidates.
     having: HashMap<u64, BTreeSet<Age>>,
     filed: HashMap<SandboxId, Filed>,
-    changed: BTreeSet<SandboxId>,
 }
 
 impl Catalog {
@@ -69,10 +67,6 @@ impl Catalog {
     /// Files a sandbox as `state` has it, or forgets it.
     pub(super) fn update(&mut self, state: &State, id: SandboxId) {
         let sandbox = state.sandbox(id);
-        match sandbox {
-            Some(_) => self.changed.insert(id),
-            None => self.changed.remove(&id),
-        };
         // Its other facets last as long as it does.
         if self.filed.get(&id).map(|filed| filed.wakefulness) == sandbox.map(wakefulness) {
             return;
@@ -95,10 +89,6 @@ impl Catalog {
                 ages.remove();
             }
         }
-    }
-
-    pub(super) fn take_changed(&mut self) -> BTreeSet<SandboxId> {
-        mem::take(&mut self.changed)
     }
 
     /// Oldest first, every sandbox in `range` that has all the facets, among others that may not.
@@ -135,7 +125,6 @@ impl Catalog {
         }
         assert_eq!(self.having, expected);
         assert_eq!(self.filed.len(), state.sandboxes().count());
-        assert!(self.changed.iter().all(|id| state.sandbox(*id).is_some()), "an ended sandbox is remembered");
     }
 }
 
@@ -177,16 +166,6 @@ mod tests {
         assert_eq!(candidates(&rig, &[run, Facet::Label("number", "3")]), [ids[3]]);
         assert_eq!(candidates(&rig, &[run, Facet::Asleep]), [ids[1]]);
         assert_eq!(candidates(&rig, &[run, Facet::Label("run", "b")]), []);
-    }
-
-    #[test]
-    fn chore_is_told_of_each_change_once() {
-        let mut rig = Rig::new();
-        let ids = [rig.start(), rig.start()];
-        assert_eq!(Catalog::of(rig.state()).take_changed(), ids.into());
-        assert_eq!(rig.engine.catalog.write().take_changed(), ids.into());
-        rig.ask(SandboxCommand::SetTimeout { sandbox: ids[1], ttl: TTL }).unwrap();
-        assert_eq!(rig.engine.catalog.write().take_changed(), [ids[1]].into());
     }
 
     #[test]

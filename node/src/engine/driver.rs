@@ -3,7 +3,6 @@
 //! Requests that arrive during one `fdatasync` make up the next batch. That is the group commit.
 
 use std::{
-    collections::BTreeSet,
     fmt::Display,
     io, mem,
     ops::Bound::{self, Excluded, Unbounded},
@@ -16,7 +15,7 @@ use std::{
 };
 
 use aenv_journal::{FsDisk, Lsn};
-use aenv_statemachine::{Actor, Command, Effect, Lane, Live, Sandbox, SandboxCommand, SandboxId, Timestamp};
+use aenv_statemachine::{Actor, Command, Effect, Lane, Live, Sandbox, SandboxCommand, Timestamp};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
@@ -204,11 +203,6 @@ impl Handle {
                 after = Some(Excluded((sandbox.created_at, sandbox.id)));
             }
         }
-    }
-
-    /// The sandboxes that have had an event since the last call, or else all. It can serve one chore only.
-    pub(crate) fn take_changed(&self) -> BTreeSet<SandboxId> {
-        self.catalog.write().take_changed()
     }
 
     /// The position of the last durable record. It closes when the engine ends.

@@ -1,8 +1,9 @@
 //! Giving each step that the engine hands out to its resource's executor.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
 use aenv_statemachine::Effect;
+use futures_util::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio_util::task::TaskTracker;
 
@@ -11,12 +12,12 @@ use crate::{
     engine::{Handle, Task},
     executor::Executor,
     mobility::Mobility,
-    storage::SnapshotStore,
+    storage::Storage,
 };
 
 pub(super) struct Executors {
     pub(super) sandboxes: Arc<Executor>,
-    pub(super) commits: Arc<SnapshotStore>,
+    pub(super) storage: Arc<Storage>,
     pub(super) builds: Arc<Builds>,
     pub(super) moves: Arc<Mobility>,
     /// The steps that a stop cuts short, and then waits for.
@@ -25,13 +26,21 @@ pub(super) struct Executors {
 
 impl Executors {
     pub(super) async fn run(self, engine: Handle, mut tasks: UnboundedReceiver<(Task, Effect)>) {
-        let Self { sandboxes, commits, builds, moves, background } = self;
+        let Self { sandboxes, storage, builds, moves, background } = self;
         while let Some((task, effect)) = tasks.recv().await {
             match effect {
                 Effect::Sandbox(it) => engine.spawn(task, sandboxes.clone().perform(it)),
                 Effect::Unlink(it) => engine.spawn(task, sandboxes.clone().unlink(it)),
+                Effect::Compact(sandbox, stretch) => {
+                    let compacting =
+                        storage.compactor.clone().perform(sandbox, stretch).map(Ok::<_, Infallible>);
+                    engine.spawn(task, background.track_future(compacting));
+                }
+                Effect::Evict(it) => {
+                    engine.spawn(task, background.track_future(storage.evictor.clone().perform(it)))
+                }
                 Effect::Commit(it) => {
-                    engine.spawn(task, background.track_future(commits.clone().perform(it)))
+                    engine.spawn(task, background.track_future(storage.snapshots.clone().perform(it)))
                 }
                 Effect::Build(it) => engine.spawn(task, background.track_future(builds.clone().perform(it))),
                 Effect::Move(it) => engine.spawn(task, background.track_future(moves.clone().perform(it))),

@@ -114,7 +114,7 @@ struct Running {
     door: TakeoverListener,
     /// Work that only the journal's holder may do.
     chores: JoinSet<()>,
-    /// The steps of builds, moves and commits that are under way.
+    /// The steps under way that a stop cuts short.
     background: TaskTracker,
 }
 

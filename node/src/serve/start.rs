@@ -34,7 +34,7 @@ use crate::{
     home::Home,
     mobility::{Courier, Mobility},
     secrets::{Secrets, SharedSeed, open_keyring},
-    storage::Storage,
+    storage::{self, Storage},
     takeover::{self, TakeoverListener},
 };
 
@@ -128,7 +128,7 @@ impl Node {
         let ((tasks, owed), background) = (mpsc::unbounded_channel(), TaskTracker::new());
         let executors = Executors {
             sandboxes: executor.clone(),
-            commits: storage.snapshots.clone(),
+            storage: storage.clone(),
             builds: builds.clone(),
             moves: mobility.clone(),
             background: background.clone(),
@@ -155,7 +155,7 @@ impl Node {
         chores.spawn(executor.clone().watch_host_memory(settings.orchestrator.clone()));
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
-        storage.spawn_chores(&mut chores);
+        chores.spawn(storage.snapshots.clone().keep_surveying());
         let (settings, history) = (Arc::new(settings.clone()), Arc::new(History::new(&home)));
         let parts = Arc::new(Parts {
             history,
@@ -198,6 +198,7 @@ impl Node {
         let policy = Policy {
             max_sandboxes: limits.max_sandboxes,
             max_memory_mib: limits.max_memory_mib,
+            long_stretch: Some(storage::LONG),
             shares_repository: settings.shares_repository(),
             builds: settings.build.policy(),
         };

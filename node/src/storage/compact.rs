@@ -3,18 +3,13 @@
 //! A layer joins a merge only if it is no larger than all that lies above it, so each byte is
 //! rewritten a logarithmic number of times, and large shared layers are left alone.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    io,
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
-use aenv_statemachine::{Actor, LayerId, Owner, Part, Phase, SandboxCommand, SandboxId, Stretch};
+use aenv_statemachine::{Actor, HostCommand, LayerId, Part, SandboxCommand, SandboxId, Stretch};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::{Incoming, Layers, StorageError, layers::measure, pace::Pace};
+use super::{Incoming, Layers, StorageError, layers::measure};
 use crate::{
     blocking,
     engine::{EngineError, Handle},
@@ -23,69 +18,33 @@ use crate::{
 };
 
 /// A stretch of this many layers is compacted.
-const LONG: usize = 24;
+pub(crate) const LONG: usize = 24;
 /// A merge begins with this many, and then takes more or fewer by their sizes.
 const USUAL_RUN: usize = 12;
 /// How long a busy sandbox may hold up the compaction of others.
 const PATIENCE: Duration = Duration::from_secs(20);
-const SETTLE: Duration = Duration::from_millis(250);
-const IDLE: Duration = Duration::from_secs(60);
 
-/// Merges whose results some sandbox still holds. Forks of one parent have the same runs.
-type Merged = HashMap<Vec<LayerId>, LayerId>;
-
-pub(super) struct Compactor {
+pub(crate) struct Compactor {
     pub(super) layers: Arc<Layers>,
     pub(super) engine: Handle,
     pub(super) executor: Arc<Executor>,
+    /// Merges whose results some sandbox still holds. Forks of one parent have the same runs.
+    pub(super) merged: Mutex<HashMap<Vec<LayerId>, LayerId>>,
 }
 
 impl Compactor {
-    pub(super) async fn keep_compact(self: Arc<Self>) {
-        let mut pace = Pace::new(&self.engine, SETTLE, IDLE);
-        let (mut merged, mut suspects) = (Merged::new(), BTreeSet::new());
-        loop {
-            merged.retain(|_, layer| self.engine.state().needs(*layer));
-            suspects.append(&mut self.engine.take_changed());
-            let long: Vec<_> = suspects.iter().flat_map(|id| self.long_stretches(*id)).collect();
-            suspects = long.iter().map(|(sandbox, _)| *sandbox).collect();
-            let (mut progressed, mut failed) = (false, false);
-            for (sandbox, stretch) in &long {
-                match self.compact(*sandbox, stretch, &mut merged).await {
-                    Ok(()) => progressed = true,
-                    // The sandbox has ended or been rewound meanwhile.
-                    Err(StorageError::Engine(EngineError::Refused(_))) => {}
-                    Err(_) if self.engine.state().sandbox(*sandbox).is_none() => {}
-                    Err(error) => {
-                        failed = true;
-                        tracing::warn!(%sandbox, %error, "cannot compact a chain");
-                    }
-                }
-            }
-            match (progressed, failed) {
-                (true, _) => {}
-                (false, true) => pace.back_off().await,
-                (false, false) => pace.next(std::future::pending()).await,
-            }
-        }
+    pub(crate) async fn perform(self: Arc<Self>, sandbox: SandboxId, stretch: Stretch) -> HostCommand {
+        self.merged.lock().retain(|_, layer| self.engine.state().needs(*layer));
+        let failure = self.compact(sandbox, &stretch).await.err().filter(|error| {
+            // Otherwise the sandbox has been rewound or has ended meanwhile.
+            !matches!(error, StorageError::Engine(EngineError::Refused(_)))
+                && self.engine.state().sandbox(sandbox).is_some()
+        });
+        let failure = failure.inspect(|error| tracing::warn!(%sandbox, %error, "cannot compact a chain"));
+        HostCommand::CompactionEnded { sandbox, has_failed: failure.is_some() }
     }
 
-    fn long_stretches(&self, id: SandboxId) -> Vec<(SandboxId, Stretch)> {
-        let state = self.engine.state();
-        // A flush must keep the chains that it gave out.
-        let lasting = state
-            .sandbox(id)
-            .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && it.owner != Owner::Flush);
-        let stretches = lasting.into_iter().flat_map(|it| it.stretches());
-        stretches.filter(|stretch| stretch.layers.len() >= LONG).map(|stretch| (id, stretch)).collect()
-    }
-
-    async fn compact(
-        self: &Arc<Self>,
-        sandbox: SandboxId,
-        stretch: &Stretch,
-        done: &mut Merged,
-    ) -> Result<(), StorageError> {
+    async fn compact(self: &Arc<Self>, sandbox: SandboxId, stretch: &Stretch) -> Result<(), StorageError> {
         let (compactor, paths, part) = (self.clone(), self.layers.home.chain(&stretch.layers), stretch.part);
         let failed = StorageError::at("merge layers");
         let sizes = blocking(move || paths.iter().map(|path| measure(path)).collect::<io::Result<Vec<_>>>());
@@ -94,7 +53,8 @@ impl Compactor {
         let run = stretch.layers[first..].to_vec();
 
         let command = |merged, shared| SandboxCommand::Compact { sandbox, run: run.clone(), merged, shared };
-        let (merged, reply) = match done.remove(&run) {
+        let done = self.merged.lock().remove(&run);
+        let (merged, reply) = match done {
             Some(merged) => {
                 (merged, timeout(PATIENCE, self.engine.submit(Actor::Node, command(merged, true))).await)
             }
@@ -108,7 +68,7 @@ impl Compactor {
         };
         // It may yet take effect. The VM then keeps the old layers until the next compaction.
         reply.map_err(|_| StorageError::Guest("its sandbox stays busy".into()))??;
-        done.insert(run, merged);
+        self.merged.lock().insert(run, merged);
         failpoint::reached("compact-journalled");
         if let Part::Disk(disk) = part {
             self.rebase(sandbox, disk).await;

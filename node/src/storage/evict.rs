@@ -9,23 +9,19 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     sync::Arc,
-    time::Duration,
 };
 
 use aenv_layerstore::Pointer;
-use aenv_statemachine::{Image, LayerId, Publication, SnapshotId};
+use aenv_statemachine::{HostCommand, Image, LayerId, Publication, Round, SnapshotId};
 use parking_lot::Mutex;
 
-use super::{ImageCache, Layers, SnapshotStore, StorageError, layers::top_layer, pace::Pace, record::chains};
+use super::{ImageCache, Layers, SnapshotStore, StorageError, layers::top_layer, record::chains};
 use crate::blocking;
-
-const SETTLE: Duration = Duration::from_secs(1);
-const IDLE: Duration = Duration::from_secs(300);
 
 /// A committed snapshot, and those of its layers that go with it.
 type Victim = (SnapshotId, Image, HashSet<LayerId>);
 
-pub(super) struct Evictor {
+pub(crate) struct Evictor {
     pub(super) layers: Arc<Layers>,
     pub(super) cache: Arc<ImageCache>,
     pub(super) store: Arc<SnapshotStore>,
@@ -36,17 +32,8 @@ pub(super) struct Evictor {
 }
 
 impl Evictor {
-    pub(super) async fn keep_within_capacity(self: Arc<Self>) {
-        let mut pace = Pace::new(&self.layers.engine, SETTLE, IDLE);
-        loop {
-            match self.evict().await {
-                Ok(()) => pace.next(self.cache.pulled.notified()).await,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot bring the image cache within its capacity");
-                    pace.back_off().await;
-                }
-            }
-        }
+    pub(crate) async fn perform(self: Arc<Self>, round: Round) -> Result<HostCommand, StorageError> {
+        self.evict().await.map(|()| HostCommand::Evicted { round })
     }
 
     async fn evict(self: &Arc<Self>) -> Result<(), StorageError> {

@@ -11,10 +11,10 @@ use aenv_layerstore::{
     pull::{ImageSource, Images, Progress, Pulled, Stage},
 };
 use aenv_oci::registry::Login;
-use aenv_statemachine::{Context, Disk, Drive, Image, Machine, Part};
+use aenv_statemachine::{Context, Disk, Drive, HostCommand, Image, Machine, Part};
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use super::{
     Incoming, StorageError,
@@ -70,15 +70,13 @@ pub(crate) struct ImageCache {
     pub(super) images: Images,
     /// Images that were pulled for a request that is yet to come.
     kept: Mutex<Vec<Kept>>,
-    /// Has the eviction chore look, after a change that the journal does not see.
-    pub(super) pulled: Notify,
 }
 
 impl ImageCache {
     pub(super) fn open(layers: Arc<Layers>, access: Access) -> Result<Self, StorageError> {
         let images = Images::open(&layers.home.images(), access.registries)?;
         let images = access.peers.into_iter().fold(images, Images::with_peers);
-        Ok(Self { layers, images, kept: Mutex::default(), pulled: Notify::new() })
+        Ok(Self { layers, images, kept: Mutex::default() })
     }
 
     /// Pulls an image from a registry, or takes one that was kept. A caller that hangs up cancels
@@ -141,7 +139,7 @@ impl ImageCache {
             let pulled = cache.images.pull(&source, progress.clone()).await;
             count_lookups(&progress.borrow());
             blocking(move || drop(archive)).await;
-            cache.pulled.notify_one();
+            cache.layers.engine.report(HostCommand::Pulled);
             pulled
         });
         let pulled = pulling.await.map_err(|error| StorageError::at("pull the image")(error.into()))?;

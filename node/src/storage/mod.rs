@@ -9,8 +9,7 @@
 //! ```
 //!
 //! A file in `layers/` holds a layer, or a pointer to one that is read on demand. The two read the
-//! same, so the journal does not tell them apart. The chores here work from the durable state, as
-//! executors do, but nobody's operation waits for them.
+//! same, so the journal does not tell them apart. No operation waits for a compaction or an eviction.
 
 mod adopt;
 mod commit;
@@ -21,7 +20,6 @@ mod identity;
 mod images;
 mod incoming;
 mod layers;
-mod pace;
 mod parcel;
 mod peers;
 mod push;
@@ -35,10 +33,11 @@ use std::{io, sync::Arc};
 use aenv_layerstore::repository::{Repository, RepositoryError};
 use aenv_oci::image::PullError;
 use aenv_peers::Peers;
-use tokio::task::JoinSet;
 
 pub(crate) use self::{
     adopt::Wanted,
+    compact::{Compactor, LONG},
+    evict::Evictor,
     images::{Attached, ImageCache, Root, Size, Staged},
     incoming::Incoming,
     layers::Layers,
@@ -46,7 +45,6 @@ pub(crate) use self::{
     snapshots::SnapshotStore,
     survey::Committed,
 };
-use self::{compact::Compactor, evict::Evictor};
 use crate::{
     blocking,
     config::Settings,
@@ -96,8 +94,8 @@ pub(crate) struct Storage {
     pub(crate) images: Arc<ImageCache>,
     pub(crate) snapshots: Arc<SnapshotStore>,
     pub(crate) peers: Option<Peers>,
-    compactor: Arc<Compactor>,
-    evictor: Arc<Evictor>,
+    pub(crate) compactor: Arc<Compactor>,
+    pub(crate) evictor: Arc<Evictor>,
 }
 
 impl Storage {
@@ -130,7 +128,8 @@ impl Storage {
             capacity: settings.cache_capacity(),
             swapping: Default::default(),
         });
-        let compactor = Arc::new(Compactor { layers: layers.clone(), engine, executor });
+        let compactor =
+            Arc::new(Compactor { layers: layers.clone(), engine, executor, merged: Default::default() });
         Ok(Arc::new(Self {
             layers,
             images,
@@ -139,12 +138,6 @@ impl Storage {
             compactor,
             evictor,
         }))
-    }
-
-    pub(crate) fn spawn_chores(&self, chores: &mut JoinSet<()>) {
-        chores.spawn(self.compactor.clone().keep_compact());
-        chores.spawn(self.evictor.clone().keep_within_capacity());
-        chores.spawn(self.snapshots.clone().keep_surveying());
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.

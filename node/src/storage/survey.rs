@@ -90,7 +90,7 @@ impl SnapshotStore {
         latest.borrow().committed.clone()
     }
 
-    pub(super) async fn keep_surveying(self: Arc<Self>) {
+    pub(crate) async fn keep_surveying(self: Arc<Self>) {
         let (Surveys { wanted, latest }, mut outlines) = (&self.surveys, Outlines::new());
         loop {
             wanted.notified().await;

@@ -174,7 +174,7 @@ impl BuildCommand {
                 Ok(Decision::done([BuildEvent::BuildFailed { build, step, message }]))
             }
             Self::Tidy => {
-                volatile.builds.retention.poke();
+                volatile.builds.retention.poke(now);
                 Ok(Decision::noted())
             }
             Self::Tidied { round, unused } => Ok(retention::decide(state, volatile, now, round, unused)),

@@ -170,7 +170,7 @@ pub(crate) fn decide_timer(state: &State, volatile: &mut Volatile, build: BuildI
     Ok(Decision::done([BuildEvent::BuildFailed { build, step: None, message }]))
 }
 
-pub(crate) fn follow(volatile: &mut Volatile, event: &Event) {
+pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
     use BuildEvent::{BuildFailed, BuildFinished, BuildRequested, BuildStarted, BuildsForgotten};
     let (builds, have_ended) = match event {
         Event::Build(BuildRequested { build, .. } | BuildStarted { build }) => {
@@ -189,7 +189,7 @@ pub(crate) fn follow(volatile: &mut Volatile, event: &Event) {
     if have_ended {
         builds.iter().for_each(|build| drop(volatile.builds.started.remove(build)));
         volatile.touched.extend(volatile.hidden.iter().copied().map(Lane::Sandbox));
-        volatile.builds.retention.poke();
+        volatile.builds.retention.poke(at);
     }
 }
 

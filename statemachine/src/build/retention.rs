@@ -19,6 +19,7 @@ use crate::{
 pub const IMAGE_PREFIX: &str = "_image-";
 /// The same for one at another size. Its name ends in the ID of its source's build, or of its source.
 pub const RESIZED_PREFIX: &str = "_resized-";
+const SETTLE: Millis = Millis(200);
 const EVERY: Seconds = Seconds(30);
 const MOST_ENDED: usize = 1000;
 /// Inspect builds for every sample, and starts none by its ID. This is long enough for the builds that
@@ -37,15 +38,12 @@ pub fn is_inspects(template: &str) -> bool {
 }
 
 pub(crate) fn owed_tidying(state: &State, volatile: &Volatile, now: Timestamp) -> Owed {
-    let chore = &volatile.builds.retention;
-    match chore.due(Some(Millis::from(EVERY.min(volatile.policy.builds.keep))), now) {
-        Some(due) if due > now => Owed::At(due),
-        _ => {
-            let steps =
-                state.index.steps.iter().copied().filter(|id| is_spent(state, volatile, *id)).collect();
-            Owed::Now(BuildEffect::Tidy { round: chore.begin(now), steps }.into())
-        }
-    }
+    let steps = state.index.steps.iter().copied().filter(|id| is_spent(state, volatile, *id));
+    let period = EVERY.min(volatile.policy.builds.keep).into();
+    volatile
+        .builds
+        .retention
+        .owed(SETTLE, period, now, |round| BuildEffect::Tidy { round, steps: steps.collect() }.into())
 }
 
 fn is_spent(state: &State, volatile: &Volatile, step: SnapshotId) -> bool {

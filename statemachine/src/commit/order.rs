@@ -59,7 +59,7 @@ impl Progress {
 
     /// A snapshot that was deleted meanwhile has only lost its files.
     pub(super) fn commit_failed(&mut self, snapshot: Option<SnapshotId>, is_permanent: bool, now: Timestamp) {
-        self.sweeps.poke();
+        self.sweeps.poke(now);
         self.commits = (snapshot.is_some() && !is_permanent).then(|| Retry::STEP.back_off(self.commits, now));
         if let Some(snapshot) = snapshot.filter(|_| is_permanent) {
             self.unfit.get_or_insert((BTreeSet::new(), now + RETRY_UNFIT)).0.insert(snapshot);
@@ -98,7 +98,7 @@ pub(crate) fn owed(state: &State, volatile: &Volatile, now: Timestamp) -> Option
     let next = queue(state, volatile).next();
     let survey_at =
         progress.surveyed_at.map_or(Some(Timestamp::AT_ONCE), |at| is_shared.then(|| at + SURVEY_EVERY));
-    let sweep_at = progress.sweeps.due(None, now).into_iter().chain(survey_at).min();
+    let sweep_at = progress.sweeps.due(SETTLE, now).into_iter().chain(survey_at).min();
     let must_wait = next.is_some_and(|(_, it)| it.name.is_some()) && progress.commits.is_none();
     let free_at =
         state.owed_withdrawals().next().map(|_| Timestamp::AT_ONCE).or(sweep_at).filter(|_| !must_wait);
@@ -133,12 +133,12 @@ pub(crate) fn decide_timer(state: &State, volatile: &mut Volatile, now: Timestam
     Decision::done(new.map(|(_, it)| CommitEvent::CommitRequested { snapshot: it.id }))
 }
 
-pub(crate) fn follow(volatile: &mut Volatile, event: &Event) {
+pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
     use CommitEvent::{SnapshotCommitted, SnapshotWithdrawn};
     // A file that has gone may have pointed into the repository.
     if let Event::Commit(SnapshotCommitted { .. } | SnapshotWithdrawn { .. })
     | Event::Host(HostEvent::LayersUnlinked { .. }) = event
     {
-        volatile.commits.sweeps.poke();
+        volatile.commits.sweeps.poke(at);
     }
 }

@@ -1,13 +1,16 @@
-//! The node's own state: its settings, whether it is draining or stopping, and its garbage.
+//! The node's own state: its settings, whether it is draining or stopping, and the upkeep of its layers.
 
 mod admission;
+mod layers;
 pub(crate) mod occupancy;
 
 pub use admission::NoRoom;
 pub(crate) use admission::Readings;
+pub(crate) use layers::Upkeep;
 
 use crate::{
-    BuildPolicy, Decision, LayerId, State, Timestamp, command::Decided, live::Volatile, reducer::Finished,
+    BuildPolicy, Decision, LayerId, Round, SandboxId, State, Timestamp, command::Decided, live::Volatile,
+    reducer::Finished,
 };
 
 /// The settings that rules go by. They last for one run of the node.
@@ -17,6 +20,8 @@ pub struct Policy {
     pub max_sandboxes: Option<u32>,
     /// The most memory that those have together.
     pub max_memory_mib: Option<u32>,
+    /// How many layers make a stretch one that is compacted.
+    pub long_stretch: Option<usize>,
     /// Whether other nodes may be using the repository.
     pub shares_repository: bool,
     pub builds: BuildPolicy,
@@ -33,6 +38,12 @@ pub enum HostCommand {
     Stop,
     /// These files are deleted.
     Unlinked { layers: Vec<LayerId> },
+    /// An [`Effect::Compact`](crate::Effect::Compact) is over.
+    CompactionEnded { sandbox: SandboxId, has_failed: bool },
+    /// The cache of images has grown, which leaves no event.
+    Pulled,
+    /// An [`Effect::Evict`](crate::Effect::Evict) is over.
+    Evicted { round: Round },
 }
 
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]
@@ -44,7 +55,7 @@ pub enum HostEvent {
 }
 
 impl HostCommand {
-    pub(crate) fn decide(self, state: &State, volatile: &mut Volatile) -> Decided {
+    pub(crate) fn decide(self, state: &State, volatile: &mut Volatile, now: Timestamp) -> Decided {
         match self {
             Self::SetDraining { draining } => {
                 return Ok(Decision::done(
@@ -58,6 +69,11 @@ impl HostCommand {
                 );
             }
             Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
+            Self::CompactionEnded { sandbox, has_failed } => {
+                volatile.upkeep.compaction_ended(sandbox, has_failed, now)
+            }
+            Self::Pulled => volatile.upkeep.eviction.poke(now),
+            Self::Evicted { round } => volatile.upkeep.eviction.end(round, now),
             Self::Stop => (volatile.is_stopping, volatile.builds) = (true, Default::default()),
         }
         Ok(Decision::noted())

@@ -140,6 +140,32 @@ mod tests {
     }
 
     #[test]
+    fn long_chains_take_turns_and_wait_after_a_failure_until_none_is_long() {
+        let mut world = World::new();
+        world.configure(Policy { long_stretch: Some(4), ..Policy::default() });
+        let [first, second] = [(); 2].map(|()| deep(&mut world));
+        let next = |world: &World| {
+            if let Effect::Compact(id, it) = world.owed(Lane::Compaction)? {
+                Some((id, it.part))
+            } else {
+                None
+            }
+        };
+        assert_eq!(next(&world), Some((first, Part::Disk(0))));
+        world.perform(Lane::Compaction, true);
+        assert_eq!(next(&world), None);
+        world.now = world.now + Seconds(1);
+        assert_eq!(next(&world), Some((second, Part::Disk(0))));
+        world.kill(second);
+        for part in [Part::Disk(0), Part::Memory] {
+            assert_eq!(next(&world), Some((first, part)));
+            let compact = world.compact_command(first, part).2;
+            world.finish(compact);
+        }
+        assert_eq!(next(&world), None);
+    }
+
+    #[test]
     fn run_that_the_chain_no_longer_has_is_refused() {
         let mut world = World::new();
         let sandbox = deep(&mut world);

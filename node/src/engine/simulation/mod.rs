@@ -123,7 +123,7 @@ impl Simulation {
                 site.with(|world| world.nodes[site.n].host.run_guests(&mut world.random, &mut world.guests))
             }
             138..188 => self.sites.iter().for_each(Site::step),
-            188..190 => site.spawn(sandboxes::compact(site.clone())),
+            188 | 189 => site.report(HostCommand::Pulled),
             190 => moves::repeat_a_delivery(&site),
             191..195 => site.node(|node| node.now.0 += self.random.u64(..20_000)),
             _ => site.mishap(),

@@ -34,7 +34,6 @@ pub(super) struct Node {
     followed: State,
     pub(super) host: Host,
     pub(super) builds: builds::Running,
-    pub(super) is_compacting: bool,
 }
 
 impl Node {
@@ -46,7 +45,13 @@ impl Node {
         Self {
             now: Timestamp(random.u64(1_000_000..2_000_000)),
             disk: SimDisk::new(random.u64(..)),
-            policy: Policy { max_sandboxes, max_memory_mib: None, shares_repository, builds },
+            policy: Policy {
+                max_sandboxes,
+                max_memory_mib: None,
+                long_stretch: Some(random.usize(2..5)),
+                shares_repository,
+                builds,
+            },
             engine,
             inbox,
             unfinished,
@@ -54,7 +59,6 @@ impl Node {
             followed,
             host,
             builds: Default::default(),
-            is_compacting: false,
         }
     }
 
@@ -117,6 +121,10 @@ impl Site {
             match effect {
                 Effect::Sandbox(it) => self.spawn_as(Some(task), sandboxes::perform(site, it)),
                 Effect::Unlink(it) => self.spawn_as(Some(task), sandboxes::unlink(site, it)),
+                Effect::Compact(id, it) => self.spawn_as(Some(task), sandboxes::compact(site, id, it)),
+                Effect::Evict(round) => self.spawn_as(Some(task), async move {
+                    (!site.fails(8)).then(|| HostCommand::Evicted { round }.into())
+                }),
                 Effect::Commit(it) => self.spawn_as(Some(task), repository::perform(site, it)),
                 Effect::Build(it) => {
                     let unwanted = task.unwanted.clone();
@@ -158,8 +166,7 @@ impl Site {
                 );
                 (engine.last(), (*engine.working).clone())
             });
-            (node.inbox, node.unfinished, node.checkpoint, node.builds, node.is_compacting) =
-                Default::default();
+            (node.inbox, node.unfinished, node.checkpoint, node.builds) = Default::default();
             if random.u8(..10) == 0 {
                 clients.excuse(node.host.cut_power());
             }

@@ -1,7 +1,8 @@
 //! The sandboxes' executor, and compaction, on a simulated host.
 
 use aenv_statemachine::{
-    Actor, Command, HostCommand, LayerId, OpId, Part, Phase, SandboxCommand, SandboxEffect,
+    Actor, Command, HostCommand, LayerId, OpId, Part, Phase, SandboxCommand, SandboxEffect, SandboxId,
+    Stretch,
 };
 
 use super::process::{Site, pause};
@@ -62,30 +63,25 @@ pub(super) async fn bring_in(site: &Site, layers: Vec<LayerId>, command: impl In
     reply
 }
 
-pub(super) async fn compact(site: Site) -> Option<()> {
-    let merged: OpId = site.id();
-    let (sandbox, run, merged) = site.with(|world| {
-        let node = &mut world.nodes[site.n];
-        let stretches = node
-            .state()
-            .sandboxes()
-            .flat_map(|it| it.stretches().into_iter().map(|stretch| (it.id, stretch)));
-        let long = Vec::from_iter(stretches.filter(|(_, it)| it.layers.len() > 1 && !node.is_compacting));
-        let (sandbox, stretch) = world.random.choice(long)?;
-        let merged = node.host.merge(&stretch.layers, merged.layer(stretch.part))?;
-        node.is_compacting = true;
-        Some((sandbox, stretch.layers, merged))
-    })?;
+pub(super) async fn compact(
+    site: Site,
+    sandbox: SandboxId,
+    Stretch { part, layers: run }: Stretch,
+) -> Option<Command> {
+    let ended = |has_failed| Some(HostCommand::CompactionEnded { sandbox, has_failed }.into());
+    let merged = site.id::<OpId>().layer(part);
+    if site.fails(8) || site.node(|node| node.host.merge(&run, merged)).is_none() {
+        return ended(true);
+    }
     let reply =
         bring_in(&site, vec![merged], SandboxCommand::Compact { sandbox, run, merged, shared: false }).await;
     let rebased = site.node(|node| {
         let current =
-            node.state().sandbox(sandbox).filter(|_| reply.is_ok() && merged.part == Part::Disk(0))?.clone();
+            node.state().sandbox(sandbox).filter(|_| reply.is_ok() && part == Part::Disk(0))?.clone();
         node.host.rebase(&current)
     });
     if let Some(vm) = rebased {
         let _ = site.submit(Actor::Node, SandboxCommand::Unpin { sandbox, vm, disk: 0 }).await;
     }
-    site.node(|node| node.is_compacting = false);
-    Some(())
+    ended(matches!(reply, Err(EngineError::Journal(_))))
 }
