@@ -28,13 +28,14 @@ crate::wraps!(Command:
 );
 
 impl Command {
-    /// Whether it gives back disk space, and so must work on a full disk.
-    pub fn frees_space(&self) -> bool {
+    /// Whether it must work on a full disk, since it gives back space or is a step towards that.
+    pub fn is_urgent(&self) -> bool {
         matches!(
             self,
             Self::Sandbox(SandboxCommand::Kill { .. })
                 | Self::Snapshot(SnapshotCommand::Delete { .. })
                 | Self::Build(BuildCommand::DeleteTemplate { .. })
+                | Self::Host(HostCommand::SetDraining { .. })
         )
     }
 }

@@ -1,7 +1,8 @@
 //! What the journal records. The JSON of these types is the audit log's.
 
 use crate::{
-    BuildEvent, CommitEvent, HostEvent, MoveEvent, Owner, SandboxEvent, SandboxId, SnapshotEvent, Timestamp,
+    BuildEvent, CommitEvent, HostEvent, MoveEvent, Owner, PauseCause, SandboxEvent, SandboxId, SnapshotEvent,
+    Timestamp,
 };
 
 /// One entry of the journal.
@@ -73,11 +74,6 @@ impl Event {
 
     /// Whether it begins work that nobody waits for, and that a full disk should put off.
     pub fn can_wait(&self) -> bool {
-        use crate::PauseCause::Expired;
-        matches!(
-            self,
-            Self::Sandbox(SandboxEvent::PauseRequested { cause: Expired, .. })
-                | Self::Commit(CommitEvent::CommitRequested { .. })
-        )
+        matches!(self, Self::Sandbox(SandboxEvent::PauseRequested { cause: PauseCause::Expired, .. }))
     }
 }

@@ -94,7 +94,7 @@ impl Live {
             _ if volatile.is_stopping => return None,
             Lane::Compaction => return volatile.owed_compaction(state, now),
             Lane::Eviction => return Some(volatile.owed_eviction(now)),
-            Lane::Repository => return commit::owed(state, volatile, now),
+            Lane::Repository => commit::owed(state, volatile)?.into(),
             Lane::BuildRetention => return Some(build::owed_tidying(state, volatile, now)),
             Lane::Build(id) => build::owed(state, volatile, id)?.into(),
             Lane::Move(id) => mobility::owed(state, volatile, id)?.into(),
@@ -116,11 +116,11 @@ impl Live {
     }
 
     /// When a lane is owed a [`Command::Timer`](crate::Command::Timer). It may be in the past.
-    pub fn due(&self, lane: Lane) -> Option<Timestamp> {
+    pub fn due(&self, lane: Lane, now: Timestamp) -> Option<Timestamp> {
         let (state, volatile) = (&self.state, &self.volatile);
         match lane {
             Lane::Sandbox(id) => expire::due(volatile, state.sandbox(id)?),
-            Lane::Repository => commit::due(state, volatile),
+            Lane::Repository => commit::due(state, volatile, now),
             Lane::Build(id) => build::due(state, volatile, id),
             Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),
             Lane::Move(id) => mobility::due(state, volatile, id),
@@ -130,11 +130,11 @@ impl Live {
     }
 
     pub(crate) fn decide_timer(&mut self, now: Timestamp, lane: Lane, seed: OpId) -> Decided {
-        self.due(lane).filter(|due| *due <= now).ok_or(Refusal::Stale)?;
+        self.due(lane, now).filter(|due| *due <= now).ok_or(Refusal::Stale)?;
         let (state, volatile) = (&self.state, &mut self.volatile);
         match lane {
             Lane::Sandbox(id) => expire::decide(state, volatile, id, seed),
-            Lane::Repository => Ok(commit::decide_timer(state, volatile, now)),
+            Lane::Repository => Ok(commit::begin_round(state, volatile, now)),
             Lane::Build(id) => build::decide_timer(state, volatile, id),
             Lane::BuildQueue => build::decide_queue(state, volatile, now, seed),
             Lane::Move(id) => mobility::decide_timer(state, volatile, id, seed),

@@ -54,7 +54,7 @@ pub use build::{
     Product, RESIZED_PREFIX, Wait, is_inspects, is_on_demand,
 };
 pub use command::{Command, Refusal};
-pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication, Sweep};
+pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication};
 pub use context::{Context, Drive};
 pub use event::{Actor, Event, Record};
 pub use format::{DecodeError, Decoded, Envelope};

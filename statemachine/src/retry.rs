@@ -30,3 +30,10 @@ pub struct Backoff {
     pub wait: Millis,
     pub until: Timestamp,
 }
+
+impl Backoff {
+    /// Its end, as seen at `now`. A clock that was set back does not put that off.
+    pub fn end(self, now: Timestamp) -> Timestamp {
+        if self.until > now + self.wait { Timestamp::AT_ONCE } else { self.until }
+    }
+}

@@ -155,12 +155,10 @@ impl World {
             (Effect::Commit(CommitEffect::Commit(it)), _) => {
                 CommitCommand::CommitFailed { snapshot: it.id, is_permanent: false }.into()
             }
-            (Effect::Commit(CommitEffect::Free { withdraw, sweep }), _) => {
-                for snapshot in withdraw.into_iter().filter(|_| !has_failed) {
-                    self.submit(CommitCommand::Withdrawn { snapshot }).unwrap();
-                }
-                CommitCommand::Freed { sweep, has_failed }.into()
+            (Effect::Commit(CommitEffect::Withdraw(all)), _) => {
+                CommitCommand::Withdrawn { snapshots: if has_failed { Vec::new() } else { all } }.into()
             }
+            (Effect::Commit(CommitEffect::Sweep { .. }), _) => CommitCommand::Swept { has_failed }.into(),
             (Effect::Build(BuildEffect::Run { build, .. }), None) => self.finish_command(build).into(),
             (Effect::Build(BuildEffect::Run { build, .. }), Some(Failure { message, .. }))
             | (Effect::Build(BuildEffect::GiveUp { build, message, .. }), _) => {
@@ -233,7 +231,7 @@ impl World {
 
     /// When the next sandbox expires.
     pub(crate) fn next_due(&self) -> Option<Timestamp> {
-        self.state.sandboxes().filter_map(|it| self.state.due(Lane::Sandbox(it.id))).min()
+        self.state.sandboxes().filter_map(|it| self.state.due(Lane::Sandbox(it.id), self.now)).min()
     }
 
     pub(crate) fn create_command(&mut self, key: Option<Idempotency>) -> (SandboxId, SandboxCommand) {

@@ -37,10 +37,8 @@ impl World {
                 CommitCommand::CommitFailed { snapshot: it.id, is_permanent: it.name.is_some() }.into()
             }
             Effect::Commit(CommitEffect::Commit(it)) => CommitCommand::Committed { snapshot: it.id }.into(),
-            Effect::Commit(CommitEffect::Free { withdraw, sweep }) => {
-                withdraw.into_iter().for_each(|snapshot| self.submit(CommitCommand::Withdrawn { snapshot }));
-                CommitCommand::Freed { sweep, has_failed }.into()
-            }
+            Effect::Commit(CommitEffect::Withdraw(all)) => CommitCommand::Withdrawn { snapshots: all[has_failed.into()..].into() }.into(),
+            Effect::Commit(CommitEffect::Sweep { .. }) => CommitCommand::Swept { has_failed }.into(),
             Effect::Build(BuildEffect::Run { build, .. }) if !has_failed => {
                 let product = Product::new(
                     self.snapshots.last().copied().unwrap_or(0.into()),

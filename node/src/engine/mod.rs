@@ -25,8 +25,8 @@ use std::{
 
 use aenv_journal::{AppendError, Checkpointer, Disk, Journal, Lsn, OpenError, Options, Space};
 use aenv_statemachine::{
-    Actor, Answer, Backoff, Command, DecodeError, Decoded, Effect, Lane, Live, OpId, Outcome, Policy, Record,
-    Refusal, Retry, SandboxId, State, Timestamp, apply,
+    Actor, Answer, Backoff, Command, DecodeError, Decoded, Effect, Lane, Live, Millis, OpId, Outcome, Policy,
+    Record, Refusal, Retry, SandboxId, State, Timestamp, apply,
 };
 use catalog::Catalog;
 pub(crate) use catalog::Facet;
@@ -37,6 +37,8 @@ pub(crate) use hidden::{Hidden, HiddenError};
 use parking_lot::RwLock;
 use scheduler::Scheduler;
 pub(crate) use scheduler::Task;
+
+const LULL: Millis = Millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RecoverError {
@@ -119,6 +121,8 @@ pub(crate) struct Engine<C, D: Disk> {
     held: Vec<Request<C>>,
     hold: Option<Backoff>,
     scheduler: Scheduler,
+    /// Timers wait a moment after the journal has refused one, since each refusal costs a copy of the state.
+    lull: Option<Backoff>,
     /// Timers are left to the next node, so that this one can become idle.
     is_finishing: bool,
     checkpoint_records: usize,
@@ -172,6 +176,7 @@ impl<C, D: Disk> Engine<C, D> {
             parked: BTreeMap::new(),
             held: Vec::new(),
             hold: None,
+            lull: None,
             scheduler,
             is_finishing: false,
             checkpoint_records,
@@ -196,7 +201,8 @@ impl<C, D: Disk> Engine<C, D> {
     /// When a step is due even if no request arrives.
     pub(crate) fn wake_at(&self) -> Option<Timestamp> {
         let held = self.hold.filter(|_| !self.held.is_empty()).map(|it| it.until);
-        held.into_iter().chain(self.scheduler.next_alarm().filter(|_| !self.is_finishing)).min()
+        let alarm = self.scheduler.next_alarm().filter(|_| !self.is_finishing);
+        held.into_iter().chain(alarm.map(|at| self.lull.map_or(at, |it| it.until.max(at)))).min()
     }
 
     /// Notes a task that has ended with nothing to report. The next step has it wait, and then repeats it.
@@ -211,11 +217,11 @@ impl<C, D: Disk> Engine<C, D> {
         requests: Vec<Request<C>>,
     ) -> Output<C, D> {
         let mut queue = VecDeque::from(requests);
-        // The second is a clock that was set back.
-        if self.hold.is_some_and(|it| it.until <= now || it.until > now + it.wait) {
+        if self.hold.is_some_and(|it| it.end(now) <= now) {
             queue.extend(self.held.drain(..));
         }
-        if !self.is_finishing {
+        self.lull.take_if(|it| it.end(now) <= now);
+        if !self.is_finishing && self.lull.is_none() {
             // Timers come last, so that a sandbox whose VM is lost ends for that reason.
             let timer = |lane| Request::of_node(Origin::Timer(lane), Command::Timer { lane, seed: new_op() });
             queue.extend(self.scheduler.fire(&self.working, now).into_iter().map(timer));
@@ -261,7 +267,7 @@ impl<C, D: Disk> Engine<C, D> {
                 woken.into_iter().rev().for_each(|request| queue.push_front(request));
             }
             let is_ordinary = match request.origin {
-                Origin::Caller(_) => !request.command.frees_space(),
+                Origin::Caller(_) => !request.command.is_urgent(),
                 _ => records.iter().any(|it| it.event.can_wait()),
             };
             let space = records.first().map(|_| if is_ordinary { Space::Ordinary } else { Space::Reserve });
@@ -342,7 +348,10 @@ impl<C, D: Disk> Engine<C, D> {
                     again.push_back(request)
                 }
                 Origin::Caller(caller) => replies.push((caller, Err(error.clone()))),
-                Origin::Timer(lane) => self.scheduler.timer_ended(lane, true, now),
+                Origin::Timer(lane) => {
+                    self.scheduler.timer_ended(lane, true, now);
+                    self.lull = Some(Backoff { wait: LULL, until: now + LULL });
+                }
                 Origin::Report | Origin::Step(_) => {
                     self.held.push(request);
                     self.hold = Some(hold);

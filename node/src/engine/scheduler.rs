@@ -55,9 +55,8 @@ impl Scheduler {
 
     /// The lanes whose timers are due.
     pub(super) fn fire(&mut self, live: &Live, now: Timestamp) -> Vec<Lane> {
-        // A clock that was set back must not put off a retry by as much.
+        // A clock that was set back brings waits to their ends.
         if now < mem::replace(&mut self.now, now) {
-            self.slots.values_mut().for_each(|slot| (slot.step_failed, slot.timer_failed) = (None, None));
             self.touched.extend(live.lanes());
         }
         let mut due = Vec::new();
@@ -66,7 +65,7 @@ impl Scheduler {
             self.touched.insert(lane);
             let slot = self.slots.entry(lane).or_default();
             slot.alarm = None;
-            if slot.timer(live, lane).is_some_and(|at| at <= now) {
+            if slot.timer(live, lane, now).is_some_and(|at| at <= now) {
                 slot.is_firing = true;
                 due.push(lane);
             }
@@ -100,7 +99,7 @@ impl Scheduler {
                 (Some(_), _) => {}
                 (None, failed) => match (live.owed(lane, now), failed) {
                     (None, _) => slot.step_failed = None,
-                    (Some(_), Some((_, Backoff { until, .. }))) if now < until => again = Some(until),
+                    (Some(_), Some((_, wait))) if now < wait.end(now) => again = Some(wait.until),
                     (Some(Owed::At(at)), _) => again = Some(at),
                     (Some(Owed::Now(effect)), _) => {
                         let unwanted = slot.step.insert(CancellationToken::new()).clone();
@@ -109,7 +108,7 @@ impl Scheduler {
                     }
                 },
             }
-            let alarm = slot.timer(live, lane).into_iter().chain(again).min();
+            let alarm = slot.timer(live, lane, now).into_iter().chain(again).min();
             if slot.alarm != alarm {
                 mem::replace(&mut slot.alarm, alarm).inspect(|at| _ = self.alarms.remove(&(*at, lane)));
                 self.alarms.extend(alarm.map(|at| (at, lane)));
@@ -128,8 +127,8 @@ impl Scheduler {
         for lane in live.lanes() {
             let slot = self.slots.get(&lane).unwrap_or(&idle);
             let rings_by = |at: Timestamp| slot.alarm.is_some_and(|alarm| alarm <= at.max(now));
-            assert!(slot.timer(live, lane).is_none_or(rings_by), "the timer of {lane:?} is forgotten");
-            let rested = slot.step_failed.map_or(now, |(_, it)| it.until);
+            assert!(slot.timer(live, lane, now).is_none_or(rings_by), "the timer of {lane:?} is forgotten");
+            let rested = slot.step_failed.map_or(now, |(_, it)| it.end(now));
             let is_served = match (&slot.step, live.owed(lane, now)) {
                 (Some(step), _) => live.wants(lane) || slot.winds_up || step.is_cancelled(),
                 (None, Some(Owed::Now(_))) => rings_by(rested),
@@ -142,8 +141,8 @@ impl Scheduler {
 }
 
 impl Slot {
-    fn timer(&self, live: &Live, lane: Lane) -> Option<Timestamp> {
-        let due = live.due(lane).filter(|_| !self.is_firing)?;
-        Some(self.timer_failed.map_or(due, |it| it.until.max(due)))
+    fn timer(&self, live: &Live, lane: Lane, now: Timestamp) -> Option<Timestamp> {
+        let due = live.due(lane, now).filter(|_| !self.is_firing)?;
+        Some(self.timer_failed.map_or(due, |it| it.end(now).max(due)))
     }
 }

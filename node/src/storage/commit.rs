@@ -11,7 +11,7 @@ use std::{
 
 use aenv_layerstore::repository::{Holdings, RepositoryError};
 use aenv_statemachine::{
-    Actor, CommitCommand, CommitEffect, Publication, Snapshot, SnapshotCommand, SnapshotId, Sweep,
+    Actor, CommitCommand, CommitEffect, Publication, Snapshot, SnapshotCommand, SnapshotId,
 };
 use futures_util::{StreamExt, stream};
 
@@ -80,31 +80,35 @@ impl SnapshotStore {
                 }
                 CommitCommand::CommitFailed { snapshot, is_permanent }
             }
-            CommitEffect::Free { withdraw, sweep } => {
-                let freed = self.free(&withdraw, sweep).await;
-                let warn = |error: &_| tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
-                CommitCommand::Freed { sweep, has_failed: freed.inspect_err(warn).is_err() }
+            CommitEffect::Withdraw(owed) => {
+                let withdraw = async |id| self.freeing(|| self.withdraw(id)).await.then_some(id);
+                let tried = stream::iter(owed).map(withdraw).buffer_unordered(WITHDRAWALS_AT_ONCE);
+                CommitCommand::Withdrawn { snapshots: tried.filter_map(std::future::ready).collect().await }
+            }
+            CommitEffect::Sweep { surveys } => {
+                let (is_swept, reserve) =
+                    (self.freeing(|| self.sweep(surveys)).await, self.layers.home.reserve());
+                if is_swept && !reserve.exists() {
+                    let _ = fs::write(&reserve, vec![1; RESERVE]);
+                }
+                CommitCommand::Swept { has_failed: !is_swept }
             }
         })
     }
 
-    async fn free(
-        self: &Arc<Self>,
-        deleted: &[SnapshotId],
-        sweep: Option<Sweep>,
-    ) -> Result<(), StorageError> {
-        let reserve = self.layers.home.reserve();
-        loop {
-            let withdrawn = self.withdraw_all(deleted).await;
-            let swept = if let Some(sweep) = sweep { self.sweep(sweep).await } else { Ok(()) };
-            match withdrawn.and(swept) {
-                Err(_) if self.backlog.collect.load(SeqCst) && fs::remove_file(&reserve).is_ok() => {}
-                Ok(()) if sweep.is_some() && !reserve.exists() => {
-                    return fs::write(&reserve, vec![1; RESERVE]).or(Ok(()));
-                }
-                result => return result,
-            }
+    /// Whether a step that frees room succeeds, if need be with the room of the reserve.
+    async fn freeing<F: Future<Output = Result<(), StorageError>>>(&self, step: impl Fn() -> F) -> bool {
+        let mut result = step().await;
+        if result.is_err() && self.backlog.collect.load(SeqCst) {
+            // Another step may have given it up a moment ago.
+            let _ = fs::remove_file(self.layers.home.reserve());
+            result = step().await;
         }
+        result
+            .inspect_err(
+                |error| tracing::warn!(%error, "the snapshot repository is behind, and will be tried again"),
+            )
+            .is_ok()
     }
 
     async fn connect(self: &Arc<Self>) -> Result<String, StorageError> {
@@ -126,18 +130,12 @@ impl SnapshotStore {
         Ok(committed.inspect(|()| failpoint::reached("commit-written"))?)
     }
 
-    async fn withdraw_all(&self, owed: &[SnapshotId]) -> Result<(), StorageError> {
-        let withdraw = |snapshot: SnapshotId| async move {
-            self.backlog.all();
-            self.repository.withdraw(&snapshot.to_string()).await?;
-            failpoint::reached("withdraw-written");
-            self.surveys.forget(snapshot);
-            self.engine.report(CommitCommand::Withdrawn { snapshot });
-            Ok(())
-        };
-        let results: Vec<_> =
-            stream::iter(owed.to_vec()).map(withdraw).buffer_unordered(WITHDRAWALS_AT_ONCE).collect().await;
-        results.into_iter().collect()
+    async fn withdraw(&self, snapshot: SnapshotId) -> Result<(), StorageError> {
+        self.backlog.all();
+        self.repository.withdraw(&snapshot.to_string()).await?;
+        failpoint::reached("withdraw-written");
+        self.surveys.forget(snapshot);
+        Ok(())
     }
 
     /// Deletes this node's copies of snapshots that another node has deleted.
@@ -148,9 +146,9 @@ impl SnapshotStore {
             .map(drop)
     }
 
-    async fn sweep(self: &Arc<Self>, sweep: Sweep) -> Result<(), StorageError> {
+    async fn sweep(self: &Arc<Self>, surveys: bool) -> Result<(), StorageError> {
         let Backlog { hold, collect } = &self.backlog;
-        if sweep.surveys {
+        if surveys {
             self.drop_copies(
                 self.repository.withdrawn().await?.iter().filter_map(|id| id.parse().ok()).collect(),
             )

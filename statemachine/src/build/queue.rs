@@ -152,7 +152,8 @@ pub(crate) fn due(state: &State, volatile: &Volatile, id: BuildId) -> Option<Tim
     let build = state.build(id)?;
     match (&build.status, volatile.builds.started.get(&id).map(|it| it.turn)) {
         (BuildStatus::Waiting, _) => Some(build.created_at + volatile.policy.builds.waiting_timeout),
-        (BuildStatus::Building, None) => Some(Timestamp::AT_ONCE),
+        // Creates that wait for it are told that the node is stopping, and the next node fails it.
+        (BuildStatus::Building, None) if !volatile.is_stopping => Some(Timestamp::AT_ONCE),
         (_, Some(Turn::Until(deadline))) => Some(deadline),
         _ => None,
     }

@@ -86,7 +86,7 @@ fn builds_take_turns_in_order_and_their_time_counts_from_the_turn() {
     assert!(message(&world, first).contains("longer than 3600 s"));
     world.tick(world.now);
     assert_eq!(
-        (running(&world), world.state.due(Lane::Build(second))),
+        (running(&world), world.state.due(Lane::Build(second), world.now)),
         (vec![second], Some(world.now + Seconds(3600)))
     );
 }
@@ -95,6 +95,8 @@ fn builds_take_turns_in_order_and_their_time_counts_from_the_turn() {
 fn build_fails_if_it_is_never_started_or_its_node_restarts() {
     let mut world = World::new();
     let (waiting, building) = (world.request_build("a"), world.start_build("b"));
+    world.finish(HostCommand::Stop);
+    assert!(!world.state.wants(Lane::Build(building)) && !world.fire(Lane::Build(building)));
     world.restart();
     world.tick(world.now + Seconds(3599));
     assert!(message(&world, building).contains("node stopped"));

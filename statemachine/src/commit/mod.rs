@@ -16,8 +16,8 @@ use crate::{
     Decision, Event, Refusal, Snapshot, SnapshotEvent, SnapshotId, State, Timestamp, command::Decided,
     live::Volatile, reducer::Finished, state::Index,
 };
-pub use order::{CommitEffect, Sweep};
-pub(crate) use order::{Progress, decide_timer, due, follow, owed};
+pub use order::CommitEffect;
+pub(crate) use order::{Progress, begin_round, due, follow, owed};
 
 /// How far a snapshot has got into the repository.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
@@ -37,10 +37,10 @@ pub enum CommitCommand {
     Committed { snapshot: SnapshotId },
     /// It is not. If the failure `is_permanent`, it is this snapshot's own, and holds up no other.
     CommitFailed { snapshot: SnapshotId, is_permanent: bool },
-    /// A deleted snapshot is out of the repository.
-    Withdrawn { snapshot: SnapshotId },
-    /// A [`CommitEffect::Free`] is over.
-    Freed { sweep: Option<Sweep>, has_failed: bool },
+    /// These of the snapshots that were to be taken out are out. With the others that has failed.
+    Withdrawn { snapshots: Vec<SnapshotId> },
+    /// A [`CommitEffect::Sweep`] is over.
+    Swept { has_failed: bool },
     /// Take in a snapshot from the repository with this ID. Its layers are in place.
     Adopt { snapshot: Box<Snapshot>, repository: String },
 }
@@ -75,19 +75,21 @@ impl CommitCommand {
             Self::Committed { snapshot } => {
                 let repository =
                     state.publication(snapshot).and(progress.repository.clone()).ok_or(Refusal::Stale)?;
-                progress.committed();
+                progress.committed(snapshot);
                 Ok(Decision::done([CommitEvent::SnapshotCommitted { snapshot, repository }]))
             }
             Self::CommitFailed { snapshot, is_permanent } => {
-                progress.commit_failed(state.snapshot(snapshot).map(|it| it.id), is_permanent, now);
+                // One that was deleted meanwhile has only lost its files.
+                state.snapshot(snapshot).inspect(|_| progress.commit_failed(snapshot, is_permanent, now));
                 Ok(Decision::noted())
             }
-            Self::Withdrawn { snapshot } => {
-                let is_owed = state.index.withdrawals.contains(&snapshot);
-                Decision::report(is_owed.then_some(CommitEvent::SnapshotWithdrawn { snapshot }))
+            Self::Withdrawn { snapshots } => {
+                progress.withdrawn(snapshots.len(), now);
+                let owed = snapshots.into_iter().filter(|it| state.index.withdrawals.contains(it));
+                Ok(Decision::done(owed.map(|snapshot| CommitEvent::SnapshotWithdrawn { snapshot })))
             }
-            Self::Freed { sweep, has_failed } => {
-                progress.freed(sweep, has_failed, now);
+            Self::Swept { has_failed } => {
+                progress.swept(has_failed, now);
                 Ok(Decision::noted())
             }
             Self::Adopt { snapshot, repository } => decide_adopt(state, snapshot, repository),

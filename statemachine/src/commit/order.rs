@@ -1,26 +1,26 @@
 //! The order of the work on the repository. It has one lane, so a withdrawal never overtakes its
-//! snapshot's commit.
+//! snapshot's commit. The work goes in rounds, so none of it starves:
 //!
-//! | First | Because |
-//! |---|---|
-//! | Commits of named snapshots | A name that moves is then never without a holder |
-//! | Withdrawals, and the sweep | They may free the room that commits need. While commits fail, they go first |
-//! | The other commits, oldest first | |
+//! 1. The commits that were owed when the round began, up to a batch, and the named ones first.
+//! 2. The withdrawals that were owed then. A name that has moved has its new holder by now.
+//! 3. The sweep, if it is due.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use crate::{
-    Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Owed, Retry, Round, Snapshot, SnapshotId,
-    State, Timestamp, lane::Chore, live::Volatile,
+    Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Retry, Round, SandboxEvent, Snapshot,
+    SnapshotId, State, Timestamp, lane::Chore, live::Volatile,
 };
 
 /// Nobody waits for the node's own repository, so a snapshot's first uses have the disk to themselves.
 const SETTLE: Millis = Millis(200);
 /// How often other nodes' deletions, and what their pins have let go of, are looked for.
 const SURVEY_EVERY: Millis = Millis(30_000);
-const RETRY_UNFIT: Millis = Millis(600_000);
-/// How many commits begin with one write to the journal, and how many withdrawals make one step.
-const BATCH: usize = 32;
+/// How long a snapshot whose commit failed is passed over, so that it holds up no other.
+const SKIP_TRANSIENT: Millis = Millis(2000);
+const SKIP_PERMANENT: Millis = Millis(600_000);
+const COMMITS: usize = 32;
+const WITHDRAWALS: usize = 1024;
 
 /// A step for the repository's executor.
 #[derive(Clone, Debug)]
@@ -29,116 +29,129 @@ pub enum CommitEffect {
     Connect,
     /// Write a snapshot. Report `Committed` or `CommitFailed`.
     Commit(Box<Snapshot>),
-    /// Take snapshots out, each with its own `Withdrawn`, and then sweep. Report `Freed`.
-    Free { withdraw: Vec<SnapshotId>, sweep: Option<Sweep> },
-}
-
-/// Bringing this node's pins up to date, and deleting what nobody needs.
-#[derive(Clone, Copy, Debug)]
-pub struct Sweep {
-    round: Round,
-    /// Whether to look first at what other nodes have deleted, and to trust nothing to be as it was.
-    pub surveys: bool,
+    /// Take snapshots out. Report `Withdrawn`.
+    Withdraw(Vec<SnapshotId>),
+    /// Bring this node's pins up to date, and delete what nobody needs. With `surveys`, look first at
+    /// what other nodes have deleted, and trust nothing to be as it was. Report `Swept`.
+    Sweep { surveys: bool },
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Progress {
     pub(super) repository: Option<String>,
-    commits: Option<Backoff>,
-    /// Those that the repository will not take, which are passed over until then.
-    unfit: Option<(BTreeSet<SnapshotId>, Timestamp)>,
-    freeing: Option<Backoff>,
-    sweeps: Chore,
+    /// What is left of the round.
+    commits: Vec<SnapshotId>,
+    withdrawals: Vec<SnapshotId>,
+    sweep: Option<(Round, bool)>,
+    /// Whether the round left work for the next.
+    is_behind: bool,
+    has_failed: bool,
+    backoff: Option<Backoff>,
+    skipped: BTreeMap<SnapshotId, Timestamp>,
+    chore: Chore,
     surveyed_at: Option<Timestamp>,
 }
 
 impl Progress {
-    pub(super) fn committed(&mut self) {
-        self.commits = None;
+    /// Returns when the next round begins.
+    fn fail(&mut self, now: Timestamp) -> Timestamp {
+        self.has_failed = true;
+        self.backoff.insert(Retry::STEP.back_off(self.backoff, now)).until
     }
 
-    /// A snapshot that was deleted meanwhile has only lost its files.
-    pub(super) fn commit_failed(&mut self, snapshot: Option<SnapshotId>, is_permanent: bool, now: Timestamp) {
-        self.sweeps.poke(now);
-        self.commits = (snapshot.is_some() && !is_permanent).then(|| Retry::STEP.back_off(self.commits, now));
-        if let Some(snapshot) = snapshot.filter(|_| is_permanent) {
-            self.unfit.get_or_insert((BTreeSet::new(), now + RETRY_UNFIT)).0.insert(snapshot);
+    pub(super) fn committed(&mut self, snapshot: SnapshotId) {
+        self.commits.retain(|it| *it != snapshot);
+    }
+
+    pub(super) fn commit_failed(&mut self, snapshot: SnapshotId, is_permanent: bool, now: Timestamp) {
+        self.committed(snapshot);
+        let until = if is_permanent { now + SKIP_PERMANENT } else { self.fail(now) + SKIP_TRANSIENT };
+        self.skipped.insert(snapshot, until);
+        // The next one would most likely fail too.
+        self.commits.retain(|_| is_permanent);
+    }
+
+    pub(super) fn withdrawn(&mut self, count: usize, now: Timestamp) {
+        if count < std::mem::take(&mut self.withdrawals).len() {
+            self.fail(now);
         }
     }
 
-    pub(super) fn freed(&mut self, sweep: Option<Sweep>, has_failed: bool, now: Timestamp) {
-        self.freeing = has_failed.then(|| Retry::STEP.back_off(self.freeing, now));
-        if let Some(Sweep { round, surveys }) = sweep.filter(|_| !has_failed) {
-            self.sweeps.end(round, now);
-            self.surveyed_at = surveys.then_some(now).or(self.surveyed_at);
+    pub(super) fn swept(&mut self, has_failed: bool, now: Timestamp) {
+        match self.sweep.take() {
+            Some(_) if has_failed => _ = self.fail(now),
+            Some((round, surveys)) => {
+                self.chore.end(round, now);
+                self.surveyed_at = surveys.then_some(now).or(self.surveyed_at);
+            }
+            None => {}
         }
     }
 
-    /// Whether a snapshot is still worth waiting for.
-    pub(crate) fn is_fit(&self, snapshot: SnapshotId) -> bool {
-        self.unfit.as_ref().is_none_or(|(unfit, _)| !unfit.contains(&snapshot))
+    fn queue<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Snapshot> {
+        state.owed_commits().filter(|it| !self.skipped.contains_key(&it.id))
+    }
+
+    fn survey_at(&self, is_shared: bool, now: Timestamp) -> Option<Timestamp> {
+        self.surveyed_at
+            .filter(|at| *at <= now)
+            .map_or(Some(Timestamp::AT_ONCE), |at| is_shared.then(|| at + SURVEY_EVERY))
     }
 }
 
-/// The commits to come, each with the earliest time for it.
-fn queue<'a>(state: &'a State, volatile: &'a Volatile) -> impl Iterator<Item = (Timestamp, &'a Snapshot)> {
-    let Volatile { policy, commits: progress, .. } = volatile;
-    let rested = progress.commits.map_or(Timestamp::AT_ONCE, |it| it.until);
-    let earliest = move |it: &Snapshot| {
-        if policy.shares_repository { rested } else { rested.max(it.created_at + SETTLE) }
-    };
-    state.owed_commits().filter(|it| progress.is_fit(it.id)).map(move |it| (earliest(it), it))
+pub(crate) fn owed(state: &State, Volatile { commits: progress, .. }: &Volatile) -> Option<CommitEffect> {
+    match progress.commits.iter().find_map(|id| state.snapshot(*id)) {
+        _ if progress.repository.is_none() => Some(CommitEffect::Connect),
+        Some(snapshot) => Some(CommitEffect::Commit(Box::new(snapshot.clone()))),
+        None if !progress.withdrawals.is_empty() => {
+            Some(CommitEffect::Withdraw(progress.withdrawals.clone()))
+        }
+        None => progress.sweep.map(|(_, surveys)| CommitEffect::Sweep { surveys }),
+    }
 }
 
-pub(crate) fn owed(state: &State, volatile: &Volatile, now: Timestamp) -> Option<Owed> {
+/// When the next round begins.
+pub(crate) fn due(state: &State, volatile: &Volatile, now: Timestamp) -> Option<Timestamp> {
     let (progress, is_shared) = (&volatile.commits, volatile.policy.shares_repository);
-    if progress.repository.is_none() {
-        return Some(Owed::Now(CommitEffect::Connect.into()));
-    }
-    let next = queue(state, volatile).next();
-    let survey_at =
-        progress.surveyed_at.map_or(Some(Timestamp::AT_ONCE), |at| is_shared.then(|| at + SURVEY_EVERY));
-    let sweep_at = progress.sweeps.due(SETTLE, now).into_iter().chain(survey_at).min();
-    let must_wait = next.is_some_and(|(_, it)| it.name.is_some()) && progress.commits.is_none();
-    let free_at =
-        state.owed_withdrawals().next().map(|_| Timestamp::AT_ONCE).or(sweep_at).filter(|_| !must_wait);
-    let free_at = free_at.map(|at| progress.freeing.map_or(at, |it| it.until.max(at)));
-    let has_come = |at: Option<Timestamp>| at.is_some_and(|at| at <= now);
-    if has_come(free_at) {
-        let sweep = has_come(sweep_at)
-            .then(|| Sweep { round: progress.sweeps.begin(now), surveys: has_come(survey_at) });
-        let withdraw = state.owed_withdrawals().take(BATCH).collect();
-        return Some(Owed::Now(CommitEffect::Free { withdraw, sweep }.into()));
-    }
-    // Its intent is journalled first, so that whatever reaches the repository is taken out again.
-    match next.filter(|(_, it)| state.publication(it.id).is_some()) {
-        Some((at, snapshot)) if at <= now => {
-            Some(Owed::Now(CommitEffect::Commit(Box::new(snapshot.clone())).into()))
+    let has_work = || progress.queue(state).next().is_some() || state.owed_withdrawals().next().is_some();
+    match progress.backoff {
+        _ if volatile.is_stopping || owed(state, volatile).is_some() => None,
+        Some(backoff) if progress.has_failed => Some(backoff.end(now)),
+        // Clients wait for a shared one.
+        _ if (is_shared || progress.is_behind) && has_work() => Some(Timestamp::AT_ONCE),
+        _ => {
+            let regular =
+                progress.chore.due(SETTLE, now).into_iter().chain(progress.survey_at(is_shared, now));
+            regular.chain(progress.skipped.values().copied()).min()
         }
-        later => later.map(|(at, _)| at).into_iter().chain(free_at).min().map(Owed::At),
     }
 }
 
-pub(crate) fn due(state: &State, volatile: &Volatile) -> Option<Timestamp> {
-    volatile.commits.repository.as_ref().filter(|_| !volatile.is_stopping)?;
-    let begin = queue(state, volatile).next().filter(|(_, it)| state.publication(it.id).is_none());
-    begin.map(|(at, _)| at).into_iter().chain(volatile.commits.unfit.as_ref().map(|(_, until)| *until)).min()
-}
-
-pub(crate) fn decide_timer(state: &State, volatile: &mut Volatile, now: Timestamp) -> Decision {
-    volatile.commits.unfit.take_if(|(_, until)| *until <= now);
-    let new = queue(state, volatile)
-        .take(BATCH)
-        .filter(|(at, it)| *at <= now && state.publication(it.id).is_none());
-    Decision::done(new.map(|(_, it)| CommitEvent::CommitRequested { snapshot: it.id }))
+/// A commit's intent is journalled first, so that whatever reaches the repository is taken out again.
+pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp) -> Decision {
+    let (progress, is_shared) = (&mut volatile.commits, volatile.policy.shares_repository);
+    let has_come = |at: Option<Timestamp>| at.is_some_and(|at| at <= now);
+    let (has_failed, surveys) =
+        (std::mem::take(&mut progress.has_failed), has_come(progress.survey_at(is_shared, now)));
+    progress.backoff.take_if(|_| !has_failed);
+    progress.skipped.retain(|id, until| now < *until && state.snapshot(*id).is_some());
+    progress.commits = progress.queue(state).take(COMMITS).map(|it| it.id).collect();
+    progress.withdrawals = state.owed_withdrawals().take(WITHDRAWALS).collect();
+    progress.is_behind = progress.commits.len() == COMMITS || progress.withdrawals.len() == WITHDRAWALS;
+    let sweeps = surveys || has_failed || has_come(progress.chore.due(SETTLE, now));
+    progress.sweep = sweeps.then(|| (progress.chore.begin(now), surveys));
+    let new = progress.commits.iter().filter(|id| state.publication(**id).is_none());
+    Decision::done(new.map(|&snapshot| CommitEvent::CommitRequested { snapshot }))
 }
 
 pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
-    use CommitEvent::{SnapshotCommitted, SnapshotWithdrawn};
+    use SandboxEvent::{Killed, SnapshotTaken};
     // A file that has gone may have pointed into the repository.
-    if let Event::Commit(SnapshotCommitted { .. } | SnapshotWithdrawn { .. })
+    if let Event::Snapshot(_)
+    | Event::Commit(_)
+    | Event::Sandbox(SnapshotTaken { .. } | Killed { kept: Some(_), .. })
     | Event::Host(HostEvent::LayersUnlinked { .. }) = event
     {
-        volatile.commits.sweeps.poke(at);
+        volatile.commits.chore.poke(at);
     }
 }

@@ -32,7 +32,7 @@ fn name_that_moves_is_never_without_a_holder() {
     let old = world.snapshot(sandbox, Some(name("a")));
     world.run();
     let (unnamed, new) = (world.snapshot(sandbox, None), world.snapshot(sandbox, Some(name("a"))));
-    assert_eq!(order(&mut world), [("in", new), ("out", old), ("in", unnamed)]);
+    assert_eq!(order(&mut world), [("in", new), ("in", unnamed), ("out", old)]);
 }
 
 #[test]
@@ -47,19 +47,37 @@ fn snapshot_deleted_in_mid_commit_is_withdrawn_and_one_never_begun_is_not() {
 }
 
 #[test]
-fn commits_that_fail_hold_up_no_withdrawal_and_an_unfit_snapshot_no_other() {
-    let (mut world, sandbox) = shared();
-    let old = world.snapshot(sandbox, None);
+fn snapshot_whose_commit_keeps_failing_holds_up_no_other_and_no_withdrawal() {
+    for (is_permanent, wait) in [(false, 3), (true, 600)] {
+        let (mut world, sandbox) = shared();
+        let old = world.snapshot(sandbox, None);
+        world.run();
+        let [snapshot, next] = ["a", "b"].map(|it| world.snapshot(sandbox, Some(name(it))));
+        delete(&mut world, old);
+        world.fire(Lane::Repository);
+        world.finish(CommitCommand::CommitFailed { snapshot, is_permanent });
+        let mut done = order(&mut world);
+        world.now = world.now + Millis(50);
+        done.extend(order(&mut world));
+        done.sort();
+        assert_eq!(done, [("in", next), ("out", old)]);
+        world.now = world.now + Seconds(wait);
+        assert_eq!(order(&mut world), [("in", snapshot)]);
+    }
+}
+
+#[test]
+fn name_that_is_reused_without_a_break_starves_neither_commits_nor_withdrawals() {
+    let mut world = World::new();
     world.run();
-    let [unfit, next] = ["a", "b"].map(|it| world.snapshot(sandbox, Some(name(it))));
-    delete(&mut world, old);
-    world.fire(Lane::Repository);
-    world.perform(Lane::Repository, true);
-    assert_eq!(order(&mut world), [("out", old)]);
-    world.finish(CommitCommand::CommitFailed { snapshot: unfit, is_permanent: true });
-    assert_eq!(order(&mut world), [("in", next)]);
-    world.now = world.now + Seconds(600);
-    assert_eq!(order(&mut world), [("in", unfit)]);
+    let (sandbox, mut committed) = (world.create(), 0);
+    for _ in 0..100 {
+        world.now = world.now + Millis(50);
+        world.snapshot(sandbox, Some(name("a")));
+        committed += order(&mut world).iter().filter(|(way, _)| *way == "in").count();
+        assert!(world.state.owed_withdrawals().count() <= 1);
+    }
+    assert!(committed >= 20, "{committed}");
 }
 
 #[test]

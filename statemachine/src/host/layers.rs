@@ -48,7 +48,7 @@ impl Volatile {
         let Upkeep { long, last, backoff, .. } = &self.upkeep;
         let later = long.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let sandbox = *later.chain(long).next()?;
-        Some(match backoff.filter(|it| now < it.until) {
+        Some(match backoff.filter(|it| now < it.end(now)) {
             Some(it) => Owed::At(it.until),
             None => Owed::Now(Effect::Compact(sandbox, self.long_stretch(state.sandbox(sandbox)?)?)),
         })

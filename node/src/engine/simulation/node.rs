@@ -47,7 +47,7 @@ impl Node {
             disk: SimDisk::new(random.u64(..)),
             policy: Policy {
                 max_sandboxes,
-                max_memory_mib: None,
+                max_memory_mib: random.bool().then(|| 128 * random.u32(2..8)),
                 long_stretch: Some(random.usize(2..5)),
                 shares_repository,
                 builds,
@@ -87,7 +87,7 @@ impl Node {
         let is_empty = self.inbox.is_empty() && self.unfinished.is_empty() && engine.held.is_empty();
         let is_owed = |lane| {
             matches!(state.owed(lane, self.now), Some(aenv_statemachine::Owed::Now(_)))
-                || state.due(lane).is_some_and(|at| at <= self.now)
+                || state.due(lane, self.now).is_some_and(|at| at <= self.now)
         };
         is_empty
             && engine.scheduler.is_idle()
@@ -106,10 +106,11 @@ impl Node {
             }
             _ => 0,
         };
-        let fits = self
-            .policy
-            .max_sandboxes
-            .is_none_or(|most| self.followed.occupancy().active + count as u64 <= most.into());
+        let most = [self.policy.max_sandboxes, self.policy.max_memory_mib.map(|mib| mib / 128)];
+        let fits = most
+            .into_iter()
+            .flatten()
+            .all(|most| self.followed.occupancy().active + count as u64 <= most.into());
         assert!(count == 0 || (fits && !self.followed.is_draining()), "a guest was let in without room");
     }
 }
@@ -210,7 +211,9 @@ impl World {
         if node.disk.is_down() {
             return Vec::new();
         }
-        engine.scheduler.assert_follows(engine.state(), node.now);
+        if engine.lull.is_none() {
+            engine.scheduler.assert_follows(engine.state(), node.now);
+        }
         for (mailbox, reply) in output.replies {
             mailbox.replace(Some(reply));
         }

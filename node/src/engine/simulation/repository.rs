@@ -15,6 +15,11 @@ use super::{
 
 const ID: &str = "simulated";
 
+/// Some snapshots' commits always fail, though not in a way that says so.
+fn is_unreadable(snapshot: SnapshotId) -> bool {
+    snapshot.to_string().starts_with('0')
+}
+
 #[derive(Default)]
 pub(super) struct Repository {
     snapshots: BTreeMap<SnapshotId, (Snapshot, Contents)>,
@@ -26,8 +31,13 @@ pub(super) struct Repository {
 
 impl Repository {
     pub(super) fn assert_holds_exactly(&self, nodes: &[Node]) {
-        let held =
-            BTreeSet::from_iter(nodes.iter().flat_map(|node| node.state().snapshots()).map(|it| it.id));
+        let held = BTreeSet::from_iter(
+            nodes
+                .iter()
+                .flat_map(|node| node.state().snapshots())
+                .map(|it| it.id)
+                .filter(|id| !is_unreadable(*id)),
+        );
         assert!(self.snapshots.keys().eq(&held), "the repository lacks a snapshot, or keeps a deleted one");
         assert!(self.parcels.is_empty(), "a parcel is left");
     }
@@ -42,16 +52,18 @@ pub(super) async fn perform(site: Site, effect: CommitEffect) -> Option<Command>
             (snapshot, Some(())) => CommitCommand::Committed { snapshot },
             (snapshot, None) => CommitCommand::CommitFailed { snapshot, is_permanent: site.fails(8) },
         },
-        CommitEffect::Free { withdraw, sweep } => {
-            let has_failed = free(&site, withdraw, sweep.is_some_and(|it| it.surveys)).await.is_none();
-            CommitCommand::Freed { sweep, has_failed }
+        CommitEffect::Withdraw(all) => CommitCommand::Withdrawn { snapshots: withdraw(&site, all).await },
+        CommitEffect::Sweep { surveys } => {
+            CommitCommand::Swept { has_failed: site.fails(12) || (surveys && survey(&site).await.is_none()) }
         }
     };
     Some(report.into())
 }
 
 async fn commit(site: &Site, snapshot: Snapshot) -> Option<()> {
-    let contents = site.node(|node| node.host.export(&snapshot.image)).filter(|_| !site.fails(12))?;
+    let contents = site
+        .node(|node| node.host.export(&snapshot.image))
+        .filter(|_| !site.fails(12) && !is_unreadable(snapshot.id))?;
     pause().await;
     pause().await;
     if site.with(|world| world.repository.withdrawn.get(&snapshot.id).is_some_and(|by| *by != site.n)) {
@@ -63,18 +75,22 @@ async fn commit(site: &Site, snapshot: Snapshot) -> Option<()> {
     (!site.fails(16)).then_some(())
 }
 
-async fn free(site: &Site, withdraw: Vec<SnapshotId>, surveys: bool) -> Option<()> {
-    for snapshot in withdraw {
+async fn withdraw(site: &Site, mut snapshots: Vec<SnapshotId>) -> Vec<SnapshotId> {
+    for &snapshot in &snapshots {
         site.with(|world| {
             world.repository.snapshots.remove(&snapshot);
             world.repository.withdrawn.entry(snapshot).or_insert(site.n);
         });
         pause().await;
-        (!site.fails(12)).then(|| site.report(CommitCommand::Withdrawn { snapshot }))?;
     }
+    snapshots.retain(|_| !site.fails(12));
+    snapshots
+}
+
+async fn survey(site: &Site) -> Option<()> {
     let gone = site.with(|world| {
         let held = world.nodes[site.n].state().snapshots().map(|it| it.id);
-        Vec::from_iter(held.filter(|id| surveys && world.repository.withdrawn.contains_key(id)))
+        Vec::from_iter(held.filter(|id| world.repository.withdrawn.contains_key(id)))
     });
     if gone.is_empty() { Some(()) } else { drop_copies(site, gone).await }
 }
