@@ -24,6 +24,8 @@ pub(crate) fn decide(
     let answer = match (&open.departure, open.to.node == to.node) {
         (Some(_), true) => Answer::Now(Outcome::Done),
         (Some(_), false) => return Err(Refusal::NoSandbox(sandbox)),
+        // A child that is not born yet may never have an event to wait for.
+        (None, _) if state.sandbox(sandbox).is_none() => return Err(Refusal::NoSandbox(sandbox)),
         (None, true) if !spread::is_child(state, sandbox) => Answer::When(open.op),
         (None, _) => return Err(Refusal::Busy(sandbox)),
     };

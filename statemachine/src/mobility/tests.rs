@@ -164,11 +164,14 @@ fn each_slot_is_a_sandbox_or_an_error_and_a_repeat_gets_the_same() {
 }
 
 #[test]
-fn failed_capture_leaves_no_move() {
+fn failed_capture_leaves_no_move_and_nobody_waiting_for_a_child() {
     let mut world = World::new();
     let sandbox = world.create();
     let (op, _, spread) = world.spread_command(sandbox, &["b"], None);
     world.submit(spread).unwrap();
+    let Move { sandbox: child, to, .. } = world.state.moves().next().unwrap().clone();
+    let early = MoveCommand::Move { sandbox: child, op: world.id(), to };
+    assert_eq!(world.submit(early).unwrap_err(), Refusal::NoSandbox(child));
     world.fail(sandbox);
     assert_eq!(world.outcomes.pop(), Some(Outcome::Failed(failure())));
     world.finish(MoveCommand::Cleared { op });
