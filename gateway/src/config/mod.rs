@@ -17,7 +17,6 @@ use crate::scheduler::Strategy;
 
 /// Settings that cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum ConfigError {
     #[error("cannot read the configuration {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },

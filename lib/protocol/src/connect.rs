@@ -185,7 +185,6 @@ impl Error {
 /// Connect's error codes, which mean what gRPC's do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs, reason = "the names are the specification's")]
 pub enum Code {
     Canceled,
     InvalidArgument,

@@ -25,7 +25,6 @@ pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Why the variables in a step's argument cannot be replaced. It never quotes a value.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum ExpandError {
     #[error("a ${{ has no }}")]
     Unclosed,

@@ -65,7 +65,6 @@ pub struct Mount {
 
 /// What is mounted. A disk is named by its index, where the root is 0.
 #[derive(Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Source {
     /// A path on a disk.
     Disk { disk: u8, path: String },
@@ -100,7 +99,6 @@ pub struct Copy {
 
 /// The files of a [`Copy`].
 #[derive(Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Files {
     /// The next archive, which holds what the path or pattern `source` matched.
     Archive { source: String },

@@ -11,7 +11,6 @@ pub const INIT_LABEL: &str = "aenv.init";
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[cfg_attr(feature = "api", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-#[allow(missing_docs, reason = "they are what they are in Unix")]
 pub struct Access {
     pub uid: u32,
     pub gid: u32,

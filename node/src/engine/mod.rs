@@ -160,8 +160,9 @@ impl<C, D: Disk> Engine<C, D> {
                 lsn: *lsn,
                 cause,
             })?;
-            if let Err(error) = record.apply(&mut state) {
-                assert!(!cfg!(test), "{error}");
+            let applied = record.apply(&mut state);
+            assert!(!cfg!(test) || applied.is_ok(), "{applied:?}");
+            if let Err(error) = applied {
                 tracing::error!(%lsn, %error, "passed over a record: run `aenv journal verify`");
             }
         }

@@ -167,12 +167,16 @@ impl ImageCache {
         blocking(move || {
             let mut incoming = cache.layers.incoming();
             let config = root.image.config.clone();
-            let mut context = Context::default();
-            context.image = Some(root.image.name.clone());
-            // An image that names no user runs as root, even if it has the account that the agent prefers.
-            context.user = config.user.or_else(|| Some("root".into()));
-            (context.workdir, context.labels) = (config.workdir, config.labels);
-            (context.ports, context.volumes) = (config.ports, config.volumes);
+            let mut context = Context {
+                image: Some(root.image.name.clone()),
+                // An image that names no user runs as root, even if it has the account that the agent prefers.
+                user: config.user.or_else(|| Some("root".into())),
+                workdir: config.workdir,
+                labels: config.labels,
+                ports: config.ports,
+                volumes: config.volumes,
+                ..Context::default()
+            };
 
             let mut disks = vec![cache.link(&mut incoming, 0, &root.image, root.size)?];
             for (index, Attached { image, size, mut drive }) in (1..=u8::MAX).zip(drives) {

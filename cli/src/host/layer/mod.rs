@@ -68,15 +68,15 @@ pub(crate) fn run(command: Command) -> Result<()> {
         Command::Flatten { output, layers } => flatten(&layers, &output),
         Command::Inspect { output, layers } => inspect_all(&layers, output),
         Command::Pack { output, codec, block_size, no_tar, layer } => {
-            let mut packing = Packing::default();
-            packing.codec = match codec {
+            let codec = match codec {
                 Compression::Zstd => Some(Codec::Zstd),
                 Compression::Lz4 => Some(Codec::Lz4),
                 Compression::None => None,
             };
-            ensure!(packing.codec.is_some() || block_size.is_none(), "--block-size needs a codec");
-            packing.block_size = block_size.unwrap_or(packing.block_size);
-            packing.tar = !no_tar;
+            ensure!(codec.is_some() || block_size.is_none(), "--block-size needs a codec");
+            let usual = Packing::default();
+            let packing =
+                Packing { codec, block_size: block_size.unwrap_or(usual.block_size), tar: !no_tar, ..usual };
             Ok(local_layer(&layer)?.pack(&output, packing)?)
         }
     }

@@ -3,8 +3,6 @@
 //! [`routes`] is the one table. From it come a node's router, a gateway's routing, each client's
 //! requests and the OpenAPI document, whose descriptions are the doc comments of these types.
 
-#![allow(missing_docs, reason = "the fields are E2B's, under E2B's names")]
-
 /// Makes each item a body of JSON, with its names in camel case and without its absent fields.
 macro_rules! bodies {
     ($($item:item)*) => {$(

@@ -82,7 +82,8 @@ pub(super) async fn perform(site: Site, effect: MoveEffect) -> Option<Command> {
         MoveEffect::Discard { op, retract } => {
             for (sandbox, to) in retract {
                 call(&site, &to, async move |target: Site| {
-                    Some(target.report(MoveCommand::Retract { sandbox, op }))
+                    target.report(MoveCommand::Retract { sandbox, op });
+                    Some(())
                 })
                 .await;
             }
