@@ -2,10 +2,11 @@
 //! snapshot's commit. The work goes in rounds, so none of it starves:
 //!
 //! 1. The commits that were owed when the round began, up to a batch, and the named ones first.
+//!    Those that have failed come last, and take turns.
 //! 2. The withdrawals that were owed then. A name that has moved has its new holder by now.
 //! 3. The sweep, if it is due.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Retry, Round, SandboxEvent, Snapshot,
@@ -47,6 +48,7 @@ pub(crate) struct Progress {
     is_behind: bool,
     has_failed: bool,
     backoff: Option<Backoff>,
+    /// The snapshots whose commit has failed, and until when each is passed over.
     skipped: BTreeMap<SnapshotId, Timestamp>,
     chore: Chore,
     surveyed_at: Option<Timestamp>,
@@ -61,14 +63,15 @@ impl Progress {
 
     pub(super) fn committed(&mut self, snapshot: SnapshotId) {
         self.commits.retain(|it| *it != snapshot);
+        self.skipped.remove(&snapshot);
+        self.backoff = None;
     }
 
     pub(super) fn commit_failed(&mut self, snapshot: SnapshotId, is_permanent: bool, now: Timestamp) {
-        self.committed(snapshot);
         let until = if is_permanent { now + SKIP_PERMANENT } else { self.fail(now) + SKIP_TRANSIENT };
         self.skipped.insert(snapshot, until);
         // The next one would most likely fail too.
-        self.commits.retain(|_| is_permanent);
+        self.commits.retain(|it| is_permanent && *it != snapshot);
     }
 
     pub(super) fn withdrawn(&mut self, count: usize, now: Timestamp) {
@@ -134,10 +137,13 @@ pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp
     let (has_failed, surveys) =
         (std::mem::take(&mut progress.has_failed), has_come(progress.survey_at(is_shared, now)));
     progress.backoff.take_if(|_| !has_failed);
-    progress.skipped.retain(|id, until| now < *until && state.snapshot(*id).is_some());
-    progress.commits = progress.queue(state).take(COMMITS).map(|it| it.id).collect();
+    progress.skipped.retain(|id, _| state.snapshot(*id).is_some());
+    let again = BTreeSet::from_iter(progress.skipped.iter().map(|(id, until)| (*until, *id)));
+    let again = again.into_iter().filter(|(until, _)| *until <= now).map(|(_, id)| id);
+    progress.commits =
+        progress.queue(state).map(|it| it.id).take(COMMITS).chain(again.take(COMMITS)).collect();
     progress.withdrawals = state.owed_withdrawals().take(WITHDRAWALS).collect();
-    progress.is_behind = progress.commits.len() == COMMITS || progress.withdrawals.len() == WITHDRAWALS;
+    progress.is_behind = progress.commits.len() >= COMMITS || progress.withdrawals.len() == WITHDRAWALS;
     let sweeps = surveys || has_failed || has_come(progress.chore.due(SETTLE, now));
     progress.sweep = sweeps.then(|| (progress.chore.begin(now), surveys));
     let new = progress.commits.iter().filter(|id| state.publication(**id).is_none());

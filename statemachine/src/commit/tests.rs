@@ -67,6 +67,26 @@ fn snapshot_whose_commit_keeps_failing_holds_up_no_other_and_no_withdrawal() {
 }
 
 #[test]
+fn snapshots_whose_commits_have_failed_take_turns() {
+    let (mut world, sandbox) = shared();
+    let all = ["a", "b", "c"].map(|it| {
+        world.now = world.now + Millis(1);
+        world.snapshot(sandbox, Some(name(it)))
+    });
+    for snapshot in all.into_iter().cycle().take(7) {
+        world.now = world.now + Seconds(100);
+        world.fire(Lane::Repository);
+        let owed = world.owed(Lane::Repository);
+        assert!(
+            matches!(&owed, Some(Effect::Commit(CommitEffect::Commit(it))) if it.id == snapshot),
+            "{owed:?}"
+        );
+        world.finish(CommitCommand::CommitFailed { snapshot, is_permanent: false });
+        world.finish(CommitCommand::Swept { has_failed: false });
+    }
+}
+
+#[test]
 fn name_that_is_reused_without_a_break_starves_neither_commits_nor_withdrawals() {
     let mut world = World::new();
     world.run();
