@@ -177,7 +177,9 @@ impl World {
                 MoveCommand::Confirmed { sandbox: passport.sandbox, op, failure: why }.into()
             }
             (Effect::Move(MoveEffect::Discard { op, .. }), None) => MoveCommand::Cleared { op }.into(),
-            (Effect::Compact(sandbox, _), _) => HostCommand::CompactionEnded { sandbox, has_failed }.into(),
+            (Effect::Compact(sandbox, it), _) => {
+                HostCommand::CompactionEnded { sandbox, part: it.part, has_failed }.into()
+            }
             (Effect::Evict(round), None) => HostCommand::Evicted { round }.into(),
             (_, Some(_)) => return None,
         })

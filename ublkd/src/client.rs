@@ -299,7 +299,13 @@ impl Client {
             }
         };
         match serde_json::from_slice(&line).map_err(protocol_error)? {
-            Reply { answer: Answer::Refused(reason), disk_full: true, .. } => {
+            // The first release's daemon, which outlives a takeover, says so only in words.
+            Reply { answer: Answer::Refused(reason), disk_full, .. }
+                if disk_full
+                    || ["No space left on device", "Disk quota exceeded"]
+                        .iter()
+                        .any(|it| reason.contains(it)) =>
+            {
                 Err(ClientError::DiskFull(reason))
             }
             Reply { answer: Answer::Refused(reason), .. } => Err(ClientError::Refused(reason)),

@@ -28,7 +28,9 @@ impl World {
         let report: Command = match effect {
             Effect::Sandbox(_) => return,
             Effect::Unlink(layers) => HostCommand::Unlinked { layers }.into(),
-            Effect::Compact(sandbox, _) => HostCommand::CompactionEnded { sandbox, has_failed }.into(),
+            Effect::Compact(sandbox, it) => {
+                HostCommand::CompactionEnded { sandbox, part: it.part, has_failed }.into()
+            }
             Effect::Evict(round) => HostCommand::Evicted { round }.into(),
             Effect::Commit(CommitEffect::Connect) => {
                 CommitCommand::Connected { repository: has_failed.to_string() }.into()
@@ -37,7 +39,9 @@ impl World {
                 CommitCommand::CommitFailed { snapshot: it.id, is_permanent: it.name.is_some() }.into()
             }
             Effect::Commit(CommitEffect::Commit(it)) => CommitCommand::Committed { snapshot: it.id }.into(),
-            Effect::Commit(CommitEffect::Withdraw(all)) => CommitCommand::Withdrawn { snapshots: all[has_failed.into()..].into() }.into(),
+            Effect::Commit(CommitEffect::Withdraw(all)) => {
+                CommitCommand::Withdrawn { snapshots: all[has_failed.into()..].into() }.into()
+            }
             Effect::Commit(CommitEffect::Sweep { .. }) => CommitCommand::Swept { has_failed }.into(),
             Effect::Build(BuildEffect::Run { build, .. }) if !has_failed => {
                 let product = Product::new(

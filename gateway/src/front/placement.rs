@@ -16,6 +16,7 @@ use aenv_protocol::{
 };
 use aenv_proxy::Replay;
 use axum::{body::Body, response::Response};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -51,7 +52,7 @@ impl Front {
             return self.place(want, call).await;
         };
         // A node may have to make a template for it. Until one has, all who ask go to the same one.
-        let subject = format!("{name} {vcpus:?} {memory:?}");
+        let subject = format!("{name} {} {}", json!(vcpus), json!(memory));
         if want.prefer.is_none() && !self.started.lock().contains(&subject) {
             want.prefer = self.home_of(&subject).await?.map(|home| home.node);
         }

@@ -41,7 +41,7 @@ impl Compactor {
                 && self.engine.state().sandbox(sandbox).is_some()
         });
         let failure = failure.inspect(|error| tracing::warn!(%sandbox, %error, "cannot compact a chain"));
-        HostCommand::CompactionEnded { sandbox, has_failed: failure.is_some() }
+        HostCommand::CompactionEnded { sandbox, part: stretch.part, has_failed: failure.is_some() }
     }
 
     async fn compact(self: &Arc<Self>, sandbox: SandboxId, stretch: &Stretch) -> Result<(), StorageError> {

@@ -178,14 +178,17 @@ impl BuildCommand {
                 Ok(Decision::noted())
             }
             Self::Tidied { round, unused } => Ok(retention::decide(state, volatile, now, round, unused)),
+            Self::SetPublic { template, .. } if !has_template(state, &template) => {
+                Err(Refusal::NoTemplate(template))
+            }
+            Self::DeleteTemplate { template } if !has_template(state, &template) => {
+                Err(Refusal::NoTemplate(template))
+            }
             Self::SetPublic { template, public } => Ok(Decision::done(set_public(state, template, public))),
             Self::DeleteTemplate { template } => {
                 let builds =
                     Vec::from_iter(state.builds().filter(|it| it.order.name == template).map(|it| it.id));
                 let mut decision = snapshot::decide_delete(state.snapshots_named(&template))?;
-                if decision.events.is_empty() && builds.is_empty() {
-                    return Err(Refusal::NoTemplate(template));
-                }
                 decision.events.extend(
                     forget(builds).into_iter().chain(set_public(state, template, false)).map(Event::from),
                 );
@@ -227,6 +230,10 @@ fn decide_finish(state: &State, now: Timestamp, build: BuildId, seed: OpId, prod
 
 fn forget(builds: Vec<BuildId>) -> Option<BuildEvent> {
     (!builds.is_empty()).then_some(BuildEvent::BuildsForgotten { builds })
+}
+
+fn has_template(state: &State, name: &str) -> bool {
+    state.snapshots_named(name).next().is_some() || state.builds().any(|it| it.order.name == name)
 }
 
 fn set_public(state: &State, template: String, public: bool) -> Option<BuildEvent> {

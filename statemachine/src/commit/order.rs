@@ -152,12 +152,15 @@ pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp
 
 pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
     use SandboxEvent::{Killed, SnapshotTaken};
-    // A file that has gone may have pointed into the repository.
-    if let Event::Snapshot(_)
-    | Event::Commit(_)
-    | Event::Sandbox(SnapshotTaken { .. } | Killed { kept: Some(_), .. })
-    | Event::Host(HostEvent::LayersUnlinked { .. }) = event
-    {
-        volatile.commits.chore.poke(at);
-    }
+    let is_awaited = match event {
+        Event::Snapshot(_) | Event::Sandbox(SnapshotTaken { .. } | Killed { kept: Some(_), .. }) => {
+            volatile.policy.shares_repository
+        }
+        // A file that has gone may have pointed into the repository.
+        Event::Commit(_) | Event::Host(HostEvent::LayersUnlinked { .. }) => false,
+        _ => return,
+    };
+    volatile.commits.chore.poke(at);
+    // A client does not wait out the failures of other work.
+    volatile.commits.backoff.iter_mut().filter(|_| is_awaited).for_each(|it| it.until = at);
 }

@@ -87,6 +87,17 @@ fn snapshots_whose_commits_have_failed_take_turns() {
 }
 
 #[test]
+fn new_snapshot_does_not_wait_for_a_sweep_that_has_failed() {
+    let (mut world, sandbox) = shared();
+    world.now = world.now + Seconds(100);
+    world.fire(Lane::Repository);
+    world.finish(CommitCommand::Swept { has_failed: true });
+    assert!(!world.fire(Lane::Repository));
+    let snapshot = world.snapshot(sandbox, None);
+    assert_eq!(order(&mut world), [("in", snapshot)]);
+}
+
+#[test]
 fn name_that_is_reused_without_a_break_starves_neither_commits_nor_withdrawals() {
     let mut world = World::new();
     world.run();

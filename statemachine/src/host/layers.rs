@@ -1,57 +1,61 @@
 //! The upkeep of layers: which chains are compacted, and when the cache of images is trimmed.
 
-use std::{collections::BTreeSet, ops::Bound};
+use std::{collections::BTreeMap, ops::Bound};
 
 use crate::{
-    Backoff, Effect, Millis, Owed, Owner, Phase, Retry, Sandbox, SandboxId, State, Stretch, Timestamp,
+    Backoff, Effect, Millis, Owed, Owner, Part, Phase, Retry, SandboxId, State, Stretch, Timestamp,
     lane::Chore, live::Volatile,
 };
 
 const EVICTION_SETTLE: Millis = Millis(1000);
 const EVICT_EVERY: Millis = Millis(300_000);
 
+type Chain = (SandboxId, Part);
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Upkeep {
-    /// The sandboxes that have a long stretch.
-    long: BTreeSet<SandboxId>,
-    /// The one that was compacted last. They take turns, so that one which fails holds up no other.
-    last: Option<SandboxId>,
-    backoff: Option<Backoff>,
+    /// The chains that have a long stretch. Each waits out its own failures, and holds up no other.
+    long: BTreeMap<Chain, Option<Backoff>>,
+    /// The one that was compacted last. They take turns.
+    last: Option<Chain>,
     pub(crate) eviction: Chore,
 }
 
 impl Upkeep {
-    pub(super) fn compaction_ended(&mut self, sandbox: SandboxId, has_failed: bool, now: Timestamp) {
-        (self.last, self.backoff) =
-            (Some(sandbox), has_failed.then(|| Retry::COSTLY.back_off(self.backoff, now)));
+    pub(super) fn compaction_ended(&mut self, chain: Chain, has_failed: bool, now: Timestamp) {
+        self.last = Some(chain);
+        self.long.entry(chain).and_modify(|it| *it = has_failed.then(|| Retry::COSTLY.back_off(*it, now)));
     }
 }
 
 impl Volatile {
     /// Looks at a sandbox that may have gained or lost layers.
     pub(crate) fn measure_chains(&mut self, state: &State, id: SandboxId) {
-        match state.sandbox(id).and_then(|it| self.long_stretch(it)) {
-            Some(_) => self.upkeep.long.insert(id),
-            None => self.upkeep.long.remove(&id),
-        };
+        let parts = Vec::from_iter(self.long_stretches(state, id).map(|it| it.part));
+        let chains = (id, Part::Disk(0))..=(id, Part::Memory);
+        self.upkeep.long.extract_if(chains, |(_, part), _| !parts.contains(part)).for_each(drop);
+        parts.into_iter().for_each(|part| _ = self.upkeep.long.entry((id, part)).or_default());
     }
 
     /// A flush must keep the chains that it gave out.
-    fn long_stretch(&self, sandbox: &Sandbox) -> Option<Stretch> {
-        let long = self.policy.long_stretch?;
-        let lasts = !matches!(sandbox.phase, Phase::Killing { .. }) && sandbox.owner != Owner::Flush;
-        (lasts && sandbox.checkpoint.layers().count() + sandbox.loose.len() > long).then_some(())?;
-        sandbox.stretches().into_iter().find(|it| it.layers.len() >= long)
+    fn long_stretches(&self, state: &State, id: SandboxId) -> impl Iterator<Item = Stretch> {
+        let long = self.policy.long_stretch.unwrap_or(usize::MAX);
+        let lasting = state
+            .sandbox(id)
+            .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && it.owner != Owner::Flush);
+        let deep = lasting.filter(|it| it.checkpoint.layers().count() + it.loose.len() > long);
+        deep.into_iter().flat_map(|it| it.stretches()).filter(move |it| it.layers.len() >= long)
     }
 
     pub(crate) fn owed_compaction(&self, state: &State, now: Timestamp) -> Option<Owed> {
-        let Upkeep { long, last, backoff, .. } = &self.upkeep;
+        let Upkeep { long, last, .. } = &self.upkeep;
         let later = long.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        let sandbox = *later.chain(long).next()?;
-        Some(match backoff.filter(|it| now < it.end(now)) {
-            Some(it) => Owed::At(it.until),
-            None => Owed::Now(Effect::Compact(sandbox, self.long_stretch(state.sandbox(sandbox)?)?)),
-        })
+        let Some((&(id, part), _)) =
+            later.chain(long).find(|(_, wait)| wait.is_none_or(|it| it.end(now) <= now))
+        else {
+            return long.values().flatten().map(|it| it.until).min().map(Owed::At);
+        };
+        Some(Owed::Now(Effect::Compact(id, self.long_stretches(state, id).find(|it| it.part == part)?)))
     }
 
     pub(crate) fn owed_eviction(&self, now: Timestamp) -> Owed {

@@ -9,8 +9,8 @@ pub(crate) use admission::Readings;
 pub(crate) use layers::Upkeep;
 
 use crate::{
-    BuildPolicy, Decision, LayerId, Round, SandboxId, State, Timestamp, command::Decided, live::Volatile,
-    reducer::Finished,
+    BuildPolicy, Decision, LayerId, Part, Round, SandboxId, State, Timestamp, command::Decided,
+    live::Volatile, reducer::Finished,
 };
 
 /// The settings that rules go by. They last for one run of the node.
@@ -39,7 +39,7 @@ pub enum HostCommand {
     /// These files are deleted.
     Unlinked { layers: Vec<LayerId> },
     /// An [`Effect::Compact`](crate::Effect::Compact) is over.
-    CompactionEnded { sandbox: SandboxId, has_failed: bool },
+    CompactionEnded { sandbox: SandboxId, part: Part, has_failed: bool },
     /// The cache of images has grown, which leaves no event.
     Pulled,
     /// An [`Effect::Evict`](crate::Effect::Evict) is over.
@@ -69,8 +69,8 @@ impl HostCommand {
                 );
             }
             Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
-            Self::CompactionEnded { sandbox, has_failed } => {
-                volatile.upkeep.compaction_ended(sandbox, has_failed, now)
+            Self::CompactionEnded { sandbox, part, has_failed } => {
+                volatile.upkeep.compaction_ended((sandbox, part), has_failed, now)
             }
             Self::Pulled => volatile.upkeep.eviction.poke(now),
             Self::Evicted { round } => volatile.upkeep.eviction.end(round, now),

@@ -140,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn long_chains_take_turns_and_wait_after_a_failure_until_none_is_long() {
+    fn long_chains_take_turns_and_each_waits_out_its_own_failures() {
         let mut world = World::new();
         world.configure(Policy { long_stretch: Some(4), ..Policy::default() });
         let [first, second] = [(); 2].map(|()| deep(&mut world));
@@ -151,11 +151,12 @@ mod tests {
                 None
             }
         };
-        assert_eq!(next(&world), Some((first, Part::Disk(0))));
-        world.perform(Lane::Compaction, true);
+        for chain in [first, second].into_iter().flat_map(|id| [(id, Part::Disk(0)), (id, Part::Memory)]) {
+            assert_eq!(next(&world), Some(chain));
+            world.perform(Lane::Compaction, true);
+        }
         assert_eq!(next(&world), None);
         world.now = world.now + Seconds(1);
-        assert_eq!(next(&world), Some((second, Part::Disk(0))));
         world.kill(second);
         for part in [Part::Disk(0), Part::Memory] {
             assert_eq!(next(&world), Some((first, part)));

@@ -256,7 +256,7 @@ bodies! {
         #[serde(rename = "buildID")]
         pub build_id: String,
         pub status: BuildStatus,
-        pub logs: [String; 0],
+        pub logs: Vec<String>,
         pub log_entries: Vec<BuildLogEntry>,
         pub reason: Option<BuildFailure>,
     }

@@ -120,7 +120,7 @@ fn compare(name: &str, sent: &Value, read: &Value) -> Result<()> {
 
 fn asks_for_nothing(option: &str, value: &Value) -> bool {
     match (option, value) {
-        (_, Value::Null) | ("memory", Value::Bool(true)) => true,
+        (_, Value::Null) => true,
         // Even an empty one says that traffic is not to go out directly.
         ("egressProxy", _) => false,
         ("iam", _) if *value == serde_json::json!({ "tokens": {} }) => true,

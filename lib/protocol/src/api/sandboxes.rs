@@ -36,6 +36,10 @@ requests! {
         pub network: Option<Network>,
         /// The SDKs themselves start the template's MCP gateway with it.
         pub mcp: Option<Map<String, Value>>,
+        /// It is kept only if it is true, which asks for nothing. So false is refused.
+        #[schemars(skip)]
+        #[serde(skip_serializing_if = "is_not_true")]
+        pub memory: Option<bool>,
     }
 
     pub struct AutoResume {
@@ -156,6 +160,10 @@ requests! {
 
 fn strings<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     Vec::deserialize(from).map_err(|_| serde::de::Error::custom("must be a list of strings"))
+}
+
+fn is_not_true(flag: &Option<bool>) -> bool {
+    *flag != Some(true)
 }
 
 /// An error in a flattened struct does not name its field, so the options are then read alone.

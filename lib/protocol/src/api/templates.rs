@@ -145,7 +145,8 @@ bodies! {
         pub is_default: bool,
         pub created_at: Timestamp,
         pub updated_at: Timestamp,
-        pub created_by: (),
+        #[serialize_always]
+        pub created_by: Option<serde_json::Map<String, serde_json::Value>>,
         #[serialize_always]
         pub last_spawned_at: Option<Timestamp>,
         pub spawn_count: usize,

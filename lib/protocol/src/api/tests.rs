@@ -25,6 +25,7 @@ fn option_is_refused_by_name_at_any_depth_unless_it_asks_for_nothing() {
         (json!({ "network": { "egressProxy": {} } }), "SOCKS"),
         (json!({ "volumeMounts": [{}] }), "volumes: leave out volumeMounts"),
         (json!({ "memory": false }), "the option \"memory\""),
+        (json!({ "network": { "memory": true } }), "the option \"memory\""),
         (json!({ "network": { "httpsPorts": [65536] } }), "network.httpsPorts[0]"),
         (json!({ "pausedRetentionSeconds": 1 }), "pausedRetentionSeconds must be from 3600 to 3155760000"),
     ] {

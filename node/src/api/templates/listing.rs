@@ -62,7 +62,7 @@ fn row(template: &Template, spawns: &Spawns) -> api::Template {
         is_default: name == base::NAME,
         created_at: time(template.created_at()),
         updated_at: time(template.updated_at()),
-        created_by: (),
+        created_by: None,
         last_spawned_at: spawned.map(|(_, last)| time(*last)),
         spawn_count: spawned.map_or(0, |(count, _)| *count),
         build_count: template.builds.len(),
@@ -164,8 +164,13 @@ pub(in crate::api) async fn update(
     Segment(text): Segment,
     Body(body): Body<Visibility>,
 ) -> Result<Json<TemplateNames>> {
-    let name = catalog.about(&text, |_, template| template.name.to_owned()).await?;
+    let (name, tag) =
+        catalog.about(&text, |_, it| (it.name.to_owned(), it.tags.values().next().map(|tag| tag.id))).await?;
     if let Some(public) = body.public {
+        // The reducer does not know a template that only the repository has.
+        if let Some(tag) = tag {
+            catalog.locate(&tag.to_string()).await?;
+        }
         caller.submit(BuildCommand::SetPublic { template: name.clone(), public }).await?;
     }
     Ok(Json(TemplateNames { names: vec![qualified(&name)] }))

@@ -48,7 +48,7 @@ pub(in crate::api) async fn get(
         template_id: template,
         build_id: build,
         status: shown,
-        logs: [],
+        logs: Vec::new(),
         log_entries,
         reason,
     }))

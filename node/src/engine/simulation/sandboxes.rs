@@ -68,7 +68,7 @@ pub(super) async fn compact(
     sandbox: SandboxId,
     Stretch { part, layers: run }: Stretch,
 ) -> Option<Command> {
-    let ended = |has_failed| Some(HostCommand::CompactionEnded { sandbox, has_failed }.into());
+    let ended = |has_failed| Some(HostCommand::CompactionEnded { sandbox, part, has_failed }.into());
     let merged = site.id::<OpId>().layer(part);
     if site.fails(8) || site.node(|node| node.host.merge(&run, merged)).is_none() {
         return ended(true);
