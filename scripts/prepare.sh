@@ -11,7 +11,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export AENV_DEPS_PATH=${AENV_DEPS_PATH:-$target/aenv-deps}
 clients=$(dirname "$AENV_DEPS_PATH")/clients
-export PATH=$target/venv/bin:$PWD/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/kubernetes/bin:$target/compose/bin:$target/unpacked/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
+export PATH=$target/venv/bin:$PWD/tests/node_modules/.bin:$PATH:$target/seaweedfs/bin:$target/kubernetes/bin:$target/compose/bin:$target/unpacked/usr/bin:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 BUILD_PACKAGES=(build-essential libclang-dev)
 NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 xz-utils)
@@ -78,10 +78,10 @@ install_python() {
 
 # Node 22 is one of the packages, since Debian's is too old for the current JavaScript SDK.
 install_javascript() {
-    [[ node_modules/.package-lock.json -nt package-lock.json ]] && return 0
+    [[ tests/node_modules/.package-lock.json -nt tests/package-lock.json ]] && return 0
     command -v npm >/dev/null || install_packages npm
     announce "Installing Node 22, E2B's JavaScript SDK and ESLint"
-    quietly npm ci --ignore-scripts
+    (cd tests && quietly npm ci --ignore-scripts)
 }
 
 # unpack PROGRAM PACKAGE: not installed, since Debian's package would start a server on this host.

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from e2b import CommandExitException, InvalidArgumentException, SandboxException
 
-from harness import aenv_binary, repository, wait_until
+from harness import aenv_binary, npm_program, repository, wait_until
 
 MIB = 1 << 20
 #: Debian's, which fails where there is no console, with a line that would be seen.
@@ -101,9 +101,11 @@ def test_the_javascript_sdk_keeps_names_and_runs_a_long_command(sandbox):
     const long = `#${"x".repeat(1 << 20)}\\nset -e; echo ran; exit 0`;
     process.stdout.write((await sandbox.commands.run(long, { timeoutMs: 0 })).stdout);
     """
-    command = [repository() / "node_modules/.bin/node", "--input-type=module", "-e", program]
+    command = [npm_program("node"), "--input-type=module", "-e", program]
     env = os.environ | {"SANDBOX": sandbox.sandbox_id, "NAMES": json.dumps(NAMES)}
-    assert subprocess.check_output(command, env=env, cwd=repository(), text=True) == "ran\n"
+    assert (
+        subprocess.check_output(command, env=env, cwd=repository() / "tests", text=True) == "ran\n"
+    )
     assert {entry.name for entry in sandbox.files.list("up")} == set(NAMES)
 
 

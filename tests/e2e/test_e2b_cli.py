@@ -5,14 +5,13 @@ import os
 import re
 import subprocess
 
-from harness import repository
+from harness import npm_program
 
 
 def test_e2bs_cli_takes_a_sandbox_through_its_life(node, tmp_path):
     def e2b(*args, status=0, stdin=""):
-        tools = repository() / "node_modules/.bin"
         result = subprocess.run(
-            [tools / "node", tools / "e2b", "sandbox", *args],
+            [npm_program("node"), npm_program("e2b"), "sandbox", *args],
             env={**os.environ, "HOME": str(tmp_path), "NO_UPDATE_NOTIFIER": "1", "NO_COLOR": "1"},
             cwd=tmp_path,
             input=stdin,

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Node, repository, wait_until
+from harness import Node, npm_program, wait_until
 
 HERE = Path(__file__).parent
 DOMAIN = "sandboxes.test"
@@ -301,7 +301,7 @@ def test_both_sdks_work_over_tls(node):
     subprocess.run([sys.executable, "-c", PYTHON_CLIENT], env=env, check=True)
 
     env = {"E2B_API_KEY": node.api_key, "E2B_DOMAIN": f"{DOMAIN}:{node.port}"}
-    command = [repository() / "node_modules/.bin/node", HERE / "tls.test.js"]
+    command = [npm_program("node"), HERE / "tls.test.js"]
     subprocess.run(command, env={**env, "NODE_EXTRA_CA_CERTS": ca}, check=True)
 
 

@@ -13,7 +13,7 @@ import pytest
 from e2b import Sandbox, Template, wait_for_file, wait_for_port
 from e2b.exceptions import BuildException, TemplateException
 
-from harness import repository, standins, wait_until
+from harness import npm_program, standins, wait_until
 from harness.images import output, tree
 from harness.registry import PASSWORD, USERNAME, Registry, build_layout
 
@@ -179,10 +179,8 @@ CMD ["httpd", "-f", "-p", "8080"]
 
 
 def test_javascript_sdk_and_e2b_cli_build_from_a_private_registry(node, busybox, tmp_path):
-    programs = repository() / "node_modules/.bin"
-
     def e2b(*args):
-        command = [programs / "node", programs / "e2b", "template", *args]
+        command = [npm_program("node"), npm_program("e2b"), "template", *args]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done
         return done.stdout
@@ -191,7 +189,7 @@ def test_javascript_sdk_and_e2b_cli_build_from_a_private_registry(node, busybox,
         name = private.push(build_layout(tmp_path / "oci", [busybox]), "private/small:1")
         script = Path(__file__).with_name("template.js")
         arguments = [name, USERNAME, PASSWORD, tree(tmp_path / "js", {"files/a.txt": "from js"})]
-        subprocess.run([programs / "node", script, *arguments], check=True)
+        subprocess.run([npm_program("node"), script, *arguments], check=True)
     assert PASSWORD not in node.log() + node.cli("journal", "show").stdout
 
     e2b("publish", "from-js", "--yes")
@@ -297,8 +295,7 @@ def test_debian_image_gets_a_user_with_a_furnished_home_and_sudo(node, registry)
 @pytest.mark.full
 def test_e2b_cli_creates_a_template_from_a_dockerfile(node, image, tmp_path):
     tree(tmp_path, {"Dockerfile": f"FROM {image}\nCOPY a.txt /a.txt\n", "a.txt": "from the cli"})
-    programs = repository() / "node_modules/.bin"
-    create = [programs / "node", programs / "e2b", "template", "create", "from-cli"]
+    create = [npm_program("node"), npm_program("e2b"), "template", "create", "from-cli"]
     subprocess.run([*create, "--memory-mb", str(MEMORY)], cwd=tmp_path, check=True)
     assert output(Sandbox.create("from-cli"), "cat /a.txt") == "from the cli"
 

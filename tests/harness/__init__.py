@@ -10,7 +10,7 @@ from .gateway import Gateway, Scheduler
 from .isolation import isolate
 from .lab import Lab, LabNode
 from .node import Node
-from .paths import aenv_binary, deps_path, repository
+from .paths import aenv_binary, deps_path, npm_program, repository
 from .s3 import S3
 from .waiting import wait_until
 
@@ -28,6 +28,7 @@ __all__ = [
     "aenv_binary",
     "deps_path",
     "isolate",
+    "npm_program",
     "repository",
     "wait_until",
 ]

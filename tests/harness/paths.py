@@ -16,6 +16,14 @@ def deps_path() -> Path:
     return _existing("AENV_DEPS_PATH", "target/aenv-deps", "aenv setup")
 
 
+def npm_program(name: str) -> Path:
+    """Node 22, or E2B's CLI."""
+    path = repository() / "tests/node_modules/.bin" / name
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing: run `npm ci` in tests/")
+    return path
+
+
 def _existing(variable: str, default: str, remedy: str) -> Path:
     path = Path(os.environ.get(variable) or repository() / default).absolute()
     if not path.exists():
