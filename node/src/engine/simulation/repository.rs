@@ -72,7 +72,7 @@ async fn commit(site: &Site, snapshot: Snapshot) -> Option<()> {
     site.with(|world| world.repository.snapshots.insert(snapshot.id, (snapshot, contents)));
     pause().await;
     // The write may have succeeded all the same.
-    (!site.fails(16)).then_some(())
+    (!site.fails(4)).then_some(())
 }
 
 async fn withdraw(site: &Site, mut snapshots: Vec<SnapshotId>) -> Vec<SnapshotId> {
