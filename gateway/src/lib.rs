@@ -9,6 +9,7 @@
 
 mod config;
 mod discovery;
+mod error;
 mod front;
 mod nodes;
 mod scheduler;
@@ -17,6 +18,7 @@ mod serve;
 #[doc(hidden)]
 pub mod simulation;
 
-pub use config::{Config, ConfigError};
+pub use config::Config;
 pub use discovery::etcd::{EtcdSetupError, Registration};
-pub use serve::{Gateway, SchedulerServer, ServeError};
+pub use error::ServeError;
+pub use serve::{serve_gateway, serve_scheduler};

@@ -4,7 +4,7 @@ mod error;
 mod feed;
 mod key;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{path::Path, time::Duration};
 
 use aenv_protocol::{
     api::{
@@ -15,8 +15,7 @@ use aenv_protocol::{
 };
 use axum::body::Body;
 use bytes::Bytes;
-pub(crate) use error::root_cause;
-use http::{Request, Response, Version};
+use http::{Request, Response, Uri, Version};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -31,9 +30,11 @@ use rustls::{
 };
 
 pub(crate) use self::{
-    error::{AuthorityError, NodeError},
+    error::{NodeError, root_cause},
+    feed::Position,
     key::ClusterKey,
 };
+use crate::ServeError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,12 +46,12 @@ const LONGEST_ANSWER: usize = 16 << 20;
 #[derive(Clone)]
 pub(crate) struct Nodes {
     client: Client<HttpsConnector<HttpConnector>, Body>,
-    key: ClusterKey,
+    pub(crate) key: ClusterKey,
 }
 
 impl Nodes {
     /// An `https` node needs a certificate from the PEM file `ca`, or without one from the system's roots.
-    pub(crate) fn new(key: ClusterKey, ca: Option<&Path>) -> Result<Self, AuthorityError> {
+    pub(crate) fn new(key: ClusterKey, ca: Option<&Path>) -> Result<Self, ServeError> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -58,7 +59,7 @@ impl Nodes {
         tcp.set_keepalive(Some(KEEPALIVE));
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.set_keepalive_retries(Some(3));
-        let tls = ClientConfig::builder_with_provider(provider())
+        let tls = ClientConfig::builder_with_provider(provider().into())
             .with_safe_default_protocol_versions()
             .expect("ring has the default versions")
             .with_root_certificates(roots(ca)?)
@@ -73,11 +74,6 @@ impl Nodes {
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build(connector);
         Ok(Self { client, key })
-    }
-
-    /// For a request to a cluster route that goes through [`Self::send`].
-    pub(crate) fn key(&self) -> &ClusterKey {
-        &self.key
     }
 
     /// Sends a request's path, query, headers and body as they are, over HTTP/1.1, upgrades too.
@@ -128,23 +124,33 @@ impl Nodes {
     }
 }
 
+/// `url`, if it is http or https, and has a host but no login, path or query.
+pub(crate) fn origin(url: &str) -> Option<Uri> {
+    url.parse().ok().filter(|uri: &Uri| {
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'))
+            && (uri.path(), uri.query()) == ("/", None)
+    })
+}
+
 async fn read(url: &str, body: Incoming) -> Result<Bytes, NodeError> {
     let whole = Limited::new(body, LONGEST_ANSWER).collect().await;
     Ok(whole.map_err(|error| NodeError::broken(url, &*error))?.to_bytes())
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the other provider is slow to build")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+pub(crate) fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
-fn roots(ca: Option<&Path>) -> Result<RootCertStore, AuthorityError> {
+fn roots(ca: Option<&Path>) -> Result<RootCertStore, ServeError> {
     let mut roots = RootCertStore::empty();
     let Some(path) = ca else {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         return Ok(roots);
     };
-    let failed = |problem: &dyn ToString| AuthorityError { path: path.into(), problem: problem.to_string() };
+    let failed =
+        |problem: &dyn ToString| ServeError::Authority { path: path.into(), problem: problem.to_string() };
     let pem = std::fs::read(path).map_err(|error| failed(&error))?;
     for certificate in CertificateDer::pem_slice_iter(pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem)) {
         roots.add(certificate.map_err(|error| failed(&error))?).map_err(|error| failed(&error))?;

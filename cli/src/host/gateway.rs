@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::Path};
 
-use aenv_gateway::{Config, Gateway, SchedulerServer, ServeError};
+use aenv_gateway::{Config, ServeError, serve_gateway, serve_scheduler};
 use anyhow::Result;
 use clap::Args;
 
@@ -48,11 +48,11 @@ pub(crate) fn gateway(args: GatewayArgs, file: Option<&Path>) -> Result<()> {
     if !args.schedulers.is_empty() {
         config = config.with_schedulers(args.schedulers);
     }
-    run(Gateway::new(config).serve(args.listen))
+    run(serve_gateway(config, args.listen))
 }
 
 pub(crate) fn scheduler(args: SchedulerArgs, file: Option<&Path>) -> Result<()> {
-    run(SchedulerServer::new(args.fleet.config(file)?).serve(args.listen))
+    run(serve_scheduler(args.fleet.config(file)?, args.listen))
 }
 
 fn run(serving: impl Future<Output = Result<(), ServeError>>) -> Result<()> {

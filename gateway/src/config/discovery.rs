@@ -1,19 +1,27 @@
 //! Where the nodes are found.
 
-use std::{num::NonZeroU16, path::Path};
+use std::num::NonZeroU16;
 
 use aenv_protocol::etcd::EtcdSettings;
 use serde::Deserialize;
 
-/// The table `[discovery]`.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Discovery {
-    pub(crate) mode: Mode,
-    /// The URLs of the nodes, in the static mode.
-    pub(crate) nodes: Vec<String>,
-    pub(crate) etcd: Option<EtcdSettings>,
-    pub(crate) kubernetes: Option<Kubernetes>,
+aenv_config::tables! {
+    pub(crate) struct Discovery {
+        pub(crate) mode: Mode,
+        /// The URLs of the nodes, in the static mode.
+        pub(crate) nodes: Vec<String>,
+        pub(crate) etcd: Option<EtcdSettings>,
+        pub(crate) kubernetes: Option<Kubernetes>,
+    }
+
+    pub(crate) struct Kubernetes {
+        /// By default, the pod's own.
+        pub(crate) namespace: Option<String>,
+        pub(crate) service_name: String = "aenv-nodes".into(),
+        /// The nodes' own port. The Service's is not used, since no request goes through it.
+        pub(crate) port: NonZeroU16 = NonZeroU16::new(8000).expect("it is not zero"),
+        pub(crate) scheme: Scheme = Scheme::Http,
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -25,26 +33,7 @@ pub(crate) enum Mode {
     Kubernetes,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[cfg_attr(not(feature = "kubernetes"), allow(dead_code, reason = "it is read only to be refused"))]
-pub(crate) struct Kubernetes {
-    /// By default, the pod's own.
-    pub(crate) namespace: Option<String>,
-    pub(crate) service_name: String,
-    /// The nodes' own port. The Service's is not used, since no request goes through it.
-    pub(crate) port: NonZeroU16,
-    pub(crate) scheme: Scheme,
-}
-
-impl Default for Kubernetes {
-    fn default() -> Self {
-        let port = NonZeroU16::new(8000).expect("it is not zero");
-        Self { namespace: None, service_name: "aenv-nodes".into(), port, scheme: Scheme::Http }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Scheme {
     Http,
@@ -52,13 +41,6 @@ pub(crate) enum Scheme {
 }
 
 impl Discovery {
-    /// Makes the paths of files start at `directory`, that of the configuration.
-    pub(crate) fn resolve(&mut self, directory: &Path) {
-        if let Some(etcd) = &mut self.etcd {
-            etcd.resolve(|path| directory.join(path));
-        }
-    }
-
     /// Refuses the settings of a mode that is not chosen, and those that the chosen one cannot use.
     pub(crate) fn check(&self) -> Result<(), String> {
         for (key, is_set, mode, name) in [

@@ -1,101 +1,63 @@
 //! The settings of a gateway and of a scheduler: defaults, then one TOML file, then variables and flags.
 
 pub(crate) mod discovery;
-mod keys;
 
 use std::{
-    io,
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
 };
 
+use aenv_config::within;
 pub(crate) use discovery::Discovery;
-pub(crate) use keys::{KeyError, api_keys, cluster_key};
-use serde::Deserialize;
 
-use crate::scheduler::Strategy;
+use crate::{ServeError, scheduler::Strategy};
 
-/// Settings that cannot be used.
-#[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
-    #[error("cannot read the configuration {}: {cause}", path.display())]
-    Read { path: PathBuf, cause: io::Error },
-    #[error("the configuration {} is invalid: {reason}", path.display())]
-    Invalid { path: PathBuf, reason: String },
-}
-
-/// What a gateway and a scheduler read. Both can be given the same file.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {
-    pub(crate) gateway: Gateway,
-    pub(crate) scheduler: Scheduler,
-    pub(crate) discovery: Discovery,
-    pub(crate) cluster: Cluster,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Gateway {
-    pub(crate) http_listen_addr: SocketAddr,
-    /// Without any, a scheduler runs in the gateway's process.
-    pub(crate) scheduler_urls: Vec<String>,
-    pub(crate) sandbox_proxy_domains: Vec<String>,
-    pub(crate) tls_cert_path: Option<PathBuf>,
-    pub(crate) tls_key_path: Option<PathBuf>,
-    /// The nodes' named API keys.
-    pub(crate) api_keys_path: Option<PathBuf>,
-    /// The start of upload URLs.
-    pub(crate) public_url: Option<String>,
-    /// How long a node may take to show that it is there.
-    pub(crate) node_timeout_secs: u32,
-    /// How long requests and streams may go on after SIGTERM.
-    pub(crate) shutdown_grace_secs: u32,
-}
-
-impl Default for Gateway {
-    fn default() -> Self {
-        Self {
-            http_listen_addr: (Ipv4Addr::LOCALHOST, 8080).into(),
-            scheduler_urls: Vec::new(),
-            sandbox_proxy_domains: Vec::new(),
-            tls_cert_path: None,
-            tls_key_path: None,
-            api_keys_path: None,
-            public_url: None,
-            node_timeout_secs: 5,
-            shutdown_grace_secs: 25,
-        }
+aenv_config::tables! {
+    /// What a gateway and a scheduler read. Both can be given the same file.
+    pub struct Config {
+        pub(crate) gateway: Gateway,
+        pub(crate) scheduler: Scheduler,
+        pub(crate) discovery: Discovery,
+        pub(crate) cluster: Cluster,
     }
-}
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Scheduler {
-    pub(crate) grpc_listen_addr: SocketAddr,
-    pub(crate) strategy: Strategy,
-}
-
-impl Default for Scheduler {
-    fn default() -> Self {
-        Self { grpc_listen_addr: (Ipv4Addr::LOCALHOST, 9090).into(), strategy: Strategy::default() }
+    pub(crate) struct Gateway {
+        pub(crate) http_listen_addr: SocketAddr = (Ipv4Addr::LOCALHOST, 8080).into(),
+        /// Without any, a scheduler runs in the gateway's process.
+        pub(crate) scheduler_urls: Vec<String>,
+        pub(crate) sandbox_proxy_domains: Vec<String>,
+        pub(crate) tls_cert_path: Option<PathBuf>,
+        pub(crate) tls_key_path: Option<PathBuf>,
+        /// The nodes' named API keys.
+        pub(crate) api_keys_path: Option<PathBuf>,
+        /// The start of upload URLs.
+        pub(crate) public_url: Option<String>,
+        /// How long a node may take to show that it is there.
+        pub(crate) node_timeout_secs: u32 = 5,
+        /// How long requests and streams may go on after SIGTERM.
+        pub(crate) shutdown_grace_secs: u32 = 25,
     }
-}
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Cluster {
-    /// Certificates to trust, in PEM, when a node's URL is https.
-    pub(crate) ca_file: Option<PathBuf>,
+    pub(crate) struct Scheduler {
+        pub(crate) grpc_listen_addr: SocketAddr = (Ipv4Addr::LOCALHOST, 9090).into(),
+        pub(crate) strategy: Strategy,
+    }
+
+    pub(crate) struct Cluster {
+        /// Certificates to trust, in PEM, when a node's URL is https.
+        pub(crate) ca_file: Option<PathBuf>,
+    }
 }
 
 impl Config {
     /// Reads `file`, if there is one, and the environment.
-    pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
+    pub fn load(file: Option<&Path>) -> Result<Self, ServeError> {
         let mut config = file.map(read).transpose()?.unwrap_or_default();
         let directory = file.and_then(Path::parent).unwrap_or(Path::new(""));
         let Self { gateway, cluster, discovery, .. } = &mut config;
-        discovery.resolve(directory);
+        if let Some(etcd) = &mut discovery.etcd {
+            etcd.resolve(|path| directory.join(path));
+        }
         for (variable, path) in [
             ("AENV_SANDBOX_PROXY_TLS_CERT_PATH", &mut gateway.tls_cert_path),
             ("AENV_SANDBOX_PROXY_TLS_KEY_PATH", &mut gateway.tls_key_path),
@@ -114,8 +76,7 @@ impl Config {
     /// Replaces the file's discovery, and its schedulers, with this list of nodes.
     #[must_use]
     pub fn with_nodes(mut self, urls: Vec<String>) -> Self {
-        self.discovery = Discovery::default();
-        self.discovery.nodes = urls;
+        self.discovery = Discovery { nodes: urls, ..Discovery::default() };
         self.with_schedulers(Vec::new())
     }
 
@@ -127,28 +88,25 @@ impl Config {
     }
 }
 
-fn read(path: &Path) -> Result<Config, ConfigError> {
-    let text = aenv_config::read(path).map_err(|cause| ConfigError::Read { path: path.into(), cause })?;
-    parse(&text).map_err(|reason| ConfigError::Invalid { path: path.into(), reason })
+fn read(path: &Path) -> Result<Config, ServeError> {
+    let text =
+        aenv_config::read(path).map_err(|cause| ServeError::ReadConfig { path: path.into(), cause })?;
+    parse(&text).map_err(|reason| ServeError::InvalidConfig { path: path.into(), reason })
 }
 
 pub(crate) fn parse(text: &str) -> Result<Config, String> {
     let config: Config = aenv_config::parse(text, &[])?;
     config.discovery.check()?;
-    let Gateway { node_timeout_secs, shutdown_grace_secs, public_url, .. } = &config.gateway;
+    within("gateway.node_timeout_secs", config.gateway.node_timeout_secs, 1..=600)?;
+    within("gateway.shutdown_grace_secs", config.gateway.shutdown_grace_secs, 0..=86_400)?;
     let is_url = |url: &String| {
         let uri = url.parse::<http::Uri>();
         uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none())
     };
-    if !(1..=600).contains(node_timeout_secs) {
-        Err(format!("gateway.node_timeout_secs is {node_timeout_secs}, and must be 1 to 600"))
-    } else if *shutdown_grace_secs > 86_400 {
-        Err(format!("gateway.shutdown_grace_secs is {shutdown_grace_secs}, and must be 0 to 86400"))
-    } else if !public_url.iter().all(is_url) {
-        Err("gateway.public_url must look like https://aenv.example.com".into())
-    } else {
-        Ok(config)
+    if !config.gateway.public_url.iter().all(is_url) {
+        return Err("gateway.public_url must look like https://aenv.example.com".into());
     }
+    Ok(config)
 }
 
 #[cfg(test)]

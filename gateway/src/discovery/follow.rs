@@ -20,15 +20,11 @@ use std::{
 use aenv_protocol::cluster::{Address, Feed};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::{
-    sync::watch,
-    task::{JoinHandle, spawn_blocking},
-    time::sleep,
-};
+use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    nodes::{NodeError, Nodes},
+    nodes::{NodeError, Nodes, Position},
     scheduler::fleet::{Fleet, Stranger},
 };
 
@@ -63,7 +59,7 @@ pub(crate) async fn follow(
         for url in listed.into_keys() {
             let reader =
                 Reader { seating: seating.clone(), nodes: nodes.clone(), url: url.clone(), cursor: None };
-            readers.entry(url).or_insert_with(|| AbortOnDropHandle::new(reader.spawn()));
+            readers.entry(url).or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(reader.run())));
         }
         if endpoints.changed().await.is_err() {
             return std::future::pending().await;
@@ -107,10 +103,10 @@ impl Seating {
     fn list(&self, listed: BTreeMap<String, bool>) {
         let mut table = self.table.lock();
         for url in listed.keys().filter(|url| !table.listed.contains_key(*url)) {
-            self.fleet.set_stranger(url, Some(Stranger::Expected));
+            self.fleet.census.set_stranger(url, Some(Stranger::Expected));
         }
         for url in table.listed.keys().filter(|url| !listed.contains_key(*url)) {
-            self.fleet.set_stranger(url, None);
+            self.fleet.census.set_stranger(url, None);
         }
         table.seats.retain(|node, seat| match listed.get(&seat.url) {
             Some(schedulable) => {
@@ -120,7 +116,7 @@ impl Seating {
             None => self.unseat(node),
         });
         if !listed.is_empty() {
-            self.fleet.set_listed();
+            self.fleet.census.set_listed();
         }
         table.listed = listed;
     }
@@ -141,7 +137,7 @@ impl Seating {
         match table.seats.get(&to.node) {
             Some(seat) if seat.url == to.url => {}
             Some(seat) if seat.connected => {
-                self.fleet.set_stranger(&to.url, None);
+                self.fleet.census.set_stranger(&to.url, None);
                 return Err(Interruption::Twin { node: to.node.clone(), other: seat.url.clone() });
             }
             _ if !is_reset => return Err(Interruption::Outdated),
@@ -167,7 +163,7 @@ impl Seating {
         if table.seats.get(&to.node).is_some_and(|seat| seat.url == to.url) {
             self.fleet.set_alive(&to.node, true);
         }
-        self.fleet.set_stranger(&to.url, None);
+        self.fleet.census.set_stranger(&to.url, None);
     }
 
     fn hang_up(&self, url: &str, is_stranger: bool) {
@@ -177,7 +173,7 @@ impl Seating {
             self.fleet.set_alive(node, false);
         }
         if is_stranger && table.listed.contains_key(url) {
-            self.fleet.set_stranger(url, Some(Stranger::Silent));
+            self.fleet.census.set_stranger(url, Some(Stranger::Silent));
         }
     }
 }
@@ -187,30 +183,28 @@ struct Reader {
     seating: Arc<Seating>,
     nodes: Nodes,
     url: String,
-    /// The journal and position of the last line.
-    cursor: Option<(String, u64)>,
+    /// Of the last line.
+    cursor: Option<Position>,
 }
 
 impl Reader {
-    fn spawn(mut self) -> JoinHandle<()> {
-        tokio::spawn(async move {
-            let (mut is_stranger, mut reported) = (true, None);
-            loop {
-                let Err(interruption) = self.read(&mut reported).await;
-                let is_twin = matches!(interruption, Interruption::Twin { .. });
-                is_stranger &= self.cursor.is_none() && !is_twin;
-                self.seating.hang_up(&self.url, is_stranger);
-                if !matches!(interruption, Interruption::Node(_)) {
-                    self.cursor = None;
-                }
-                let problem = Some(interruption.to_string());
-                if reported != problem {
-                    tracing::warn!("cannot follow the node at {}: {interruption}", self.url);
-                    reported = problem;
-                }
-                sleep(if is_twin { STANDBY } else { RETRY }).await;
+    async fn run(mut self) {
+        let (mut is_stranger, mut reported) = (true, None);
+        loop {
+            let Err(interruption) = self.read(&mut reported).await;
+            let is_twin = matches!(interruption, Interruption::Twin { .. });
+            is_stranger &= self.cursor.is_none() && !is_twin;
+            self.seating.hang_up(&self.url, is_stranger);
+            if !matches!(interruption, Interruption::Node(_)) {
+                self.cursor = None;
             }
-        })
+            let problem = Some(interruption.to_string());
+            if reported != problem {
+                tracing::warn!("cannot follow the node at {}: {interruption}", self.url);
+                reported = problem;
+            }
+            sleep(if is_twin { STANDBY } else { RETRY }).await;
+        }
     }
 
     async fn read(&mut self, reported: &mut Option<String>) -> Result<Infallible, Interruption> {
@@ -229,8 +223,8 @@ impl Reader {
         }
     }
 
-    async fn take_in(&mut self, to: &Address, mut line: Feed) {
-        self.cursor = Some((std::mem::take(&mut line.journal), line.position));
+    async fn take_in(&mut self, to: &Address, line: Feed) {
+        self.cursor = Some(Position::of(&line));
         if line.added.len() + line.removed.len() + line.templates.len() <= LONG_LINE {
             return self.seating.apply(to, line);
         }

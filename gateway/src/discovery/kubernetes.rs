@@ -6,7 +6,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
     net::{IpAddr, SocketAddr},
     pin::pin,
     time::Duration,
@@ -15,33 +14,34 @@ use std::{
 use futures_util::StreamExt;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{
-    Api, Client, ResourceExt,
-    runtime::watcher::{self, Event},
+    Api, Client,
+    runtime::{
+        reflector,
+        watcher::{self, Event},
+    },
 };
-use tokio::{sync::watch, task::JoinSet, time::sleep};
+use tokio::{sync::watch, task::JoinSet};
 
 use super::{follow::Endpoint, trouble::Trouble};
-use crate::config::discovery::{Kubernetes, Scheme};
+use crate::{
+    ServeError,
+    config::discovery::{Kubernetes, Scheme},
+};
 
 /// A watch is made again this often, which bounds how long a dead connection goes unnoticed.
 const WATCH_SECS: u32 = 30;
 const RETRY: Duration = Duration::from_secs(1);
 
-#[derive(Debug, thiserror::Error)]
-#[error("Kubernetes discovery works only in a pod that has a service account's token: {0}")]
-pub(crate) struct NotInPod(String);
-
 /// Watches with the pod's service account. The first value is sent once the slices are listed.
 pub(super) fn start(
     settings: &Kubernetes,
     tasks: &mut JoinSet<()>,
-) -> Result<watch::Receiver<BTreeSet<Endpoint>>, NotInPod> {
+) -> Result<watch::Receiver<BTreeSet<Endpoint>>, ServeError> {
     // `kube` takes its cryptography from the process. An error means that it has some already.
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is slow to build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let config = kube::Config::incluster().map_err(|error| NotInPod(error.to_string()))?;
+    let _ = crate::nodes::provider().install_default();
+    let config = kube::Config::incluster().map_err(|error| ServeError::NotInPod(error.to_string()))?;
     let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.trim().into());
-    let client = Client::try_from(config).map_err(|error| NotInPod(error.to_string()))?;
+    let client = Client::try_from(config).map_err(|error| ServeError::NotInPod(error.to_string()))?;
     let (sender, receiver) = watch::channel(BTreeSet::new());
     tasks.spawn(watch_slices(Api::namespaced(client, &namespace), settings.clone(), sender));
     Ok(receiver)
@@ -55,30 +55,18 @@ async fn watch_slices(
     let selector = format!("kubernetes.io/service-name={}", settings.service_name);
     let mut events =
         pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECS)));
-    let (mut slices, mut listed) = (BTreeMap::new(), BTreeMap::new());
-    let mut trouble = Trouble::new("watch the nodes' EndpointSlices");
+    let (slices, mut store) = reflector::store();
+    let mut trouble = Trouble::new("watch the nodes' EndpointSlices", RETRY);
     while let Some(event) = events.next().await {
-        match event {
+        match event.inspect(|event| store.apply_watcher_event(event)) {
             // A new list takes the old one's place only when it is whole.
-            Ok(Event::Init) => {
-                listed.clear();
-                continue;
+            Ok(Event::Init | Event::InitApply(_)) => {}
+            Ok(_) => {
+                trouble.succeeded();
+                sender.send_replace(endpoints(slices.state().iter().map(AsRef::as_ref), &settings));
             }
-            Ok(Event::InitApply(slice)) => {
-                listed.insert(slice.name_any(), slice);
-                continue;
-            }
-            Ok(Event::InitDone) => slices = mem::take(&mut listed),
-            Ok(Event::Apply(slice)) => drop(slices.insert(slice.name_any(), slice)),
-            Ok(Event::Delete(slice)) => drop(slices.remove(&slice.name_any())),
-            Err(error) => {
-                trouble.failed(&error);
-                sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
-                continue;
-            }
+            Err(error) => trouble.failed(error.to_string()).await,
         }
-        trouble.succeeded();
-        sender.send_replace(endpoints(slices.values(), &settings));
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_protocol::api::{
     ApiError, Empty, ForkResult, ImageName, Json, NewTags, OldTags, Result, Sandbox, Verbatim,
     openapi::{self, Limits},
-    routes::{Access, GetDocument, GetStatus, Operation, Routing},
+    routes::{Access, GetDocument, GetStatus, Operation},
     server,
 };
 use axum::{
@@ -18,11 +18,7 @@ use axum::{
 };
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
-use super::{
-    Front,
-    call::{Call, Reply},
-    owner::sandbox_id,
-};
+use super::{Call, Front, Reply, owner::sandbox_id};
 
 pub(super) fn router(front: Arc<Front>) -> Router {
     let handler = |operation: Operation| {
@@ -68,58 +64,57 @@ impl Front {
     ) -> Result<Response> {
         use Operation::*;
         let id = || sandbox_id(first);
-        match (operation.row().routing, operation) {
-            (Routing::Owner, _) => Ok(self.find_owner(&id()?).await?.ask(&call).await?.into()),
-            (Routing::Holder, _) => self.ask_holder(first, &call).await,
-            (Routing::Holders, _) => self.tell_holders(first, &call).await,
-            (Routing::All, _) => Ok(self.collect(&call).await?.1.mark(Empty::<204>)),
-            (Routing::Named, _) => Ok(self.ask(&self.node(first).await?.address, &call).await?.into()),
-            (_, CreateV1 | Create) => self.with_domain(self.create(&call).await?),
-            (_, CreateCold) => self.with_domain(self.create_cold(&call).await?),
-            (_, GetSandbox) => self.with_domain(self.find_owner(&id()?).await?.ask(&call).await?),
-            (_, ConnectV1 | Connect | Resume) => self.with_domain(self.resume(&id()?, &call).await?),
-            (_, Fork | ForkAny) => self.with_domains(self.fork(&id()?, &call, operation == ForkAny).await?),
-            (_, ListRunning | ListSandboxes) => self.list_sandboxes(&call, operation == ListSandboxes).await,
-            (_, ListEvents) => self.list_events(&id()?, &call).await,
-            (_, ReadLogs) => self.read_logs(&id()?, &call).await,
-            (_, SearchLogs) => self.search_logs(&id()?, &call).await,
-            (_, ListSamples) => self.list_samples(&id()?, &call).await,
-            (_, GetSamples) => self.latest_samples(&call).await,
-            (_, FollowEvents) => self.events(call).await,
-            (_, ListSnapshots) => self.list_snapshots(call).await,
-            (_, ListTemplatesV1 | ListTemplates) => self.list_templates(call).await,
-            (_, ListBuilds) => self.list_builds(first, call).await,
-            (_, GetTemplateV1 | GetTemplate) => self.template(first, &call).await,
-            (_, FindTemplate) => self.alias(first, &call).await,
-            (_, ListTags) => self.list_tags(first, &call).await,
-            (_, AssignTags) => self.ask_holder(&call.peek::<NewTags>().target, &call).await,
-            (_, RemoveTags) => self.tell_holders(&call.peek::<OldTags>().name, &call).await,
-            (_, RequestBuild) => Ok(self.request_build(&call).await?.into()),
-            (_, RunBuild) => self.start_build(first, second, &call).await,
-            (_, GetBuild) => self.build_status(first, second, &call).await,
-            (_, GetUploadLink) => self.upload_link(first, &call).await,
-            (_, UploadFiles) => self.upload(call, body).await,
-            (_, Pull) => {
+        match operation {
+            Kill | Pause | SetTimeout | KeepAlive | SetRetention | SetEgress | TakeSnapshot
+            | RewindSandbox => Ok(self.find_owner(&id()?).await?.ask(&call).await?.into()),
+            CreateV1 | Create => self.with_domain(self.create(&call).await?),
+            CreateCold => self.with_domain(self.create_cold(&call).await?),
+            GetSandbox => self.with_domain(self.find_owner(&id()?).await?.ask(&call).await?),
+            ConnectV1 | Connect | Resume => self.with_domain(self.resume(&id()?, &call).await?),
+            Fork | ForkAny => self.with_domains(self.fork(&id()?, &call, operation == ForkAny).await?),
+            ListRunning | ListSandboxes => self.list_sandboxes(&call, operation == ListSandboxes).await,
+            ListEvents => self.list_events(&id()?, &call).await,
+            ReadLogs => self.read_logs(&id()?, &call).await,
+            SearchLogs => self.search_logs(&id()?, &call).await,
+            ListSamples => self.list_samples(&id()?, &call).await,
+            GetSamples => self.latest_samples(&call).await,
+            FollowEvents => self.events(call).await,
+            ListSnapshots => self.list_snapshots(call).await,
+            ListTemplatesV1 | ListTemplates => self.list_templates(call).await,
+            ListBuilds => self.list_builds(first, call).await,
+            GetTemplateV1 | GetTemplate => self.template(first, &call).await,
+            FindTemplate => self.alias(first, &call).await,
+            GetSnapshot | Push => self.ask_holder(first, &call).await,
+            UpdateTemplateV1 | UpdateTemplate | DeleteTemplate => self.tell_holders(first, &call).await,
+            ListTags => self.list_tags(first, &call).await,
+            AssignTags => self.ask_holder(&call.peek::<NewTags>().target, &call).await,
+            RemoveTags => self.tell_holders(&call.peek::<OldTags>().name, &call).await,
+            RequestBuild => Ok(self.request_build(&call).await?.into()),
+            RunBuild => self.start_build(first, second, &call).await,
+            GetBuild => self.build_status(first, second, &call).await,
+            GetUploadLink => self.upload_link(first, &call).await,
+            UploadFiles => self.upload(call, body).await,
+            EmptyBuildCache => Ok(self.collect(&call).await?.missing.mark(Empty::<204>)),
+            Pull => {
                 let subject = format!("{:?}", call.peek::<ImageName>().image);
                 self.fetch_image(&subject, &call, call.body.clone().into()).await
             }
             // All to one node, since a cold start may need several.
-            (_, Import) => self.fetch_image("imports", &call, body).await,
-            (_, GetDiskUse) => self.disk_use(&call).await,
-            (_, ListNodes) => self.list_nodes(&call).await,
-            (_, Health) => Ok(self.health().await.into_response()),
-            (_, Scrape) => Ok(aenv_telemetry::scrape()),
-            (_, GetDocument) => self.document(&call).await,
-            (_, MoveSandbox) => Ok(self.move_sandbox(&id()?, &call).await.into_response()),
-            (_, ListFleet) => self.fleet_view(&call).await,
-            (_, Drain) => Ok(self.drain(first, &call).await.into_response()),
-            (_, Undrain) => {
-                Ok(self.set_draining(first, &call, false).await.map(|_| Empty::<204>).into_response())
+            Import => self.fetch_image("imports", &call, body).await,
+            GetDiskUse => self.disk_use(&call).await,
+            ListNodes => self.list_nodes(&call).await,
+            GetNode => Ok(self.ask(&self.node(first).await?.address, &call).await?.into()),
+            Health => Ok(self.health().await.into_response()),
+            Scrape => Ok(aenv_telemetry::scrape()),
+            GetDocument => self.document(&call).await,
+            MoveSandbox => Ok(self.move_sandbox(&id()?, &call).await.into_response()),
+            ListFleet => self.fleet_view(&call).await,
+            Drain => Ok(self.drain(first, &call).await.into_response()),
+            Undrain => self.set_draining(first, &call, false).await.map(|_| Empty::<204>.into_response()),
+            GetStatus | FollowFeed | Locate | ClaimKey | SetDraining | Search | GetPeers | SetPeers
+            | HandOver | SpreadFork => {
+                Err(ApiError::internal("a gateway does not serve the cluster's routes"))
             }
-            _ => Err(ApiError::new(
-                http::StatusCode::NOT_IMPLEMENTED,
-                "the gateway has no handler for this route",
-            )),
         }
     }
 

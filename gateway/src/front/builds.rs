@@ -11,11 +11,7 @@ use aenv_protocol::{
 };
 use axum::{body::Body, response::Response};
 
-use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply},
-    placement::UPLOAD,
-};
+use super::{ApiError, Call, Front, Reply, Result, placement::UPLOAD};
 use crate::scheduler::Want;
 
 impl Front {

@@ -2,7 +2,7 @@
 
 use aenv_protocol::{
     api::{
-        self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Result, Verbatim,
+        self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Result,
         routes::{self, Given, Route},
     },
     cluster::KEY_HEADER,
@@ -114,15 +114,6 @@ pub(super) struct Reply {
     pub(super) status: StatusCode,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
-}
-
-pub(super) fn parse_all<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<T>> {
-    replies.iter().map(Reply::parse).collect()
-}
-
-/// The rows of all these lists.
-pub(super) fn rows<T: DeserializeOwned>(replies: &[Reply]) -> Result<Vec<Verbatim<T>>> {
-    Ok(parse_all::<Vec<_>>(replies)?.into_iter().flatten().collect())
 }
 
 /// A node's own error, as it gave it.

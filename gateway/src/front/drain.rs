@@ -17,7 +17,8 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use tokio::sync::mpsc;
 
-use super::{ApiError, Front, Result, call::Call, mobility::Need};
+use super::{ApiError, Call, Front, Result};
+use crate::scheduler::Want;
 
 /// Each move uploads a guest's memory.
 const MOVES_AT_ONCE: usize = 4;
@@ -111,7 +112,7 @@ impl Drain {
             }
             let moves = stream::iter(ids).map(|id| async move {
                 self.may_go_on().await?;
-                let outcome = self.front.evict(&id, &self.node, Need::default()).await;
+                let outcome = self.front.evict(&id, &self.node, Want::default()).await;
                 Ok::<_, ApiError>((id, outcome))
             });
             let mut moves = moves.buffer_unordered(MOVES_AT_ONCE);

@@ -21,11 +21,10 @@ use axum::response::{
     sse::{Event, KeepAlive},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-
 use sha2::{Digest, Sha256};
 use tokio::{
     io::AsyncBufReadExt,
@@ -36,8 +35,8 @@ use tokio::{
 use tokio_util::io::StreamReader;
 
 use super::{
-    ApiError, Front, Result,
-    call::{Call, error_of},
+    ApiError, Call, Front, Result,
+    call::error_of,
     gather::{Gathered, no_node},
 };
 
@@ -47,7 +46,7 @@ const RETRY: Duration = Duration::from_secs(1);
 const BUFFERED: usize = 256;
 
 /// Written as `SINCE.TAGPOSITION.TAGPOSITION`, where a tag is 8 characters that stand for a node's ID.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct ResumeToken {
     since: i64,
     positions: BTreeMap<String, u64>,
@@ -58,6 +57,10 @@ fn tag(node: &str) -> String {
 }
 
 impl ResumeToken {
+    fn start(&self, node: &str) -> Start {
+        self.positions.get(&tag(node)).map_or(Start::Since(self.since), |at| Start::After(*at))
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let (since, rest) = text.split_once('.')?;
         let positions = rest.split('.').map(|part| {
@@ -99,10 +102,9 @@ impl Front {
         let bad = || ApiError::invalid("Last-Event-ID must be the ID of an event from a gateway");
         let resumed = call.headers.get("last-event-id").map(|id| ResumeToken::parse(id.to_str().ok()?));
         let resumed = resumed.map(|token| token.ok_or_else(bad)).transpose()?;
-        let since = resumed.as_ref().map_or(jiff::Timestamp::now().as_millisecond(), |it| it.since);
-        let known = |node: &str| resumed.as_ref()?.positions.get(&tag(node)).copied();
-        let start = |node: &str| known(node).map_or(Start::Since(since), Start::After);
-        let first = |node: &str| if resumed.is_some() { start(node) } else { Start::Now };
+        let fresh =
+            ResumeToken { since: jiff::Timestamp::now().as_millisecond(), positions: BTreeMap::new() };
+        let first = |node: &str| resumed.as_ref().map_or(Start::Now, |token| token.start(node));
 
         let (front, call) = (&self, call.to(FollowEvents, &[], &<_>::default())?);
         let opening = |to: Address| {
@@ -118,35 +120,40 @@ impl Front {
         if answers.is_empty() {
             return Err(no_node());
         }
-        let (sender, receiver) = mpsc::channel(BUFFERED);
-        let mut positions = resumed.as_ref().map(|it| it.positions.clone()).unwrap_or_default();
+        let (sender, mut receiver) = mpsc::channel(BUFFERED);
+        let mut token = resumed.clone().unwrap_or(fresh);
         let (mut readers, mut read) = (JoinSet::new(), HashSet::new());
         for (to, opened) in answers {
             let (opened, start) = (opened?, first(&to.node));
             if let Start::Now = start {
-                positions.insert(tag(&to.node), opened.1);
+                token.positions.insert(tag(&to.node), opened.1);
             }
             read.insert(to.node.clone());
             readers.spawn(self.clone().read(to.node, call.clone(), start, Some(opened), sender.clone()));
         }
-        let (front, later) = (self.clone(), positions.clone());
+        let (front, later) = (self.clone(), token.clone());
         let adding_nodes = async move {
             loop {
                 for node in front.scheduler.nodes().await.unwrap_or_default() {
                     let node = node.address.node;
                     if read.insert(node.clone()) {
-                        let start =
-                            later.get(&tag(&node)).map_or(Start::Since(since), |at| Start::After(*at));
+                        let start = later.start(&node);
                         readers.spawn(front.clone().read(node, call.clone(), start, None, sender.clone()));
                     }
                 }
                 sleep(RETRY).await;
             }
         };
+        let events = async_stream::stream! {
+            while let Some(Update::Event(node, mut data)) = receiver.recv().await {
+                token.positions.insert(tag(&node), data.lsn);
+                data.node = Some(node);
+                let Ok(event) = Event::default().id(token.to_string()).json_data(data) else { break };
+                yield Ok::<_, Infallible>(event);
+            }
+        };
         // The stream owns the readers, so they end with it.
-        let events =
-            stream::unfold((receiver, ResumeToken { since, positions }), next).take_until(adding_nodes);
-        let events = events.take_until(self.closing.clone().cancelled_owned());
+        let events = events.take_until(adding_nodes).take_until(self.closing.clone().cancelled_owned());
         Ok(missing.mark(Sse::new(events).keep_alive(KeepAlive::default())))
     }
 
@@ -212,15 +219,6 @@ impl Front {
             }
         }
     }
-}
-
-type Reader = (mpsc::Receiver<Update>, ResumeToken);
-
-async fn next((mut updates, mut token): Reader) -> Option<(Result<Event, Infallible>, Reader)> {
-    let Update::Event(node, mut data) = updates.recv().await? else { return None };
-    token.positions.insert(tag(&node), data.lsn);
-    data.node = Some(node);
-    Some((Ok(Event::default().id(token.to_string()).json_data(data).ok()?), (updates, token)))
 }
 
 #[cfg(test)]

@@ -3,17 +3,15 @@
 use std::time::Duration;
 
 use aenv_protocol::{
-    api::{Json, MISSING_NODES_HEADER, routes::Search},
+    api::{Json, MISSING_NODES_HEADER, Verbatim, routes::Search},
     cluster::{Address, Found, Sought},
 };
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{HeaderValue, StatusCode};
+use serde::de::DeserializeOwned;
 
-use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply},
-};
+use super::{ApiError, Call, Front, Reply, Result};
 use crate::scheduler::NodeView;
 
 /// For a node that gives its status and nothing else. Measuring a repository may take it 20 s.
@@ -56,7 +54,7 @@ pub(super) struct Gathered<T> {
 
 impl Gathered<Reply> {
     /// Without any, it fails as a node did, or else with `none`. A request that one node refuses is refused.
-    pub(super) fn successes(self, none: impl FnOnce(&Missing) -> ApiError) -> Result<(Vec<Reply>, Missing)> {
+    pub(super) fn successes(self, none: impl FnOnce(&Missing) -> ApiError) -> Result<Successes> {
         let (mut replies, mut missing, mut failure) = (Vec::new(), self.missing, None);
         for (_, reply) in self.answers {
             match reply.status {
@@ -74,8 +72,34 @@ impl Gathered<Reply> {
         if replies.is_empty() {
             Err(failure.unwrap_or_else(|| none(&missing)))
         } else {
-            Ok((replies, missing))
+            Ok(Successes { replies, missing })
         }
+    }
+}
+
+/// The parts of one answer. There is at least one.
+pub(super) struct Successes {
+    pub(super) replies: Vec<Reply>,
+    pub(super) missing: Missing,
+}
+
+impl Successes {
+    /// A value for each reply. One that cannot be read is dropped and its node is missing, unless none can.
+    pub(super) fn parse<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
+        let (mut values, mut failure) = (Vec::new(), None);
+        self.replies.retain(|reply| {
+            let read = reply.parse().map(|value| values.push(value)).map_err(|error| {
+                self.missing.0.push(reply.node.clone());
+                failure = Some(error);
+            });
+            read.is_ok()
+        });
+        failure.filter(|_| values.is_empty()).map_or(Ok(values), Err)
+    }
+
+    /// The rows of all these lists.
+    pub(super) fn rows<T: DeserializeOwned>(&mut self) -> Result<Vec<Verbatim<T>>> {
+        Ok(self.parse::<Vec<_>>()?.into_iter().flatten().collect())
     }
 }
 
@@ -135,7 +159,7 @@ impl Front {
     }
 
     /// The successes of all nodes, of which at least one must answer.
-    pub(super) async fn collect(&self, call: &Call) -> Result<(Vec<Reply>, Missing)> {
+    pub(super) async fn collect(&self, call: &Call) -> Result<Successes> {
         self.ask_all(call).await?.successes(|_| no_node())
     }
 

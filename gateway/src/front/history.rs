@@ -6,14 +6,10 @@ use aenv_protocol::api::{
 use axum::response::Response;
 use jiff::Timestamp;
 
-use super::{
-    Front,
-    call::{Call, Reply, parse_all, rows},
-    gather::Missing,
-};
+use super::{Call, Front, gather::Successes};
 
 impl Front {
-    async fn history(&self, id: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
+    async fn history(&self, id: &str, call: &Call) -> Result<Successes> {
         let owner = match self.find_owner(id).await {
             Ok(tracker) => self.locate(id, &tracker.at).await?,
             // It may have ended on a node that does answer.
@@ -31,39 +27,39 @@ impl Front {
     }
 
     pub(super) async fn list_events(&self, id: &str, call: &Call) -> Result<Response> {
-        let ((replies, missing), mut events) = (self.history(id, call).await?, Vec::new());
-        for reply in replies {
-            let own = reply.parse::<Vec<Event>>()?.into_iter();
-            events.extend(own.map(|event| Event { node: Some(reply.node.clone()), ..event }));
+        let (mut parts, mut events) = (self.history(id, call).await?, Vec::new());
+        for (own, reply) in parts.parse::<Vec<Event>>()?.into_iter().zip(&parts.replies) {
+            events.extend(own.into_iter().map(|event| Event { node: Some(reply.node.clone()), ..event }));
         }
         // An earlier owner may hear late that its move is done. The ending stays the last event.
         events.sort_by_cached_key(|it| (it.platform_fault.is_some(), it.time.parse::<Timestamp>().ok()));
-        Ok(missing.json(events))
+        Ok(parts.missing.json(events))
     }
 
     pub(super) async fn list_samples(&self, id: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.history(id, call).await?;
-        Ok(missing.json(first(rows::<Sample>(&replies)?, usize::MAX, |it| it.timestamp)))
+        let mut parts = self.history(id, call).await?;
+        let samples = first(parts.rows::<Sample>()?, usize::MAX, |it| it.timestamp);
+        Ok(parts.missing.json(samples))
     }
 
     pub(super) async fn read_logs(&self, id: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.history(id, call).await?;
+        let mut parts = self.history(id, call).await?;
         let limit = LogLimit::or_most(call.parameters::<LogRange>()?.limit);
-        let parts = parse_all::<LogLines>(&replies)?.into_iter();
-        let (lines, entries): (Vec<_>, Vec<_>) = parts.map(|it| (it.logs, it.log_entries)).unzip();
-        Ok(missing.json(LogLines {
+        let logs = parts.parse::<LogLines>()?.into_iter();
+        let (lines, entries): (Vec<_>, Vec<_>) = logs.map(|it| (it.logs, it.log_entries)).unzip();
+        Ok(parts.missing.json(LogLines {
             logs: first(lines.concat(), limit, |it| it.timestamp),
             log_entries: first(entries.concat(), limit, |it| it.timestamp),
         }))
     }
 
     pub(super) async fn search_logs(&self, id: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.history(id, call).await?;
+        let mut parts = self.history(id, call).await?;
         let LogSearch { direction, limit, .. } = call.parameters()?;
         let sign = if direction == Some(Direction::Backward) { -1 } else { 1 };
-        let entries = parse_all::<Logs>(&replies)?.into_iter().flat_map(|it| it.logs).collect();
+        let entries = parts.parse::<Logs>()?.into_iter().flat_map(|it| it.logs).collect();
         let logs = first(entries, LogLimit::or_most(limit), |it| sign * it.timestamp.as_millisecond());
-        Ok(missing.json(Logs { logs }))
+        Ok(parts.missing.json(Logs { logs }))
     }
 }
 

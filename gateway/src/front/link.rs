@@ -5,23 +5,18 @@ use std::time::Duration;
 use aenv_protocol::{
     api::{
         self, Verbatim,
-        routes::{Answer, GetStatus, Given, Route},
+        routes::{Answer, Given, Route},
     },
     cluster::Address,
 };
 use axum::{body::Body, response::Response};
-use futures_util::FutureExt;
 use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
-use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply, served_by},
-    liveness::Liveness,
-};
-use crate::nodes::{NodeError, Nodes};
+use super::{ApiError, Call, Front, Reply, Result, call::served_by};
+use crate::nodes::NodeError;
 
 /// Just longer than a connection may take, since a failure to connect proves that nothing was sent.
 const CONNECTING: Duration = Duration::from_millis(3500);
@@ -49,21 +44,6 @@ impl From<Unanswered> for ApiError {
     }
 }
 
-pub(super) fn liveness(nodes: Nodes, patience: Duration) -> Liveness {
-    let ask = move |url: String| {
-        let nodes = nodes.clone();
-        async move {
-            match nodes.call(&url, GetStatus, &[], &()).await {
-                // A node that has closed its port may still be finishing its requests.
-                Err(NodeError::Unsent { cause, .. }) => cause.contains("refused"),
-                _ => true,
-            }
-        }
-        .boxed()
-    };
-    Liveness::new(patience, Box::new(ask))
-}
-
 impl Front {
     /// Returns as soon as the answer's head arrives.
     pub(super) async fn open(
@@ -83,11 +63,7 @@ impl Front {
     }
 
     pub(super) async fn ask(&self, to: &Address, call: &Call) -> Result<Reply, Unanswered> {
-        self.exchange(to, call.request(call.body.clone().into())).await
-    }
-
-    pub(super) async fn exchange(&self, to: &Address, request: Request<Body>) -> Result<Reply, Unanswered> {
-        let is_safe = request.method().is_safe();
+        let request = call.request(call.body.clone().into());
         let whole = async {
             let (mut head, body) = self.nodes.send(&to.url, request).await?.into_parts();
             let broken =
@@ -97,7 +73,7 @@ impl Front {
             head.headers.remove(http::header::TRANSFER_ENCODING);
             Ok(Reply { node: to.node.clone(), status: head.status, headers: head.headers, body })
         };
-        self.watched(to, is_safe, whole).await
+        self.watched(to, call.method.is_safe(), whole).await
     }
 
     /// The rows of a node's list, from the page that `first` asks for to the last.
@@ -152,7 +128,7 @@ impl Front {
         }
         tokio::select! {
             biased;
-            done = work => done.map_err(|error| failed(error.to_string(), error.is_unsent())),
+            done = work => done.map_err(|error| failed(error.to_string(), matches!(error, NodeError::Unsent { .. }))),
             _ = async { tokio::join!(self.liveness.silence(&to.url), tokio::time::sleep(CONNECTING)) } => {
                 Err(failed(silent(), false))
             }

@@ -15,10 +15,7 @@ use aenv_protocol::{
 use axum::response::Response;
 use http::HeaderValue;
 
-use super::{
-    Front,
-    call::{Call, Reply, parse_all, rows},
-};
+use super::{Call, Front, Reply};
 
 /// A row's place in its list.
 pub(super) type Cursor = (u64, String);
@@ -33,46 +30,46 @@ fn has_more(replies: &[Reply]) -> bool {
 
 impl Front {
     pub(super) async fn list_sandboxes(&self, call: &Call, is_paged: bool) -> Result<Response> {
-        let (replies, missing) = self.collect(call).await?;
+        let mut parts = self.collect(call).await?;
         let SandboxFilter { order, limit, .. } = call.parameters()?;
         // Two nodes can each show a sandbox that moves between their answers. It has one cursor on both.
-        let rows = rows::<ListedSandbox>(&replies)?.into_iter();
+        let rows = parts.rows::<ListedSandbox>()?.into_iter();
         let rows = BTreeMap::from_iter(rows.map(|it| (cursor(it.started_at, &it.sandbox.sandbox_id), it)));
         let mut rows = Vec::from_iter(rows);
         if order != Some(SortOrder::Asc) {
             rows.reverse();
         }
         let limit = if is_paged { Limit::or_most(limit) } else { usize::MAX };
-        Ok(missing.mark(Page::of(rows, limit, has_more(&replies))))
+        Ok(parts.missing.mark(Page::of(rows, limit, has_more(&parts.replies))))
     }
 
     pub(super) async fn list_snapshots(&self, mut call: Call) -> Result<Response> {
         call.headers.insert(CURSORS_HEADER, HeaderValue::from_static("1"));
-        let (replies, missing) = self.collect(&call).await?;
+        let mut parts = self.collect(&call).await?;
         let limit = Limit::or_most(call.parameters::<SnapshotFilter>()?.limit);
         let placed = |mut row: Verbatim<Snapshot>| {
             let cursor: Cursor = parse_cursor(&row.cursor).ok()??;
             row.edit(|it| it.cursor = None);
             Some((cursor, row))
         };
-        let rows = BTreeMap::from_iter(rows(&replies)?.into_iter().filter_map(placed));
-        let (is_cut, mut names) = (rows.len() > limit || has_more(&replies), HashSet::new());
+        let rows = BTreeMap::from_iter(parts.rows()?.into_iter().filter_map(placed));
+        let (is_cut, mut names) = (rows.len() > limit || has_more(&parts.replies), HashSet::new());
         // A node may not have heard yet that a newer snapshot has taken a name.
         let rows = rows.into_iter().rev().take(limit).filter(|(_, it)| names.insert(it.snapshot_id.clone()));
-        Ok(missing.mark(Page::of(rows, limit, is_cut)))
+        Ok(parts.missing.mark(Page::of(rows, limit, is_cut)))
     }
 
     pub(super) async fn latest_samples(&self, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.collect(call).await?;
-        let sandboxes = parse_all::<LatestSamples>(&replies)?.into_iter().flat_map(|it| it.sandboxes);
-        Ok(missing.json(LatestSamples { sandboxes: sandboxes.collect() }))
+        let mut parts = self.collect(call).await?;
+        let sandboxes = parts.parse::<LatestSamples>()?.into_iter().flat_map(|it| it.sandboxes);
+        Ok(parts.missing.json(LatestSamples { sandboxes: sandboxes.collect() }))
     }
 
     pub(super) async fn list_nodes(&self, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.collect(call).await?;
-        let mut nodes = rows::<Node>(&replies)?;
+        let mut parts = self.collect(call).await?;
+        let mut nodes = parts.rows::<Node>()?;
         nodes.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(missing.json(nodes))
+        Ok(parts.missing.json(nodes))
     }
 
     /// The sum over all nodes, or what the preferred one uses.
@@ -80,9 +77,9 @@ impl Front {
         if let Some(node) = call.preferred_node() {
             return Ok(self.ask(&self.node(&node).await?.address, call).await?.into());
         }
-        let (replies, missing) = self.collect(call).await?;
+        let mut parts = self.collect(call).await?;
         let mut sums = Vec::<Verbatim<DiskUse>>::new();
-        for row in rows::<DiskUse>(&replies)? {
+        for row in parts.rows::<DiskUse>()? {
             let Some(sum) = sums.iter_mut().find(|sum| sum.kind == row.kind) else {
                 sums.push(row);
                 continue;
@@ -95,6 +92,6 @@ impl Front {
                 add(&mut sum.limit_bytes, row.limit_bytes);
             });
         }
-        Ok(missing.json(sums))
+        Ok(parts.missing.json(sums))
     }
 }

@@ -6,12 +6,15 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use aenv_protocol::api::routes::GetStatus;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::nodes::{NodeError, Nodes};
 
 /// Between probes, and before a request's first.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -20,11 +23,9 @@ const SECOND_CHANCE: Duration = Duration::from_secs(1);
 const REMEMBERED: Duration = Duration::from_secs(600);
 
 type Probe = Shared<BoxFuture<'static, bool>>;
-type Ask = Box<dyn Fn(String) -> BoxFuture<'static, bool> + Send + Sync>;
 
 pub(super) struct Liveness {
-    /// Whether anything came back from the host at this URL.
-    ask: Ask,
+    nodes: Nodes,
     patience: Duration,
     state: Arc<Mutex<State>>,
 }
@@ -37,8 +38,8 @@ struct State {
 }
 
 impl Liveness {
-    pub(super) fn new(patience: Duration, ask: Ask) -> Self {
-        Self { ask, patience, state: Arc::default() }
+    pub(super) fn new(nodes: Nodes, patience: Duration) -> Self {
+        Self { nodes, patience, state: Arc::default() }
     }
 
     /// Ends once the node has left a probe unanswered.
@@ -76,10 +77,14 @@ impl Liveness {
     /// The probe runs to its end, whoever waits for it.
     fn probe(&self, url: &str) -> Probe {
         let begin = || {
-            let asking = timeout(self.patience, (self.ask)(url.into()));
+            let (nodes, patience) = (self.nodes.clone(), self.patience);
             let (state, url) = (self.state.clone(), url.to_owned());
             let probe = tokio::spawn(async move {
-                let answered = asking.await.unwrap_or(false);
+                let answered = match timeout(patience, nodes.call(&url, GetStatus, &[], &())).await {
+                    // A node that has closed its port may still be finishing its requests.
+                    Ok(Err(NodeError::Unsent { cause, .. })) => cause.contains("refused"),
+                    answer => answer.is_ok(),
+                };
                 let mut state = state.lock();
                 state.probes.remove(&url);
                 state.silent.retain(|other, since| *other != url && since.elapsed() < REMEMBERED);

@@ -16,9 +16,8 @@ use http::StatusCode;
 use parking_lot::Mutex;
 
 use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply},
-    owner::{Located, MOST_HOPS, Tracker},
+    ApiError, Call, Front, Reply, Result,
+    owner::{Located, MOST_HOPS},
 };
 use crate::scheduler::{Placement, Reservation, Want};
 
@@ -36,64 +35,17 @@ impl MoveLocks {
     }
 }
 
-/// What a sandbox needs of its next node.
-#[derive(Default)]
-pub(super) struct Need {
-    /// Room, even if it is paused.
-    to_run: bool,
-    prefer: Option<String>,
-    avoid: Vec<String>,
-}
-
-/// Room that is kept for a sandbox that has been moved in order to resume.
-#[derive(Default)]
-pub(super) struct Relocation {
-    refused: Vec<String>,
-    reservation: Option<Reservation>,
-}
-
-impl Relocation {
-    /// After the owner has answered `NO_ROOM`. Fails if no other node will do.
-    pub(super) async fn make_room(
-        &mut self,
-        front: &Front,
-        id: &str,
-        tracker: &mut Tracker<'_>,
-    ) -> Result<()> {
-        self.settle(front, Vec::new()).await;
-        self.refused.push(tracker.at.node.clone());
-        let need = Need { to_run: true, avoid: self.refused.clone(), ..Need::default() };
-        let (to, reservation) = front.relocate(id, &tracker.at, need).await.map_err(|error| {
-            let node = &tracker.at.node;
-            ApiError::no_room(format!(
-                "node {node} is full or draining, and sandbox {id} cannot leave it: {error}"
-            ))
-        })?;
-        self.reservation = reservation;
-        tracker.go(to)
-    }
-
-    pub(super) async fn settle(&mut self, front: &Front, resumed: Vec<(String, Address)>) {
-        if let Some(reservation) = self.reservation.take() {
-            front.scheduler.settle(reservation, resumed).await;
-        }
-    }
-}
-
 impl Front {
     /// Connect and resume.
     pub(super) async fn resume(&self, id: &str, call: &Call) -> Result<Reply> {
-        let (mut tracker, mut relocation) = (self.find_owner(id).await?, Relocation::default());
+        let mut tracker = self.find_owner(id).await?;
         loop {
             let reply = tracker.ask(call).await;
-            if reply.as_ref().is_ok_and(Reply::is_no_room) {
-                relocation.make_room(self, id, &mut tracker).await?;
-                continue;
+            if !reply.as_ref().is_ok_and(Reply::is_no_room) {
+                tracker.settle(reply.as_ref().is_ok_and(|it| it.status.is_success()));
+                return reply;
             }
-            let resumed =
-                reply.as_ref().is_ok_and(|it| it.status.is_success()).then(|| (id.into(), tracker.at));
-            relocation.settle(self, Vec::from_iter(resumed)).await;
-            return reply;
+            tracker.make_room().await?;
         }
     }
 
@@ -101,7 +53,7 @@ impl Front {
     pub(super) async fn move_sandbox(&self, id: &str, call: &Call) -> Result<Json<Moved>> {
         call.refuse_parameters()?;
         let MoveTarget { node } = Body::<_>::parse(&call.body)?;
-        let mut need = Need { prefer: node.clone(), ..Need::default() };
+        let mut need = Want { prefer: node.clone(), ..Want::default() };
         if let Some(node) = &node {
             self.node(node).await?;
             need.avoid = self.all_but(std::slice::from_ref(node)).await?;
@@ -116,16 +68,22 @@ impl Front {
     }
 
     /// Moves a sandbox off `from`, as it is.
-    pub(super) async fn evict(&self, id: &str, from: &Address, need: Need) -> Result<Address> {
+    pub(super) async fn evict(&self, id: &str, from: &Address, need: Want) -> Result<Address> {
         let (to, reservation) = self.relocate(id, from, need).await?;
         if let Some(reservation) = reservation {
-            self.scheduler.settle(reservation, vec![(id.into(), to.clone())]).await;
+            self.scheduler.settle(reservation, vec![(id.into(), to.clone())]);
         }
         Ok(to)
     }
 
     /// The sandbox's new owner. Without a reservation, somebody else has moved it there.
-    async fn relocate(&self, id: &str, from: &Address, need: Need) -> Result<(Address, Option<Reservation>)> {
+    /// Of `need`, only `prefer`, `avoid` and `count` are read: with 1, it gets room even if it is paused.
+    pub(super) async fn relocate(
+        &self,
+        id: &str,
+        from: &Address,
+        need: Want,
+    ) -> Result<(Address, Option<Reservation>)> {
         let turn = self.move_locks.of(id);
         let _turn = turn.lock().await;
         let (mut avoid, mut refusal) = (need.avoid, None::<ApiError>);
@@ -137,7 +95,7 @@ impl Front {
             } else if let Some(error) = refusal.take_if(|it| !blames_target(it)) {
                 return Err(error);
             }
-            let count = u32::from(need.to_run || !found.paused);
+            let count = need.count.max((!found.paused).into());
             let want = Want { prefer: need.prefer.clone(), avoid: avoid.clone(), ..like(&found, count) };
             let Placement { mut shares, reservation } = match self.scheduler.schedule(want).await {
                 Ok(placement) => placement,
@@ -148,7 +106,7 @@ impl Front {
                 Ok(()) => return Ok((to, Some(reservation))),
                 Err(error) => error,
             };
-            self.scheduler.settle(reservation, Vec::new()).await;
+            self.scheduler.settle(reservation, Vec::new());
             refusal = Some(match error.status() {
                 StatusCode::BAD_GATEWAY => ApiError::unreachable(error),
                 StatusCode::GATEWAY_TIMEOUT => return Err(ApiError::outcome_unknown(error)),
@@ -188,10 +146,10 @@ impl Front {
             shares.retain(|share| share.to.node != home);
             let spread = Spread { request: parse_json(&call.body)?, allow_paused, shares };
             let mut order = Call { headers: call.headers.clone(), ..call.to(SpreadFork, &[id], &spread)? };
-            order.headers.insert(KEY_HEADER, self.nodes.key().header());
+            order.headers.insert(KEY_HEADER, self.nodes.key.header());
             let answer = self.ask(&parent.owner, &order).await;
             let children: Vec<_> = answer.as_ref().ok().and_then(|it| it.parse().ok()).unwrap_or_default();
-            self.scheduler.settle(reservation, self.owners(&children).await).await;
+            self.scheduler.settle(reservation, self.owners(&children).await);
             reply = answer?;
             // A drain may have taken the parent away meanwhile.
             if reply.is_not_found() && tracker.follow().await? {
@@ -222,7 +180,7 @@ fn blames_target(error: &ApiError) -> bool {
 fn like(sandbox: &Located, count: u32) -> Want {
     Want {
         memory_mib: Some(sandbox.memory_mib),
-        platform: sandbox.platform.clone(),
+        platform: sandbox.platform.clone().map(|it| it.0),
         count,
         source: Some(sandbox.owner.node.clone()),
         ..Want::default()

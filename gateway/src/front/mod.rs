@@ -31,27 +31,21 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use aenv_keys::Keyring;
 use aenv_protocol::api::{ApiError, Result};
-use aenv_proxy::{BadDomain, Domains, Tls, TlsError};
+use aenv_proxy::{Domains, Tls};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub(crate) use self::server::Server;
-use self::{liveness::Liveness, mobility::MoveLocks};
-use crate::{config, nodes::Nodes, scheduler::Scheduler};
+use self::{
+    call::{Call, Reply},
+    liveness::Liveness,
+    mobility::MoveLocks,
+};
+use crate::{ServeError, config, nodes::Nodes, scheduler::Scheduler};
 
 /// Anyone can send a signature, and each search asks every node.
 const SEARCHES_AT_ONCE: usize = 4;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum FrontError {
-    #[error("gateway.sandbox_proxy_domains is invalid: {0}")]
-    Domains(#[from] BadDomain),
-    #[error("TLS needs both gateway.tls_cert_path and gateway.tls_key_path")]
-    HalfTls,
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-}
 
 pub(crate) struct Front {
     keys: Keyring,
@@ -78,17 +72,17 @@ impl Front {
         keys: Keyring,
         nodes: Nodes,
         scheduler: Scheduler,
-    ) -> Result<Arc<Self>, FrontError> {
+    ) -> Result<Arc<Self>, ServeError> {
         let tls = match (&settings.tls_cert_path, &settings.tls_key_path) {
             (Some(certificate), Some(key)) => Some(Tls::load(certificate, key)?),
             (None, None) => None,
-            _ => return Err(FrontError::HalfTls),
+            _ => return Err(ServeError::HalfTls),
         };
         Ok(Arc::new(Self {
             keys,
             domains: Domains::new(&settings.sandbox_proxy_domains)?,
             tls,
-            liveness: link::liveness(nodes.clone(), Duration::from_secs(settings.node_timeout_secs.into())),
+            liveness: Liveness::new(nodes.clone(), Duration::from_secs(settings.node_timeout_secs.into())),
             nodes,
             scheduler,
             public_url: settings.public_url.clone(),

@@ -11,12 +11,8 @@ use aenv_protocol::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply},
-    link::Unanswered,
-};
-use crate::scheduler::SchedulerError;
+use super::{ApiError, Call, Front, Reply, Result, link::Unanswered};
+use crate::scheduler::{Reservation, SchedulerError, Want};
 
 /// How often one request is sent on, after a sandbox that keeps moving.
 pub(super) const MOST_HOPS: usize = 6;
@@ -46,6 +42,10 @@ pub(super) struct Tracker<'a> {
     /// The sandbox's epoch before the request was sent, or 0 if that was not asked.
     epoch: u64,
     hops: usize,
+    /// The nodes that have had no room to resume it.
+    refused: Vec<String>,
+    /// The room that is kept for it, once it has been moved in order to resume.
+    reservation: Option<Reservation>,
 }
 
 impl Tracker<'_> {
@@ -72,7 +72,30 @@ impl Tracker<'_> {
         Err(failure.into())
     }
 
-    pub(super) fn go(&mut self, to: Address) -> Result<()> {
+    /// After the owner has answered `NO_ROOM`. Fails if no other node will do.
+    pub(super) async fn make_room(&mut self) -> Result<()> {
+        self.settle(false);
+        let (id, node) = (self.id, &self.at.node);
+        self.refused.push(node.clone());
+        let need = Want { count: 1, avoid: self.refused.clone(), ..Want::default() };
+        let (to, reservation) = self.front.relocate(id, &self.at, need).await.map_err(|error| {
+            ApiError::no_room(format!(
+                "node {node} is full or draining, and sandbox {id} cannot leave it: {error}"
+            ))
+        })?;
+        self.reservation = reservation;
+        self.go(to)
+    }
+
+    /// Ends the reservation that `make_room` has made, if any.
+    pub(super) fn settle(&mut self, has_resumed: bool) {
+        if let Some(reservation) = self.reservation.take() {
+            let resumed = has_resumed.then(|| (self.id.into(), self.at.clone()));
+            self.front.scheduler.settle(reservation, Vec::from_iter(resumed));
+        }
+    }
+
+    fn go(&mut self, to: Address) -> Result<()> {
         (self.at, self.hops) = (to, self.hops + 1);
         if self.hops > MOST_HOPS { Err(still_moving(self.id)) } else { Ok(()) }
     }
@@ -92,7 +115,7 @@ impl Tracker<'_> {
 impl Front {
     pub(super) async fn find_owner<'a>(&'a self, id: &'a str) -> Result<Tracker<'a>> {
         let at = self.lookup(id, None).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
-        Ok(Tracker { front: self, id, at, epoch: 0, hops: 0 })
+        Ok(Tracker { front: self, id, at, epoch: 0, hops: 0, refused: Vec::new(), reservation: None })
     }
 
     /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.

@@ -19,11 +19,7 @@ use axum::{body::Body, response::Response};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{
-    ApiError, Front, Result,
-    call::{Call, Reply},
-    gather::no_node,
-};
+use super::{ApiError, Call, Front, Reply, Result, gather::no_node};
 use crate::scheduler::{Placement, SchedulerError, Want};
 
 const MOST_NODES_TRIED: usize = 10;
@@ -105,9 +101,7 @@ impl Front {
             let to = shares.swap_remove(0).to;
             let answer = self.ask(&to, call).await;
             let created = answer.as_ref().ok().and_then(|reply| reply.header(SANDBOX_ID_HEADER));
-            self.scheduler
-                .settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))))
-                .await;
+            self.scheduler.settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))));
             match answer {
                 Ok(reply) if reply.is_no_room() => want.refused.push(to.node),
                 Ok(reply) if reply.is_not_found() && self.narrow(&mut want, &to).await? => {
@@ -165,7 +159,7 @@ impl Front {
     /// A node, with nothing reserved on it.
     async fn choose(&self, want: Want) -> Result<Address, SchedulerError> {
         let Placement { mut shares, reservation } = self.scheduler.schedule(want).await?;
-        self.scheduler.settle(reservation, Vec::new()).await;
+        self.scheduler.settle(reservation, Vec::new());
         Ok(shares.swap_remove(0).to)
     }
 

@@ -16,9 +16,8 @@ use aenv_protocol::{
 use axum::response::Response;
 
 use super::{
-    Front, Result,
-    call::{Call, Reply, parse_all, rows},
-    gather::{Gathered, Missing, no_node},
+    Call, Front, Result,
+    gather::{Gathered, Missing, Successes, no_node},
     lists::{Cursor, cursor},
 };
 
@@ -56,29 +55,31 @@ impl Front {
 
     /// For a change, which every holder makes and answers alike.
     pub(super) async fn tell_holders(&self, reference: &str, call: &Call) -> Result<Response> {
-        let (mut replies, missing) = self.of_holders(reference, call).await?;
+        let Successes { mut replies, missing } = self.of_holders(reference, call).await?;
         Ok(missing.mark(Response::from(replies.swap_remove(0))))
     }
 
     pub(super) async fn template(&self, reference: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.of_holders(reference, call).await?;
-        Ok(missing.json(merge(&parse_all(&replies)?)))
+        let mut parts = self.of_holders(reference, call).await?;
+        let merged = merge(&parts.parse()?);
+        Ok(parts.missing.json(merged))
     }
 
     pub(super) async fn alias(&self, reference: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.of_holders(reference, call).await?;
-        Ok(missing.json(parse_all::<Verbatim<TemplateAlias>>(&replies)?.iter().max_by_key(|it| it.public)))
+        let mut parts = self.of_holders(reference, call).await?;
+        let aliases = parts.parse::<Verbatim<TemplateAlias>>()?;
+        Ok(parts.missing.json(aliases.iter().max_by_key(|it| it.public)))
     }
 
     pub(super) async fn list_tags(&self, reference: &str, call: &Call) -> Result<Response> {
-        let (replies, missing) = self.of_holders(reference, call).await?;
-        let mut tags = rows::<ListedTag>(&replies)?;
+        let mut parts = self.of_holders(reference, call).await?;
+        let mut tags = parts.rows::<ListedTag>()?;
         tags.sort_by_key(|it| it.created_at);
         let newest = BTreeMap::from_iter(tags.iter().map(|it| (&it.tag, it)));
-        Ok(missing.json(Vec::from_iter(newest.into_values())))
+        Ok(parts.missing.json(Vec::from_iter(newest.into_values())))
     }
 
-    async fn of_holders(&self, reference: &str, call: &Call) -> Result<(Vec<Reply>, Missing)> {
+    async fn of_holders(&self, reference: &str, call: &Call) -> Result<Successes> {
         let (nodes, missing) = self.holders_or_any(reference).await?;
         let gathered = self.ask_these(nodes, missing, call).await;
         let refusal = gathered.answers.first().map(|(_, reply)| reply.error());
@@ -89,25 +90,25 @@ impl Front {
     pub(super) async fn list_templates(&self, mut call: Call) -> Result<Response> {
         let TemplateFilter { limit, next_token, .. } = call.parameters()?;
         let before = take_paging(&mut call, &next_token)?;
-        let (replies, missing) = self.collect(&call).await?;
+        let mut parts = self.collect(&call).await?;
         let mut named = BTreeMap::<_, Vec<_>>::new();
-        for row in rows::<Template>(&replies)? {
+        for row in parts.rows::<Template>()? {
             named.entry(row.summary.alias.template_id.clone()).or_default().push(row);
         }
         let rows =
             named.iter().filter_map(|(name, rows)| merge(rows).map(|it| (cursor(it.created_at, name), it)));
-        Ok(missing.mark(newest(rows.collect(), before, limit.map_or(usize::MAX, |it| it.0 as usize))))
+        Ok(parts.missing.mark(newest(rows.collect(), before, limit.map_or(usize::MAX, |it| it.0 as usize))))
     }
 
     pub(super) async fn list_builds(&self, reference: &str, mut call: Call) -> Result<Response> {
         let BuildFilter { limit, next_token, .. } = call.parameters()?;
         let before = take_paging(&mut call, &next_token)?;
-        let (replies, missing) = self.of_holders(reference, &call).await?;
-        let mut all = rows(&replies)?;
-        for reply in &replies {
+        let mut parts = self.of_holders(reference, &call).await?;
+        let mut all = parts.rows()?;
+        for reply in &parts.replies {
             all.extend(self.pages(&self.node(&reply.node).await?.address, call.next_page(reply)).await?);
         }
-        Ok(missing.mark(newest(builds(all), before, Limit::or_most(limit))))
+        Ok(parts.missing.mark(newest(builds(all), before, Limit::or_most(limit))))
     }
 }
 

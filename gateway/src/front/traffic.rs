@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_protocol::cluster::{Address, KEY_HEADER, Sought, UNSENT_HEADER};
+use aenv_protocol::cluster::{KEY_HEADER, Sought, UNSENT_HEADER};
 use aenv_proxy::{Preflight, Refusal, Replay, Route, Target, strip_hop_by_hop};
 use axum::{
     body::Body,
@@ -12,7 +12,7 @@ use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
-use super::{ApiError, Front, Result, mobility::Relocation, owner::sandbox_id};
+use super::{ApiError, Front, Result, owner::sandbox_id};
 
 /// How long a signed URL waits for its turn to be tried on every node.
 const SEARCH_TURN: Duration = Duration::from_secs(10);
@@ -52,7 +52,7 @@ impl Front {
         body: Replay<Incoming>,
     ) -> Result<http::Response<Incoming>> {
         let id = sandbox_id(id)?;
-        let (mut tracker, mut relocation) = (self.find_owner(&id).await?, Relocation::default());
+        let mut tracker = self.find_owner(&id).await?;
         loop {
             let body = body.start().ok_or_else(|| {
                 ApiError::unavailable(format!("sandbox {id} has just moved: send the request again"))
@@ -69,13 +69,11 @@ impl Front {
             match response.headers().contains_key(UNSENT_HEADER).then(|| response.status()) {
                 Some(StatusCode::BAD_GATEWAY) if Box::pin(tracker.follow()).await? => {}
                 // Only a refusal for lack of room has this header.
-                Some(_) if response.headers().contains_key(http::header::RETRY_AFTER) => {
-                    Box::pin(relocation.make_room(self, &id, &mut tracker)).await?
+                Some(_) if response.headers().contains_key(header::RETRY_AFTER) => {
+                    Box::pin(tracker.make_room()).await?
                 }
                 refused => {
-                    let resumed: Option<(String, Address)> =
-                        refused.is_none().then(|| (id.clone(), tracker.at));
-                    relocation.settle(self, Vec::from_iter(resumed)).await;
+                    tracker.settle(refused.is_none());
                     return Ok(response);
                 }
             }

@@ -1,17 +1,9 @@
 //! How a call to a node fails.
 
-use std::{error::Error, path::PathBuf};
+use std::error::Error;
 
 use aenv_protocol::api::ApiError;
 use http::StatusCode;
-
-/// Why the client for nodes could not be made.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot use the certificate authority in {}: {problem}", path.display())]
-pub(crate) struct AuthorityError {
-    pub(super) path: PathBuf,
-    pub(super) problem: String,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum NodeError {
@@ -21,8 +13,8 @@ pub(crate) enum NodeError {
     /// The node may have acted on the request.
     #[error("the connection to {url} broke: {cause}")]
     Broken { url: String, cause: String },
-    #[error("{url} did not answer in time")]
-    Silent { url: String },
+    #[error("{0} did not answer in time")]
+    Silent(String),
     /// A cluster route answered with an error.
     #[error("{url} answered {status}: {message}")]
     Refused { url: String, status: StatusCode, message: String, error_code: Option<String> },
@@ -31,16 +23,11 @@ pub(crate) enum NodeError {
 }
 
 impl NodeError {
-    /// Whether the node cannot have seen the request.
-    pub(crate) fn is_unsent(&self) -> bool {
-        matches!(self, Self::Unsent { .. })
-    }
-
     pub(super) fn unsent(url: &str, error: &dyn Error) -> Self {
         Self::Unsent { url: url.into(), cause: root_cause(error) }
     }
 
-    pub(super) fn broken(url: &str, error: &dyn Error) -> Self {
+    pub(crate) fn broken(url: &str, error: &dyn Error) -> Self {
         Self::Broken { url: url.into(), cause: root_cause(error) }
     }
 

@@ -1,15 +1,15 @@
 //! Reading a node's feed, line by line.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use aenv_protocol::{
     api::routes::FollowFeed,
     cluster::{Feed, FeedStart},
 };
-use futures_util::{Stream, TryStreamExt, stream};
-
+use async_stream::try_stream;
+use futures_util::stream::BoxStream;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{NodeError, Nodes};
@@ -19,61 +19,51 @@ const SILENCE: Duration = Duration::from_secs(4);
 /// Room for a reset that lists a million sandboxes.
 const LONGEST_LINE: usize = 64 << 20;
 
+/// A place in a node's journal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub(crate) journal: String,
+    pub(crate) position: u64,
+}
+
+impl Position {
+    pub(crate) fn of(line: &Feed) -> Self {
+        Self { journal: line.journal.clone(), position: line.position }
+    }
+
+    /// Positions in two journals have no order.
+    pub(crate) fn is_before(&self, other: &Self) -> bool {
+        self.journal == other.journal && self.position < other.position
+    }
+}
+
 impl Nodes {
-    /// The lines after a journal's position, or from a reset. The last item is always an error.
+    /// The lines after a position, or from a reset. The last item is always an error.
     pub(crate) fn feed(
         &self,
         url: &str,
-        after: Option<(String, u64)>,
-    ) -> impl Stream<Item = Result<Feed, NodeError>> + Send + Unpin + use<> {
+        after: Option<Position>,
+    ) -> BoxStream<'static, Result<Feed, NodeError>> {
         let (nodes, url) = (self.clone(), url.to_owned());
-        let (journal, after) = after.unzip();
-        let opened = async move {
-            let answer =
-                timeout(SILENCE, nodes.open(&url, FollowFeed, &[], &FeedStart { journal, after })).await;
-            let body = answer.map_err(|_| NodeError::Silent { url: url.clone() })??;
-            let lines = Lines { url, body, buffer: Vec::new(), searched: 0 };
-            Ok(stream::try_unfold(lines, |mut lines| async { Ok(Some((lines.next().await?, lines))) }))
-        };
-        Box::pin(stream::once(opened).try_flatten())
-    }
-}
-
-struct Lines {
-    url: String,
-    body: Incoming,
-    buffer: Vec<u8>,
-    /// This much of the buffer has no line's end.
-    searched: usize,
-}
-
-impl Lines {
-    async fn next(&mut self) -> Result<Feed, NodeError> {
-        loop {
-            let Some(end) = self.buffer[self.searched..].iter().position(|byte| *byte == b'\n') else {
-                self.searched = self.buffer.len();
-                self.fill().await?;
-                continue;
-            };
-            let rest = self.buffer.split_off(std::mem::take(&mut self.searched) + end + 1);
-            let line = std::mem::replace(&mut self.buffer, rest);
-            return serde_json::from_slice(&line).map_err(|error| NodeError::malformed(&self.url, error));
-        }
-    }
-
-    async fn fill(&mut self) -> Result<(), NodeError> {
-        let url = &self.url;
-        if self.buffer.len() > LONGEST_LINE {
-            return Err(NodeError::malformed(url, "a line of its feed is longer than 64 MiB"));
-        }
-        match timeout(SILENCE, self.body.frame()).await {
-            Ok(Some(Ok(frame))) => {
-                self.buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-                Ok(())
+        let (journal, after) = after.map(|at| (at.journal, at.position)).unzip();
+        Box::pin(try_stream! {
+            let silent = |_| NodeError::Silent(url.clone());
+            let ended = || NodeError::Broken { url: url.clone(), cause: "its feed ended".into() };
+            let start = FeedStart { journal, after };
+            let opened = timeout(SILENCE, nodes.open(&url, FollowFeed, &[], &start)).await.map_err(silent)?;
+            let (mut body, mut line) = (opened?, Vec::new());
+            while line.len() <= LONGEST_LINE {
+                let frame = timeout(SILENCE, body.frame()).await.map_err(silent)?.ok_or_else(ended)?;
+                let data = frame.map_err(|error| NodeError::broken(&url, &error))?.into_data();
+                for piece in data.unwrap_or_default().split_inclusive(|byte| *byte == b'\n') {
+                    line.extend_from_slice(piece);
+                    if line.ends_with(b"\n") {
+                        let parsed = serde_json::from_slice(&mem::take(&mut line));
+                        yield parsed.map_err(|error| NodeError::malformed(&url, error))?;
+                    }
+                }
             }
-            Ok(Some(Err(error))) => Err(NodeError::broken(url, &error)),
-            Ok(None) => Err(NodeError::Broken { url: url.clone(), cause: "its feed ended".into() }),
-            Err(_) => Err(NodeError::Silent { url: url.clone() }),
-        }
+            Err(NodeError::malformed(&url, "a line of its feed is longer than 64 MiB"))?;
+        })
     }
 }

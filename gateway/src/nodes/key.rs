@@ -1,43 +1,37 @@
 //! The secret that a cluster's members share.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::str::FromStr;
 
 use http::HeaderValue;
 use subtle::ConstantTimeEq;
 
-/// `AENV_CLUSTER_KEY`. Made with `parse`.
-#[derive(Clone)]
-pub(crate) struct ClusterKey(Arc<str>);
+use crate::ServeError;
 
-#[derive(Debug, thiserror::Error)]
-#[error("AENV_CLUSTER_KEY must be 32 to 256 letters, digits, -, _, . or ~")]
-pub(crate) struct InvalidKey;
+/// `AENV_CLUSTER_KEY`. It has no `Debug`, so that no log can show it.
+#[derive(Clone)]
+pub(crate) struct ClusterKey(HeaderValue);
 
 impl FromStr for ClusterKey {
-    type Err = InvalidKey;
+    type Err = ServeError;
 
-    fn from_str(text: &str) -> Result<Self, InvalidKey> {
+    fn from_str(text: &str) -> Result<Self, ServeError> {
         let is_url_safe = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte));
-        if is_url_safe && (32..=256).contains(&text.len()) { Ok(Self(text.into())) } else { Err(InvalidKey) }
+        let value =
+            HeaderValue::from_str(text).ok().filter(|it| is_url_safe && (32..=256).contains(&it.len()));
+        let mut value = value.ok_or(ServeError::ClusterKey)?;
+        value.set_sensitive(true);
+        Ok(Self(value))
     }
 }
 
 impl ClusterKey {
     /// The value of [`aenv_protocol::cluster::KEY_HEADER`].
     pub(crate) fn header(&self) -> HeaderValue {
-        let mut value = HeaderValue::from_str(&self.0).expect("the key is URL-safe");
-        value.set_sensitive(true);
-        value
+        self.0.clone()
     }
 
     /// Compares in constant time.
     pub(crate) fn matches(&self, offered: &[u8]) -> bool {
         self.0.as_bytes().ct_eq(offered).into()
-    }
-}
-
-impl fmt::Debug for ClusterKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("ClusterKey(..)")
     }
 }

@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use aenv_protocol::api::routes::ClaimKey;
 use aenv_protocol::cluster::{Address, Claim};
 use futures_util::future::BoxFuture;
-
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
@@ -33,15 +32,11 @@ pub(super) const NOBODY: &str = "nobody";
 /// The first decides between claims that race. The second's copy outlasts the first's death, and
 /// corrects a first that has newly joined, or has forgotten.
 pub(crate) struct Rendezvous {
-    fleet: Arc<Fleet>,
-    nodes: Nodes,
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) nodes: Nodes,
 }
 
 impl Rendezvous {
-    pub(crate) fn new(fleet: Arc<Fleet>, nodes: Nodes) -> Self {
-        Self { fleet, nodes }
-    }
-
     async fn decide(&self, claim: Claim) -> Result<Claim, ClaimError> {
         let live = self.fleet.contacts().into_iter().filter(|it| it.alive);
         let mut order: Vec<_> = live.map(|it| it.address).collect();
@@ -69,7 +64,7 @@ impl Rendezvous {
 
     async fn ask(&self, keeper: &Address, claim: &Claim) -> Result<Claim, ClaimError> {
         let answer = timeout(DEADLINE, self.nodes.call(&keeper.url, ClaimKey, &[], claim)).await;
-        let answer = answer.unwrap_or_else(|_| Err(NodeError::Silent { url: keeper.url.clone() }));
+        let answer = answer.unwrap_or_else(|_| Err(NodeError::Silent(keeper.url.clone())));
         answer.map_err(|error| ClaimError(error.to_string()))
     }
 }

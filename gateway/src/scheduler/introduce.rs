@@ -9,7 +9,6 @@ use std::{
 use aenv_protocol::api::routes::SetPeers;
 use aenv_protocol::cluster::PeerList;
 use futures_util::{StreamExt, stream};
-
 use tokio::time::{sleep, timeout};
 
 use super::fleet::Fleet;

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_protocol::cluster::{Address, Claim};
+use aenv_protocol::cluster::Claim;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    NodeView, Placement, Reservation, SchedulerError, Strategy, Want,
+    NodeView, Placement, SchedulerError, Strategy, Want,
     claims::{Claims, NOBODY},
     fleet::{Fleet, Shortfall},
     lookup::Finder,
@@ -21,11 +21,11 @@ pub(super) const FEED_LAG: Duration = Duration::from_millis(500);
 const RESERVED_ROOM: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(25);
 
-pub(super) struct Local {
+pub(crate) struct Local {
     strategy: Strategy,
-    fleet: Arc<Fleet>,
+    pub(super) fleet: Arc<Fleet>,
     claims: Arc<dyn Claims>,
-    finder: Arc<Finder>,
+    pub(super) finder: Arc<Finder>,
 }
 
 /// Frees a placement's room if its caller leaves, or it is not used.
@@ -70,7 +70,7 @@ impl Local {
             let (patience, error) = match self.fleet.reserve(self.strategy, want) {
                 Ok(placement) => return Ok(placement),
                 Err(Shortfall::Reserved) => (RESERVED_ROOM, SchedulerError::NoRoom),
-                Err(Shortfall::Refused(error)) if self.fleet.is_complete() => (FEED_LAG, error),
+                Err(Shortfall::Refused(error)) if self.fleet.census.is_complete() => (FEED_LAG, error),
                 Err(Shortfall::Refused(error)) => (INTRODUCTIONS, error),
             };
             if began.elapsed() >= patience {
@@ -96,24 +96,12 @@ impl Local {
         Err(SchedulerError::Unavailable("other requests keep rebinding the idempotency key".into()))
     }
 
-    pub(super) fn settle(&self, reservation: Reservation, created: &[(String, Address)]) {
-        self.fleet.settle(reservation, created);
-    }
-
-    pub(super) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
-        self.finder.find(sandbox, stale).await
-    }
-
-    pub(super) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
-        self.started().await.map(|()| self.fleet.nodes())
-    }
-
-    pub(super) fn strangers(&self) -> Vec<String> {
-        self.fleet.strangers()
+    pub(super) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
+        self.started().await.map(|()| (self.fleet.nodes(), self.fleet.census.strangers()))
     }
 
     async fn started(&self) -> Result<(), SchedulerError> {
-        if within(INTRODUCTIONS, || self.fleet.has_started()).await { Ok(()) } else { Err(unheard()) }
+        if within(INTRODUCTIONS, || self.fleet.census.has_started()).await { Ok(()) } else { Err(unheard()) }
     }
 }
 

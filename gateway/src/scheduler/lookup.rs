@@ -7,13 +7,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use aenv_protocol::api::routes::{GetStatus, HandOver, Locate};
 use aenv_protocol::cluster::{Address, Move, Status, Whereabouts};
-use futures_util::{StreamExt, stream::FuturesUnordered};
-
-use parking_lot::Mutex;
-use tokio::{
-    sync::{Semaphore, watch},
-    time::timeout,
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared},
+    stream::FuturesUnordered,
 };
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::timeout};
 use uuid::Uuid;
 
 use super::{
@@ -32,11 +32,12 @@ const SILENT_DEADLINE: Duration = Duration::from_millis(250);
 const LONGEST_QUEUEING: Duration = Duration::from_secs(5);
 
 type Outcome = Result<Address, SchedulerError>;
+type Round = Shared<BoxFuture<'static, Outcome>>;
 
 pub(super) struct Finder {
     fleet: Arc<Fleet>,
     nodes: Nodes,
-    rounds: Mutex<HashMap<SandboxKey, watch::Receiver<Option<Outcome>>>>,
+    rounds: Mutex<HashMap<SandboxKey, Round>>,
     running: Semaphore,
 }
 
@@ -60,9 +61,7 @@ impl Finder {
             return outcome;
         }
         let id = Uuid::try_parse(sandbox).map_err(|_| SchedulerError::NotFound)?;
-        let mut round = self.join(key, id, stale)?;
-        let outcome = round.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
-        outcome.unwrap_or_else(|| Err(SchedulerError::Unavailable("it is stopping".into())))
+        self.join(key, id, stale)?.await
     }
 
     fn bound(&self, key: SandboxKey, stale: Option<&str>) -> Option<Outcome> {
@@ -80,7 +79,7 @@ impl Finder {
         key: SandboxKey,
         id: Uuid,
         stale: Option<&str>,
-    ) -> Result<watch::Receiver<Option<Outcome>>, SchedulerError> {
+    ) -> Result<Round, SchedulerError> {
         let mut rounds = self.rounds.lock();
         if let Some(round) = rounds.get(&key) {
             return Ok(round.clone());
@@ -88,26 +87,29 @@ impl Finder {
         if rounds.len() >= MOST_ROUNDS {
             return Err(overrun());
         }
-        let (sender, round) = watch::channel(None);
-        rounds.insert(key, round.clone());
         let (finder, stale) = (self.clone(), stale.map(String::from));
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let outcome = finder.round(key, id, stale.as_deref()).await;
             finder.rounds.lock().remove(&key);
-            sender.send_replace(Some(outcome));
+            outcome
         });
-        Ok(round)
+        let stopped = |_| Err(SchedulerError::Unavailable("it is stopping".into()));
+        Ok(rounds
+            .entry(key)
+            .or_insert(task.map(move |it| it.unwrap_or_else(stopped)).boxed().shared())
+            .clone())
     }
 
     async fn round(&self, key: SandboxKey, id: Uuid, stale: Option<&str>) -> Outcome {
-        within(INTRODUCTIONS, || self.fleet.has_started() || self.bound(key, stale).is_some()).await;
+        within(INTRODUCTIONS, || self.fleet.census.has_started() || self.bound(key, stale).is_some()).await;
         let turn = timeout(LONGEST_QUEUEING, self.running.acquire()).await;
         if let Some(outcome) = self.bound(key, stale) {
             return outcome;
         }
         let turn = turn.map_err(|_| overrun())?;
         // Before the list is taken: a node that is heard later is not among those asked.
-        let (has_started, stranger) = (self.fleet.has_started(), self.fleet.stranger());
+        let (has_started, stranger) =
+            (self.fleet.census.has_started(), self.fleet.census.strangers().into_iter().next());
         let mut contacts = self.fleet.contacts();
         let is_anyone_known = !contacts.is_empty();
         // An owner says `Leaving` until the next has the sandbox. So if it is asked before the
@@ -124,7 +126,7 @@ impl Finder {
             if let Some((Standing::Owned, owner)) = self.fleet.binding(key)
                 && !owner.displaced
                 && answers.unasked.contains(&owner.address.node)
-                && self.fleet.has_started()
+                && self.fleet.census.has_started()
             {
                 return Err(SchedulerError::Unreachable { node: owner.address.node });
             }

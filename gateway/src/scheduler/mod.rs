@@ -10,7 +10,7 @@
 
 pub(crate) mod claims;
 pub(crate) mod fleet;
-mod grpc;
+pub(crate) mod grpc;
 mod introduce;
 mod local;
 mod lookup;
@@ -21,25 +21,18 @@ mod tests;
 use std::sync::Arc;
 
 use aenv_protocol::cluster::Address;
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::task::JoinSet;
 
+pub(crate) use self::terms::{NodeView, Placement, Reservation, SchedulerError, Strategy, Want};
 use self::{fleet::Fleet, grpc::Remote, local::Local};
-pub(crate) use self::{
-    grpc::{ServeError, UrlError},
-    terms::{NodeView, Placement, Reservation, SchedulerError, Strategy, Want},
-};
 use crate::{
-    config,
-    discovery::{self, DiscoveryError},
+    ServeError, config, discovery,
     nodes::{ClusterKey, Nodes},
 };
 
 /// The same calls in this process or over gRPC. Cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Scheduler(Location);
-
-#[derive(Clone)]
-enum Location {
+pub(crate) enum Scheduler {
     Local(Arc<Local>),
     Remote(Arc<Remote>),
 }
@@ -50,53 +43,40 @@ impl Scheduler {
         discovery: &config::Discovery,
         nodes: Nodes,
         tasks: &mut JoinSet<()>,
-    ) -> Result<Self, DiscoveryError> {
+    ) -> Result<Self, ServeError> {
         let fleet = Arc::new(Fleet::default());
         let claims = discovery::start(discovery, nodes.clone(), fleet.clone(), tasks)?;
         tasks.spawn(introduce::introduce(fleet.clone(), nodes.clone()));
-        Ok(Self(Location::Local(Arc::new(Local::new(strategy, fleet, claims, nodes)))))
+        Ok(Self::Local(Arc::new(Local::new(strategy, fleet, claims, nodes))))
     }
 
     /// Connects when it is first used.
-    pub(crate) fn remote(urls: &[String], key: ClusterKey) -> Result<Self, UrlError> {
-        Ok(Self(Location::Remote(Arc::new(Remote::new(urls, &key)?))))
-    }
-
-    /// Runs until it is dropped.
-    pub(crate) async fn serve(self, listener: TcpListener, key: ClusterKey) -> Result<(), ServeError> {
-        grpc::serve(self, listener, key).await
+    pub(crate) fn remote(urls: &[String], key: ClusterKey) -> Result<Self, ServeError> {
+        Ok(Self::Remote(Arc::new(Remote::new(urls, &key)?)))
     }
 
     /// May wait some seconds, while room that is only reserved could still come free.
     pub(crate) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
-        match &self.0 {
-            Location::Local(local) => local.schedule(&want).await,
-            Location::Remote(remote) => remote.schedule(want).await,
+        match self {
+            Self::Local(local) => local.schedule(&want).await,
+            Self::Remote(remote) => remote.schedule(want).await,
         }
     }
 
     /// The request has been answered. `created` has the sandboxes that it started, resumed or moved.
-    pub(crate) async fn settle(&self, reservation: Reservation, created: Vec<(String, Address)>) {
-        match &self.0 {
-            Location::Local(local) => local.settle(reservation, &created),
-            Location::Remote(remote) => remote.settle(reservation, created),
+    pub(crate) fn settle(&self, reservation: Reservation, created: Vec<(String, Address)>) {
+        match self {
+            Self::Local(local) => local.fleet.settle(reservation, &created),
+            Self::Remote(remote) => remote.settle(reservation, created),
         }
     }
 
     /// `stale` is a node that has just said that the sandbox is not there, or that could not be reached.
     /// The answer may be that node again. Nodes are asked only about IDs that are UUIDs.
     pub(crate) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
-        match &self.0 {
-            Location::Local(local) => local.lookup(sandbox, stale).await,
-            Location::Remote(remote) => remote.lookup(sandbox, stale).await,
-        }
-    }
-
-    #[cfg(any(test, feature = "simulation"))]
-    pub(crate) async fn lookup_uncached(&self, sandbox: &str) -> Result<Address, SchedulerError> {
-        match &self.0 {
-            Location::Local(local) => local.lookup(sandbox, None).await,
-            Location::Remote(remote) => remote.fetch(sandbox, None).await,
+        match self {
+            Self::Local(local) => local.finder.find(sandbox, stale).await,
+            Self::Remote(remote) => remote.lookup(sandbox, stale).await,
         }
     }
 
@@ -107,9 +87,9 @@ impl Scheduler {
 
     /// The same, and the URLs that are listed and have never answered.
     pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
-        match &self.0 {
-            Location::Local(local) => Ok((local.nodes().await?, local.strangers())),
-            Location::Remote(remote) => remote.census().await,
+        match self {
+            Self::Local(local) => local.census().await,
+            Self::Remote(remote) => remote.census().await,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a scheduler is asked, and what it answers.
 
-use aenv_protocol::cluster::{Address, Platform, Share, Status};
+use aenv_protocol::cluster::{Address, Share, Status};
 use serde::Deserialize;
 
 /// How to choose among the nodes that could take a request.
@@ -14,29 +14,8 @@ pub(crate) enum Strategy {
     Random,
 }
 
-/// Work that needs a node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Want {
-    /// As the client named it.
-    pub(crate) template: Option<String>,
-    /// Of each sandbox. Without it, the template's, or else the node's default.
-    pub(crate) memory_mib: Option<u64>,
-    /// What the saved memory of a sandbox needs.
-    pub(crate) platform: Option<Platform>,
-    /// How many sandboxes. With 0, as for a build, one node is chosen and no room is needed.
-    pub(crate) count: u32,
-    /// A node that is filled first.
-    pub(crate) prefer: Option<String>,
-    /// For a move, a resume or a fork, the sandbox's owner. Any other node must share its repository.
-    pub(crate) source: Option<String>,
-    /// Nodes that are not to be chosen. If `key` is bound to one, the answer is `Unreachable`.
-    pub(crate) avoid: Vec<String>,
-    /// Nodes that have answered this request with `NO_ROOM`. They are avoided too, and since they
-    /// cannot have served `key`, it is taken from them. A node that did not answer belongs in `avoid`.
-    pub(crate) refused: Vec<String>,
-    /// The idempotency key, which is bound to the first share's node before the answer is given.
-    pub(crate) key: Option<String>,
-}
+/// Work that needs a node. `scheduler.proto` describes its fields.
+pub(crate) type Want = aenv_protocol::scheduler::ScheduleRequest;
 
 /// Where work is to go.
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 mod node;
 
-use std::error::Error;
+use std::{error::Error, sync::Arc};
 
 use aenv_protocol::cluster::Address;
 use tokio::{net::TcpListener, task::JoinSet};
@@ -11,7 +11,7 @@ pub use self::node::SimulatedNode;
 use crate::{
     config::Discovery,
     nodes::{ClusterKey, Nodes},
-    scheduler::{Reservation, Scheduler, Strategy, Want},
+    scheduler::{Reservation, Scheduler, Strategy, Want, grpc},
 };
 
 /// Whatever went wrong.
@@ -27,12 +27,12 @@ pub async fn serve_scheduler(nodes: Vec<String>, tasks: &mut JoinSet<()>) -> Res
     let scheduler = Scheduler::local(Strategy::default(), &discovery, Nodes::new(key(), None)?, tasks)?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
-    tasks.spawn(async { scheduler.serve(listener, key()).await.expect("the listener is open") });
+    tasks.spawn(async { grpc::serve(scheduler, listener, key()).await.expect("the listener is open") });
     Ok(url)
 }
 
 /// A gateway's client for a scheduler.
-pub struct Client(Scheduler);
+pub struct Client(Arc<grpc::Remote>);
 
 /// Room for one sandbox.
 pub struct Reserved {
@@ -44,7 +44,7 @@ pub struct Reserved {
 impl Client {
     /// Connects when it is first used.
     pub fn new(url: String) -> Result<Self, Failure> {
-        Ok(Self(Scheduler::remote(&[url], key())?))
+        Ok(Self(Arc::new(grpc::Remote::new(&[url], &key())?)))
     }
 
     /// Calls `Schedule`.
@@ -56,17 +56,17 @@ impl Client {
 
     /// Has `Settle` called.
     pub async fn settle(&self, reserved: Reserved, sandbox: String) {
-        self.0.settle(reserved.reservation, vec![(sandbox, reserved.on)]).await;
+        self.0.settle(reserved.reservation, vec![(sandbox, reserved.on)]);
     }
 
     /// Calls `LookupNode`, whatever the cache holds.
     pub async fn lookup(&self, sandbox: &str) -> Result<Address, Failure> {
-        Ok(self.0.lookup_uncached(sandbox).await?)
+        Ok(self.0.fetch(sandbox, None).await?)
     }
 
     /// How many nodes are alive, and how many sandboxes they own.
     pub async fn census(&self) -> Result<(usize, u64), Failure> {
-        let nodes = self.0.nodes().await?;
+        let (nodes, _) = self.0.census().await?;
         Ok((nodes.iter().filter(|node| node.alive).count(), nodes.iter().map(|node| node.owned).sum()))
     }
 }

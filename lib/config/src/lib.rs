@@ -4,7 +4,14 @@
 
 mod foreign;
 
-use std::{env, ffi::OsString, fs::File, io, ops::Range, path::Path};
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io,
+    ops::{Range, RangeInclusive},
+    path::Path,
+};
 
 pub use foreign::Foreign;
 use serde::de::DeserializeOwned;
@@ -59,6 +66,14 @@ fn explain(key: &str, message: &str) -> String {
     match quoted.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|name| likeness(name) > 0.8) {
         Some(nearest) => format!("{unknown}`{place}: did you mean `{nearest}`?"),
         None => format!("{unknown}`{place}: {expected}"),
+    }
+}
+
+/// Refuses a setting that is out of its range.
+pub fn within(key: &str, value: impl Into<u64>, range: RangeInclusive<u64>) -> Result<(), String> {
+    match value.into() {
+        value if range.contains(&value) => Ok(()),
+        value => Err(format!("{key} is {value}, and must be {} to {}", range.start(), range.end())),
     }
 }
 

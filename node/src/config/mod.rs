@@ -13,11 +13,11 @@ mod vm;
 use std::{
     fmt, io,
     net::{Ipv4Addr, SocketAddr},
-    ops::RangeInclusive,
     path::{self, Path, PathBuf},
     str::FromStr,
 };
 
+use aenv_config::within;
 use aenv_network::NetworkSettings;
 use aenv_vmm::{
     FirecrackerRelease,
@@ -237,13 +237,6 @@ fn parse(text: &str) -> Result<Settings, String> {
     settings.p2p.check()?;
     within("journal.checkpoint_records", settings.journal.checkpoint_records, 1..=u32::MAX.into())?;
     Ok(settings)
-}
-
-fn within(key: &str, value: impl Into<u64>, range: RangeInclusive<u64>) -> Result<(), String> {
-    match value.into() {
-        value if range.contains(&value) => Ok(()),
-        value => Err(format!("{key} is {value}, and must be {} to {}", range.start(), range.end())),
-    }
 }
 
 /// A variable's value, if it is set. `rule` says what it must be.

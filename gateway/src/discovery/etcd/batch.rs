@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use aenv_protocol::cluster::{Feed, Owned, Status};
 
-use super::records::{self, Binding, Part, Position, Removal};
+use super::records::{self, Binding, Part, Removal};
+use crate::nodes::Position;
 
 #[derive(Default)]
 pub(super) struct Batch {
@@ -12,7 +13,7 @@ pub(super) struct Batch {
     pub(super) reset: bool,
     /// `None` deletes.
     pub(super) changes: BTreeMap<Part, Option<Vec<u8>>>,
-    removed: BTreeMap<String, Removal>,
+    pub(super) removed: BTreeMap<String, Removal>,
     pub(super) status: Option<Status>,
     pub(super) at: Option<Position>,
 }
@@ -41,10 +42,6 @@ impl Batch {
             self.changes.insert(Part::Template(template.id.clone()), Some(records::encode(&template)));
         }
         self.status = line.status.or(self.status.take());
-    }
-
-    pub(super) fn removed(&self) -> Vec<Removal> {
-        self.removed.values().cloned().collect()
     }
 
     /// Whether it has more than a new position, for which nobody is waiting.

@@ -28,7 +28,6 @@ pub(super) use self::wire::{Event, KeyValue, Operation, event::Kind as EventKind
 use self::wire::{
     auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient, watch_client::WatchClient,
 };
-
 use crate::nodes::root_cause;
 
 #[allow(unreachable_pub, clippy::all)]
@@ -46,15 +45,8 @@ const LARGEST_FILE: u64 = 1 << 20;
 /// Settings with which no client of etcd can be made.
 #[derive(Debug, thiserror::Error)]
 pub enum EtcdSetupError {
-    /// A certificate, key or password cannot be read.
     #[error("cannot read {}, which is needed for etcd: {cause}", path.display())]
-    Read {
-        /// The file.
-        path: PathBuf,
-        /// What went wrong.
-        cause: io::Error,
-    },
-    /// An endpoint, certificate or key is malformed.
+    Read { path: PathBuf, cause: io::Error },
     #[error("cannot use etcd's endpoints, certificates or key: {0}")]
     Invalid(String),
 }

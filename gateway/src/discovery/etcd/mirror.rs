@@ -10,24 +10,28 @@
 //! So the fleet never goes back in time, and no binding is dropped because etcd lacks it. A node is
 //! alive while it has its lease, or in `Direct` while it answers.
 
-use std::{collections::HashMap, mem, sync::Arc};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use aenv_protocol::cluster::{Address, Feed};
 use futures_util::{
-    StreamExt,
+    Stream, StreamExt,
     stream::{self, AbortHandle, BoxStream, SelectAll},
 };
-use tokio::sync::mpsc::Receiver;
+use tokio::{sync::mpsc::Receiver, time::sleep};
 
 use super::{
     client::{Event, EventKind, KeyValue},
-    direct,
-    records::{Keys, Part, Position},
+    records::{Keys, Part},
     registration::is_spent,
     stored::Stored,
     watch::News,
 };
-use crate::{nodes::Nodes, scheduler::fleet::Fleet};
+use crate::{
+    nodes::{Nodes, Position},
+    scheduler::fleet::Fleet,
+};
+
+const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 enum Source {
@@ -99,7 +103,7 @@ impl Mirror {
                 _ => self.review(&node, None),
             }
         }
-        self.fleet.set_listed();
+        self.fleet.census.set_listed();
     }
 
     fn changed(&mut self, events: Vec<Event>) {
@@ -165,7 +169,7 @@ impl Mirror {
         let Some(member) = self.members.get_mut(node) else { return };
         let Some(head) = &member.stored.head else {
             if let (Some(address), Source::Etcd | Source::CatchingUp) = (&member.address, &member.source) {
-                let lines = direct::lines(self.nodes.clone(), address.clone(), member.told.clone());
+                let lines = direct_lines(self.nodes.clone(), address.clone(), member.told.clone());
                 let node = node.to_owned();
                 let (lines, handle) = stream::abortable(lines.map(move |line| (node.clone(), line)));
                 self.direct.push(lines.boxed());
@@ -217,6 +221,24 @@ impl Mirror {
             lines.abort();
         }
         self.fleet.forget(node);
+    }
+}
+
+/// The node's own lines after `at`, for ever, and `None` each time that it does not answer.
+fn direct_lines(nodes: Nodes, to: Address, mut at: Option<Position>) -> impl Stream<Item = Option<Feed>> {
+    // Another node may have been given the address.
+    let is_its_own = move |line: &Feed| line.status.as_ref().is_none_or(|status| status.node == to.node);
+    async_stream::stream! {
+        loop {
+            let mut feed = nodes.feed(&to.url, at.clone());
+            while let Some(line) = feed.next().await.and_then(Result::ok).filter(&is_its_own) {
+                at = Some(Position::of(&line));
+                yield Some(line);
+            }
+            drop(feed);
+            yield None;
+            sleep(RETRY).await;
+        }
     }
 }
 

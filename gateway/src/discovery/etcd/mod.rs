@@ -11,7 +11,6 @@
 mod batch;
 mod claims;
 mod client;
-mod direct;
 mod mirror;
 mod records;
 mod registration;

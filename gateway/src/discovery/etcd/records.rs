@@ -10,29 +10,12 @@
 //!
 //! A value is `{"version": 1, "value": ...}`. One of a newer version is never used or changed.
 
-use aenv_protocol::cluster::Feed;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 
+use crate::nodes::Position;
+
 const VERSION: u32 = 1;
-
-/// A place in a node's journal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Position {
-    pub(super) journal: String,
-    pub(super) position: u64,
-}
-
-impl Position {
-    pub(super) fn of(line: &Feed) -> Self {
-        Self { journal: line.journal.clone(), position: line.position }
-    }
-
-    /// Positions in two journals have no order.
-    pub(super) fn is_before(&self, other: &Self) -> bool {
-        self.journal == other.journal && self.position < other.position
-    }
-}
 
 /// Written by every transaction of its node, which also checks that no one else has written it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,25 +9,22 @@ use std::{
     convert::Infallible,
     mem,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    pin::pin,
     time::Duration,
 };
 
-use aenv_protocol::api::routes::GetStatus;
-use aenv_protocol::{cluster::Status, etcd::EtcdSettings};
+use aenv_protocol::{api::routes::GetStatus, cluster::Status, etcd::EtcdSettings};
 use futures_util::StreamExt;
-
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
     batch::Batch,
     client::{Etcd, EtcdError, EtcdSetupError, Lease, Operation},
-    records::{self, Head, Keys, Part, Position, Unreadable},
+    records::{self, Head, Keys, Part, Unreadable},
 };
 use crate::{
     discovery::trouble::Trouble,
-    nodes::{ClusterKey, NodeError, Nodes},
+    nodes::{ClusterKey, NodeError, Nodes, Position},
 };
 
 const LEASE: Duration = Duration::from_secs(10);
@@ -103,18 +100,15 @@ impl Registration {
 
     /// Registers the node that listens on `address`, until this is dropped. Its lease then lapses.
     pub async fn run(&self, mut address: SocketAddr) {
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
+        match address {
+            _ if !address.ip().is_unspecified() => {}
+            SocketAddr::V4(_) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+            SocketAddr::V6(_) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
         }
-        let (local, mut trouble) = (format!("http://{address}"), Trouble::new("register in etcd"));
+        let (local, mut trouble) = (format!("http://{address}"), Trouble::new("register in etcd", RETRY));
         loop {
             let Err(interruption) = self.copy_feed(&local, &mut trouble).await;
-            trouble.failed(&interruption);
-            sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
+            trouble.failed(interruption.to_string()).await;
         }
     }
 
@@ -151,7 +145,7 @@ impl Registration {
         // The port is open before the node serves it, and this waits for that.
         let Status { node, .. } = self.nodes.call(local, GetStatus, &[], &()).await?;
         let (revision, at) = self.read_head(&node).await?;
-        let mut feed = pin!(self.nodes.feed(local, at.clone().map(|at| (at.journal, at.position))));
+        let mut feed = self.nodes.feed(local, at.clone());
         let mut batch = Batch::default();
         batch.add(feed.next().await.ok_or(Interruption::FeedEnded)??);
         let lease = self.etcd.run(|etcd| async move { etcd.grant(LEASE).await }).await?;
@@ -209,7 +203,8 @@ impl Registration {
         }
         let head_key = &self.keys.part(&node, &Part::Head);
         // After several transactions, schedulers take all of the node's keys anew.
-        let removed = if batch.changes.len() <= CHANGES_AT_ONCE { batch.removed() } else { Vec::new() };
+        let is_whole = batch.changes.len() <= CHANGES_AT_ONCE;
+        let removed = if is_whole { batch.removed.into_values().collect() } else { Vec::new() };
         let mut changes = batch.changes.into_iter().map(|(part, value)| match value {
             Some(value) => Operation::put(self.keys.part(&node, &part), value, None),
             None => Operation::delete(self.keys.part(&node, &part)),

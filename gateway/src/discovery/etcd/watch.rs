@@ -23,12 +23,11 @@ pub(super) enum News {
 }
 
 pub(super) async fn watch(etcd: Arc<Etcd>, folder: String, news: Sender<News>) {
-    let mut trouble = Trouble::new("watch etcd");
+    let mut trouble = Trouble::new("watch etcd", RETRY);
     while !news.is_closed() {
         let Err(error) = list_and_watch(&etcd, &folder, &news, &mut trouble).await;
-        trouble.failed(&error);
         let _ = news.send(News::Away).await;
-        sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
+        trouble.failed(error.to_string()).await;
     }
 }
 

@@ -88,6 +88,18 @@ async fn list_names_the_node_that_it_leaves_out_and_passes_on_a_refusal() {
 }
 
 #[tokio::test]
+async fn node_whose_list_cannot_be_read_is_missing_unless_no_list_can() {
+    let cluster = Cluster::start().await;
+    lists(&cluster.a, &[(1, "a")]);
+    cluster.b.answers(|_| Some(([("x-next-token", "1-b")], "[{}]").into_response()));
+    let reply = cluster.ask("GET /v2/sandboxes").await;
+    assert_eq!((reply.rows().len(), reply.header("x-aenv-missing-nodes")), (1, Some("b")));
+    assert_eq!(reply.header("x-next-token"), None);
+    cluster.a.answers(|_| ok(json!("no list")));
+    assert_eq!(cluster.ask("GET /v2/sandboxes").await.status, 500);
+}
+
+#[tokio::test]
 async fn logs_of_a_moved_sandbox_are_interleaved_and_cut_to_their_limit() {
     let cluster = Cluster::start().await;
     cluster.owners.lock().insert(ID.into(), ("a".into(), 2));

@@ -33,8 +33,8 @@ impl Choice<'_> {
     /// Places all that is wanted, or nothing. Each node that is chosen gets as much as it has room for.
     pub(super) fn make(&self) -> Result<Vec<Part>, Shortfall> {
         let mut preferred = self.want.prefer.as_ref().and_then(|node| {
-            let slot = self.members.slot(node)?;
-            self.offer(slot, self.members.get(slot)?, self.ledger.pending(slot))
+            let (slot, member) = self.members.find(node)?;
+            self.offer(slot, member, self.ledger.pending(slot))
         });
         let (mut parts, mut left) = (Vec::new(), self.want.count);
         while parts.is_empty() || left > 0 {

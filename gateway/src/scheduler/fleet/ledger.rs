@@ -77,13 +77,10 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn pending(&self, node: Slot) -> Load {
-        match self.accounts.get(node.index()) {
-            Some(account) if account.sandboxes > 0 => Load {
-                sandboxes: account.sandboxes,
-                memory_mib: account.memory_mib.try_into().unwrap_or(u64::MAX),
-            },
-            _ => Load { sandboxes: 0, memory_mib: 0 },
-        }
+        let Some(&Account { sandboxes, memory_mib, .. }) = self.accounts.get(node.index()) else {
+            return Load::default();
+        };
+        Load { sandboxes, memory_mib: memory_mib.try_into().unwrap_or(u64::MAX) }
     }
 
     fn account(&mut self, node: Slot) -> &mut Account {

@@ -64,8 +64,8 @@ impl Members {
         self.slots.get_mut(slot.index())?.as_mut()
     }
 
-    pub(super) fn slot(&self, node: &str) -> Option<Slot> {
-        self.by_id.get(node).copied()
+    pub(super) fn find(&self, node: &str) -> Option<(Slot, &Member)> {
+        self.by_id.get(node).and_then(|&slot| Some((slot, self.get(slot)?)))
     }
 
     pub(super) fn heard(&self) -> impl Iterator<Item = (Slot, &Member)> {
@@ -75,7 +75,7 @@ impl Members {
 
     /// Finds a node, or makes a place for it.
     pub(super) fn enrol(&mut self, node: &str) -> (Slot, &mut Member) {
-        let slot = self.slot(node).unwrap_or_else(|| {
+        let slot = self.by_id.get(node).copied().unwrap_or_else(|| {
             let slot = Slot::at(self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len()));
             self.slots.resize_with(self.slots.len().max(slot.index() + 1), || None);
             self.by_id.insert(node.into(), slot);

@@ -68,7 +68,7 @@ pub(crate) struct Fleet {
     catalog: RwLock<Catalog>,
     members: RwLock<Members>,
     bindings: Bindings,
-    census: Mutex<Census>,
+    pub(crate) census: Census,
     issuer: Issuer,
     /// Of the latest reservation.
     serial: AtomicU64,
@@ -107,7 +107,7 @@ impl Fleet {
             }
             self.release_shown(node);
         }
-        self.census.lock().hear_a_node();
+        self.census.hear_a_node();
     }
 
     /// A reset binds what it lists before it unbinds the rest, so no lookup falls in between.
@@ -143,10 +143,7 @@ impl Fleet {
 
     /// Drops a node that has left for good, with its bindings.
     pub(crate) fn forget(&self, node: &str) {
-        let found = {
-            let members = self.members.read();
-            members.slot(node).and_then(|slot| Some((slot, members.get(slot)?.roll.clone())))
-        };
+        let found = self.members.read().find(node).map(|(slot, member)| (slot, member.roll.clone()));
         let Some((slot, roll)) = found else { return };
         if roll.lock().take().is_none() {
             return;
@@ -158,28 +155,10 @@ impl Fleet {
         self.bindings.forget(slot);
         self.members.write().remove(node);
     }
-
-    /// Discovery has told of every node that it knew at the start. Until then nothing is refused for
-    /// want of a node. `follow` calls this itself.
-    pub(crate) fn set_listed(&self) {
-        self.census.lock().set_listed();
-    }
-
-    /// Notes a URL whose node is unknown, or with `None` that it no longer is one.
-    pub(crate) fn set_stranger(&self, url: &str, stranger: Option<Stranger>) {
-        self.census.lock().set_stranger(url, stranger);
-    }
 }
 
 /// What is read.
 impl Fleet {
-    /// The node that a sandbox is bound to.
-    #[cfg(test)]
-    pub(crate) fn owner(&self, sandbox: &str) -> Option<Address> {
-        let (standing, contact) = self.binding(SandboxKey::of(sandbox))?;
-        matches!(standing, Standing::Owned | Standing::Rumoured).then_some(contact.address)
-    }
-
     /// Every node that has been heard from, by ID.
     pub(crate) fn nodes(&self) -> Vec<NodeView> {
         let view = |(_, member): (Slot, &Member)| NodeView {
@@ -195,11 +174,7 @@ impl Fleet {
     }
 
     pub(crate) fn owns_nothing(&self, node: &str) -> bool {
-        let members = self.members.read();
-        members
-            .slot(node)
-            .and_then(|slot| members.get(slot))
-            .is_none_or(|member| member.owned == 0 && !member.status.releasing)
+        self.members.read().find(node).is_none_or(|(_, member)| member.owned == 0 && !member.status.releasing)
     }
 
     /// The last word on a sandbox, and the node that it is about.
@@ -214,25 +189,6 @@ impl Fleet {
         let members = self.members.read();
         members.heard().map(|(_, member)| Contact::of(member, &members)).collect()
     }
-
-    /// The URL of some node that has never answered.
-    pub(super) fn stranger(&self) -> Option<String> {
-        self.census.lock().strangers().next().cloned()
-    }
-
-    pub(super) fn strangers(&self) -> Vec<String> {
-        self.census.lock().strangers().cloned().collect()
-    }
-
-    /// Whether every node that is listed has answered, or failed to.
-    pub(super) fn is_complete(&self) -> bool {
-        self.census.lock().is_complete()
-    }
-
-    /// Whether it has ever been complete.
-    pub(super) fn has_started(&self) -> bool {
-        self.census.lock().has_started()
-    }
 }
 
 /// What lookups learn ahead of the feeds.
@@ -244,14 +200,14 @@ impl Fleet {
 
     /// The node has denied a rumour.
     pub(super) fn unlearn(&self, sandbox: SandboxKey, node: &str) {
-        if let Some(slot) = self.members.read().slot(node) {
+        if let Some((slot, _)) = self.members.read().find(node) {
             self.bindings.lose(sandbox, slot, Standing::Rumoured);
         }
     }
 
     /// Needs the ledger's lock.
     fn rumour(&self, sandbox: SandboxKey, node: &str, epoch: u64) -> Option<Slot> {
-        let node = self.members.read().slot(node)?;
+        let (node, _) = self.members.read().find(node)?;
         self.bindings.offer(sandbox, Binding { node, epoch, standing: Standing::Rumoured, since: 0 });
         Some(node)
     }

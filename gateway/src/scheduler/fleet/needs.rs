@@ -1,6 +1,6 @@
 //! Whether a node could run what is wanted, however busy it is.
 
-use aenv_protocol::cluster::{Platform, Status, Template, VERSION};
+use aenv_protocol::cluster::{Status, Template, VERSION};
 
 use super::{
     Slot,
@@ -22,7 +22,7 @@ pub(super) struct Needs<'a> {
 
 impl<'a> Needs<'a> {
     pub(super) fn new(want: &'a Want, catalog: &'a Catalog, members: &'a Members) -> Self {
-        let source = want.source.as_ref().and_then(|node| members.get(members.slot(node)?));
+        let source = want.source.as_ref().and_then(|node| members.find(node)).map(|(_, member)| member);
         let key = want.template.as_deref().map(TemplateKey::of);
         let holders = key.as_ref().map_or(&[][..], |key| catalog.holders(key));
         let mut held = vec![None; if holders.is_empty() { 0 } else { members.slots.len() }];
@@ -48,15 +48,19 @@ impl<'a> Needs<'a> {
     /// The memory of one sandbox on this node, or `None` if the node is incompatible.
     pub(super) fn memory_on(&self, node: Slot, member: &Member) -> Option<u64> {
         let status = &member.status;
-        if status.version != VERSION || !restores(status, &self.want.platform) || !self.can_receive(member) {
+        if status.version != VERSION
+            || !restores(status, self.want.platform.as_ref())
+            || !self.can_receive(member)
+        {
             return None;
         }
         let held = self.held.get(node.index()).copied().flatten();
+        let starts = |it: &&Template| restores(status, it.platform.as_ref().map(|platform| &platform.0));
         let template = match &self.published {
             None => held,
-            Some(published) => Some(held.filter(|it| restores(status, &it.platform)).or_else(|| {
+            Some(published) => Some(held.filter(starts).or_else(|| {
                 let shared = published.iter().filter(|(it, _)| Some(*it) == status.repository.as_deref());
-                shared.map(|(_, template)| *template).find(|it| restores(status, &it.platform))
+                shared.map(|(_, template)| *template).find(starts)
             })?),
         };
         Some(self.want.memory_mib.or(template.map(|it| it.memory_mib)).unwrap_or(status.default_memory_mib))
@@ -69,6 +73,6 @@ impl<'a> Needs<'a> {
     }
 }
 
-fn restores(status: &Status, platform: &Option<Platform>) -> bool {
-    platform.as_ref().is_none_or(|platform| status.platforms.contains(platform))
+fn restores(status: &Status, platform: Option<&String>) -> bool {
+    platform.is_none_or(|platform| status.platforms.iter().any(|it| it.0 == *platform))
 }

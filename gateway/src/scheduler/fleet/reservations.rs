@@ -38,8 +38,8 @@ impl Fleet {
         let mut ledger = self.ledger.lock();
         ledger.lapse(Instant::now());
         let (catalog, members) = (self.catalog.read(), self.members.read());
-        let found = members.slot(node).and_then(|slot| Some((slot, members.get(slot)?)));
-        let (slot, member) = found
+        let (slot, member) = members
+            .find(node)
             .filter(|(_, it)| it.is_heard() && it.alive && !want.avoid.contains(&it.address.node))
             .ok_or_else(|| SchedulerError::Unreachable { node: node.into() })?;
         let memory_mib = Needs::new(want, &catalog, &members).memory_on(slot, member).unwrap_or_default();

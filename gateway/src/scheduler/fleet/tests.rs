@@ -12,6 +12,14 @@ const NO_ROOM: Result<String, Shortfall> = Err(Shortfall::Refused(SchedulerError
 const INCOMPATIBLE: Result<String, Shortfall> = Err(Shortfall::Refused(SchedulerError::NoCompatibleNode));
 pub(super) const STRATEGIES: [Strategy; 3] = [Strategy::LeastLoaded, Strategy::RoundRobin, Strategy::Random];
 
+impl Fleet {
+    /// The node that a sandbox is bound to.
+    pub(crate) fn owner(&self, sandbox: &str) -> Option<Address> {
+        let (standing, contact) = self.binding(SandboxKey::of(sandbox))?;
+        matches!(standing, Standing::Owned | Standing::Rumoured).then_some(contact.address)
+    }
+}
+
 pub(super) fn at(node: &str) -> Address {
     Address { node: node.into(), url: format!("http://{node}") }
 }
@@ -183,7 +191,7 @@ fn fork_fills_its_parents_node_and_spreads_within_its_repository_and_platform() 
         ("c", status()),
         ("p", status()),
     ]);
-    let (parent, platform) = (Some("p".to_owned()), Some(Platform("kvm".into())));
+    let (parent, platform) = (Some("p".to_owned()), Some("kvm".into()));
     let fork = Want { memory_mib: Some(500), platform, prefer: parent.clone(), source: parent, ..one() };
     assert_eq!(place(&fleet, Strategy::Random, &Want { count: 9, ..fork.clone() }), NO_ROOM);
     let shares = fleet.reserve(Strategy::Random, &Want { count: 6, ..fork }).unwrap().shares;

@@ -3,60 +3,40 @@
 //! An entry never expires, since it is all there is while the schedulers are away. It is checked
 //! now and then while it is in use, and goes when others have needed its place.
 
-use std::{collections::HashMap, time::Duration};
+use std::{num::NonZeroUsize, time::Duration};
 
 use aenv_protocol::cluster::Address;
+use lru::LruCache;
 use tokio::time::Instant;
 
 use crate::scheduler::fleet::SandboxKey;
 
 const FRESH: Duration = Duration::from_secs(10);
 
-struct Entry {
-    address: Address,
-    checked: Instant,
-}
-
-pub(super) struct Cache {
-    /// It holds between this many of the most recently used, and twice as many.
-    generation: usize,
-    young: HashMap<SandboxKey, Entry>,
-    old: HashMap<SandboxKey, Entry>,
-}
+/// Each address, and when it was last checked.
+pub(super) struct Cache(LruCache<SandboxKey, (Address, Instant)>);
 
 impl Cache {
-    pub(super) fn new(generation: usize) -> Self {
-        Self { generation, young: HashMap::new(), old: HashMap::new() }
+    pub(super) fn new(capacity: usize) -> Self {
+        Self(LruCache::sparse(NonZeroUsize::new(capacity).expect("a cache has room")))
     }
 
     /// The address, and whether this caller is the one to have it checked.
     pub(super) fn get(&mut self, key: SandboxKey) -> Option<(Address, bool)> {
-        if let Some(entry) = self.old.remove(&key) {
-            self.keep(key, entry);
-        }
-        let entry = self.young.get_mut(&key)?;
-        let is_due = entry.checked.elapsed() >= FRESH;
+        let (address, checked) = self.0.get_mut(&key)?;
+        let is_due = checked.elapsed() >= FRESH;
         if is_due {
-            entry.checked = Instant::now();
+            *checked = Instant::now();
         }
-        Some((entry.address.clone(), is_due))
+        Some((address.clone(), is_due))
     }
 
     pub(super) fn put(&mut self, key: SandboxKey, address: Address) {
-        self.remove(key);
-        self.keep(key, Entry { address, checked: Instant::now() });
+        self.0.put(key, (address, Instant::now()));
     }
 
     pub(super) fn remove(&mut self, key: SandboxKey) {
-        self.young.remove(&key);
-        self.old.remove(&key);
-    }
-
-    fn keep(&mut self, key: SandboxKey, entry: Entry) {
-        if self.young.len() >= self.generation {
-            self.old = std::mem::take(&mut self.young);
-        }
-        self.young.insert(key, entry);
+        self.0.pop(&key);
     }
 }
 
@@ -75,7 +55,7 @@ mod tests {
         for other in 0..50 {
             cache.put(SandboxKey::of(&other.to_string()), address());
             assert!(cache.get(used).is_some());
-            assert!(cache.young.len() + cache.old.len() <= 8);
+            assert!(cache.0.len() <= 4);
         }
     }
 

@@ -19,7 +19,8 @@ use tonic::{
 
 use super::{cache::Cache, wire};
 use crate::{
-    nodes::ClusterKey,
+    ServeError,
+    nodes::{ClusterKey, origin},
     scheduler::{NodeView, Placement, Reservation, SchedulerError, Want, fleet::SandboxKey},
 };
 
@@ -30,15 +31,7 @@ const PING: Duration = Duration::from_secs(2);
 const DEADLINE: Duration = Duration::from_secs(40);
 /// How long one that has failed goes to the end of the list.
 const DISGRACE: Duration = Duration::from_secs(10);
-const CACHED: usize = 1 << 17;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum UrlError {
-    #[error("the list of schedulers is empty")]
-    Empty,
-    #[error("{0:?} is not a scheduler's URL: give http://, a host and a port, as in http://10.0.0.1:9090")]
-    Malformed(String),
-}
+const CACHED: usize = 1 << 18;
 
 type Client = SchedulerClient<Channel>;
 
@@ -49,13 +42,9 @@ struct Link {
 }
 
 impl Link {
-    fn new(url: &str) -> Result<Self, UrlError> {
-        let is_origin = |uri: &http::Uri| {
-            uri.scheme_str() == Some("http")
-                && uri.authority().is_some_and(|it| !it.host().is_empty() && !it.as_str().contains('@'))
-                && (uri.path(), uri.query()) == ("/", None)
-        };
-        let uri = url.parse().ok().filter(is_origin).ok_or_else(|| UrlError::Malformed(url.into()))?;
+    fn new(url: &str) -> Result<Self, ServeError> {
+        let uri = origin(url).filter(|uri| uri.scheme_str() == Some("http"));
+        let uri = uri.ok_or_else(|| ServeError::SchedulerUrl(url.into()))?;
         let channel = Endpoint::from(uri)
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(DEADLINE)
@@ -71,31 +60,28 @@ impl Link {
     }
 }
 
-pub(in crate::scheduler) struct Remote {
+pub(crate) struct Remote {
     links: Vec<Link>,
     key: MetadataValue<Ascii>,
     cache: Mutex<Cache>,
 }
 
 impl Remote {
-    pub(in crate::scheduler) fn new(urls: &[String], key: &ClusterKey) -> Result<Self, UrlError> {
-        if urls.is_empty() {
-            return Err(UrlError::Empty);
-        }
+    pub(crate) fn new(urls: &[String], key: &ClusterKey) -> Result<Self, ServeError> {
         let links = urls.iter().map(|url| Link::new(url)).collect::<Result<_, _>>()?;
         let mut key = MetadataValue::try_from(key.header().as_bytes()).expect("the key is URL-safe");
         key.set_sensitive(true);
         Ok(Self { links, key, cache: Mutex::new(Cache::new(CACHED)) })
     }
 
-    pub(in crate::scheduler) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
+    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
         let call = |mut client: Client, request| async move { client.schedule(request).await };
-        let (via, answer) = self.call(pb::ScheduleRequest::from(want), call).await?;
+        let (via, answer) = self.call(want, call).await?;
         wire::read_placement(answer, via).ok_or_else(incomplete)
     }
 
     /// Does not wait for the scheduler: the client has its answer, and a lost reservation lapses.
-    pub(in crate::scheduler) fn settle(&self, reservation: Reservation, created: Vec<(String, Address)>) {
+    pub(crate) fn settle(&self, reservation: Reservation, created: Vec<(String, Address)>) {
         let mut cache = self.cache.lock();
         created.iter().for_each(|(id, address)| cache.put(SandboxKey::of(id), address.clone()));
         drop(cache);
@@ -112,7 +98,7 @@ impl Remote {
         });
     }
 
-    pub(in crate::scheduler) async fn lookup(
+    pub(crate) async fn lookup(
         self: &Arc<Self>,
         sandbox: &str,
         stale: Option<&str>,
@@ -129,11 +115,7 @@ impl Remote {
     }
 
     /// Asks a scheduler, whatever the cache holds.
-    pub(in crate::scheduler) async fn fetch(
-        &self,
-        sandbox: &str,
-        stale: Option<&str>,
-    ) -> Result<Address, SchedulerError> {
+    pub(crate) async fn fetch(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
         let question = pb::LookupNodeRequest { sandbox_id: sandbox.into(), stale: stale.map(String::from) };
         let call = |mut client: Client, request| async move { client.lookup_node(request).await };
         let answer = self.call(question, call).await;
@@ -146,7 +128,7 @@ impl Remote {
         outcome
     }
 
-    pub(in crate::scheduler) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
+    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
         let call = |mut client: Client, request| async move { client.list_nodes(request).await };
         let (_, answer) = self.call(pb::ListNodesRequest {}, call).await?;
         let nodes = answer.nodes.into_iter().map(wire::read_node).collect::<Option<_>>();

@@ -5,5 +5,4 @@ mod client;
 mod server;
 mod wire;
 
-pub(super) use self::{client::Remote, server::serve};
-pub(crate) use self::{client::UrlError, server::ServeError};
+pub(crate) use self::{client::Remote, server::serve};

@@ -13,15 +13,12 @@ use tonic::{
 };
 
 use super::wire::{read_address, write_address};
-use crate::{nodes::ClusterKey, scheduler::Scheduler};
+use crate::{ServeError, nodes::ClusterKey, scheduler::Scheduler};
 
 const PING: Duration = Duration::from_secs(20);
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot serve the scheduler: {0}")]
-pub(crate) struct ServeError(#[from] tonic::transport::Error);
-
-pub(in crate::scheduler) async fn serve(
+/// Runs until it is dropped.
+pub(crate) async fn serve(
     scheduler: Scheduler,
     listener: TcpListener,
     key: ClusterKey,
@@ -47,7 +44,7 @@ type Answer<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl pb::scheduler_server::Scheduler for Service {
     async fn schedule(&self, request: Request<pb::ScheduleRequest>) -> Answer<pb::ScheduleResponse> {
-        Ok(Response::new(self.0.schedule(request.into_inner().into()).await?.into()))
+        Ok(Response::new(self.0.schedule(request.into_inner()).await?.into()))
     }
 
     async fn settle(&self, request: Request<pb::SettleRequest>) -> Answer<pb::SettleResponse> {
@@ -56,7 +53,7 @@ impl pb::scheduler_server::Scheduler for Service {
         let (Some(reservation), Some(created)) = (reservation, created.collect()) else {
             return Err(Status::invalid_argument("the reservation, or a sandbox's node, is missing"));
         };
-        self.0.settle(reservation.into(), created).await;
+        self.0.settle(reservation.into(), created);
         Ok(Response::new(pb::SettleResponse {}))
     }
 

@@ -1,13 +1,13 @@
 //! Between the scheduler's terms and their protobuf messages.
 
 use aenv_protocol::{
-    cluster::{Address, Platform, Share},
+    cluster::{Address, Share},
     scheduler::{self as pb, refusal::Reason},
 };
 use prost::Message;
 use tonic::{Code, Status};
 
-use crate::scheduler::{NodeView, Placement, Reservation, SchedulerError, Want};
+use crate::scheduler::{NodeView, Placement, Reservation, SchedulerError};
 
 pub(super) fn write_address(Address { node, url }: Address) -> Option<pb::Address> {
     Some(pb::Address { node, url })
@@ -15,32 +15,6 @@ pub(super) fn write_address(Address { node, url }: Address) -> Option<pb::Addres
 
 pub(super) fn read_address(address: Option<pb::Address>) -> Option<Address> {
     address.map(|pb::Address { node, url }| Address { node, url })
-}
-
-impl From<Want> for pb::ScheduleRequest {
-    fn from(want: Want) -> Self {
-        let Want { template, memory_mib, platform, count, prefer, source, avoid, refused, key } = want;
-        let platform = platform.map(|it| it.0);
-        Self { template, memory_mib, platform, count, prefer, source, avoid, refused, key }
-    }
-}
-
-impl From<pb::ScheduleRequest> for Want {
-    fn from(it: pb::ScheduleRequest) -> Self {
-        let pb::ScheduleRequest {
-            template,
-            memory_mib,
-            platform,
-            count,
-            prefer,
-            source,
-            avoid,
-            refused,
-            key,
-        } = it;
-        let platform = platform.map(Platform);
-        Self { template, memory_mib, platform, count, prefer, source, avoid, refused, key }
-    }
 }
 
 impl From<Reservation> for pb::Reservation {
@@ -94,11 +68,8 @@ impl From<SchedulerError> for Status {
             }
             SchedulerError::Unavailable(why) => (Code::Unavailable, Reason::Unavailable, why),
         };
-        Self::with_details(
-            code,
-            message,
-            pb::Refusal { reason: reason.into(), subject }.encode_to_vec().into(),
-        )
+        let details = pb::Refusal { reason: reason.into(), subject }.encode_to_vec();
+        Self::with_details(code, message, details.into())
     }
 }
 

@@ -23,7 +23,7 @@ async fn burst_fills_every_node_and_overfills_none() {
         let to = shares.swap_remove(0).to;
         tokio::task::yield_now().await;
         nodes.iter().find(|node| *node.address() == to).unwrap().change(vec![id(number)], vec![]);
-        rig.scheduler.settle(reservation, vec![(id(number), to.clone())]).await;
+        rig.scheduler.settle(reservation, vec![(id(number), to.clone())]);
         Ok(to.node)
     };
     let outcomes = join_all((0..20).map(create)).await;
@@ -82,7 +82,7 @@ async fn second_url_with_one_id_stands_by_until_the_first_is_silent() {
     let rig = Rig::new(&[&first]);
     rig.sees_alive(&["a"]).await;
     rig.list(&[&first, &second]);
-    until(|| second.shared.books.lock().resets > 0 && rig.fleet.is_complete()).await;
+    until(|| second.shared.books.lock().resets > 0 && rig.fleet.census.is_complete()).await;
     assert_eq!(rig.fleet.owner(&id(1)).as_ref(), Some(first.address()));
     assert_eq!(rig.finds(&id(2)).await, Err(SchedulerError::NotFound));
     first.stop().await;

@@ -31,7 +31,7 @@ async fn repeated_key_goes_to_its_node_though_that_is_full_and_draining() {
     let first = rig.scheduler.schedule(keyed("old", "a")).await.unwrap();
     a.shared.books.lock().status.draining = true;
     a.change(vec![id(1)], vec![]);
-    rig.scheduler.settle(first.reservation, vec![(id(1), a.address().clone())]).await;
+    rig.scheduler.settle(first.reservation, vec![(id(1), a.address().clone())]);
     until(|| rig.fleet.nodes()[0].status.draining).await;
     assert_eq!(chosen(rig.scheduler.schedule(keyed("old", "a")).await), Ok("a".into()));
     assert_eq!(chosen(rig.scheduler.schedule(keyed("new", "a")).await), Err(SchedulerError::NoRoom));

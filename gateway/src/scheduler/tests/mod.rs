@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Location, Placement, Scheduler, SchedulerError, Strategy, Want,
+    Placement, Scheduler, SchedulerError, Strategy, Want,
     claims::Rendezvous,
     fleet::Fleet,
     local::{Local, within},
@@ -34,10 +34,9 @@ impl Rig {
         let (fleet, nodes) = (Arc::new(Fleet::default()), Nodes::new(key(), None).unwrap());
         let (mut tasks, (endpoints, listing)) = (JoinSet::new(), watch::channel(BTreeSet::new()));
         tasks.spawn(follow(fleet.clone(), nodes.clone(), listing));
-        let claims = Arc::new(Rendezvous::new(fleet.clone(), nodes.clone()));
+        let claims = Arc::new(Rendezvous { fleet: fleet.clone(), nodes: nodes.clone() });
         let local = Local::new(Strategy::LeastLoaded, fleet.clone(), claims, nodes);
-        let rig =
-            Self { scheduler: Scheduler(Location::Local(Arc::new(local))), fleet, endpoints, _tasks: tasks };
+        let rig = Self { scheduler: Scheduler::Local(Arc::new(local)), fleet, endpoints, _tasks: tasks };
         rig.list(listed);
         rig
     }

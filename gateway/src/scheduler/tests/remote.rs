@@ -8,7 +8,7 @@ use super::*;
 async fn serve(rig: &Rig) -> (String, JoinSet<()>) {
     let listener = TcpListener::bind("127.0.0.9:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    let serving = rig.scheduler.clone().serve(listener, key());
+    let serving = super::super::grpc::serve(rig.scheduler.clone(), listener, key());
     (url, JoinSet::from_iter([async { serving.await.unwrap() }]))
 }
 
@@ -23,10 +23,10 @@ async fn answers_and_refusals_cross_the_wire_whole() {
     let placement = remote.schedule(Want { count: 4, prefer: Some("b".into()), ..one() }).await.unwrap();
     let shares: Vec<_> = placement.shares.iter().map(|share| (&share.to, share.count)).collect();
     assert_eq!(shares, [(b.address(), 2), (a.address(), 2)]);
-    remote.settle(placement.reservation, vec![(id(1), a.address().clone())]).await;
+    remote.settle(placement.reservation, vec![(id(1), a.address().clone())]);
     assert_eq!(chosen(remote.schedule(Want { count: 2, ..one() }).await), Ok("b".into()));
     assert_eq!(rig.fleet.owner(&id(1)).as_ref(), Some(a.address()));
-    let foreign = Want { platform: Some(aenv_protocol::cluster::Platform("other".into())), ..one() };
+    let foreign = Want { platform: Some("other".into()), ..one() };
     let (too_many, foreign) =
         tokio::join!(remote.schedule(Want { count: 5, ..one() }), remote.schedule(foreign));
     assert_eq!(

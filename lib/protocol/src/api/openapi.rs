@@ -4,7 +4,7 @@ use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
 use super::{
-    routes::{Access, Operation, REFUSED, Route, Routing},
+    routes::{Access, GATEWAY_ONLY, Operation, REFUSED, Route},
     *,
 };
 
@@ -101,7 +101,7 @@ pub(super) struct Document {
 impl Document {
     pub(super) fn add<R: Route<Input: Describe, Reply: Describe>>(&mut self, summary: &str, errors: &[u16]) {
         let (row, is_gateway) = (R::OPERATION.row(), self.is_gateway);
-        if row.routing == Routing::GatewayOnly && !is_gateway {
+        if GATEWAY_ONLY.contains(&R::OPERATION) && !is_gateway {
             return;
         }
         self.operation = json!({ "summary": summary.trim(), "parameters": [] });
