@@ -24,7 +24,6 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-/// The version of this protocol.
 pub const VERSION: u32 = 1;
 /// The envd version reported to E2B's clients, which choose features by it.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -40,7 +39,6 @@ pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 /// The prefix length of the link between guest and host.
 pub const PREFIX_LEN: u8 = 30;
-/// Every guest's hardware address.
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x15];
 /// The hardware address of the host's end. It is fixed, so that restored ARP caches stay right.
 pub const HOST_MAC: [u8; 6] = [0x02, 0xae, 0xa9, 0xfe, 0x00, 0x16];
@@ -86,7 +84,6 @@ impl fmt::Debug for Init {
 pub struct Setup {
     /// The default user, as an image's config spells it: `user`, `uid`, or either with `:group`.
     pub user: Option<String>,
-    /// The default working directory.
     pub workdir: Option<String>,
     /// Where the disks after the root go, in order. Only the first init after a boot mounts them.
     pub drives: Vec<Drive>,
@@ -98,11 +95,9 @@ pub struct Setup {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Drive {
-    /// Where it is mounted.
     pub mount_path: String,
     /// The directory in it that appears there, instead of its root.
     pub sub_path: Option<String>,
-    /// Whether it is mounted read-only.
     pub read_only: bool,
 }
 
@@ -110,7 +105,6 @@ pub struct Drive {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Metrics {
-    /// The number of processors.
     pub cpu_count: u32,
     /// How busy they were together, from 0 to 100, since the previous request or init.
     pub cpu_used_pct: f64,

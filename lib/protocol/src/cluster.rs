@@ -4,7 +4,6 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The version of these messages.
 pub const VERSION: u32 = 1;
 /// Carries the secret that a cluster's nodes, gateways and schedulers share.
 pub const KEY_HEADER: &str = "x-aenv-cluster-key";
@@ -16,257 +15,206 @@ pub const POSITION_HEADER: &str = "x-aenv-position";
 /// On `GET /snapshots`, asks for each row's `cursor`, by which the pages of several nodes merge.
 pub const CURSORS_HEADER: &str = "x-aenv-cursors";
 
-/// An amount of running sandboxes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Load {
-    /// How many.
-    pub sandboxes: u64,
-    /// The memory that is promised to them.
-    pub memory_mib: u64,
-}
-
 /// A VMM, in the terms that decide whether one node can restore what another saved.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Platform(pub String);
 
-/// A template or snapshot that a node can start.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Template {
-    /// Its ID.
-    pub id: String,
-    /// Its `name:tag`, if it has one.
-    pub name: Option<String>,
-    /// The memory of a sandbox from it.
-    pub memory_mib: u64,
-    /// What its memory needs. Without one, it boots anywhere.
-    pub platform: Option<Platform>,
+/// Makes each item a message of JSON, with its names in camel case.
+macro_rules! messages {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        $item
+    )*};
 }
 
-/// A node as it is now.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Status {
-    /// The [`VERSION`] that it speaks.
-    pub version: u32,
-    /// Its ID, which lasts as long as its home.
-    pub node: String,
-    /// Its release of aenv.
-    pub release: String,
-    /// Whether `base` can start, and it is not stopping.
-    pub ready: bool,
-    /// Whether it is to be given nothing new.
-    pub draining: bool,
-    /// The most that it will run.
-    pub capacity: Load,
-    /// What counts against that: every sandbox that is not paused.
-    pub load: Load,
-    /// How many of its sandboxes are paused.
-    pub paused: u64,
-    /// Whether it has released a sandbox whose new owner has not confirmed that.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub releasing: bool,
-    /// The memory of a sandbox that asks for no size.
-    pub default_memory_mib: u64,
-    /// What it can restore.
-    pub platforms: Vec<Platform>,
-    /// The ID of its shared repository. Sandboxes move only between nodes with the same one.
-    pub repository: Option<String>,
-    /// Where it serves layers to its peers, in the words of `aenv_peers`.
-    pub peer: Option<String>,
+/// The same for those in which any field may be missing, as it is from another release.
+macro_rules! reports {
+    ($($item:item)*) => { messages!($(#[derive(Default)] #[serde(default)] $item)*); };
 }
 
-/// A sandbox that a node owns.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Owned {
-    /// Its ID.
-    pub id: String,
-    /// How often it has moved. Of two nodes that name a sandbox, the higher epoch is the newer word.
-    pub epoch: u64,
+reports! {
+    /// An amount of running sandboxes.
+    #[derive(Copy)]
+    pub struct Load {
+        pub sandboxes: u64,
+        /// The memory that is promised to them.
+        pub memory_mib: u64,
+    }
+
+    /// A template or snapshot that a node can start.
+    pub struct Template {
+        pub id: String,
+        /// As `name:tag`.
+        pub name: Option<String>,
+        pub memory_mib: u64,
+        /// What its memory needs. Without one, it boots anywhere.
+        pub platform: Option<Platform>,
+    }
+
+    pub struct Status {
+        /// The [`VERSION`] that it speaks.
+        pub version: u32,
+        /// Its ID, which lasts as long as its home.
+        pub node: String,
+        pub release: String,
+        /// Whether `base` can start, and it is not stopping.
+        pub ready: bool,
+        /// Whether it is to be given nothing new.
+        pub draining: bool,
+        /// The most that it will run.
+        pub capacity: Load,
+        /// What counts against that: every sandbox that is not paused.
+        pub load: Load,
+        pub paused: u64,
+        /// Whether it has released a sandbox whose new owner has not confirmed that.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub releasing: bool,
+        /// The memory of a sandbox that asks for no size.
+        pub default_memory_mib: u64,
+        /// What it can restore.
+        pub platforms: Vec<Platform>,
+        /// The ID of its shared repository. Sandboxes move only between nodes with the same one.
+        pub repository: Option<String>,
+        /// Where it serves layers to its peers, in the words of `aenv_peers`.
+        pub peer: Option<String>,
+    }
+
+    pub struct Owned {
+        pub id: String,
+        /// How often it has moved. Of two nodes that name a sandbox, the higher epoch is the newer word.
+        pub epoch: u64,
+    }
+
+    /// Where a reader would like a node's feed to begin.
+    pub struct FeedStart {
+        /// The [`Feed::journal`] of the last line that it has.
+        pub journal: Option<String>,
+        /// That line's position.
+        pub after: Option<u64>,
+    }
+
+    /// One line of a node's feed. The first has `status`, and a line comes at least once a second.
+    pub struct Feed {
+        /// Names the sequence that `position` counts in.
+        pub journal: String,
+        /// With this line, the reader knows the node's journal up to here.
+        pub position: u64,
+        /// Whether this line lists all of the node's sandboxes and templates, in place of what is known.
+        /// A feed begins so unless the node can go on from the position that was asked for.
+        pub reset: bool,
+        /// The node at `position`, in the first line and whenever it has changed.
+        pub status: Option<Status>,
+        pub added: Vec<Owned>,
+        /// Sandboxes that have ended, or that it has released, with the epoch that it had them at.
+        pub removed: Vec<Owned>,
+        /// The IDs among `removed` that have not ended, but were released to another node.
+        pub released: Vec<String>,
+        pub templates: Vec<Template>,
+        /// The IDs of templates that it no longer holds.
+        pub dropped_templates: Vec<String>,
+    }
+
+    /// What a node has of a [`Sought`].
+    pub struct Found {
+        /// The signer's ID, or in words what is unsaved.
+        pub name: String,
+        /// Whether a build of the template waits here for its files and its start.
+        pub waiting: bool,
+        /// Whether one is being built here.
+        pub building: bool,
+        /// When the node's own newest build of the template was asked for, in Unix milliseconds.
+        pub built_at: Option<u64>,
+    }
+
+    /// How a node has shared layers since it started.
+    pub struct Sharing {
+        pub connected: Vec<String>,
+        /// Those that were slow or wrong, and that it asks for nothing for a while.
+        pub shunned: Vec<String>,
+        pub received_bytes: u64,
+        pub sent_bytes: u64,
+    }
 }
 
-/// Where a reader would like a node's feed to begin.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct FeedStart {
-    /// The [`Feed::journal`] of the last line that it has.
-    pub journal: Option<String>,
-    /// That line's position.
-    pub after: Option<u64>,
-}
+messages! {
+    #[serde(tag = "is", rename_all_fields = "camelCase")]
+    pub enum Whereabouts {
+        /// `platform` is what its saved memory needs.
+        Here { epoch: u64, paused: bool, memory_mib: u64, platform: Option<Platform> },
+        /// The node has released it to another, which has not yet said that it has it.
+        /// `epoch` is the one that it has there.
+        Leaving { epoch: u64, to: Address },
+        /// It is not here. It may have ended, have moved, or never have been.
+        Absent,
+    }
 
-/// One line of a node's feed. The first has `status`, and a line comes at least once a second.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Feed {
-    /// Names the sequence that `position` counts in.
-    pub journal: String,
-    /// With this line, the reader knows the node's journal up to here.
-    pub position: u64,
-    /// Whether this line lists all of the node's sandboxes and templates, in place of what is known.
-    /// A feed begins so unless the node can go on from the position that was asked for.
-    pub reset: bool,
-    /// The node at `position`, in the first line and whenever it has changed.
-    pub status: Option<Status>,
-    /// Sandboxes that it has come to own.
-    pub added: Vec<Owned>,
-    /// Sandboxes that have ended, or that it has released, with the epoch that it had them at.
-    pub removed: Vec<Owned>,
-    /// The IDs among `removed` that have not ended, but were released to another node.
-    pub released: Vec<String>,
-    /// Templates that it has come to hold.
-    pub templates: Vec<Template>,
-    /// The IDs of templates that it no longer holds.
-    pub dropped_templates: Vec<String>,
-}
+    #[derive(Hash)]
+    pub struct Address {
+        /// Its ID, which whoever answers at `url` must have.
+        pub node: String,
+        /// Its scheme, host and port.
+        pub url: String,
+    }
 
-/// What a node knows of one sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "is", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Whereabouts {
-    /// The node owns it.
-    Here {
-        /// As in [`Owned`].
-        epoch: u64,
-        /// Whether it is paused.
-        paused: bool,
-        /// Its memory.
-        memory_mib: u64,
-        /// What its saved memory needs.
-        platform: Option<Platform>,
-    },
-    /// The node has released it to another, which has not yet said that it has it.
-    Leaving {
-        /// The epoch that it has there.
-        epoch: u64,
-        /// Its new owner.
-        to: Address,
-    },
-    /// It is not here. It may have ended, have moved, or never have been.
-    Absent,
-}
+    /// Binds an idempotency key to a node, where no etcd does. The first claim holds.
+    pub struct Claim {
+        /// The `Idempotency-Key`.
+        pub key: String,
+        /// The ID of the node that is to serve it.
+        pub node: String,
+        /// A node that has refused the request untouched, and whose claim this one may replace.
+        #[serde(default)]
+        pub replaces: Option<String>,
+    }
 
-/// How to reach a node.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Address {
-    /// Its ID, which whoever answers at `url` must have.
-    pub node: String,
-    /// Its scheme, host and port.
-    pub url: String,
-}
+    #[derive(Copy)]
+    pub struct Draining {
+        pub draining: bool,
+    }
 
-/// Binds an idempotency key to a node, where no etcd does. The first claim holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Claim {
-    /// The `Idempotency-Key`.
-    pub key: String,
-    /// The ID of the node that is to serve it.
-    pub node: String,
-    /// A node that has refused the request untouched, and whose claim this one may replace.
-    #[serde(default)]
-    pub replaces: Option<String>,
-}
+    /// Hands a sandbox to another node. A running one is paused here, and runs on there.
+    pub struct Move {
+        pub to: Address,
+    }
 
-/// Whether a node is to be given nothing new.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Draining {
-    /// The new setting.
-    pub draining: bool,
-}
+    /// A fork whose children start on several nodes.
+    pub struct Spread {
+        /// The client's body, with the whole `count`.
+        pub request: serde_json::Value,
+        /// Whether the client's route takes a paused parent.
+        pub allow_paused: bool,
+        /// The children that go to other nodes. The rest start beside their parent.
+        pub shares: Vec<Share>,
+    }
 
-/// Hands a sandbox to another node. A running one is paused here, and runs on there.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Move {
-    /// Its new owner.
-    pub to: Address,
-}
+    /// One node's part of a [`Spread`].
+    pub struct Share {
+        pub to: Address,
+        pub count: u32,
+    }
 
-/// A fork whose children start on several nodes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Spread {
-    /// The client's body, with the whole `count`.
-    pub request: serde_json::Value,
-    /// Whether the client's route takes a paused parent.
-    pub allow_paused: bool,
-    /// The children that go to other nodes. The rest start beside their parent.
-    pub shares: Vec<Share>,
-}
+    /// Something that only some nodes have. Looking for it changes nothing, and leaves the repository alone.
+    #[serde(tag = "is")]
+    pub enum Sought {
+        /// The sandbox whose token signed a request for `/files`. `target` is its path and query.
+        Signer { method: String, target: String },
+        /// An image that was pulled or imported, and waits for its use, by the name that the node gave it.
+        Image { name: String },
+        /// The record of a build, by its UUID.
+        Build { id: String },
+        /// A template or snapshot, or a build of it, as a client would name it.
+        Template { reference: String },
+        /// Anything that would be lost with the node: a sandbox, a build under way, or a snapshot that
+        /// the repository does not have yet.
+        Unsaved,
+    }
 
-/// One node's part of a [`Spread`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    /// The node.
-    pub to: Address,
-    /// How many children it gets.
-    pub count: u32,
-}
-
-/// Something that only some nodes have. Looking for it changes nothing, and leaves the repository alone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "is", rename_all = "camelCase")]
-pub enum Sought {
-    /// The sandbox whose token signed a request for `/files`.
-    Signer {
-        /// The request's method.
-        method: String,
-        /// Its path and query.
-        target: String,
-    },
-    /// An image that was pulled or imported, and waits for its use.
-    Image {
-        /// As the node gave it.
-        name: String,
-    },
-    /// The record of a build.
-    Build {
-        /// Its UUID.
-        id: String,
-    },
-    /// A template or snapshot, or a build of it.
-    Template {
-        /// As a client would name it.
-        reference: String,
-    },
-    /// Anything that would be lost with the node: a sandbox, a build under way, or a snapshot that
-    /// the repository does not have yet.
-    Unsaved,
-}
-
-/// What a node has of a [`Sought`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Found {
-    /// The signer's ID, or in words what is unsaved.
-    pub name: String,
-    /// Whether a build of the template waits here for its files and its start.
-    pub waiting: bool,
-    /// Whether one is being built here.
-    pub building: bool,
-    /// When the node's own newest build of the template was asked for, in Unix milliseconds.
-    pub built_at: Option<u64>,
-}
-
-/// The nodes that a node is to share layers with, besides those in its configuration.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PeerList {
-    /// Each one's [`Status::peer`]. The node's own may be among them.
-    pub peers: Vec<String>,
-}
-
-/// How a node has shared layers since it started.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Sharing {
-    /// The peers that it is connected to.
-    pub connected: Vec<String>,
-    /// Those that were slow or wrong, and that it asks for nothing for a while.
-    pub shunned: Vec<String>,
-    /// What peers have sent it.
-    pub received_bytes: u64,
-    /// What it has sent them.
-    pub sent_bytes: u64,
+    /// The nodes that a node is to share layers with, besides those in its configuration.
+    #[derive(Default)]
+    pub struct PeerList {
+        /// Each one's [`Status::peer`]. The node's own may be among them.
+        pub peers: Vec<String>,
+    }
 }

@@ -24,17 +24,14 @@ pub trait Message: prost::Message + Default + Serialize + DeserializeOwned {}
 
 impl<M: prost::Message + Default + Serialize + DeserializeOwned> Message for M {}
 
-/// How messages are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
     /// Protobuf's JSON mapping, which E2B's SDKs use.
     Json,
-    /// Binary protobuf.
     Proto,
 }
 
 impl Codec {
-    /// The `Content-Type` of a unary call.
     pub fn unary_content_type(self) -> &'static str {
         match self {
             Self::Json => "application/json",
@@ -42,7 +39,6 @@ impl Codec {
         }
     }
 
-    /// The `Content-Type` of a streaming call.
     pub fn stream_content_type(self) -> &'static str {
         match self {
             Self::Json => "application/connect+json",
@@ -168,15 +164,12 @@ impl Deframer {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    /// The kind of failure.
     pub code: Code,
-    /// What failed, for people.
     #[serde(default)]
     pub message: String,
 }
 
 impl Error {
-    /// Makes an error.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }

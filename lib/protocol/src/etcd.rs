@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-/// The settings of a client of etcd.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct EtcdSettings {
@@ -18,9 +17,7 @@ pub struct EtcdSettings {
     pub cert_file: Option<PathBuf>,
     /// That certificate's key, in PEM.
     pub key_file: Option<PathBuf>,
-    /// Whom to log in as.
     pub user: Option<String>,
-    /// Holds that user's password.
     pub password_file: Option<PathBuf>,
 }
 

@@ -17,12 +17,10 @@ pub const PROGRAM: [&str; 2] = ["/proc/self/exe", "build-step"];
 /// Begins the line on which the agent says why it could not do a step.
 pub const FAILURE: &str = "aenv: the step failed: ";
 
-/// What a step does.
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// Runs a program, and ends as it does.
     Run(Run),
-    /// Writes files.
     Copy(Copy),
     /// Makes directories and their missing parents.
     MakeDirectories {
@@ -44,7 +42,6 @@ pub struct Run {
     pub user: String,
     /// The user's home, if absent.
     pub workdir: Option<String>,
-    /// What it has mounted.
     pub mounts: Vec<Mount>,
     /// Whether it has no network but loopback.
     pub offline: bool,
@@ -52,36 +49,45 @@ pub struct Run {
     pub as_docker: bool,
 }
 
-/// One of a program's mounts.
 #[derive(Serialize, Deserialize)]
 pub struct Mount {
     /// Absolute.
     pub target: String,
-    /// What appears there.
     pub source: Source,
-    /// Whether it can be written to.
     pub writable: bool,
 }
 
 /// What is mounted. A disk is named by its index, where the root is 0.
 #[derive(Serialize, Deserialize)]
 pub enum Source {
-    /// A path on a disk.
-    Disk { disk: u8, path: String },
+    Disk {
+        disk: u8,
+        path: String,
+    },
     /// A path in the next archive, which is unpacked on a disk.
-    Archive { disk: u8, path: String },
+    Archive {
+        disk: u8,
+        path: String,
+    },
     /// A directory that stays on a disk. It has this owner and mode when it is new.
-    Cache { disk: u8, access: Access },
+    Cache {
+        disk: u8,
+        access: Access,
+    },
     /// Memory, of this many bytes unless that is 0.
-    Tmpfs { size: u64 },
+    Tmpfs {
+        size: u64,
+    },
     /// A file that is only ever in memory.
-    File { contents: Vec<u8>, access: Access },
+    File {
+        contents: Vec<u8>,
+        access: Access,
+    },
 }
 
 /// Files, and where they go.
 #[derive(Serialize, Deserialize)]
 pub struct Copy {
-    /// Where they come from.
     pub files: Files,
     /// Absolute.
     pub target: String,
@@ -97,7 +103,6 @@ pub struct Copy {
     pub replaces: bool,
 }
 
-/// The files of a [`Copy`].
 #[derive(Serialize, Deserialize)]
 pub enum Files {
     /// The next archive, which holds what the path or pattern `source` matched.

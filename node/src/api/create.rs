@@ -1,27 +1,20 @@
 //! Creating a sandbox from a template or an image, and the options that every create has.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use aenv_protocol::api::{Created, Keyed, NewSandbox, SandboxOptions, reference::is_image};
+use aenv_protocol::api::{Created, NewSandbox, SandboxOptions, reference::is_image};
 use aenv_statemachine::{
-    Machine, OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
+    OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
 };
 
 use super::{
-    ApiError, Part, Parts, Result,
-    input::{Caller, check_image_name, resized},
+    input::{check_image_name, resized},
     lifecycle::{USUAL_TIMEOUT, running},
-    network,
     nodes::Instance,
     on_demand::OnDemand,
+    *,
 };
-use crate::{
-    build::Basis,
-    config::Settings,
-    engine::EngineError,
-    executor::Executor,
-    secrets::{Environment, new_id},
-};
+use crate::{build::Basis, engine::EngineError, secrets::Environment};
 
 const LARGEST_METADATA: usize = 64 << 10;
 const LARGEST_ENVIRONMENT: usize = 128 << 10;
@@ -191,13 +184,8 @@ fn at_most(what: &str, pairs: &BTreeMap<String, String>, limit: usize) -> Result
 
 fn check_environment(env: &BTreeMap<String, String>) -> Result<()> {
     at_most("envVars", env, LARGEST_ENVIRONMENT)?;
-    match env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        Some((name, _)) => {
-            Err(ApiError::invalid(format!("the variable {name:?} has an empty name, an = in it, or a NUL")))
-        }
-        None => Ok(()),
-    }
+    let is_bad =
+        |name: &str, value: &str| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
+    let Some((name, _)) = env.iter().find(|(name, value)| is_bad(name, value)) else { return Ok(()) };
+    Err(ApiError::invalid(format!("the variable {name:?} has an empty name, an = in it, or a NUL")))
 }

@@ -14,36 +14,28 @@ pub(super) fn stopping() -> ApiError {
 
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
-        match &error {
-            EngineError::Refused(
-                Refusal::NoSandbox(_) | Refusal::NoSnapshot(_) | Refusal::NoBuild(_) | Refusal::NoTemplate(_),
-            ) => Self::not_found(error),
-            // The SDKs would take a 409 on pause to mean that the sandbox is safely paused.
-            EngineError::Refused(Refusal::Killing(_)) => Self::not_found(error),
-            EngineError::Refused(Refusal::ForeignSnapshot(_) | Refusal::BuiltIn(_)) => Self::invalid(error),
-            EngineError::Refused(Refusal::KeyMismatch) => {
-                Self::conflict(error).coded("idempotency_request_mismatch")
-            }
-            EngineError::Refused(Refusal::IdenticalBuild(twin)) => {
-                Self::conflict(format!("{error}{WAIT_FOR_BUILD}{}", as_uuid(*twin)))
-            }
-            EngineError::Refused(Refusal::TooManyBuilds(_)) => {
-                Self::new(StatusCode::TOO_MANY_REQUESTS, error)
-            }
-            EngineError::Refused(Refusal::Stopping) => stopping(),
-            EngineError::Refused(Refusal::NoRoom(NoRoom::Draining)) => {
-                Self::unavailable(error).coded(NO_ROOM)
-            }
-            // Harbor would wait on a 429 until its time is up. By the code, a gateway still tries others.
-            EngineError::Refused(Refusal::NoRoom(NoRoom::TooLarge { .. })) => {
-                Self::invalid(error).coded(NO_ROOM)
-            }
-            EngineError::Refused(Refusal::NoRoom(_)) => Self::no_room(error),
-            EngineError::Refused(_) => Self::conflict(error),
+        let refusal = match &error {
+            EngineError::Refused(refusal) => refusal,
             EngineError::Journal(cause) if matches!(**cause, AppendError::Full) => {
-                Self::new(StatusCode::INSUFFICIENT_STORAGE, error)
+                return Self::new(StatusCode::INSUFFICIENT_STORAGE, error);
             }
-            EngineError::Journal(_) | EngineError::Stopped => Self::internal(error),
+            EngineError::Journal(_) | EngineError::Stopped => return Self::internal(error),
+        };
+        match refusal {
+            Refusal::NoSandbox(_) | Refusal::NoSnapshot(_) => Self::not_found(error),
+            Refusal::NoBuild(_) | Refusal::NoTemplate(_) => Self::not_found(error),
+            // The SDKs would take a 409 on pause to mean that the sandbox is safely paused.
+            Refusal::Killing(_) => Self::not_found(error),
+            Refusal::ForeignSnapshot(_) | Refusal::BuiltIn(_) => Self::invalid(error),
+            Refusal::KeyMismatch => Self::conflict(error).coded("idempotency_request_mismatch"),
+            Refusal::IdenticalBuild(id) => Self::conflict(format!("{error}{WAIT_FOR_BUILD}{}", as_uuid(*id))),
+            Refusal::TooManyBuilds(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, error),
+            Refusal::Stopping => stopping(),
+            Refusal::NoRoom(NoRoom::Draining) => Self::unavailable(error).coded(NO_ROOM),
+            // Harbor would wait on a 429 until its time is up. By the code, a gateway still tries others.
+            Refusal::NoRoom(NoRoom::TooLarge { .. }) => Self::invalid(error).coded(NO_ROOM),
+            Refusal::NoRoom(_) => Self::no_room(error),
+            _ => Self::conflict(error),
         }
     }
 }

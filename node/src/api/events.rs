@@ -1,32 +1,22 @@
 //! History over HTTP: one sandbox's events, and the node's as a stream.
 
-use std::sync::Arc;
-
 use aenv_journal::{Entries, Lsn, ReadError};
 use aenv_protocol::{
-    api::{self, EventStream, Json, NoParameters, Query, Raw},
+    api::{self, EventStream, Raw},
     cluster::POSITION_HEADER,
 };
 use aenv_statemachine::{Decoded, SandboxId};
-use axum::{
-    extract::State,
-    response::{
-        Sse,
-        sse::{Event, KeepAlive},
-    },
+use axum::response::{
+    Sse,
+    sse::{Event, KeepAlive},
 };
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
-use tokio_util::sync::CancellationToken;
 
-use super::{
-    ApiError, Part, Result,
-    input::{Caller, Id},
-};
+use super::*;
 use crate::{
     blocking,
-    engine::Handle,
-    history::{Direction, History, HistoryError},
+    history::{Direction, HistoryError},
 };
 
 const BATCH: u64 = 256;
@@ -59,13 +49,8 @@ pub(super) async fn history<T: Send + 'static>(
 ) -> Result<Vec<T>> {
     let (durable, owner) = (*source.engine.committed().borrow(), caller.view.owner());
     blocking(move || {
-        let first = source
-            .history
-            .of(id, durable, Direction::Forward)
-            .next()
-            .ok_or_else(|| ApiError::no_sandbox(id))?;
-        let (_, first) = first.map_err(ApiError::internal)?;
-        if first.envelope.owner != owner {
+        let first = source.history.of(id, durable, Direction::Forward).next().transpose();
+        if first.map_err(ApiError::internal)?.is_none_or(|(_, first)| first.envelope.owner != owner) {
             return Err(ApiError::no_sandbox(id));
         }
         let events = source.history.of(id, durable, direction);

@@ -2,15 +2,14 @@
 
 use std::{net::SocketAddr, ops::RangeInclusive, sync::Arc};
 
-use aenv_protocol::api::{CPU_RANGE, CpuCount, Keyed, MemoryMB};
-use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, Owner, SandboxId, Seconds};
+use aenv_protocol::api::{CPU_RANGE, CpuCount, Keyed, MemoryMB, bad_parameter};
+use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, App, Extractable, Result, error::failed, view::View};
+use super::{ApiError, App, Result, error::failed, view::View};
 use crate::{
-    config::Orchestrator,
     engine::{EngineError, Handle, Reply},
     secrets::Secrets,
 };
@@ -39,11 +38,6 @@ pub(super) struct Caller {
     pub(super) domain: Option<String>,
 }
 
-/// What a request may see. A node has one tenant, so that is the same for every key.
-fn view(app: &Extractable) -> View {
-    View::new(app.engine.clone(), Owner::Client)
-}
-
 impl FromRequestParts<App> for Caller {
     type Rejection = ApiError;
 
@@ -53,7 +47,7 @@ impl FromRequestParts<App> for Caller {
         let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
         Ok(Self {
             engine: app.engine.clone(),
-            view: view(app),
+            view: app.view.clone(),
             secrets: app.secrets.clone(),
             limits: app.limits,
             actor: Actor::Client { key, peer },
@@ -88,10 +82,8 @@ impl Caller {
 
     pub(super) fn idempotency<T>(&self, request: &Keyed<T>) -> Option<Idempotency> {
         let key = request.key.as_ref()?;
-        Some(Idempotency {
-            key: key.key.clone(),
-            fingerprint: self.secrets.fingerprint(key.request.as_bytes()),
-        })
+        let fingerprint = self.secrets.fingerprint(key.request.as_bytes());
+        Some(Idempotency { key: key.key.clone(), fingerprint })
     }
 }
 
@@ -105,14 +97,6 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    pub(super) fn new(machine: Machine, settings: &Orchestrator) -> Self {
-        Self {
-            machine,
-            short_timeout: settings.default_sandbox_timeout_secs,
-            longest_timeout: settings.max_sandbox_timeout_secs,
-        }
-    }
-
     /// A lifetime from `least` seconds up to the node's maximum.
     pub(super) fn timeout(self, given: Option<i64>, default: u32, least: u32) -> Result<Seconds> {
         let most = self.longest_timeout;
@@ -155,10 +139,6 @@ pub(super) fn check_length(name: &str, text: &Option<String>, most: usize) -> Re
     long.map_or(Ok(()), |text| Err(bad_parameter(name, text)))
 }
 
-pub(super) fn bad_parameter(name: &str, text: &str) -> ApiError {
-    ApiError::invalid(format!("the parameter {name} cannot be {text:?}"))
-}
-
 /// The variable segment of the path, or a tuple of them, decoded.
 pub(super) struct Segment<T = String>(pub(super) T);
 
@@ -181,7 +161,7 @@ impl FromRequestParts<App> for Id {
         let Segment::<String>(text) = Segment::from_request_parts(parts, app).await?;
         let id = text.parse().map_err(|_| ApiError::no_sandbox(&text))?;
         app.0.mobility.await_imminent(id).await;
-        if view(&app.0).hides(id) { Err(ApiError::no_sandbox(text)) } else { Ok(Self(id)) }
+        if app.0.view.hides(id) { Err(ApiError::no_sandbox(text)) } else { Ok(Self(id)) }
     }
 }
 

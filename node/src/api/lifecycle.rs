@@ -3,21 +3,15 @@
 use std::time::Duration;
 
 use aenv_protocol::api::{
-    Body, Connected, Empty, ForkResult, Json, Keyed, NewForks, NewRetention, NewTimeout, PauseOptions,
-    Refresh, ResumeOptions, Sandbox, UNRESPONSIVE, unsupported,
+    Connected, ForkResult, NewForks, NewRetention, NewTimeout, PauseOptions, Refresh, ResumeOptions, Sandbox,
+    UNRESPONSIVE, unsupported,
 };
 use aenv_statemachine::{
-    Child, Idempotency, Outcome, PauseCause, Refusal, SandboxCommand, SandboxId, Seconds,
+    Child, Destination, Idempotency, Outcome, PauseCause, Refusal, SandboxCommand, SandboxId, Seconds,
 };
 
-use super::{
-    ApiError, Part, Result,
-    error::failed,
-    input::{Caller, Id},
-    render,
-    view::View,
-};
-use crate::{engine::EngineError, executor::Executor, secrets::new_id};
+use super::{error::failed, *};
+use crate::engine::EngineError;
 
 /// E2B's default on its versioned create, and on connect.
 pub(super) const USUAL_TIMEOUT: u32 = 300;
@@ -25,6 +19,8 @@ pub(super) const USUAL_TIMEOUT: u32 = 300;
 const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) type Forked = Json<Vec<ForkResult>, 201>;
+/// The children that start on other nodes.
+type Moves = Vec<(SandboxId, Destination)>;
 
 pub(super) fn running(caller: &Caller, outcome: Outcome) -> Result<Connected> {
     let (resumed, summary) = match outcome {
@@ -89,8 +85,7 @@ pub(super) async fn pause(
         .coded(UNRESPONSIVE));
     }
     let (op, cause, disk_only) = (new_id(), PauseCause::Requested, body.memory == Some(false));
-    caller.submit(SandboxCommand::Pause { sandbox, op, cause, disk_only }).await?;
-    Ok(Empty)
+    caller.submit(SandboxCommand::Pause { sandbox, op, cause, disk_only }).await.map(|_| Empty)
 }
 
 /// Whether the sandbox runs, and its agent does not answer.
@@ -114,8 +109,7 @@ pub(super) async fn set_retention(
     Body(body): Body<NewRetention>,
 ) -> Result<Empty> {
     let retention = body.paused_retention_seconds.map(|it| Seconds(it.0));
-    caller.submit(SandboxCommand::SetRetention { sandbox, retention }).await?;
-    Ok(Empty)
+    caller.submit(SandboxCommand::SetRetention { sandbox, retention }).await.map(|_| Empty)
 }
 
 pub(super) async fn set_timeout(
@@ -137,28 +131,53 @@ async fn while_running(caller: &Caller, command: SandboxCommand) -> Result<Empty
 }
 
 pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<Empty> {
-    caller.submit(SandboxCommand::Kill { sandbox, op: new_id() }).await?;
-    Ok(Empty)
+    caller.submit(SandboxCommand::Kill { sandbox, op: new_id() }).await.map(|_| Empty)
 }
 
 /// A client's fork, checked.
 pub(super) struct Fork {
+    sandbox: SandboxId,
     pub(super) children: Vec<SandboxId>,
     pub(super) ttl: Seconds,
-    pub(super) key: Option<Idempotency>,
+    key: Option<Idempotency>,
     /// Whether the parent's ports, and so its children's, need a token.
-    pub(super) is_private: bool,
+    is_private: bool,
 }
 
 impl Fork {
-    pub(super) fn of(caller: &Caller, parent: SandboxId, request: &Keyed<NewForks>) -> Result<Self> {
+    pub(super) fn of(caller: &Caller, sandbox: SandboxId, request: &Keyed<NewForks>) -> Result<Self> {
         let NewForks { count, timeout } = request.body()?;
         Ok(Self {
+            sandbox,
             children: (0..count.map_or(1, |it| it.0)).map(|_| new_id()).collect(),
             ttl: caller.limits.timeout(timeout.map(|it| it.0), caller.limits.short_timeout, 1)?,
             key: caller.idempotency(request),
-            is_private: render::is_private(caller, parent),
+            is_private: render::is_private(caller, sandbox),
         })
+    }
+
+    pub(super) async fn submit(
+        &self,
+        caller: &Caller,
+        moves: Moves,
+        allow_paused: bool,
+    ) -> Result<Vec<Child>> {
+        let (sandbox, children, ttl, key) = (self.sandbox, self.children.clone(), self.ttl, self.key.clone());
+        let command = SandboxCommand::Fork { sandbox, op: new_id(), children, moves, ttl, allow_paused, key };
+        match caller.submit(command).await? {
+            Outcome::Forked(slots) => Ok(slots),
+            other => Err(render::unexpected(&other)),
+        }
+    }
+
+    pub(super) fn results(&self, caller: &Caller, slots: Vec<Child>) -> Forked {
+        let error = |error: ApiError| ForkResult::Error(error.into());
+        let result = |slot| match slot {
+            Child::Started(it) => ForkResult::Sandbox(render::reachable(caller, it, self.is_private).into()),
+            Child::Failed(failure) => error(failed(failure)),
+            Child::Starting(id) => error(ApiError::internal(format!("sandbox {id} is still starting"))),
+        };
+        Json(slots.into_iter().map(result).collect())
     }
 }
 
@@ -167,32 +186,6 @@ pub(super) async fn fork<const ALLOW_PAUSED: bool>(
     Id(sandbox): Id,
     request: Keyed<NewForks>,
 ) -> Result<Forked> {
-    let (Fork { children, ttl, key, is_private }, allow_paused) =
-        (Fork::of(&caller, sandbox, &request)?, ALLOW_PAUSED);
-    match caller
-        .submit(SandboxCommand::Fork {
-            sandbox,
-            op: new_id(),
-            children,
-            moves: Vec::new(),
-            ttl,
-            allow_paused,
-            key,
-        })
-        .await?
-    {
-        Outcome::Forked(children) => Ok(fork_results(&caller, children, is_private)),
-        other => Err(render::unexpected(&other)),
-    }
-}
-
-pub(super) fn fork_results(caller: &Caller, children: Vec<Child>, is_private: bool) -> Forked {
-    let result = |child| match child {
-        Child::Started(summary) => ForkResult::Sandbox(render::reachable(caller, summary, is_private).into()),
-        Child::Failed(failure) => ForkResult::Error(failed(failure).into()),
-        Child::Starting(id) => {
-            ForkResult::Error(ApiError::internal(format!("sandbox {id} is still starting")).into())
-        }
-    };
-    Json(children.into_iter().map(result).collect())
+    let fork = Fork::of(&caller, sandbox, &request)?;
+    Ok(fork.results(&caller, fork.submit(&caller, Vec::new(), ALLOW_PAUSED).await?))
 }

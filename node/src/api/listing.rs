@@ -3,31 +3,20 @@
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use aenv_protocol::api::{
-    self, Json, Lifecycle, Limit, ListedSandbox, MetadataFilter, Page, PauseMode, Query, SandboxDetail,
-    SandboxFilter, SandboxState, SortOrder, parse_cursor,
+    self, Lifecycle, ListedSandbox, MetadataFilter, PauseMode, SandboxDetail, SandboxFilter, SandboxState,
+    SortOrder, bad_parameter, parse_cursor,
 };
 use aenv_statemachine::{OnTimeout, Phase, Sandbox, SandboxId, Timestamp};
-
 use percent_encoding::percent_decode_str;
 
-use super::{
-    ApiError, Result,
-    input::{Caller, Id, bad_parameter},
-    network,
-    reference::Reference,
-    render,
-};
+use super::{reference::Reference, *};
 use crate::engine::Facet;
 
 pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDetail>> {
     // A fork on another node may have answered with a child that is still starting here.
     caller.view.until(id, |it, epoch| epoch == 0 || !matches!(it.phase, Phase::Creating { .. })).await;
-    caller
-        .view
-        .read(id, |it| describe(&caller, it))
-        .flatten()
-        .map(Json)
-        .ok_or_else(|| ApiError::no_sandbox(id))
+    let detail = caller.view.read(id, |it| describe(&caller, it)).flatten();
+    detail.map(Json).ok_or_else(|| ApiError::no_sandbox(id))
 }
 
 fn describe(caller: &Caller, sandbox: &Sandbox) -> Option<SandboxDetail> {
@@ -52,12 +41,11 @@ pub(super) async fn running(
     caller: Caller,
     Query(query): Query<MetadataFilter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
-    let metadata = metadata(query.metadata)?;
-    let filter =
-        Filter { metadata, states: Some(vec![SandboxState::Running]), template: None, started_after: None };
-    Ok(Json(
-        caller.view.list(&filter.facets(), (Unbounded, Unbounded), false, usize::MAX, |it| filter.row(it)),
-    ))
+    let (metadata, states) = (metadata(query.metadata)?, Some(vec![SandboxState::Running]));
+    let filter = Filter { metadata, states, template: None, started_after: None };
+    let rows =
+        caller.view.list(&filter.facets(), (Unbounded, Unbounded), false, usize::MAX, |it| filter.row(it));
+    Ok(Json(rows))
 }
 
 pub(super) async fn page(caller: Caller, Query(query): Query<SandboxFilter>) -> Result<Page<ListedSandbox>> {
@@ -100,12 +88,8 @@ impl Filter {
             Reference::Id(id) => Facet::Template(*id),
             Reference::Name { name, .. } => Facet::TemplateName(name),
         });
-        self.metadata
-            .iter()
-            .map(|(key, value)| Facet::Label(key, value))
-            .chain(state)
-            .chain(template)
-            .collect()
+        let labels = self.metadata.iter().map(|(key, value)| Facet::Label(key, value));
+        labels.chain(state).chain(template).collect()
     }
 
     /// No match comes before this in a list.

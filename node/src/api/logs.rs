@@ -1,21 +1,16 @@
 //! A sandbox's logs: its history, in the shapes of E2B's two log routes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use aenv_journal::Lsn;
 use aenv_protocol::api::{
-    self, Json, LONGEST_SEARCH, Level, LogLimit, LogLine, LogLines, LogRange, LogSearch, Logs, Query,
+    self, LONGEST_SEARCH, Level, LogLimit, LogLine, LogLines, LogRange, LogSearch, Logs,
     SandboxLogEntry as Entry, Verbatim, word,
 };
 use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, SandboxId};
 use jiff::Timestamp;
 
-use super::{
-    Part, Result,
-    events::{self, Events},
-    input::{Caller, Id, check_length},
-    render,
-};
+use super::{events::Events, input::check_length, *};
 use crate::history::Direction;
 
 pub(super) async fn v1(
@@ -76,24 +71,21 @@ fn entry(lsn: Lsn, record: &Decoded) -> Entry {
     for name in ["kind", "cause", "reason", "detail", "deadline", "snapshot"] {
         fields.extend(described[name].as_str().map(|text| (name.into(), text.into())));
     }
+    let info = |message: &str| (Level::Info, message.to_owned());
     let (level, message) = match &record.event {
-        Some(Event::Sandbox(SandboxEvent::Started { .. })) => (Level::Info, "Sandbox started".into()),
-        Some(Event::Sandbox(SandboxEvent::Paused { .. })) => (Level::Info, "Sandbox paused".into()),
-        Some(Event::Sandbox(SandboxEvent::Resumed { .. })) => (Level::Info, "Sandbox resumed".into()),
-        Some(Event::Sandbox(SandboxEvent::SnapshotTaken { .. })) => (Level::Info, "Snapshot taken".into()),
-        Some(Event::Sandbox(SandboxEvent::Forked { .. })) => (Level::Info, "Sandbox forked".into()),
-        Some(Event::Sandbox(SandboxEvent::Rewound { .. })) => (Level::Info, "Sandbox rewound".into()),
-        Some(Event::Move(MoveEvent::MovedOut { to, .. })) => {
-            (Level::Info, format!("Sandbox moved to node {to}"))
-        }
+        Some(Event::Sandbox(SandboxEvent::Started { .. })) => info("Sandbox started"),
+        Some(Event::Sandbox(SandboxEvent::Paused { .. })) => info("Sandbox paused"),
+        Some(Event::Sandbox(SandboxEvent::Resumed { .. })) => info("Sandbox resumed"),
+        Some(Event::Sandbox(SandboxEvent::SnapshotTaken { .. })) => info("Snapshot taken"),
+        Some(Event::Sandbox(SandboxEvent::Forked { .. })) => info("Sandbox forked"),
+        Some(Event::Sandbox(SandboxEvent::Rewound { .. })) => info("Sandbox rewound"),
+        Some(Event::Sandbox(SandboxEvent::EgressSet { .. })) => info("Network policy replaced"),
+        Some(Event::Move(MoveEvent::MovedOut { to, .. })) => info(&format!("Sandbox moved to node {to}")),
         Some(Event::Move(MoveEvent::MovedIn { arrival, .. })) => {
-            (Level::Info, format!("Sandbox moved from node {}", arrival.release.from))
+            info(&format!("Sandbox moved from node {}", arrival.release.from))
         }
         Some(Event::Move(MoveEvent::MoveFailed { failure, .. })) => {
             (Level::Warn, format!("Sandbox not moved: {}", failure.message))
-        }
-        Some(Event::Sandbox(SandboxEvent::EgressSet { .. })) => {
-            (Level::Info, "Network policy replaced".into())
         }
         Some(Event::Sandbox(SandboxEvent::Killed { reason, .. })) => {
             let level = if reason.is_platform_fault() { Level::Error } else { Level::Info };

@@ -5,27 +5,21 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::Arc,
     time::Duration,
 };
 
 use aenv_protocol::{
     agent::Metrics,
-    api::{Json, LatestSamples, MOST_SAMPLED, Query, Sample, SampleRange, SampledSandboxes},
+    api::{LatestSamples, MOST_SAMPLED, Sample, SampleRange, SampledSandboxes},
 };
-use aenv_statemachine::{Machine, Owner, Phase, Sandbox, SandboxId};
+use aenv_statemachine::{Phase, Sandbox, SandboxId};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    ApiError, Part, Parts, Result,
-    input::{Caller, Id},
-    render,
-    view::View,
-};
-use crate::{config::Orchestrator, engine::Handle, executor::Executor};
+use super::*;
+use crate::config::Orchestrator;
 
 /// How many intervals an idle guest is left alone for, at most.
 const IDLE_INTERVALS: u32 = 16;
@@ -112,57 +106,50 @@ impl Samples {
     fn due(&self, running: &[SandboxId], second: i64) -> Vec<SandboxId> {
         let mut all = self.0.lock();
         all.retain(|id, series| {
-            let old = series
-                .samples
-                .iter()
-                .take_while(|it| it.timestamp_unix < second - self.1.kept_seconds)
-                .count();
+            let oldest = second - self.1.kept_seconds;
+            let old = series.samples.iter().take_while(|it| it.timestamp_unix < oldest).count();
             series.samples.drain(..old);
             !series.samples.is_empty() || running.binary_search(id).is_ok()
         });
         let now = Instant::now();
-        running
-            .iter()
-            .copied()
-            .filter(|id| all.entry(*id).or_insert_with(|| Series::new(self.1)).due <= now)
-            .collect()
+        let is_due = |id: &SandboxId| all.entry(*id).or_insert_with(|| Series::new(self.1)).due <= now;
+        running.iter().copied().filter(is_due).collect()
     }
 }
 
 pub(super) struct Sampler {
     engine: Handle,
+    view: View,
     executor: Arc<Executor>,
     samples: Samples,
 }
 
 impl Sampler {
-    pub(super) fn new(parts: &Parts) -> Self {
+    pub(super) fn new(parts: &Parts, view: View) -> Self {
         let samples = Samples::new(&parts.settings.orchestrator);
-        Self { engine: parts.engine.clone(), executor: parts.executor.clone(), samples }
+        Self { engine: parts.engine.clone(), view, executor: parts.executor.clone(), samples }
     }
 
     pub(super) async fn run(self: Arc<Self>) {
-        let view = View::new(Arc::new(self.engine.clone()), Owner::Client);
         loop {
             sleep(ROUND_PAUSE).await;
             let mut running = Vec::new();
-            self.engine.scan(|it| {
-                running.extend((it.phase == Phase::Running && it.owner == view.owner()).then_some(it.id))
-            });
+            let runs = |it: &Sandbox| it.phase == Phase::Running && it.owner == self.view.owner();
+            self.engine.scan(|it| running.extend(runs(it).then_some(it.id)));
             running.sort_unstable();
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
-                let (sampler, view) = (self.clone(), view.clone());
-                tokio::spawn(async move { sampler.sample(&view, id).await });
+                let sampler = self.clone();
+                tokio::spawn(async move { sampler.sample(id).await });
                 sleep(PACE).await;
             }
         }
     }
 
     /// Takes a sample, unless the sandbox does not run or has a fresh one.
-    async fn sample(&self, view: &View, id: SandboxId) {
-        let size = view
-            .read(id, |it| (it.checkpoint.machine, it.checkpoint.disks.first().map_or(0, |root| root.bytes)));
-        let Some(((machine, disk_bytes), vm)) = size.zip(view.running_vm(&self.executor, id)) else { return };
+    async fn sample(&self, id: SandboxId) {
+        let size = self.view.read(id, |it| (it.checkpoint.machine, render::root_bytes(&it.checkpoint)));
+        let vm = self.view.running_vm(&self.executor, id);
+        let Some(((machine, disk_bytes), vm)) = size.zip(vm) else { return };
         if !self.samples.with(id, Series::claim) {
             return;
         }
@@ -182,7 +169,7 @@ pub(super) async fn history(
     if range.is_empty() {
         return Err(ApiError::invalid("start must not be after end"));
     }
-    sampler.sample(&caller.view, id).await;
+    sampler.sample(id).await;
     let is_known = caller.view.read(id, render::visible_state).flatten().is_some();
     let all = sampler.samples.0.lock();
     let series = all.get(&id).filter(|series| !series.samples.is_empty());
@@ -204,7 +191,7 @@ pub(super) async fn latest(
         .ok_or_else(|| ApiError::invalid(format!("sandbox_ids must name 1 to {MOST_SAMPLED} sandboxes")))?;
     let runs = |id: &SandboxId| caller.view.read(*id, Sandbox::stays_running) == Some(true);
     let ids: Vec<_> = names.0.iter().flat_map(|it| it.parse()).filter(runs).collect();
-    join_all(ids.iter().map(|id| sampler.sample(&caller.view, *id))).await;
+    join_all(ids.iter().map(|id| sampler.sample(*id))).await;
     let all = sampler.samples.0.lock();
     let latest = |id: &SandboxId| Some((id.to_string(), (*all.get(id)?.samples.back()?).into()));
     Ok(Json(LatestSamples { sandboxes: ids.iter().filter_map(latest).collect() }))

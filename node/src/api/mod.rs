@@ -1,6 +1,7 @@
 //! The HTTP API. A handler parses, submits a command and renders the answer.
 //!
 //! Routes and bodies are those of `aenv_protocol::api`. A handler extracts the parts of the node that it uses.
+//! What handlers have in common is imported here, once.
 
 mod cluster;
 mod create;
@@ -29,8 +30,8 @@ mod wake;
 
 use std::sync::Arc;
 
-use aenv_protocol::api::{ApiError, Result};
-use aenv_statemachine::Machine;
+use aenv_protocol::api::{ApiError, Body, Empty, Json, Keyed, Limit, NoParameters, Page, Query, Result};
+use aenv_statemachine::{Machine, Owner};
 use axum::extract::{FromRef, State};
 pub(crate) use cluster::Membership;
 pub(crate) use front::{Front, FrontError};
@@ -38,7 +39,11 @@ pub(crate) use server::Server;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::{input::Limits, templates::Catalog};
+use self::{
+    input::{Caller, Id, Limits, Segment},
+    templates::Catalog,
+    view::View,
+};
 use crate::{
     base::Readiness,
     build::Builds,
@@ -48,7 +53,7 @@ use crate::{
     history::History,
     home::Home,
     mobility::Mobility,
-    secrets::Secrets,
+    secrets::{Secrets, new_id},
     storage::{ImageCache, SnapshotStore, Storage},
 };
 
@@ -91,6 +96,7 @@ macro_rules! extractable {
 extractable! {
     settings: Arc<Settings>,
     limits: Limits,
+    view: View,
     engine: Arc<Handle>,
     executor: Arc<Executor>,
     storage: Arc<Storage>,
@@ -118,10 +124,16 @@ impl App {
             Arc::new(Catalog { engine: parts.engine.clone(), snapshots: parts.storage.snapshots.clone() });
         let instance = Arc::new(nodes::Instance::new(parts));
         let templates = Arc::new(on_demand::OnDemand::new(parts, catalog.clone(), closing));
+        let short_timeout = parts.settings.orchestrator.default_sandbox_timeout_secs;
+        let longest_timeout = parts.settings.orchestrator.max_sandbox_timeout_secs;
+        let engine = Arc::new(parts.engine.clone());
+        // A node has one tenant, so every key sees the same.
+        let view = View::new(engine.clone(), Owner::Client);
         Self(Arc::new(Extractable {
             settings: parts.settings.clone(),
-            limits: Limits::new(parts.machine, &parts.settings.orchestrator),
-            engine: Arc::new(parts.engine.clone()),
+            limits: Limits { machine: parts.machine, short_timeout, longest_timeout },
+            view: view.clone(),
+            engine,
             executor: parts.executor.clone(),
             storage: parts.storage.clone(),
             images: parts.storage.images.clone(),
@@ -134,7 +146,7 @@ impl App {
             catalog,
             creator: Arc::new(create::Creator::new(parts, templates, instance.clone())),
             events: Arc::new(events::Events { engine: parts.engine.clone(), history: parts.history.clone() }),
-            sampler: Arc::new(metrics::Sampler::new(parts)),
+            sampler: Arc::new(metrics::Sampler::new(parts, view)),
             measured: Arc::default(),
             instance,
             signers: Arc::new(traffic::Signers::new(parts)),

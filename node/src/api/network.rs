@@ -3,19 +3,13 @@
 use aenv_network::check_allowed;
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
-    api::{Body, Destinations, Empty, LONGEST_MASK, MOST_HTTPS_PORTS, Network, NewEgress, Resolvers},
+    api::{Destinations, LONGEST_MASK, MOST_HTTPS_PORTS, Network, NewEgress, Resolvers},
 };
 use aenv_statemachine::{Egress, Ingress, SandboxCommand, Spec};
 use http::{HeaderValue, uri::Authority};
 
-use super::{
-    ApiError, Part, Result,
-    input::{Caller, Id},
-};
-use crate::{
-    config::Settings,
-    executor::{Executor, policy},
-};
+use super::*;
+use crate::executor::policy;
 
 pub(super) async fn set_egress(
     caller: Caller,
@@ -53,11 +47,8 @@ pub(super) fn read(network: Network, offline: bool, settings: &Settings) -> Resu
         mask_host: network.mask_request_host.filter(|mask| !mask.is_empty()),
         https_ports: network.https_ports.unwrap_or_default(),
     };
-    if ingress
-        .mask_host
-        .as_ref()
-        .is_some_and(|mask| mask.len() > LONGEST_MASK || masked(mask, u16::MAX).is_none())
-    {
+    let is_bad = |mask: &str| mask.len() > LONGEST_MASK || masked(mask, u16::MAX).is_none();
+    if ingress.mask_host.as_deref().is_some_and(is_bad) {
         return Err(ApiError::invalid(format!(
             "maskRequestHost must be a host of up to {LONGEST_MASK} characters, such as localhost:${{PORT}}"
         )));

@@ -3,24 +3,19 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use aenv_protocol::api::{ClusterFilter, Json, MachineInfo, Node, NodeDisk, NodeMetrics, NodeStatus, Query};
-use aenv_statemachine::{Machine, Phase};
+use aenv_protocol::api::{
+    ClusterFilter, MachineInfo, Node, NodeDisk, NodeMetrics, NodeStatus, bad_parameter,
+};
+use aenv_statemachine::Phase;
 use aenv_vmm::cpu_field;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{
-    ApiError, Part, Parts, Result,
-    input::{Segment, bad_parameter},
-};
-use crate::{base::Readiness, blocking, engine::Handle, memory::HostMemory};
+use super::*;
+use crate::{blocking, memory::HostMemory};
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {

@@ -1,32 +1,26 @@
 //! Getting the template that a create needs, which may have to be made. All the creates that find it missing share one build.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::api::StartBuild;
-use aenv_statemachine::{
-    Actor, BuildCommand, BuildStatus, Machine, Order, Snapshot, SnapshotName, is_inspects,
-};
+use aenv_statemachine::{Actor, BuildCommand, BuildStatus, Order, Snapshot, SnapshotName, is_inspects};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError, Parts, Result,
     error::stopping,
-    input::Caller,
-    reference::{Reference, resolve},
-    templates::{Catalog, inspect},
+    reference::{name_in, resolve},
+    templates::inspect,
+    *,
 };
 use crate::{
-    base::{self, Readiness},
-    build::{Basis, Builds, Origin, Plan, Resize, Work},
-    secrets::{Secrets, new_id},
-    storage::{ImageCache, StorageError, Wanted},
+    base,
+    build::{Basis, Origin, Plan, Resize, Work},
+    storage::{StorageError, Wanted},
 };
 
 type Attempt = Shared<BoxFuture<'static, Result<()>>>;
@@ -46,13 +40,12 @@ pub(super) struct OnDemand {
 
 impl OnDemand {
     pub(super) fn new(parts: &Parts, catalog: Arc<Catalog>, closing: &CancellationToken) -> Self {
-        let (builds, secrets, ready) = (parts.builds.clone(), parts.secrets.clone(), parts.ready.clone());
         Self {
             catalog,
             images: parts.storage.images.clone(),
-            builds,
-            secrets,
-            ready,
+            builds: parts.builds.clone(),
+            secrets: parts.secrets.clone(),
+            ready: parts.ready.clone(),
             closing: closing.clone(),
             attempts: Mutex::default(),
         }
@@ -60,7 +53,7 @@ impl OnDemand {
 
     /// The template that `text` names, once a build that its client would not wait for has ended.
     pub(super) async fn named(&self, text: &str) -> Result<Snapshot> {
-        match text.parse::<Reference>().ok().and_then(|it| it.name()) {
+        match name_in(text) {
             Some(called) if called.name == base::NAME => self.await_base().await?,
             Some(called) if is_inspects(&called.name) => {
                 let built = inspect::await_build(&self.catalog.engine, &called.name, text);
@@ -72,11 +65,8 @@ impl OnDemand {
         let state = self.catalog.engine.state();
         // A rebuild may have replaced the one that was located.
         let found = resolve(&state, &located).or_else(|_| resolve(&state, text));
-        found.cloned().map_err(|error| {
-            ApiError::not_found(format!(
-                "{error}. A name without a registry is a template's: name an image in full, as in docker.io/library/python:3"
-            ))
-})
+        let hint = "A name without a registry is a template's: name an image in full, as in docker.io/library/python:3";
+        found.cloned().map_err(|error| ApiError::not_found(format!("{error}. {hint}")))
     }
 
     async fn await_base(&self) -> Result<()> {
@@ -143,11 +133,8 @@ impl OnDemand {
                 "cannot make a template for this sandbox: {message} (`aenv template watch {}` shows the log)",
                 name.name
             ))),
-            Some(_) => {
-                let made = engine.state().snapshot_named(name).map(|it| it.id);
-                made.map(drop)
-                    .ok_or_else(|| ApiError::not_found("the template was deleted while it was resized"))
-            }
+            Some(_) if engine.state().snapshot_named(name).is_some() => Ok(()),
+            Some(_) => Err(ApiError::not_found("the template was deleted while it was resized")),
             None => Err(ApiError::unavailable(format!("the build of {} was stopped: ask again", name.name))),
         }
     }

@@ -1,14 +1,14 @@
 //! `GET /metrics`. What happens is counted as it happens, and what is, is measured here.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
+use ::metrics::gauge;
 use aenv_protocol::api::{Metrics, Raw};
-use metrics::gauge;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{ApiError, Part, Result};
-use crate::{config::Settings, engine::Handle, executor::Executor, memory::HostMemory, storage::Storage};
+use super::*;
+use crate::memory::HostMemory;
 
 /// Measuring the disk looks at every file, and anybody may ask.
 const MEASURE_DISK_EVERY: Duration = Duration::from_secs(60);

@@ -53,14 +53,17 @@ impl Reference {
     }
 }
 
+/// The name and tag in `text`, unless it is an ID or is malformed.
+pub(super) fn name_in(text: &str) -> Option<SnapshotName> {
+    text.parse::<Reference>().ok()?.name()
+}
+
 /// The one snapshot that `text` points at.
 pub(super) fn resolve<'a>(state: &'a State, text: &str) -> Result<&'a Snapshot> {
+    let named = |name| state.snapshot_named(&name).or_else(|| built(state.snapshots(), &name));
     let found = match text.parse() {
         Ok(Reference::Id(id)) => state.snapshot(id),
-        Ok(named) => named
-            .name()
-            .and_then(|name| state.snapshot_named(&name).or_else(|| built(state.snapshots(), &name))),
-        Err(_) => None,
+        other => other.ok().and_then(|it| it.name()).and_then(named),
     };
     found.ok_or_else(|| no_template(text))
 }

@@ -57,7 +57,7 @@ pub(super) fn listed(of: &Sandbox, secrets: Option<&Secrets>) -> Option<api::Lis
         sandbox: sandbox(of.summary(), secrets),
         started_at: time(of.created_at),
         end_at: time(of.deadline),
-        disk_size_mb: of.checkpoint.disks.first().map_or(0, |root| root.bytes >> 20),
+        disk_size_mb: root_bytes(&of.checkpoint) >> 20,
         metadata: of.spec.metadata.clone(),
         paused_retention_seconds: of.spec.retention.map(|retention| Int(retention.0)),
         expires_at: of.kept_until().map(time),
@@ -70,15 +70,16 @@ pub(super) fn time(at: Timestamp) -> jiff::Timestamp {
 
 pub(super) fn snapshot(id: SnapshotId, name: Option<&SnapshotName>) -> api::Snapshot {
     let snapshot_id = reference::spell(id, name);
-    api::Snapshot {
-        names: Vec::from_iter(name.map(|_| snapshot_id.clone())),
-        snapshot_id,
-        ..api::Snapshot::default()
-    }
+    let names = Vec::from_iter(name.map(|_| snapshot_id.clone()));
+    api::Snapshot { snapshot_id, names, ..api::Snapshot::default() }
+}
+
+pub(super) fn root_bytes(image: &Image) -> u64 {
+    image.disks.first().map_or(0, |root| root.bytes)
 }
 
 pub(super) fn size(machine: Machine, image: Option<&Image>) -> Size {
-    let disk_size_mb = image.and_then(|it| it.disks.first()).map_or(0, |root| root.bytes >> 20);
+    let disk_size_mb = image.map_or(0, root_bytes) >> 20;
     Size { cpu_count: machine.vcpus, memory_mb: machine.memory_mib, disk_size_mb }
 }
 

@@ -1,29 +1,20 @@
 //! Taking, listing, deleting and going back to snapshots.
 
 use aenv_protocol::{
-    api::{
-        self, Body, Empty, ImageName, Json, Keyed, Limit, NewSnapshot, Page, Query, Rewind, SnapshotDetail,
-        SnapshotFilter, parse_cursor, write_cursor,
-    },
+    api::{self, ImageName, NewSnapshot, Rewind, SnapshotDetail, SnapshotFilter, parse_cursor, write_cursor},
     cluster::CURSORS_HEADER,
 };
 use aenv_statemachine::{
-    BuildCommand, Outcome, Publication, Refusal, SandboxCommand, Snapshot, SnapshotCommand, SnapshotName,
+    BuildCommand, Command, Outcome, Publication, Refusal, SandboxCommand, Snapshot, SnapshotCommand,
+    SnapshotName,
 };
 use http::HeaderMap;
 
 use super::{
-    ApiError, Part, Result,
-    input::{Caller, Id, Segment},
     reference::{Reference, no_template, refuse_on_demand, resolve},
-    render,
-    templates::Catalog,
+    *,
 };
-use crate::{
-    engine::EngineError,
-    secrets::new_id,
-    storage::{SnapshotStore, Wanted},
-};
+use crate::{engine::EngineError, storage::Wanted};
 
 pub(super) async fn create(
     caller: Caller,
@@ -82,9 +73,7 @@ pub(super) async fn list(
 }
 
 pub(super) async fn detail(catalog: Part<Catalog>, Segment(text): Segment) -> Result<Json<SnapshotDetail>> {
-    let reference = catalog.locate(&text).await?;
-    let state = catalog.engine.state();
-    let snapshot = resolve(&state, &reference)?;
+    let snapshot = catalog.snapshot(&text).await?;
     let (image, context) = (&snapshot.image, snapshot.context.clone().unwrap_or_default());
     let drives = context.drives.into_iter().zip(image.disks.iter().skip(1)).map(|(drive, disk)| api::Drive {
         drive_id: drive.id,
@@ -100,7 +89,7 @@ pub(super) async fn detail(catalog: Part<Catalog>, Segment(text): Segment) -> Re
         created_at: render::time(snapshot.created_at),
         updated_at: render::time(snapshot.created_at),
         memory: image.memory.is_some(),
-        committed: matches!(state.publication(snapshot.id), Some(Publication::Committed(_))),
+        committed: matches!(catalog.engine.state().publication(snapshot.id), Some(Publication::Committed(_))),
         image: context.image,
         user: context.user,
         workdir: context.workdir,
@@ -117,11 +106,9 @@ pub(super) async fn delete(caller: Caller, catalog: Part<Catalog>, Segment(text)
     // Another node's snapshot is deleted as any other, once this node has it.
     if matches!(reference, Reference::Name { tag: None, .. }) {
         let committed = catalog.snapshots.committed().await;
-        let tags: Vec<_> = {
-            let state = catalog.engine.state();
-            let tags = committed.elsewhere(&state).filter(|it| reference.covers(it.id, it.name.as_ref()));
-            tags.map(|it| it.id).collect()
-        };
+        let is_tag = |it: &&Snapshot| reference.covers(it.id, it.name.as_ref());
+        let tags =
+            Vec::from_iter(committed.elsewhere(&catalog.engine.state()).filter(is_tag).map(|it| it.id));
         for id in tags {
             catalog.snapshots.locate(Wanted::Id(id)).await?;
         }
@@ -131,20 +118,14 @@ pub(super) async fn delete(caller: Caller, catalog: Part<Catalog>, Segment(text)
     let snapshots =
         Vec::from_iter(resolve(&catalog.engine.state(), &located).ok().filter(untagged).map(|it| it.id));
     let is_whole = matches!(reference, Reference::Name { tag: None, .. }) && snapshots.is_empty();
-    let reply = match reference {
-        Reference::Id(id) => {
-            caller.try_submit(SnapshotCommand::Delete { snapshots: vec![id], names: Vec::new() }).await
-        }
+    let command: Command = match reference {
+        Reference::Id(id) => SnapshotCommand::Delete { snapshots: vec![id], names: Vec::new() }.into(),
         Reference::Name { name: template, .. } if is_whole => {
-            caller.try_submit(BuildCommand::DeleteTemplate { template }).await
+            BuildCommand::DeleteTemplate { template }.into()
         }
-        named => {
-            caller
-                .try_submit(SnapshotCommand::Delete { snapshots, names: Vec::from_iter(named.name()) })
-                .await
-        }
+        named => SnapshotCommand::Delete { snapshots, names: Vec::from_iter(named.name()) }.into(),
     };
-    match reply {
+    match caller.try_submit(command).await {
         Ok(Outcome::Deleted(snapshots)) if is_whole || !snapshots.is_empty() => {
             catalog.snapshots.await_withdrawal(&snapshots).await
         }
@@ -161,8 +142,6 @@ pub(super) async fn rewind(
     Body(body): Body<Rewind>,
 ) -> Result<Empty> {
     // The sandbox may have taken it on another node.
-    let located = catalog.locate(&body.snapshot_id).await?;
-    let snapshot = resolve(&catalog.engine.state(), &located)?.id;
-    caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await?;
-    Ok(Empty)
+    let snapshot = catalog.snapshot(&body.snapshot_id).await?.id;
+    caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await.map(|_| Empty)
 }

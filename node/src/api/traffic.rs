@@ -15,7 +15,7 @@ use aenv_protocol::{
     cluster::{KEY_HEADER, UNSENT_HEADER},
 };
 use aenv_proxy::{Passage, Preflight, Refusal, Route, Signature, TRAFFIC_TOKEN, Target};
-use aenv_statemachine::{Ingress, Phase, SandboxId, Seconds, State, VmId};
+use aenv_statemachine::{Ingress, Phase, Sandbox, SandboxId, Seconds, State, VmId};
 use axum::body::Body;
 use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::body::Incoming;
@@ -58,7 +58,7 @@ pub(super) struct Traffic {
     mobility: Arc<Mobility>,
     signers: Arc<Signers>,
     tunnels: TaskTracker,
-    waker: Waker,
+    waker: Arc<Waker>,
 }
 
 /// What a sandbox's creator chose for its traffic, which never changes.
@@ -76,16 +76,9 @@ enum Found {
 
 impl Traffic {
     pub(super) fn new(parts: &Parts, signers: Arc<Signers>, waker: Waker, tunnels: TaskTracker) -> Self {
+        let (engine, executor) = (parts.engine.clone(), parts.executor.clone());
         let (secrets, mobility) = (parts.secrets.clone(), parts.mobility.clone());
-        Self {
-            engine: parts.engine.clone(),
-            executor: parts.executor.clone(),
-            secrets,
-            mobility,
-            signers,
-            tunnels,
-            waker,
-        }
+        Self { engine, executor, secrets, mobility, signers, tunnels, waker: Arc::new(waker) }
     }
 
     /// `uri` is the request's as the client sent it.
@@ -152,12 +145,8 @@ impl Traffic {
             timeout(if resumes { WAKE } else { SETTLE }, finding).await.map_err(|_| Refusal::Changing)??;
 
         let mut passage = Passage::default();
-        if request
-            .headers()
-            .get_all("x-api-key")
-            .iter()
-            .any(|key| secrets.keys.name_of(key.as_bytes()).is_some())
-        {
+        let is_ours = |key: &HeaderValue| secrets.keys.name_of(key.as_bytes()).is_some();
+        if request.headers().get_all("x-api-key").iter().any(is_ours) {
             request.headers_mut().remove("x-api-key");
         }
         request.headers_mut().remove(KEY_HEADER);
@@ -168,9 +157,8 @@ impl Traffic {
             passage.tls = ingress.https_ports.contains(&port);
             passage.loopback = !ingress.hide_loopback;
             passage.headers = aenv_proxy::forwarded(&request, uri, client.address.ip(), client.tls);
-            passage
-                .headers
-                .extend(ingress.mask_host.and_then(|mask| Some((header::HOST, masked(&mask, port)?))));
+            let host = ingress.mask_host.and_then(|mask| masked(&mask, port));
+            passage.headers.extend(host.map(|host| (header::HOST, host)));
             passage.tunnels = Some(self.tunnels.clone());
         }
         let mut response = match vm.upstream.carry(port, passage, request).await {
@@ -206,11 +194,8 @@ pub(super) struct Signers {
 
 impl Signers {
     pub(super) fn new(parts: &Parts) -> Self {
-        Self {
-            engine: parts.engine.clone(),
-            secrets: parts.secrets.clone(),
-            searching: Arc::new(Semaphore::new(1)),
-        }
+        let searching = Arc::new(Semaphore::new(1));
+        Self { engine: parts.engine.clone(), secrets: parts.secrets.clone(), searching }
     }
 
     /// Finds the sandbox whose token made a signature, at three small hashes for each that did not.
@@ -220,14 +205,8 @@ impl Signers {
         let this = self.clone();
         let search = move || {
             let _turn = turn;
-            let secure: Vec<_> = this
-                .engine
-                .state()
-                .sandboxes_by_age(..)
-                .rev()
-                .filter(|it| it.spec.secure)
-                .map(|it| it.id)
-                .collect();
+            let if_secure = |it: &Sandbox| it.spec.secure.then_some(it.id);
+            let secure = Vec::from_iter(this.engine.state().sandboxes_by_age(..).rev().filter_map(if_secure));
             secure.into_iter().find(|id| signature.is_from(&this.secrets.access_token(*id)))
         };
         Ok(blocking(search).await)

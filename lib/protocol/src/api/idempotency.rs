@@ -32,10 +32,8 @@ pub(super) fn canonical(
     let rest = json.as_object().into_iter().flatten().filter(|(name, _)| !first.contains(&name.as_str()));
     let first = first.iter().filter_map(|name| Some((*name, write(name, &json[name])?)));
     let fields = first.chain(rest.map(|(name, value)| (name.as_str(), value.to_string())));
-    format!(
-        "{{{}}}",
-        Vec::from_iter(fields.map(|(name, text)| format!("{}:{text}", Value::from(name)))).join(",")
-    )
+    let fields = Vec::from_iter(fields.map(|(name, text)| format!("{}:{text}", Value::from(name))));
+    format!("{{{}}}", fields.join(","))
 }
 
 pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

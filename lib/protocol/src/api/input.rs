@@ -86,16 +86,15 @@ pub(super) fn typed<T: DeserializeOwned>(json: &Value) -> Result<T> {
     if !json.is_object() {
         return Err(ApiError::invalid("the body is invalid: it must be an object"));
     }
-    serde_path_to_error::deserialize(json).map_err(|error| {
-        ApiError::invalid(broken_rule(&error).unwrap_or(format!("the body is invalid: {error}")))
-    })
+    let invalid = |error| ApiError::invalid(format!("the body is invalid: {error}"));
+    serde_path_to_error::deserialize(json)
+        .map_err(|error| broken_rule(&error).unwrap_or_else(|| invalid(error)))
 }
 
 /// A type that checks a rule of its own words it so as to follow the field's name.
-fn broken_rule(error: &serde_path_to_error::Error<impl ToString>) -> Option<String> {
-    Some(error.inner().to_string())
-        .filter(|it| it.starts_with("must "))
-        .map(|it| format!("{} {it}", error.path()))
+fn broken_rule(error: &serde_path_to_error::Error<impl ToString>) -> Option<ApiError> {
+    let rule = error.inner().to_string();
+    rule.starts_with("must ").then(|| ApiError::invalid(format!("{} {rule}", error.path())))
 }
 
 /// Refuses whatever was sent and is not in `read`, unless it asks for nothing.
@@ -141,6 +140,10 @@ pub fn unsupported(option: &str) -> ApiError {
     })
 }
 
+pub fn bad_parameter(name: &str, text: &str) -> ApiError {
+    ApiError::invalid(format!("the parameter {name} cannot be {text:?}"))
+}
+
 /// A query's parameters. Repeats are joined with commas, and an empty one counts as absent.
 /// Unless it is `STRICT`, unknown ones are ignored.
 pub struct Query<T, const STRICT: bool = true>(pub T);
@@ -166,10 +169,7 @@ impl<T: Serialize + DeserializeOwned, const STRICT: bool> Query<T, STRICT> {
         let reader = serde_urlencoded::Deserializer::new(form_urlencoded::parse(given.as_bytes()));
         let value = serde_path_to_error::deserialize(reader).map_err(|error| {
             let name = error.path().to_string();
-            let text = sent.get(&*name).map_or("", |text| text);
-            ApiError::invalid(
-                broken_rule(&error).unwrap_or(format!("the parameter {name} cannot be {text:?}")),
-            )
+            broken_rule(&error).unwrap_or_else(|| bad_parameter(&name, sent.get(&*name).map_or("", |it| it)))
         })?;
         let known = serde_json::to_value(&value).map_err(ApiError::internal)?;
         match sent.keys().find(|name| STRICT && known.get(&***name).is_none()) {

@@ -111,14 +111,12 @@ impl Document {
                 "hash" => self.requests.subschema_for::<form::FilesHash>(),
                 "nodeID" => self.requests.subschema_for::<String>(),
                 _ => self.requests.subschema_for::<form::Reference>(),
-            };
-            if name == "buildID" {
-                schema.insert(
-                    "description".into(),
-                    "A build's UUID, or the template's ID for its latest".into(),
-                );
             }
-            self.parameter("path", name, true, schema.into());
+            .to_value();
+            if name == "buildID" {
+                schema["description"] = "A build's UUID, or the template's ID for its latest".into();
+            }
+            self.parameter("path", name, true, schema);
         }
         if is_gateway && R::OPERATION == Operation::UploadFiles {
             let schema = json!({ "type": "string", "description": "The node that has the build" });
@@ -147,12 +145,11 @@ impl Document {
     fn parameter(&mut self, place: &str, name: &str, required: bool, mut schema: Value) {
         // A parameter is absent, and never null.
         let mut parameter = json!({ "in": place, "name": name, "required": required, "explode": false });
-        if let Some(text) =
-            schema.as_object_mut().and_then(|it| it.remove("description")).filter(|it| it != "")
-        {
+        let mut take = |key: &str| schema.as_object_mut()?.remove(key);
+        if let Some(text) = take("description").filter(|it| it != "") {
             parameter["description"] = text;
         }
-        if let Some(Value::Array(choices)) = schema.as_object_mut().and_then(|it| it.remove("anyOf")) {
+        if let Some(Value::Array(choices)) = take("anyOf") {
             choices[0].as_object().into_iter().flatten().for_each(|(key, it)| schema[key] = it.clone());
         } else if let Some(kind) = schema.pointer("/type/0").cloned() {
             schema["type"] = kind;

@@ -1,15 +1,15 @@
 //! What a route gives: how a server writes it, and how a client or a gateway reads it.
 
-use std::{borrow::Cow, convert::Infallible, fmt::Display, marker::PhantomData, ops::Deref, str::FromStr};
+use std::{convert::Infallible, fmt::Display, marker::PhantomData, ops::Deref, str::FromStr};
 
 use axum_core::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use http::{HeaderValue, StatusCode, header};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{ApiError, Result, Sandbox};
+use super::{ApiError, Result, Sandbox, bad_parameter};
 
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "x-agentenv-sandbox-id";
@@ -99,12 +99,10 @@ impl<T> Page<T> {
         limit: usize,
         has_more: bool,
     ) -> Self {
-        let mut rows = rows.into_iter();
-        let (cursors, page): (Vec<_>, _) = rows.by_ref().take(limit).unzip();
-        Self {
-            rows: page,
-            next: cursors.last().filter(|_| has_more || rows.next().is_some()).map(write_cursor),
-        }
+        let mut all = rows.into_iter();
+        let (cursors, rows): (Vec<_>, _) = all.by_ref().take(limit).unzip();
+        let next = cursors.last().filter(|_| has_more || all.next().is_some()).map(write_cursor);
+        Self { rows, next }
     }
 }
 
@@ -115,7 +113,7 @@ pub fn write_cursor((at, id): &(u64, impl Display)) -> String {
 pub fn parse_cursor<Id: FromStr>(token: &Option<String>) -> Result<Option<(u64, Id)>> {
     let Some(text) = token else { return Ok(None) };
     let cursor = text.split_once('-').and_then(|(at, id)| at.parse().ok().zip(id.parse().ok()));
-    cursor.map(Some).ok_or_else(|| ApiError::invalid(format!("the parameter nextToken cannot be {text:?}")))
+    cursor.map(Some).ok_or_else(|| bad_parameter("nextToken", text))
 }
 
 impl<T: DeserializeOwned> Reply for Page<T> {
@@ -158,7 +156,8 @@ impl<Kind> IntoResponse for Raw<Kind> {
 }
 
 /// A value that is written again as it was read, so that a gateway passes on the fields of a newer node.
-#[derive(Clone)]
+#[derive(Clone, JsonSchema)]
+#[schemars(inline, with = "T", bound = "T: JsonSchema", description = "")]
 pub struct Verbatim<T> {
     value: T,
     json: Option<Box<RawValue>>,
@@ -206,23 +205,7 @@ impl<T: Serialize> Serialize for Verbatim<T> {
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Verbatim<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(from)?;
-        Ok(Self {
-            value: serde_json::from_str(json.get()).map_err(serde::de::Error::custom)?,
-            json: Some(json),
-        })
-    }
-}
-
-impl<T: JsonSchema> JsonSchema for Verbatim<T> {
-    fn schema_name() -> Cow<'static, str> {
-        T::schema_name()
-    }
-
-    fn schema_id() -> Cow<'static, str> {
-        T::schema_id()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        T::json_schema(generator)
+        let value = serde_json::from_str(json.get()).map_err(serde::de::Error::custom)?;
+        Ok(Self { value, json: Some(json) })
     }
 }

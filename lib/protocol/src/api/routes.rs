@@ -247,13 +247,12 @@ pub fn request<R: Route>(segments: &[&str], given: &Given<R>) -> Result<Request<
         true => escape(segments.next().expect("each variable of the path is given")),
         false => part.into(),
     };
-    let (request, path) =
-        (Request::builder().method(method), Vec::from_iter(path.split('/').map(part)).join("/"));
+    let path = Vec::from_iter(path.split('/').map(part)).join("/");
+    let request = Request::builder().method(method);
     if R::Input::IS_QUERY {
         let query = serde_urlencoded::to_string(given).expect("a query is flat");
-        return request
-            .uri(if query.is_empty() { path } else { format!("{path}?{query}") })
-            .body(Bytes::new());
+        let uri = if query.is_empty() { path } else { format!("{path}?{query}") };
+        return request.uri(uri).body(Bytes::new());
     }
     let body = serde_json::to_vec(given).expect("a request is JSON");
     request.uri(path).header(header::CONTENT_TYPE, JSON).body(body.into())

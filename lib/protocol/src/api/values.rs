@@ -1,8 +1,8 @@
 //! The numbers, texts and lists that several requests share, with their limits.
 
-use std::{borrow::Cow, collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{DeserializeOwned, Error, IntoDeserializer},
@@ -18,8 +18,9 @@ pub type Limit = Int<1, LARGEST_PAGE>;
 pub type Retention = Int<3600, { 36_525 * 24 * 3600 }>;
 
 /// A number whose range is both stated in the document and enforced when it is read.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Int<const MIN: u32, const MAX: u32>(pub u32);
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
+#[schemars(inline, description = "")]
+pub struct Int<const MIN: u32, const MAX: u32>(#[schemars(range(min = MIN, max = MAX))] pub u32);
 
 impl<const MIN: u32, const MAX: u32> Int<MIN, MAX> {
     pub fn or_most(given: Option<Self>) -> usize {
@@ -55,20 +56,6 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Commas<T> {
 /// How the API spells a variant of an enum.
 pub fn word(variant: &impl Serialize) -> String {
     serde_json::to_value(variant).unwrap_or_default().as_str().unwrap_or_default().into()
-}
-
-impl<const MIN: u32, const MAX: u32> JsonSchema for Int<MIN, MAX> {
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn schema_name() -> Cow<'static, str> {
-        format!("From{MIN}To{MAX}").into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "type": "integer", "minimum": MIN, "maximum": MAX })
-    }
 }
 
 // The node checks these, since most of their limits depend on it.

@@ -7,13 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_protocol::{
-    api::{ApiError, Body, Json, Result},
-    cluster::Claim,
-};
+use aenv_protocol::cluster::Claim;
 use sha2::{Digest, Sha256};
 
-use super::InCluster;
+use super::*;
 
 /// As long as a journal remembers a key.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);

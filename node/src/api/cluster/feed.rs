@@ -3,25 +3,19 @@
 //! A line is made only when the connection can take it, from the position of the line before. So
 //! nothing queues for a slow reader: its next line covers more, or everything.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use aenv_journal::Lsn;
 use aenv_protocol::{
-    api::{Lines, Query},
+    api::Lines,
     cluster::{Feed, FeedStart, Owned, Status, Template},
 };
 use aenv_statemachine::{Sandbox, Snapshot, State};
-
 use futures_util::{StreamExt, stream};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout_at},
-};
-
-use super::{InCluster, Member, status};
+use super::{server::Endless, *};
 use crate::{
-    api::{Result, server::Endless},
     engine::{Changes, listed_epoch},
     executor::platform,
 };

@@ -2,29 +2,23 @@
 
 use std::time::Duration;
 
-use aenv_protocol::{
-    api::{Body, Empty, Json, Keyed},
-    cluster::{Address, Move, Spread, Whereabouts},
-};
-use aenv_statemachine::{Child, Destination, Event, MoveCommand, Outcome, SandboxCommand, SandboxEvent};
+use aenv_protocol::cluster::{Address, Move, Spread, Whereabouts};
+use aenv_statemachine::{Child, Destination, Event, MoveCommand, SandboxCommand, SandboxEvent};
 use axum::routing::{MethodRouter, post};
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode};
 
-use super::{InCluster, Member};
+use super::{
+    error::failed,
+    events::Events,
+    input::memory_range,
+    lifecycle::{Fork, Forked},
+    *,
+};
 use crate::{
-    api::{
-        ApiError, App, Part, Result,
-        error::failed,
-        events::{self, Events},
-        input::{Caller, Id, Segment, memory_range},
-        lifecycle::{Fork, Forked, fork_results},
-        render,
-    },
-    executor::{Executor, platform},
+    executor::platform,
     history::Direction,
-    mobility::{Confirmation, Courier, Delivery, Lifetimes, Message, Mobility, Offer, Retraction},
-    secrets::new_id,
+    mobility::{Confirmation, Courier, Delivery, Lifetimes, Message, Offer, Retraction},
 };
 
 /// How long the answer to a move waits for the new owner, once the sandbox has been released.
@@ -108,9 +102,8 @@ pub(in crate::api) async fn spread(
 ) -> Result<Forked> {
     // A repeat of the client's request may come by this route or by its own.
     let path = format!("{}/sandboxes/{sandbox}/fork", if allow_paused { "/aenv" } else { "" });
-    let Fork { children, ttl, key, is_private } =
-        Fork::of(&caller, sandbox, &Keyed::new(&path, &headers, &request)?)?;
-    let mut staying = children.as_slice();
+    let fork = Fork::of(&caller, sandbox, &Keyed::new(&path, &headers, &request)?)?;
+    let mut staying = fork.children.as_slice();
     let mut groups = Vec::new();
     for share in shares.iter().rev().filter(|share| share.to.node != member.storage.snapshots.node_id()) {
         let too_many = || ApiError::invalid("the shares have more children than the fork's count");
@@ -121,28 +114,16 @@ pub(in crate::api) async fn spread(
     }
     let moves =
         groups.iter().flat_map(|(to, group)| group.iter().map(|child| (*child, to.clone()))).collect();
-    let command = SandboxCommand::Fork {
-        sandbox,
-        op: new_id(),
-        children: children.clone(),
-        moves,
-        ttl,
-        allow_paused,
-        key,
-    };
-    let slots = match unless_stopping(&member, caller.submit(command)).await?? {
-        Outcome::Forked(slots) => slots,
-        other => return Err(render::unexpected(&other)),
-    };
+    let slots = unless_stopping(&member, fork.submit(&caller, moves, allow_paused)).await??;
 
     // A repeat gets the first request's children, which are in none of these groups.
     let has_started = |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
     let beginning = groups.iter().map(|(to, group)| {
         let sandboxes = group.iter().copied().filter(has_started).collect();
-        mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl })
+        mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl: fork.ttl })
     });
     join_all(beginning).await;
-    Ok(fork_results(&caller, slots, is_private))
+    Ok(fork.results(&caller, slots))
 }
 
 async fn consider(mobility: Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
@@ -182,9 +163,7 @@ async fn begin_lifetimes(
     Body(Lifetimes { sandboxes, ttl }): Body<Lifetimes, false>,
 ) -> Json<()> {
     // One that is refused has ended, or has not arrived.
-    join_all(
-        sandboxes.into_iter().map(|sandbox| caller.try_submit(SandboxCommand::SetTimeout { sandbox, ttl })),
-    )
-    .await;
+    let begin = |sandbox| caller.try_submit(SandboxCommand::SetTimeout { sandbox, ttl });
+    join_all(sandboxes.into_iter().map(begin)).await;
     Json(())
 }

@@ -7,8 +7,6 @@ pub(super) mod peers;
 pub(super) mod search;
 pub(super) mod status;
 
-use std::sync::Arc;
-
 use aenv_journal::Disk;
 use aenv_protocol::cluster::KEY_HEADER;
 use aenv_vmm::Host;
@@ -16,16 +14,9 @@ use axum::extract::{FromRequestParts, Request};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, App, Parts, Result, input::KeyName};
-use crate::{
-    base::Readiness,
-    config::Settings,
-    engine::{Changes, Engine, Handle},
-    storage::Storage,
-};
+use super::{input::KeyName, *};
+use crate::engine::{Changes, Engine};
 
 /// The name under which the cluster's key appears in the journal.
 const KEY_NAME: &str = "cluster";

@@ -3,15 +3,9 @@
 use std::net::SocketAddr;
 
 use aenv_peers::{MOST_PEERS, Peers, parse_address};
-use aenv_protocol::{
-    api::{Body, Empty, Json},
-    cluster::{PeerList, Sharing},
-};
+use aenv_protocol::cluster::{PeerList, Sharing};
 
-use crate::{
-    api::{ApiError, Part, Result},
-    storage::Storage,
-};
+use super::*;
 
 fn enabled(storage: &Storage) -> Result<&Peers> {
     storage.peers.as_ref().ok_or_else(|| ApiError::not_found("this node has no peers: set p2p.enabled"))

@@ -1,19 +1,14 @@
 //! Telling a gateway whether this node has something that only some nodes have.
 
-use aenv_protocol::{
-    api::{Body, Json},
-    cluster::{Found, Sought},
-};
+use aenv_protocol::cluster::{Found, Sought};
 use aenv_proxy::Signature;
 use aenv_statemachine::{BuildStatus, State};
-
 use http::Request;
 
-use super::{InCluster, Member};
-use crate::api::{
-    ApiError, Part, Result,
-    reference::{Reference, parse_build, resolve},
+use super::{
+    reference::{name_in, parse_build, resolve},
     traffic::Signers,
+    *,
 };
 
 pub(in crate::api) async fn post(
@@ -40,7 +35,7 @@ pub(in crate::api) async fn post(
 
 fn template(state: &State, text: &str) -> Option<Found> {
     let snapshot = resolve(state, text).ok();
-    let called = snapshot.and_then(|it| it.name.clone()).or_else(|| text.parse::<Reference>().ok()?.name());
+    let called = snapshot.and_then(|it| it.name.clone()).or_else(|| name_in(text));
     let Some(name) = called.map(|it| it.name) else { return snapshot.map(|_| Found::default()) };
     let builds = || state.builds().filter(|it| it.order.name == name);
     let built_at = builds().map(|it| it.created_at.0).max();

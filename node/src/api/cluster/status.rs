@@ -1,17 +1,10 @@
 //! The node as a scheduler sees it. Nothing here looks at each sandbox.
 
-use aenv_protocol::{
-    api::{Body, Empty, Json, Result},
-    cluster::{Draining, Load, Platform, Status, VERSION},
-};
+use aenv_protocol::cluster::{Draining, Load, Platform, Status, VERSION};
 use aenv_statemachine::{HostCommand, State};
 use aenv_vmm::Host;
 
-use super::{InCluster, Member};
-use crate::{
-    api::input::{Caller, memory_range},
-    config::Settings,
-};
+use super::{input::memory_range, *};
 
 /// Guests share their template's pages, and touch little of the rest.
 const OVERCOMMIT: u64 = 10;

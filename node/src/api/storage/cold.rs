@@ -1,29 +1,20 @@
 //! `POST /sandboxes-cold`: booting an image directly, with its drives.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use aenv_layerstore::pull::Progress;
 use aenv_protocol::{
     agent::MAX_DRIVES,
-    api::{Created, DiskSizeMB, Keyed, NewColdSandbox, NewDrive},
+    api::{Created, DiskSizeMB, NewColdSandbox, NewDrive},
 };
 use aenv_statemachine::{Drive, SandboxCommand, SnapshotId, Source, Spec};
-use axum::extract::State;
 use futures_util::future::try_join_all;
 
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
-
-use super::until_closing;
-use crate::{
-    api::{
-        ApiError, Part, Result,
-        create::{Creator, Given},
-        input::{Caller, check_image_name, resized},
-    },
-    secrets::new_id,
-    storage::{Attached, ImageCache, Root, Size, Staged},
+use super::{
+    create::{Creator, Given},
+    input::{check_image_name, resized},
+    *,
 };
+use crate::storage::{Attached, Root, Size, Staged};
 
 const LONGEST_ID: usize = 128;
 const LONGEST_PATH: usize = 1024;
@@ -51,20 +42,13 @@ pub(in crate::api) async fn create(
     // Whatever can be refused is, before anything is pulled.
     spec(BTreeMap::new())?;
 
-    let command = |source, spec, key| SandboxCommand::Create {
-        sandbox: new_id(),
-        op: new_id(),
-        owner: caller.view.owner(),
-        source,
-        spec,
-        ttl,
-        key,
-    };
+    let (sandbox, op, owner) = (new_id(), new_id(), caller.view.owner());
+    let command = |source, spec, key| SandboxCommand::Create { sandbox, op, owner, source, spec, ttl, key };
     let outcome = if caller.is_repeating(&key) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?
     } else {
         caller.check_room(machine)?;
-        let pulls = names.map(|name| cache.pull(name, None, watch::Sender::new(Progress::default())));
+        let pulls = names.map(|name| cache.pull(name, None, watch::Sender::default()));
         let mut images = until_closing(&closing, try_join_all(pulls)).await?;
         let root = Root { image: images.remove(0), size: root_size };
         let drives =
@@ -90,11 +74,10 @@ fn drives(wanted: &[NewDrive]) -> Result<Vec<(Drive, Size)>> {
         return Err(ApiError::invalid(format!("a sandbox has at most {MAX_DRIVES} attachedDrives")));
     }
     let mut drives: Vec<(Drive, Size)> = Vec::new();
-    let mut ids = BTreeSet::new();
     for new in wanted {
         let refuse = |problem| ApiError::invalid(format!("the drive {:?} {problem}", new.drive_id));
         let drive = drive(new).map_err(refuse)?;
-        if !ids.insert(&new.drive_id) {
+        if drives.iter().any(|(earlier, _)| earlier.id == drive.id) {
             return Err(refuse("is named twice"));
         }
         // Drives are mounted in order, so a later one may lie inside an earlier one.
@@ -120,11 +103,9 @@ fn drive(new: &NewDrive) -> Result<Drive, &'static str> {
     if new.sub_path.as_ref().is_some_and(|path| path.starts_with('/')) {
         return Err("needs a relative subPath");
     }
-    let mut drive = Drive::default();
-    (drive.id, drive.mount_path) = (id.clone(), format!("/{below_root}"));
-    drive.sub_path = new.sub_path.as_deref().map(tidy).transpose()?.filter(|path| !path.is_empty());
-    drive.read_only = new.read_only.unwrap_or(true);
-    Ok(drive)
+    let sub_path = new.sub_path.as_deref().map(tidy).transpose()?.filter(|path| !path.is_empty());
+    let (mount_path, read_only) = (format!("/{below_root}"), new.read_only.unwrap_or(true));
+    Ok(Drive { id: id.clone(), mount_path, sub_path, read_only, ..Drive::default() })
 }
 
 /// A relative path, without empty parts and dots.

@@ -7,28 +7,18 @@ use std::time::Duration;
 use aenv_layerstore::pull::{LayerProgress, Progress};
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::api::{
-    ArchiveTag, Body, DiskUse, ImageName, Json, LONGEST_ARCHIVE_TAG, Layer, Lines, NoParameters,
-    ProgressLine, Query, Upload, word,
+    ArchiveTag, DiskUse, ImageName, LONGEST_ARCHIVE_TAG, Layer, Lines, ProgressLine, Upload, word,
 };
-use axum::extract::State;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::StatusCode;
-use tokio::{io::AsyncWriteExt, sync::watch, time::timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::{
-    ApiError, Part, Result,
     error::stopping,
-    input::{Segment, check_image_name, check_length},
-    reference::resolve,
-    templates::Catalog,
+    input::{check_image_name, check_length},
+    *,
 };
-use crate::{
-    config::Settings,
-    executor::Executor,
-    secrets::Secrets,
-    storage::{ImageCache, SnapshotStore, StorageError},
-};
+use crate::storage::StorageError;
 
 const LARGEST_ARCHIVE: u64 = 256 << 30;
 const UPLOAD_STALL: Duration = Duration::from_secs(60);
@@ -40,7 +30,6 @@ pub(super) async fn pull(
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
-
     Ok(with_progress(closing.0, |progress| async move { images.pull_ahead(&body.image, progress).await }))
 }
 
@@ -68,7 +57,6 @@ pub(super) async fn import(
         file.write_all(&piece).await.map_err(unwritten)?;
     }
     file.flush().await.map_err(unwritten)?;
-
     Ok(with_progress(closing.0, |progress| async move { images.import(archive, tag, progress).await }))
 }
 
@@ -82,8 +70,7 @@ pub(super) async fn push(
     Body(body): Body<ImageName>,
 ) -> Result<Lines<ProgressLine>> {
     check_image_name(&body.image)?;
-    let reference = catalog.locate(&text).await?;
-    let snapshot = resolve(&catalog.engine.state(), &reference)?.clone();
+    let snapshot = catalog.snapshot(&text).await?;
     Ok(with_progress(closing.0, |progress| async move {
         images.push(&secrets, &executor.block.lazy, &snapshot, &body.image, progress).await
     }))
@@ -130,8 +117,7 @@ pub(super) async fn until_closing<T>(
     closing: &CancellationToken,
     work: impl Future<Output = Result<T, StorageError>>,
 ) -> Result<T> {
-    let done = closing.run_until_cancelled(work).await;
-    Ok(done.ok_or_else(stopping)??)
+    Ok(closing.run_until_cancelled(work).await.ok_or_else(stopping)??)
 }
 
 impl From<StorageError> for ApiError {

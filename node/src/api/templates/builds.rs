@@ -2,25 +2,21 @@
 
 use aenv_oci::registry::Login;
 use aenv_protocol::api::{
-    Body, CPU_RANGE, Empty, Json, Keyed, MOST_ARGUMENTS, MOST_STAGES, NewBuild, RequestedBuild, StartBuild,
+    CPU_RANGE, MOST_ARGUMENTS, MOST_STAGES, NewBuild, RequestedBuild, Stage, StartBuild,
     reference::DEFAULT_TAG,
 };
-use aenv_statemachine::{BuildCommand, BuildId, Identity, Machine, Order, is_inspects};
-use axum::extract::State;
+use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, Snapshot, is_inspects};
 use serde_json::json;
-use tokio::sync::watch;
 
-use super::{Catalog, inspect, listing::summary, tags};
+use super::{
+    input::{Unkeyed, check_image_name, memory_range, resized, within},
+    listing::summary,
+    reference::{Reference, name_in, parse_build, refuse_on_demand},
+    *,
+};
 use crate::{
-    api::{
-        ApiError, Part, Result,
-        input::{Caller, Segment, Unkeyed, check_image_name, memory_range, resized, within},
-        reference::{Reference, parse_build, refuse_on_demand, resolve},
-    },
-    base::{self, Readiness},
-    build::{Builds, FilesHash, Origin, Plan, Work},
-    engine::Handle,
-    secrets::{Secrets, new_id},
+    base,
+    build::{FilesHash, Origin, Plan, Work},
 };
 
 /// Routes under `/templates/` have these names.
@@ -43,11 +39,8 @@ pub(in crate::api) async fn request(
 }
 
 fn order(usual: Machine, body: &NewBuild) -> Result<Order> {
-    let text = body
-        .name
-        .as_ref()
-        .or(body.alias.as_ref())
-        .ok_or_else(|| ApiError::invalid("a template needs a name"))?;
+    let text = body.name.as_ref().or(body.alias.as_ref());
+    let text = text.ok_or_else(|| ApiError::invalid("a template needs a name"))?;
     let Reference::Name { name, tag } = text.parse()? else {
         return Err(ApiError::invalid("a name cannot be 32 hex digits, as an ID is"));
     };
@@ -90,12 +83,21 @@ pub(in crate::api) async fn start(
 ) -> Result<Empty<202>> {
     check_sizes(&body)?;
     let build = in_path(&catalog.engine, &template, &build)?;
-    let (earlier, origin) = origins(&catalog, &ready, &body).await?;
+    let stages = body.stages.as_deref().unwrap_or_default();
+    if stages.len() > MOST_STAGES {
+        return Err(ApiError::invalid(format!("a build has at most {MOST_STAGES} stages")));
+    }
+    let mut earlier = Vec::new();
+    for Stage { from_image, from_template, from_stage, .. } in stages {
+        earlier.push(origin(&catalog, &ready, from_image, from_template, *from_stage, None).await?);
+    }
+    let login = body.from_image_registry.as_ref().map(|it| Login::new(&it.username, &it.password));
+    let last =
+        origin(&catalog, &ready, &body.from_image, &body.from_template, body.from_stage, login).await?;
     let order = catalog.engine.state().build(build).map(|it| it.order.clone());
     order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
-    let identity =
-        order.map(|order| identity(&caller.secrets, &order, earlier.iter().chain([&origin]), &body));
-    let plan = Plan::staged(earlier, origin, body).map_err(ApiError::invalid)?;
+    let identity = order.map(|order| identity(&caller.secrets, &order, earlier.iter().chain([&last]), &body));
+    let plan = Plan::staged(earlier, last, body).map_err(ApiError::invalid)?;
     if let Some(missing) = plan.files().find(|hash| builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
@@ -125,30 +127,7 @@ fn check_sizes(body: &StartBuild) -> Result<()> {
             hash.parse::<FilesHash>().map_err(|rule| ApiError::invalid(format!("step {number}: {rule}")))?;
         }
     }
-
     Ok(())
-}
-
-/// Those of the earlier stages, and that of the last.
-async fn origins(
-    catalog: &Catalog,
-    ready: &watch::Receiver<Readiness>,
-    body: &StartBuild,
-) -> Result<(Vec<Origin>, Origin)> {
-    let stages = body.stages.as_deref().unwrap_or_default();
-    if stages.len() > MOST_STAGES {
-        return Err(ApiError::invalid(format!("a build has at most {MOST_STAGES} stages")));
-    }
-    let mut earlier = Vec::new();
-    for stage in stages {
-        earlier.push(
-            origin(catalog, ready, &stage.from_image, &stage.from_template, stage.from_stage, None).await?,
-        );
-    }
-    let login = body.from_image_registry.as_ref().map(|it| Login::new(&it.username, &it.password));
-    let origin =
-        origin(catalog, ready, &body.from_image, &body.from_template, body.from_stage, login).await?;
-    Ok((earlier, origin))
 }
 
 async fn origin(
@@ -164,16 +143,12 @@ async fn origin(
         (Some(name), None, None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
         (None, None, Some(index), None) => Ok(Origin::Stage(index)),
         (None, Some(text), None, None) => {
-            if text.parse::<Reference>().ok().and_then(|it| it.name()).is_some_and(|it| it.name == base::NAME)
-            {
+            let asked = name_in(&text);
+            if asked.as_ref().is_some_and(|it| it.name == base::NAME) {
                 ready.borrow().clone().map_err(ApiError::unavailable)?;
             }
-            let located = catalog.locate(&text).await?;
-            let state = catalog.engine.state();
-            let template = resolve(&state, &located)?;
-            let asked = text.parse::<Reference>().ok().and_then(|it| it.name());
-            let name = template.name.clone().filter(|name| asked.as_ref() == Some(name));
-            Ok(Origin::Template { id: template.id, name, build: template.build })
+            let Snapshot { id, name, build, .. } = catalog.snapshot(&text).await?;
+            Ok(Origin::Template { id, name: name.filter(|name| asked.as_ref() == Some(name)), build })
         }
         _ => Err(ApiError::invalid(
             "a build needs either fromImage, perhaps with fromImageRegistry, or fromTemplate",

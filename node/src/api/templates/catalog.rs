@@ -1,18 +1,15 @@
 //! Templates as clients see them, gathered from the state's snapshots and builds, and other nodes' commits.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use aenv_protocol::api::{self, reference::DEFAULT_TAG};
-use aenv_statemachine::{BuildId, BuildStatus, Machine, Snapshot, State, Timestamp};
+use aenv_statemachine::{BuildId, BuildStatus, Snapshot, State, Timestamp};
 
-use crate::{
-    api::{
-        Result,
-        reference::{Reference, built, no_template, parse_build, resolve},
-    },
-    engine::Handle,
-    storage::{Committed, SnapshotStore, Wanted},
+use super::{
+    reference::{Reference, built, name_in, no_template, parse_build, resolve},
+    *,
 };
+use crate::storage::{Committed, Wanted};
 
 /// The templates and snapshots of this node, and of the repository that it shares.
 pub(in crate::api) struct Catalog {
@@ -24,8 +21,9 @@ impl Catalog {
     /// Brings the node up to date with the repository on this reference, and returns the one to resolve.
     pub(in crate::api) async fn locate(&self, text: &str) -> Result<String> {
         let Ok(reference) = text.parse::<Reference>() else { return Ok(text.into()) };
-        let wanted = match reference.name() {
-            Some(name) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
+        let wanted = match (reference.name(), reference) {
+            (_, Reference::Id(id)) => Wanted::Id(id),
+            (Some(name), _) if parse_build(&name.tag).or(parse_build(&name.name)).is_some() => {
                 let here = resolve(&self.engine.state(), text).ok().map(|it| it.id);
                 // If another node has moved its tag, this copy goes, and that node has retained the build.
                 if let Some(id) = here
@@ -37,13 +35,16 @@ impl Catalog {
                 let built = built(committed.elsewhere(&self.engine.state()), &name).map(|it| it.id);
                 built.map_or(Wanted::Name(name), Wanted::Id)
             }
-            Some(name) => Wanted::Name(name),
-            None => match reference {
-                Reference::Id(id) => Wanted::Id(id),
-                Reference::Name { .. } => return Ok(text.into()),
-            },
+            (Some(name), _) => Wanted::Name(name),
+            (None, _) => return Ok(text.into()),
         };
         Ok(self.snapshots.locate(wanted).await?.map_or_else(|| text.into(), |id| id.to_string()))
+    }
+
+    /// The snapshot that `text` points at, after asking a shared repository about it.
+    pub(in crate::api) async fn snapshot(&self, text: &str) -> Result<Snapshot> {
+        let located = self.locate(text).await?;
+        resolve(&self.engine.state(), &located).cloned()
     }
 
     /// Renders the template that `text` names, after asking a shared repository about it.
@@ -100,16 +101,10 @@ pub(super) fn gather<'a>(
     let new =
         |name| Template { name, is_public: state.is_public(name), tags: BTreeMap::new(), builds: Vec::new() };
     for it in state.builds().filter(|it| is_wanted(&it.order.name)) {
-        let (created_at, updated_at, machine) = (it.created_at, it.updated_at, it.order.machine);
-        let template = all.entry(&*it.order.name).or_insert_with(|| new(&it.order.name));
-        template.builds.push(Build {
-            id: it.id,
-            status: &it.status,
-            created_at,
-            updated_at,
-            machine,
-            ordered: &it.order.tags,
-        });
+        let (id, status, created_at, updated_at) = (it.id, &it.status, it.created_at, it.updated_at);
+        let (name, machine, ordered) = (&*it.order.name, it.order.machine, &it.order.tags);
+        let template = all.entry(name).or_insert_with(|| new(name));
+        template.builds.push(Build { id, status, created_at, updated_at, machine, ordered });
     }
     for it in state.snapshots().chain(committed.elsewhere(state)) {
         let Some(called) = it.name.as_ref().filter(|called| is_wanted(&called.name)) else { continue };
@@ -117,31 +112,22 @@ pub(super) fn gather<'a>(
         if !it.is_retained() {
             template.tags.insert(&called.tag, it);
         }
-        let (id, at, machine) = (build_of(it), it.created_at, it.image.machine);
+        let (id, created_at, machine) = (build_of(it), it.created_at, it.image.machine);
         if template.builds.iter().all(|build| build.id != id) {
-            template.builds.push(Build {
-                id,
-                status: &BuildStatus::Ready,
-                created_at: at,
-                updated_at: at,
-                machine,
-                ordered: &[],
-            });
+            let (status, updated_at) = (&BuildStatus::Ready, created_at);
+            template.builds.push(Build { id, status, created_at, updated_at, machine, ordered: &[] });
         }
     }
-    let mut all: Vec<_> = all.into_values().collect();
-    all.iter_mut()
-        .for_each(|it| it.builds.sort_by_key(|build| std::cmp::Reverse((build.created_at, build.id))));
-    all
+    all.values_mut().for_each(|it| it.builds.sort_by_key(|build| Reverse((build.created_at, build.id))));
+    all.into_values().collect()
 }
 
 /// The template with this name, or the one that this snapshot or build belongs to.
 pub(super) fn find<'a>(state: &'a State, committed: &'a Committed, text: &str) -> Result<Template<'a>> {
     let named = |name: &str| gather(state, committed, |it| it == name).pop();
-    let by_name = text.parse::<Reference>().ok().and_then(|it| named(&it.name()?.name));
-    by_name
-        .or_else(|| named(&resolve(state, text).ok()?.name.as_ref()?.name))
-        .ok_or_else(|| no_template(text))
+    let by_name = name_in(text).and_then(|it| named(&it.name));
+    let found = by_name.or_else(|| named(&resolve(state, text).ok()?.name.as_ref()?.name));
+    found.ok_or_else(|| no_template(text))
 }
 
 impl<'a> Template<'a> {

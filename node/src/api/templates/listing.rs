@@ -5,25 +5,19 @@ use std::collections::HashMap;
 use aenv_protocol::{
     agent::ENVD_VERSION,
     api::{
-        self, Body, BuildFilter, Json, Limit, NoParameters, Page, Query, Size, TemplateAlias, TemplateFilter,
-        TemplateNames, TemplateSummary, Visibility, parse_cursor,
+        self, BuildFilter, Size, TemplateAlias, TemplateFilter, TemplateNames, TemplateSummary, Visibility,
+        parse_cursor,
     },
 };
 use aenv_statemachine::{BuildCommand, BuildId, Timestamp};
 
 use super::{
-    Catalog, as_uuid,
     catalog::{Build, Template, gather, shown_status},
+    reference::{Reference, qualified},
+    render::time,
+    *,
 };
-use crate::{
-    api::{
-        Part, Result,
-        input::{Caller, Segment},
-        reference::{Reference, qualified, resolve},
-        render::{self, time},
-    },
-    base,
-};
+use crate::base;
 
 /// For each template's name, how many of its sandboxes exist, and when the newest was created.
 type Spawns<'a> = HashMap<&'a str, (usize, Timestamp)>;
@@ -41,12 +35,8 @@ fn spawns(state: &aenv_statemachine::State) -> Spawns<'_> {
 
 pub(super) fn summary(name: &str, public: bool, build: BuildId) -> TemplateSummary {
     let alias = TemplateAlias { template_id: name.into(), public };
-    TemplateSummary {
-        alias,
-        build_id: as_uuid(build),
-        names: vec![qualified(name)],
-        aliases: vec![name.into()],
-    }
+    let (names, aliases) = (vec![qualified(name)], vec![name.into()]);
+    TemplateSummary { alias, build_id: as_uuid(build), names, aliases }
 }
 
 fn size(template: &Template, build: &Build) -> Size {
@@ -131,12 +121,10 @@ pub(in crate::api) async fn alias(
     Segment(text): Segment,
 ) -> Result<Json<TemplateAlias>> {
     if matches!(text.parse(), Ok(Reference::Name { tag: Some(_), .. })) {
-        let located = catalog.locate(&text).await?;
-        resolve(&catalog.engine.state(), &located)?;
+        catalog.snapshot(&text).await?;
     }
-    catalog
-        .about(&text, |_, it| Json(TemplateAlias { template_id: it.name.into(), public: it.is_public }))
-        .await
+    let (template_id, public) = catalog.about(&text, |_, it| (it.name.into(), it.is_public)).await?;
+    Ok(Json(TemplateAlias { template_id, public }))
 }
 
 pub(in crate::api) async fn builds(

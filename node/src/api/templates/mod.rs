@@ -14,6 +14,8 @@ pub(super) mod uploads;
 use aenv_statemachine::BuildId;
 pub(super) use catalog::Catalog;
 
+use super::*;
+
 /// The Python SDK parses a build's ID as a UUID.
 pub(super) fn as_uuid(id: BuildId) -> String {
     uuid::Uuid::parse_str(&id.to_string()).unwrap_or_default().to_string()

@@ -1,24 +1,20 @@
 //! A build's status, and its log from an offset.
 
-use aenv_protocol::api::{BuildFailure, BuildLogRange, BuildProgress, Json, Level, Limit, Query};
+use aenv_protocol::api::{BuildFailure, BuildLogRange, BuildProgress, Level};
 use aenv_statemachine::{BuildId, BuildStatus};
 use futures_util::future::join_all;
 
-use super::{Catalog, builds::in_path, catalog::shown_status};
-use crate::{
-    api::{ApiError, Part, Result, input::Segment},
-    blocking,
-    build::Builds,
-};
+use super::{builds::in_path, catalog::shown_status, *};
+use crate::blocking;
 
 pub(in crate::api) async fn get(
     catalog: Part<Catalog>,
     builds: Part<Builds>,
-    Segment((template, build)): Segment<(String, String)>,
+    Segment((template_id, build_id)): Segment<(String, String)>,
     Query(range): Query<BuildLogRange>,
 ) -> Result<Json<BuildProgress>> {
     let (offset, least) = (range.logs_offset.unwrap_or(0), range.level.unwrap_or(Level::Debug));
-    let id = in_path(&catalog.engine, &template, &build)?;
+    let id = in_path(&catalog.engine, &template_id, &build_id)?;
     // The status is read before the log, so that a final one comes with a complete log.
     let status = catalog.engine.state().build(id).map_or(BuildStatus::Ready, |it| it.status.clone());
     if status == BuildStatus::Ready {
@@ -44,14 +40,7 @@ pub(in crate::api) async fn get(
         // The log quotes the command that failed, and the journal does not.
         reason = Some(BuildFailure { message: error.map_or(message, |it| it.message), step });
     }
-    Ok(Json(BuildProgress {
-        template_id: template,
-        build_id: build,
-        status: shown,
-        logs: Vec::new(),
-        log_entries,
-        reason,
-    }))
+    Ok(Json(BuildProgress { template_id, build_id, status: shown, logs: Vec::new(), log_entries, reason }))
 }
 
 /// A client that has seen the build ready may go on to another node.

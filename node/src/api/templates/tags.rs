@@ -1,22 +1,11 @@
 //! A template's tags.
 
-use aenv_protocol::api::{
-    AssignedTags, Body, Empty, Json, ListedTag, MOST_TAGS, NewTags, OldTags, reference::DEFAULT_TAG,
-};
+use aenv_protocol::api::{AssignedTags, ListedTag, MOST_TAGS, NewTags, OldTags, reference::DEFAULT_TAG};
 use aenv_statemachine::{Outcome, SnapshotCommand, SnapshotName, is_on_demand};
 use futures_util::future::join_all;
 
-use super::{Catalog, as_uuid, catalog::build_of};
-use crate::{
-    api::{
-        ApiError, Part, Result,
-        input::{Caller, Segment, Unkeyed},
-        reference::{Reference, resolve},
-        render::time,
-    },
-    base,
-    secrets::new_id,
-};
+use super::{catalog::build_of, input::Unkeyed, reference::name_in, render::time, *};
+use crate::base;
 
 /// Checks tags as the template `name` would have them, and drops repeats.
 pub(super) fn parse<'a>(name: &str, given: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {
@@ -25,7 +14,7 @@ pub(super) fn parse<'a>(name: &str, given: impl Iterator<Item = &'a String>) -> 
         if index == MOST_TAGS {
             return Err(ApiError::invalid(format!("a request has at most {MOST_TAGS} tags")));
         }
-        let called = format!("{name}:{text}").parse::<Reference>().ok().and_then(|it| it.name());
+        let called = name_in(&format!("{name}:{text}"));
         let rule = "a tag is 1 to 128 letters, digits, dots, - and _";
         let tag = called.ok_or_else(|| ApiError::invalid(format!("{rule}; {text:?} is not")))?.tag;
         if !tags.contains(&tag) {
@@ -49,13 +38,9 @@ pub(in crate::api) async fn assign(
     _: Unkeyed,
     Body(body): Body<NewTags>,
 ) -> Result<Json<AssignedTags, 201>> {
-    let located = catalog.locate(&body.target).await?;
-    let (snapshot, build, called) = {
-        let state = catalog.engine.state();
-        let target = resolve(&state, &located)?;
-        (target.id, build_of(target), target.name.clone())
-    };
-    let called = called.filter(|it| it.name != base::NAME && !is_on_demand(&it.name));
+    let target = catalog.snapshot(&body.target).await?;
+    let (snapshot, build) = (target.id, build_of(&target));
+    let called = target.name.filter(|it| it.name != base::NAME && !is_on_demand(&it.name));
     let called =
         called.ok_or_else(|| ApiError::invalid("only a template with a name of your own can have tags"))?;
     let names = names(&called.name, &body.tags)?;
@@ -81,9 +66,8 @@ pub(in crate::api) async fn remove(
     }
     // Another node's tag is removed as any other, once this node has it. One that is nowhere is as good as removed.
     catalog.snapshots.adopt_holders(names.clone()).await;
-    if let Outcome::Deleted(snapshots) =
-        caller.submit(SnapshotCommand::Delete { snapshots: Vec::new(), names }).await?
-    {
+    let delete = SnapshotCommand::Delete { snapshots: Vec::new(), names };
+    if let Outcome::Deleted(snapshots) = caller.submit(delete).await? {
         catalog.snapshots.await_withdrawal(&snapshots).await;
     }
     Ok(Empty)

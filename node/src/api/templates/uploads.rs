@@ -1,21 +1,11 @@
 //! Uploading a COPY step's files. Clients send no API key with them, so the URL is signed.
 
-use aenv_protocol::api::{Empty, Json, Upload, UploadLink, UploadSignature, server::own_url};
-use axum::extract::State;
+use aenv_protocol::api::{Upload, UploadLink, UploadSignature, server::own_url};
 use http::{HeaderMap, StatusCode, header, request::Parts};
 use subtle::ConstantTimeEq;
-use tokio_util::sync::CancellationToken;
 
-use super::{Catalog, catalog::find};
-use crate::{
-    api::{
-        ApiError, Part, Result,
-        input::{Caller, Segment},
-    },
-    build::{Builds, FilesHash, UploadError},
-    config::Settings,
-    secrets::Secrets,
-};
+use super::{catalog::find, *};
+use crate::build::{FilesHash, UploadError};
 
 /// How long after its issue an upload may begin.
 const VALID_SECS: i64 = 3600;
@@ -47,7 +37,6 @@ pub(in crate::api) async fn put(
     secrets: Part<Secrets>,
     closing: State<CancellationToken>,
     Segment(hash): Segment,
-
     headers: HeaderMap,
     Upload(signed, body): Upload<UploadSignature>,
 ) -> Result<Empty> {
