@@ -8,13 +8,12 @@ use aenv_statemachine::{
 };
 
 use super::{
-    input::{check_image_name, resized},
     lifecycle::{USUAL_TIMEOUT, running},
     nodes::Instance,
     on_demand::OnDemand,
     *,
 };
-use crate::{build::Basis, engine::EngineError, secrets::Environment};
+use crate::{build::Basis, secrets::Environment};
 
 const LARGEST_METADATA: usize = 64 << 10;
 const LARGEST_ENVIRONMENT: usize = 128 << 10;

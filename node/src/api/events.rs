@@ -14,10 +14,7 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 
 use super::*;
-use crate::{
-    blocking,
-    history::{Direction, HistoryError},
-};
+use crate::history::{Direction, HistoryError};
 
 const BATCH: u64 = 256;
 

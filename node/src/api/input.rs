@@ -1,28 +1,17 @@
 //! Reading a request: who sent it, its path, and the limits that depend on this node.
 
-use std::{net::SocketAddr, ops::RangeInclusive, sync::Arc};
+use std::ops::RangeInclusive;
 
-use aenv_protocol::api::{CPU_RANGE, CpuCount, Keyed, MemoryMB, bad_parameter};
-use aenv_statemachine::{Actor, Command, Idempotency, Machine, Outcome, SandboxId, Seconds};
+use aenv_protocol::api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter};
+use aenv_statemachine::{Actor, Command, Idempotency, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, App, Result, error::failed, view::View};
-use crate::{
-    engine::{EngineError, Handle, Reply},
-    secrets::Secrets,
-};
+use super::{traffic::Client, *};
+use crate::engine::Reply;
 
 const LONGEST_IMAGE_NAME: usize = 1024;
-
-/// The client's address, which the server adds to every request.
-#[derive(Clone, Copy)]
-pub(super) struct Peer(pub(super) SocketAddr);
-
-/// The domain of sandboxes' host names for this client, if the server knows one.
-#[derive(Clone)]
-pub(super) struct Domain(pub(super) String);
 
 /// The name of the key that a request has shown, which the route's guard adds.
 #[derive(Clone)]
@@ -35,6 +24,7 @@ pub(super) struct Caller {
     pub(super) secrets: Arc<Secrets>,
     pub(super) limits: Limits,
     pub(super) actor: Actor,
+    /// The domain of sandboxes' host names, if the server knows one.
     pub(super) domain: Option<String>,
 }
 
@@ -44,14 +34,14 @@ impl FromRequestParts<App> for Caller {
     async fn from_request_parts(parts: &mut Parts, App(app): &App) -> Result<Self> {
         let key = parts.extensions.remove().map(|KeyName(name)| name);
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
-        let peer = parts.extensions.get().map(|Peer(address)| address.to_string()).unwrap_or_default();
+        let peer = parts.extensions.get::<Client>().map(|it| it.address.to_string()).unwrap_or_default();
         Ok(Self {
             engine: app.engine.clone(),
             view: app.view.clone(),
             secrets: app.secrets.clone(),
             limits: app.limits,
             actor: Actor::Client { key, peer },
-            domain: parts.extensions.remove().map(|Domain(domain)| domain),
+            domain: app.front.domains.told().map(String::from),
         })
     }
 }

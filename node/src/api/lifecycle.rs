@@ -10,8 +10,7 @@ use aenv_statemachine::{
     Child, Destination, Idempotency, Outcome, PauseCause, Refusal, SandboxCommand, SandboxId, Seconds,
 };
 
-use super::{error::failed, *};
-use crate::engine::EngineError;
+use super::*;
 
 /// E2B's default on its versioned create, and on connect.
 pub(super) const USUAL_TIMEOUT: u32 = 300;
@@ -32,20 +31,15 @@ pub(super) fn running(caller: &Caller, outcome: Outcome) -> Result<Connected> {
     Ok(Connected { resumed, sandbox: render::reachable(caller, summary, false) })
 }
 
-/// The new lifetime, and whether saved memory is to be dropped.
-fn resume_options(
-    caller: &Caller,
-    id: SandboxId,
-    body: &ResumeOptions,
-    default: u32,
-) -> Result<(Seconds, bool)> {
+/// The new lifetime. The size can only be the one that the sandbox has.
+fn resumed_ttl(caller: &Caller, id: SandboxId, body: &ResumeOptions, default: u32) -> Result<Seconds> {
     let machine = caller.view.read(id, |it| it.checkpoint.machine).ok_or_else(|| ApiError::no_sandbox(id))?;
     if body.cpu_count.is_some_and(|it| it.0 != i64::from(machine.vcpus)) {
         return Err(unsupported("cpuCount"));
     } else if body.memory_mb.is_some_and(|it| it.0 != i64::from(machine.memory_mib)) {
         return Err(unsupported("memoryMB"));
     }
-    Ok((caller.limits.timeout(body.timeout.map(|it| it.0), default, 0)?, body.memory == Some(false)))
+    caller.limits.timeout(body.timeout.map(|it| it.0), default, 0)
 }
 
 pub(super) async fn connect(
@@ -53,7 +47,8 @@ pub(super) async fn connect(
     Id(sandbox): Id,
     Body(body): Body<ResumeOptions>,
 ) -> Result<Connected> {
-    let ((ttl, disk_only), op) = (resume_options(&caller, sandbox, &body, USUAL_TIMEOUT)?, new_id());
+    let ttl = resumed_ttl(&caller, sandbox, &body, USUAL_TIMEOUT)?;
+    let (op, disk_only) = (new_id(), body.memory == Some(false));
     match caller.try_submit(SandboxCommand::Connect { sandbox, op, ttl, disk_only }).await {
         Err(EngineError::Refused(ending @ Refusal::Killing(_))) => Err(ApiError::conflict(ending)),
         outcome => running(&caller, outcome?),
@@ -65,8 +60,8 @@ pub(super) async fn resume(
     Id(sandbox): Id,
     Body(body): Body<ResumeOptions>,
 ) -> Result<Json<Sandbox, 201>> {
-    let ((ttl, disk_only), op) =
-        (resume_options(&caller, sandbox, &body, caller.limits.short_timeout)?, new_id());
+    let ttl = resumed_ttl(&caller, sandbox, &body, caller.limits.short_timeout)?;
+    let (op, disk_only) = (new_id(), body.memory == Some(false));
     let outcome = caller.submit(SandboxCommand::Resume { sandbox, op, ttl, disk_only }).await?;
     Ok(Json(running(&caller, outcome)?.sandbox))
 }

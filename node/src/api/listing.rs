@@ -9,7 +9,7 @@ use aenv_protocol::api::{
 use aenv_statemachine::{OnTimeout, Phase, Sandbox, SandboxId, Timestamp};
 use percent_encoding::percent_decode_str;
 
-use super::{reference::Reference, *};
+use super::*;
 use crate::engine::Facet;
 
 pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDetail>> {

@@ -7,20 +7,19 @@ use aenv_protocol::api::{
     self, LONGEST_SEARCH, Level, LogLimit, LogLine, LogLines, LogRange, LogSearch, Logs,
     SandboxLogEntry as Entry, Verbatim, word,
 };
-use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, SandboxId};
-use jiff::Timestamp;
+use aenv_statemachine::{Decoded, Event, MoveEvent, SandboxEvent, Timestamp};
 
-use super::{events::Events, input::check_length, *};
+use super::*;
 use crate::history::Direction;
 
 pub(super) async fn v1(
     caller: Caller,
     source: Part<Events>,
-    Id(id): Id,
+    id: Id,
     Query(LogRange { start, limit }): Query<LogRange>,
 ) -> Result<Json<LogLines>> {
-    let keep = move |it: &Entry| start.is_none_or(|start| it.timestamp >= millis(start));
-    let log_entries = entries(source.0, &caller, id, Direction::Forward, limit, keep).await?;
+    let search = LogSearch { cursor: start, limit, ..LogSearch::default() };
+    let Json(Logs { logs: log_entries }) = v2(caller, source, id, Query(search)).await?;
     let line = |entry: &Verbatim<Entry>| {
         let mut line = entry.fields.clone();
         line.extend([("level".into(), word(&entry.level)), ("message".into(), entry.message.clone())]);
@@ -36,7 +35,8 @@ pub(super) async fn v2(
     Query(LogSearch { cursor, direction, level, search, limit }): Query<LogSearch>,
 ) -> Result<Json<Logs>> {
     check_length("search", &search, LONGEST_SEARCH)?;
-    let (cursor, backward) = (cursor.map(millis), direction == Some(api::Direction::Backward));
+    let cursor = cursor.map(|at| render::time(Timestamp(at)));
+    let backward = direction == Some(api::Direction::Backward);
     let keep = move |it: &Entry| {
         it.level >= level.unwrap_or(Level::Debug)
             && search.as_ref().is_none_or(|search| it.message.contains(search))
@@ -44,25 +44,9 @@ pub(super) async fn v2(
                 .is_none_or(|cursor| if backward { it.timestamp <= cursor } else { it.timestamp >= cursor })
     };
     let direction = if backward { Direction::Backward } else { Direction::Forward };
-    Ok(Json(Logs { logs: entries(source.0, &caller, id, direction, limit, keep).await? }))
-}
-
-fn millis(at: u64) -> Timestamp {
-    render::time(aenv_statemachine::Timestamp(at))
-}
-
-async fn entries(
-    source: Arc<Events>,
-    caller: &Caller,
-    id: SandboxId,
-    direction: Direction,
-    limit: Option<LogLimit>,
-    keep: impl Fn(&Entry) -> bool + Send + 'static,
-) -> Result<Vec<Verbatim<Entry>>> {
-    events::history(source, caller, id, direction, LogLimit::or_most(limit), move |lsn, record| {
-        Some(entry(lsn, record)).filter(&keep).map(Verbatim::from)
-    })
-    .await
+    let kept = move |lsn, record: &Decoded| Some(entry(lsn, record)).filter(&keep).map(Verbatim::from);
+    let logs = events::history(source.0, &caller, id, direction, LogLimit::or_most(limit), kept).await?;
+    Ok(Json(Logs { logs }))
 }
 
 fn entry(lsn: Lsn, record: &Decoded) -> Entry {

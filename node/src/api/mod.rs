@@ -40,15 +40,19 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    input::{Caller, Id, Limits, Segment},
+    error::{failed, stopping},
+    events::Events,
+    input::*,
+    reference::*,
     templates::Catalog,
     view::View,
 };
 use crate::{
-    base::Readiness,
+    base::{self, Readiness},
+    blocking,
     build::Builds,
     config::Settings,
-    engine::Handle,
+    engine::{EngineError, Handle},
     executor::Executor,
     history::History,
     home::Home,
@@ -97,6 +101,7 @@ extractable! {
     settings: Arc<Settings>,
     limits: Limits,
     view: View,
+    front: Arc<Front>,
     engine: Arc<Handle>,
     executor: Arc<Executor>,
     storage: Arc<Storage>,
@@ -109,7 +114,7 @@ extractable! {
     closing: CancellationToken,
     catalog: Arc<Catalog>,
     creator: Arc<create::Creator>,
-    events: Arc<events::Events>,
+    events: Arc<Events>,
     sampler: Arc<metrics::Sampler>,
     measured: Arc<prometheus::Measured>,
     instance: Arc<nodes::Instance>,
@@ -119,7 +124,7 @@ extractable! {
 
 impl App {
     /// `closing` is cancelled when the node takes no more requests.
-    fn new(parts: &Parts, closing: &CancellationToken) -> Self {
+    fn new(parts: &Parts, front: Front, closing: &CancellationToken) -> Self {
         let catalog =
             Arc::new(Catalog { engine: parts.engine.clone(), snapshots: parts.storage.snapshots.clone() });
         let instance = Arc::new(nodes::Instance::new(parts));
@@ -133,6 +138,7 @@ impl App {
             settings: parts.settings.clone(),
             limits: Limits { machine: parts.machine, short_timeout, longest_timeout },
             view: view.clone(),
+            front: Arc::new(front),
             engine,
             executor: parts.executor.clone(),
             storage: parts.storage.clone(),
@@ -145,7 +151,7 @@ impl App {
             closing: closing.clone(),
             catalog,
             creator: Arc::new(create::Creator::new(parts, templates, instance.clone())),
-            events: Arc::new(events::Events { engine: parts.engine.clone(), history: parts.history.clone() }),
+            events: Arc::new(Events { engine: parts.engine.clone(), history: parts.history.clone() }),
             sampler: Arc::new(metrics::Sampler::new(parts, view)),
             measured: Arc::default(),
             instance,

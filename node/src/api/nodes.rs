@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::*;
-use crate::{blocking, memory::HostMemory};
+use crate::memory::HostMemory;
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {

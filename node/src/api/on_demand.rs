@@ -11,14 +11,8 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 
-use super::{
-    error::stopping,
-    reference::{name_in, resolve},
-    templates::inspect,
-    *,
-};
+use super::{templates::inspect, *};
 use crate::{
-    base,
     build::{Basis, Origin, Plan, Resize, Work},
     storage::{StorageError, Wanted},
 };

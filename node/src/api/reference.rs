@@ -42,7 +42,7 @@ impl Reference {
         Some(SnapshotName { name: name.clone(), tag: tag.as_deref().unwrap_or(DEFAULT_TAG).into() })
     }
 
-    /// Whether it covers a snapshot. A name without a tag covers all of its tags.
+    /// A name without a tag covers all of its tags.
     pub(super) fn covers(&self, id: SnapshotId, called: Option<&SnapshotName>) -> bool {
         match self {
             Self::Id(wanted) => *wanted == id,

@@ -3,21 +3,19 @@
 use std::sync::OnceLock;
 
 use aenv_protocol::api::{
-    Empty, Json,
     openapi::{self, Limits},
     routes::{self, Access, Operation},
     server,
 };
 use axum::{
     Router,
-    extract::{Request, State},
+    extract::Request,
     middleware::{from_fn, map_request_with_state},
     routing::MethodRouter,
 };
 use serde_json::Value;
-use tokio::sync::watch;
 
-use super::{input::KeyName, *};
+use super::*;
 
 macro_rules! handlers {
     ($($($route:ident)|+ => $handler:expr,)*) => {

@@ -4,10 +4,7 @@ use std::{
     convert::Infallible,
     net::SocketAddr,
     pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
@@ -16,16 +13,15 @@ use axum::{Router, body::Body};
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::body::Incoming;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
 use super::{
-    App, Front, Parts,
-    input::{Domain, Peer},
     metrics::Sampler,
     router::router,
     traffic::{Client, Traffic},
     wake::Waker,
+    *,
 };
 
 /// How long an [`Endless`] answer's reader has to take its end.
@@ -52,10 +48,10 @@ impl Server {
     pub(crate) fn new(parts: &Parts, front: Front) -> Self {
         let (connections, requests) = (TaskTracker::new(), TaskTracker::new());
         let closing = CancellationToken::new();
-        let app = App::new(parts, &closing);
+        let app = App::new(parts, front, &closing);
         let waker = Waker::new(parts.engine.clone(), closing.clone(), requests.clone());
         let traffic = Arc::new(Traffic::new(parts, app.0.signers.clone(), waker, connections.clone()));
-        let (sampler, front) = (app.0.sampler.clone(), Arc::new(front));
+        let (sampler, front) = (app.0.sampler.clone(), app.0.front.clone());
         Self { router: router(app), closing, sampler, front, traffic, connections, requests }
     }
 
@@ -66,10 +62,8 @@ impl Server {
 
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
     pub(crate) async fn accept(&self, listener: &TcpListener) {
-        aenv_proxy::accept(listener, |stream, peer| {
-            drop(self.connections.spawn(self.clone().serve(stream, peer)))
-        })
-        .await;
+        let serve = |stream, peer| drop(self.connections.spawn(self.clone().serve(stream, peer)));
+        aenv_proxy::accept(listener, serve).await;
     }
 
     /// Tells clients to reconnect, closes the connections that stay idle for `grace`, and waits
@@ -119,7 +113,10 @@ impl Server {
         let (version, uri) = (request.version(), request.uri().clone());
         let mut response = match self.front.domains.route(&mut request) {
             Ok(None) => {
-                self.annotate(&mut request, client);
+                request.extensions_mut().insert(client);
+                if client.tls {
+                    request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+                }
                 escape_namespace(&mut request);
                 let response = self.requests.track_future(self.router.call(request)).await?;
                 is_endless.fetch_or(response.extensions().get::<Endless>().is_some(), Ordering::Relaxed);
@@ -134,16 +131,5 @@ impl Server {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
-    }
-
-    /// Tells the API's handlers how the client reached the node.
-    fn annotate(&self, request: &mut Request<Incoming>, client: Client) {
-        if let Some(domain) = self.front.domains.told() {
-            request.extensions_mut().insert(Domain(domain.into()));
-        }
-        request.extensions_mut().insert(Peer(client.address));
-        if client.tls {
-            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
-        }
     }
 }

@@ -10,11 +10,8 @@ use aenv_statemachine::{
 };
 use http::HeaderMap;
 
-use super::{
-    reference::{Reference, no_template, refuse_on_demand, resolve},
-    *,
-};
-use crate::{engine::EngineError, storage::Wanted};
+use super::*;
+use crate::storage::Wanted;
 
 pub(super) async fn create(
     caller: Caller,
@@ -51,13 +48,12 @@ pub(super) async fn list(
     let cursor = parse_cursor(&query.next_token)?;
 
     let age = |snapshot: &Snapshot| (snapshot.created_at.0, snapshot.id);
+    let covers = |name: &Reference, it: &Snapshot| name.covers(it.id, it.name.as_ref());
     let is_wanted = |it: &&Snapshot| {
         it.owner == caller.view.owner()
             && it.build.is_none()
             && source.is_none_or(|source| source == Some(it.source))
-            && name
-                .as_ref()
-                .is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(it.id, it.name.as_ref())))
+            && name.as_ref().is_none_or(|name| name.as_ref().is_some_and(|name| covers(name, it)))
             && cursor.is_none_or(|cursor| age(it) < cursor)
     };
     let committed = catalog.snapshots.committed().await;

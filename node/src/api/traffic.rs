@@ -8,7 +8,7 @@
 //! | Is paused with its memory, and resumes on traffic | resumes it, unless the agent would refuse it |
 //! | Is otherwise paused, has ended, or is the node's own | is told that it was not found |
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
@@ -23,14 +23,8 @@ use subtle::ConstantTimeEq;
 use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::task::TaskTracker;
 
-use super::{Parts, network::masked, wake::Waker};
-use crate::{
-    blocking,
-    engine::Handle,
-    executor::{Executor, Vm},
-    mobility::Mobility,
-    secrets::Secrets,
-};
+use super::{network::masked, wake::Waker, *};
+use crate::executor::Vm;
 
 /// The code interpreter needs the access token, to ask the agent for the sandbox's variables.
 const INTERPRETER_PORT: u16 = 49999;
@@ -44,7 +38,7 @@ const ACCESS_TOKEN: &str = "x-access-token";
 /// What E2B's envd serves to its orchestrator alone. Our agent has such routes on another port.
 const PRIVATE_ROUTES: [&str; 6] = ["/init", "/freeze", "/unfreeze", "/collapse", "/fsfreeze", "/fsthaw"];
 
-/// Where a connection comes from, and how.
+/// Where a connection comes from, and how. The server adds it to every request for the API.
 #[derive(Clone, Copy)]
 pub(super) struct Client {
     pub(super) address: SocketAddr,

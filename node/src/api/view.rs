@@ -1,13 +1,11 @@
 //! The sandboxes that one owner may see. Handlers read sandboxes only through this, so none can forget whose they are.
 
-use std::{ops::Bound, sync::Arc};
+use std::ops::Bound;
 
-use aenv_statemachine::{Owner, Phase, Sandbox, SandboxId, State, Timestamp};
+use aenv_statemachine::{Phase, Sandbox, SandboxId, State, Timestamp};
 
-use crate::{
-    engine::{Facet, Handle},
-    executor::{Executor, Vm},
-};
+use super::*;
+use crate::{engine::Facet, executor::Vm};
 
 /// A sandbox's place in a list.
 type Age = (Timestamp, SandboxId);

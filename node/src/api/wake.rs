@@ -1,6 +1,6 @@
 //! Resuming a paused sandbox for its traffic. All the requests that find it paused share one attempt.
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{collections::HashMap, net::SocketAddr};
 
 use aenv_proxy::Refusal;
 use aenv_statemachine::{Actor, Outcome, SandboxCommand, SandboxId, Seconds};
@@ -9,12 +9,9 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 
-use crate::{
-    engine::{EngineError, Handle},
-    secrets::new_id,
-};
+use super::*;
 
 /// What the journal has in place of an API key's name.
 const KEY_NAME: &str = "traffic";

@@ -9,9 +9,6 @@ use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode};
 
 use super::{
-    error::failed,
-    events::Events,
-    input::memory_range,
     lifecycle::{Fork, Forked},
     *,
 };

@@ -8,14 +8,14 @@ pub(super) mod search;
 pub(super) mod status;
 
 use aenv_journal::Disk;
-use aenv_protocol::cluster::KEY_HEADER;
+use aenv_protocol::cluster::{KEY_HEADER, Status};
 use aenv_vmm::Host;
 use axum::extract::{FromRequestParts, Request};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::{input::KeyName, *};
+use super::*;
 use crate::engine::{Changes, Engine};
 
 /// The name under which the cluster's key appears in the journal.
@@ -30,7 +30,7 @@ pub(crate) struct Membership {
     /// vouches for another's.
     run: String,
     changes: Arc<Changes>,
-    fixed: status::Fixed,
+    fixed: Status,
     claims: Mutex<claims::Claims>,
 }
 
@@ -46,7 +46,7 @@ impl Membership {
             key_hash: Sha256::digest(key.expose()).into(),
             run: hex::encode(crate::secrets::random::<16>()),
             changes: engine.keep_changes(CHANGES_KEPT),
-            fixed: status::Fixed::new(settings, host),
+            fixed: status::fixed(settings, host),
             claims: Mutex::default(),
         }))
     }

@@ -5,11 +5,7 @@ use aenv_proxy::Signature;
 use aenv_statemachine::{BuildStatus, State};
 use http::Request;
 
-use super::{
-    reference::{name_in, parse_build, resolve},
-    traffic::Signers,
-    *,
-};
+use super::{traffic::Signers, *};
 
 pub(in crate::api) async fn post(
     InCluster(member): InCluster,
@@ -47,9 +43,8 @@ fn template(state: &State, text: &str) -> Option<Found> {
 }
 
 fn unsaved(member: &Member) -> Option<&'static str> {
-    let (state, is_shared) =
-        (member.engine.state(), member.storage.snapshots.shared_repository_id().is_some());
-    let is_behind = if is_shared {
+    let state = member.engine.state();
+    let is_behind = if member.storage.snapshots.shared_repository_id().is_some() {
         state.owed_commits().next().is_some()
     } else {
         state.snapshots().any(|it| it.owner.is_client())

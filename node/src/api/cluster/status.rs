@@ -1,27 +1,20 @@
 //! The node as a scheduler sees it. Nothing here looks at each sandbox.
 
-use aenv_protocol::cluster::{Draining, Load, Platform, Status, VERSION};
+use aenv_protocol::cluster::{Draining, Load, Status, VERSION};
 use aenv_statemachine::{HostCommand, State};
 use aenv_vmm::Host;
 
-use super::{input::memory_range, *};
+use super::*;
 
 /// Guests share their template's pages, and touch little of the rest.
 const OVERCOMMIT: u64 = 10;
 
 /// What does not change while the node runs.
-pub(super) struct Fixed {
-    capacity: Load,
-    platforms: Vec<Platform>,
-}
-
-impl Fixed {
-    pub(super) fn new(settings: &Settings, host: &Host) -> Self {
-        let (limits, (smallest, host_mib)) = (&settings.orchestrator, memory_range().into_inner());
-        let memory_mib = limits.max_memory_mib.map_or(u64::from(host_mib) * OVERCOMMIT, u64::from);
-        let sandboxes = limits.max_sandboxes.map_or(memory_mib / u64::from(smallest), u64::from);
-        Self { capacity: Load { sandboxes, memory_mib }, platforms: host.platforms() }
-    }
+pub(super) fn fixed(settings: &Settings, host: &Host) -> Status {
+    let (limits, (smallest, host_mib)) = (&settings.orchestrator, memory_range().into_inner());
+    let memory_mib = limits.max_memory_mib.map_or(u64::from(host_mib) * OVERCOMMIT, u64::from);
+    let sandboxes = limits.max_sandboxes.map_or(memory_mib / u64::from(smallest), u64::from);
+    Status { capacity: Load { sandboxes, memory_mib }, platforms: host.platforms(), ..Status::default() }
 }
 
 pub(super) fn of(member: &Member, state: &State) -> Status {
@@ -32,14 +25,13 @@ pub(super) fn of(member: &Member, state: &State) -> Status {
         release: env!("CARGO_PKG_VERSION").into(),
         ready: member.ready.borrow().is_ok() && !member.closing.is_cancelled(),
         draining: state.is_draining(),
-        capacity: member.membership.fixed.capacity,
         load: Load { sandboxes: occupancy.active, memory_mib: occupancy.memory_mib },
         paused: occupancy.paused,
         releasing: state.moves().any(|it| state.departure(it.sandbox).is_some()),
         default_memory_mib: member.default_memory_mib,
-        platforms: member.membership.fixed.platforms.clone(),
         repository: member.storage.snapshots.shared_repository_id().map(String::from),
         peer: member.storage.peers.as_ref().map(|peers| peers.address().to_string()),
+        ..member.membership.fixed.clone()
     }
 }
 

@@ -11,7 +11,6 @@ use futures_util::future::try_join_all;
 
 use super::{
     create::{Creator, Given},
-    input::{check_image_name, resized},
     *,
 };
 use crate::storage::{Attached, Root, Size, Staged};

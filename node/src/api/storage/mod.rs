@@ -13,11 +13,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use http::StatusCode;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
-use super::{
-    error::stopping,
-    input::{check_image_name, check_length},
-    *,
-};
+use super::*;
 use crate::storage::StorageError;
 
 const LARGEST_ARCHIVE: u64 = 256 << 30;

@@ -8,16 +8,8 @@ use aenv_protocol::api::{
 use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, Snapshot, is_inspects};
 use serde_json::json;
 
-use super::{
-    input::{Unkeyed, check_image_name, memory_range, resized, within},
-    listing::summary,
-    reference::{Reference, name_in, parse_build, refuse_on_demand},
-    *,
-};
-use crate::{
-    base,
-    build::{FilesHash, Origin, Plan, Work},
-};
+use super::{listing::summary, *};
+use crate::build::{FilesHash, Origin, Plan, Work};
 
 /// Routes under `/templates/` have these names.
 const RESERVED: [&str; 2] = ["aliases", "tags"];

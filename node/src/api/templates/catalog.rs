@@ -5,10 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use aenv_protocol::api::{self, reference::DEFAULT_TAG};
 use aenv_statemachine::{BuildId, BuildStatus, Snapshot, State, Timestamp};
 
-use super::{
-    reference::{Reference, built, name_in, no_template, parse_build, resolve},
-    *,
-};
+use super::*;
 use crate::storage::{Committed, Wanted};
 
 /// The templates and snapshots of this node, and of the repository that it shares.

@@ -13,11 +13,9 @@ use aenv_statemachine::{BuildCommand, BuildId, Timestamp};
 
 use super::{
     catalog::{Build, Template, gather, shown_status},
-    reference::{Reference, qualified},
     render::time,
     *,
 };
-use crate::base;
 
 /// For each template's name, how many of its sandboxes exist, and when the newest was created.
 type Spawns<'a> = HashMap<&'a str, (usize, Timestamp)>;
@@ -81,8 +79,8 @@ pub(in crate::api) async fn page(
     Query(query): Query<TemplateFilter>,
 ) -> Result<Page<api::Template>> {
     // AgentENV's client sends no limit, and reads one page.
-    let (cursor, limit) =
-        (parse_cursor(&query.next_token)?, query.limit.map_or(usize::MAX, |it| it.0 as usize));
+    let limit = query.limit.map_or(usize::MAX, |it| it.0 as usize);
+    let cursor = parse_cursor(&query.next_token)?;
     let committed = catalog.snapshots.committed().await;
     let state = catalog.engine.state();
     let age = |it: &Template| (it.created_at().0, it.name.to_owned());

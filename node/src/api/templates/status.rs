@@ -5,7 +5,6 @@ use aenv_statemachine::{BuildId, BuildStatus};
 use futures_util::future::join_all;
 
 use super::{builds::in_path, catalog::shown_status, *};
-use crate::blocking;
 
 pub(in crate::api) async fn get(
     catalog: Part<Catalog>,

@@ -4,8 +4,7 @@ use aenv_protocol::api::{AssignedTags, ListedTag, MOST_TAGS, NewTags, OldTags, r
 use aenv_statemachine::{Outcome, SnapshotCommand, SnapshotName, is_on_demand};
 use futures_util::future::join_all;
 
-use super::{catalog::build_of, input::Unkeyed, reference::name_in, render::time, *};
-use crate::base;
+use super::{catalog::build_of, render::time, *};
 
 /// Checks tags as the template `name` would have them, and drops repeats.
 pub(super) fn parse<'a>(name: &str, given: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {

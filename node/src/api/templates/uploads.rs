@@ -1,5 +1,7 @@
 //! Uploading a COPY step's files. Clients send no API key with them, so the URL is signed.
 
+use std::io::ErrorKind;
+
 use aenv_protocol::api::{Upload, UploadLink, UploadSignature, server::own_url};
 use http::{HeaderMap, StatusCode, header, request::Parts};
 use subtle::ConstantTimeEq;
@@ -54,15 +56,11 @@ pub(in crate::api) async fn put(
         .ok_or_else(|| ApiError::new(StatusCode::LENGTH_REQUIRED, "an upload needs a Content-Length"))?;
     // A node that is stopping waits for its requests, and an upload can take an hour.
     let stored = closing.run_until_cancelled(builds.uploads.put(&hash, length, body)).await;
-    stored.ok_or_else(|| ApiError::unavailable("the node is stopping: upload again"))?.map_err(|error| {
-        match &error {
-            UploadError::TooLarge(_) => ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, error),
-            UploadError::BrokeOff => ApiError::invalid(error),
-            UploadError::Store(cause) if cause.kind() != std::io::ErrorKind::StorageFull => {
-                ApiError::internal(error)
-            }
-            _ => ApiError::new(StatusCode::INSUFFICIENT_STORAGE, error),
-        }
-    })?;
-    Ok(Empty)
+    let stored = stored.ok_or_else(|| ApiError::unavailable("the node is stopping: upload again"))?;
+    stored.map(|_| Empty).map_err(|error| match &error {
+        UploadError::TooLarge(_) => ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, error),
+        UploadError::BrokeOff => ApiError::invalid(error),
+        UploadError::Store(cause) if cause.kind() != ErrorKind::StorageFull => ApiError::internal(error),
+        _ => ApiError::new(StatusCode::INSUFFICIENT_STORAGE, error),
+    })
 }
