@@ -157,9 +157,10 @@ impl<Kind> IntoResponse for Raw<Kind> {
 
 /// A value that is written again as it was read, so that a gateway passes on the fields of a newer node.
 #[derive(Clone, JsonSchema)]
-#[schemars(inline, with = "T", bound = "T: JsonSchema", description = "")]
+#[schemars(transparent, inline, description = "")]
 pub struct Verbatim<T> {
     value: T,
+    #[schemars(skip)]
     json: Option<Box<RawValue>>,
 }
 

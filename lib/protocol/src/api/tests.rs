@@ -120,3 +120,16 @@ fn id_is_escaped_and_a_template_called_aenv_keeps_its_routes() {
         assert_eq!(escaped("GET", path), path);
     }
 }
+
+#[test]
+fn document_has_a_numbers_range_and_no_trace_of_a_wrapper() {
+    let document = openapi::document(Limits { timeout_secs: 60, memory_mib: 512 }, false);
+    let schemas = &document["components"]["schemas"];
+    let count = &schemas["NewForks"]["properties"]["count"];
+    assert_eq!([&count["minimum"], &count["maximum"]], [1, 100], "{count}");
+    let duration = &schemas["Refresh"]["properties"]["duration"];
+    assert_eq!([&duration["minimum"], &duration["maximum"]], [0, 3600], "{duration}");
+    assert_eq!(duration.get("description"), None);
+    let entry = json!({ "$ref": "#/components/schemas/SandboxLogEntry" });
+    assert_eq!(schemas["Logs"]["properties"]["logs"]["items"], entry);
+}
