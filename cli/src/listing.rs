@@ -48,12 +48,8 @@ fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String
     };
     let mut all = vec![headings.map(str::to_owned)];
     all.extend(rows.map(|row| row.map(printable)));
-    let mut widths = [0; N];
-    for row in &all {
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = cell.chars().count().max(*width);
-        }
-    }
+    let widest = |column: usize| all.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(widest);
     let line = |row: &[String; N]| {
         let padded = row.iter().zip(widths);
         let line: String = padded.map(|(cell, w)| format!("{cell:w$}  ")).collect();

@@ -17,7 +17,6 @@ mod progress;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// What a shell reports for a program that SIGPIPE ended.
@@ -46,21 +45,19 @@ enum Command {
 
 fn main() -> ExitCode {
     client::completion::answer(Cli::command);
-    run(Cli::parse()).unwrap_or_else(|error| {
+    let cli = Cli::parse();
+    let result = match cli.command {
+        Command::Client(command) => client::run(command),
+        #[cfg(host)]
+        Command::Host(command) => host::run(command, cli.config.as_deref()),
+    };
+    result.unwrap_or_else(|error| {
         if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) {
             return ExitCode::from(BROKEN_PIPE);
         }
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
-}
-
-fn run(cli: Cli) -> Result<ExitCode> {
-    match cli.command {
-        Command::Client(command) => client::run(command),
-        #[cfg(host)]
-        Command::Host(command) => host::run(command, cli.config.as_deref()),
-    }
 }
 
 #[cfg(test)]

@@ -31,12 +31,9 @@ pub enum Verdict {
     Problem,
 }
 
-/// One thing that was looked at.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
-    /// What it is.
     pub check: &'static str,
-    /// How it stands.
     pub verdict: Verdict,
     /// What was found, and unless that is fine, what to do.
     pub detail: String,
@@ -59,14 +56,13 @@ fn problem(detail: impl ToString) -> Judged {
 /// Looks at this host as a node with this configuration would.
 pub fn diagnose(config: &Config) -> Vec<Finding> {
     let (settings, is_root) = (&config.settings, rustix::process::geteuid().is_root());
+    let user =
+        if is_root { ok("root") } else { problem("a node needs root, and so do these checks: use sudo") };
     let found = Found::on_this_host(&settings.vmm, &settings.firecracker);
     let kind =
         if found.as_ref().is_ok_and(|it| it.firecracker.is_some()) { Kind::Firecracker } else { Kind::Qemu };
     let findings = [
-        (
-            "user",
-            if is_root { ok("root") } else { problem("a node needs root, and so do these checks: use sudo") },
-        ),
+        ("user", user),
         ("kernel", kernel(&rustix::system::uname().release().to_string_lossy())),
         ("accelerator", accelerator(settings, found.as_ref().ok())),
         ("vmm", found.map_or_else(problem, |found| vmm(settings, found))),
@@ -75,9 +71,9 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
         ("network", device("/dev/net/tun", "tun")),
         ("confinement", confinement(settings)),
         ("cgroups", cgroups(settings)),
-        ("setup", setup(config.deps_path())),
+        ("setup", setup(&config.deps)),
         ("memory", memory(settings)),
-        ("home", home(config.home_path())),
+        ("home", home(&config.home)),
     ];
     findings.into_iter().map(|(check, (verdict, detail))| Finding { check, verdict, detail }).collect()
 }
@@ -170,10 +166,8 @@ fn memory(settings: &Settings) -> Judged {
 }
 
 fn home(path: &Path) -> Judged {
-    let free = path
-        .ancestors()
-        .find_map(|it| rustix::fs::statvfs(it).ok())
-        .map_or(0, |it| it.f_bavail * it.f_frsize);
+    let volume = path.ancestors().find_map(|it| rustix::fs::statvfs(it).ok());
+    let free = volume.map_or(0, |it| it.f_bavail * it.f_frsize);
     let said = format!("{} has {} GiB free", path.display(), free >> 30);
     if free < LITTLE_DISK { warning(format!("{said}: set home_path to a larger disk")) } else { ok(said) }
 }

@@ -20,16 +20,10 @@ impl Home {
     pub(crate) fn create(root: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(root)?;
         let home = Self(root.canonicalize()?);
-        for dir in [
-            home.journal(),
-            home.layers(),
-            home.vms(),
-            home.secrets(),
-            home.vmms(),
-            home.run(),
-            home.incoming(),
-        ] {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        for dir in
+            [Self::journal, Self::layers, Self::vms, Self::secrets, Self::vmms, Self::run, Self::incoming]
+        {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir(&home))?;
         }
         sync(&home.0)?;
         Ok(home)
@@ -37,19 +31,6 @@ impl Home {
 
     pub(crate) fn root(&self) -> &Path {
         &self.0
-    }
-
-    pub(crate) fn journal(&self) -> PathBuf {
-        self.0.join("journal")
-    }
-
-    /// The index behind the event routes. It can be deleted, and is then rebuilt.
-    pub(crate) fn history(&self) -> PathBuf {
-        self.0.join("history")
-    }
-
-    pub(crate) fn layers(&self) -> PathBuf {
-        self.0.join("layers")
     }
 
     pub(crate) fn layer(&self, id: LayerId) -> PathBuf {
@@ -60,78 +41,55 @@ impl Home {
         layers.iter().map(|id| self.layer(*id)).collect()
     }
 
-    /// Layers that the journal may not have named yet.
-    pub(crate) fn incoming(&self) -> PathBuf {
-        self.0.join("incoming")
-    }
-
-    /// Converted layers of OCI images.
-    pub(crate) fn images(&self) -> PathBuf {
-        self.0.join("images")
-    }
-
-    /// Chunks of remote layers.
-    pub(crate) fn block_cache(&self) -> PathBuf {
-        self.0.join("block-cache")
-    }
-
-    /// Chunks that this node has fetched as their keeper, for itself and its peers.
-    pub(crate) fn peer_cache(&self) -> PathBuf {
-        self.0.join("peer-cache")
+    pub(crate) fn vm(&self, id: VmId) -> PathBuf {
+        self.vms().join(id.to_string())
     }
 
     /// Where pulls and the block daemon ask the node for what its peers have.
     pub(crate) fn peers_socket(&self) -> PathBuf {
         self.run().join(Self::PEERS_SOCKET)
     }
+}
 
+/// Gives [`Home`] a method for each fixed path in it.
+macro_rules! layout {
+    ($($(#[$doc:meta])* $name:ident = $path:literal,)*) => {
+        impl Home {$(
+            $(#[$doc])*
+            pub(crate) fn $name(&self) -> PathBuf {
+                self.0.join($path)
+            }
+        )*}
+    };
+}
+
+layout! {
+    journal = "journal",
+    /// The index behind the event routes. It can be deleted, and is then rebuilt.
+    history = "history",
+    layers = "layers",
+    /// Layers that the journal may not have named yet.
+    incoming = "incoming",
+    /// Converted layers of OCI images.
+    images = "images",
+    /// Chunks of remote layers.
+    block_cache = "block-cache",
+    /// Chunks that this node has fetched as their keeper, for itself and its peers.
+    peer_cache = "peer-cache",
     /// The snapshot repository, unless another is configured.
-    pub(crate) fn snapshot_store(&self) -> PathBuf {
-        self.0.join("snapshot-store")
-    }
-
-    pub(crate) fn node_id(&self) -> PathBuf {
-        self.0.join("node-id")
-    }
-
+    snapshot_store = "snapshot-store",
+    node_id = "node-id",
     /// There, and empty, while the node is to be given nothing new.
-    pub(crate) fn draining(&self) -> PathBuf {
-        self.0.join("draining")
-    }
-
-    /// A little space, which is given up so that snapshots can be deleted from a full disk.
-    pub(crate) fn reserve(&self) -> PathBuf {
-        self.run().join("reserve")
-    }
-
+    draining = "draining",
     /// Builds' logs and uploaded files.
-    pub(crate) fn builds(&self) -> PathBuf {
-        self.0.join("builds")
-    }
-
-    pub(crate) fn vms(&self) -> PathBuf {
-        self.0.join("vms")
-    }
-
-    pub(crate) fn vm(&self, id: VmId) -> PathBuf {
-        self.vms().join(id.to_string())
-    }
-
-    pub(crate) fn block(&self) -> PathBuf {
-        self.0.join("block")
-    }
-
-    pub(crate) fn secrets(&self) -> PathBuf {
-        self.0.join("secrets")
-    }
-
+    builds = "builds",
+    vms = "vms",
+    block = "block",
+    secrets = "secrets",
     /// Copies of the VMM binaries that snapshots name.
-    pub(crate) fn vmms(&self) -> PathBuf {
-        self.0.join("vmm")
-    }
-
+    vmms = "vmm",
     /// The node's own socket, the initramfs and the kernel's modules.
-    pub(crate) fn run(&self) -> PathBuf {
-        self.0.join("run")
-    }
+    run = "run",
+    /// A little space, which is given up so that snapshots can be deleted from a full disk.
+    reserve = "run/reserve",
 }

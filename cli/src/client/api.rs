@@ -8,19 +8,15 @@ use aenv_protocol::api::{
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, request};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
-
 use rustls::{ClientConfig, RootCertStore};
-
 use serde::de::DeserializeOwned;
 
-use super::body::{Outgoing, whole};
+use super::body::{Outgoing, Unread, whole};
 use super::credentials::Credentials;
 use super::terminal::printable;
 
@@ -40,6 +36,14 @@ pub(super) struct Refused {
 impl Refused {
     pub(super) fn is(error: &anyhow::Error, status: StatusCode) -> bool {
         error.downcast_ref::<Self>().is_some_and(|refused| refused.status == status)
+    }
+}
+
+/// Nothing, in place of a 404.
+pub(super) fn if_found<T>(answer: Result<T>) -> Result<Option<T>> {
+    match answer {
+        Err(error) if Refused::is(&error, StatusCode::NOT_FOUND) => Ok(None),
+        found => found.map(Some),
     }
 }
 
@@ -119,14 +123,9 @@ impl Api {
     }
 
     /// Asks a gateway to give later work to the node that gave this answer.
-    pub(super) fn stay_with(&self, answer: Response<Incoming>) -> Response<Incoming> {
+    pub(super) fn stay_with(&self, answer: Unread) -> Unread {
         answer.headers().get(NODE_HEADER).map(|node| self.node.set(node.clone()));
         answer
-    }
-
-    /// Sends a request, and returns the reply with its body unread if it is a success.
-    pub(super) async fn send(&self, request: request::Builder, body: Bytes) -> Result<Response<Incoming>> {
-        self.exchange(request, whole(body)).await
     }
 
     /// A call that may take any time, and whose answer streams. So does `upload`, which is then its body.
@@ -136,38 +135,33 @@ impl Api {
         segments: &[&str],
         given: &Given<R>,
         upload: Option<Outgoing>,
-    ) -> Result<Response<Incoming>> {
-        let (request, body) = self.keyed(routes::request::<R>(segments, given)?);
-        self.exchange(request, upload.unwrap_or(whole(body))).await
+    ) -> Result<Unread> {
+        self.send_keyed(routes::request::<R>(segments, given)?, upload).await
     }
 
-    fn keyed(&self, request: Request<Bytes>) -> (request::Builder, Bytes) {
+    async fn send_keyed(&self, request: Request<Bytes>, upload: Option<Outgoing>) -> Result<Unread> {
         let (head, body) = request.into_parts();
         let request = self.request(head.method, &head.uri.to_string()).header(API_KEY_HEADER, &self.key);
-        (head.headers.iter().fold(request, |request, (name, value)| request.header(name, value)), body)
+        let request = head.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        self.send(request, upload.unwrap_or(whole(body))).await
     }
 
-    pub(super) async fn exchange(
-        &self,
-        request: request::Builder,
-        body: Outgoing,
-    ) -> Result<Response<Incoming>> {
+    /// Sends a request, and returns the reply if it is a success.
+    pub(super) async fn send(&self, request: request::Builder, body: Outgoing) -> Result<Unread> {
         let reply = self.http.request(request.body(body)?).await;
         let reply = reply.map_err(|error| {
             let cause = anyhow!(error).root_cause().to_string();
             anyhow!("no answer from the node at {}: {cause}", self.url)
         })?;
         if reply.status().is_success() {
-            Ok(reply)
-        } else {
-            let reply = read(reply).await?;
-            Err(refusal(reply.status(), reply.body()).into())
+            return Ok(reply);
         }
+        let reply = read(reply).await?;
+        Err(refusal(reply.status(), reply.body()).into())
     }
 
     async fn promptly(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        let (request, body) = self.keyed(request);
-        let exchange = async { read(self.send(request, body).await?).await };
+        let exchange = async { read(self.send_keyed(request, None).await?).await };
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
         let answer = answer.map_err(|_| {
             let (url, seconds) = (&self.url, ANSWER_TIMEOUT.as_secs());
@@ -182,7 +176,7 @@ impl Api {
     }
 }
 
-pub(super) async fn read(reply: Response<Incoming>) -> Result<Response<Bytes>> {
+pub(super) async fn read(reply: Unread) -> Result<Response<Bytes>> {
     let (head, body) = reply.into_parts();
     let body = Limited::new(body, LARGEST_ANSWER).collect().await;
     let body = body.map_err(|error| anyhow!("the answer was cut off: {error}"))?;

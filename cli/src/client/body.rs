@@ -14,6 +14,8 @@ use tokio::io::AsyncReadExt;
 pub(super) const PIECE: usize = 256 << 10;
 
 pub(super) type Outgoing = UnsyncBoxBody<Bytes, io::Error>;
+/// An answer whose body has yet to come.
+pub(super) type Unread = http::Response<Incoming>;
 
 pub(super) fn whole(bytes: impl Into<Bytes>) -> Outgoing {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
@@ -36,8 +38,8 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn of(body: Incoming) -> Self {
-        Self { body, unread: Vec::new() }
+    pub(super) fn of(answer: Unread) -> Self {
+        Self { body: answer.into_body(), unread: Vec::new() }
     }
 
     /// The caller knows the last line, so an end is an error.

@@ -35,11 +35,9 @@ pub(super) fn sandboxes(state: Option<SandboxState>) -> ArgValueCandidates {
 pub(super) fn templates() -> ArgValueCandidates {
     ArgValueCandidates::new(|| {
         let templates = async |api: &Api| api.list(routes::ListTemplates, &<_>::default()).await;
+        let snapshots = async |api: &Api| api.list(routes::ListSnapshots, &<_>::default()).await;
         let mut all = offer(templates, |it| it.summary.alias.template_id);
-        all.extend(offer(
-            async |api| api.list(routes::ListSnapshots, &<_>::default()).await,
-            |it| it.snapshot_id,
-        ));
+        all.extend(offer(snapshots, |it| it.snapshot_id));
         all
     })
 }

@@ -70,9 +70,7 @@ fn ask(prompt: &str) -> io::Result<String> {
 }
 
 fn read_file() -> Result<Option<Credentials>> {
-    let Some(path) = directory().map(|dir| dir.join("credentials")) else {
-        return Ok(None);
-    };
+    let Some(path) = directory().map(|dir| dir.join("credentials")) else { return Ok(None) };
     let text = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         text => text.with_context(|| format!("cannot read {}", path.display()))?,

@@ -18,11 +18,12 @@ use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{Method, Response, request};
+use http::{Method, request};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::api::{self, Api};
+use super::body::{Unread, whole};
 
 const CODEC: Codec = Codec::Proto;
 /// As with `ssh`, the status for a remote command that a signal ended.
@@ -36,20 +37,15 @@ pub(super) struct Lost;
 #[derive(Clone, Copy)]
 pub(super) struct Envd<'a> {
     pub(super) api: &'a Api,
-    sandbox: &'a Sandbox,
+    pub(super) sandbox: &'a Sandbox,
     /// In place of the sandbox's own.
     pub(super) user: Option<&'a str>,
 }
 
 impl<'a> Envd<'a> {
-    pub(super) fn new(api: &'a Api, sandbox: &'a Sandbox) -> Self {
-        Self { api, sandbox, user: None }
-    }
-
     pub(super) fn request(self, method: Method, path: &str) -> request::Builder {
-        let mut request = self.api.request(method, path);
-        request =
-            request.header("e2b-sandbox-id", &self.sandbox.sandbox_id).header("e2b-sandbox-port", ENVD_PORT);
+        let request = self.api.request(method, path).header("e2b-sandbox-id", &self.sandbox.sandbox_id);
+        let mut request = request.header("e2b-sandbox-port", ENVD_PORT);
         if let Some(token) = &self.sandbox.envd_access_token {
             request = request.header("x-access-token", token);
         }
@@ -60,11 +56,10 @@ impl<'a> Envd<'a> {
         request
     }
 
-    async fn post(self, method: &str, content_type: &str, body: Bytes) -> Result<Response<Incoming>> {
+    async fn post(self, method: &str, content_type: &str, body: Bytes) -> Result<Unread> {
         let request = self.request(Method::POST, &format!("/{method}"));
-        self.api
-            .send(request.header(CONTENT_TYPE, content_type).header("connect-protocol-version", 1), body)
-            .await
+        let request = request.header(CONTENT_TYPE, content_type).header("connect-protocol-version", 1);
+        self.api.send(request, whole(body)).await
     }
 
     /// `method` has its service's name, as in `process.Process/List`.
@@ -104,21 +99,16 @@ pub(super) struct Process<'a> {
 
 impl Process<'_> {
     pub(super) async fn send(&self, input: Input) -> Result<()> {
-        let request = SendInputRequest {
-            process: selector(self.pid),
-            input: Some(ProcessInput { input: Some(input) }),
-        };
-        self.call("SendInput", &request).await
+        let (process, input) = (selector(self.pid), Some(ProcessInput { input: Some(input) }));
+        self.call("SendInput", &SendInputRequest { process, input }).await
     }
 
     pub(super) async fn close_stdin(&self) -> Result<()> {
-        let process = selector(self.pid);
-        self.call("CloseStdin", &CloseStdinRequest { process }).await
+        self.call("CloseStdin", &CloseStdinRequest { process: selector(self.pid) }).await
     }
 
     pub(super) async fn resize(&self, pty: Pty) -> Result<()> {
-        let (process, pty) = (selector(self.pid), Some(pty));
-        self.call("Update", &UpdateRequest { process, pty }).await
+        self.call("Update", &UpdateRequest { process: selector(self.pid), pty: Some(pty) }).await
     }
 
     pub(super) async fn terminate(&self) -> Result<()> {

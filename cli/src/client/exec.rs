@@ -20,7 +20,7 @@ pub(super) async fn run(api: &Api, id: &str, mut command: Vec<String>) -> Result
         stdin: Some(false),
         ..StartRequest::default()
     };
-    let (process, events) = Envd::new(api, &sandbox).start(&request).await?;
+    let (process, events) = Envd { api, sandbox: &sandbox, user: None }.start(&request).await?;
     let mut interrupts = signal(SignalKind::interrupt())?;
     tokio::select! {
         status = events.relay() => status,

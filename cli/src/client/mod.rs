@@ -53,16 +53,17 @@ pub(crate) enum Command {
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     let api = || Api::new(&credentials::load()?);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match command {
-        Command::Auth => credentials::ask_and_save()?,
-        Command::Sandbox(command) => return runtime.block_on(sandbox::run(&api()?, command)),
-        Command::Transfer(command) => runtime.block_on(transfer::run(&api()?, command))?,
-        Command::Completion { shell } => completion::print_script(&shell)?,
-        Command::Snapshot(command) => runtime.block_on(snapshot::run(&api()?, command))?,
-        Command::Template(command) => runtime.block_on(template::run(api, command))?,
-        Command::Image(command) => runtime.block_on(image::run(&api()?, command))?,
-        Command::Node(command) => runtime.block_on(node::run(&api()?, command))?,
-    }
-    Ok(ExitCode::SUCCESS)
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        match command {
+            Command::Auth => credentials::ask_and_save()?,
+            Command::Sandbox(command) => return sandbox::run(&api()?, command).await,
+            Command::Transfer(command) => transfer::run(&api()?, command).await?,
+            Command::Completion { shell } => completion::print_script(&shell)?,
+            Command::Snapshot(command) => snapshot::run(&api()?, command).await?,
+            Command::Template(command) => template::run(api, command).await?,
+            Command::Image(command) => image::run(&api()?, command).await?,
+            Command::Node(command) => node::run(&api()?, command).await.map_err(node::hint)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    })
 }

@@ -29,34 +29,29 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     match command {
         Command::List(listing) => {
             let headings = ["ID", "URL", "STATE", "RUNNING", "PAUSED", "MEM (MiB)", "RELEASE"];
-            listing.print(
-                &api.call(routes::ListFleet, &[], &NoParameters {}).await.map_err(hint)?,
-                headings,
-                |it| {
-                    [
-                        it.id.clone(),
-                        it.url.clone(),
-                        word(&it.state),
-                        format!("{}/{}", it.running, it.max_running),
-                        it.paused.to_string(),
-                        format!("{}/{}", it.memory_mb, it.max_memory_mb),
-                        it.release.clone(),
-                    ]
-                },
-            )?;
+            listing.print(&api.call(routes::ListFleet, &[], &NoParameters {}).await?, headings, |it| {
+                [
+                    it.id.clone(),
+                    it.url.clone(),
+                    word(&it.state),
+                    format!("{}/{}", it.running, it.max_running),
+                    it.paused.to_string(),
+                    format!("{}/{}", it.memory_mb, it.max_memory_mb),
+                    it.release.clone(),
+                ]
+            })?;
         }
-        Command::Drain { node } => drain(api, &node).await.map_err(hint)?,
+        Command::Drain { node } => drain(api, &node).await?,
         Command::Undrain { node } => {
-            api.call(routes::Undrain, &[&node], &NoParameters {}).await.map_err(hint)?;
+            api.call(routes::Undrain, &[&node], &NoParameters {}).await?;
             say!("Node {node} takes new sandboxes")?;
         }
         Command::Move { id, node } => {
-            let id = ids::sandbox(api, &id).await?;
+            let (id, target) = (ids::sandbox(api, &id).await?, MoveTarget { node });
             // A move takes as long as its upload.
             let moved =
-                progress::during("Moving", api.wait_for(routes::MoveSandbox, &[&id], &MoveTarget { node }))
-                    .await;
-            say!("Moved {id} to node {}", moved.map_err(hint)?.to)?;
+                progress::during("Moving", api.wait_for(routes::MoveSandbox, &[&id], &target)).await?;
+            say!("Moved {id} to node {}", moved.to)?;
         }
     }
     Ok(())
@@ -64,7 +59,7 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
 
 async fn drain(api: &Api, node: &str) -> Result<()> {
     const CUT: &str = "the drain was cut off: the node is still draining, and it is safe to ask again";
-    let mut lines = Lines::of(api.stream(routes::Drain, &[node], &NoParameters {}, None).await?.into_body());
+    let mut lines = Lines::of(api.stream(routes::Drain, &[node], &NoParameters {}, None).await?);
     loop {
         match lines.next().await.context(CUT)? {
             DrainLine::Drained { drained, moved } => {
@@ -83,7 +78,7 @@ async fn drain(api: &Api, node: &str) -> Result<()> {
 }
 
 /// A node has none of these routes.
-fn hint(error: anyhow::Error) -> anyhow::Error {
+pub(super) fn hint(error: anyhow::Error) -> anyhow::Error {
     if error.to_string().contains("there is no route") {
         return error.context("`aenv node` needs the URL of a gateway");
     }

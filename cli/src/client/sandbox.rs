@@ -134,9 +134,11 @@ pub(super) async fn run(api: &Api, mut command: Command) -> Result<ExitCode> {
     }
     match command {
         Command::Start { target, timeout, detach, secure: _, metadata, cold } => {
-            let sandbox = match cold.is_wanted() {
-                true => cold.start(api, &target, timeout, metadata).await?,
-                false => during("Starting", create(api, &target, timeout, metadata)).await?,
+            let (metadata, expiry) = (metadata.into_map(), Some(Timeout(timeout.into())));
+            let options = SandboxOptions { metadata, timeout: expiry, ..SandboxOptions::default() };
+            let sandbox = match cold.cold {
+                true => cold.start(api, &target, options).await?,
+                false => during("Starting", create(api, &target, options)).await?,
             };
             if !detach {
                 say!("Started sandbox {}", sandbox.sandbox_id)?;
@@ -153,12 +155,8 @@ pub(super) async fn run(api: &Api, mut command: Command) -> Result<ExitCode> {
         Command::List { metadata, state, listing } => {
             let state =
                 state.map(|it| if it == "paused" { SandboxState::Paused } else { SandboxState::Running });
-            list(
-                api,
-                &SandboxFilter { state: state.map(|it| Commas(vec![it])), ..metadata.filter() },
-                &listing,
-            )
-            .await?;
+            let filter = SandboxFilter { state: state.map(|it| Commas(vec![it])), ..metadata.filter() };
+            list(api, &filter, &listing).await?;
         }
         Command::Pause { id } => {
             during("Pausing", api.call(routes::Pause, &[&id], &<_>::default())).await?;
@@ -201,10 +199,8 @@ pub(super) async fn connect(api: &Api, id: &str, timeout: u32) -> Result<Sandbox
     api.call(routes::ConnectV1, &[id], &options).await
 }
 
-async fn create(api: &Api, template: &str, timeout: u32, metadata: Metadata) -> Result<Sandbox> {
-    let (template_id, metadata) = (ids::template(api, template).await?, metadata.into_map());
-    let options =
-        SandboxOptions { metadata, timeout: Some(Timeout(timeout.into())), ..SandboxOptions::default() };
+async fn create(api: &Api, template: &str, options: SandboxOptions) -> Result<Sandbox> {
+    let template_id = ids::template(api, template).await?;
     api.call(routes::Create, &[], &NewSandbox { template_id, options }).await
 }
 
@@ -230,11 +226,9 @@ async fn list(api: &Api, filter: &SandboxFilter, listing: &Listing) -> Result<()
     let headings = ["SANDBOX ID", "TEMPLATE", "STATE", "CPU", "MEM (MiB)", "DISK (MiB)", "STARTED"];
     listing.print(&sandboxes, headings, |listed| {
         let sandbox = &listed.sandbox;
-        let template = sandbox.alias.as_ref().unwrap_or(&sandbox.template_id);
-
         [
             sandbox.sandbox_id.clone(),
-            template.clone(),
+            sandbox.alias.as_ref().unwrap_or(&sandbox.template_id).clone(),
             word(&listed.state),
             sandbox.cpu_count.to_string(),
             sandbox.memory_mb.to_string(),

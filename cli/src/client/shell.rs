@@ -12,7 +12,7 @@ use std::{env, future, mem, thread};
 use aenv_protocol::api::{Sandbox, SandboxState};
 use aenv_protocol::connect;
 use aenv_protocol::envd::process::process_input::Input;
-use aenv_protocol::envd::process::{ListRequest, ListResponse, ProcessConfig, Pty, StartRequest, pty};
+use aenv_protocol::envd::process::{ListRequest, ListResponse, ProcessConfig, StartRequest};
 use anyhow::{Context, Result, ensure};
 use http::StatusCode;
 use tokio::signal::unix::{SignalKind, signal};
@@ -45,7 +45,8 @@ pub(super) enum Shell {
 
 /// While the shell is open, the sandbox keeps at least about `timeout` seconds to live.
 pub(super) async fn run(api: &Api, sandbox: &Sandbox, timeout: u32, shell: Shell) -> Result<ExitCode> {
-    let (envd, id, on_terminal) = (Envd::new(api, sandbox), &sandbox.sandbox_id, io::stdin().is_terminal());
+    let envd = Envd { api, sandbox, user: None };
+    let (id, on_terminal) = (&sandbox.sandbox_id, io::stdin().is_terminal());
     ensure!(on_terminal || shell == Shell::New, "--reattach needs a terminal");
     let (mut process, mut events) = match shell {
         Shell::New => envd.start(&start_request(on_terminal)).await?,
@@ -57,13 +58,21 @@ pub(super) async fn run(api: &Api, sandbox: &Sandbox, timeout: u32, shell: Shell
     }
     let (raw, mut keys) = (Mode::raw()?, read_input());
     let (farewell, status) = loop {
+        // It ends when the user leaves the shell, or when a script has lost a piece.
+        let input = async {
+            if !on_terminal {
+                return Err(forward_script(&process, &mut keys).await);
+            }
+            forward_keys(&process, &mut keys).await;
+            Ok(LEFT.to_owned())
+        };
         let lost = tokio::select! {
             status = events.relay() => match status {
                 Err(error) if error.is::<Lost>() => error,
                 status => return status,
             },
-            left = forward_input(&process, &mut keys, on_terminal) => break (left.map(|()| LEFT.into())?, 0),
-            _ = follow_resizes(&process, on_terminal) => Lost.into(),
+            left = input => break (left?, 0),
+            _ = follow_resizes(&process), if on_terminal => Lost.into(),
             () = keep_alive(api, id, timeout) => Lost.into(),
         };
         let returning = come_back(envd, id, Some(process.pid).filter(|_| on_terminal));
@@ -126,15 +135,10 @@ fn start_request(on_terminal: bool) -> StartRequest {
             envs: [("TERM".into(), term), ("LANG".into(), "C.UTF-8".into())].into(),
             cwd: None,
         }),
-        pty: on_terminal.then(our_size),
+        pty: on_terminal.then(terminal::size),
         stdin: Some(!on_terminal),
         tag: None,
     }
-}
-
-fn our_size() -> Pty {
-    let (cols, rows) = terminal::size();
-    Pty { size: Some(pty::Size { cols, rows }) }
 }
 
 /// A read of standard input cannot be cancelled, so it gets a thread that nobody waits for.
@@ -147,19 +151,6 @@ fn read_input() -> mpsc::Receiver<Vec<u8>> {
         {}
     });
     chunks
-}
-
-/// Returns when the user leaves the shell, or when a script has lost a piece.
-async fn forward_input(
-    process: &Process<'_>,
-    chunks: &mut mpsc::Receiver<Vec<u8>>,
-    on_terminal: bool,
-) -> Result<()> {
-    if !on_terminal {
-        return Err(forward_script(process, chunks).await);
-    }
-    forward_keys(process, chunks).await;
-    Ok(())
 }
 
 async fn forward_keys(process: &Process<'_>, chunks: &mut mpsc::Receiver<Vec<u8>>) {
@@ -235,13 +226,10 @@ impl Escape {
 }
 
 /// Starts with the size of now, since the shell may last have had another terminal.
-async fn follow_resizes(process: &Process<'_>, on_terminal: bool) -> io::Result<()> {
-    if !on_terminal {
-        return future::pending().await;
-    }
+async fn follow_resizes(process: &Process<'_>) -> io::Result<()> {
     let mut resizes = signal(SignalKind::window_change())?;
     loop {
-        let _ = process.resize(our_size()).await;
+        let _ = process.resize(terminal::size()).await;
         resizes.recv().await;
     }
 }

@@ -48,12 +48,8 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
             let sandbox_id = ids::sandboxes(api, sandbox_id.as_slice()).await?.pop();
             let snapshots =
                 api.list(routes::ListSnapshots, &SnapshotFilter { sandbox_id, ..<_>::default() }).await?;
-            listing.print(&snapshots, ["SNAPSHOT ID", "NAMES", "IMAGE REF"], |snapshot| {
-                [
-                    snapshot.snapshot_id.clone(),
-                    snapshot.names.join(", "),
-                    snapshot.image_ref.clone().unwrap_or_default(),
-                ]
+            listing.print(&snapshots, ["SNAPSHOT ID", "NAMES", "IMAGE REF"], |it| {
+                [it.snapshot_id.clone(), it.names.join(", "), it.image_ref.clone().unwrap_or_default()]
             })?;
         }
         Command::Delete { snapshot } => {

@@ -2,12 +2,11 @@
 
 use std::io::{self, IsTerminal};
 
+use aenv_protocol::envd::process::{Pty, pty::Size};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
-/// A change to the terminal's settings, undone on drop.
-pub(super) struct Mode {
-    original: Termios,
-}
+/// The terminal's settings from before a change, which come back on drop.
+pub(super) struct Mode(Termios);
 
 impl Mode {
     /// Every key goes to the reader as it is typed, Ctrl-C included.
@@ -31,23 +30,24 @@ impl Mode {
         let mut settings = original.clone();
         change(&mut settings);
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?;
-        Ok(Some(Self { original }))
+        Ok(Some(Self(original)))
     }
 }
 
 impl Drop for Mode {
     fn drop(&mut self) {
         // This fails only if the terminal is gone.
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.original);
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }
 }
 
 /// Columns and rows, or the customary 80 by 24 where they are unknown.
-pub(super) fn size() -> (u32, u32) {
-    match termios::tcgetwinsize(io::stdin()) {
+pub(super) fn size() -> Pty {
+    let (cols, rows) = match termios::tcgetwinsize(io::stdin()) {
         Ok(size) if size.ws_col > 0 && size.ws_row > 0 => (size.ws_col.into(), size.ws_row.into()),
         _ => (80, 24),
-    }
+    };
+    Pty { size: Some(Size { cols, rows }) }
 }
 
 /// A guest wrote it, and must not drive the terminal.

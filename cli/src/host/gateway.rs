@@ -5,8 +5,7 @@ use std::{net::SocketAddr, path::Path};
 use aenv_gateway::{Config, ServeError, serve_gateway, serve_scheduler};
 use anyhow::Result;
 use clap::Args;
-
-use super::process::prepare;
+use futures_util::TryFutureExt;
 
 #[derive(Args)]
 pub(crate) struct GatewayArgs {
@@ -56,14 +55,9 @@ pub(crate) fn scheduler(args: SchedulerArgs, file: Option<&Path>) -> Result<()> 
 }
 
 fn run(serving: impl Future<Output = Result<(), ServeError>>) -> Result<()> {
-    prepare()?;
     // Each stream takes two descriptors, and the usual soft limit is 1024.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
     let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
-    let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serving);
-    // A lookup of a node's name may be blocked.
-    runtime.shutdown_background();
-    Ok(result?)
+    super::process::run(serving.err_into())
 }

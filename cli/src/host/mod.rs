@@ -15,7 +15,7 @@ use std::{
 
 use aenv_node::Config;
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 
 use crate::listing::Listing;
 
@@ -26,7 +26,11 @@ pub(crate) enum Command {
     /// Say what this host has, which backends a node gets, and how to get the faster ones
     Doctor(Listing),
     /// Fetch the guest kernel and build the root filesystem of `base`
-    Setup(setup::SetupArgs),
+    Setup {
+        /// Also install upstream's release of Firecracker, which is used in place of one on PATH
+        #[arg(long)]
+        firecracker: bool,
+    },
     /// Run a node
     Serve(serve::ServeArgs),
     /// Make, list and revoke a node's API keys, on its host
@@ -46,17 +50,23 @@ pub(crate) enum Command {
     BlockDaemon { dir: PathBuf },
 }
 
+#[derive(ValueEnum, Clone, Copy)]
+pub(crate) enum Output {
+    Text,
+    Json,
+}
+
 /// Each command makes its own runtime, since the block daemon must start with a single thread.
 pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
     let config = || Config::load(file.or(Some(Path::new(USUAL_CONFIG)).filter(|usual| usual.exists())));
     match command {
         Command::Doctor(listing) => return setup::doctor(&listing, &config()?),
-        Command::Setup(args) => setup::run(&args, &config()?)?,
+        Command::Setup { firecracker } => setup::run(firecracker, &config()?)?,
         Command::Serve(args) => return serve::run(&args, config()?),
-        Command::Key(command) => key::run(command, config()?.api_keys_path())?,
+        Command::Key(command) => key::run(command, &config()?.api_keys)?,
         Command::Gateway(args) => gateway::gateway(args, file)?,
         Command::Scheduler(args) => gateway::scheduler(args, file)?,
-        Command::Journal(args) => journal::run(args, config()?.home_path())?,
+        Command::Journal(args) => journal::run(args, &config()?.home)?,
         Command::Layer(command) => layer::run(command)?,
         Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,
     }

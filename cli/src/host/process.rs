@@ -1,4 +1,4 @@
-//! What the commands that serve have in common: their log, and what a panic does.
+//! What the commands that serve have in common: their runtime, their log, and what a panic does.
 
 use std::io::{self, IsTerminal};
 
@@ -6,8 +6,17 @@ use aenv_config::text_variable;
 use anyhow::{Result, anyhow, bail};
 use tracing_subscriber::filter::LevelFilter;
 
+pub(super) fn run(serving: impl Future<Output = Result<()>>) -> Result<()> {
+    prepare()?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(serving);
+    // A step that was cut short may be blocked on a VMM, or a lookup on a node's name.
+    runtime.shutdown_background();
+    result
+}
+
 /// Sets up the log, and makes any panic end the process.
-pub(super) fn prepare() -> Result<()> {
+fn prepare() -> Result<()> {
     let level = text_variable("AENV_LOG_LEVEL").map_or(Ok(LevelFilter::INFO), |level| level.parse());
     let level =
         level.map_err(|_| anyhow!("AENV_LOG_LEVEL must be off, error, warn, info, debug or trace"))?;

@@ -37,13 +37,8 @@ pub(super) fn run(args: &ServeArgs, config: Config) -> Result<ExitCode> {
     if args.detach && !args.detached {
         return detach();
     }
-    super::process::prepare()?;
     aenv_heap::limit_spare();
-    let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(args, config));
-    // A step that was cut short may be blocked on a VMM.
-    runtime.shutdown_background();
-    result.map(|()| ExitCode::SUCCESS)
+    super::process::run(serve(args, config)).map(|()| ExitCode::SUCCESS)
 }
 
 async fn serve(args: &ServeArgs, config: Config) -> Result<()> {

@@ -7,23 +7,16 @@ use anyhow::Result;
 
 use crate::{listing::Listing, progress};
 
-#[derive(clap::Args)]
-pub(crate) struct SetupArgs {
-    /// Also install upstream's release of Firecracker, which is used in place of one on PATH
-    #[arg(long)]
-    firecracker: bool,
-}
-
-pub(super) fn run(args: &SetupArgs, config: &Config) -> Result<()> {
+pub(super) fn run(firecracker: bool, config: &Config) -> Result<()> {
     let (start, spinner) = (Instant::now(), progress::spinner("Setting up"));
-    aenv_deps::setup(config.deps_path(), |step| {
+    aenv_deps::setup(&config.deps, |step| {
         spinner.suspend(|| eprintln!("[{:3} s] {step}", start.elapsed().as_secs()));
     })?;
     drop(spinner);
-    say!("The guest kernel and `base` are in {}", config.deps_path().display())?;
+    say!("The guest kernel and `base` are in {}", config.deps.display())?;
 
-    let release = config.firecracker_release();
-    if args.firecracker || release.is_lacking() {
+    let release = config.firecracker();
+    if firecracker || release.is_lacking() {
         let bar = progress::bar("firecracker", "fetching");
         let installing = release.install(|done, total| {
             bar.set_length(total.unwrap_or(done));

@@ -101,11 +101,8 @@ fn append_file(
         header.set_size(file.len());
         let mut contents = File::open(from)?.take(file.len());
         archive.append_data(&mut header, to, &mut contents)?;
-        return if contents.limit() == 0 {
-            Ok(())
-        } else {
-            Err(io::Error::other("it shrank as it was read"))
-        };
+        let shrank = || io::Error::other("it shrank as it was read");
+        return (contents.limit() == 0).then_some(()).ok_or_else(shrank);
     }
     header.set_entry_type(match kind {
         kind if kind.is_dir() => EntryType::Directory,

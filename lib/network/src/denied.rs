@@ -1,11 +1,11 @@
 //! What the node denies to every guest, whatever a client allows.
 
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use aenv_protocol::agent::{HOST_ADDRESS, PREFIX_LEN};
 
 use super::ranges::{Cidr, Ranges};
-use crate::NetworkSettings;
+use crate::{NetworkSettings, rules::source_towards};
 
 /// No setting opens these: they are no other host's addresses.
 const NOWHERE: [Cidr; 5] = [
@@ -47,6 +47,7 @@ pub fn check_allowed(allow: &[String], settings: &NetworkSettings) -> Result<(),
     }
     let (denied, opened) = (addresses(settings), opened(settings));
     let (nowhere, internal) = (Ranges::of(&NOWHERE), Ranges::of([&settings.internal.veth_cidr]));
+    let is_own = |address| source_towards(SocketAddrV4::new(address, 9)) == Some(address.into());
     for (entry, cidr) in cidrs {
         let why = if nowhere.covers(&cidr) {
             "which is no other host's address: neither [network.egress] always_denied_cidrs nor allowed_cidrs opens it"
@@ -62,13 +63,6 @@ pub fn check_allowed(allow: &[String], settings: &NetworkSettings) -> Result<(),
         return Err(AlwaysDenied { entry: entry.clone(), why });
     }
     Ok(())
-}
-
-/// Connecting a datagram socket sends nothing. It only looks up the route, and with it the source.
-fn is_own(address: Ipv4Addr) -> bool {
-    let source =
-        UdpSocket::bind("0.0.0.0:0").and_then(|it| it.connect((address, 9)).and_then(|()| it.local_addr()));
-    source.is_ok_and(|source| source.ip() == address)
 }
 
 #[cfg(test)]

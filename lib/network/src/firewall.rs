@@ -111,53 +111,36 @@ impl Firewall {
             return link::disconnect(&self.network).map_err(EgressError::Link);
         };
         let replace = || {
-            let Some(policy) = wanted?.map(|it| Arc::new(host.narrow(it))) else { return Ok(None) };
+            let Some(policy) = wanted?.map(|it| Arc::new(host.narrow(it))) else { return Ok(()) };
             let mut socket = self.network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
             held.policy.send_replace(policy.clone());
-            let routing = self.load(&mut held, host, &policy, &mut socket)?;
-            Ok(Some((socket, routing)))
-        };
-        match replace() {
-            Ok(Some((mut socket, routing))) => {
-                if let Err(error) = cut::denied(&self.network, &mut socket, &routing) {
-                    tracing::warn!("{}", EgressError::Cut(error));
+            let routing = host.routing(&policy);
+            if !held.is_over {
+                self.relay_if_needed(&mut held, host, &policy, &routing)?;
+                rules::sandbox(&routing, false).commit(&mut socket).map_err(EgressError::Rules)?;
+                if !link::is_connected(&self.network).map_err(EgressError::Link)? {
+                    // A crash may have left half of a link.
+                    link::disconnect(&self.network).map_err(EgressError::Link)?;
+                    host.connect(&self.network)?;
                 }
-                discard(socket);
-                Ok(())
             }
-            Ok(None) => Ok(()),
-            Err(error) => {
-                held.relay = None;
-                link::disconnect(&self.network).map_err(EgressError::Link)?;
-                Err(error)
+            if let Err(error) = cut::denied(&self.network, &mut socket, &routing) {
+                tracing::warn!("{}", EgressError::Cut(error));
             }
+            discard(socket);
+            Ok(())
+        };
+        let replaced = replace();
+        if replaced.is_err() {
+            held.relay = None;
+            link::disconnect(&self.network).map_err(EgressError::Link)?;
         }
+        replaced
     }
 
     /// Whether the namespace is known to have no link to the host.
     pub fn is_cut_off(&self) -> bool {
         link::is_connected(&self.network).is_ok_and(|is| !is)
-    }
-
-    fn load(
-        &self,
-        held: &mut Held,
-        host: &Arc<HostNetwork>,
-        policy: &Policy,
-        socket: &mut Socket,
-    ) -> Result<rules::Routing, EgressError> {
-        let routing = host.routing(policy);
-        if held.is_over {
-            return Ok(routing);
-        }
-        self.relay_if_needed(held, host, policy, &routing)?;
-        rules::sandbox(&routing, false).commit(socket).map_err(EgressError::Rules)?;
-        if !link::is_connected(&self.network).map_err(EgressError::Link)? {
-            // A crash may have left half of a link.
-            link::disconnect(&self.network).map_err(EgressError::Link)?;
-            host.connect(&self.network)?;
-        }
-        Ok(routing)
     }
 
     /// Once started it stays, as it may carry connections that later policies still allow.

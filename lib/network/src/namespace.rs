@@ -46,12 +46,6 @@ impl AsFd for Network {
 /// Takes the calling thread back to the namespace it was in.
 struct Return(File);
 
-impl Return {
-    fn later() -> io::Result<Self> {
-        File::open(THIS_THREAD).map(Self)
-    }
-}
-
 impl Drop for Return {
     fn drop(&mut self) {
         // A pooled thread left in a guest's namespace would do other guests' work there.
@@ -69,20 +63,22 @@ fn join(namespace: &File) -> io::Result<()> {
 impl Network {
     /// Makes a namespace whose tap is ready for a VMM to open. Blocks for a few milliseconds.
     pub fn create() -> io::Result<Self> {
-        let _return = Return::later()?;
+        let _return = Return(File::open(THIS_THREAD)?);
         // SAFETY: only unsharing the descriptor table is unsound, and this unshares the network alone.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         // Router solicitations would only wake the guest. A kernel without IPv6 has no such file.
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         create_tap()?;
-        // Where this cannot be set, neither can egress be set up.
-        let _ = ignore_forged_arp();
+        // Each sender of an ARP request that is answered enters a table of neighbours that all namespaces
+        // share, and that a guest could fill. This answers the link's own addresses only. Where it cannot
+        // be set, neither can egress be set up.
+        let _ = fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/arp_ignore"), "2");
         File::open(THIS_THREAD).map(Self::from)
     }
 
     /// Runs `work` in the namespace. Sockets and processes that it makes stay there.
     pub(crate) fn inside<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _return = Return::later()?;
+        let _return = Return(File::open(THIS_THREAD)?);
         join(&self.0)?;
         work()
     }
@@ -107,12 +103,6 @@ impl Network {
         stream.set_nodelay(true)?;
         Ok(stream)
     }
-}
-
-/// Each sender of a request that is answered enters a table of neighbours that all namespaces share,
-/// and that a guest could fill. This answers the link's own addresses only.
-fn ignore_forged_arp() -> io::Result<()> {
-    fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/arp_ignore"), "2")
 }
 
 fn flags(flags: i32) -> Value {

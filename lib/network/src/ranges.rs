@@ -94,8 +94,7 @@ impl Ranges {
     }
 
     pub(crate) fn contains(&self, address: Ipv4Addr) -> bool {
-        let at = self.0.partition_point(|range| range.1 < address.to_bits());
-        self.0.get(at).is_some_and(|range| range.0 <= address.to_bits())
+        self.covers(&Cidr::v4(address.octets(), 32))
     }
 
     pub(crate) fn covers(&self, cidr: &Cidr) -> bool {

@@ -1,7 +1,7 @@
 //! The two tables: one in each sandbox's namespace with its policy, and one on the host, which
 //! names no sandbox and so never changes as they come and go.
 
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr, SocketAddrV4, UdpSocket};
 
 use aenv_protocol::agent::{GUEST_ADDRESS, HOST_ADDRESS};
 
@@ -127,9 +127,12 @@ pub(crate) fn host<'a>(name: &'a str, group: u32, pool: &Ranges, opened: &Ranges
 /// The resolver, if the kernel can take a guest's queries there: it is on another host, with a route.
 pub(crate) fn reachable_by_nat(resolver: SocketAddr) -> Option<SocketAddrV4> {
     let SocketAddr::V4(resolver) = resolver else { return None };
-    // Connecting a datagram socket only looks up the route.
-    let socket = std::net::UdpSocket::bind("0.0.0.0:0").ok()?;
-    socket.connect(resolver).ok()?;
-    let source = socket.local_addr().ok()?.ip();
+    let source = source_towards(resolver)?;
     (source != *resolver.ip() && !source.is_loopback()).then_some(resolver)
+}
+
+/// Connecting a datagram socket sends nothing. It only looks up the route, and with it the source.
+pub(crate) fn source_towards(peer: SocketAddrV4) -> Option<IpAddr> {
+    let socket = UdpSocket::bind("0.0.0.0:0").ok()?;
+    Some(socket.connect(peer).and_then(|()| socket.local_addr()).ok()?.ip())
 }

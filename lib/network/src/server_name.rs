@@ -1,5 +1,7 @@
 //! The name that a connection asks for: TLS's server name, or HTTP's `Host`.
 
+use std::task::Poll;
+
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::policy::Name;
@@ -9,11 +11,6 @@ const LONGEST: usize = 64 << 10;
 const MOST_READS: usize = 64;
 const MOST_HEADERS: usize = 256;
 
-enum Progress {
-    Incomplete,
-    Complete(Option<Name>),
-}
-
 /// Returns the name, and all that was read to find it.
 pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin), is_tls: bool) -> Option<(Name, Vec<u8>)> {
     let (mut bytes, mut chunk) = (Vec::new(), vec![0; 4096]);
@@ -21,39 +18,39 @@ pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin), is_tls: bool) ->
         (bytes.len() < LONGEST).then_some(())?;
         let length = stream.read(&mut chunk).await.ok().filter(|&length| length > 0)?;
         bytes.extend(&chunk[..length]);
-        if let Progress::Complete(name) = if is_tls { server_name(&bytes) } else { host(&bytes) } {
+        if let Poll::Ready(name) = if is_tls { server_name(&bytes) } else { host(&bytes) } {
             return Some((name?, bytes));
         }
     }
     None
 }
 
-fn server_name(mut bytes: &[u8]) -> Progress {
+fn server_name(mut bytes: &[u8]) -> Poll<Option<Name>> {
     let mut acceptor = rustls::server::Acceptor::default();
     while !bytes.is_empty() {
         match acceptor.read_tls(&mut bytes).ok().and_then(|_| acceptor.accept().ok()) {
             Some(None) => {}
             Some(Some(hello)) => {
-                return Progress::Complete(hello.client_hello().server_name().and_then(Name::parse));
+                return Poll::Ready(hello.client_hello().server_name().and_then(Name::parse));
             }
-            None => return Progress::Complete(None),
+            None => return Poll::Ready(None),
         }
     }
-    Progress::Incomplete
+    Poll::Pending
 }
 
-fn host(bytes: &[u8]) -> Progress {
+fn host(bytes: &[u8]) -> Poll<Option<Name>> {
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     match request.parse(bytes) {
-        Ok(httparse::Status::Partial) => return Progress::Incomplete,
+        Ok(httparse::Status::Partial) => return Poll::Pending,
         // A server believes a whole URL, or a `CONNECT`'s target, over the header.
         Ok(_) if request.path.is_some_and(|path| path.starts_with('/') || path == "*") => {}
-        _ => return Progress::Complete(None),
+        _ => return Poll::Ready(None),
     }
     let mut hosts = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
     let only = hosts.next().filter(|_| hosts.next().is_none()).and_then(|it| str::from_utf8(it.value).ok());
-    Progress::Complete(only.and_then(|host| Name::parse(host.strip_suffix(":80").unwrap_or(host))))
+    Poll::Ready(only.and_then(|host| Name::parse(host.strip_suffix(":80").unwrap_or(host))))
 }
 
 #[cfg(test)]

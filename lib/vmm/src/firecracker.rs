@@ -11,15 +11,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_fs::socket_in;
 use aenv_network::{Network, TAP};
 use serde_json::{Value, json};
 
 use super::{
     BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, PATIENCE, Plan,
-    SAVED_MEMORY, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, disk, guest_mac,
+    SAVED_MEMORY, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, connect, disk, guest_mac,
 };
-use crate::confine::{DIRECTORY_MODE, Filter, Lent, Program, set_mode, writable};
+use crate::confine::{DIRECTORY_MODE, Lent, Program, set_mode, writable};
 
 pub(crate) const VM_STATE: &str = "vmstate";
 const BINARY: &str = "firecracker";
@@ -36,14 +35,9 @@ impl Vmm for Firecracker {
     }
 
     fn program(&self, installed: &Installed, dir: &Path) -> io::Result<Program> {
-        Ok(Program {
-            path: BINARY.into(),
-            arguments: vec![installed.binary.clone().into()],
-            descriptors: Vec::new(),
-            lent: vec![Lent::link(&installed.binary, dir, BINARY)?],
-            filter: Filter::Plain,
-            opens_tap: true,
-        })
+        let arguments = vec![installed.binary.clone().into()];
+        let lent = vec![Lent::link(&installed.binary, dir, BINARY)?];
+        Ok(Program { path: BINARY.into(), arguments, lent, opens_tap: true, ..Program::default() })
     }
 
     fn command(&self, plan: &Plan, _network: &Network) -> io::Result<Program> {
@@ -53,9 +47,9 @@ impl Vmm for Firecracker {
     fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
         let deadline = Instant::now() + PATIENCE;
         let mut api = loop {
-            match Api::connect(&plan.dir) {
+            match connect(&plan.dir) {
                 Err(_) if !exited() && Instant::now() < deadline => std::thread::sleep(SOCKET_POLL),
-                connected => break connected?,
+                connected => break Api(connected?),
             }
         };
         set_mode(&plan.dir, DIRECTORY_MODE)?;
@@ -79,22 +73,14 @@ impl Vmm for Firecracker {
     }
 
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {
-        Api::connect(dir)?.call("PATCH /vm", &json!({ "state": if running { "Resumed" } else { "Paused" } }))
-    }
-
-    fn saves_raw_memory(&self) -> bool {
-        true
-    }
-
-    fn buffers_disks(&self) -> bool {
-        true
+        Api(connect(dir)?).call("PATCH /vm", &json!({ "state": if running { "Resumed" } else { "Paused" } }))
     }
 
     fn save(&self, save: &Save) -> Result<(), VmmError> {
         let kind = if save.full { "Full" } else { "Diff" };
         let create =
             json!({ "snapshot_type": kind, "snapshot_path": SAVED_STATE, "mem_file_path": SAVED_MEMORY });
-        Api::connect(&save.dir)?.call("PUT /snapshot/create", &create)
+        Api(connect(&save.dir)?).call("PUT /snapshot/create", &create)
     }
 }
 
@@ -154,12 +140,6 @@ fn boot(api: &mut Api, plan: &Plan) -> Result<(), VmmError> {
 struct Api(UnixStream);
 
 impl Api {
-    fn connect(dir: &Path) -> io::Result<Self> {
-        let stream = socket_in(dir, SOCKET, UnixStream::connect)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self(stream))
-    }
-
     fn call(&mut self, request: &str, body: &Value) -> Result<(), VmmError> {
         let body = body.to_string();
         let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());

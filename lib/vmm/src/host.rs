@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::{Kind, qemu::EMULATED_CPU};
 use crate::settings::{AcceleratorChoice, FirecrackerSettings, VmmChoice, VmmSettings};
 
-const FIRECRACKER: &str = "firecracker";
+pub(crate) const FIRECRACKER: &str = "firecracker";
 const QEMU_KVM: &str = "qemu-kvm";
 const QEMU_EMULATED: &str = "qemu-emulated";
 /// Ends the kind of a QEMU guest that has a balloon. QEMU restores a guest only into the devices
@@ -111,9 +111,9 @@ pub struct Host {
     /// What guests boot in. A saved guest goes back into the VMM that saved it.
     pub preferred: Installed,
     /// Its binary and version.
-    qemu: Option<(PathBuf, String)>,
+    pub(crate) qemu: Option<(PathBuf, String)>,
     /// The processor's model, if KVM may be used.
-    kvm_cpu: Option<String>,
+    pub(crate) kvm_cpu: Option<String>,
     kept: PathBuf,
 }
 
@@ -140,8 +140,7 @@ impl Found {
         };
         let kvm_cpu =
             kvm.then(|| ["vendor_id", "cpu family", "model"].map(|name| cpu_field(&cpuinfo, name)).join(" "));
-        let firecracker = find_firecracker(wanted);
-        let firecracker = match (settings.kind, firecracker, kvm) {
+        let firecracker = match (settings.kind, wanted.binary(), kvm) {
             (VmmChoice::Firecracker, _, false) => return Err(HostError::FirecrackerNeedsKvm),
             (VmmChoice::Firecracker, None, _) => return Err(HostError::NoFirecracker),
             (VmmChoice::Firecracker | VmmChoice::Auto, binary, true) => binary,
@@ -159,10 +158,6 @@ impl Found {
             (qemu, firecracker) => Ok(Self { kvm_cpu, qemu, firecracker }),
         }
     }
-}
-
-pub(crate) fn find_firecracker(settings: &FirecrackerSettings) -> Option<PathBuf> {
-    settings.binary().or_else(|| on_path(FIRECRACKER))
 }
 
 /// Whether `/proc/cpuinfo` shows VT-x or AMD-V.
@@ -197,14 +192,6 @@ impl Host {
     #[cfg(feature = "simulated")]
     pub fn is_simulated(&self) -> bool {
         self.preferred.binary.as_os_str().is_empty()
-    }
-
-    pub(crate) fn qemu(&self) -> Option<&Path> {
-        self.qemu.as_ref().map(|(binary, _)| binary.as_path())
-    }
-
-    pub(crate) fn has_kvm(&self) -> bool {
-        self.kvm_cpu.is_some()
     }
 
     /// The VMM that can restore a guest saved under `saved`.
@@ -298,7 +285,7 @@ pub fn cpu_field<'a>(cpuinfo: &'a str, name: &str) -> &'a str {
 }
 
 /// Without links, which a confined VMM could not follow.
-fn on_path(name: &str) -> Option<PathBuf> {
+pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
     let found =
         env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())?;
     found.canonicalize().ok()

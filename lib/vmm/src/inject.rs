@@ -17,11 +17,8 @@ pub(crate) fn system_call(pid: i32, number: libc::c_long, argument: u64) -> io::
     let tracee = Tracee::stop(pid)?;
     tracee.run_to_call()?;
     let own = tracee.registers()?;
-    tracee.set_registers(libc::user_regs_struct {
-        orig_rax: number.cast_unsigned(),
-        rdi: argument,
-        ..own
-    })?;
+    let ours = libc::user_regs_struct { orig_rax: number.cast_unsigned(), rdi: argument, ..own };
+    tracee.set_registers(ours)?;
     tracee.run_to_call()?;
     let result = tracee.registers()?.rax;
     let again = libc::user_regs_struct { rip: own.rip - SYSCALL_INSTRUCTION_LEN, rax: own.orig_rax, ..own };
@@ -112,7 +109,8 @@ fn request(pid: i32, request: libc::c_uint, data: i32) -> io::Result<()> {
     checked(unsafe { libc::ptrace(request, pid, UNUSED, libc::c_long::from(data)) })
 }
 
-fn checked(result: libc::c_long) -> io::Result<()> {
+/// For a call of libc. It does not allocate.
+pub(crate) fn checked(result: libc::c_long) -> io::Result<()> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 

@@ -19,6 +19,7 @@ mod tracking;
 
 use std::{
     io,
+    os::unix::net::UnixStream,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -37,7 +38,7 @@ pub use self::{
     host::{Found, Host, HostError, Installed, Stamp, cpu_field, has_virtualisation},
     mapping::touched,
     process::{Identity, Process},
-    release::{FirecrackerRelease, InstallError},
+    release::InstallError,
 };
 
 /// The link to a guest's memory, in its directory.
@@ -108,6 +109,17 @@ impl Kind {
             Self::Firecracker => &firecracker::Firecracker,
         }
     }
+
+    /// Whether it writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
+    /// device that turns those writes into a layer. Otherwise [`Vmm::save`] writes the layer itself.
+    pub fn saves_raw_memory(self) -> bool {
+        self == Self::Firecracker
+    }
+
+    /// Whether its writes to a disk wait in the host's page cache, above the block daemon.
+    pub fn buffers_disks(self) -> bool {
+        self == Self::Firecracker
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -163,10 +175,8 @@ impl Plan {
         lent.extend(self.installed.stamp.has_modules().then(|| Lent::to_read(MODULES)));
         match &self.start {
             Start::Boot { kernel, initramfs } => {
-                lent.extend([
-                    Lent::link(kernel, &self.dir, KERNEL)?,
-                    Lent::link(initramfs, &self.dir, INITRAMFS)?,
-                ]);
+                lent.push(Lent::link(kernel, &self.dir, KERNEL)?);
+                lent.push(Lent::link(initramfs, &self.dir, INITRAMFS)?);
             }
             Start::Restore { vm_state } if self.installed.kind == Kind::Firecracker => {
                 lent.push(Lent::link(vm_state, &self.dir, firecracker::VM_STATE)?);
@@ -220,15 +230,13 @@ pub trait Vmm: Sync {
     /// Stops the guest's processors, or lets them go on. Either may be repeated.
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;
 
-    /// Whether it writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
-    /// device that turns those writes into a layer. Otherwise `save` writes the layer itself.
-    fn saves_raw_memory(&self) -> bool;
-
-    /// Whether its writes to a disk wait in the host's page cache, above the block daemon.
-    fn buffers_disks(&self) -> bool;
-
     /// Writes [`SAVED_STATE`] and [`SAVED_MEMORY`].
     fn save(&self, save: &Save) -> Result<(), VmmError>;
+}
+
+fn connect(dir: &Path) -> io::Result<UnixStream> {
+    let stream = aenv_fs::socket_in(dir, SOCKET, UnixStream::connect)?;
+    stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
 }
 
 fn guest_mac() -> String {

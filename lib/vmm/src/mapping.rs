@@ -31,10 +31,9 @@ pub(crate) struct Mapping {
 impl Mapping {
     /// Where a process has mapped all `bytes` of `file`.
     pub(crate) fn find(pid: i32, file: &Path, bytes: u64) -> io::Result<Self> {
-        let whole = Self::parts(pid, file)?.into_iter().find(|(_, part)| part.bytes == bytes);
-        whole
-            .map(|(_, part)| part)
-            .ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))
+        let whole =
+            Self::parts(pid, file)?.into_iter().map(|(_, part)| part).find(|part| part.bytes == bytes);
+        whole.ok_or_else(|| io::Error::other("the VMM has not mapped its memory device"))
     }
 
     /// Each part of `file` that a process has mapped, with its offset there.

@@ -39,14 +39,7 @@ pub(crate) struct Qemu;
 impl Vmm for Qemu {
     fn program(&self, installed: &Installed, _dir: &Path) -> io::Result<Program> {
         let (path, arguments) = (installed.binary.clone(), vec![installed.binary.clone().into()]);
-        Ok(Program {
-            path,
-            arguments,
-            descriptors: Vec::new(),
-            lent: Vec::new(),
-            opens_tap: false,
-            filter: Filter::MemoryOnStdin,
-        })
+        Ok(Program { path, arguments, filter: Filter::MemoryOnStdin, ..Program::default() })
     }
 
     fn command(&self, plan: &Plan, network: &Network) -> io::Result<Program> {
@@ -81,10 +74,8 @@ impl Vmm for Qemu {
             option("-device", &format!("virtio-blk-device,drive={name}"));
         }
         if plan.installed.stamp.has_modules() {
-            option(
-                "-drive",
-                &format!("id={MODULES},file={MODULES},if=none,format=raw,file.locking=off,readonly=on"),
-            );
+            let options = "if=none,format=raw,file.locking=off,readonly=on";
+            option("-drive", &format!("id={MODULES},file={MODULES},{options}"));
             option("-device", &format!("virtio-blk-device,drive={MODULES}"));
         }
         if plan.installed.has_balloon() {
@@ -139,14 +130,6 @@ impl Vmm for Qemu {
 
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {
         Qmp::connect(dir)?.execute(if running { "cont" } else { "stop" }, json!({}))
-    }
-
-    fn saves_raw_memory(&self) -> bool {
-        false
-    }
-
-    fn buffers_disks(&self) -> bool {
-        false
     }
 
     fn save(&self, save: &Save) -> Result<(), VmmError> {

@@ -6,10 +6,9 @@ use std::{
     path::Path,
 };
 
-use aenv_fs::socket_in;
 use serde_json::{Value, json};
 
-use super::{PATIENCE, SOCKET, VmmError};
+use super::VmmError;
 
 const LONGEST_LINE: u64 = 64 << 10;
 
@@ -18,9 +17,7 @@ pub(crate) struct Qmp(BufReader<UnixStream>);
 impl Qmp {
     /// Returns once QEMU's main loop answers, and so once its devices exist.
     pub(crate) fn connect(dir: &Path) -> Result<Self, VmmError> {
-        let stream = socket_in(dir, SOCKET, UnixStream::connect)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        let mut qmp = Self(BufReader::new(stream));
+        let mut qmp = Self(BufReader::new(super::connect(dir)?));
         qmp.execute("qmp_capabilities", json!({}))?;
         Ok(qmp)
     }

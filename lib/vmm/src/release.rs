@@ -25,11 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Why Firecracker was not installed. One that was there before still is.
 #[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct InstallError(#[from] Cause);
-
-#[derive(Debug, thiserror::Error)]
-enum Cause {
+pub enum InstallError {
     #[error("no checksum is known for Firecracker {0}: set [firecracker] sha256 to that of its archive")]
     Unpinned(String),
     #[error(
@@ -44,39 +40,38 @@ enum Cause {
     Write { path: PathBuf, cause: io::Error },
 }
 
-/// The release that a configuration asks for, or else the default one.
-pub struct FirecrackerRelease<'a>(pub &'a FirecrackerSettings);
-
-impl FirecrackerRelease<'_> {
+impl FirecrackerSettings {
     /// Whether the configuration names a release, and a node would not find it.
     pub fn is_lacking(&self) -> bool {
-        let found = host::find_firecracker(self.0).and_then(|binary| host::version(&binary).ok());
-        (self.0.version().is_some() || self.0.url.is_some()) && !found.is_some_and(|it| self.0.accepts(&it))
+        let found = self.binary().and_then(|binary| host::version(&binary).ok());
+        (self.version().is_some() || self.url.is_some()) && !found.is_some_and(|it| self.accepts(&it))
     }
 
-    /// Puts it where a node finds it, unless it is there. `progress` is told of the bytes so far, and in all.
+    /// Puts that release, or the default one, where a node finds it, unless it is there. `progress` is told
+    /// of the bytes so far, and in all.
     pub async fn install(&self, progress: impl FnMut(u64, Option<u64>)) -> Result<PathBuf, InstallError> {
-        let (path, version) = (&self.0.installed, self.0.version().unwrap_or(PINNED[0].0));
+        let (path, version) = (&self.installed, self.version().unwrap_or(PINNED[0].0));
         if host::version(path).is_ok_and(|found| found == version) {
             return Ok(path.into());
         }
         let pinned = PINNED.iter().find(|(known, _)| *known == version).map(|(_, sum)| *sum);
-        let wanted = self.0.sha256.as_deref().or(pinned).ok_or_else(|| Cause::Unpinned(version.into()))?;
+        let wanted =
+            self.sha256.as_deref().or(pinned).ok_or_else(|| InstallError::Unpinned(version.into()))?;
         let name = format!("firecracker-v{version}-x86_64");
-        let url = self.0.url.clone().unwrap_or_else(|| format!("{RELEASES}/v{version}/{name}.tgz"));
+        let url = self.url.clone().unwrap_or_else(|| format!("{RELEASES}/v{version}/{name}.tgz"));
         let archive = download(&url, progress).await;
         // A mirror's URL may hold a password or a signature.
         let shown = url.parse::<reqwest::Url>().map(|it| it.origin().ascii_serialization() + it.path());
         let url = shown.unwrap_or_else(|_| "[firecracker] url".into());
-        let archive = archive.map_err(|reason| Cause::Download { url: url.clone(), reason })?;
+        let archive = archive.map_err(|reason| InstallError::Download { url: url.clone(), reason })?;
         let found = hex::encode(Sha256::digest(&archive));
         if !found.eq_ignore_ascii_case(wanted) {
-            return Err(Cause::Checksum { url, found, wanted: wanted.into() }.into());
+            return Err(InstallError::Checksum { url, found, wanted: wanted.into() });
         }
-        let binary = unpack(&archive, &name).map_err(Cause::Unpack)?;
+        let binary = unpack(&archive, &name).map_err(InstallError::Unpack)?;
         let written = path.parent().map_or(Ok(()), fs::create_dir_all);
         let written = written.and_then(|()| write_durably(path, &binary, 0o755));
-        Ok(written.map(|()| path.into()).map_err(|cause| Cause::Write { path: path.into(), cause })?)
+        written.map(|()| path.into()).map_err(|cause| InstallError::Write { path: path.into(), cause })
     }
 }
 

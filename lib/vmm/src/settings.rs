@@ -4,15 +4,36 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-/// For each disk of each sandbox. A rate of 0 is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct DiskRateLimit {
-    pub enabled: bool,
-    bandwidth_bytes_per_sec: u64,
-    bandwidth_burst_bytes: u64,
-    iops: u64,
-    iops_burst: u64,
+use crate::host::{FIRECRACKER, on_path};
+
+aenv_config::tables! {
+    /// For each disk of each sandbox. A rate of 0 is no limit.
+    #[derive(Copy)]
+    pub struct DiskRateLimit {
+        pub enabled: bool,
+        bandwidth_bytes_per_sec: u64,
+        bandwidth_burst_bytes: u64,
+        iops: u64,
+        iops_burst: u64,
+    }
+
+    pub struct ConfinementSettings {
+        pub enabled: bool = true,
+        /// Above the ranges that systemd and `useradd` hand to containers.
+        pub first_uid: u32 = 0x7000_0000,
+        pub cgroups: CgroupChoice = CgroupChoice::Auto,
+    }
+
+    pub struct FirecrackerSettings {
+        pub binary_path: Option<PathBuf>,
+        /// The release that `aenv setup` installs, from `url` if its checksum is `sha256`.
+        pub version: Option<String>,
+        pub url: Option<String>,
+        pub sha256: Option<String>,
+        /// Where it does so.
+        #[serde(skip)]
+        pub installed: PathBuf,
+    }
 }
 
 impl DiskRateLimit {
@@ -26,40 +47,12 @@ impl DiskRateLimit {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ConfinementSettings {
-    pub enabled: bool,
-    pub first_uid: u32,
-    pub cgroups: CgroupChoice,
-}
-
-impl Default for ConfinementSettings {
-    fn default() -> Self {
-        // Above the ranges that systemd and `useradd` hand to containers.
-        Self { enabled: true, first_uid: 0x7000_0000, cgroups: CgroupChoice::Auto }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CgroupChoice {
     Auto,
     Required,
     Off,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FirecrackerSettings {
-    pub binary_path: Option<PathBuf>,
-    /// The release that `aenv setup` installs, from `url` if its checksum is `sha256`.
-    pub version: Option<String>,
-    pub url: Option<String>,
-    pub sha256: Option<String>,
-    /// Where it does so.
-    #[serde(skip)]
-    pub installed: PathBuf,
 }
 
 impl FirecrackerSettings {
@@ -71,9 +64,10 @@ impl FirecrackerSettings {
         self.version().is_none_or(|wanted| wanted == release)
     }
 
-    /// The one that is configured, or else installed.
+    /// The one that is configured, or else installed, or else on `PATH`.
     pub fn binary(&self) -> Option<PathBuf> {
-        self.binary_path.clone().or_else(|| Some(self.installed.clone()).filter(|it| it.is_file()))
+        let installed = || Some(self.installed.clone()).filter(|it| it.is_file());
+        self.binary_path.clone().or_else(installed).or_else(|| on_path(FIRECRACKER))
     }
 }
 

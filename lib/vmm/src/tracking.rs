@@ -49,10 +49,7 @@ pub(crate) fn start(mapping: &Mapping) -> io::Result<()> {
     unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_API, &raw mut api) };
     let mut register = [mapping.address, mapping.bytes, UFFDIO_REGISTER_MODE_WP, 0];
     // SAFETY: the array has the layout of `struct uffdio_register`.
-    match unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    inject::checked(unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) }.into())
 }
 
 /// The pages written since the last call. It fails if there is no record.

@@ -19,8 +19,8 @@ aenv_config::tables! {
         /// Certificates to trust, in PEM, when another node's URL is https.
         pub(crate) ca_file: Option<PathBuf>,
         /// Where gateways reach this node, which it tells etcd.
-        advertise_url: Option<String>,
-        etcd: Option<EtcdSettings>,
+        pub(super) advertise_url: Option<String>,
+        pub(super) etcd: Option<EtcdSettings>,
     }
 
     pub(crate) struct Sandbox {
@@ -30,11 +30,8 @@ aenv_config::tables! {
 
 /// What a node needs to register in etcd.
 pub struct EtcdMembership<'a> {
-    /// How to reach etcd.
     pub etcd: &'a EtcdSettings,
-    /// Where gateways reach the node.
     pub advertise_url: &'a str,
-    /// What opens the node's cluster routes.
     pub cluster_key: &'a str,
 }
 
@@ -47,11 +44,6 @@ impl Cluster {
             }
             (_, etcd) => etcd.as_ref().map_or(Ok(()), |etcd| etcd.check("cluster.etcd")),
         }
-    }
-
-    pub(super) fn etcd_membership(&self) -> Option<EtcdMembership<'_>> {
-        let (etcd, advertise_url) = (self.etcd.as_ref()?, self.advertise_url.as_ref()?);
-        Some(EtcdMembership { etcd, advertise_url, cluster_key: self.key.as_ref()?.expose() })
     }
 
     /// Applies variables, and makes paths absolute with `resolve(variable, configured)`.

@@ -19,10 +19,7 @@ use std::{
 
 use aenv_config::within;
 use aenv_network::NetworkSettings;
-use aenv_vmm::{
-    FirecrackerRelease,
-    settings::{ConfinementSettings, FirecrackerSettings, VmmSettings},
-};
+use aenv_vmm::settings::{ConfinementSettings, FirecrackerSettings, VmmSettings};
 use serde::Deserialize;
 use uuid::Uuid;
 
@@ -41,41 +38,25 @@ const DEFAULT_HOME: &str = "/var/lib/aenv";
 /// Settings that cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
-    /// The file is missing, too large or not text.
     #[error("cannot read the configuration {}: {cause}", path.display())]
-    Read {
-        /// The file.
-        path: PathBuf,
-        /// What went wrong.
-        cause: io::Error,
-    },
-    /// The file is not TOML, or has a key or value that is not ours.
+    Read { path: PathBuf, cause: io::Error },
     #[error("the configuration {} is invalid: {reason}", path.display())]
-    Invalid {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong, and where.
-        reason: String,
-    },
-    /// A variable has a value that cannot be used.
+    Invalid { path: PathBuf, reason: String },
     #[error("{name} must be {rule}")]
-    Variable {
-        /// The variable.
-        name: &'static str,
-        /// What its value must be.
-        rule: &'static str,
-    },
+    Variable { name: &'static str, rule: &'static str },
     /// Variables are set that ask for what aenv does not do.
     #[error("{0}")]
     Unsupported(String),
 }
 
-/// A node's settings.
 #[derive(Clone, Debug)]
 pub struct Config {
-    home: PathBuf,
-    deps: PathBuf,
-    api_keys: PathBuf,
+    /// Where the node keeps its journal, layers and secrets.
+    pub home: PathBuf,
+    /// Where `aenv setup` keeps the guest kernel and the root filesystem of `base`.
+    pub deps: PathBuf,
+    /// The file of named API keys.
+    pub api_keys: PathBuf,
     pub(crate) settings: Settings,
 }
 
@@ -84,7 +65,7 @@ aenv_config::tables! {
         home_path: Option<PathBuf>,
         deps_path: Option<PathBuf>,
         api_keys_path: Option<PathBuf>,
-        listen_addr: Option<SocketAddr>,
+        listen_addr: SocketAddr = (Ipv4Addr::LOCALHOST, 8000).into(),
         pub(crate) machine: Machine,
         pub(crate) orchestrator: Orchestrator,
         pub(crate) vmm: VmmSettings,
@@ -171,7 +152,7 @@ impl Config {
         let api_keys = resolve(aenv_keys::PATH_VARIABLE, settings.api_keys_path.take());
         let api_keys = api_keys.unwrap_or_else(|| home.join("secrets/keys.json"));
         let listen = parsed("API_ADDR", "an IP address and a port, such as 0.0.0.0:8000")?;
-        settings.listen_addr = listen.or(settings.listen_addr);
+        settings.listen_addr = listen.unwrap_or(settings.listen_addr);
         let cluster = &mut settings.node_identity.cluster_id.0;
         *cluster = parsed("AENV_CLUSTER_ID", "a UUID")?.unwrap_or(*cluster);
         settings.firecracker.installed = deps.join("firecracker");
@@ -187,34 +168,20 @@ impl Config {
         Ok(Self { home, deps, api_keys, settings })
     }
 
-    /// Where the node keeps its journal, layers and secrets.
-    pub fn home_path(&self) -> &Path {
-        &self.home
-    }
-
-    /// The file of named API keys.
-    pub fn api_keys_path(&self) -> &Path {
-        &self.api_keys
-    }
-
     /// The address of the API and the proxy, unless the node is given another.
     pub fn listen_addr(&self) -> SocketAddr {
-        self.settings.listen_addr.unwrap_or((Ipv4Addr::LOCALHOST, 8000).into())
+        self.settings.listen_addr
     }
 
     /// How the node is to register in etcd, if it is.
     pub fn etcd_membership(&self) -> Option<EtcdMembership<'_>> {
-        self.settings.cluster.etcd_membership()
+        let cluster = &self.settings.cluster;
+        let (etcd, advertise_url) = (cluster.etcd.as_ref()?, cluster.advertise_url.as_ref()?);
+        Some(EtcdMembership { etcd, advertise_url, cluster_key: cluster.key.as_ref()?.expose() })
     }
 
-    /// The release of Firecracker that `aenv setup` installs.
-    pub fn firecracker_release(&self) -> FirecrackerRelease<'_> {
-        FirecrackerRelease(&self.settings.firecracker)
-    }
-
-    /// Where `aenv setup` keeps the guest kernel and the root filesystem of `base`.
-    pub fn deps_path(&self) -> &Path {
-        &self.deps
+    pub fn firecracker(&self) -> &FirecrackerSettings {
+        &self.settings.firecracker
     }
 }
 

@@ -32,16 +32,11 @@ impl Orchestrator {
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
-        let ranges = [
-            ("default_sandbox_timeout_secs", self.default_sandbox_timeout_secs, 1..=MOST),
-            ("max_sandbox_timeout_secs", self.max_sandbox_timeout_secs, 1..=MOST),
-            ("max_sandboxes", self.max_sandboxes.unwrap_or(1), 1..=MOST),
-            ("max_memory_mib", self.max_memory_mib.unwrap_or(128), 128..=MOST),
-            ("metrics_interval_secs", self.metrics_interval_secs, 1..=3600),
-            ("metrics_retention_secs", self.metrics_retention_secs, 1..=86_400),
-        ];
-        ranges
-            .into_iter()
-            .try_for_each(|(key, value, range)| within(&format!("orchestrator.{key}"), value, range))
+        within("orchestrator.default_sandbox_timeout_secs", self.default_sandbox_timeout_secs, 1..=MOST)?;
+        within("orchestrator.max_sandbox_timeout_secs", self.max_sandbox_timeout_secs, 1..=MOST)?;
+        within("orchestrator.max_sandboxes", self.max_sandboxes.unwrap_or(1), 1..=MOST)?;
+        within("orchestrator.max_memory_mib", self.max_memory_mib.unwrap_or(128), 128..=MOST)?;
+        within("orchestrator.metrics_interval_secs", self.metrics_interval_secs, 1..=3600)?;
+        within("orchestrator.metrics_retention_secs", self.metrics_retention_secs, 1..=86_400)
     }
 }

@@ -23,12 +23,12 @@ aenv_config::tables! {
     }
 
     struct Cache {
-        capacity_gb: Gigabytes,
+        capacity_gb: Gigabytes = Gigabytes(100 << 30),
         remote_blocks: RemoteBlocks,
     }
 
     struct RemoteBlocks {
-        max_size_gb: Gigabytes,
+        max_size_gb: Gigabytes = Gigabytes(100 << 30),
     }
 
     pub(crate) struct Ublk {
@@ -36,7 +36,7 @@ aenv_config::tables! {
     }
 
     struct Overlaybd {
-        download_enable: Option<bool>,
+        download_enable: bool = true,
     }
 
     pub(crate) struct Snapshot {
@@ -69,12 +69,6 @@ aenv_config::tables! {
 #[serde(try_from = "f64")]
 pub(super) struct Gigabytes(pub(super) u64);
 
-impl Default for Gigabytes {
-    fn default() -> Self {
-        Self(100 << 30)
-    }
-}
-
 impl TryFrom<f64> for Gigabytes {
     type Error = &'static str;
 
@@ -105,16 +99,15 @@ enum Addressing {
 impl super::Settings {
     pub(super) fn check_storage(&self) -> Result<(), String> {
         let oss = &self.backend.oss;
-        let problem = match self.snapshot.repository_backend {
+        match self.snapshot.repository_backend {
             Kind::Oss if oss.bucket.is_empty() => {
-                "repository_backend is \"oss\", and backend.oss has no bucket"
+                Err("repository_backend is \"oss\", and backend.oss has no bucket".into())
             }
             Kind::Oss if oss.access_key_id.is_some() != oss.access_key_secret.is_some() => {
-                "backend.oss needs both access_key_id and access_key_secret, or neither"
+                Err("backend.oss needs both access_key_id and access_key_secret, or neither".into())
             }
-            _ => return Ok(()),
-        };
-        Err(problem.into())
+            _ => Ok(()),
+        }
     }
 
     /// How much disk the layers that can be fetched again may take.
@@ -149,7 +142,7 @@ impl super::Settings {
         access.peers = self.p2p.access(home);
         access.cache_dir = home.block_cache();
         access.cache_bytes = self.block_cache_limit();
-        access.background_fill = self.ublk.overlaybd.download_enable.unwrap_or(true);
+        access.background_fill = self.ublk.overlaybd.download_enable;
         access
     }
 }

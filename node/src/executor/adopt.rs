@@ -86,6 +86,6 @@ impl Executor {
             return loss();
         }
         manifest.devices.iter().for_each(|name| daemon.hold(id, name));
-        Ok(Ok(Vm::new(id, dir, manifest, process, network?.into(), self.host_network.clone(), daemon)))
+        Ok(Ok(Vm::new(self, id, manifest, process, network?.into(), daemon)))
     }
 }

@@ -1,12 +1,12 @@
 //! The node's side of the private protocol with a guest's agent. The guest is never trusted.
 
 use std::{
-    io,
+    io::{self, ErrorKind},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use aenv_network::Network;
-use aenv_protocol::agent::{CONTROL_PORT, ENVD_PORT, Init, Metrics, Setup, VERSION};
+use aenv_protocol::agent::{CONTROL_PORT, Drive, ENVD_PORT, Init, Metrics, Setup, VERSION};
 use aenv_protocol::templates::INIT_LABEL;
 use aenv_statemachine::{Context, SandboxId, SnapshotId};
 use bytes::Bytes;
@@ -23,6 +23,8 @@ const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
 const CLOCK_PATIENCE: Duration = Duration::from_secs(5);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(45);
+const NOT_UP_YET: [ErrorKind; 3] =
+    [ErrorKind::ConnectionRefused, ErrorKind::ConnectionReset, ErrorKind::HostUnreachable];
 const LONGEST_ANSWER: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -75,36 +77,28 @@ pub(super) fn identity(
 }
 
 pub(super) fn setup(context: Option<&Context>) -> Setup {
-    let mut setup = Setup::default();
-    let Some(context) = context else { return setup };
-    (setup.user, setup.workdir) = (context.user.clone(), context.workdir.clone());
-    setup.init = context.labels.get(INIT_LABEL).cloned();
-    setup.drives.resize_with(context.drives.len(), Default::default);
-    for (told, drive) in setup.drives.iter_mut().zip(&context.drives) {
-        (told.mount_path, told.sub_path) = (drive.mount_path.clone(), drive.sub_path.clone());
-        told.read_only = drive.read_only;
-    }
-    setup
+    let Some(Context { user, workdir, labels, drives, .. }) = context else { return Setup::default() };
+    let drives = drives.iter().map(|it| Drive {
+        mount_path: it.mount_path.clone(),
+        sub_path: it.sub_path.clone(),
+        read_only: it.read_only,
+    });
+    let init = labels.get(INIT_LABEL).cloned();
+    Setup { user: user.clone(), workdir: workdir.clone(), drives: drives.collect(), init }
 }
 
 /// Has the guest write out what it has buffered. If it does not, its disk is as after a power cut.
 pub(super) async fn flush(network: &Network) -> Result<(), AgentError> {
-    let flush = async { post(connect(network).await?, "/sync", Vec::new()).await };
-    match time::timeout(FLUSH_PATIENCE, flush).await {
+    match time::timeout(FLUSH_PATIENCE, ask(network, "/sync")).await {
         Ok(done @ (Ok(()) | Err(AgentError::TooOld(_)))) => return done,
         _ => tracing::warn!("a guest did not flush its disks, which are saved as they are"),
     }
     Ok(())
 }
 
-/// Has the guest load what a first command needs, before it is captured as a template.
-pub(super) async fn warm(network: &Network) -> Result<(), AgentError> {
-    post(connect(network).await?, "/warm", Vec::new()).await
-}
-
-/// Has the agent drop a rehearsal from the sandbox's history.
-pub(super) async fn forget_rehearsal(network: &Network) -> Result<(), AgentError> {
-    post(connect(network).await?, "/forget-rehearsal", Vec::new()).await
+/// Posts a request that has no body, once the agent is up.
+pub(super) async fn ask(network: &Network, path: &'static str) -> Result<(), AgentError> {
+    post(connect(network).await?, path, Vec::new()).await
 }
 
 /// Tells a running guest the time. One that does not answer soon is left as it is.
@@ -114,6 +108,12 @@ pub(super) async fn advance_clock(network: Network) {
 }
 
 impl Vm {
+    /// Has the guest load what a first command needs, before it is captured as a template.
+    pub(crate) async fn warm(&self) -> Result<(), AgentError> {
+        let gone = || Err(AgentError::Connect(ErrorKind::ConnectionReset.into()));
+        self.gone.run_until_cancelled(ask(&self.network, "/warm")).await.unwrap_or_else(gone)
+    }
+
     /// What the guest says that it uses, if it answers within `patience`.
     pub(crate) async fn metrics(&self, patience: Duration) -> Option<Metrics> {
         serde_json::from_slice(&self.get(CONTROL_PORT, "/metrics", patience).await?).ok()
@@ -136,16 +136,11 @@ async fn connect(network: &Network) -> Result<TcpStream, AgentError> {
     loop {
         match time::timeout(CONNECT_ATTEMPT, network.clone().connect(CONTROL_PORT)).await {
             Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(error)) if is_not_up_yet(&error) => time::sleep(CONNECT_PAUSE).await,
+            Ok(Err(error)) if NOT_UP_YET.contains(&error.kind()) => time::sleep(CONNECT_PAUSE).await,
             Ok(Err(error)) => return Err(AgentError::Connect(error)),
             Err(_elapsed) => {}
         }
     }
-}
-
-fn is_not_up_yet(error: &io::Error) -> bool {
-    use io::ErrorKind::{ConnectionRefused, ConnectionReset, HostUnreachable};
-    matches!(error.kind(), ConnectionRefused | ConnectionReset | HostUnreachable)
 }
 
 async fn post(stream: TcpStream, path: &'static str, body: Vec<u8>) -> Result<(), AgentError> {

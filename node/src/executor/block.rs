@@ -78,14 +78,8 @@ impl Block {
         access: Option<Access>,
     ) -> Result<Self, BlockError> {
         let daemon = watch::Sender::new(Daemon::attach(&dir, spawn, access.as_ref()).await?);
-        Ok(Self {
-            frontends,
-            dir,
-            lazy: Arc::new(Lazy::reading(access.clone().unwrap_or_default())),
-            access,
-            spawn,
-            daemon,
-        })
+        let lazy = Arc::new(Lazy::reading(access.clone().unwrap_or_default()));
+        Ok(Self { frontends, dir, lazy, access, spawn, daemon })
     }
 
     pub(super) fn daemon(&self) -> Arc<Daemon> {
@@ -188,12 +182,8 @@ impl Daemon {
     }
 
     pub(super) fn held_by(&self, vm: VmId) -> Vec<String> {
-        self.users
-            .lock()
-            .iter()
-            .filter(|(_, users)| users.contains(&vm))
-            .map(|(name, _)| name.clone())
-            .collect()
+        let users = self.users.lock();
+        users.iter().filter(|(_, users)| users.contains(&vm)).map(|(name, _)| name.clone()).collect()
     }
 
     /// Closes what an earlier node opened for VMs that were not adopted.

@@ -209,7 +209,7 @@ impl Executor {
         stages.end("stop");
         // Firecracker flushes its drives as it saves, and only logs a failure. A descriptor that
         // was open by then hears of it too.
-        let buffered = (0..capture.base.disks.len()).filter(|_| vm.manifest.vmm.vmm().buffers_disks());
+        let buffered = (0..capture.base.disks.len()).filter(|_| vm.manifest.vmm.buffers_disks());
         let buffered: Vec<_> = buffered.map(|index| vm.dir.join(aenv_vmm::disk(index))).collect();
         let open = move || buffered.iter().map(File::open).collect::<io::Result<Vec<_>>>();
         let buffered = blocking(open).await.map_err(CaptureError::OpenDisk)?;
@@ -230,7 +230,7 @@ impl Executor {
     }
 
     async fn save_memory(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
-        let vmm = vm.manifest.vmm.vmm();
+        let kind = vm.manifest.vmm;
         let save = Save {
             dir: vm.dir.clone(),
             pid: vm.process.identity.pid,
@@ -242,7 +242,7 @@ impl Executor {
         };
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
         discard_partial(vm).await?;
-        if vmm.saves_raw_memory() {
+        if kind.saves_raw_memory() {
             let spec = DeviceSpec {
                 name: device.clone(),
                 size: save.memory_bytes,
@@ -257,15 +257,15 @@ impl Executor {
         let saving = vm.clone();
         let save = move || {
             writable(&saving.dir, SAVED_STATE)?;
-            if vmm.saves_raw_memory() {
+            if kind.saves_raw_memory() {
                 saving.manifest.cell.lend(&saving.process, &saving.dir, &[Lent::to_write(SAVED_MEMORY)])?;
             }
-            vmm.save(&save)?;
+            kind.vmm().save(&save)?;
             Ok(take_back(&saving.dir.join(SAVED_STATE))?)
         };
         blocking(save).await.map_err(CaptureError::SaveMemory)?;
         failpoint::reached("capture-memory");
-        if vmm.saves_raw_memory() {
+        if kind.saves_raw_memory() {
             fs::remove_file(&pages).map_err(CaptureError::Place)?;
             vm.daemon.client.seal(&device, &pages).await.map_err(CaptureError::MemoryDevice)?;
             vm.daemon.let_go(vm.id, &device).await.map_err(CaptureError::MemoryDevice)?;
@@ -311,7 +311,7 @@ fn capture_device(vm: &Vm) -> String {
 
 /// Removes what an unfinished save of memory left in the VM's directory.
 async fn discard_partial(vm: &Vm) -> Result<(), CaptureError> {
-    if vm.manifest.vmm.vmm().saves_raw_memory() {
+    if vm.manifest.vmm.saves_raw_memory() {
         vm.daemon.let_go(vm.id, &capture_device(vm)).await.map_err(CaptureError::MemoryDevice)?;
     }
     let remove = |name| unless_missing(fs::remove_file(vm.dir.join(name)));

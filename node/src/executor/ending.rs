@@ -44,10 +44,8 @@ pub(super) fn explain(
         return (EndReason::GuestStopped, Some(line));
     }
     let status = format!("the VMM {}", status.as_deref().unwrap_or("is gone"));
-    (
-        EndReason::VmCrashed,
-        Some(status + &last_line(&dir.join(LOG), |_| true).map_or(String::new(), |line| format!(": {line}"))),
-    )
+    let said = last_line(&dir.join(LOG), |_| true).map(|line| format!(": {line}"));
+    (EndReason::VmCrashed, Some(status + &said.unwrap_or_default()))
 }
 
 /// The last thing that the VMM and the guest each said, for the message of a failed start.
@@ -76,14 +74,10 @@ fn last_line(path: &Path, wanted: impl Fn(&str) -> bool) -> Option<String> {
 
 /// Frees all but the end of the console's log and of the VMM's, which a guest can fill for ever.
 pub(super) fn trim_console(dir: &Path) {
+    let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     let trim = |file: File| match file.metadata()?.len().saturating_sub(CONSOLE_BYTES) {
         0 => Ok(()),
-        excess => Ok(rustix::fs::fallocate(
-            file,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            0,
-            excess,
-        )?),
+        excess => Ok(rustix::fs::fallocate(file, hole, 0, excess)?),
     };
     // The VM may just have been released.
     for name in [CONSOLE, LOG] {

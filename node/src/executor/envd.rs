@@ -80,12 +80,7 @@ impl Envd {
         let mut args = program.args.into_iter();
         let (cmd, envs) = (args.next().unwrap_or_default(), program.env.into_iter().collect());
         let process = Some(ProcessConfig { cmd, args: args.collect(), envs, cwd: program.cwd });
-        let start = StartRequest {
-            process,
-            stdin: Some(program.has_stdin),
-            tag: program.tag,
-            ..StartRequest::default()
-        };
+        let start = StartRequest { process, stdin: Some(program.has_stdin), tag: program.tag, pty: None };
         let frame = CODEC.frame(&start).map_err(|_| EnvdError::Unsendable)?;
         let request =
             self.call("/process.Process/Start", program.user.as_deref(), CODEC.stream_content_type());
@@ -169,14 +164,12 @@ impl Envd {
     }
 
     async fn exchange(&mut self, request: request::Builder, body: Full<Bytes>) -> Result<Bytes, EnvdError> {
-        if let Some(idle) = &mut self.idle
-            && idle.ready().await.is_err()
+        let mut connection = if let Some(mut idle) = self.idle.take()
+            && idle.ready().await.is_ok()
         {
-            self.idle = None;
-        }
-        let mut connection = match self.idle.take() {
-            Some(idle) => idle,
-            None => self.connect(ENVD_PORT).await?,
+            idle
+        } else {
+            self.connect(ENVD_PORT).await?
         };
         let answer = collect(send(&mut connection, request, body).await?.into_body()).await?;
         self.idle = Some(connection);

@@ -13,7 +13,7 @@ use aenv_statemachine::{
 };
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
-use aenv_vmm::{self, Installed, Kind, Machine, Plan, Start, VmmError};
+use aenv_vmm::{self, Kind, Machine, Plan, Start, VmmError};
 use futures_util::future::join_all;
 use http::StatusCode;
 use sha2::{Digest, Sha256};
@@ -164,21 +164,17 @@ impl Executor {
         let (plan, mut stages) = (self.plan(id, image)?, Stages::of("launch"));
         let slot = self.settle_in(&plan).map_err(LaunchError::Directory)?;
         let slot = async {
-            let Some(slot) = slot else {
-                return blocking(Network::create).await.map(|network| Slot {
-                    network,
-                    uplink: None,
-                    blank: None,
-                });
-            };
-            Ok(slot)
+            let bare = |network| Slot { network, uplink: None, blank: None };
+            match slot {
+                Some(slot) => Ok(slot),
+                None => blocking(Network::create).await.map(bare),
+            }
         };
         let (devices, slot) = tokio::join!(self.link_devices(&daemon, id, image, &plan), slot);
         let Slot { network, uplink, blank } = slot.map_err(LaunchError::Network)?;
         devices?;
         failpoint::reached("launch-devices");
         self.prefetch(image, &plan.dir);
-
         stages.end("devices");
 
         let (inside, confinement) = (network.clone(), self.confinement.clone());
@@ -187,10 +183,8 @@ impl Executor {
         let spawned = spawned.map_err(LaunchError::Spawn)?;
         failpoint::reached("launch-spawned");
         stages.end("spawn");
-        let Installed { kind, ref stamp, .. } = plan.installed;
-        let manifest = Manifest::new(sandbox, &spawned, kind, stamp.clone(), &daemon, id);
-        let vm =
-            Vm::new(id, plan.dir.clone(), manifest, spawned.0, network, self.host_network.clone(), daemon);
+        let manifest = Manifest::new(sandbox, &spawned, &plan.installed, &daemon, id);
+        let vm = Vm::new(self, id, manifest, spawned.0, network, daemon);
         self.attend(&vm, async { vm.manifest.write(&vm.dir).map_err(LaunchError::Directory) }).await?;
         Ok(Spawned { vm, plan, uplink })
     }
@@ -252,11 +246,10 @@ impl Executor {
                 Start::Boot { kernel: self.boot.kernel.clone(), initramfs: self.boot.initramfs.clone() },
             ),
         };
-        let (dir, name) = (self.home.vm(id), process_name(id));
         Ok(Plan {
             installed,
-            dir,
-            name,
+            dir: self.home.vm(id),
+            name: process_name(id),
             machine: Machine { vcpus: image.machine.vcpus, memory_mib: image.machine.memory_mib },
             disks: image.disks.len(),
             disk_rate_limit: self.disk_rate_limit,

@@ -12,20 +12,15 @@ use std::{
 };
 
 use aenv_fs::unless_missing;
-use aenv_network::{Firewall, HostNetwork, Network};
+use aenv_network::{Firewall, Network};
 use aenv_proxy::Upstream;
 use aenv_statemachine::{BadId, SandboxCommand, SandboxId, VmId};
 use aenv_ublkd::ClientError;
-use aenv_vmm::{Cell, Identity, Kind, Plan, Process, Stamp, VmmError};
+use aenv_vmm::{Cell, Identity, Installed, Kind, Plan, Process, Stamp, VmmError};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Executor, Unfinished,
-    agent::{self, AgentError},
-    block::Daemon,
-    egress, ending,
-};
+use super::{Executor, Unfinished, block::Daemon, egress, ending};
 use crate::{blocking, failpoint, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
@@ -51,8 +46,7 @@ impl Manifest {
     pub(super) fn new(
         sandbox: SandboxId,
         (process, cell): &(Process, Cell),
-        vmm: Kind,
-        stamp: Stamp,
+        installed: &Installed,
         daemon: &Daemon,
         vm: VmId,
     ) -> Self {
@@ -60,8 +54,8 @@ impl Manifest {
             version: MANIFEST_VERSION,
             sandbox: sandbox.to_string(),
             process: process.identity.clone(),
-            vmm,
-            stamp,
+            vmm: installed.kind,
+            stamp: installed.stamp.clone(),
             daemon: daemon.client.generation().to_owned(),
             devices: daemon.held_by(vm),
             cell: cell.clone(),
@@ -70,21 +64,14 @@ impl Manifest {
 
     pub(super) fn write(&self, dir: &Path) -> io::Result<()> {
         // A blank VMM's is replaced in one write, by a longer one, so that a crash leaves either.
-        let mut file = fs::File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(dir.join(MANIFEST))?;
+        let path = dir.join(MANIFEST);
+        let mut file = fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
         file.write_all(&serde_json::to_vec(self)?)
     }
 
     /// A crash before the VM was reported, or a power cut, can leave it missing or torn.
     pub(super) fn read(dir: &Path) -> io::Result<Option<Self>> {
-        let bytes = match fs::read(dir.join(MANIFEST)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            bytes => bytes?,
-        };
+        let bytes = unless_missing(fs::read(dir.join(MANIFEST)))?;
         let Ok(json) = serde_json::from_slice::<serde_json::Value>(&bytes) else { return Ok(None) };
         if json["version"] != MANIFEST_VERSION {
             let problem =
@@ -125,17 +112,16 @@ pub(crate) struct Vm {
 
 impl Vm {
     pub(super) fn new(
+        executor: &Executor,
         id: VmId,
-        dir: PathBuf,
         manifest: Manifest,
         process: Process,
         network: Network,
-        host_network: Option<Arc<HostNetwork>>,
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
-        let gone = CancellationToken::new();
+        let (dir, gone) = (executor.home.vm(id), CancellationToken::new());
         let upstream = super::ingress::upstream(network.clone(), gone.clone());
-        let firewall = Firewall::new(network.clone(), host_network);
+        let firewall = Firewall::new(network.clone(), executor.host_network.clone());
         let devices_lost = daemon.lost.child_token();
         Arc::new(Self { upstream, id, dir, manifest, process, network, firewall, daemon, devices_lost, gone })
     }
@@ -162,11 +148,6 @@ impl Vm {
         self.process.exited().await;
         self.gone.cancel();
         egress::close(self.id, self.firewall.clone());
-    }
-
-    pub(crate) async fn warm(&self) -> Result<(), AgentError> {
-        let gone = || Err(AgentError::Connect(io::ErrorKind::ConnectionReset.into()));
-        self.gone.run_until_cancelled(agent::warm(&self.network)).await.unwrap_or_else(gone)
     }
 }
 

@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_network::Uplink;
 use aenv_protocol::agent::REHEARSAL_TAG;
+use aenv_statemachine::{Snapshot, VmId};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Executor, Vm, agent,
     envd::{Envd, Program, ProgramEvent},
     launch::{LaunchError, Spawned},
-    pool::{Standby, StandbySpec},
+    pool::Standby,
     vm::twin,
 };
 use crate::blocking;
@@ -20,21 +21,22 @@ const LONGEST_REHEARSAL: Duration = Duration::from_secs(10);
 impl Executor {
     pub(super) async fn warm_up(
         &self,
-        spec: &StandbySpec,
+        id: VmId,
+        template: &Snapshot,
         dismiss: &CancellationToken,
     ) -> Result<Standby, LaunchError> {
-        let sandbox = twin(spec.id);
-        let spawned = self.spawn_vm(sandbox, spec.id, &spec.image, self.block.daemon()).await?;
-        let Spawned { vm, plan, uplink } = spawned;
+        let sandbox = twin(id);
+        let Spawned { vm, plan, uplink } =
+            self.spawn_vm(sandbox, id, &template.image, self.block.daemon()).await?;
         let token = self.secrets.access_token(sandbox);
-        let init = || agent::identity(sandbox, Some(spec.template), Some(token.clone()), Default::default());
+        let init = || agent::identity(sandbox, Some(template.id), Some(token.clone()), Default::default());
         let run = async {
             let (host_network, network) =
                 (self.host_network.clone().filter(|_| uplink.is_none()), vm.network.clone());
             let wired =
                 blocking(move || host_network.map(|it| Uplink::usual(&it, &network)).transpose()).await?;
             vm.load(plan).await?;
-            agent::initialise(&vm.network, init, agent::setup(spec.context.as_deref())).await?;
+            agent::initialise(&vm.network, init, agent::setup(template.context.as_deref())).await?;
             rehearse(&vm, token.clone()).await?;
             vm.set_running(false).await?;
             Ok(uplink.or(wired))
@@ -58,5 +60,5 @@ async fn rehearse(vm: &Arc<Vm>, token: String) -> Result<(), LaunchError> {
     tokio::time::timeout(LONGEST_REHEARSAL, run)
         .await
         .map_err(|_| LaunchError::TimedOut(LONGEST_REHEARSAL))?;
-    Ok(agent::forget_rehearsal(&vm.network).await?)
+    Ok(agent::ask(&vm.network, "/forget-rehearsal").await?)
 }

@@ -47,9 +47,9 @@ impl Node {
     pub(super) async fn start(self, address: SocketAddr) -> Result<Running, Cause> {
         check_host()?;
         let settings = &self.config.settings;
-        let deps = Deps::open(self.config.deps_path())?;
+        let deps = Deps::open(&self.config.deps)?;
         let initramfs = deps.initramfs(self.agent)?;
-        let home = Home::create(self.config.home_path()).map_err(unwritable(self.config.home_path()))?;
+        let home = Home::create(&self.config.home).map_err(unwritable(&self.config.home))?;
         let made_modules = deps.modules_layer();
         if made_modules.is_none() {
             tracing::warn!("guests have no kernel modules: run `aenv setup`, and restart the node");
@@ -67,7 +67,7 @@ impl Node {
         let spare_mib = settings.orchestrator.unreserved_mib();
         let confinement =
             Confinement::open(&settings.confinement, home.root(), &home.run(), &host, spare_mib)?;
-        let keys = open_keyring(&home.secrets(), self.config.api_keys_path())?;
+        let keys = open_keyring(&home.secrets(), &self.config.api_keys)?;
         let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
@@ -219,7 +219,7 @@ impl Node {
                     tokio::time::sleep(LOCK_RETRY).await;
                 }
                 Err(RecoverError::Journal(OpenError::Locked)) => {
-                    return Err(Cause::AlreadyRunning(self.config.home_path().into()));
+                    return Err(Cause::AlreadyRunning(self.config.home.clone()));
                 }
                 recovered => return Ok(recovered?),
             }

@@ -18,7 +18,7 @@ const DISK_BYTES: u64 = 1 << 30;
 
 /// A node whose steps are simulated. It fills the deps' directory with stand-ins, if there is none.
 pub fn node(mut config: Config, block_daemon: fn(&Path) -> process::Command) -> io::Result<Node> {
-    let deps = config.deps_path();
+    let deps = &config.deps;
     if !deps.try_exists()? {
         fs::create_dir_all(deps.join("kernel/initramfs"))?;
         fs::create_dir_all(deps.join("base"))?;

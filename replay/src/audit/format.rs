@@ -11,11 +11,15 @@ use crate::describe::Plain;
 const CSV_HEADER: &str = "lsn,time,key,peer,kind,outcome,sandbox,op,reason,event,cursor\n";
 const CSV_EVENT_COLUMN: usize = 9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
+    /// JSON Lines
+    #[value(name = "json", alias = "jsonl")]
     JsonLines,
+    /// Comma-separated values
     Csv,
-    /// One CloudEvents 1.0 event per line, in its JSON format.
+    /// CloudEvents 1.0, one JSON event per line
+    #[value(name = "cloudevents")]
     CloudEvents,
 }
 

@@ -47,11 +47,9 @@ impl StageReader<'_, '_> {
                 "--chown" => owner = words::one(value)?,
                 "--chmod" => {
                     mode = self.known(value)?;
-                    Some(&mode)
-                        .filter(|it| !it.is_empty())
-                        .map(|it| it.parse::<Chmod>())
-                        .transpose()
-                        .map_err(|why| anyhow!(why))?;
+                    if !mode.is_empty() {
+                        mode.parse::<Chmod>().map_err(|why| anyhow!(why))?;
+                    }
                 }
                 // It says only how BuildKit may cache the step.
                 "--link" => drop(flags::boolean(name, value)?),

@@ -60,11 +60,8 @@ pub(super) fn split(text: &str) -> Result<Vec<Instruction>> {
         whole.push_str(part);
         let (keyword, rest) = whole.trim().split_once(char::is_whitespace).unwrap_or((whole.trim(), ""));
         let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.trim().to_owned());
-        let mut documents = if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
-            openings(&rest, &all_lines)
-        } else {
-            Vec::new()
-        };
+        let may_open = matches!(&*keyword, "RUN" | "COPY" | "ADD");
+        let mut documents = if may_open { openings(&rest, &all_lines) } else { Vec::new() };
         for document in &mut documents {
             let tabs: &[char] = if document.opening.starts_with("<<-") { &['\t'] } else { &[] };
             // Docker would find no end, and the file most likely has stray spaces.

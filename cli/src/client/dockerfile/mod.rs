@@ -111,7 +111,7 @@ pub(super) fn parse(bytes: &[u8], given: &Given) -> Result<Dockerfile> {
         reader.global_arg(instruction).with_context(|| instruction.place())?;
     }
     let target = match &given.target {
-        Some(name) => reader.section_named(name).with_context(|| format!("it has no stage {name}"))?,
+        Some(name) => position(&sections, name).with_context(|| format!("it has no stage {name}"))?,
         None => sections.len() - 1,
     };
     let (_, settings) = reader.section(target)?;
@@ -119,6 +119,11 @@ pub(super) fn parse(bytes: &[u8], given: &Given) -> Result<Dockerfile> {
     let unused = given.args.keys().filter(|name| !declared.contains(*name));
     warnings.extend(unused.map(|name| format!("no ARG takes --build-arg {name}")));
     Ok(Dockerfile { stages, start: settings.start(), ready: settings.ready(), warnings })
+}
+
+/// Of the last section with this name.
+fn position(sections: &[Section], name: &str) -> Option<usize> {
+    sections.iter().rposition(|it| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name)))
 }
 
 fn stage_name(from: &Instruction) -> Result<Option<String>> {
@@ -168,10 +173,6 @@ impl Reader<'_> {
         Ok(arguments)
     }
 
-    fn section_named(&self, name: &str) -> Option<usize> {
-        self.sections.iter().rposition(|it| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name)))
-    }
-
     /// Reads a section and what it needs, once. Returns its index in `stages`, and its settings.
     fn section(&mut self, index: usize) -> Result<(usize, Settings)> {
         if let Some(done) = self.done.get(&index) {
@@ -179,8 +180,7 @@ impl Reader<'_> {
         }
         let Section { from, instructions, .. } = self.sections[index];
         let image = self.image_in(from).with_context(|| from.place())?;
-        let is_it = |it: &Section| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(&image));
-        let (base, settings) = match self.sections[..index].iter().rposition(is_it) {
+        let (base, settings) = match position(&self.sections[..index], &image) {
             Some(parent) => self.section(parent).map(|(stage, settings)| (Base::Stage(stage), settings))?,
             None => (Base::Named(image), Settings::default()),
         };
@@ -203,7 +203,7 @@ impl Reader<'_> {
     /// The index in `stages` of what a `--from` in section `user` names: a stage, or an image.
     fn source(&mut self, name: &str, user: usize) -> Result<usize> {
         ensure!(!name.is_empty(), "--from takes a stage or an image");
-        if let Some(index) = self.section_named(name).or(name.parse().ok()) {
+        if let Some(index) = position(self.sections, name).or(name.parse().ok()) {
             ensure!(index < user, "the stage {name} does not come before this one");
             return Ok(self.section(index)?.0);
         }

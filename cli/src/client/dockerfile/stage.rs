@@ -45,11 +45,9 @@ impl Settings {
 
     /// The node knows only the last `SHELL`, which is not for what came before it.
     fn settle(&self, Command { mut args, mut text }: Command) -> Command {
-        args.extend(
-            text.take_if(|_| self.shell.is_some())
-                .into_iter()
-                .flat_map(|it| ["/bin/sh".into(), "-c".into(), it]),
-        );
+        if let Some(text) = text.take_if(|_| self.shell.is_some()) {
+            args.extend(["/bin/sh".into(), "-c".into(), text]);
+        }
         Command { args, text }
     }
 }

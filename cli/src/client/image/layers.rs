@@ -2,16 +2,15 @@
 
 use aenv_protocol::api::ProgressLine;
 use anyhow::{Result, bail};
-use http::Response;
-use hyper::body::Incoming;
 use indicatif::MultiProgress;
 
-use crate::{client::body::Lines, progress::bar};
+use crate::client::body::{Lines, Unread};
+use crate::progress::bar;
 
 /// Shows the answer's lines until the last, and returns the image that it names.
-pub(super) async fn follow(answer: Response<Incoming>) -> Result<String> {
+pub(super) async fn follow(answer: Unread) -> Result<String> {
     let (all, mut bars) = (MultiProgress::new(), Vec::new());
-    let mut lines = Lines::of(answer.into_body());
+    let mut lines = Lines::of(answer);
     loop {
         let layers = match lines.next().await? {
             ProgressLine::Layers(layers) => layers,

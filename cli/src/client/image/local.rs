@@ -10,7 +10,6 @@ use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use indicatif::ProgressBar;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::client::body::{Outgoing, PIECE};
@@ -41,7 +40,8 @@ impl Local {
         is_local.then(|| Self { path: path.into(), tag })
     }
 
-    pub(super) fn read(self) -> Result<(Outgoing, Reading)> {
+    /// If reading fails, the receiver has the error before that breaks the request.
+    pub(super) fn read(self) -> Result<(Outgoing, oneshot::Receiver<anyhow::Error>)> {
         let path = self.path;
         let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         let is_dir = file.metadata()?.is_dir();
@@ -55,7 +55,7 @@ impl Local {
         let (sender, mut pieces) = mpsc::channel(4);
         let (failed, reading) = oneshot::channel();
         thread::spawn(move || {
-            let pipe = BufWriter::with_capacity(PIECE, Pipe { sender: sender.clone(), bar });
+            let pipe = BufWriter::with_capacity(PIECE, bar.wrap_write(Pipe(sender.clone())));
             // A broken pipe is the node answering without having read it all.
             if let Err(error) = send(&path, file, is_dir, pipe)
                 && error.kind() != io::ErrorKind::BrokenPipe
@@ -66,7 +66,7 @@ impl Local {
             }
         });
         let body = StreamBody::new(stream::poll_fn(move |context| pieces.poll_recv(context)));
-        Ok((body.boxed_unsync(), Reading(reading)))
+        Ok((body.boxed_unsync(), reading))
     }
 }
 
@@ -85,26 +85,12 @@ fn send(path: &Path, mut file: File, is_dir: bool, mut pipe: impl Write) -> io::
     pipe.flush()
 }
 
-/// How reading the image went.
-pub(super) struct Reading(oneshot::Receiver<anyhow::Error>);
-
-impl Reading {
-    /// An error is here before it breaks the request.
-    pub(super) fn finish(mut self) -> Result<()> {
-        self.0.try_recv().map_or(Ok(()), Err)
-    }
-}
-
-struct Pipe {
-    sender: mpsc::Sender<io::Result<Frame<Bytes>>>,
-    bar: ProgressBar,
-}
+struct Pipe(mpsc::Sender<io::Result<Frame<Bytes>>>);
 
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = Frame::data(Bytes::copy_from_slice(bytes));
-        self.sender.blocking_send(Ok(piece)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        self.bar.inc(bytes.len() as u64);
+        self.0.blocking_send(Ok(piece)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(bytes.len())
     }
 

@@ -5,17 +5,16 @@ mod local;
 
 use aenv_protocol::api::{
     ArchiveTag, CpuCount, DiskSizeMB, ImageName, Int, MemoryMB, NewColdSandbox, NoParameters, Sandbox,
-    SandboxOptions, Timeout, routes,
+    SandboxOptions, routes,
 };
 use anyhow::Result;
 use clap::{Args, Subcommand};
-
 use indicatif::HumanBytes;
 
 use self::local::Local;
 pub(super) use self::local::{ARCHIVES, TRANSPORTS};
 use super::api::Api;
-use super::{completion, ids, metadata::Metadata};
+use super::{completion, ids};
 use crate::{listing::Listing, progress};
 
 #[derive(Subcommand)]
@@ -35,7 +34,7 @@ pub(crate) enum Command {
 pub(crate) struct Cold {
     /// Boot an image directly: from a registry, an OCI layout or a `docker save` archive
     #[arg(long, requires = "target")]
-    cold: bool,
+    pub(super) cold: bool,
     /// Processors, with --cold
     #[arg(long, alias = "cpu-count", value_name = "N", requires = "cold")]
     cpu: Option<u32>,
@@ -48,24 +47,12 @@ pub(crate) struct Cold {
 }
 
 impl Cold {
-    pub(super) fn is_wanted(&self) -> bool {
-        self.cold
-    }
-
-    pub(super) async fn start(
-        &self,
-        api: &Api,
-        image: &str,
-        timeout: u32,
-        metadata: Metadata,
-    ) -> Result<Sandbox> {
+    pub(super) async fn start(&self, api: &Api, image: &str, options: SandboxOptions) -> Result<Sandbox> {
         let options = SandboxOptions {
-            timeout: Some(Timeout(timeout.into())),
             secure: Some(true),
-            metadata: metadata.into_map(),
             cpu_count: self.cpu.map(|it| CpuCount(it.into())),
             memory_mb: self.memory.map(|it| MemoryMB(it.into())),
-            ..SandboxOptions::default()
+            ..options
         };
         let (image, disk_size_mb) =
             (fetch(api, image).await?, self.disk_size_mb.map(|it| DiskSizeMB(Int(it))));
@@ -78,16 +65,14 @@ impl Cold {
 /// Has the node pull an image, or sends it one from this machine. Returns the node's name for it.
 pub(super) async fn fetch(api: &Api, image: &str) -> Result<String> {
     let Some(local) = Local::parse(image) else {
-        return layers::follow(
-            api.stay_with(api.stream(routes::Pull, &[], &in_registry(image), None).await?),
-        )
-        .await;
+        let answer = api.stream(routes::Pull, &[], &in_registry(image), None).await?;
+        return layers::follow(api.stay_with(answer)).await;
     };
     let tag = ArchiveTag { tag: local.tag.clone() };
-    let (archive, reading) = local.read()?;
+    let (archive, mut failure) = local.read()?;
     let answer = api.stream(routes::Import, &[], &tag, Some(archive)).await;
     // A file that cannot be read breaks the request, and is the better reason.
-    reading.finish()?;
+    failure.try_recv().map_or(Ok(()), Err)?;
     layers::follow(api.stay_with(answer?)).await
 }
 
@@ -99,22 +84,17 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     match command {
         Command::Push { template, image } => {
             let template = ids::template(api, &template).await?;
-            let pushed =
-                layers::follow(api.stream(routes::Push, &[&template], &in_registry(&image), None).await?)
-                    .await?;
-            say!("Pushed {pushed}")?;
+            let answer = api.stream(routes::Push, &[&template], &in_registry(&image), None).await?;
+            say!("Pushed {}", layers::follow(answer).await?)?;
         }
         Command::Df(listing) => {
             let size =
                 |bytes: Option<u64>| bytes.map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default();
-            listing.print(
-                &api.call(routes::GetDiskUse, &[], &NoParameters {}).await?,
-                ["KIND", "COUNT", "SIZE", "LIMIT"],
-                |it| {
-                    let count = it.count.map(|count| count.to_string()).unwrap_or_default();
-                    [it.kind.clone(), count, size(it.bytes), size(it.limit_bytes)]
-                },
-            )?;
+            let rows = api.call(routes::GetDiskUse, &[], &NoParameters {}).await?;
+            listing.print(&rows, ["KIND", "COUNT", "SIZE", "LIMIT"], |it| {
+                let count = it.count.map(|count| count.to_string()).unwrap_or_default();
+                [it.kind.clone(), count, size(it.bytes), size(it.limit_bytes)]
+            })?;
         }
     }
     Ok(())

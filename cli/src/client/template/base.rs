@@ -2,10 +2,9 @@
 
 use aenv_protocol::api::{SCRATCH, SnapshotDetail, Stage, routes};
 use anyhow::Result;
-use http::StatusCode;
 
 use super::name;
-use crate::client::api::{Api, Refused};
+use crate::client::api::{Api, if_found};
 use crate::client::image;
 
 /// Replaces the stage's `fromImage` with a template, or with the node's name for the image.
@@ -23,19 +22,13 @@ async fn template(api: &Api, image: &str) -> Result<Option<String>> {
     let Some(wanted) = name::reference(image).filter(|_| !image.contains('@')) else { return Ok(None) };
     let (name, tag) = wanted.split_once(':').unwrap_or((&wanted, "latest"));
     let exact = format!("{name}:{tag}");
-    if find(api, &exact).await?.is_some() {
+    let find = async |name: &str| if_found(api.call(routes::GetSnapshot, &[name], &()).await);
+    if find(&exact).await?.is_some() {
         return Ok(Some(exact));
     }
     // `aenv pull python:3.9` makes a template `python`, which must not pass for `python:latest`.
     let has_own_name =
         |it: SnapshotDetail| it.image.and_then(|it| name::of_image(&it)).as_deref() != Some(name);
-    let is_found = tag == "latest" && find(api, name).await?.is_some_and(has_own_name);
+    let is_found = tag == "latest" && find(name).await?.is_some_and(has_own_name);
     Ok(is_found.then(|| name.into()))
-}
-
-async fn find(api: &Api, reference: &str) -> Result<Option<SnapshotDetail>> {
-    match api.call(routes::GetSnapshot, &[reference], &()).await {
-        Err(error) if Refused::is(&error, StatusCode::NOT_FOUND) => Ok(None),
-        found => found.map(Some),
-    }
 }

@@ -1,26 +1,22 @@
 //! `aenv build`. Whatever is wrong with the Dockerfile or its context is found before the node is asked.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aenv_context::{Context, Rules};
-use aenv_protocol::api::{Stage, StartBuild, Step, routes};
+use aenv_protocol::api::{Stage, StartBuild, Step};
 use anyhow::{Context as _, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
-use http::{Method, header::CONTENT_LENGTH};
 
-use super::files::Packer;
-use super::launch::{Launch, Options};
+use super::files::{Archives, Packer, read_start};
+use super::launch::Options;
 use super::{base, name, secrets};
 use crate::client::api::Api;
 use crate::client::dockerfile::{self, Base, Given, Planned};
-use crate::client::{body, image};
-use crate::progress;
+use crate::client::image;
 
-const LARGEST_FILE: u64 = 1 << 20;
+const LARGEST_FILE: usize = 1 << 20;
 
 #[derive(Args)]
 pub(crate) struct Build {
@@ -62,7 +58,7 @@ pub(super) struct Prepared {
     /// With the names that the Dockerfile has. The last has given its steps to `body`.
     stages: Vec<Stage>,
     secrets: BTreeMap<String, String>,
-    archives: Vec<(File, String)>,
+    archives: Archives,
     context: PathBuf,
 }
 
@@ -78,10 +74,8 @@ impl Prepared {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let reading = File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    reading.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE, "{} is larger than 1 MiB", path.display());
+    let bytes = read_start(path, LARGEST_FILE)?;
+    ensure!(bytes.len() <= LARGEST_FILE, "{} is larger than 1 MiB", path.display());
     Ok(bytes)
 }
 
@@ -125,12 +119,11 @@ impl Build {
         let mut stages = Vec::new();
         for dockerfile::Stage { base, steps } in file.stages {
             let is_built_on = matches!(base, Base::Named(_));
-            let stage = stages.push_mut(match base {
-                Base::Named(name) | Base::Source(name) => {
-                    Stage { from_image: Some(name), ..Stage::default() }
-                }
-                Base::Stage(index) => Stage { from_stage: Some(index), ..Stage::default() },
-            });
+            let stage = stages.push_mut(Stage::default());
+            match base {
+                Base::Named(name) | Base::Source(name) => stage.from_image = Some(name),
+                Base::Stage(index) => stage.from_stage = Some(index),
+            }
             for Planned { line, mut step, local } in steps {
                 let packed = match local {
                     Some(local) => packer.copy(step, &local).await,
@@ -172,11 +165,7 @@ impl Build {
         }
         let mut body = prepared.body();
         body.secrets = Some(prepared.secrets).filter(|it| !it.is_empty());
-        let launch = Launch::request(api, &name, &self.options).await?;
-        for (archive, hash) in prepared.archives {
-            upload(api, &launch.template, archive, &hash).await?;
-        }
-        launch.start(body).await
+        self.options.run(api, name, body, prepared.archives).await
     }
 }
 
@@ -184,18 +173,4 @@ impl Build {
 fn first_ancestor(stages: &[Stage]) -> usize {
     let ancestors = std::iter::successors(stages.len().checked_sub(1), |index| stages[*index].from_stage);
     ancestors.last().unwrap_or_default()
-}
-
-async fn upload(api: &Api, template: &str, archive: File, hash: &str) -> Result<()> {
-    let link = api.call(routes::GetUploadLink, &[template, hash], &()).await?;
-    if link.present {
-        return Ok(());
-    }
-    // This client's own way to the node is known to work, whatever the node takes its address to be.
-    let route =
-        link.url.rfind("/aenv/").map(|at| &link.url[at..]).context("the upload's URL is not a node's")?;
-    let (bar, bytes) = (progress::bar("context", "sending"), archive.metadata()?.len());
-    bar.set_length(bytes);
-    let request = api.request(Method::PUT, route).header(CONTENT_LENGTH, bytes);
-    api.exchange(request, body::of_file(archive, bar)).await.map(drop)
 }

@@ -15,12 +15,14 @@ use crate::client::dockerfile::{Local, is_url};
 /// A node takes no larger upload, unless it is set to.
 pub(super) const LARGEST_ARCHIVE: u64 = 20 << 30;
 
+/// Each with its hash.
+pub(super) type Archives = Vec<(File, String)>;
+
 pub(super) struct Packer {
     pub(super) context: Context,
     /// Whether URLs are fetched. If not, a step has its URL for a source, and no hash.
     pub(super) downloads: bool,
-    /// Each with its hash.
-    pub(super) archives: Vec<(File, String)>,
+    pub(super) archives: Archives,
 }
 
 impl Packer {
@@ -121,6 +123,13 @@ impl Packer {
         }
         Ok(hash)
     }
+}
+
+/// Up to one byte more than `most`, by which the caller can tell a file that is too large.
+pub(super) fn read_start(path: impl AsRef<Path>, most: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let reading = File::open(&path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes));
+    reading.map(|_| bytes).with_context(|| format!("cannot read {}", path.as_ref().display()))
 }
 
 fn temporary() -> Result<File> {

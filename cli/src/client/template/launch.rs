@@ -1,6 +1,6 @@
 //! What `pull` and `build` share: asking for a build, and seeing it through.
 
-use std::time::Duration;
+use std::{fs::File, time::Duration};
 
 use aenv_protocol::{
     api::{CpuCount, MemoryMB, NewBuild, StartBuild, Step, WAIT_FOR_BUILD, routes},
@@ -8,10 +8,11 @@ use aenv_protocol::{
 };
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use http::StatusCode;
+use http::{Method, StatusCode, header::CONTENT_LENGTH};
 
-use super::{name, watch};
+use super::{files::Archives, name, watch};
 use crate::client::api::{Api, Refused};
+use crate::{client::body, progress};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -63,36 +64,20 @@ impl Options {
     pub(super) fn name(&self, default: impl FnOnce() -> Option<String>) -> Result<String> {
         // Docker's names have dots and slashes. Anything else that is wrong is the node's to refuse.
         let docker = |text: &String| name::reference(text).filter(|_| text.contains(['.', '/']));
-        self.name
-            .as_ref()
-            .and_then(docker)
-            .or(self.name.clone())
-            .or_else(default)
-            .context("cannot make up a name for the template: give --name")
+        let given = self.name.as_ref().and_then(docker).or(self.name.clone());
+        given.or_else(default).context("cannot make up a name for the template: give --name")
     }
-}
 
-/// A build that waits for its files and its steps.
-pub(super) struct Launch<'a> {
-    api: &'a Api,
-    pub(super) template: String,
-    build: String,
-    options: &'a Options,
-}
-
-impl<'a> Launch<'a> {
-    pub(super) async fn request(api: &'a Api, name: &str, options: &'a Options) -> Result<Self> {
-        let (cpu_count, memory_mb) =
-            (options.cpu.map(|it| CpuCount(it.into())), options.memory.map(|it| MemoryMB(it.into())));
-        let body = NewBuild { name: Some(name.into()), cpu_count, memory_mb, ..NewBuild::default() };
-        let requested = api.call(routes::RequestBuild, &[], &body).await?.summary;
+    pub(super) async fn run(&self, api: &Api, name: String, body: StartBuild, files: Archives) -> Result<()> {
+        let cpu_count = self.cpu.map(|it| CpuCount(it.into()));
+        let memory_mb = self.memory.map(|it| MemoryMB(it.into()));
+        let new = NewBuild { name: Some(name), cpu_count, memory_mb, ..NewBuild::default() };
+        let requested = api.call(routes::RequestBuild, &[], &new).await?.summary;
         let (template, build) = (requested.alias.template_id, requested.build_id);
         say!("Created template {template} (build {build})")?;
-        Ok(Self { api, template, build, options })
-    }
-
-    pub(super) async fn start(self, body: StartBuild) -> Result<()> {
-        let Self { api, template, build, options } = self;
+        for (archive, hash) in files {
+            upload(api, &template, archive, &hash).await?;
+        }
         let build = match api.call(routes::RunBuild, &[&template, &build], &body).await {
             Ok(()) => build,
             Err(error) => {
@@ -104,12 +89,26 @@ impl<'a> Launch<'a> {
             }
         };
         let hint = format!("follow it with `aenv template watch {template}`");
-        if options.detach {
+        if self.detach {
             return Ok(say!("Build started.\nTo see how it goes, {hint}")?);
         }
         let following = watch::follow(api, &template, &build);
-        let Some(seconds) = options.timeout else { return following.await };
+        let Some(seconds) = self.timeout else { return following.await };
         let ended = tokio::time::timeout(Duration::from_secs(seconds.into()), following).await;
         ended.map_err(|_| anyhow!("the build has not ended after {seconds} s, and goes on: {hint}"))?
     }
+}
+
+async fn upload(api: &Api, template: &str, archive: File, hash: &str) -> Result<()> {
+    let link = api.call(routes::GetUploadLink, &[template, hash], &()).await?;
+    if link.present {
+        return Ok(());
+    }
+    // This client's own way to the node is known to work, whatever the node takes its address to be.
+    let route =
+        link.url.rfind("/aenv/").map(|at| &link.url[at..]).context("the upload's URL is not a node's")?;
+    let (bar, bytes) = (progress::bar("context", "sending"), archive.metadata()?.len());
+    bar.set_length(bytes);
+    let request = api.request(Method::PUT, route).header(CONTENT_LENGTH, bytes);
+    api.send(request, body::of_file(archive, bar)).await.map(drop)
 }

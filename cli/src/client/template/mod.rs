@@ -13,7 +13,7 @@ use aenv_protocol::api::{StartBuild, routes, word};
 use anyhow::Result;
 use clap::Subcommand;
 
-use self::launch::{Launch, Options};
+use self::launch::Options;
 use super::api::Api;
 use super::{completion, ids, image};
 use crate::listing::Listing;
@@ -62,7 +62,7 @@ pub(super) async fn run(api: impl Fn() -> Result<Api>, command: Command) -> Resu
             let from_image = Some(image::fetch(&api, &image).await?);
             let mut body = StartBuild { from_image, ..StartBuild::default() };
             options.apply(&mut body);
-            Launch::request(&api, &name, &options).await?.start(body).await
+            options.run(&api, name, body, Vec::new()).await
         }
         Command::Build(build) if build.dry_run => {
             Ok(say!("{}", serde_json::to_string_pretty(&build.prepare().await?.body())?)?)

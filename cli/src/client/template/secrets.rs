@@ -1,10 +1,11 @@
 //! `aenv build --secret`.
 
-use std::fs::File;
-use std::io::Read;
+use std::env;
 
 use aenv_protocol::api::LARGEST_SECRET;
 use anyhow::{Context, Result, bail, ensure};
+
+use super::files::read_start;
 
 /// Reads `id=ID,src=FILE` or `id=ID,env=NAME`. With an ID alone it is the variable of that name if
 /// there is one, and else the file.
@@ -22,23 +23,16 @@ pub(super) fn read(option: &str) -> Result<(String, Vec<u8>)> {
     let id = id.filter(|id| !id.is_empty()).context("--secret needs id=ID")?;
     let variable = match (kind, source) {
         (Some("env"), _) => env.or(source).or(Some(id)),
-        (None, None) => env.or(std::env::var_os(id).map(|_| id)),
+        (None, None) => env.or(env::var_os(id).map(|_| id)),
         _ => env,
     };
-    let mut bytes = Vec::new();
-    match variable {
-        Some(name) => {
-            let value =
-                std::env::var_os(name).with_context(|| format!("the secret {id}: {name} is not set"))?;
-            bytes = value.into_encoded_bytes();
+    let bytes = match (variable, source.unwrap_or(id)) {
+        (Some(name), _) => {
+            let value = env::var_os(name).with_context(|| format!("the secret {id}: {name} is not set"))?;
+            value.into_encoded_bytes()
         }
-        None => {
-            let path = source.unwrap_or(id);
-            let reading =
-                File::open(path).and_then(|it| it.take(LARGEST_SECRET as u64 + 1).read_to_end(&mut bytes));
-            reading.with_context(|| format!("the secret {id}: cannot read {path}"))?;
-        }
-    }
+        (None, path) => read_start(path, LARGEST_SECRET).with_context(|| format!("the secret {id}"))?,
+    };
     ensure!(bytes.len() <= LARGEST_SECRET, "the secret {id} is larger than {} KiB", LARGEST_SECRET >> 10);
     Ok((id.into(), bytes))
 }

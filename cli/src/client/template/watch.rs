@@ -14,9 +14,8 @@ use crate::progress;
 const POLL: Duration = Duration::from_millis(100);
 
 pub(super) async fn latest(api: &Api, template: &str) -> Result<()> {
-    let builds = api
-        .call(routes::ListBuilds, &[template], &BuildFilter { limit: Some(Int(1)), ..<_>::default() })
-        .await?;
+    let filter = BuildFilter { limit: Some(Int(1)), ..BuildFilter::default() };
+    let builds = api.call(routes::ListBuilds, &[template], &filter).await?;
     follow(api, template, builds.first().map(|it| &it.build_id).context("the template has no build")?).await
 }
 

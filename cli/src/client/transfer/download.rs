@@ -9,13 +9,12 @@ use std::{
 
 use aenv_protocol::envd::filesystem::{EntryInfo, FileType, ListDirRequest, ListDirResponse};
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
 use http::Method;
 use http_body_util::BodyExt;
 use indicatif::ProgressBar;
 
 use super::{Item, bar, check_directory, file_route, inside, stat};
-use crate::client::envd::Envd;
+use crate::client::{body::whole, envd::Envd};
 
 const MOST_ENTRIES: usize = 1_000_000;
 const LONGEST_PATH: usize = 4096;
@@ -81,7 +80,7 @@ async fn walk(envd: Envd<'_>, top: EntryInfo, local: PathBuf, remote: String) ->
 
 async fn fetch(envd: Envd<'_>, item: &Item, force: bool, bar: &ProgressBar) -> Result<()> {
     let request = envd.request(Method::GET, &file_route(envd, &item.remote));
-    let mut body = envd.api.send(request, Bytes::new()).await?.into_body();
+    let mut body = envd.api.send(request, whole("")).await?.into_body();
     let dir = item.local.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
     fs::create_dir_all(dir)?;
     let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;

@@ -11,11 +11,10 @@ use aenv_protocol::api::{SandboxState, routes::escape};
 use aenv_protocol::envd::filesystem::{EntryInfo, StatRequest, StatResponse};
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use http::StatusCode;
 use indicatif::ProgressBar;
 
 use super::{
-    api::{Api, Refused},
+    api::{Api, if_found},
     completion,
     envd::Envd,
     ids, sandbox,
@@ -65,8 +64,7 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     let (Command::Upload { id, user, .. } | Command::Download { id, user, .. }) = &command;
     let id = ids::sandbox(api, id).await?;
     let sandbox = sandbox::running(api, &id).await?;
-    let mut envd = Envd::new(api, &sandbox);
-    envd.user = user.as_deref();
+    let envd = Envd { api, sandbox: &sandbox, user: user.as_deref() };
     match &command {
         Command::Upload { local, remote, .. } => {
             let remote = upload::run(envd, local, remote).await?;
@@ -90,10 +88,9 @@ fn check_directory(envd: Envd, remote: &str) -> Result<()> {
 }
 
 async fn stat(envd: Envd<'_>, path: &str) -> Result<Option<EntryInfo>> {
-    match envd.call::<StatResponse>("filesystem.Filesystem/Stat", &StatRequest { path: path.into() }).await {
-        Err(error) if Refused::is(&error, StatusCode::NOT_FOUND) => Ok(None),
-        found => found?.entry.context("the sandbox did not describe the file").map(Some),
-    }
+    let answer = envd.call("filesystem.Filesystem/Stat", &StatRequest { path: path.into() }).await;
+    let entry = |found: StatResponse| found.entry.context("the sandbox did not describe the file");
+    if_found(answer)?.map(entry).transpose()
 }
 
 fn inside(directory: &str, name: &str) -> String {

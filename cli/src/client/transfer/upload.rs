@@ -72,6 +72,6 @@ async fn send(envd: Envd<'_>, item: &Item, bar: &ProgressBar) -> Result<()> {
     let failed = || format!("cannot upload {}", item.local.display());
     let body = body::of_file(File::open(&item.local).with_context(failed)?, bar.clone());
     let request = envd.request(Method::POST, &file_route(envd, &item.remote));
-    let sent = envd.api.exchange(request.header(CONTENT_TYPE, "application/octet-stream"), body).await;
+    let sent = envd.api.send(request.header(CONTENT_TYPE, "application/octet-stream"), body).await;
     sent.map(drop).with_context(failed)
 }

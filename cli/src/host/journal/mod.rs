@@ -7,6 +7,7 @@ mod tests;
 
 use std::{
     collections::BTreeSet,
+    fmt::Display,
     fs::File,
     io::{self, BufReader, BufWriter, Write},
     path::{Path, PathBuf},
@@ -15,11 +16,13 @@ use std::{
 };
 
 use aenv_journal::Lsn;
-use aenv_replay::{Anchor, Cursor, Exporter, Filter, Format, History, Lineage, Point, Report};
+use aenv_replay::{Anchor, Checked, Cursor, Exporter, Filter, Format, History, Lineage, Point, Report};
 use aenv_statemachine::{SandboxId, Timestamp};
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Subcommand, ValueEnum};
-use serde_json::json;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::Output;
 
 /// How often a follower looks for new records.
 const POLL: Duration = Duration::from_millis(100);
@@ -76,17 +79,7 @@ enum Command {
         out: Option<PathBuf>,
     },
     /// Write the audit log
-    Export {
-        /// The format
-        #[arg(short, long, visible_alias = "format", value_enum, default_value = "json")]
-        output: ExportFormat,
-        /// Resume after the row that has this cursor
-        #[arg(long)]
-        cursor: Option<Cursor>,
-        /// Keep writing rows as the node appends records
-        #[arg(short, long)]
-        follow: bool,
-    },
+    Export(Export),
 }
 
 #[derive(Args)]
@@ -114,6 +107,19 @@ struct Show {
 }
 
 #[derive(Args)]
+struct Export {
+    /// The format
+    #[arg(short, long, visible_alias = "format", value_enum, default_value = "json")]
+    output: Format,
+    /// Resume after the row that has this cursor
+    #[arg(long)]
+    cursor: Option<Cursor>,
+    /// Keep writing rows as the node appends records
+    #[arg(short, long)]
+    follow: bool,
+}
+
+#[derive(Args)]
 struct Verify {
     /// A head or an export's cursor that was kept elsewhere, which history must lead to
     #[arg(long)]
@@ -135,30 +141,8 @@ struct Style {
     output: Output,
 }
 
-#[derive(ValueEnum, Clone, Copy)]
-enum Output {
-    Text,
-    Json,
-}
-
-#[derive(ValueEnum, Clone, Copy)]
-enum ExportFormat {
-    /// JSON Lines
-    #[value(alias = "jsonl")]
-    Json,
-    /// Comma-separated values
-    Csv,
-    /// CloudEvents 1.0, one JSON event per line
-    Cloudevents,
-}
-
 impl Style {
-    fn print(
-        self,
-        out: &mut impl Write,
-        text: &dyn std::fmt::Display,
-        json: impl FnOnce() -> serde_json::Value,
-    ) -> io::Result<()> {
+    fn print(self, out: &mut impl Write, text: &dyn Display, json: impl FnOnce() -> Value) -> io::Result<()> {
         match self.output {
             Output::Text => write!(out, "{text}"),
             Output::Json => writeln!(out, "{}", json()),
@@ -196,9 +180,7 @@ fn execute(args: JournalArgs, home: &Path, out: &mut impl Write) -> Result<()> {
                 None => write!(out, "{report}")?,
             }
         }
-        Command::Export { output, cursor, follow } => {
-            export(&History::open(dir)?, output, cursor, follow, out)?
-        }
+        Command::Export(args) => export(&History::open(dir)?, args, out)?,
     }
     Ok(())
 }
@@ -233,19 +215,8 @@ fn show(history: &History, args: Show, out: &mut impl Write) -> Result<()> {
     }
 }
 
-fn export(
-    history: &History,
-    format: ExportFormat,
-    cursor: Option<Cursor>,
-    follow: bool,
-    out: &mut impl Write,
-) -> Result<()> {
-    let format = match format {
-        ExportFormat::Json => Format::JsonLines,
-        ExportFormat::Csv => Format::Csv,
-        ExportFormat::Cloudevents => Format::CloudEvents,
-    };
-    let mut exporter = Exporter::new(history, format, cursor).context("cannot start the export")?;
+fn export(history: &History, Export { output, cursor, follow }: Export, out: &mut impl Write) -> Result<()> {
+    let mut exporter = Exporter::new(history, output, cursor).context("cannot start the export")?;
     loop {
         match exporter.write(out) {
             // Unwrapped, so that a closed pipe is recognised as one.
@@ -265,12 +236,9 @@ fn verify(dir: &Path, args: Verify, out: &mut impl Write) -> Result<()> {
         let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let result = aenv_replay::check_export(BufReader::new(file), args.cursor, head);
         let (text, json) = match &result {
-            Ok(rows) => (
-                format!(
-                    "rows confirmed by the head: {}\nlater rows, not confirmed: {}\nok\n",
-                    rows.confirmed, rows.later
-                ),
-                json!({"ok": true, "confirmed": rows.confirmed, "later": rows.later, "problems": []}),
+            Ok(Checked { confirmed, later, .. }) => (
+                format!("rows confirmed by the head: {confirmed}\nlater rows, not confirmed: {later}\nok\n"),
+                json!({"ok": true, "confirmed": confirmed, "later": later, "problems": []}),
             ),
             Err(error) => (String::new(), json!({"ok": false, "problems": [{"message": error.to_string()}]})),
         };

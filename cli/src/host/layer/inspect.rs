@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fmt, io};
 
-use aenv_layerstore::{Pointer, lazy::LayerFile};
+use aenv_layerstore::lazy::LayerFile;
 use aenv_oci::Digest;
 use aenv_overlaybd::{Description, ImageConfig};
 use anyhow::{Context, Result};
@@ -42,7 +42,13 @@ impl Report {
         let file = LayerFile::open(path)?;
         let unreadable = || format!("cannot read {}", path.display());
         let content = if let Some(pointer) = &file.pointer {
-            Content::of_pointer(pointer)?
+            let stored = serde_json::to_value(pointer)?;
+            Content::Pointer {
+                digest: pointer.digest(),
+                size: pointer.size(),
+                registry: stored["origin"]["registry"].as_str().map(String::from),
+                chunk_hashes: !stored["chunks"].is_null(),
+            }
         } else if let Some(config) = ImageConfig::read(path)? {
             Content::ImageConfig { config }
         } else {
@@ -53,18 +59,6 @@ impl Report {
             Content::Layer { digest: hasher.into(), layer }
         };
         Ok(Self { path: path.display().to_string(), content })
-    }
-}
-
-impl Content {
-    fn of_pointer(pointer: &Pointer) -> Result<Self> {
-        let stored = serde_json::to_value(pointer)?;
-        Ok(Self::Pointer {
-            digest: pointer.digest(),
-            size: pointer.size(),
-            registry: stored["origin"]["registry"].as_str().map(String::from),
-            chunk_hashes: !stored["chunks"].is_null(),
-        })
     }
 }
 
@@ -80,22 +74,16 @@ impl fmt::Display for Report {
                 row("size", &format_args!("{} bytes, {} unwrapped", layer.size, layer.lsmt_size))?;
                 if let Some(zfile) = layer.zfile {
                     let codec = format!("{:?}", zfile.codec).to_lowercase();
-                    row(
-                        "compression",
-                        &format_args!("{codec}, {} blocks of {} bytes", zfile.blocks, zfile.block_size),
-                    )?;
+                    let blocks = format!("{} blocks of {} bytes", zfile.blocks, zfile.block_size);
+                    row("compression", &format_args!("{codec}, {blocks}"))?;
                 }
                 let summed = layer.zfile.is_some_and(|zfile| zfile.checksums);
-                row(
-                    "checksums",
-                    &if summed { "all are right" } else { "none: only the digest can show damaged data" },
-                )?;
+                let sums =
+                    if summed { "all are right" } else { "none: only the digest can show damaged data" };
+                row("checksums", &sums)?;
                 row("virtual size", &format_args!("{} bytes", layer.virtual_size))?;
-                let Description { records, data_bytes, zeroed_bytes, .. } = layer;
-                row(
-                    "index",
-                    &format_args!("{records} records: {data_bytes} bytes of data, {zeroed_bytes} zeroed"),
-                )?;
+                let data = format!("{} bytes of data, {} zeroed", layer.data_bytes, layer.zeroed_bytes);
+                row("index", &format_args!("{} records: {data}", layer.records))?;
                 row("uuid", &layer.uuid.as_deref().unwrap_or("none"))?;
                 row("parent uuid", &layer.parent_uuid.as_deref().unwrap_or("none"))
             }

@@ -11,6 +11,8 @@ use aenv_overlaybd::{Codec, ImageConfig, Layer, Packing, Stack};
 use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, ValueEnum};
 
+use super::Output;
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Write the disk image that a stack of layers holds
@@ -48,12 +50,6 @@ pub(crate) enum Command {
         /// The layer to read, in any wrapping
         layer: PathBuf,
     },
-}
-
-#[derive(ValueEnum, Clone, Copy)]
-pub(crate) enum Output {
-    Text,
-    Json,
 }
 
 #[derive(ValueEnum, Clone, Copy)]

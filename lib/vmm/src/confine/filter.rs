@@ -44,8 +44,9 @@ const REFUSED: [c_long; 27] = [
     libc::SYS_mq_unlink,
 ];
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Filter {
+    #[default]
     Plain,
     /// Opening a file with `O_RDWR` alone gives standard input, and `fallocate` on that does nothing.
     ///

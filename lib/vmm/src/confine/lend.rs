@@ -80,17 +80,9 @@ impl Mounts {
             userns_fd: 0,
         };
         let (whole, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&change));
+        let (fd, path, change) = (tree.as_raw_fd(), c"".as_ptr(), &raw const change);
         // SAFETY: the kernel reads an empty string, and `size` bytes of `change`.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_mount_setattr,
-                tree.as_raw_fd(),
-                c"".as_ptr(),
-                whole,
-                &raw const change,
-                size,
-            )
-        };
+        let result = unsafe { libc::syscall(libc::SYS_mount_setattr, fd, path, whole, change, size) };
         match result {
             0 => Ok(Self(vec![(tree, place.into())])),
             _ => Err(failed("restrict the mount of", source)(io::Error::last_os_error())),

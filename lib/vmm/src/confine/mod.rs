@@ -30,7 +30,7 @@ pub(crate) use filter::Filter;
 pub use lend::{Lent, set_mode, writable};
 use rustix::{
     process::{Pid, WaitOptions},
-    thread::{CapabilitySet, ThreadNameSpaceType},
+    thread::{CapabilitySet, ThreadNameSpaceType, UnshareFlags},
 };
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,7 @@ pub enum ConfineError {
 }
 
 /// A VMM's process, before it is spawned.
+#[derive(Default)]
 pub struct Program {
     /// Absolute, or in the VM's directory.
     pub(crate) path: PathBuf,
@@ -186,7 +187,8 @@ impl Confinement {
         network: &Network,
         machine: Option<Machine>,
     ) -> io::Result<(Process, Cell)> {
-        let (cgroup, opens_tap) = (self.cgroup(name)?, program.opens_tap);
+        let cgroup = self.cgroups.as_ref().map(|parent| parent.create(name)).transpose()?.unwrap_or_default();
+        let opens_tap = program.opens_tap;
         machine.map_or(Ok(()), |machine| cgroup.bound(machine))?;
         let pid = self.start(program, dir, &cgroup, Some(network))?;
         let process = Process::of_child(pid)?;
@@ -195,10 +197,6 @@ impl Confinement {
         let user = self.isolation.as_ref().map(|(_, first_uid)| spawn::user_of(pid, *first_uid));
         user.filter(|_| opens_tap).map_or(Ok(()), |user| network.give_tap(user))?;
         Ok((process, Cell { user, cgroup }))
-    }
-
-    fn cgroup(&self, name: &str) -> io::Result<Cgroup> {
-        self.cgroups.as_ref().map_or_else(|| Ok(Cgroup::default()), |parent| parent.create(name))
     }
 
     fn start(
@@ -259,7 +257,7 @@ pub fn check_capabilities() -> io::Result<()> {
 fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().name("confine".into());
-        let running = thread.spawn_scoped(scope, || root::unshare_directories().and_then(|()| work()))?;
+        let running = thread.spawn_scoped(scope, || root::unshare(UnshareFlags::FS).and_then(|()| work()))?;
         running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -39,13 +39,16 @@ pub(super) struct Root(File);
 impl Root {
     pub(super) fn create(home: &Path, run: &Path, host: &Host) -> io::Result<Self> {
         let mut shown = PROGRAMS.map(PathBuf::from).to_vec();
-        if let Some(qemu) = host.qemu().filter(|qemu| !shown.iter().any(|dir| qemu.starts_with(dir))) {
+        if let Some((qemu, _)) =
+            host.qemu.as_ref().filter(|it| !shown.iter().any(|dir| it.0.starts_with(dir)))
+        {
             let prefix = qemu.parent().filter(|dir| dir.ends_with("bin")).and_then(Path::parent);
             shown.extend(
                 prefix.map_or(vec![qemu.into()], |prefix| IN_PREFIX.map(|it| prefix.join(it)).into()),
             );
         }
-        let devices: Vec<_> = DEVICES.into_iter().chain(host.has_kvm().then_some("/dev/kvm")).collect();
+        let kvm = host.kvm_cpu.is_some().then_some("/dev/kvm");
+        let devices: Vec<_> = DEVICES.into_iter().chain(kvm).collect();
         Self::of(home, run, &shown, &devices)
     }
 
@@ -83,12 +86,7 @@ impl Root {
     }
 }
 
-/// Gives the calling thread a root and a working directory of its own.
-pub(super) fn unshare_directories() -> io::Result<()> {
-    unshare(UnshareFlags::FS)
-}
-
-fn unshare(what: UnshareFlags) -> io::Result<()> {
+pub(super) fn unshare(what: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsound, which no caller asks for.
     Ok(unsafe { rustix::thread::unshare_unsafe(what) }?)
 }

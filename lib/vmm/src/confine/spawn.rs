@@ -145,9 +145,5 @@ fn drop_privileges(first_uid: u32) -> Result<(), Errno> {
 }
 
 fn checked(result: libc::c_long) -> Result<(), Errno> {
-    if result < 0 {
-        Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
-    } else {
-        Ok(())
-    }
+    crate::inject::checked(result).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }

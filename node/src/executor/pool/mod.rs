@@ -18,7 +18,7 @@ use std::{
 
 use parking_lot::Mutex;
 pub(super) use slot::Slot;
-pub(super) use standby::{Standby, StandbySpec};
+pub(super) use standby::Standby;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -102,7 +102,7 @@ impl Executor {
 
     /// How many entries each pool has ready.
     pub(crate) fn spares(&self) -> [(&'static str, usize); 2] {
-        let networks = self.pools.slots.lock().ready();
+        let networks = self.pools.slots.lock().ready.len();
         [("network", networks), ("sandbox", self.pools.standbys.lock().ready())]
     }
 

@@ -24,7 +24,7 @@ pub(in crate::executor) struct Slot {
     pub(in crate::executor) blank: Option<(Process, Cell)>,
 }
 
-struct ReadySlot {
+pub(super) struct ReadySlot {
     slot: Slot,
     /// Names the directory of its blank VMM.
     id: VmId,
@@ -33,14 +33,8 @@ struct ReadySlot {
 
 #[derive(Default)]
 pub(super) struct Slots {
-    ready: VecDeque<ReadySlot>,
+    pub(super) ready: VecDeque<ReadySlot>,
     demand: Demand,
-}
-
-impl Slots {
-    pub(super) fn ready(&self) -> usize {
-        self.ready.len()
-    }
 }
 
 impl Executor {
@@ -136,8 +130,7 @@ impl Executor {
                 fs::create_dir(&dir)?;
                 let program = command(&installed, &dir, &process_name(id))?;
                 let process = confinement.spawn(program, &id.to_string(), &dir, &network, None)?;
-                let (kind, stamp) = (installed.kind, installed.stamp.clone());
-                Manifest::new(twin(id), &process, kind, stamp, &daemon, id).write(&dir).map(|()| process)
+                Manifest::new(twin(id), &process, &installed, &daemon, id).write(&dir).map(|()| process)
             };
             Ok(Slot { blank: blank.map(start).transpose()?, network, uplink })
         })

@@ -17,7 +17,7 @@ use std::{
 };
 
 use aenv_network::Uplink;
-use aenv_statemachine::{Context, Image, LayerId, SandboxId, SnapshotId, VmId};
+use aenv_statemachine::{Image, LayerId, SandboxId, Snapshot, SnapshotId, VmId};
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -165,9 +165,8 @@ impl Executor {
         // Making one is work for an idle processor, so real launches always come first.
         let warming = entries.values().filter(|entry| entry.stage == Stage::Warming).count();
         let turns = self.idle_cores().min(self.cores.div_ceil(2)).saturating_sub(warming);
-        for _ in
-            0..if room == Headroom::Plenty { turns.min(limits.high.saturating_sub(entries.len())) } else { 0 }
-        {
+        let turns = turns.min(limits.high.saturating_sub(entries.len()));
+        for _ in 0..if room == Headroom::Plenty { turns } else { 0 } {
             let present = |template| {
                 let is_coming = |it: &&Entry| matches!(it.stage, Stage::Warming | Stage::Ready(_));
                 entries.values().filter(is_coming).filter(|it| it.template == template).count()
@@ -181,8 +180,7 @@ impl Executor {
             let Some(snapshot) = wanted.min_by_key(|snapshot| present(snapshot.id)) else { break };
             let (id, template, image) = (new_id(), snapshot.id, snapshot.image.clone());
             let ((claim, claimed), dismiss) = (oneshot::channel(), pools.stopping.child_token());
-            let spec = StandbySpec { id, template, image: image.clone(), context: snapshot.context.clone() };
-            pools.tasks.spawn(self.clone().keep_standby(spec, claimed, dismiss.clone()));
+            pools.tasks.spawn(self.clone().keep_standby(id, snapshot.clone(), claimed, dismiss.clone()));
             let (stage, gone) = (Stage::Warming, CancellationToken::new());
             entries.insert(id, Entry { template, image, stage, claim: Some(claim), dismiss, gone });
         }
@@ -190,22 +188,23 @@ impl Executor {
 
     async fn keep_standby(
         self: Arc<Self>,
-        spec: StandbySpec,
+        id: VmId,
+        template: Snapshot,
         claimed: oneshot::Receiver<oneshot::Sender<Standby>>,
         dismiss: CancellationToken,
     ) {
-        let (id, limits) = (spec.id, self.pools.limits);
+        let limits = self.pools.limits;
         let note = |stage, tell: &dyn Fn(&mut Demand)| {
             let Standbys { entries, demands } = &mut *self.pools.standbys.lock();
             let entry = entries.get_mut(&id).filter(|entry| entry.stage != Stage::Leaving);
             entry.into_iter().for_each(|entry| entry.stage = stage);
-            demands.get_mut(&spec.template).into_iter().for_each(tell);
+            demands.get_mut(&template.id).into_iter().for_each(tell);
             self.top_up();
         };
         let failed = |demand: &mut Demand| demand.failed(Instant::now());
-        let is_taken = match self.warm_up(&spec, &dismiss).await {
+        let is_taken = match self.warm_up(id, &template, &dismiss).await {
             Ok(standby) => {
-                tracing::info!(vm = %id, template = %spec.template, "a standby is ready");
+                tracing::info!(vm = %id, template = %template.id, "a standby is ready");
                 note(Stage::Ready(Instant::now()), &Demand::made);
                 let vm = standby.vm.clone();
                 let is_taken = tokio::select! {
@@ -227,7 +226,7 @@ impl Executor {
             }
             Err(error) => {
                 if !dismiss.is_cancelled() {
-                    tracing::warn!(template = %spec.template, %error, "cannot restore a guest ahead of its create");
+                    tracing::warn!(template = %template.id, %error, "cannot restore a guest ahead of its create");
                 }
                 note(Stage::Leaving, &failed);
                 false
@@ -238,12 +237,4 @@ impl Executor {
         }
         self.pools.standbys.lock().entries.remove(&id).inspect(|entry| entry.gone.cancel());
     }
-}
-
-/// What a standby is made from.
-pub(in crate::executor) struct StandbySpec {
-    pub(in crate::executor) id: VmId,
-    pub(in crate::executor) template: SnapshotId,
-    pub(in crate::executor) image: Image,
-    pub(in crate::executor) context: Option<Box<Context>>,
 }
