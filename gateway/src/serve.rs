@@ -11,7 +11,7 @@ use tokio::{
 
 use crate::{
     Config, ServeError,
-    front::{Front, Server},
+    front::Front,
     nodes::{ClusterKey, Nodes},
     scheduler::{Scheduler, grpc},
 };
@@ -29,16 +29,16 @@ pub async fn serve_gateway(config: Config, listen: Option<SocketAddr>) -> Result
         [] => Scheduler::local(scheduler.strategy, &discovery, nodes.clone(), &mut tasks)?,
         urls => Scheduler::remote(urls, key)?,
     };
-    let server = Server::new(Front::new(&gateway, keys, nodes, scheduler)?);
+    let front = Front::new(&gateway, keys, nodes, scheduler)?;
     let listener = bind("gateway", listen.unwrap_or(gateway.http_listen_addr)).await?;
     tokio::select! {
-        () = server.accept(listener) => {}
+        () = front.accept(listener) => {}
         () = signals.next() => {}
     }
     tracing::info!("finishing requests and streams; a second signal ends them");
     let grace = Duration::from_secs(gateway.shutdown_grace_secs.into());
     tokio::select! {
-        _ = tokio::time::timeout(grace, server.finish()) => {}
+        _ = tokio::time::timeout(grace, front.finish()) => {}
         () = signals.next() => {}
     }
     Ok(())

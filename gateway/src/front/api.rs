@@ -153,15 +153,11 @@ impl Front {
         if nodes.iter().any(|node| node.alive && node.status.ready) {
             return Ok(Empty);
         }
-        let mut asking = FuturesUnordered::new();
+        let asking = FuturesUnordered::new();
         for node in &nodes {
             asking.push(self.attempt(node, self.cluster(&node.address, GetStatus, &[], &()).map(Result::ok)));
         }
-        while let Some(status) = asking.next().await {
-            if status.is_some_and(|it| it.ready) {
-                return Ok(Empty);
-            }
-        }
-        Err(ApiError::unreachable("no node is ready"))
+        let is_ready = asking.any(|status| std::future::ready(status.is_some_and(|it| it.ready))).await;
+        is_ready.then_some(Empty).ok_or_else(|| ApiError::unreachable("no node is ready"))
     }
 }

@@ -36,7 +36,6 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub(crate) use self::server::Server;
 use self::{
     call::{Call, Reply},
     liveness::Liveness,

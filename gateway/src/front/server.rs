@@ -11,39 +11,29 @@ use tower_service::Service;
 
 use super::{Front, api, traffic::refuse};
 
-#[derive(Clone)]
-pub(crate) struct Server {
-    front: Arc<Front>,
-    router: Router,
-}
-
-impl Server {
-    pub(crate) fn new(front: Arc<Front>) -> Self {
-        Self { router: api::router(front.clone()), front }
-    }
-
+impl Front {
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
-    pub(crate) async fn accept(&self, listener: TcpListener) {
-        aenv_proxy::accept(&listener, |stream, peer| {
-            drop(self.front.tasks.spawn(self.clone().serve(stream, peer)))
-        })
-        .await;
+    pub(crate) async fn accept(self: &Arc<Self>, listener: TcpListener) {
+        let router = api::router(self.clone());
+        let serve = |stream, peer| drop(self.tasks.spawn(self.clone().serve(router.clone(), stream, peer)));
+        aenv_proxy::accept(&listener, serve).await;
     }
 
     /// Closes idle connections, and waits until the last request and stream has ended.
     pub(crate) async fn finish(&self) {
-        self.front.closing.cancel();
-        self.front.tasks.close();
-        self.front.tasks.wait().await;
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
-    async fn serve(self, stream: TcpStream, peer: SocketAddr) {
-        let answer = |request, tls| self.clone().answer(request, peer, tls);
-        aenv_proxy::serve(stream, self.front.tls.as_ref(), &self.front.closing, answer).await;
+    async fn serve(self: Arc<Self>, router: Router, stream: TcpStream, peer: SocketAddr) {
+        let answer = |request, tls| self.clone().answer(router.clone(), request, peer, tls);
+        aenv_proxy::serve(stream, self.tls.as_ref(), &self.closing, answer).await;
     }
 
     async fn answer(
-        mut self,
+        self: Arc<Self>,
+        mut router: Router,
         mut request: Request<Incoming>,
         peer: SocketAddr,
         tls: bool,
@@ -54,15 +44,15 @@ impl Server {
         for name in ["x-forwarded-for", "x-forwarded-proto"] {
             forwarded.remove(name).map(|value| request.headers_mut().insert(name, value));
         }
-        match self.front.domains.route(&mut request) {
+        match self.domains.route(&mut request) {
             Ok(None) => {
                 escape_namespace(&mut request);
-                self.router.call(request).await
+                router.call(request).await
             }
             Ok(Some(route)) => {
                 // It is for the node to take off a leading `/proxy`.
                 *request.uri_mut() = uri;
-                Ok(self.front.carry(route, request).await)
+                Ok(self.carry(route, request).await)
             }
             Err(refusal) => Ok(refuse(refusal, None)),
         }

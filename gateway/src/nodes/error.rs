@@ -27,7 +27,7 @@ impl NodeError {
         Self::Unsent { url: url.into(), cause: root_cause(error) }
     }
 
-    pub(crate) fn broken(url: &str, error: &dyn Error) -> Self {
+    pub(super) fn broken(url: &str, error: &dyn Error) -> Self {
         Self::Broken { url: url.into(), cause: root_cause(error) }
     }
 

@@ -94,10 +94,8 @@ impl Finder {
             outcome
         });
         let stopped = |_| Err(SchedulerError::Unavailable("it is stopping".into()));
-        Ok(rounds
-            .entry(key)
-            .or_insert(task.map(move |it| it.unwrap_or_else(stopped)).boxed().shared())
-            .clone())
+        let round = task.map(move |it| it.unwrap_or_else(stopped)).boxed().shared();
+        Ok(rounds.entry(key).or_insert(round).clone())
     }
 
     async fn round(&self, key: SandboxKey, id: Uuid, stale: Option<&str>) -> Outcome {
@@ -108,8 +106,7 @@ impl Finder {
         }
         let turn = turn.map_err(|_| overrun())?;
         // Before the list is taken: a node that is heard later is not among those asked.
-        let (has_started, stranger) =
-            (self.fleet.census.has_started(), self.fleet.census.strangers().into_iter().next());
+        let (has_started, strangers) = (self.fleet.census.has_started(), self.fleet.census.strangers());
         let mut contacts = self.fleet.contacts();
         let is_anyone_known = !contacts.is_empty();
         // An owner says `Leaving` until the next has the sandbox. So if it is asked before the
@@ -148,7 +145,7 @@ impl Finder {
             };
         }
         let denier = last.filter(|node| !answers.unasked.contains(node));
-        let doubt = match answers.unasked.into_iter().next().or(stranger) {
+        let doubt = match answers.unasked.into_iter().chain(strangers).next() {
             Some(node) => Some(SchedulerError::Unreachable { node }),
             None => (!has_started || !is_anyone_known).then(unheard),
         };

@@ -6,7 +6,7 @@
 
 use std::{
     error::Error,
-    fs, io,
+    io,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -40,7 +40,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const PAGE: i64 = 5000;
 /// A watch that has fallen behind gets a thousand transactions in one message.
 const LARGEST_MESSAGE: usize = 256 << 20;
-const LARGEST_FILE: u64 = 1 << 20;
 
 /// Settings with which no client of etcd can be made.
 #[derive(Debug, thiserror::Error)]
@@ -174,8 +173,7 @@ impl Etcd {
 }
 
 fn read(path: &Path) -> Result<String, EtcdSetupError> {
-    let text = fs::File::open(path).and_then(|file| io::read_to_string(io::Read::take(file, LARGEST_FILE)));
-    let text = text.map_err(|cause| EtcdSetupError::Read { path: path.into(), cause })?;
+    let text = aenv_config::read(path).map_err(|cause| EtcdSetupError::Read { path: path.into(), cause })?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 

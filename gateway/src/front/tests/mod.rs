@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::{net::TcpListener, task::JoinSet};
 
 use self::mock::{Node, Owners};
-use super::{Front, Server, call::Reply};
+use super::{Front, call::Reply};
 use crate::{
     config::{self, Config},
     nodes::Nodes,
@@ -52,7 +52,7 @@ impl Cluster {
                 .unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        tasks.spawn(async move { Server::new(front).accept(listener).await });
+        tasks.spawn(async move { front.accept(listener).await });
         Self { a, b, owners, url, client: nodes, _tasks: tasks }
     }
 

@@ -45,8 +45,8 @@ pub(super) type Holder = (Slot, Arc<Template>);
 
 #[derive(Default)]
 pub(super) struct Catalog {
-    /// By slot, then by ID.
-    held: Vec<HashMap<String, Arc<Template>>>,
+    /// By node, then by ID.
+    held: HashMap<Slot, HashMap<String, Arc<Template>>>,
     holders: HashMap<TemplateKey, Vec<Holder>>,
 }
 
@@ -62,18 +62,17 @@ impl Catalog {
         for key in TemplateKey::all_of(&template) {
             self.holders.entry(key).or_default().push((node, template.clone()));
         }
-        self.held.resize_with(self.held.len().max(node.index() + 1), HashMap::new);
-        self.held[node.index()].insert(template.id.clone(), template);
+        self.held.entry(node).or_default().insert(template.id.clone(), template);
     }
 
     pub(super) fn remove(&mut self, node: Slot, id: &str) {
-        if let Some(template) = self.held.get_mut(node.index()).and_then(|held| held.remove(id)) {
+        if let Some(template) = self.held.get_mut(&node).and_then(|held| held.remove(id)) {
             self.unlist(&template);
         }
     }
 
     pub(super) fn clear(&mut self, node: Slot) {
-        let held = self.held.get_mut(node.index()).map(std::mem::take).unwrap_or_default();
+        let held = self.held.remove(&node).unwrap_or_default();
         held.values().for_each(|template| self.unlist(template));
     }
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::SandboxKey;
 
 /// A node's index in the fleet's tables. It is given out again after the node is forgotten.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Slot(pub(super) u32);
 
 impl Slot {
