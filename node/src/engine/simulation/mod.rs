@@ -169,7 +169,9 @@ impl Simulation {
             let is_quiet =
                 self.processes.is_empty() && self.sites.iter().all(|it| it.node(|node| node.is_quiet()));
             quiet_rounds += u32::from(is_quiet);
-            if is_quiet && quiet_rounds > 8 {
+            // A move waits for its sandbox's commits, of which some never succeed.
+            let is_moving = self.sites.iter().any(|it| it.state(|state| state.moves().next().is_some()));
+            if is_quiet && quiet_rounds > 8 && !is_moving {
                 return site.with(World::assert_at_rest);
             }
             self.sites.iter().for_each(|it| it.node(|node| node.now.0 += if is_quiet { 6000 } else { 20 }));
@@ -184,7 +186,7 @@ impl World {
             let state = node.state();
             assert!(state.sandboxes().all(|it| matches!(it.phase, Phase::Running | Phase::Paused)));
             assert!(state.sandboxes().all(|it| it.owner.is_client()), "a hidden sandbox is left");
-            assert_eq!((state.moves().count(), state.parcels().count()), (0, 0), "a move is left");
+            assert_eq!(state.parcels().count(), 0, "a move is left");
             node.host.assert_holds_exactly(state);
         }
         self.clients.check(&self.nodes);
