@@ -67,7 +67,7 @@ impl Live {
             Command::Sandbox(it) => it.decide(state, now, actor),
             Command::Snapshot(it) => it.decide(state, now),
             Command::Commit(it) => it.decide(state, volatile, now),
-            Command::Build(it) => it.decide(state, volatile, now),
+            Command::Build(it) => it.decide(state, volatile, now, actor),
             Command::Move(it) => it.decide(state, volatile, now),
             Command::Host(it) => it.decide(state, volatile, now),
             Command::Timer { lane, seed } => self.decide_timer(now, lane, seed),

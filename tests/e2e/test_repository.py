@@ -86,6 +86,20 @@ def test_second_node_starts_a_snapshot_lazily_and_keeps_it_alive(new_node, share
     wait_until(lambda: sum(objects().values()) < 4096, "the repository is empty")
 
 
+@pytest.mark.full
+def test_template_that_only_the_repository_has_is_made_public(new_node, tmp_path):
+    config = f'[backend.posix_fs]\nsnapshot_store = "{tmp_path / "store"}"\n'
+    first, second = new_node(config=config), new_node(config=config)
+    first.use()
+    source = Sandbox.create(timeout=LIFETIME)
+    source.create_snapshot(name="app:v1")
+    source.kill()
+    assert second.request("PATCH", "/templates/app", {"public": True}).status == 200
+    assert second.request("GET", "/templates/app").json()["public"]
+    delete(first, "app")
+    wait_until(lambda: second.request("GET", "/templates/app").status == 404, "it is gone")
+
+
 @pytest.mark.parametrize("rounds", [2, pytest.param(100, marks=pytest.mark.full)])
 def test_disk_use_returns_to_where_it_began(node, rounds):
     before = node.disk_use(*STORED)

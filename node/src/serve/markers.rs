@@ -5,10 +5,7 @@ use std::{fs, io};
 use aenv_fs::unless_missing;
 use aenv_statemachine::{Actor, BuildCommand, HostCommand};
 
-use crate::{
-    engine::{EngineError, Handle},
-    home::Home,
-};
+use crate::{engine::Handle, home::Home};
 
 /// Journals what the files say, and removes them. After a failure the next start does.
 pub(super) async fn import(home: &Home, engine: &Handle) -> io::Result<()> {
@@ -23,11 +20,8 @@ pub(super) async fn import(home: &Home, engine: &Handle) -> io::Result<()> {
     if dir.try_exists()? {
         for entry in fs::read_dir(&dir)? {
             let template = entry?.file_name().to_string_lossy().into();
-            match engine.submit(Actor::Node, BuildCommand::SetPublic { template, public: true }).await {
-                // A mark could outlive its template.
-                Ok(_) | Err(EngineError::Refused(_)) => {}
-                Err(error) => return Err(io::Error::other(error)),
-            }
+            let marked = engine.submit(Actor::Node, BuildCommand::SetPublic { template, public: true });
+            marked.await.map_err(io::Error::other)?;
         }
         unless_missing(fs::remove_dir_all(dir))?;
     }

@@ -10,9 +10,9 @@ mod retention;
 mod tests;
 
 use crate::{
-    BuildId, Context, Decision, Event, Machine, OpId, Opaque, Refusal, Round, Sealed, Seconds, Snapshot,
-    SnapshotId, SnapshotName, State, Timestamp, command::Decided, live::Volatile, reducer::Finished,
-    snapshot,
+    Actor, BuildId, Context, Decision, Event, Machine, OpId, Opaque, Refusal, Round, Sealed, Seconds,
+    Snapshot, SnapshotId, SnapshotName, State, Timestamp, command::Decided, live::Volatile,
+    reducer::Finished, snapshot,
 };
 pub use queue::{BuildEffect, Identity, Wait};
 pub(crate) use queue::{Queue, decide_queue, decide_timer, due, follow, next_in_queue, owed};
@@ -162,7 +162,13 @@ pub enum BuildEvent {
 }
 
 impl BuildCommand {
-    pub(crate) fn decide(self, state: &State, volatile: &mut Volatile, now: Timestamp) -> Decided {
+    pub(crate) fn decide(
+        self,
+        state: &State,
+        volatile: &mut Volatile,
+        now: Timestamp,
+        actor: &Actor,
+    ) -> Decided {
         match self {
             Self::Request { build, order } => decide_request(state, build, order),
             Self::Start { build, job, identity } => {
@@ -178,7 +184,8 @@ impl BuildCommand {
                 Ok(Decision::noted())
             }
             Self::Tidied { round, unused } => Ok(retention::decide(state, volatile, now, round, unused)),
-            Self::SetPublic { template, .. } if !has_template(state, &template) => {
+            // The node itself journals older marks, whose templates only the repository may have.
+            Self::SetPublic { template, .. } if actor.is_client() && !has_template(state, &template) => {
                 Err(Refusal::NoTemplate(template))
             }
             Self::DeleteTemplate { template } if !has_template(state, &template) => {

@@ -144,7 +144,7 @@ fn deleted_template_takes_its_builds_and_its_visibility_and_none_finishes_afterw
     assert!(world.state.is_public("app"));
     world.finish(BuildCommand::DeleteTemplate { template: template.clone() });
     let too_late = BuildCommand::SetPublic { template: template.clone(), public: true };
-    assert_eq!(world.submit(too_late).unwrap_err(), Refusal::NoTemplate(template.clone()));
+    assert_eq!(world.ask(too_late).unwrap_err(), Refusal::NoTemplate(template.clone()));
     let finish = world.finish_command(late);
     assert_eq!(
         (world.state.wants(Lane::Build(late)), world.submit(finish).unwrap_err()),

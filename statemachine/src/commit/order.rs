@@ -47,6 +47,8 @@ pub(crate) struct Progress {
     /// Whether the round left work for the next.
     is_behind: bool,
     has_failed: bool,
+    /// Whether a client has come to wait since the round began. It does not wait out others' failures.
+    is_awaited: bool,
     backoff: Option<Backoff>,
     /// The snapshots whose commit has failed, and until when each is passed over.
     skipped: BTreeMap<SnapshotId, Timestamp>,
@@ -119,7 +121,9 @@ pub(crate) fn due(state: &State, volatile: &Volatile, now: Timestamp) -> Option<
     let has_work = || progress.queue(state).next().is_some() || state.owed_withdrawals().next().is_some();
     match progress.backoff {
         _ if volatile.is_stopping || owed(state, volatile).is_some() => None,
-        Some(backoff) if progress.has_failed => Some(backoff.end(now)),
+        Some(backoff) if progress.has_failed && !(progress.is_awaited && has_work()) => {
+            Some(backoff.end(now))
+        }
         // Clients wait for a shared one.
         _ if (is_shared || progress.is_behind) && has_work() => Some(Timestamp::AT_ONCE),
         _ => {
@@ -137,6 +141,7 @@ pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp
     let (has_failed, surveys) =
         (std::mem::take(&mut progress.has_failed), has_come(progress.survey_at(is_shared, now)));
     progress.backoff.take_if(|_| !has_failed);
+    progress.is_awaited = false;
     progress.skipped.retain(|id, _| state.snapshot(*id).is_some());
     let again = BTreeSet::from_iter(progress.skipped.iter().map(|(id, until)| (*until, *id)));
     let again = again.into_iter().filter(|(until, _)| *until <= now).map(|(_, id)| id);
@@ -152,7 +157,7 @@ pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp
 
 pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
     use SandboxEvent::{Killed, SnapshotTaken};
-    let is_awaited = match event {
+    volatile.commits.is_awaited |= match event {
         Event::Snapshot(_) | Event::Sandbox(SnapshotTaken { .. } | Killed { kept: Some(_), .. }) => {
             volatile.policy.shares_repository
         }
@@ -161,6 +166,4 @@ pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
         _ => return,
     };
     volatile.commits.chore.poke(at);
-    // A client does not wait out the failures of other work.
-    volatile.commits.backoff.iter_mut().filter(|_| is_awaited).for_each(|it| it.until = at);
 }

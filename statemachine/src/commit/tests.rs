@@ -87,14 +87,17 @@ fn snapshots_whose_commits_have_failed_take_turns() {
 }
 
 #[test]
-fn new_snapshot_does_not_wait_for_a_sweep_that_has_failed() {
-    let (mut world, sandbox) = shared();
-    world.now = world.now + Seconds(100);
-    world.fire(Lane::Repository);
-    world.finish(CommitCommand::Swept { has_failed: true });
-    assert!(!world.fire(Lane::Repository));
-    let snapshot = world.snapshot(sandbox, None);
-    assert_eq!(order(&mut world), [("in", snapshot)]);
+fn new_snapshot_does_not_wait_for_a_sweep_that_fails() {
+    for is_during in [false, true] {
+        let (mut world, sandbox) = shared();
+        world.now = world.now + Seconds(100);
+        world.fire(Lane::Repository);
+        let early = is_during.then(|| world.snapshot(sandbox, None));
+        world.finish(CommitCommand::Swept { has_failed: true });
+        assert!(is_during || !world.fire(Lane::Repository));
+        let snapshot = early.unwrap_or_else(|| world.snapshot(sandbox, None));
+        assert_eq!(order(&mut world), [("in", snapshot)]);
+    }
 }
 
 #[test]

@@ -55,7 +55,9 @@ impl Volatile {
         else {
             return long.values().flatten().map(|it| it.until).min().map(Owed::At);
         };
-        Some(Owed::Now(Effect::Compact(id, self.long_stretches(state, id).find(|it| it.part == part)?)))
+        let longest =
+            self.long_stretches(state, id).filter(|it| it.part == part).max_by_key(|it| it.layers.len());
+        Some(Owed::Now(Effect::Compact(id, longest?)))
     }
 
     pub(crate) fn owed_eviction(&self, now: Timestamp) -> Owed {

@@ -150,13 +150,14 @@ pub(in crate::api) async fn update(
     Segment(text): Segment,
     Body(body): Body<Visibility>,
 ) -> Result<Json<TemplateNames>> {
-    let (name, tag) =
-        catalog.about(&text, |_, it| (it.name.to_owned(), it.tags.values().next().map(|tag| tag.id))).await?;
+    let any_snapshot = |it: &Template| match it.tags.values().next() {
+        Some(tag) => tag.id.to_string(),
+        None => format!("{}:{}", it.name, it.latest().id),
+    };
+    let (name, snapshot) = catalog.about(&text, |_, it| (it.name.to_owned(), any_snapshot(&it))).await?;
     if let Some(public) = body.public {
         // The reducer does not know a template that only the repository has.
-        if let Some(tag) = tag {
-            catalog.locate(&tag.to_string()).await?;
-        }
+        catalog.locate(&snapshot).await?;
         caller.submit(BuildCommand::SetPublic { template: name.clone(), public }).await?;
     }
     Ok(Json(TemplateNames { names: vec![qualified(&name)] }))
