@@ -33,11 +33,12 @@ struct Change {
 }
 
 fn packing(wrappers: &Wrappers) -> Packing {
-    let mut packing = Packing::default();
-    packing.codec = wrappers.zstd.map(|zstd| if zstd { Codec::Zstd } else { Codec::Lz4 });
-    packing.block_size = 4096 << (wrappers.block_shift % 4);
-    (packing.tar, packing.portable) = (wrappers.tar, wrappers.portable);
-    packing
+    Packing {
+        codec: wrappers.zstd.map(|zstd| if zstd { Codec::Zstd } else { Codec::Lz4 }),
+        block_size: 4096 << (wrappers.block_shift % 4),
+        tar: wrappers.tar,
+        portable: wrappers.portable,
+    }
 }
 
 fn write(mut writer: LayerWriter, changes: &[Change], model: &mut [u8]) {
