@@ -9,7 +9,7 @@ use http::header::{
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use crate::agent::Agent;
-use crate::rpc::{client_stream, server_stream, unary};
+use crate::rpc::{client_stream, server_stream, unary, unary_blocking};
 use crate::web::{self, HttpError, Request, Response};
 use crate::{files, filesystem, history, process};
 
@@ -70,11 +70,11 @@ async fn call(services: Services, request: Request) -> Result<Response, HttpErro
         "/process.Process/CloseStdin" => unary(of_process, request, process::close_stdin).await,
         "/process.Process/SendSignal" => unary(of_process, request, process::send_signal).await,
         "/process.Process/Update" => unary(of_process, request, process::update).await,
-        "/filesystem.Filesystem/Stat" => unary(of_files, request, filesystem::stat).await,
-        "/filesystem.Filesystem/ListDir" => unary(of_files, request, filesystem::list_dir).await,
-        "/filesystem.Filesystem/MakeDir" => unary(of_files, request, filesystem::make_dir).await,
-        "/filesystem.Filesystem/Move" => unary(of_files, request, filesystem::rename).await,
-        "/filesystem.Filesystem/Remove" => unary(of_files, request, filesystem::remove).await,
+        "/filesystem.Filesystem/Stat" => unary_blocking(of_files, request, filesystem::stat).await,
+        "/filesystem.Filesystem/ListDir" => unary_blocking(of_files, request, filesystem::list_dir).await,
+        "/filesystem.Filesystem/MakeDir" => unary_blocking(of_files, request, filesystem::make_dir).await,
+        "/filesystem.Filesystem/Move" => unary_blocking(of_files, request, filesystem::rename).await,
+        "/filesystem.Filesystem/Remove" => unary_blocking(of_files, request, filesystem::remove).await,
         "/filesystem.Filesystem/WatchDir" => server_stream(of_files, request, filesystem::watch_dir).await,
         "/filesystem.Filesystem/CreateWatcher" => unary(of_files, request, filesystem::create_watcher).await,
         "/filesystem.Filesystem/GetWatcherEvents" => {

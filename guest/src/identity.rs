@@ -36,15 +36,10 @@ impl Identity {
         Self { access_token: init.access_token, env, setup }
     }
 
-    /// Whether a request that offers this token may proceed.
-    pub(crate) fn admits(&self, offered: Option<&str>) -> bool {
-        self.access_token.as_ref().is_none_or(|token| {
-            offered.is_some_and(|offered| token.as_bytes().ct_eq(offered.as_bytes()).into())
-        })
-    }
-
     pub(crate) fn check_token(&self, headers: &HeaderMap) -> Result<(), HttpError> {
-        if self.admits(web::header(headers, TOKEN_HEADER)) {
+        let Some(token) = &self.access_token else { return Ok(()) };
+        let offered = web::header(headers, TOKEN_HEADER);
+        if offered.is_some_and(|offered| token.as_bytes().ct_eq(offered.as_bytes()).into()) {
             return Ok(());
         }
         let message = "missing or wrong X-Access-Token: send the sandbox's envdAccessToken";

@@ -15,7 +15,7 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::accounts::{Accounts, User};
-use crate::agent::Agent;
+use crate::agent::{Agent, blocking};
 use crate::web::{self, HttpError, Request, RequestBody, Response, invalid};
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
@@ -124,6 +124,19 @@ pub(crate) async fn unary<S, In: Message, Out: Message>(
         Ok(reply) => web::respond(StatusCode::OK, codec.unary_content_type(), web::whole(reply)),
         Err(error) => web::json(web::status(error.code.http_status()), &error),
     })
+}
+
+/// As [`unary`], for a method that may block on a filesystem.
+pub(crate) async fn unary_blocking<
+    S: Send + Sync + 'static,
+    In: Message + 'static,
+    Out: Message + 'static,
+>(
+    state: (Arc<Agent>, Arc<S>),
+    request: Request,
+    method: fn(Call<S>, In) -> Result<Out, Error>,
+) -> Result<Response, HttpError> {
+    unary(state, request, move |call, message| blocking(move || method(call, message))).await
 }
 
 pub(crate) async fn client_stream<S, Out: Message>(

@@ -42,10 +42,8 @@ pub(super) fn begin_staging() -> Result<()> {
 /// Mounts a disk, unless it is mounted, and returns its root. Staging has begun.
 pub(super) fn disk(index: u8) -> Result<PathBuf> {
     // Disks are named in the order that they were attached.
-    let (device, root) = (
-        PathBuf::from(format!("/dev/vd{}", char::from(b'a' + index))),
-        Path::new(STAGING).join(format!("disk-{index}")),
-    );
+    let device = PathBuf::from(format!("/dev/vd{}", char::from(b'a' + index)));
+    let root = Path::new(STAGING).join(format!("disk-{index}"));
     if !root.exists() {
         fs::create_dir(&root)
             .and_then(|()| disks::mount_ext4(&device, &root, false))

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::Result;
 use super::upload::{self, MAX_FILES, Written};
 use crate::agent::Agent;
 use crate::filesystem::metadata::{self, Metadata};
 use crate::filesystem::{failure, lookup_failure};
-use crate::web::{HttpError, bad_request};
+use crate::web::bad_request;
 
 #[derive(Deserialize)]
 struct Composition {
@@ -21,7 +22,7 @@ struct Composition {
 }
 
 /// This blocks. After a failure every source is still there, unless it was their removal that failed.
-pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written, HttpError> {
+pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written> {
     let request: Composition = serde_json::from_slice(body)
         .map_err(|error| bad_request(format!("malformed composition: {error}")))?;
     if !(1..=MAX_FILES).contains(&request.source_paths.len()) {
@@ -30,7 +31,7 @@ pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written, HttpError> 
     let (user, _) = agent.user(request.username.as_deref())?;
     let destination = user.resolve(&request.destination)?;
     let sources = request.source_paths.iter().map(|path| checked(user.resolve(path)?, &destination));
-    let sources = sources.collect::<Result<Vec<_>, _>>()?;
+    let sources = sources.collect::<Result<Vec<_>>>()?;
 
     let unwritable = |error| upload::unwritable(&destination, &error);
     let mut file = upload::create(&destination, &user).map_err(unwritable)?;
@@ -47,7 +48,7 @@ pub(super) fn compose(agent: &Agent, body: &[u8]) -> Result<Written, HttpError> 
     Ok(Written::new(&destination, Metadata::default()))
 }
 
-fn checked(source: PathBuf, destination: &Path) -> Result<PathBuf, HttpError> {
+fn checked(source: PathBuf, destination: &Path) -> Result<PathBuf> {
     let found = source.metadata().map_err(|error| lookup_failure("read", &source, &error))?;
     let fault = if !found.is_file() {
         "not a regular file"

@@ -15,7 +15,7 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::CHUNK_LEN;
+use super::{CHUNK_LEN, Result};
 use crate::agent::blocking;
 use crate::filesystem::{failure, lookup_failure};
 use crate::web::{self, Body, HttpError, Response, bad_request};
@@ -23,7 +23,7 @@ use crate::web::{self, Body, HttpError, Response, bad_request};
 const CONTENT_TYPE: &str = "application/octet-stream";
 
 /// This blocks, though only for the file's first chunk.
-pub(super) fn respond(path: &Path, request: &HeaderMap) -> Result<Response, HttpError> {
+pub(super) fn respond(path: &Path, request: &HeaderMap) -> Result<Response> {
     let failed = |error| failure("read", path, &error);
     // Opening a named pipe would otherwise wait for a writer.
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
@@ -62,10 +62,8 @@ pub(super) fn respond(path: &Path, request: &HeaderMap) -> Result<Response, Http
             stream_from(file.take(count))
         };
         let mut response = web::respond(StatusCode::PARTIAL_CONTENT, CONTENT_TYPE, body);
-        response
-            .headers_mut()
-            .insert(CONTENT_RANGE, text(format!("bytes {}-{}/{len}", range.start, range.end - 1)));
-        response.headers_mut().insert(CONTENT_LENGTH, count.into());
+        let selected = text(format!("bytes {}-{}/{len}", range.start, range.end - 1));
+        response.headers_mut().extend([(CONTENT_RANGE, selected), (CONTENT_LENGTH, count.into())]);
         response
     } else if wants_gzip(request) {
         let content = Cursor::new(head).chain(file).take(len.unwrap_or(u64::MAX));

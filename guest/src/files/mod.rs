@@ -15,15 +15,13 @@ use crate::agent::{Agent, blocking};
 use crate::identity::Identity;
 use crate::web::{self, HttpError, Request, Response, bad_request};
 
+type Result<T> = std::result::Result<T, HttpError>;
+
 /// How much of a file is in memory at a time.
 const CHUNK_LEN: usize = 256 << 10;
 const MAX_COMPOSITION_LEN: usize = 4 << 20;
 
-pub(crate) async fn get(
-    agent: Arc<Agent>,
-    identity: &Identity,
-    request: Request,
-) -> Result<Response, HttpError> {
+pub(crate) async fn get(agent: Arc<Agent>, identity: &Identity, request: Request) -> Result<Response> {
     let query = Query::authorize(&request, identity, "read")?;
     blocking(move || {
         let (user, _) = agent.user(query.username.as_deref())?;
@@ -33,11 +31,7 @@ pub(crate) async fn get(
     .await
 }
 
-pub(crate) async fn post(
-    agent: Arc<Agent>,
-    identity: &Identity,
-    request: Request,
-) -> Result<Response, HttpError> {
+pub(crate) async fn post(agent: Arc<Agent>, identity: &Identity, request: Request) -> Result<Response> {
     let query = Query::authorize(&request, identity, "write")?;
     blocking(move || {
         let (user, _) = agent.user(query.username.as_deref())?;
@@ -47,7 +41,7 @@ pub(crate) async fn post(
     .await
 }
 
-pub(crate) async fn compose(agent: Arc<Agent>, request: Request) -> Result<Response, HttpError> {
+pub(crate) async fn compose(agent: Arc<Agent>, request: Request) -> Result<Response> {
     let body = request.into_body().collect(MAX_COMPOSITION_LEN).await?;
     blocking(move || Ok(web::json(StatusCode::OK, &compose::compose(&agent, &body)?))).await
 }

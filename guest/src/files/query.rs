@@ -8,6 +8,7 @@ use http::StatusCode;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use super::Result;
 use crate::identity::{Identity, TOKEN_HEADER};
 use crate::web::{HttpError, Request, bad_request};
 
@@ -21,11 +22,7 @@ pub(super) struct Query {
 
 impl Query {
     /// Parses the query of a request that may perform `operation`, which is `read` or `write`.
-    pub(super) fn authorize(
-        request: &Request,
-        identity: &Identity,
-        operation: &str,
-    ) -> Result<Self, HttpError> {
+    pub(super) fn authorize(request: &Request, identity: &Identity, operation: &str) -> Result<Self> {
         let mut query = Self::default();
         for (name, value) in form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()) {
             let field = match &*name {
@@ -46,7 +43,7 @@ impl Query {
         Ok(query)
     }
 
-    fn verify(&self, signature: &str, token: &str, operation: &str) -> Result<(), HttpError> {
+    fn verify(&self, signature: &str, token: &str, operation: &str) -> Result<()> {
         let refuse = |message| Err(HttpError::new(StatusCode::UNAUTHORIZED, message));
         let path = self.path.as_deref().unwrap_or_default();
         let username = self.username.as_deref().unwrap_or_default();

@@ -13,8 +13,8 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-use super::CHUNK_LEN;
 use super::multipart::{Multipart, parameter};
+use super::{CHUNK_LEN, Result};
 use crate::accounts::User;
 use crate::filesystem::metadata::{self, Metadata};
 use crate::filesystem::{create_parents, failure};
@@ -39,7 +39,7 @@ impl Written {
     }
 }
 
-pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Result<Vec<Written>, HttpError> {
+pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Result<Vec<Written>> {
     let (head, body) = request.into_parts();
     let metadata = metadata::from_headers(&head.headers)?;
     let body = BodyReader { body, piece: Bytes::new() };
@@ -75,7 +75,7 @@ fn store_parts(
     path: Option<&str>,
     user: &User,
     metadata: &Metadata,
-) -> Result<Vec<Written>, HttpError> {
+) -> Result<Vec<Written>> {
     let mut written = Vec::new();
     let mut seen = HashSet::<PathBuf>::new();
     while let Some(part) = form.next_part().map_err(unreadable)? {
@@ -99,12 +99,7 @@ fn store_parts(
     Ok(written)
 }
 
-fn store(
-    path: &Path,
-    content: &mut impl BufRead,
-    user: &User,
-    metadata: &Metadata,
-) -> Result<Written, HttpError> {
+fn store(path: &Path, content: &mut impl BufRead, user: &User, metadata: &Metadata) -> Result<Written> {
     let unwritable = |error| unwritable(path, &error);
     // Content that is wrong from its first byte leaves the old file alone.
     content.fill_buf().map_err(unreadable)?;

@@ -65,12 +65,8 @@ pub(crate) fn replace(file: &File, metadata: &Metadata) -> io::Result<()> {
         }
     }
     for (key, value) in metadata {
-        rustix::fs::fsetxattr(
-            file,
-            format!("{ATTRIBUTE_PREFIX}{key}"),
-            value.as_bytes(),
-            XattrFlags::empty(),
-        )?;
+        let name = format!("{ATTRIBUTE_PREFIX}{key}");
+        rustix::fs::fsetxattr(file, name, value.as_bytes(), XattrFlags::empty())?;
     }
     Ok(())
 }

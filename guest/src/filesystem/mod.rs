@@ -1,7 +1,7 @@
 //! The filesystem service.
 //!
 //! Operations run as root. The user decides only where relative paths start, and who owns what
-//! is created.
+//! is created. The methods in this file block.
 
 mod entry;
 pub(crate) mod metadata;
@@ -21,7 +21,6 @@ use aenv_protocol::envd::filesystem::{
 
 pub(crate) use self::watchers::{Watchers, create_watcher, remove_watcher, watch_dir, watcher_events};
 use crate::accounts::{Accounts, User};
-use crate::agent::blocking;
 use crate::web::invalid;
 
 type Call = crate::rpc::Call<Watchers>;
@@ -29,40 +28,34 @@ type Call = crate::rpc::Call<Watchers>;
 /// A listing is built in memory that the OOM killer may not reclaim.
 const MAX_ENTRIES: usize = 100_000;
 
-pub(crate) async fn stat(call: Call, request: StatRequest) -> Result<StatResponse, Error> {
-    blocking(move || {
-        let (user, accounts) = call.user()?;
-        Ok(StatResponse { entry: Some(describe(&user.resolve(&request.path)?, &accounts)?) })
-    })
-    .await
+pub(crate) fn stat(call: Call, request: StatRequest) -> Result<StatResponse, Error> {
+    let (user, accounts) = call.user()?;
+    Ok(StatResponse { entry: Some(describe(&user.resolve(&request.path)?, &accounts)?) })
 }
 
-pub(crate) async fn list_dir(call: Call, request: ListDirRequest) -> Result<ListDirResponse, Error> {
-    blocking(move || {
-        let (user, accounts) = call.user()?;
-        let root = user.resolve(&request.path)?;
-        require_directory(&root, "list")?;
-        let mut entries = Vec::new();
-        // The next entry in depth-first name order is on top.
-        let mut stack = Vec::new();
-        push_children(&mut stack, &root, 1).map_err(|error| failure("list", &root, &error))?;
-        while let Some((path, depth)) = stack.pop() {
-            if entries.len() + stack.len() >= MAX_ENTRIES {
-                let root = root.display();
-                return Err(invalid(format!(
-                    "{root} has over {MAX_ENTRIES} entries: list a smaller depth or directory"
-                )));
-            }
-            // What vanishes or cannot be read below the root does not spoil the rest.
-            let Ok(entry) = entry::read(&path, &accounts) else { continue };
-            if depth < request.depth && entry.r#type() == FileType::Directory && !entry.is_symlink {
-                let _ = push_children(&mut stack, &path, depth + 1);
-            }
-            entries.push(entry);
+pub(crate) fn list_dir(call: Call, request: ListDirRequest) -> Result<ListDirResponse, Error> {
+    let (user, accounts) = call.user()?;
+    let root = user.resolve(&request.path)?;
+    require_directory(&root, "list")?;
+    let mut entries = Vec::new();
+    // The next entry in depth-first name order is on top.
+    let mut stack = Vec::new();
+    push_children(&mut stack, &root, 1).map_err(|error| failure("list", &root, &error))?;
+    while let Some((path, depth)) = stack.pop() {
+        if entries.len() + stack.len() >= MAX_ENTRIES {
+            let root = root.display();
+            return Err(invalid(format!(
+                "{root} has over {MAX_ENTRIES} entries: list a smaller depth or directory"
+            )));
         }
-        Ok(ListDirResponse { entries })
-    })
-    .await
+        // What vanishes or cannot be read below the root does not spoil the rest.
+        let Ok(entry) = entry::read(&path, &accounts) else { continue };
+        if depth < request.depth && entry.r#type() == FileType::Directory && !entry.is_symlink {
+            let _ = push_children(&mut stack, &path, depth + 1);
+        }
+        entries.push(entry);
+    }
+    Ok(ListDirResponse { entries })
 }
 
 fn push_children(stack: &mut Vec<(PathBuf, u32)>, directory: &Path, depth: u32) -> io::Result<()> {
@@ -73,49 +66,37 @@ fn push_children(stack: &mut Vec<(PathBuf, u32)>, directory: &Path, depth: u32) 
     Ok(())
 }
 
-pub(crate) async fn make_dir(call: Call, request: MakeDirRequest) -> Result<MakeDirResponse, Error> {
-    blocking(move || {
-        let (user, accounts) = call.user()?;
-        let path = user.resolve(&request.path)?;
-        if path.is_dir() {
-            return Err(Error::new(
-                Code::AlreadyExists,
-                format!("directory already exists: {}", path.display()),
-            ));
-        }
-        create_directories(&path, &user).map_err(|error| failure("create", &path, &error))?;
-        Ok(MakeDirResponse { entry: Some(describe(&path, &accounts)?) })
-    })
-    .await
+pub(crate) fn make_dir(call: Call, request: MakeDirRequest) -> Result<MakeDirResponse, Error> {
+    let (user, accounts) = call.user()?;
+    let path = user.resolve(&request.path)?;
+    if path.is_dir() {
+        return Err(Error::new(Code::AlreadyExists, format!("directory already exists: {}", path.display())));
+    }
+    create_directories(&path, &user).map_err(|error| failure("create", &path, &error))?;
+    Ok(MakeDirResponse { entry: Some(describe(&path, &accounts)?) })
 }
 
-pub(crate) async fn rename(call: Call, request: MoveRequest) -> Result<MoveResponse, Error> {
-    blocking(move || {
-        let (user, accounts) = call.user()?;
-        let source = user.resolve(required(&request.source, "source")?)?;
-        let destination = user.resolve(required(&request.destination, "destination")?)?;
-        // Checked first, so that a failed move leaves no new directories.
-        source.symlink_metadata().map_err(|error| lookup_failure("move", &source, &error))?;
-        create_parents(&destination, &user)
-            .and_then(|()| fs::rename(&source, &destination))
-            .map_err(|error| failure(&format!("move {} to", source.display()), &destination, &error))?;
-        Ok(MoveResponse { entry: Some(describe(&destination, &accounts)?) })
-    })
-    .await
+pub(crate) fn rename(call: Call, request: MoveRequest) -> Result<MoveResponse, Error> {
+    let (user, accounts) = call.user()?;
+    let source = user.resolve(required(&request.source, "source")?)?;
+    let destination = user.resolve(required(&request.destination, "destination")?)?;
+    // Checked first, so that a failed move leaves no new directories.
+    source.symlink_metadata().map_err(|error| lookup_failure("move", &source, &error))?;
+    create_parents(&destination, &user)
+        .and_then(|()| fs::rename(&source, &destination))
+        .map_err(|error| failure(&format!("move {} to", source.display()), &destination, &error))?;
+    Ok(MoveResponse { entry: Some(describe(&destination, &accounts)?) })
 }
 
-pub(crate) async fn remove(call: Call, request: RemoveRequest) -> Result<RemoveResponse, Error> {
-    blocking(move || {
-        let path = call.user()?.0.resolve(required(&request.path, "path")?)?;
-        let removed = path.symlink_metadata().and_then(|found| {
-            if found.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }
-        });
-        match removed {
-            Err(error) if !is_missing(&error) => Err(failure("remove", &path, &error)),
-            _ => Ok(RemoveResponse {}),
-        }
-    })
-    .await
+pub(crate) fn remove(call: Call, request: RemoveRequest) -> Result<RemoveResponse, Error> {
+    let path = call.user()?.0.resolve(required(&request.path, "path")?)?;
+    let removed = path
+        .symlink_metadata()
+        .and_then(|found| if found.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) });
+    match removed {
+        Err(error) if !is_missing(&error) => Err(failure("remove", &path, &error)),
+        _ => Ok(RemoveResponse {}),
+    }
 }
 
 /// An empty path means the working directory, which nobody moves or removes by leaving a field out.

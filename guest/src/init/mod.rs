@@ -70,10 +70,8 @@ pub(crate) fn prepare_files() {
 }
 
 /// For what is no reason to fail a boot. A full disk must still boot, or nobody could free space on it.
-fn warn(step: impl Display, outcome: io::Result<()>) {
-    if let Err(error) = outcome {
-        eprintln!("aenv-guest: cannot {step}: {error}");
-    }
+pub(crate) fn warn<T>(step: impl Display, outcome: io::Result<T>) -> Option<T> {
+    outcome.inspect_err(|error| eprintln!("aenv-guest: cannot {step}: {error}")).ok()
 }
 
 fn serve() -> Result<Infallible> {
@@ -96,9 +94,8 @@ fn supervise(mut server: Pid) -> Result<Infallible> {
 /// A guest that is out of memory or of processes may recover, so this never gives up.
 fn restart_server() -> Pid {
     loop {
-        match start_server(Stdio::null()) {
-            Ok(pid) => return pid,
-            Err(error) => eprintln!("aenv-guest: cannot restart the server: {error}"),
+        if let Some(pid) = warn("restart the server", start_server(Stdio::null())) {
+            return pid;
         }
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
         thread::sleep(RESTART_INTERVAL);

@@ -40,9 +40,7 @@ pub(super) fn switch() -> Result<()> {
         .and_then(|()| disks::mount_ext4(device, root, false))
         .with_context(|| format!("cannot mount {ROOT_DEVICE} (ext4) on {NEW_ROOT}"))?;
     // A converted image may have no room even for a directory. The first init reports a failure.
-    if let Err(error) = disks::grow(device, root) {
-        eprintln!("aenv-guest: cannot grow the root filesystem: {error}");
-    }
+    super::warn("grow the root filesystem", disks::grow(device, root));
     let enter = || -> io::Result<()> {
         std::env::set_current_dir(NEW_ROOT)?;
         // Until the root has changed, a link here would lead into the initramfs.

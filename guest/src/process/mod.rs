@@ -34,6 +34,7 @@ use self::oom::OomLog;
 pub(crate) use self::shell::LoginHook;
 use crate::agent::{Agent, blocking};
 use crate::history::Cursor;
+use crate::init::warn;
 use crate::rpc::{self, Inbound, Outbound};
 use crate::settings::Settings;
 use crate::web::invalid;
@@ -57,11 +58,7 @@ impl Processes {
     pub(crate) fn new(settings: &Settings) -> Self {
         // Without it commands still run, and one of them may mend what is wrong.
         let login_hook = settings.login_hook.as_deref().and_then(|directory| {
-            LoginHook::install(directory)
-                .inspect_err(|error| {
-                    eprintln!("aenv-guest: cannot write to {}: {error}", directory.display())
-                })
-                .ok()
+            warn(format_args!("write to {}", directory.display()), LoginHook::install(directory))
         });
         let cgroups = settings.in_guest.then(Cgroups::open).and_then(|opened| {
             opened.inspect_err(|error| eprintln!("aenv-guest: commands get no cgroups: {error}")).ok()
@@ -115,15 +112,9 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
         let process = Arc::new(process);
         let (pid, cursor, live) = (process.info.pid, Cursor::at_start(process.id), listen(&process));
         processes.table.lock().push(process.clone());
-        tokio::spawn(supervisor::supervise(
-            call.agent.clone(),
-            processes.clone(),
-            process,
-            sources,
-            call.deadline,
-            oom_mark,
-        ));
-        Ok(events(call.agent, pid, cursor, live, |event| StartResponse { event }))
+        let agent = call.agent.clone();
+        tokio::spawn(supervisor::supervise(call, process, sources, oom_mark));
+        Ok(events(agent, pid, cursor, live, |event| StartResponse { event }))
     })
     .await
 }

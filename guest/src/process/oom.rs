@@ -12,6 +12,8 @@ use std::path::Path;
 use parking_lot::Mutex;
 use rustix::process::WaitIdStatus;
 
+use crate::init::warn;
+
 const REMEMBERED_VICTIMS: usize = 1024;
 /// How a shell reports that the command it ran was killed.
 const SHELL_KILLED: i32 = 128 + libc::SIGKILL;
@@ -33,9 +35,8 @@ impl OomLog {
     pub(super) fn open(path: Option<&Path>) -> Self {
         let log = path.and_then(|path| {
             let log = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-            log.and_then(|mut log| log.seek(SeekFrom::End(0)).map(|_| log))
-                .inspect_err(|error| eprintln!("aenv-guest: cannot read {}: {error}", path.display()))
-                .ok()
+            let at_end = log.and_then(|mut log| log.seek(SeekFrom::End(0)).map(|_| log));
+            warn(format_args!("read {}", path.display()), at_end)
         });
         Self(Mutex::new(Victims { log, count: 0, pids: VecDeque::new() }))
     }

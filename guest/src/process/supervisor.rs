@@ -20,9 +20,9 @@ use rustix::io::Errno;
 use rustix::process::{Signal, WaitIdStatus};
 use tokio::time::{Instant, sleep_until};
 
+use super::Call;
 use super::child::{Channel, Process};
 use super::oom::Mark;
-use crate::agent::Agent;
 
 /// The capacity of a pipe, unless its user has enlarged it.
 const CHUNK_LEN: usize = 64 << 10;
@@ -84,14 +84,8 @@ async fn read_any(sources: &mut Vec<Source>) -> Option<Output> {
     .await
 }
 
-pub(super) async fn supervise(
-    agent: Arc<Agent>,
-    processes: Arc<super::Processes>,
-    process: Arc<Process>,
-    mut sources: Vec<Source>,
-    mut deadline: Option<Instant>,
-    oom_mark: Mark,
-) {
+pub(super) async fn supervise(call: Call, process: Arc<Process>, mut sources: Vec<Source>, oom_mark: Mark) {
+    let Call { agent, service: processes, mut deadline, .. } = call;
     let publish = |chunk: &Output| {
         agent.history.append(process.id, chunk);
         process.output.publish(chunk);
