@@ -10,7 +10,7 @@ use std::{
     path::PathBuf,
 };
 
-use aenv_fs::write_durably;
+use aenv_fs::{unless_missing, write_durably};
 use aenv_statemachine::{BuildId, SnapshotId, Timestamp};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,7 @@ struct Entry {
     used: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Index {
     version: u32,
     steps: BTreeMap<String, Entry>,
@@ -57,22 +57,14 @@ pub(super) struct Cache {
 impl Cache {
     /// A damaged index is an empty cache.
     pub(super) fn open(path: PathBuf) -> io::Result<Self> {
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            bytes => bytes?,
-        };
+        let bytes = unless_missing(fs::read(&path))?;
         let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
         if json["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
             let problem = format!("{} was written by a newer release: upgrade aenv", path.display());
             return Err(io::Error::other(problem));
         }
-        let empty =
-            Index { version: VERSION, steps: BTreeMap::new(), is_changed: false, taken: BTreeSet::new() };
-        Ok(Self {
-            path,
-            index: Mutex::new(serde_json::from_value(json).unwrap_or(empty)),
-            saving: Mutex::new(()),
-        })
+        let index = serde_json::from_value(json).unwrap_or(Index { version: VERSION, ..Index::default() });
+        Ok(Self { path, index: Mutex::new(index), saving: Mutex::new(()) })
     }
 
     /// Its snapshot then stays for as long as `build` runs.

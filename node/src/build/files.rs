@@ -4,7 +4,6 @@
 //! is when a client or a build last wanted it.
 
 use std::{
-    fmt,
     fs::{self, File},
     io,
     path::PathBuf,
@@ -26,7 +25,7 @@ const STALL: Duration = Duration::from_secs(60);
 /// An archive that was wanted this lately may be about to be used, and is not evicted for room.
 const GRACE: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, derive_more::Display, serde::Serialize)]
 pub(crate) struct FilesHash(String);
 
 impl FromStr for FilesHash {
@@ -36,12 +35,6 @@ impl FromStr for FilesHash {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         let hash = (is_plain && (1..=128).contains(&text.len())).then(|| Self(text.into()));
         hash.ok_or("a hash of files is 1 to 128 letters, digits, - and _")
-    }
-}
-
-impl fmt::Display for FilesHash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

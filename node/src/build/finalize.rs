@@ -1,34 +1,26 @@
 //! From a build's last disks to its template: the start command, the wait, and the snapshot.
 
-use std::time::Instant;
+use aenv_statemachine::Product;
 
-use aenv_statemachine::{BuildId, Order, Product};
-
-use super::{
-    BuildError, Builds, log::Log, plan::Plan, scope::Scope, startup::Startup, steps::Builder, vm::BuildVm,
-};
+use super::{Attempt, BuildError, plan::Plan, scope::Scope, startup::Startup, steps::Builder, vm::BuildVm};
 use crate::secrets::Environment;
 
 const MIB: u64 = 1 << 20;
 
-pub(super) async fn run(
-    builder: Builder<'_>,
-    build: BuildId,
-    order: &Order,
-    plan: &Plan,
-    began: Instant,
-) -> Result<Product, BuildError> {
-    let Builder { builds, log, mut vm, mut scope, is_used, .. } = builder;
+pub(super) async fn run(builder: Builder<'_>, plan: &Plan) -> Result<Product, BuildError> {
+    let Builder { mut vm, mut scope, is_used, .. } = builder;
+    let Attempt { id: build, order, .. } = vm.attempt;
     scope.args.clear();
-    if let Some(mib) = order.free_disk_mib {
-        let free = vm.guest(&scope).await?.envd.free_disk_bytes().await?;
-        if let missing @ 1.. = (u64::from(mib) * MIB).saturating_sub(free) {
-            // The filesystem takes some of the new room for itself.
-            vm.save_disks(&scope).await?;
-            vm.grow((missing + missing / 16).next_multiple_of(128 * MIB) + 128 * MIB).await?;
-        } else if is_used {
-            vm.halt().await?;
+    let missing = match order.free_disk_mib {
+        Some(mib) => {
+            (u64::from(mib) * MIB).saturating_sub(vm.guest(&scope).await?.envd.free_disk_bytes().await?)
         }
+        None => 0,
+    };
+    if missing > 0 {
+        // The filesystem takes some of the new room for itself.
+        vm.save_disks(&scope).await?;
+        vm.grow((missing + missing / 16).next_multiple_of(128 * MIB) + 128 * MIB).await?;
     } else if is_used {
         // A template is the same whether or not its steps were cached, so their processes must go.
         vm.halt().await?;
@@ -42,7 +34,7 @@ pub(super) async fn run(
         written.await.map_err(BuildError::guest("write /.e2b"))?;
     }
     let (startup, env) = (Startup::new(plan, &scope), scope.env.clone());
-    Template { vm, scope, env, startup }.save(builds, build, log, began).await
+    Template { vm, scope, env, startup }.save().await
 }
 
 /// A template's disks and settings, before its start command has run.
@@ -56,14 +48,9 @@ pub(super) struct Template<'a> {
 
 impl Template<'_> {
     /// Starts it, and gives the build's result once it is ready.
-    pub(super) async fn save(
-        self,
-        builds: &Builds,
-        build: BuildId,
-        log: &Log,
-        began: Instant,
-    ) -> Result<Product, BuildError> {
+    pub(super) async fn save(self) -> Result<Product, BuildError> {
         let Self { mut vm, scope, env, startup } = self;
+        let Attempt { builds, id: build, log, began, .. } = vm.attempt;
         if startup.has_commands() {
             // What they write is then the top layer of each disk and no other, which a resize leaves out.
             vm.save_disks(&scope).await?;

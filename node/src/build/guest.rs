@@ -34,11 +34,6 @@ pub(super) struct Guest {
 }
 
 impl Guest {
-    /// Runs a program to its end. The error says how it ended, or why it did not start.
-    pub(super) async fn run(&self, program: Program, each_line: impl FnMut(String)) -> Result<(), String> {
-        follow(self.envd.start(program).await.map_err(|error| error.to_string())?, each_line).await
-    }
-
     pub(super) async fn has_shell(&mut self) -> Result<bool, BuildError> {
         Ok(self.envd.kind("/bin/sh").await? == Some(FileType::File))
     }
@@ -47,8 +42,9 @@ impl Guest {
     pub(super) async fn script(&self, doing: &str, script: &str, args: &[&str]) -> Result<(), BuildError> {
         let args = ["/bin/sh", "-ec", script, "sh"].iter().chain(args).map(|&arg| arg.into()).collect();
         let program = Program { args, ..as_root() };
+        let running = self.envd.start(program).await.map_err(BuildError::guest(doing))?;
         let mut last = String::new();
-        let ended = self.run(program, |line| last = line).await;
+        let ended = follow(running, |line| last = line).await;
         ended.map_err(|how| if last.is_empty() { how } else { last }).map_err(BuildError::guest(doing))
     }
 

@@ -33,10 +33,8 @@ impl Logs {
 
     /// A build goes on without its log, if that cannot be written.
     pub(super) fn create(&self, build: BuildId) -> Log {
-        let file = File::create(self.path(build)).and_then(|mut file| {
-            writeln!(file, "{VERSION_LINE}")?;
-            Ok(file)
-        });
+        let create = File::create(self.path(build));
+        let file = create.and_then(|mut file| writeln!(file, "{VERSION_LINE}").map(|()| file));
         let file =
             file.inspect_err(|error| tracing::warn!(%build, %error, "cannot write a build's log")).ok();
         Log(Mutex::new(Writer { file, step: "base".into(), written: 0, tail: VecDeque::new() }))
@@ -57,10 +55,7 @@ impl Logs {
     }
 
     fn lines(&self, build: BuildId) -> io::Result<impl Iterator<Item = String>> {
-        let file = match File::open(self.path(build)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            file => Some(file?),
-        };
+        let file = aenv_fs::unless_missing(File::open(self.path(build)).map(Some))?;
         let mut lines = file.into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
         if lines.next().is_some_and(|first| first.ends_with('}') && first != VERSION_LINE) {
             return Err(io::Error::other("it was written by a newer release: upgrade aenv"));

@@ -32,6 +32,7 @@ use std::{
     os::unix::fs::DirBuilderExt,
     panic::AssertUnwindSafe,
     sync::{Arc, OnceLock},
+    time::Instant,
 };
 
 use aenv_statemachine::{Actor, BuildCommand, BuildEffect, BuildId, Identity, Opaque, Order, Product, Wait};
@@ -63,6 +64,16 @@ pub(crate) enum Work {
 struct Job {
     work: Work,
     log: OnceLock<Log>,
+}
+
+/// One run of a build, as each of its parts sees it.
+#[derive(Clone, Copy)]
+struct Attempt<'a> {
+    builds: &'a Builds,
+    id: BuildId,
+    order: &'a Order,
+    log: &'a Log,
+    began: Instant,
 }
 
 pub(crate) struct Builds {
@@ -146,9 +157,11 @@ impl Builds {
     }
 
     async fn run(&self, build: BuildId, order: &Order, job: &Opaque) -> Result<Product, BuildError> {
-        let building = match self.open_job(build, job) {
-            (Work::Steps(plan), log) => steps::build(self, build, order, plan, log).boxed(),
-            (Work::Resize(resize), log) => resize.run(self, build, order, log).boxed(),
+        let (work, log) = self.open_job(build, job);
+        let attempt = Attempt { builds: self, id: build, order, log, began: Instant::now() };
+        let building = match work {
+            Work::Steps(plan) => steps::build(attempt, plan).boxed(),
+            Work::Resize(resize) => resize.run(attempt).boxed(),
         };
         // It would otherwise be run again until its time is up.
         let panicked = |_| Err(BuildError::Step("the build met a bug in aenv: see the node's log".into()));

@@ -3,16 +3,11 @@
 //! They are built, listed and shared as any other. Their names follow from what went into them, so
 //! the name is the cache. The reducer drops them with their source, or after `keep_secs`.
 
-use std::time::Instant;
-
-use aenv_statemachine::{
-    BuildId, IMAGE_PREFIX, Machine, Order, Product, RESIZED_PREFIX, Snapshot, SnapshotName, State,
-};
+use aenv_statemachine::{IMAGE_PREFIX, Machine, Product, RESIZED_PREFIX, Snapshot, SnapshotName, State};
 use sha2::{Digest, Sha256};
 
 use super::{
-    BuildError, Builds, finalize,
-    log::Log,
+    Attempt, BuildError, finalize,
     scope::Scope,
     startup::Startup,
     vm::{BuildVm, Disks},
@@ -32,11 +27,8 @@ impl Basis {
     pub(crate) fn name(&self, state: &State, machine: Machine) -> SnapshotName {
         let name = match self {
             Self::Image(image) => {
-                format!(
-                    "{IMAGE_PREFIX}{}-{}",
-                    hint(image.rsplit('/').next().unwrap_or_default()),
-                    hash(image, 16)
-                )
+                let called = image.rsplit('/').next().unwrap_or_default();
+                format!("{IMAGE_PREFIX}{}-{}", hint(called), hash(image, 16))
             }
             Self::Template(source) => {
                 let called = source.name.as_ref().map_or("snapshot", |it| &it.name);
@@ -62,7 +54,7 @@ fn hash(text: &str, bytes: usize) -> String {
 }
 
 /// The same for all tags of a build.
-fn contents(snapshot: &Snapshot) -> String {
+pub(super) fn contents(snapshot: &Snapshot) -> String {
     snapshot.build.map_or_else(|| snapshot.id.to_string(), |build| build.to_string())
 }
 
@@ -93,22 +85,16 @@ impl Resize {
         Ok(Self { source, disks, startup })
     }
 
-    pub(super) async fn run(
-        &self,
-        builds: &Builds,
-        build: BuildId,
-        order: &Order,
-        log: &Log,
-    ) -> Result<Product, BuildError> {
-        let (Self { source, disks, startup }, began) = (self.clone(), Instant::now());
+    pub(super) async fn run(&self, attempt: Attempt<'_>) -> Result<Product, BuildError> {
+        let (Self { source, disks, startup }, Attempt { builds, log, .. }) = (self.clone(), attempt);
         let shown = source.name.as_ref().map_or(source.id.to_string(), ToString::to_string);
         log.info(format!("FROM the template {shown}, at another size"));
         let context = source.context.as_deref().cloned().unwrap_or_default();
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };
         let env = builds.secrets.unseal(source.env.as_ref())?;
-        let vm = BuildVm::new(builds, build, order.machine, disks, context);
+        let vm = BuildVm::new(attempt, disks, context);
         log.enter("finalize");
-        finalize::Template { vm, scope, env, startup }.save(builds, build, log, began).await
+        finalize::Template { vm, scope, env, startup }.save().await
     }
 }

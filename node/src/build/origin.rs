@@ -1,12 +1,12 @@
 //! What a stage starts from: an image, a template, an earlier stage or an empty disk.
 
 use aenv_protocol::api::SCRATCH;
-use aenv_statemachine::{Context, Order};
+use aenv_statemachine::Context;
 use tokio::sync::watch;
 
 use super::{
-    BuildError, Builds, accounts,
-    log::Log,
+    Attempt, BuildError, accounts,
+    on_demand::contents,
     plan::{Origin, Plan},
     scope::{PERSONAL, SHELL_LABEL, Scope},
     startup::Startup,
@@ -28,13 +28,11 @@ pub(super) struct Point {
 }
 
 pub(super) async fn start(
-    builds: &Builds,
-    order: &Order,
+    Attempt { builds, order, log, .. }: Attempt<'_>,
     plan: &Plan,
     origin: &Origin,
     has_steps: bool,
     earlier: &[Point],
-    log: &Log,
 ) -> Result<Point, BuildError> {
     let mut private = Environment::new();
     let (identity, disks, context, env) = match origin {
@@ -85,18 +83,12 @@ pub(super) async fn start(
             // In Docker, an image's CMD has not run in it.
             let disks = if plan.unmodified { startup.disks_before(image.disks) } else { image.disks };
             private = startup.private;
-            // All tags of a build have the same disks.
-            let identity = template.build.map_or(template.id.to_string(), |build| build.to_string());
-            (identity, Disks::saved(disks, flushed), context, env)
+            (contents(&template), Disks::saved(disks, flushed), context, env)
         }
     };
     let identity = format!("{identity} {:?}", Vec::from_iter(disks.list.iter().map(|disk| disk.bytes)));
-    Ok(Point {
-        disks,
-        identity,
-        scope: Scope { private, ..first_scope(plan, origin, &context, env) },
-        context,
-    })
+    let scope = Scope { private, ..first_scope(plan, origin, &context, env) };
+    Ok(Point { disks, identity, context, scope })
 }
 
 /// | Build | User | Directory |

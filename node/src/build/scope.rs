@@ -8,7 +8,7 @@ use aenv_statemachine::Context;
 use serde::Serialize;
 
 use super::{BuildError, action::Setting, plan::Script};
-use crate::{executor::envd::Program, secrets::Environment};
+use crate::secrets::Environment;
 
 /// As much as a sandbox may be created with. It bounds labels too.
 const LARGEST_ENVIRONMENT: usize = 128 << 10;
@@ -148,7 +148,7 @@ impl Scope {
         }
     }
 
-    fn args_of(&self, script: &Script) -> Vec<String> {
+    pub(super) fn args_of(&self, script: &Script) -> Vec<String> {
         let words = |words: &[&str]| Vec::from_iter(words.iter().map(|&word| word.to_owned()));
         match script {
             Script::Shell(text) => words(&["/bin/bash", "-l", "-c", text]),
@@ -160,14 +160,6 @@ impl Scope {
             ]
             .concat(),
         }
-    }
-
-    /// A start or ready command, as this scope's user unless `user` is another.
-    pub(super) fn program(&self, script: &Script, user: Option<&str>) -> Program {
-        let env = self.variables(user);
-        // envd can be given no group, so a user with one is the sandbox's own.
-        let user = user.or(self.user.as_deref().filter(|user| !user.contains(':'))).map(String::from);
-        Program { args: self.args_of(script), user, cwd: self.workdir.clone(), env, ..Program::default() }
     }
 }
 

@@ -62,7 +62,9 @@ enum Check {
 
 impl Invocation {
     fn new(script: &Script, scope: &Scope) -> Self {
-        let Program { args, user, cwd, env, .. } = scope.program(script, None);
+        // envd can be given no group, so a user with one is the sandbox's own.
+        let user = scope.user.clone().filter(|user| !user.contains(':'));
+        let (args, cwd, env) = (scope.args_of(script), scope.workdir.clone(), scope.variables(None));
         Self { shown: script.shown(), args, user, cwd, env }
     }
 

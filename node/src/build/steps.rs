@@ -4,19 +4,18 @@
 //! stages that it reads. So a step that is run again makes a new snapshot, and with it every step
 //! that depends on it misses.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::collections::BTreeMap;
 
 use aenv_protocol::{api::Mount, step::Job};
-use aenv_statemachine::{BuildCommand, BuildId, Order, Product};
+use aenv_statemachine::{BuildCommand, Product};
 use serde::Serialize;
 
 use super::{
-    BuildError, Builds, accounts,
+    Attempt, BuildError, Builds, accounts,
     action::{Action, Step},
     cache::Layer,
     finalize,
     job::{self, Preparation},
-    log::Log,
     origin::{self, Point},
     plan::{Origin, Plan, given},
     scope::{Scope, account},
@@ -31,8 +30,6 @@ const LONGEST_CACHE_CHAIN: usize = 100;
 
 /// One stage under way.
 pub(super) struct Builder<'a> {
-    pub(super) builds: &'a Builds,
-    pub(super) log: &'a Log,
     pub(super) vm: BuildVm<'a>,
     pub(super) scope: Scope,
     /// Whether a user's program has run in the present guest, and may have changed its kernel's state.
@@ -44,50 +41,39 @@ pub(super) struct Builder<'a> {
 
 /// What a build's stages share.
 struct Progress<'a> {
-    builds: &'a Builds,
-    id: BuildId,
-    order: &'a Order,
+    attempt: Attempt<'a>,
     plan: &'a Plan,
-    log: &'a Log,
     stages: Vec<Point>,
     /// The cache mounts that this build has used, as it left them.
     caches: BTreeMap<String, Disks>,
     steps_begun: usize,
 }
 
-pub(super) async fn build(
-    builds: &Builds,
-    id: BuildId,
-    order: &Order,
-    plan: &Plan,
-    log: &Log,
-) -> Result<Product, BuildError> {
-    let began = Instant::now();
-    let (stages, caches) = Default::default();
-    let mut progress = Progress { builds, id, order, plan, log, stages, caches, steps_begun: 0 };
+pub(super) async fn build(attempt: Attempt<'_>, plan: &Plan) -> Result<Product, BuildError> {
+    let mut progress =
+        Progress { attempt, plan, stages: Vec::new(), caches: BTreeMap::new(), steps_begun: 0 };
     for stage in &plan.stages {
         let Builder { vm, scope, parent, .. } = progress.stage(&stage.origin, &stage.steps).await?;
         let (disks, context) = vm.close().await?;
         progress.stages.push(Point { disks, identity: parent, context, scope });
     }
     let mut builder = progress.stage(&plan.origin, &plan.steps).await?;
-    log.enter("finalize");
+    attempt.log.enter("finalize");
     if plan.unmodified && plan.all_steps().next().is_some() {
         builder.make_volumes().await?;
     }
     builder.vm.end_steps(&builder.scope).await?;
-    finalize::run(builder, id, order, plan, began).await
+    finalize::run(builder, plan).await
 }
 
 impl<'a> Progress<'a> {
     async fn stage(&mut self, origin: &Origin, steps: &[Step]) -> Result<Builder<'a>, BuildError> {
-        let Self { builds, log, plan, order, .. } = *self;
-        log.enter("base");
+        let Self { attempt, plan, .. } = *self;
+        attempt.log.enter("base");
         let Point { disks, identity, context, scope } =
-            origin::start(builds, order, plan, origin, !steps.is_empty(), &self.stages, log).await?;
-        let vm = BuildVm::new(builds, self.id, order.machine, disks, context);
-        let mut builder =
-            Builder { builds, log, vm, scope, is_used: false, parent: identity, force: plan.force };
+            origin::start(attempt, plan, origin, !steps.is_empty(), &self.stages).await?;
+        let vm = BuildVm::new(attempt, disks, context);
+        let mut builder = Builder { vm, scope, is_used: false, parent: identity, force: plan.force };
         let provision_at = (!plan.unmodified).then(|| accounts::steps_before_provision(steps));
         for index in 0..=steps.len() {
             if provision_at == Some(index) {
@@ -95,7 +81,7 @@ impl<'a> Progress<'a> {
             }
             if let Some(step) = steps.get(index) {
                 self.steps_begun += 1;
-                log.enter(self.steps_begun);
+                attempt.log.enter(self.steps_begun);
                 builder.force |= step.force;
                 self.step(&mut builder, &step.action, &steps[index + 1..]).await?;
             }
@@ -114,7 +100,7 @@ impl<'a> Progress<'a> {
         let (mut user, mut workdir) = (scope.user.clone(), scope.workdir.clone());
         match action {
             Action::Set(setting) => {
-                self.log.info(format!("{number} {}", action.shown()));
+                self.attempt.log.info(format!("{number} {}", action.shown()));
                 return scope.set(setting, &mut builder.vm.context);
             }
             Action::User(name) => user = given(Some(scope.expand(name)?)).or(Some("root".into())),
@@ -124,9 +110,9 @@ impl<'a> Progress<'a> {
         let read = Vec::from_iter(action.stages().map(|index| &self.stages[index].identity));
         let key = builder.key(&(action, read));
         if builder.reuse(&key).await? {
-            self.log.info(format!("{number} CACHED {}", action.shown()));
+            self.attempt.log.info(format!("{number} CACHED {}", action.shown()));
         } else {
-            self.log.info(format!("{number} {}", action.shown()));
+            self.attempt.log.info(format!("{number} {}", action.shown()));
             self.attach(builder, action, later).await?;
             let (user, workdir) =
                 (user.as_deref().unwrap_or_default(), workdir.as_deref().unwrap_or_default());
@@ -169,32 +155,25 @@ impl<'a> Progress<'a> {
         let mut attached = Vec::new();
         for attachment in wanted {
             let disks = match &attachment {
-                Attachment::Stage(index) => Some(self.stages[*index].disks.clone()),
-                Attachment::Cache(id) => self.cache(id),
-                Attachment::Scratch => None,
+                Attachment::Stage(index) => self.stages[*index].disks.clone(),
+                Attachment::Cache(id) if let Some(disks) = self.cache(id) => disks,
+                Attachment::Cache(_) | Attachment::Scratch => Disks::blank(self.attempt.builds).await?,
             };
-            attached.push((
-                attachment,
-                if let Some(disks) = disks { disks } else { Disks::blank(self.builds).await? },
-            ));
+            attached.push((attachment, disks));
         }
         builder.vm.boot_for_steps(&builder.scope, attached).await
     }
 
     /// A cache mount, as this build or else the last one left it.
     fn cache(&self, id: &str) -> Option<Disks> {
+        let Attempt { builds, id: build, .. } = self.attempt;
         let stored = || {
-            let layer =
-                self.builds.cache.get(&fingerprint(self.builds, &("cache mount", id)), now(), self.id)?;
-            let disk =
-                self.builds.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
+            let layer = builds.cache.get(&fingerprint(builds, &("cache mount", id)), now(), build)?;
+            let disk = builds.engine.state().snapshot(layer.snapshot)?.image.disks.get(layer.disk)?.clone();
             (!self.plan.force).then(|| Disks::saved(vec![disk], None))
         };
-        self.caches
-            .get(id)
-            .cloned()
-            .or_else(stored)
-            .filter(|it| it.list[0].layers.len() < LONGEST_CACHE_CHAIN)
+        let disks = self.caches.get(id).cloned().or_else(stored);
+        disks.filter(|it| it.list[0].layers.len() < LONGEST_CACHE_CHAIN)
     }
 
     fn keep_caches(&mut self, builder: &Builder<'_>, action: &Action) -> Result<(), BuildError> {
@@ -203,7 +182,8 @@ impl<'a> Progress<'a> {
                 (&attachment, builder.vm.last_saved(&attachment))
             {
                 let layer = Layer { snapshot, disk: index, home: String::new() };
-                self.builds.cache.put(fingerprint(self.builds, &("cache mount", id)), layer, now());
+                let builds = self.attempt.builds;
+                builds.cache.put(fingerprint(builds, &("cache mount", id)), layer, now());
                 self.caches.insert(id.clone(), Disks::saved(vec![disk], None));
             }
         }
@@ -218,16 +198,10 @@ impl<'a> Progress<'a> {
         user: &str,
         workdir: &str,
     ) -> Result<(), BuildError> {
-        let (uploads, secrets, disks) = (&self.builds.uploads, &self.plan.secrets, builder.vm.attached());
+        let (uploads, disks) = (&self.attempt.builds.uploads, builder.vm.attached());
         let guest = builder.vm.guest(&builder.scope).await?;
-        let mut preparation = Preparation {
-            scope: &builder.scope,
-            stages: &self.stages,
-            uploads,
-            secrets,
-            disks,
-            archives: Vec::new(),
-        };
+        let (scope, stages, secrets) = (&builder.scope, &self.stages, &self.plan.secrets);
+        let mut preparation = Preparation { scope, stages, uploads, secrets, disks, archives: Vec::new() };
         let job = match action {
             Action::Run(run) => preparation.run(run)?,
             Action::Copy(copy) => preparation.copy(copy)?,
@@ -237,7 +211,7 @@ impl<'a> Progress<'a> {
             }
             Action::Set(_) => return Ok(()),
         };
-        let ended = guest.perform(&job, preparation.archives, |line| self.log.output(line)).await?;
+        let ended = guest.perform(&job, preparation.archives, |line| self.attempt.log.output(line)).await?;
         builder.is_used |= matches!(action, Action::Run(_));
         ended.map_err(|cause| match action {
             Action::Run(run) => BuildError::Command { command: run.script.shown(), cause },
@@ -259,8 +233,9 @@ impl Builder<'_> {
         if self.reuse(&key).await? {
             return Ok(());
         }
+        let log = self.vm.attempt.log;
         let guest = self.vm.step_guest(&self.scope).await?;
-        accounts::provision(guest, self.log).await?;
+        accounts::provision(guest, log).await?;
         self.scope.home = accounts::home(guest, account(self.scope.user())).await?;
         self.keep(key).await
     }
@@ -279,11 +254,11 @@ impl Builder<'_> {
     }
 
     fn key(&self, step: &impl Serialize) -> String {
-        fingerprint(self.builds, &("build step", &self.parent, &self.scope, step))
+        fingerprint(self.vm.attempt.builds, &("build step", &self.parent, &self.scope, step))
     }
 
     async fn reuse(&mut self, key: &str) -> Result<bool, BuildError> {
-        let layer = self.builds.cache.get(key, now(), self.vm.build).filter(|_| !self.force);
+        let layer = self.vm.attempt.builds.cache.get(key, now(), self.vm.attempt.id).filter(|_| !self.force);
         let is_there = match &layer {
             Some(layer) => self.vm.switch_to(layer.snapshot).await?,
             None => false,
@@ -300,9 +275,10 @@ impl Builder<'_> {
     async fn keep(&mut self, key: String) -> Result<(), BuildError> {
         let snapshot = self.vm.save_disks(&self.scope).await?;
         self.parent = snapshot.to_string();
-        self.builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
+        let builds = self.vm.attempt.builds;
+        builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
         // That also writes the index.
-        self.builds.engine.report(BuildCommand::Tidy);
+        builds.engine.report(BuildCommand::Tidy);
         Ok(())
     }
 }

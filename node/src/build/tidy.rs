@@ -23,11 +23,8 @@ impl Builds {
         self.cache.release(|build| state().build(build).is_none_or(|it| it.status.has_ended()));
         let cached = self.cache.trim(settings.cache_max_steps as usize, oldest, |id| {
             let layers = Vec::from_iter(state().snapshot(id).iter().flat_map(|it| own_layers(it)));
-            bytes += layers
-                .into_iter()
-                .filter(|it| counted.insert(*it))
-                .map(|it| self.storage.layers.size_of(it))
-                .sum::<u64>();
+            let new = layers.into_iter().filter(|it| counted.insert(*it));
+            bytes += new.map(|it| self.storage.layers.size_of(it)).sum::<u64>();
             bytes <= u64::from(settings.cache_max_mib) << 20
         });
         let logs = self.logs.retain(|build| state().build(build).is_some());

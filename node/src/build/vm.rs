@@ -5,9 +5,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_protocol::{agent::MAX_DRIVES, templates::INIT_LABEL};
-use aenv_statemachine::{BuildId, Context, Disk, Image, Machine, Owner, Seconds, SnapshotId, Source, Spec};
+use aenv_statemachine::{Context, Disk, Image, Owner, Seconds, SnapshotId, Source, Spec};
 
-use super::{BuildError, Builds, guest::Guest, scope::Scope};
+use super::{Attempt, BuildError, Builds, guest::Guest, scope::Scope};
 use crate::{
     engine::{EngineError, Hidden},
     executor::envd::Envd,
@@ -57,9 +57,7 @@ pub(super) enum Attachment {
 }
 
 pub(super) struct BuildVm<'a> {
-    builds: &'a Builds,
-    pub(super) build: BuildId,
-    machine: Machine,
+    pub(super) attempt: Attempt<'a>,
     /// What the next guest boots from.
     disks: Disks,
     /// The origin's settings. The scope replaces the user and the directory.
@@ -72,14 +70,8 @@ pub(super) struct BuildVm<'a> {
 }
 
 impl<'a> BuildVm<'a> {
-    pub(super) fn new(
-        builds: &'a Builds,
-        build: BuildId,
-        machine: Machine,
-        disks: Disks,
-        context: Context,
-    ) -> Self {
-        Self { builds, build, machine, disks, context, guest: None, attached: Vec::new(), saved: None }
+    pub(super) fn new(attempt: Attempt<'a>, disks: Disks, context: Context) -> Self {
+        Self { attempt, disks, context, guest: None, attached: Vec::new(), saved: None }
     }
 
     pub(super) fn context(&self, scope: &Scope) -> Context {
@@ -162,7 +154,7 @@ impl<'a> BuildVm<'a> {
     }
 
     async fn boot(&mut self, context: Context, mut others: Vec<Disks>) -> Result<Guest, BuildError> {
-        let builds = self.builds;
+        let Attempt { builds, id, order, .. } = self.attempt;
         let mut disks = self.disks.list.clone();
         disks.extend(others.iter().map(|it| it.list[0].clone()));
         others.push(self.disks.clone());
@@ -172,10 +164,10 @@ impl<'a> BuildVm<'a> {
             ));
         }
         let spec = Spec { context: Some(Box::new(context)), ..Spec::default() };
-        let source = Source::Image(Image { machine: self.machine, memory: None, disks });
+        let source = Source::Image(Image { machine: order.machine, memory: None, disks });
         let (hidden, ttl) =
             (Hidden::new(&builds.engine), Seconds(builds.settings.timeout_secs.saturating_add(SPARE)));
-        let (sandbox, creating) = (hidden.id, hidden.create(Owner::Build(self.build), source, spec, ttl));
+        let (sandbox, creating) = (hidden.id, hidden.create(Owner::Build(id), source, spec, ttl));
         // The layers must stay until the journal has answered, even if the build is abandoned.
         tokio::spawn(async move { (creating.await, others).0 })
             .await
@@ -202,9 +194,9 @@ impl<'a> BuildVm<'a> {
     }
 
     fn take_disks(&mut self, snapshot: SnapshotId) -> bool {
-        let Some(all) = self.builds.engine.state().snapshot(snapshot).map(|it| it.image.disks.clone()) else {
-            return false;
-        };
+        let state = self.attempt.builds.engine.state();
+        let Some(all) = state.snapshot(snapshot).map(|it| it.image.disks.clone()) else { return false };
+        drop(state);
         self.disks = Disks::saved(all.iter().take(self.disks.list.len()).cloned().collect(), None);
         self.saved = Some((snapshot, all));
         true
