@@ -11,7 +11,7 @@ mod storage;
 mod vm;
 
 use std::{
-    fmt, io,
+    io,
     net::{Ipv4Addr, SocketAddr},
     path::{self, Path, PathBuf},
     str::FromStr,
@@ -100,18 +100,13 @@ aenv_config::tables! {
 }
 
 /// Text that no log may show.
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, derive_more::Debug, PartialEq, Deserialize)]
+#[debug("(secret)")]
 pub(crate) struct Secret(String);
 
 impl Secret {
     pub(crate) fn expose(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(secret)")
     }
 }
 

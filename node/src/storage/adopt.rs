@@ -23,6 +23,7 @@ const RECHECK_AWAY: Duration = Duration::from_secs(10);
 const FIND_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How a client named a snapshot.
+#[derive(derive_more::Display)]
 pub(crate) enum Wanted {
     Id(SnapshotId),
     Name(SnapshotName),
@@ -35,13 +36,6 @@ impl Wanted {
             Self::Name(name) => state.snapshot_named(name),
         }
         .map(|snapshot| snapshot.id)
-    }
-
-    fn spell(&self) -> String {
-        match self {
-            Self::Id(id) => id.to_string(),
-            Self::Name(name) => name.to_string(),
-        }
     }
 }
 
@@ -56,7 +50,7 @@ pub(super) struct Adopting {
 impl SnapshotStore {
     /// The snapshot that is meant, once this node has it. Counts as a use of it.
     pub(crate) async fn locate(self: &Arc<Self>, wanted: Wanted) -> Result<Option<SnapshotId>, StorageError> {
-        let text = wanted.spell();
+        let text = wanted.to_string();
         let here = || wanted.find(&self.engine.state());
         let mut found = here();
         if self.is_shared && !found.is_some_and(|id| self.is_fresh(id)) {
@@ -65,14 +59,8 @@ impl SnapshotStore {
                 let _turn = self.adopting.turns[turn % self.adopting.turns.len()].lock().await;
                 match here() {
                     Some(id) if self.is_fresh(id) || self.check(id).await? => Ok(Some(id)),
-                    _ => {
-                        self.adopt(if matches!(wanted, Wanted::Id(_)) {
-                            Key::Id(&text)
-                        } else {
-                            Key::Name(&text)
-                        })
-                        .await
-                    }
+                    _ if matches!(wanted, Wanted::Id(_)) => self.adopt(Key::Id(&text)).await,
+                    _ => self.adopt(Key::Name(&text)).await,
                 }
             };
             let patience = if found.is_some() { CHECK_PATIENCE * 4 } else { FIND_PATIENCE };
@@ -112,13 +100,17 @@ impl SnapshotStore {
         Ok(true)
     }
 
-    async fn adopt(self: &Arc<Self>, key: Key<'_>) -> Result<Option<SnapshotId>, StorageError> {
-        let repository = loop {
+    pub(super) async fn await_repository_id(&self) -> &str {
+        loop {
             match self.repository_id.get() {
-                Some(id) => break id.clone(),
+                Some(id) => return id,
                 None => tokio::time::sleep(CHECK_PATIENCE / 10).await,
             }
-        };
+        }
+    }
+
+    async fn adopt(self: &Arc<Self>, key: Key<'_>) -> Result<Option<SnapshotId>, StorageError> {
+        let repository = self.await_repository_id().await.to_owned();
         let Some(found) = self.repository.find(key).await? else { return Ok(None) };
         let known = found.record.id.parse().ok().filter(|id| self.engine.state().snapshot(*id).is_some());
         if known.is_some() {
@@ -128,7 +120,7 @@ impl SnapshotStore {
         // `found` pins the layers until the pointers to them have been noted.
         let (snapshot, incoming) = blocking(move || {
             let found = found;
-            store.take_in(&found.record)
+            store.take_in(&found.record, |_, _| None)
         })
         .await?;
         let id = snapshot.id;
@@ -138,10 +130,8 @@ impl SnapshotStore {
         if let Some(holder) = holder {
             self.check(holder).await?;
         }
-        match incoming
-            .submit(Actor::Node, CommitCommand::Adopt { snapshot: Box::new(snapshot), repository })
-            .await
-        {
+        let command = CommitCommand::Adopt { snapshot: Box::new(snapshot), repository };
+        match incoming.submit(Actor::Node, command).await {
             // The second is a request that named it in the other way, and came first.
             Ok(_) | Err(EngineError::Refused(Refusal::BadIds)) => Ok(Some(id)),
             Err(EngineError::Refused(_)) => Ok(None),

@@ -104,11 +104,9 @@ impl SnapshotStore {
             let _ = fs::remove_file(self.layers.home.reserve());
             result = step().await;
         }
-        result
-            .inspect_err(
-                |error| tracing::warn!(%error, "the snapshot repository is behind, and will be tried again"),
-            )
-            .is_ok()
+        let Err(error) = result else { return true };
+        tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
+        false
     }
 
     async fn connect(self: &Arc<Self>) -> Result<String, StorageError> {
@@ -140,19 +138,15 @@ impl SnapshotStore {
 
     /// Deletes this node's copies of snapshots that another node has deleted.
     pub(super) async fn drop_copies(&self, snapshots: Vec<SnapshotId>) -> Result<(), EngineError> {
-        self.engine
-            .submit(Actor::Node, SnapshotCommand::Delete { snapshots, names: Vec::new() })
-            .await
-            .map(drop)
+        let delete = SnapshotCommand::Delete { snapshots, names: Vec::new() };
+        self.engine.submit(Actor::Node, delete).await.map(drop)
     }
 
     async fn sweep(self: &Arc<Self>, surveys: bool) -> Result<(), StorageError> {
         let Backlog { hold, collect } = &self.backlog;
         if surveys {
-            self.drop_copies(
-                self.repository.withdrawn().await?.iter().filter_map(|id| id.parse().ok()).collect(),
-            )
-            .await?;
+            let withdrawn = self.repository.withdrawn().await?;
+            self.drop_copies(withdrawn.iter().filter_map(|id| id.parse().ok()).collect()).await?;
             self.backlog.all();
         }
         let unknown: Vec<_> = {
@@ -160,10 +154,8 @@ impl SnapshotStore {
             pointers.keys().copied().filter(|layer| !state.knows_layer(*layer)).collect()
         };
         // One that the state does not know may also be on its way in.
-        for layer in unknown
-            .into_iter()
-            .filter(|layer| self.layers.home.layer(*layer).try_exists().is_ok_and(|is| !is))
-        {
+        let is_gone = |layer: &_| self.layers.home.layer(*layer).try_exists().is_ok_and(|is| !is);
+        for layer in unknown.into_iter().filter(is_gone) {
             self.layers.pointers.lock().remove(&layer);
             self.backlog.all();
         }

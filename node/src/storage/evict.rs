@@ -33,10 +33,6 @@ pub(crate) struct Evictor {
 
 impl Evictor {
     pub(crate) async fn perform(self: Arc<Self>, round: Round) -> Result<HostCommand, StorageError> {
-        self.evict().await.map(|()| HostCommand::Evicted { round })
-    }
-
-    async fn evict(self: &Arc<Self>) -> Result<(), StorageError> {
         let failed = StorageError::at("evict layers");
         let evictor = self.clone();
         let (victims, staying) = blocking(move || evictor.choose_victims()).await.map_err(&failed)?;
@@ -47,7 +43,7 @@ impl Evictor {
         // This part needs no repository.
         trim().await.map_err(&failed)?;
         if victims.is_empty() {
-            return Ok(());
+            return Ok(HostCommand::Evicted { round });
         }
         let mut swapped = Ok(());
         for victim in victims {
@@ -56,7 +52,7 @@ impl Evictor {
                 result => swapped = swapped.and(result),
             }
         }
-        trim().await.map_err(&failed).and(swapped)
+        trim().await.map_err(&failed).and(swapped).map(|()| HostCommand::Evicted { round })
     }
 
     /// Also returns the size of the committed layers that stay.
@@ -124,11 +120,8 @@ impl Evictor {
                 let pairs = layers.iter().zip(pointers.into_iter().flatten());
                 for (&layer, pointer) in pairs.filter(|(layer, _)| going.contains(layer)) {
                     evictor.layers.note_pointer(layer, pointer);
-                    evictor.layers.incoming().replace(layer, |path| pointer.write(path)).inspect_err(
-                        |_| {
-                            evictor.layers.pointers.lock().remove(&layer);
-                        },
-                    )?;
+                    let swapped = evictor.layers.incoming().replace(layer, |path| pointer.write(path));
+                    swapped.inspect_err(|_| _ = evictor.layers.pointers.lock().remove(&layer))?;
                     metrics::counter!("aenv_cache_evictions_total").increment(1);
                 }
             }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use aenv_fs::write_durably;
+use aenv_fs::{unless_missing, write_durably};
 use aenv_layerstore::RepositorySettings;
 use sha2::{Digest, Sha256};
 
@@ -50,10 +50,8 @@ impl RepositoryIdFile {
 }
 
 fn read(path: &Path) -> io::Result<Option<String>> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        text => Ok(Some(text?.trim_start_matches('\u{feff}').trim().to_owned())),
-    }
+    let text = unless_missing(fs::read_to_string(path).map(Some))?;
+    Ok(text.map(|text| text.trim_start_matches('\u{feff}').trim().to_owned()))
 }
 
 fn write(path: &Path, id: &str) -> io::Result<()> {

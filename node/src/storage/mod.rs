@@ -114,12 +114,9 @@ impl Storage {
         secrets: Arc<Secrets>,
     ) -> Result<Arc<Self>, StorageError> {
         let (layers, access) = (Arc::new(Layers::open(home.clone(), engine.clone())?), settings.access(home));
-        let snapshots = Arc::new(SnapshotStore::open(
-            layers.clone(),
-            secrets,
-            &access.repository,
-            settings.shares_repository(),
-        )?);
+        let is_shared = settings.shares_repository();
+        let snapshots =
+            Arc::new(SnapshotStore::open(layers.clone(), secrets, &access.repository, is_shared)?);
         let images = Arc::new(ImageCache::open(layers.clone(), access)?);
         let evictor = Arc::new(Evictor {
             layers: layers.clone(),
@@ -130,14 +127,8 @@ impl Storage {
         });
         let compactor =
             Arc::new(Compactor { layers: layers.clone(), engine, executor, merged: Default::default() });
-        Ok(Arc::new(Self {
-            layers,
-            images,
-            snapshots,
-            peers: peers::start(home, settings)?,
-            compactor,
-            evictor,
-        }))
+        let peers = peers::start(home, settings)?;
+        Ok(Arc::new(Self { layers, images, snapshots, peers, compactor, evictor }))
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.

@@ -8,30 +8,23 @@ use aenv_layerstore::{
     repository::{Found, Key},
 };
 use aenv_statemachine::{LayerId, OpId, Part, Sandbox, Snapshot};
+use tokio::time::timeout;
 
 use super::{Incoming, SnapshotStore, StorageError, record::check_versions};
 use crate::blocking;
 
 /// A node that has just started may not have heard from the repository yet.
 const INTRODUCTION: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(50);
 
-/// One of the two records that a move may write.
-#[derive(Clone, Copy)]
+/// One of the two records that a move may write. It displays as its ID in the repository.
+#[derive(Clone, Copy, derive_more::Display)]
 pub(crate) enum Parcel {
     /// Written while the sandbox goes on, and never read: it keeps layers there for the other.
+    #[display("move-{_0}-ahead")]
     Ahead(OpId),
     /// The sandbox as it is released.
+    #[display("move-{_0}")]
     Whole(OpId),
-}
-
-impl Parcel {
-    fn id(self) -> String {
-        match self {
-            Self::Ahead(op) => format!("move-{op}-ahead"),
-            Self::Whole(op) => format!("move-{op}"),
-        }
-    }
 }
 
 /// A parcel whose layers are in place here.
@@ -46,12 +39,11 @@ pub(crate) struct Unpacked {
 impl SnapshotStore {
     /// The ID of the repository, unless it is this node's alone.
     pub(crate) async fn await_shared_repository(&self) -> Result<Option<&str>, StorageError> {
-        let known = async {
-            while self.is_shared && self.repository_id.get().is_none() {
-                tokio::time::sleep(POLL).await;
-            }
-        };
-        tokio::time::timeout(INTRODUCTION, known).await.map_err(|_| StorageError::RepositoryAway)?;
+        if self.is_shared {
+            timeout(INTRODUCTION, self.await_repository_id())
+                .await
+                .map_err(|_| StorageError::RepositoryAway)?;
+        }
         Ok(self.shared_repository_id())
     }
 
@@ -63,14 +55,14 @@ impl SnapshotStore {
         }
         let store = self.clone();
         let mut record = blocking(move || store.describe(&contents)).await?;
-        record.id = parcel.id();
+        record.id = parcel.to_string();
         Ok(self.repository.commit(&record).await?)
     }
 
     /// Takes both of an operation's parcels out. The next sweep frees what only they held.
     pub(crate) async fn discard(&self, op: OpId) -> Result<(), StorageError> {
         for parcel in [Parcel::Ahead(op), Parcel::Whole(op)].into_iter().filter(|_| self.is_shared) {
-            self.repository.withdraw(&parcel.id()).await?;
+            self.repository.withdraw(&parcel.to_string()).await?;
         }
         Ok(())
     }
@@ -78,7 +70,7 @@ impl SnapshotStore {
     /// Reads an operation's parcel, and pins its layers.
     pub(crate) async fn find_parcel(&self, op: OpId) -> Result<Found, StorageError> {
         self.await_shared_repository().await?;
-        let id = Parcel::Whole(op).id();
+        let id = Parcel::Whole(op).to_string();
         let found = self.repository.find(Key::Id(&id)).await?;
         let mut found = found.ok_or(StorageError::Record { id, problem: "it is not there".into() })?;
         // From here on it is read as a snapshot's record.
@@ -102,7 +94,7 @@ impl SnapshotStore {
         let reuse = |pointer: &Pointer, part: Part| {
             held.get_mut(&(pointer.digest(), part))?.pop().inspect(|layer| shared.push(*layer))
         };
-        let (contents, incoming) = self.take_in_sharing(&found.record, reuse)?;
+        let (contents, incoming) = self.take_in(&found.record, reuse)?;
         Ok(Unpacked { contents, shared, incoming })
     }
 }

@@ -123,16 +123,9 @@ impl SnapshotStore {
         Ok(record)
     }
 
-    /// Makes a snapshot of a record, with a pointer for each layer. Blocks.
+    /// Makes a snapshot of a record, with a pointer for each layer, unless `reuse` has a layer that reads
+    /// the same. Blocks.
     pub(super) fn take_in(
-        &self,
-        record: &StoredSnapshot<Pointer>,
-    ) -> Result<(Snapshot, Incoming), StorageError> {
-        self.take_in_sharing(record, |_, _| None)
-    }
-
-    /// As [`SnapshotStore::take_in`], but with no new pointer where `reuse` has a layer that reads the same.
-    pub(super) fn take_in_sharing(
         &self,
         record: &StoredSnapshot<Pointer>,
         mut reuse: impl FnMut(&Pointer, Part) -> Option<LayerId>,

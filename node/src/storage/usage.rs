@@ -5,7 +5,7 @@ use std::{
     fs::{self, Metadata},
     io,
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -36,9 +36,7 @@ impl Tally {
             }
             fs::read_dir(path)?.try_fold(own, |sum, entry| Ok(sum + self.tree(&entry?.path())?))
         };
-        walk().or_else(
-            |error: io::Error| if error.kind() == io::ErrorKind::NotFound { Ok(0) } else { Err(error) },
-        )
+        aenv_fs::unless_missing(walk())
     }
 }
 
@@ -61,10 +59,8 @@ impl Layers {
         self: &Arc<Self>,
         settings: &Settings,
     ) -> Result<Vec<DiskUse>, StorageError> {
-        let (layers, limits) = (
-            self.clone(),
-            [settings.cache_capacity(), settings.block_cache_limit(), settings.p2p.cache_limit()],
-        );
+        let limits = [settings.cache_capacity(), settings.block_cache_limit(), settings.p2p.cache_limit()];
+        let layers = self.clone();
         let local = blocking(move || layers.local_usage(limits)).await;
         local.map_err(StorageError::at("measure the home"))
     }
@@ -91,16 +87,15 @@ impl Layers {
         }
         let (mut tally, home) = (Tally::default(), &self.home);
         let mut uses = Vec::new();
+        let mut measure = |kind: &str, count, paths: Vec<PathBuf>, limit_bytes| {
+            let bytes = paths.iter().map(|path| tally.tree(path)).sum::<io::Result<_>>();
+            bytes
+                .map(|bytes| uses.push(DiskUse { kind: kind.into(), count, bytes: Some(bytes), limit_bytes }))
+        };
         for (kind, (count, layers)) in HOLDERS.into_iter().zip(held) {
             let mut paths: Vec<_> = layers.into_iter().map(|layer| home.layer(layer)).collect();
             paths.extend(HOLDERS.ends_with(&[kind]).then(|| home.vms()));
-            let bytes = paths.iter().map(|path| tally.tree(path)).sum::<io::Result<_>>()?;
-            uses.push(DiskUse {
-                kind: kind.into(),
-                count: Some(count as u64),
-                bytes: Some(bytes),
-                limit_bytes: None,
-            });
+            measure(kind, Some(count as u64), paths, None)?;
         }
         for (kind, dirs, limit_bytes) in [
             ("unused image layers", vec![home.images()], Some(capacity)),
@@ -110,17 +105,10 @@ impl Layers {
             ("journal", vec![home.journal(), home.history()], None),
             ("other", vec![home.layers(), home.incoming(), home.vmms(), home.run()], None),
         ] {
-            let bytes = dirs.iter().map(|dir| tally.tree(dir)).sum::<io::Result<_>>()?;
-            uses.push(DiskUse { kind: kind.into(), count: None, bytes: Some(bytes), limit_bytes });
+            measure(kind, None, dirs, limit_bytes)?;
         }
         if home.peer_cache().exists() {
-            let bytes = Some(tally.tree(&home.peer_cache())?);
-            uses.push(DiskUse {
-                kind: "blocks for peers".into(),
-                count: None,
-                bytes,
-                limit_bytes: Some(peer_cache_limit),
-            });
+            measure("blocks for peers", None, vec![home.peer_cache()], Some(peer_cache_limit))?;
         }
         Ok(uses)
     }
