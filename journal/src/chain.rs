@@ -1,12 +1,12 @@
 //! Positions in the log, and the hash chain that ties each record to all before it.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use sha2::{Digest, Sha256};
 
 /// A record's position. The first record is 1, and 0 is the position before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub struct Lsn(pub u64);
 
 impl Lsn {
@@ -20,27 +20,11 @@ impl Lsn {
     }
 }
 
-impl fmt::Display for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// A SHA-256 value, written as 64 hex digits.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, derive_more::Debug, Display)]
+#[debug("{self}")]
+#[display("{}", hex::encode(_0))]
 pub struct Hash(pub [u8; 32]);
-
-impl fmt::Display for Hash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
-    }
-}
-
-impl fmt::Debug for Hash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("a hash is 64 hex digits")]
@@ -50,9 +34,7 @@ impl FromStr for Hash {
     type Err = ParseHashError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut bytes = [0; 32];
-        hex::decode_to_slice(text, &mut bytes).map_err(|_| ParseHashError)?;
-        Ok(Self(bytes))
+        hex::FromHex::from_hex(text).map(Self).map_err(|_| ParseHashError)
     }
 }
 

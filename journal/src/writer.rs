@@ -121,18 +121,13 @@ impl<D: Disk> Active<D> {
 /// A journal open for writing.
 ///
 /// Its lock is released when it and every [`Checkpointer`] made from it are dropped.
+#[derive(derive_more::Debug)]
+#[debug("Journal {{ head: {head:?}, .. }}")]
 pub struct Journal<D: Disk> {
     shared: Arc<Shared<D>>,
     options: Options,
     active: Active<D>,
     head: Head,
-}
-
-impl<D: Disk> std::fmt::Debug for Journal<D> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut journal = f.debug_struct("Journal");
-        journal.field("head", &self.head).finish_non_exhaustive()
-    }
 }
 
 impl<D: Disk> Journal<D> {

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,6 +7,8 @@ use crate::lsmt::{LABEL_LEN, Label};
 use crate::{Error, lsmt, raw, tar, zfile};
 
 /// One immutable layer, with its index checked and in memory.
+#[derive(derive_more::Debug)]
+#[debug("Layer({:?})", blob.path)]
 pub struct Layer {
     pub(crate) blob: Blob,
     pub(crate) size: u64,
@@ -68,11 +69,5 @@ impl Layer {
         let (blob, _) = zfile::unwrap(tar::unwrap(blob)?)?;
         let (size, extents) = lsmt::read_index(&blob)?;
         Ok(Self { blob, size, extents })
-    }
-}
-
-impl fmt::Debug for Layer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Layer").field(&self.blob.path).finish()
     }
 }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +9,8 @@ use crate::streams::Streams;
 use crate::{Error, Layer, raw};
 
 /// Layers merged into one read-only image. A lookup is one binary search, however many there are.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("Stack({layers:?})")]
 pub struct Stack {
     pub(crate) layers: Vec<Arc<Layer>>,
     /// The data that shows through. Whatever it does not cover is zeros.
@@ -110,11 +110,5 @@ pub(crate) fn merge(layers: &[Arc<Layer>], first: usize) -> Vec<Extent> {
             let (lower, upper) = layers.split_at(light.count().max(1));
             extent::overlay(&merge(lower, first), &merge(upper, first + lower.len()))
         }
-    }
-}
-
-impl fmt::Debug for Stack {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stack").field(&self.layers).finish()
     }
 }

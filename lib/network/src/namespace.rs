@@ -28,14 +28,9 @@ const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 /// Read-locked from a fork until its exec, while the child has a copy of every descriptor.
 pub static FORKING: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
 
-#[derive(Clone)]
+#[derive(Clone, derive_more::From)]
+#[from(File)]
 pub struct Network(Arc<File>);
-
-impl From<File> for Network {
-    fn from(namespace: File) -> Self {
-        Self(Arc::new(namespace))
-    }
-}
 
 impl AsFd for Network {
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -1,9 +1,10 @@
 //! What identifies a blob, and what checks a piece of it without the rest.
 
-use std::{fmt, io, str::FromStr};
+use std::{io, str::FromStr};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use sha2::{Digest as _, Sha256};
 
 /// Blobs are hashed, fetched and cached in pieces of this many bytes. Stored formats rely on it.
@@ -15,8 +16,21 @@ const CHUNK_HASH_LEN: usize = 16;
 pub struct BadDigest;
 
 /// The SHA-256 of a blob, spelled `sha256:HEX`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    derive_more::Debug,
+    derive_more::Display,
+    SerializeDisplay,
+    DeserializeFromStr,
+)]
+#[debug("{self}")]
+#[display("sha256:{}", self.hex())]
 pub struct Digest([u8; 32]);
 
 impl Digest {
@@ -42,32 +56,6 @@ impl FromStr for Digest {
     fn from_str(text: &str) -> Result<Self, BadDigest> {
         let digits = text.strip_prefix("sha256:").filter(|it| !it.contains(char::is_uppercase));
         digits.and_then(|digits| hex::FromHex::from_hex(digits).ok()).map(Self).ok_or(BadDigest)
-    }
-}
-
-impl TryFrom<String> for Digest {
-    type Error = BadDigest;
-
-    fn try_from(text: String) -> Result<Self, BadDigest> {
-        text.parse()
-    }
-}
-
-impl From<Digest> for String {
-    fn from(digest: Digest) -> Self {
-        digest.to_string()
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{}", self.hex())
-    }
-}
-
-impl fmt::Debug for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -11,7 +11,6 @@ mod files;
 mod layout;
 mod log;
 
-use std::fmt;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -38,6 +37,8 @@ const LOG_SLACK: u64 = 256 << 10;
 /// A change that has returned survives the death of the process. Nothing is promised about an
 /// unsealed upper layer after a power cut. A change that fails leaves its own range partly old
 /// and partly new, and all else as it was.
+#[derive(derive_more::Debug)]
+#[debug("Disk({:?})", paths.data)]
 pub struct Disk {
     paths: Paths,
     size: u64,
@@ -346,11 +347,5 @@ impl Disk {
             (state.files, state.log_end) = (Arc::new(files), log_end);
         }
         state.log_base = state.log_end;
-    }
-}
-
-impl fmt::Debug for Disk {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Disk").field(&self.paths.data).finish()
     }
 }

@@ -49,6 +49,14 @@ pub(super) fn refused(problem: impl Into<String>) -> ConvertError {
     ConvertError::Archive(problem.into())
 }
 
+/// Gives back `len`, the bytes in `what`, unless that is over `limit`.
+pub(super) fn within(what: &str, len: u64, limit: u64) -> Result<u64> {
+    if len > limit {
+        return Err(refused(format!("{what} has {len} bytes, over the limit of {limit}")));
+    }
+    Ok(len)
+}
+
 pub(super) fn damaged(problem: impl Into<String>) -> ConvertError {
     ConvertError::Parent(problem.into())
 }

@@ -1,6 +1,6 @@
 //! Where a path from an archive leads, with the image's root as `/`.
 
-use super::error::{Result, refused};
+use super::error::{Result, refused, within};
 use super::ext4::{Dir, Filesystem, Kind};
 use super::limits;
 
@@ -26,9 +26,7 @@ pub(super) fn components(path: &[u8]) -> Result<Vec<&[u8]>> {
 }
 
 pub(super) fn check_path(path: &[u8]) -> Result<()> {
-    if path.len() > limits::PATH {
-        return Err(refused(format!("a path has {} bytes, over the limit of {}", path.len(), limits::PATH)));
-    }
+    within("a path", path.len() as u64, limits::PATH as u64)?;
     if path.contains(&0) {
         return Err(refused("a path contains a NUL byte"));
     }

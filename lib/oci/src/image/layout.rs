@@ -115,12 +115,10 @@ fn matching<T>(
     tag: Option<&str>,
     place: &str,
 ) -> Result<Vec<T>, PullError> {
-    let Some(tag) = tag else {
-        return if entries.is_empty() {
-            Err(PullError::invalid(place, "it holds no image"))
-        } else {
-            Ok(entries)
-        };
+    let tag = match tag {
+        Some(tag) => tag,
+        None if entries.is_empty() => return Err(PullError::invalid(place, "it holds no image")),
+        None => return Ok(entries),
     };
     let in_full = |name: &str| Reference::candidates(name, &RegistrySettings::default()).ok();
     let wanted = in_full(tag);
@@ -140,18 +138,11 @@ fn matching<T>(
 }
 
 fn several(place: &str, names: impl Iterator<Item = String>) -> PullError {
-    PullError::invalid(
-        place,
-        format!("it holds several images, so choose one by its tag: {}", listing(names)),
-    )
+    let problem = format!("it holds several images, so choose one by its tag: {}", listing(names));
+    PullError::invalid(place, problem)
 }
 
 fn listing(names: impl Iterator<Item = String>) -> String {
-    let names = BTreeSet::from_iter(names);
-    names
-        .iter()
-        .take(20)
-        .map(|it| format!("{:.200}", it.escape_debug().to_string()))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let printable = |name: &String| format!("{:.200}", name.escape_debug().to_string());
+    Vec::from_iter(BTreeSet::from_iter(names).iter().take(20).map(printable)).join(", ")
 }

@@ -1,6 +1,6 @@
 //! Manifests and indexes, Docker's and OCI's, and the marks of an overlaybd layer.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::json;
@@ -39,7 +39,8 @@ pub(super) struct Descriptor {
     pub(super) annotations: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, derive_more::Display)]
+#[display("{os}/{architecture}")]
 #[serde(default)]
 pub(super) struct Platform {
     pub(super) os: String,
@@ -72,28 +73,18 @@ pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8], part: &str, image: &str) 
 impl Manifest {
     pub(super) fn parse(bytes: &[u8], image: &str) -> Result<Self, PullError> {
         let manifest: Self = parse(bytes, "manifest", image)?;
-        match manifest.schema_version {
-            None | Some(2) => Ok(manifest),
-            Some(1) => Err(PullError::invalid(
-                image,
-                "it has a schema 1 manifest: push it again with a current tool",
-            )),
-            Some(other) => {
-                Err(PullError::invalid(image, format!("its manifest has the unknown schema {other}")))
-            }
-        }
+        let problem = match manifest.schema_version {
+            None | Some(2) => return Ok(manifest),
+            Some(1) => "it has a schema 1 manifest: push it again with a current tool".into(),
+            Some(other) => format!("its manifest has the unknown schema {other}"),
+        };
+        Err(PullError::invalid(image, problem))
     }
 }
 
 impl Platform {
     pub(super) fn is_ours(&self) -> bool {
         self.os == "linux" && matches!(&*self.architecture, "amd64" | "x86_64")
-    }
-}
-
-impl fmt::Display for Platform {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.os, self.architecture)
     }
 }
 

@@ -222,10 +222,8 @@ impl Image {
 
 pub(super) fn check_count(layers: usize, image: &str) -> Result<(), PullError> {
     if layers > MOST_LAYERS {
-        return Err(PullError::invalid(
-            image,
-            format!("it has {layers} layers, and the limit is {MOST_LAYERS}"),
-        ));
+        let problem = format!("it has {layers} layers, and the limit is {MOST_LAYERS}");
+        return Err(PullError::invalid(image, problem));
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Logins, from the caller or from Docker's `config.json` and the helpers that it names.
 
-use std::{collections::BTreeMap, fmt, io, path::Path, process::Stdio, time::Duration};
+use std::{collections::BTreeMap, io, path::Path, process::Stdio, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -16,7 +16,8 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
 /// The key under which `docker login` files Docker Hub.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("Login {{ .. }}")]
 pub struct Login {
     pub(super) username: String,
     pub(super) password: String,
@@ -26,12 +27,6 @@ impl Login {
     /// A login. The password may be an access token.
     pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
         Self { username: username.into(), password: password.into() }
-    }
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Login").finish_non_exhaustive()
     }
 }
 

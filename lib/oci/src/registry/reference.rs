@@ -1,9 +1,10 @@
 //! Names of images, as Docker spells them: `[host[:port]/]path[:tag][@digest]`.
 
-use std::{fmt, net::Ipv6Addr};
+use std::net::Ipv6Addr;
 
-use super::RegistryError;
-use super::RegistrySettings;
+use derive_more::Display;
+
+use super::{RegistryError, RegistrySettings};
 use crate::Digest;
 
 pub(super) const HUB: &str = "docker.io";
@@ -12,21 +13,23 @@ const LONGEST_REPOSITORY: usize = 255;
 const LONGEST_TAG: usize = 128;
 
 /// `host[:port]/path`. Both parts have been checked, so they are safe in a URL.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
+#[display("{host}/{path}")]
 pub struct Repository {
     pub(crate) host: String,
     pub(crate) path: String,
 }
 
 /// Which manifest of a repository.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum Version {
     Tag(String),
     Digest(Digest),
 }
 
 /// The full name of an image.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
+#[display("{repository}{}{version}", if matches!(version, Version::Tag(_)) { ':' } else { '@' })]
 pub struct Reference {
     pub repository: Repository,
     pub version: Version,
@@ -131,28 +134,6 @@ fn is_component(text: &str) -> bool {
     let word = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let joins = |it: &str| matches!(it, "." | "_" | "__") || it.bytes().all(|c| c == b'-');
     text.starts_with(word) && text.ends_with(word) && text.split(word).all(joins)
-}
-
-impl fmt::Display for Repository {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.host, self.path)
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tag(tag) => tag.fmt(f),
-            Self::Digest(digest) => digest.fmt(f),
-        }
-    }
-}
-
-impl fmt::Display for Reference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separator = if matches!(self.version, Version::Tag(_)) { ':' } else { '@' };
-        write!(f, "{}{separator}{}", self.repository, self.version)
-    }
 }
 
 #[cfg(test)]

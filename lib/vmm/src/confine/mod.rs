@@ -73,16 +73,12 @@ pub struct Program {
     pub(crate) opens_tap: bool,
 }
 
+#[derive(derive_more::From)]
 pub(crate) enum Descriptor {
+    #[from(forward)]
     Open(OwnedFd),
     /// A lent file, opened for reading as the VMM sees it.
     Lent(&'static str),
-}
-
-impl<T: Into<OwnedFd>> From<T> for Descriptor {
-    fn from(open: T) -> Self {
-        Self::Open(open.into())
-    }
 }
 
 /// How one VMM is confined.

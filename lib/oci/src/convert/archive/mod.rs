@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use self::header::{Header, RECORD, until_nul};
 use self::pax::Pax;
-use super::error::{ConvertError, Result, refused};
+use super::error::{ConvertError, Result, refused, within};
 use super::ext4::{Attributes, Kind, Time};
 use super::limits;
 
@@ -164,11 +164,7 @@ impl<R: Read> Archive<R> {
     }
 
     fn read_extension(&mut self, header: &Header) -> Result<Vec<u8>> {
-        let size = header.unsigned(header::SIZE)?;
-        if size > limits::HEADER {
-            let limit = limits::HEADER;
-            return Err(refused(format!("an extended header has {size} bytes, over the limit of {limit}")));
-        }
+        let size = within("an extended header", header.unsigned(header::SIZE)?, limits::HEADER)?;
         self.data_end = self.position + size;
         let mut bytes = vec![0; usize::try_from(size).expect("it is within the limit")];
         self.read_data(&mut bytes)?;

@@ -13,14 +13,14 @@ use std::ops::Range;
 use super::header::{self, Header, RECORD};
 use super::pax::{Pax, decimal};
 use super::{Archive, Content};
-use crate::convert::error::{ConvertError, Result, refused};
+use crate::convert::error::{ConvertError, Result, refused, within};
 use crate::convert::limits;
 
 impl<R: Read> Archive<R> {
     /// Reads the sparse map, if any, of a file that takes `stored` bytes of the archive.
     pub(super) fn describe_file(&mut self, header: &Header, pax: &Pax, stored: u64) -> Result<Content> {
         let old_map = if header.flag() == b'S' { Some(self.read_old_map(header)?) } else { None };
-        self.data_end = self.position + check_size(stored)?;
+        self.data_end = self.position + within("it", stored, limits::SIZE)?;
         let (size, map) = if let Some(map) = old_map {
             (header.unsigned(header::SPARSE_SIZE)?, map)
         } else if pax.records().any(|(key, _)| key.starts_with(b"GNU.sparse.")) {
@@ -34,7 +34,7 @@ impl<R: Read> Archive<R> {
         } else {
             (stored, vec![0, stored])
         };
-        let regions = regions(&map, check_size(size)?, self.data_end - self.position);
+        let regions = regions(&map, within("it", size, limits::SIZE)?, self.data_end - self.position);
         Ok(Content::File { size, regions: regions.ok_or_else(malformed)? })
     }
 
@@ -102,13 +102,6 @@ fn regions(map: &[u64], size: u64, stored: u64) -> Option<Vec<Range<u64>>> {
         regions.push(offset..end);
     }
     (odd.is_empty() && total == stored).then_some(regions)
-}
-
-fn check_size(size: u64) -> Result<u64> {
-    if size > limits::SIZE {
-        return Err(refused(format!("it has {size} bytes, over the limit of {}", limits::SIZE)));
-    }
-    Ok(size)
 }
 
 fn check_regions(count: u64) -> Result<u64> {

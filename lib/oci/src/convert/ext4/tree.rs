@@ -3,7 +3,7 @@
 use super::directory::Directory;
 use super::inode::{self, Inode, Kind};
 use super::{Filesystem, Ino, ROOT, extents};
-use crate::convert::error::{Result, damaged, refused};
+use crate::convert::error::{Result, damaged, refused, within};
 use crate::convert::limits;
 
 /// A directory, and the one that it was reached from.
@@ -46,13 +46,7 @@ impl Filesystem {
 
     /// Adds a name that `dir` does not have, claimed.
     pub(in crate::convert) fn insert(&mut self, dir: Dir, name: &[u8], child: Child) -> Result<()> {
-        if name.len() > limits::NAME {
-            return Err(refused(format!(
-                "a name has {} bytes, over the limit of {}",
-                name.len(),
-                limits::NAME
-            )));
-        }
+        within("a name", name.len() as u64, limits::NAME as u64)?;
         self.names += 1;
         if self.names > limits::ENTRIES {
             return Err(refused(format!("the archive creates more than {} names", limits::ENTRIES)));
