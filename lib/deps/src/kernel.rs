@@ -15,14 +15,10 @@ const METAPACKAGE: &str = "linux-image-6.12-cloud-amd64";
 /// The drivers of a microVM's devices, which this kernel does not have built in.
 const BOOT_MODULES: [&str; 4] = ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"];
 
-pub(crate) fn fetch(
-    tools: &Tools,
-    mirror: &Mirror,
-    out: &Path,
-    progress: &mut dyn FnMut(&str),
-) -> Result<(), SetupError> {
+pub(crate) fn fetch(tools: &Tools, out: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), SetupError> {
+    let mirror = Mirror::of_host(tools)?;
     progress("kernel: reading Debian's package lists");
-    let apt = PrivateApt::update(tools, mirror)?;
+    let apt = PrivateApt::update(tools, &mirror)?;
     let package = apt.dependency(METAPACKAGE)?.unwrap_or_default();
     let release = package
         .strip_prefix("linux-image-")

@@ -19,14 +19,9 @@ const DPKG_OPTIONS: [&str; 5] = [
 const CUSTOMIZE: &str = include_str!("customize.sh");
 const DISK_SIZE: &str = "4G";
 
-pub(crate) fn build(
-    tools: &Tools,
-    mirror: &Mirror,
-    out: &Path,
-    progress: &mut dyn FnMut(&str),
-) -> Result<(), SetupError> {
+pub(crate) fn build(tools: &Tools, out: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), SetupError> {
     let tree = tools.dir.join("root");
-    tools.follow("mmdebstrap", bootstrap(mirror, &tree), |line| {
+    tools.follow("mmdebstrap", bootstrap(&Mirror::of_host(tools)?, &tree), |line| {
         // mmdebstrap announces each long phase as `I: installing essential packages...`.
         let phase = line.strip_prefix("I: ").and_then(|l| l.strip_suffix("..."));
         if let Some(phase) = phase {

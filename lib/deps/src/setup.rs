@@ -3,13 +3,12 @@
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
 
-use crate::apt::Mirror;
 use crate::layout::{BASE_DIR, FORMAT, FORMAT_FILE, KERNEL_DIR, MODULES_LAYER, check_format};
 use crate::tool::{self, Tools};
 use crate::{Deps, DepsError, SetupError, kernel, modules, rootfs};
 
 /// Fills a directory with one part of the dependencies.
-type Recipe = fn(&Tools, &Mirror, &Path, &mut dyn FnMut(&str)) -> Result<(), SetupError>;
+type Recipe = fn(&Tools, &Path, &mut dyn FnMut(&str)) -> Result<(), SetupError>;
 
 /// Fetches the guest kernel and builds the root filesystem of `base` in `deps`, telling
 /// `progress` of each step. What is already there is left alone.
@@ -83,7 +82,7 @@ fn make(
 ) -> Result<(), SetupError> {
     let out = tools.dir.join("out");
     fs::create_dir_all(&out).map_err(SetupError::file("create", &out))?;
-    recipe(tools, &Mirror::of_host(tools)?, &out, progress)?;
+    recipe(tools, &out, progress)?;
     let format = out.join(FORMAT_FILE);
     fs::write(&format, format!("{FORMAT}\n")).map_err(SetupError::file("write", &format))?;
     sync_tree(&out).map_err(SetupError::file("sync", &out))?;

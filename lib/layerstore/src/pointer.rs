@@ -16,6 +16,12 @@ const VERSION: u32 = 1;
 /// Room for the chunk hashes of a layer of 700 GiB.
 const LARGEST: u64 = 64 << 20;
 
+/// The part of a stored JSON object that every version has.
+#[derive(Deserialize)]
+pub(crate) struct Versioned {
+    pub(crate) version: u32,
+}
+
 /// Where a remote layer's bytes are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,10 +54,6 @@ impl Pointer {
 
     /// Like [`Pointer::read`], for a file that is open.
     pub fn from_reader(mut file: impl Read) -> io::Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
         let mut bytes = Vec::new();
         (&mut file).take(MAGIC.len() as u64).read_to_end(&mut bytes)?;
         if bytes != MAGIC {

@@ -3,7 +3,7 @@
 //! The block daemon fetches without the node, so the node hands it these as JSON. A field that is
 //! added needs a default, and one that is not known is passed over.
 
-use std::{fmt, path::PathBuf};
+use std::path::PathBuf;
 
 use aenv_oci::registry::RegistrySettings;
 use serde::{Deserialize, Serialize};
@@ -42,26 +42,19 @@ impl Default for RepositorySettings {
 }
 
 /// An S3 bucket. Without keys, the `AWS_*` variables and the instance's role are tried.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, derive_more::Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Bucket {
     pub endpoint: Option<String>,
     pub name: String,
     pub region: Option<String>,
     pub prefix: String,
+    #[debug(skip)]
     pub access_key_id: Option<String>,
+    #[debug(skip)]
     pub access_key_secret: Option<String>,
+    #[debug(skip)]
     pub security_token: Option<String>,
     /// Whether the bucket's name goes in the host name, and not in the path.
     pub virtual_hosted: bool,
-}
-
-/// Leaves out the keys.
-impl fmt::Debug for Bucket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bucket")
-            .field("endpoint", &self.endpoint)
-            .field("name", &self.name)
-            .finish_non_exhaustive()
-    }
 }

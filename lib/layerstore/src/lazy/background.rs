@@ -12,7 +12,6 @@ use std::{
 };
 
 use aenv_oci::{Digest, digest::CHUNK};
-use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 
 use super::{Setup, Shared, blob::Blob, cache::Need, origins::FaultKind};
@@ -26,10 +25,7 @@ const MOST_FAILURES: u32 = 100;
 const STEP: u64 = 8;
 
 #[derive(Default)]
-pub(super) struct Background(Mutex<Work>);
-
-#[derive(Default)]
-struct Work {
+pub(super) struct Work {
     open: Vec<Weak<Blob>>,
     fills: VecDeque<Fill>,
     checks: VecDeque<Arc<Blob>>,
@@ -86,7 +82,7 @@ pub(super) fn check_if_whole(blob: &Arc<Blob>, setup: &Setup) {
 }
 
 fn submit(shared: &Arc<Shared>, add: impl FnOnce(&mut Work)) {
-    let mut work = shared.background.0.lock();
+    let mut work = shared.background.lock();
     add(&mut work);
     if !work.running && work.fills.len() + work.checks.len() > 0 {
         let shared = shared.clone();
@@ -97,14 +93,14 @@ fn submit(shared: &Arc<Shared>, add: impl FnOnce(&mut Work)) {
 
 fn run(shared: &Shared) {
     loop {
-        let mut work = shared.background.0.lock();
+        let mut work = shared.background.lock();
         if let Some(blob) = work.checks.pop_front() {
             drop(work);
             check(&blob);
         } else if let Some(mut fill) = work.fills.pop_front() {
             drop(work);
             if step(shared, &mut fill) {
-                shared.background.0.lock().fills.push_back(fill);
+                shared.background.lock().fills.push_back(fill);
             }
         } else {
             work.running = false;
@@ -132,7 +128,7 @@ fn step(shared: &Shared, fill: &mut Fill) -> bool {
         return true;
     };
     let last = blob.key.chunk(run.chunks.end - 1);
-    let outcome = blob.attempt(&setup, &mut run, Need::Spare, &mut Vec::new());
+    let outcome = blob.attempt(&setup, &mut run, Need::Spare);
     fill.left.start = run.chunks.start;
     drop((run, blob));
     match outcome {

@@ -111,13 +111,12 @@ impl Blob {
     }
 
     fn insist(self: &Arc<Self>, mut run: Run) -> io::Result<Vec<Bytes>> {
-        let (started, mut pause, mut fetched) = (Instant::now(), FIRST_PAUSE, Vec::new());
+        let (started, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             // New settings may be what ends an outage.
             let setup = self.shared.setup();
-            let Err(Fault { kind, problem }) = self.attempt(&setup, &mut run, Need::Wanted, &mut fetched)
-            else {
-                return Ok(fetched);
+            let Err(Fault { kind, problem }) = self.attempt(&setup, &mut run, Need::Wanted) else {
+                return Ok(std::mem::take(&mut run.fetched));
             };
             let origins = &setup.origins;
             let hopeless = match kind {
@@ -136,15 +135,9 @@ impl Blob {
         }
     }
 
-    /// Asks once for what is left of `run`. Chunks land, and join `fetched`, up to the first wrong one.
-    pub(super) fn attempt(
-        self: &Arc<Self>,
-        setup: &Setup,
-        run: &mut Run,
-        need: Need,
-        fetched: &mut Vec<Bytes>,
-    ) -> Result<(), Fault> {
-        self.fetch_from_peers(setup, run, need, fetched)?;
+    /// Asks once for what is left of `run`. Chunks land up to the first wrong one.
+    pub(super) fn attempt(self: &Arc<Self>, setup: &Setup, run: &mut Run, need: Need) -> Result<(), Fault> {
+        self.fetch_from_peers(setup, run, need)?;
         if run.chunks.is_empty() {
             return Ok(());
         }
@@ -161,27 +154,20 @@ impl Blob {
                 let problem = format!("the chunk at offset {at} of {digest} fails its hash at the origin");
                 return Err(Fault::new(FaultKind::Wrong, problem));
             }
-            self.land(setup, run, need, chunk, fetched);
+            self.land(setup, run, need, chunk);
         }
         background::check_if_whole(self, setup);
         Ok(())
     }
 
     /// Stores the first chunk of `run`, and hands it to those who wait.
-    pub(super) fn land(
-        &self,
-        setup: &Setup,
-        run: &mut Run,
-        need: Need,
-        chunk: Bytes,
-        fetched: &mut Vec<Bytes>,
-    ) {
+    pub(super) fn land(&self, setup: &Setup, run: &mut Run, need: Need, chunk: Bytes) {
         let key = self.key.chunk(run.chunks.start);
         if !setup.cache.put(key, &chunk, need) && need == Need::Wanted {
             self.shared.memory.put(key, &chunk);
         }
         run.land(Landing::Fetched(chunk.clone()));
-        fetched.push(chunk);
+        run.fetched.push(chunk);
     }
 }
 

@@ -5,7 +5,7 @@
 //! page's number. A file that is torn, damaged or under another's name therefore fails its check,
 //! and needs neither a sync nor a temporary name.
 
-use std::{fmt, fs::File, io, os::unix::fs::FileExt};
+use std::{fs::File, io, os::unix::fs::FileExt};
 
 use sha2::{Digest as _, Sha256};
 
@@ -37,16 +37,11 @@ impl BlobKey {
 }
 
 /// Names a chunk in the cache. It displays as the name of its file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+#[display("{:032x}-{index}", u128::from_be_bytes(blob.0))]
 pub(super) struct Key {
     pub(super) blob: BlobKey,
     pub(super) index: u64,
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}-{}", u128::from_be_bytes(self.blob.0), self.index)
-    }
 }
 
 impl Key {

@@ -43,6 +43,8 @@ pub(super) struct Run {
     blob: BlobKey,
     /// Those that have not landed.
     pub(super) chunks: Range<u64>,
+    /// The bytes of those that have.
+    pub(super) fetched: Vec<Bytes>,
 }
 
 impl Flights {
@@ -64,7 +66,7 @@ impl Flights {
             return Claim::Held;
         }
         table.extend(chunks.clone().map(|index| (blob.chunk(index), Flight::default())));
-        Claim::Mine(Run { table: self.0.clone(), blob, chunks })
+        Claim::Mine(Run { table: self.0.clone(), blob, chunks, fetched: Vec::new() })
     }
 }
 

@@ -3,7 +3,7 @@
 //! ```text
 //! Layer -> Remote -> Blob -> Memory, Cache -- miss --> Flights -> peers, else Origins -> registry, repository
 //!            |        ^ ^
-//!         read-ahead -+ +- Background: fill, and checks of whole blobs
+//!         read-ahead -+ +- background: fill, and checks of whole blobs
 //! ```
 //!
 //! Everything is synchronous, and a miss is fetched on the reader's own thread. No thread, runtime
@@ -38,12 +38,10 @@ use std::{
 };
 
 use aenv_overlaybd::{Error, Layer, Stack};
-use parking_lot::{RwLock, RwLockUpgradableReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
 
 pub use self::keeper::Keeper;
-use self::{
-    background::Background, cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote,
-};
+use self::{cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote};
 use crate::{Access, Pointer, peers::PeerClient};
 
 /// How long a read waits for an origin that is out of reach.
@@ -59,7 +57,7 @@ struct Shared {
     setup: RwLock<Arc<Setup>>,
     memory: Memory,
     flights: Flights,
-    background: Background,
+    background: Mutex<background::Work>,
     /// Requests that read-ahead has under way.
     reading_ahead: AtomicUsize,
 }
@@ -104,7 +102,7 @@ impl Lazy {
             setup: Setup::new(access, origins, cache.into()).into(),
             memory: Memory::default(),
             flights: Flights::default(),
-            background: Background::default(),
+            background: Mutex::default(),
             reading_ahead: 0.into(),
         }))
     }
@@ -186,7 +184,7 @@ impl LayerFile {
     ) -> Result<Vec<T>, E> {
         let threads = files.iter().filter(|file| file.is_pointer()).count().min(OPENERS);
         let results: Vec<OnceLock<Result<T, E>>> = files.iter().map(|_| OnceLock::new()).collect();
-        let queue = parking_lot::Mutex::new(files.into_iter().zip(&results));
+        let queue = Mutex::new(files.into_iter().zip(&results));
         let failed = AtomicBool::new(false);
         let next = || (!failed.load(Ordering::Relaxed)).then(|| queue.lock().next()).flatten();
         let work = || {

@@ -1,12 +1,8 @@
 //! A blob's chunks from peers.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use aenv_oci::digest::chunk_hash;
-use bytes::Bytes;
 
 use super::{Setup, blob::Blob, cache::Need, flight::Run, origins::Fault};
 use crate::{Pointer, peers::Piece, pointer::Origin};
@@ -18,13 +14,7 @@ impl Blob {
     /// Lands the chunks of `run` that peers send, up to the first that is missing or wrong.
     ///
     /// A chunk without a hash could not be told from a forgery, so those come from the origin alone.
-    pub(super) fn fetch_from_peers(
-        self: &Arc<Self>,
-        setup: &Setup,
-        run: &mut Run,
-        need: Need,
-        fetched: &mut Vec<Bytes>,
-    ) -> Result<(), Fault> {
+    pub(super) fn fetch_from_peers(&self, setup: &Setup, run: &mut Run, need: Need) -> Result<(), Fault> {
         let Pointer { origin, digest, size, chunks, .. } = &self.pointer;
         let Some((peer_client, hashes)) = setup.peer_client.as_ref().zip(chunks.as_ref()) else {
             return Ok(());
@@ -39,7 +29,7 @@ impl Blob {
                     peer_client.complain(&piece, answer.keeper);
                     return Ok(());
                 }
-                self.land(setup, run, need, chunk, fetched);
+                self.land(setup, run, need, chunk);
             }
         }
         Ok(())

@@ -59,7 +59,7 @@ impl Remote {
             let blob = blob.clone();
             let fetch = move || {
                 // The reader reports a failure, if it comes this far and fails too.
-                let _ = blob.attempt(&blob.shared.setup(), &mut run, Need::Wanted, &mut Vec::new());
+                let _ = blob.attempt(&blob.shared.setup(), &mut run, Need::Wanted);
                 blob.shared.reading_ahead.fetch_sub(1, Ordering::Relaxed);
             };
             if thread::Builder::new().name("lazy-ahead".into()).spawn(fetch).is_err() {

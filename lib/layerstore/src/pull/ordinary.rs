@@ -59,16 +59,8 @@ impl Images {
             let chain_id = parent.map_or(*diff_id, |it| Digest::of(format!("{it} {diff_id}").as_bytes()));
             parent = Some(chain_id);
             let meter = Meter::add(progress, blob.digest, blob.size);
-            jobs.push(self.run(Job {
-                store,
-                chain: &chain,
-                used,
-                index,
-                chain_id,
-                blob,
-                diff_id: *diff_id,
-                meter,
-            }));
+            let job = Job { store, chain: &chain, used, index, chain_id, blob, diff_id: *diff_id, meter };
+            jobs.push(self.run(job));
         }
         try_join_all(jobs).await?;
         Ok(chain.send_replace(Chain::default()).done)

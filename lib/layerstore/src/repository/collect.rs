@@ -101,7 +101,11 @@ impl Inner {
                 garbage.snapshots.retain(|id| survey.snapshots.contains_key(id) && survey.is_debris(id));
                 // A deletion that failed may yet land, so then the list stays until the next collection.
                 self.delete_layers(&list, garbage, deadline).await?;
-                self.delete_debris(&list, garbage, deadline, &survey).await?;
+                for id in &list.snapshots {
+                    if Instant::now() < deadline && garbage.snapshots.remove(id) {
+                        self.store.delete(survey.snapshots[id].rest.clone()).await?;
+                    }
+                }
                 Ok(())
             }
             Err(error) => Err(error),
@@ -120,21 +124,6 @@ impl Inner {
             if Instant::now() < deadline {
                 self.store.delete(batch.iter().copied().map(layout::chunks).collect()).await?;
                 batch.iter().for_each(|digest| _ = garbage.layers.remove(digest));
-            }
-        }
-        Ok(())
-    }
-
-    async fn delete_debris(
-        &self,
-        list: &Holdings,
-        garbage: &mut Holdings,
-        deadline: Instant,
-        survey: &Survey,
-    ) -> Result<()> {
-        for id in &list.snapshots {
-            if Instant::now() < deadline && garbage.snapshots.remove(id) {
-                self.store.delete(survey.snapshots[id].rest.clone()).await?;
             }
         }
         Ok(())

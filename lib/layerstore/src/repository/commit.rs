@@ -61,7 +61,8 @@ impl Inner {
         let _pin = self.protect(&Holdings { layers: manifest.stored(), ..Holdings::default() }).await?;
         let unsure = self.without_witnessed(needed).await?;
         if !unsure.is_empty() {
-            let absent = each(AT_ONCE, unsure.into_iter().map(|it| self.if_absent(it)).collect()).await?;
+            let if_absent = |it: Needed| async move { Ok((!self.has(it.stored).await?).then_some(it)) };
+            let absent = each(AT_ONCE, unsure.into_iter().map(if_absent).collect()).await?;
             each(UPLOADS_AT_ONCE, absent.into_iter().flatten().map(|it| self.upload(it)).collect()).await?;
             self.store.sync(layout::LAYERS).await?;
         }
@@ -127,10 +128,6 @@ impl Inner {
 
     async fn has(&self, stored: Stored) -> Result<bool> {
         Ok(self.store.size(&layout::layer(stored.digest)).await? == Some(stored.size))
-    }
-
-    async fn if_absent(&self, layer: Needed) -> Result<Option<Needed>> {
-        Ok((!self.has(layer.stored).await?).then_some(layer))
     }
 
     async fn upload(self: &Arc<Self>, Needed { stored, path, chunks }: Needed) -> Result<()> {

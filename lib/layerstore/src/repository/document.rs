@@ -4,9 +4,10 @@
 //! still parse, and a collection would free the layer that it used to name.
 
 use aenv_oci::Digest;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::error::{RepositoryError, Result};
+use crate::pointer::Versioned;
 
 const VERSION: u32 = 1;
 
@@ -20,10 +21,6 @@ pub(super) fn encode(content: &impl Serialize) -> Vec<u8> {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
     let damaged = |error| RepositoryError::damaged(key, error);
     let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
     if version > VERSION {

@@ -105,7 +105,7 @@ impl Repository {
             closed: CancellationToken::new(),
             pins: Pins::new(node),
             leases: Leases::default(),
-            sources: Sources::default(),
+            sources: Sources(Memo::new(1 << 16)),
             witnesses: Memo::new(1 << 16),
             chunk_hashes: Memo::new(32 << 20),
             manifests: Mutex::default(),

@@ -17,7 +17,8 @@ const MOST_FILES: usize = 64;
 pub(super) const LARGEST_FILE: usize = 64 << 20;
 
 /// A snapshot. Its layers are paths on the way in, and pointers on the way out.
-#[derive(Clone, Default, PartialEq, Eq)]
+/// `Debug` leaves out the description and the files' bytes, which may hold a guest's secrets.
+#[derive(Clone, derive_more::Debug, Default, PartialEq, Eq)]
 pub struct StoredSnapshot<L> {
     /// Letters, digits, `_` and `-`. It is never used for another snapshot.
     pub id: String,
@@ -28,20 +29,10 @@ pub struct StoredSnapshot<L> {
     /// The layers of each disk and of memory, lowest first.
     pub chains: BTreeMap<String, Vec<L>>,
     /// The node's own, which the repository does not look into.
+    #[debug(skip)]
     pub description: serde_json::Value,
+    #[debug("{:?}", files.keys())]
     pub files: BTreeMap<String, Vec<u8>>,
-}
-
-/// Leaves out the description and the files' bytes, which may hold a guest's secrets.
-impl<L: std::fmt::Debug> std::fmt::Debug for StoredSnapshot<L> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("StoredSnapshot")
-            .field("id", &self.id)
-            .field("name", &self.name)
-            .field("chains", &self.chains)
-            .field("files", &self.files.keys())
-            .finish_non_exhaustive()
-    }
 }
 
 impl<L> StoredSnapshot<L> {

@@ -30,13 +30,7 @@ pub(super) struct Source {
 }
 
 /// By device, inode and [`stamp`].
-pub(super) struct Sources(Memo<(u64, u64, String), Stored>);
-
-impl Default for Sources {
-    fn default() -> Self {
-        Self(Memo::new(1 << 16))
-    }
-}
+pub(super) struct Sources(pub(super) Memo<(u64, u64, String), Stored>);
 
 impl Sources {
     /// Blocks.

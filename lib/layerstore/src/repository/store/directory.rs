@@ -19,6 +19,7 @@ use std::{
 use aenv_fs::{sync, unless_missing};
 use object_store::local::LocalFileSystem;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
+use tempfile::TempPath;
 use tokio::sync::OnceCell;
 
 use super::Entry;
@@ -65,42 +66,44 @@ impl Directory {
     }
 
     pub(super) fn put(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        let staged = self.staged();
-        staged.fill(|file| file.write_all(bytes))?;
+        let staged = self.staged()?;
+        fill(&staged, |file| file.write_all(bytes))?;
         self.publish(&staged, key)
     }
 
     pub(super) fn create(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        let (staged, path) = (self.staged(), self.root.join(key));
-        staged.fill(|file| file.write_all(bytes))?;
-        match fs::hard_link(&staged.0, &path) {
+        let (staged, path) = (self.staged()?, self.root.join(key));
+        fill(&staged, |file| file.write_all(bytes))?;
+        match fs::hard_link(&staged, &path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => sync(parent(&path)),
         }
     }
 
     pub(super) fn put_file(&self, key: &str, mut file: &File) -> io::Result<()> {
-        let staged = self.staged();
+        let staged = self.staged()?;
         // By descriptor, because the file's name may be a pointer's by now.
         let source = format!("/proc/self/fd/{}", file.as_raw_fd());
-        if rustix::fs::linkat(CWD, source, CWD, &staged.0, AtFlags::SYMLINK_FOLLOW).is_ok() {
+        if rustix::fs::linkat(CWD, source, CWD, &*staged, AtFlags::SYMLINK_FOLLOW).is_ok() {
             file.sync_all()?;
         } else {
             file.rewind()?;
-            staged.fill(|copy| io::copy(&mut file, copy).map(drop))?;
+            fill(&staged, |copy| io::copy(&mut file, copy).map(drop))?;
         }
         self.publish(&staged, key)
     }
 
-    fn staged(&self) -> Staged {
-        Staged(self.root.join(layout::scratch(layout::UPLOADS, &self.node)))
+    /// A name under `uploads/`, which is removed on drop. That is also needed after a rename, which does
+    /// nothing if both names are links to one file.
+    fn staged(&self) -> io::Result<TempPath> {
+        TempPath::try_from_path(self.root.join(layout::scratch(layout::UPLOADS, &self.node)))
     }
 
-    fn publish(&self, staged: &Staged, key: &str) -> io::Result<()> {
+    fn publish(&self, staged: &Path, key: &str) -> io::Result<()> {
         let path = self.root.join(key);
         let directory = parent(&path);
         let mut attempts = 0;
-        while let Err(error) = fs::rename(&staged.0, &path) {
+        while let Err(error) = fs::rename(staged, &path) {
             attempts += 1;
             if error.kind() != ErrorKind::NotFound || attempts == ATTEMPTS {
                 return Err(error);
@@ -193,22 +196,10 @@ impl Directory {
     }
 }
 
-/// A name under `uploads/`, which is removed on drop.
-struct Staged(PathBuf);
-
-impl Staged {
-    fn fill(&self, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&self.0)?;
-        write(&mut file)?;
-        file.sync_all()
-    }
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        // Also after a rename, which does nothing if both names are links to one file.
-        let _ = fs::remove_file(&self.0);
-    }
+fn fill(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    write(&mut file)?;
+    file.sync_all()
 }
 
 fn parent(path: &Path) -> &Path {

@@ -87,6 +87,20 @@ impl Store {
         })
     }
 
+    /// A request to a directory, which blocks.
+    async fn local<T: Send + 'static>(
+        &self,
+        directory: &Arc<Directory>,
+        action: &'static str,
+        key: &str,
+        work: impl FnOnce(&Directory, &str) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (directory, owned) = (directory.clone(), key.to_owned());
+        let work = move || work(&directory, &owned);
+        let request = async { joined(tokio::task::spawn_blocking(work)).await.map_err(io::Error::other)? };
+        self.request(action, key, request).await
+    }
+
     async fn fetch(&self, key: &str, options: GetOptions) -> io::Result<Option<GetResult>> {
         let outcome = match &self.backend {
             Backend::Directory(directory) => {
@@ -143,9 +157,7 @@ impl Store {
 
     pub(super) async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("write", key, blocking(it, key, move |it, key| it.put(key, &bytes))).await
-            }
+            Backend::Directory(it) => self.local(it, "write", key, move |it, key| it.put(key, &bytes)).await,
             Backend::S3(s3) => self.request("write", key, s3.put(key, bytes)).await,
         }
     }
@@ -154,7 +166,7 @@ impl Store {
     pub(super) async fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
         match &self.backend {
             Backend::Directory(it) => {
-                self.request("create", key, blocking(it, key, move |it, key| it.create(key, &bytes))).await
+                self.local(it, "create", key, move |it, key| it.create(key, &bytes)).await
             }
             Backend::S3(s3) => self.request("create", key, s3.create(key, bytes)).await,
         }
@@ -164,7 +176,7 @@ impl Store {
     pub(super) async fn put_file(&self, key: &str, file: Arc<File>, size: u64) -> Result<()> {
         match &self.backend {
             Backend::Directory(it) => {
-                self.request("write", key, blocking(it, key, move |it, key| it.put_file(key, &file))).await
+                self.local(it, "write", key, move |it, key| it.put_file(key, &file)).await
             }
             Backend::S3(s3) => self.upload(s3, key, &file, size).await,
         }
@@ -173,9 +185,7 @@ impl Store {
     /// Makes durable what is seen in `directory`: its writer may have been killed before it did.
     pub(super) async fn sync(&self, directory: &str) -> Result<()> {
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("sync", directory, blocking(it, directory, Directory::sync)).await
-            }
+            Backend::Directory(it) => self.local(it, "sync", directory, Directory::sync).await,
             Backend::S3(_) => Ok(()),
         }
     }
@@ -184,9 +194,7 @@ impl Store {
     pub(super) async fn delete(&self, keys: Vec<String>) -> Result<()> {
         let Some(first) = keys.first().cloned() else { return Ok(()) };
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("delete", &first, blocking(it, &first, move |it, _| it.delete(&keys))).await
-            }
+            Backend::Directory(it) => self.local(it, "delete", &first, move |it, _| it.delete(&keys)).await,
             Backend::S3(s3) => self.request("delete", &first, s3.delete(&keys)).await,
         }
     }
@@ -194,9 +202,7 @@ impl Store {
     /// The objects at any depth below `directory`.
     pub(super) async fn list(&self, directory: &str) -> Result<Vec<Entry>> {
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("list", directory, blocking(it, directory, Directory::list)).await
-            }
+            Backend::Directory(it) => self.local(it, "list", directory, Directory::list).await,
             Backend::S3(s3) => self.request("list", directory, s3.list(directory)).await,
         }
     }
@@ -204,9 +210,7 @@ impl Store {
     /// The directories in `directory`. Unlike a listing, it cannot miss one whose object is being replaced.
     pub(super) async fn children(&self, directory: &str) -> Result<Vec<String>> {
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("list", directory, blocking(it, directory, Directory::children)).await
-            }
+            Backend::Directory(it) => self.local(it, "list", directory, Directory::children).await,
             Backend::S3(s3) => self.request("list", directory, s3.children(directory)).await,
         }
     }
@@ -214,9 +218,7 @@ impl Store {
     /// Makes the root, if it is a directory.
     pub(super) async fn prepare(&self) -> Result<()> {
         match &self.backend {
-            Backend::Directory(it) => {
-                self.request("create", "the root", blocking(it, "", |it, _| it.prepare())).await
-            }
+            Backend::Directory(it) => self.local(it, "create", "the root", |it, _| it.prepare()).await,
             Backend::S3(_) => Ok(()),
         }
     }
@@ -238,13 +240,4 @@ impl Store {
     pub(super) fn shares_file(&self, local: &Path) -> bool {
         matches!(&self.backend, Backend::Directory(directory) if directory.shares_file(local))
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    directory: &Arc<Directory>,
-    key: &str,
-    work: impl FnOnce(&Directory, &str) -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let (directory, key) = (directory.clone(), key.to_owned());
-    joined(tokio::task::spawn_blocking(move || work(&directory, &key))).await.map_err(io::Error::other)?
 }

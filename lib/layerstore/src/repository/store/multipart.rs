@@ -8,9 +8,8 @@ use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::multipart::MultipartStore;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::SemaphorePermit;
 
 use super::{Backend, Store, s3::S3};
 use crate::repository::{
@@ -22,7 +21,7 @@ const PART: u64 = 8 << 20;
 /// S3's limit. The parts of a layer above 78 GiB are larger.
 const MOST_PARTS: u64 = 10_000;
 /// For the whole node.
-const PARTS_IN_MEMORY: usize = 6;
+pub(super) const PARTS_IN_MEMORY: usize = 6;
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::repository) struct Note {
@@ -30,20 +29,8 @@ pub(in crate::repository) struct Note {
     pub(in crate::repository) upload: String,
 }
 
-pub(super) struct Uploads {
-    buffers: Semaphore,
-    /// Those that could not be aborted when they failed, with the keys of their notes.
-    abandoned: Mutex<Vec<(String, Note)>>,
-}
-
-impl Default for Uploads {
-    fn default() -> Self {
-        Self { buffers: Semaphore::new(PARTS_IN_MEMORY), abandoned: Mutex::default() }
-    }
-}
-
-impl Uploads {
-    async fn read(&self, file: &Arc<File>, start: u64, len: u64) -> io::Result<(Bytes, SemaphorePermit<'_>)> {
+impl S3 {
+    async fn load(&self, file: &Arc<File>, start: u64, len: u64) -> io::Result<(Bytes, SemaphorePermit<'_>)> {
         let permit = self.buffers.acquire().await.expect("it is never closed");
         let (file, len) = (file.clone(), usize::try_from(len).map_err(io::Error::other)?);
         let read = tokio::task::spawn_blocking(move || {
@@ -58,7 +45,7 @@ impl Store {
     pub(super) async fn upload(&self, s3: &S3, key: &str, file: &Arc<File>, size: u64) -> Result<()> {
         if size <= PART {
             let put = async {
-                let (bytes, _permit) = s3.uploads.read(file, 0, size).await?;
+                let (bytes, _permit) = s3.load(file, 0, size).await?;
                 s3.put(key, bytes).await
             };
             return self.request("write", key, put).await;
@@ -73,7 +60,7 @@ impl Store {
         };
         let outcome = outcome.await;
         if outcome.is_err() && self.abort(s3, &note_key, &note).await.is_err() {
-            s3.uploads.abandoned.lock().push((note_key, note));
+            s3.abandoned.lock().push((note_key, note));
         }
         outcome
     }
@@ -84,7 +71,7 @@ impl Store {
         let starts = (0..size.div_ceil(part)).map(|index| index * part).enumerate();
         let parts = stream::iter(starts).map(|(index, start)| {
             self.request("upload a part of", key, async move {
-                let (bytes, _permit) = s3.uploads.read(file, start, part.min(size - start)).await?;
+                let (bytes, _permit) = s3.load(file, start, part.min(size - start)).await?;
                 Ok(s3.client.put_part(&s3.path(key)?, upload, index, bytes.into()).await?)
             })
         });
@@ -116,9 +103,9 @@ impl Store {
     pub(in crate::repository) async fn abort_abandoned(&self) -> Result<()> {
         let Backend::S3(s3) = &self.backend else { return Ok(()) };
         loop {
-            let Some((note_key, note)) = s3.uploads.abandoned.lock().pop() else { return Ok(()) };
+            let Some((note_key, note)) = s3.abandoned.lock().pop() else { return Ok(()) };
             if let Err(error) = self.abort(s3, &note_key, &note).await {
-                s3.uploads.abandoned.lock().push((note_key, note));
+                s3.abandoned.lock().push((note_key, note));
                 return Err(error);
             }
         }

@@ -9,9 +9,12 @@ use object_store::{
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
     path::Path,
 };
+use parking_lot::Mutex;
 use reqwest::Url;
+use tokio::sync::Semaphore;
 
-use super::{Entry, multipart::Uploads};
+use super::Entry;
+use super::multipart::{Note, PARTS_IN_MEMORY};
 use crate::{
     Bucket,
     repository::error::{RepositoryError, Result},
@@ -20,7 +23,9 @@ use crate::{
 pub(super) struct S3 {
     pub(super) client: AmazonS3,
     prefix: Path,
-    pub(super) uploads: Uploads,
+    pub(super) buffers: Semaphore,
+    /// The uploads that could not be aborted when they failed, with the keys of their notes.
+    pub(super) abandoned: Mutex<Vec<(String, Note)>>,
 }
 
 impl S3 {
@@ -75,7 +80,7 @@ impl S3 {
         };
         let client =
             client.map_err(|error| wrong(&format!("{error} (HTTPS needs the host's CA certificates)")))?;
-        Ok(Self { client, prefix, uploads: Uploads::default() })
+        Ok(Self { client, prefix, buffers: Semaphore::new(PARTS_IN_MEMORY), abandoned: Mutex::default() })
     }
 
     pub(super) fn path(&self, key: &str) -> io::Result<Path> {
