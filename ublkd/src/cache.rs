@@ -38,12 +38,6 @@ fn consists_of(stack: &Stack, layers: &[Arc<Layer>]) -> bool {
 /// Callers with one key wait for one load. Callers with different keys do not wait.
 struct WeakMap<K, V>(Mutex<HashMap<K, Slot<V>>>);
 
-impl<K, V> Default for WeakMap<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
 impl<K: Hash + Eq, V> WeakMap<K, V> {
     /// Does not wait for a load that is under way.
     fn peek(&self, key: &K) -> Option<Arc<V>> {
@@ -95,7 +89,7 @@ impl Chain {
 
 impl Cache {
     pub(crate) fn new(remote: Remote) -> Self {
-        Self { remote, layers: WeakMap::default(), stacks: WeakMap::default() }
+        Self { remote, layers: WeakMap(Mutex::default()), stacks: WeakMap(Mutex::default()) }
     }
 
     /// The stack of `paths`, for the device `name`.

@@ -298,14 +298,11 @@ impl Client {
                 _ => sleep(RETRY_AFTER).await,
             }
         };
+        // The first release's daemon, which outlives a takeover, says so only in words.
+        let says_full =
+            |text: &str| text.contains("No space left on device") || text.contains("Disk quota exceeded");
         match serde_json::from_slice(&line).map_err(protocol_error)? {
-            // The first release's daemon, which outlives a takeover, says so only in words.
-            Reply { answer: Answer::Refused(reason), disk_full, .. }
-                if disk_full
-                    || ["No space left on device", "Disk quota exceeded"]
-                        .iter()
-                        .any(|it| reason.contains(it)) =>
-            {
+            Reply { answer: Answer::Refused(reason), disk_full, .. } if disk_full || says_full(&reason) => {
                 Err(ClientError::DiskFull(reason))
             }
             Reply { answer: Answer::Refused(reason), .. } => Err(ClientError::Refused(reason)),

@@ -64,13 +64,11 @@ impl Dir {
 
     /// The PID files are for people and tests. The daemon does not depend on them.
     pub(crate) fn write_pid(&self, part: Part) {
-        if let Err(error) = replace(&self.pid_file(part), format!("{}\n", std::process::id())) {
-            log(error);
-        }
+        replace(&self.pid_file(part), format!("{}\n", std::process::id())).unwrap_or_else(log);
     }
 
     fn pid_file(&self, part: Part) -> PathBuf {
-        self.path.join(format!("{}.pid", part.name()))
+        self.path.join(format!("{part}.pid"))
     }
 
     /// `None` while a process of some daemon lives.
@@ -89,9 +87,7 @@ impl Dir {
     pub(crate) fn clear(&self, lock: &Lock) -> Result<(), Error> {
         // Whoever still waits on a ublk device gets an error from here on.
         for id in ublk::owned_by(lock.owner_tag()) {
-            if let Err(error) = ublk::remove(id) {
-                log(error);
-            }
+            ublk::remove(id).unwrap_or_else(log);
         }
         while unmount(self.mount(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
         for record in record::load(self)? {

@@ -25,19 +25,11 @@ use crate::{Error, fuse};
 /// Set for a process that the daemon starts itself.
 const LINKED: &str = "AENV_UBLKD_LINKED";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub(crate) enum Part {
     Supervisor,
     Server,
-}
-
-impl Part {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Supervisor => "supervisor",
-            Self::Server => "server",
-        }
-    }
 }
 
 /// What lasts as long as either process does.

@@ -10,11 +10,7 @@ fn main() -> ExitCode {
         }
         _ => Err("usage: aenv-ublkd DIR".into()),
     };
-    outcome.map_or_else(
-        |message| {
-            eprintln!("{message}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(message) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("{message}");
+    ExitCode::FAILURE
 }

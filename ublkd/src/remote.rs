@@ -29,17 +29,6 @@ pub(crate) struct Remote {
     waiting: Mutex<Vec<String>>,
 }
 
-pub(crate) struct Waiting<'a>(&'a Remote, &'a str);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        let mut names = self.0.waiting.lock();
-        if let Some(place) = names.iter().position(|name| name == self.1) {
-            names.swap_remove(place);
-        }
-    }
-}
-
 impl Remote {
     pub(crate) fn new(file: PathBuf) -> Self {
         Self { file, lazy: Mutex::default(), waiting: Mutex::default() }
@@ -87,9 +76,14 @@ impl Remote {
     }
 
     /// Counts the device among [`Remote::waiting`] for as long as the result lives.
-    pub(crate) fn wait_as<'a>(&'a self, name: &'a str) -> Waiting<'a> {
+    pub(crate) fn wait_as(&self, name: &str) -> impl Drop {
         self.waiting.lock().push(name.into());
-        Waiting(self, name)
+        scopeguard::guard(&self.waiting, move |waiting| {
+            let mut names = waiting.lock();
+            if let Some(place) = names.iter().position(|it| it == name) {
+                names.swap_remove(place);
+            }
+        })
     }
 
     pub(crate) fn waiting(&self) -> Vec<String> {

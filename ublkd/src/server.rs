@@ -142,9 +142,7 @@ impl Server {
         self.devices.close_all();
         // From here on, a client completes the clearing if this process dies.
         supervisor.send();
-        if let Err(error) = self.shared.dir.clear(&self.shared.lock) {
-            log(error);
-        }
+        self.shared.dir.clear(&self.shared.lock).unwrap_or_else(log);
         process::exit(0)
     }
 }

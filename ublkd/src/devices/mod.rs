@@ -51,15 +51,6 @@ pub(crate) struct Devices {
     broken: Mutex<HashSet<u64>>,
 }
 
-struct Turn<'a>(&'a Devices, &'a str);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.0.turns.lock().taken.remove(self.1);
-        self.0.turn_ended.notify_all();
-    }
-}
-
 impl Devices {
     pub(crate) fn open(&self, spec: DeviceSpec) -> Result<PathBuf, Error> {
         spec.validate()?;
@@ -249,13 +240,16 @@ impl Devices {
         Err(Error::refused(name, problem))
     }
 
-    fn turn<'a>(&'a self, name: &'a str) -> Result<Turn<'a>, Error> {
+    fn turn(&self, name: &str) -> Result<impl Drop, Error> {
         let mut turns = self.turns.lock();
         self.turn_ended.wait_while(&mut turns, |turns| turns.taken.contains(name));
         if turns.stopping {
             return Err(Error::refused(name, "the block daemon is shutting down"));
         }
         turns.taken.insert(name.into());
-        Ok(Turn(self, name))
+        Ok(scopeguard::guard(self, move |devices| {
+            devices.turns.lock().taken.remove(name);
+            devices.turn_ended.notify_all();
+        }))
     }
 }
