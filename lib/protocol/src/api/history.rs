@@ -62,7 +62,9 @@ bodies! {
         pub time: String,
         pub kind: String,
         pub actor: Map<String, Value>,
-        pub outcome: EventOutcome,
+        // Text, so that a gateway passes on the outcomes of a newer node.
+        #[schemars(with = "EventOutcome")]
+        pub outcome: String,
         pub reason: Option<String>,
         #[serde(rename = "platform_fault")]
         pub platform_fault: Option<bool>,
