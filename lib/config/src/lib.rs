@@ -89,14 +89,8 @@ pub fn text_variable(name: &str) -> Option<String> {
 
 /// A variable's words, between commas.
 pub fn list_variable(name: &str) -> Option<Vec<String>> {
-    Some(
-        text_variable(name)?
-            .split(',')
-            .map(str::trim)
-            .filter(|it| !it.is_empty())
-            .map(String::from)
-            .collect(),
-    )
+    let list = text_variable(name)?;
+    Some(list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect())
 }
 
 /// Declares tables of a configuration, which refuse unknown keys. A key that is left out has the value

@@ -60,10 +60,6 @@ fn stamp(file: &KeyFile) -> Stamp {
 }
 
 fn names(file: &KeyFile) -> Result<HashMap<String, String>, KeyError> {
-    Ok(file
-        .list()?
-        .into_iter()
-        .filter(|key| key.revoked_at.is_none())
-        .map(|key| (key.sha256, key.name))
-        .collect())
+    let good = file.list()?.into_iter().filter(|key| key.revoked_at.is_none());
+    Ok(good.map(|key| (key.sha256, key.name)).collect())
 }

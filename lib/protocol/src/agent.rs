@@ -19,7 +19,6 @@
 //! a node asks for the new version only of the guests that use that feature.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
@@ -47,8 +46,8 @@ pub const TUNNEL_PROTOCOL: &str = "aenv-tunnel";
 /// The most disks that a guest has besides its root.
 pub const MAX_DRIVES: usize = 8;
 
-/// Everything that must differ between guests restored from one snapshot.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// Everything that must differ between guests restored from one snapshot. `Debug` leaves out the secrets.
+#[derive(Clone, derive_more::Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
     /// The oldest [`VERSION`] that can do all that is asked.
     pub version: u32,
@@ -57,25 +56,16 @@ pub struct Init {
     /// Given to commands as `E2B_TEMPLATE_ID`.
     pub template_id: String,
     /// What envd demands as `X-Access-Token`. Without one, envd is open.
+    #[debug(skip)]
     pub access_token: Option<String>,
     /// The environment of commands started from now on.
+    #[debug(skip)]
     pub env: BTreeMap<String, String>,
     /// The host's clock, in nanoseconds since the Unix epoch.
     pub unix_nanos: u64,
     /// Fresh randomness, with which the guest kernel reseeds.
+    #[debug(skip)]
     pub entropy: [u8; 32],
-}
-
-/// Leaves out the token, the environment and the entropy, which are secrets.
-impl fmt::Debug for Init {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Init")
-            .field("version", &self.version)
-            .field("sandbox_id", &self.sandbox_id)
-            .field("template_id", &self.template_id)
-            .field("unix_nanos", &self.unix_nanos)
-            .finish_non_exhaustive()
-    }
 }
 
 /// What an image asks of the guest. It travels in `POST /init`, beside the fields of [`Init`].

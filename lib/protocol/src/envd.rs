@@ -39,11 +39,7 @@ impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let time = jiff::Timestamp::deserialize(deserializer)?;
         let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
-        Ok(if nanos < 0 {
-            Self { seconds: seconds - 1, nanos: nanos + 1_000_000_000 }
-        } else {
-            Self { seconds, nanos }
-        })
+        Ok(Self { seconds: seconds - i64::from(nanos < 0), nanos: nanos.rem_euclid(1_000_000_000) })
     }
 }
 

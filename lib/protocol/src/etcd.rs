@@ -2,36 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct EtcdSettings {
-    /// The URLs of its members, tried in turn.
-    pub endpoints: Vec<String>,
-    /// What every key of this cluster starts with.
-    pub prefix: String,
-    /// The authority of the members' certificates, in PEM.
-    pub ca_file: Option<PathBuf>,
-    /// This client's certificate, in PEM.
-    pub cert_file: Option<PathBuf>,
-    /// That certificate's key, in PEM.
-    pub key_file: Option<PathBuf>,
-    pub user: Option<String>,
-    pub password_file: Option<PathBuf>,
-}
-
-impl Default for EtcdSettings {
-    fn default() -> Self {
-        Self {
-            endpoints: Vec::new(),
-            prefix: "/aenv/".into(),
-            ca_file: None,
-            cert_file: None,
-            key_file: None,
-            user: None,
-            password_file: None,
-        }
+aenv_config::tables! {
+    #[derive(Eq)]
+    pub struct EtcdSettings {
+        /// The URLs of its members, tried in turn.
+        pub endpoints: Vec<String>,
+        /// What every key of this cluster starts with.
+        pub prefix: String = "/aenv/".into(),
+        /// The authority of the members' certificates, in PEM.
+        pub ca_file: Option<PathBuf>,
+        /// This client's certificate, in PEM.
+        pub cert_file: Option<PathBuf>,
+        /// That certificate's key, in PEM.
+        pub key_file: Option<PathBuf>,
+        pub user: Option<String>,
+        pub password_file: Option<PathBuf>,
     }
 }
 

@@ -47,30 +47,26 @@ pub struct Expander {
 impl Expander {
     /// Replaces each variable in `text`, once.
     pub fn word(&self, text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
-        expand_at(text, Variables { lookup, work: &self.work }, 0, 0)
+        expand(text, Scope { lookup, work: &self.work, depth: 0 }, 0)
     }
 
     /// The same for the text of a file. The limit is on how much that grows.
     pub fn document(&self, text: &str, lookup: Lookup<'_>) -> Result<String, ExpandError> {
-        expand_at(text, Variables { lookup, work: &self.work }, 0, text.len())
+        expand(text, Scope { lookup, work: &self.work, depth: 0 }, text.len())
     }
 }
 
 #[derive(Clone, Copy)]
-struct Variables<'a> {
+struct Scope<'a> {
     lookup: Lookup<'a>,
     work: &'a AtomicUsize,
+    depth: usize,
 }
 
-fn expand_at(
-    mut rest: &str,
-    variables: Variables<'_>,
-    depth: usize,
-    extra: usize,
-) -> Result<String, ExpandError> {
+fn expand(mut rest: &str, scope: Scope<'_>, extra: usize) -> Result<String, ExpandError> {
     let mut out = String::new();
     while let Some((before, after)) = rest.split_once('$') {
-        if depth > DEEPEST || out.len() > LONGEST_EXPANSION + extra {
+        if scope.depth > DEEPEST || out.len() > LONGEST_EXPANSION + extra {
             return Err(ExpandError::TooLarge);
         }
         let plain = before.trim_end_matches('\\');
@@ -82,11 +78,11 @@ fn expand_at(
             out.push('$');
             after
         } else if is_named {
-            out.push_str(&(variables.lookup)(name).unwrap_or_default());
+            out.push_str(&(scope.lookup)(name).unwrap_or_default());
             tail
         } else {
             let (inside, tail) = split_outside_braces(&after[1..], b'}').ok_or(ExpandError::Unclosed)?;
-            out.push_str(&braced(inside, variables, depth + 1)?);
+            out.push_str(&braced(inside, Scope { depth: scope.depth + 1, ..scope })?);
             tail
         };
     }
@@ -113,10 +109,10 @@ fn split_outside_braces(text: &str, mark: u8) -> Option<(&str, &str)> {
     }
 }
 
-fn braced(inside: &str, variables: Variables<'_>, depth: usize) -> Result<String, ExpandError> {
-    let Variables { lookup, work } = variables;
+fn braced(inside: &str, scope: Scope<'_>) -> Result<String, ExpandError> {
+    let Scope { lookup, work, .. } = scope;
     let (name, form) = split_name(inside);
-    let word = |text: &str| expand_at(&text.replace("\\}", "}"), variables, depth, 0);
+    let word = |text: &str| expand(&text.replace("\\}", "}"), scope, 0);
     let (value, operation) = match form.strip_prefix(':') {
         Some(operation) => (lookup(name).filter(|value| !value.is_empty()), operation),
         None => (lookup(name), form),
@@ -134,7 +130,7 @@ fn braced(inside: &str, variables: Variables<'_>, depth: usize) -> Result<String
                 "/" => split_outside_braces(rest, b'/').ok_or(ExpandError::Unsupported)?,
                 _ => (rest, ""),
             };
-            let pattern = expand_at(pattern, variables, depth, 0)?;
+            let pattern = expand(pattern, scope, 0)?;
             let value = value.unwrap_or_default();
             // Finding every match may take a pass for each.
             let passes = if mark == "/" && is_doubled && pattern.contains('*') { value.len() + 1 } else { 1 };

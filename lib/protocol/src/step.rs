@@ -60,29 +60,16 @@ pub struct Mount {
 /// What is mounted. A disk is named by its index, where the root is 0.
 #[derive(Serialize, Deserialize)]
 pub enum Source {
-    Disk {
-        disk: u8,
-        path: String,
-    },
+    /// A path on a disk.
+    Disk { disk: u8, path: String },
     /// A path in the next archive, which is unpacked on a disk.
-    Archive {
-        disk: u8,
-        path: String,
-    },
+    Archive { disk: u8, path: String },
     /// A directory that stays on a disk. It has this owner and mode when it is new.
-    Cache {
-        disk: u8,
-        access: Access,
-    },
+    Cache { disk: u8, access: Access },
     /// Memory, of this many bytes unless that is 0.
-    Tmpfs {
-        size: u64,
-    },
+    Tmpfs { size: u64 },
     /// A file that is only ever in memory.
-    File {
-        contents: Vec<u8>,
-        access: Access,
-    },
+    File { contents: Vec<u8>, access: Access },
 }
 
 /// Files, and where they go.

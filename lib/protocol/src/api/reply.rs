@@ -1,6 +1,6 @@
 //! What a route gives: how a server writes it, and how a client or a gateway reads it.
 
-use std::{convert::Infallible, fmt::Display, marker::PhantomData, ops::Deref, str::FromStr};
+use std::{convert::Infallible, fmt::Display, marker::PhantomData, str::FromStr};
 
 use axum_core::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
@@ -156,9 +156,10 @@ impl<Kind> IntoResponse for Raw<Kind> {
 }
 
 /// A value that is written again as it was read, so that a gateway passes on the fields of a newer node.
-#[derive(Clone, JsonSchema)]
+#[derive(Clone, derive_more::Deref, JsonSchema)]
 #[schemars(transparent, inline, description = "")]
 pub struct Verbatim<T> {
+    #[deref]
     value: T,
     #[schemars(skip)]
     json: Option<Box<RawValue>>,
@@ -183,14 +184,6 @@ impl<T: Serialize> Verbatim<T> {
 impl<T> From<T> for Verbatim<T> {
     fn from(value: T) -> Self {
         Self { value, json: None }
-    }
-}
-
-impl<T> Deref for Verbatim<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
     }
 }
 
