@@ -33,7 +33,8 @@ pub(crate) enum Mode {
     Kubernetes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Deserialize)]
+#[display(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Scheme {
     Http,

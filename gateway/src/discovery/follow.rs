@@ -42,12 +42,10 @@ pub(crate) struct Endpoint {
     pub(crate) schedulable: bool,
 }
 
+pub(crate) type Endpoints = BTreeSet<Endpoint>;
+
 /// Runs until it is dropped, also after the sender of `endpoints` has gone. Begin with an empty set.
-pub(crate) async fn follow(
-    fleet: Arc<Fleet>,
-    nodes: Nodes,
-    mut endpoints: watch::Receiver<BTreeSet<Endpoint>>,
-) {
+pub(crate) async fn follow(fleet: Arc<Fleet>, nodes: Nodes, mut endpoints: watch::Receiver<Endpoints>) {
     let seating = Arc::new(Seating { fleet, table: Mutex::default() });
     let mut readers = BTreeMap::<String, AbortOnDropHandle<()>>::new();
     loop {

@@ -5,7 +5,7 @@
 //! away, the last list stands.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     pin::pin,
     time::Duration,
@@ -22,11 +22,9 @@ use kube::{
 };
 use tokio::{sync::watch, task::JoinSet};
 
-use super::{follow::Endpoint, trouble::Trouble};
-use crate::{
-    ServeError,
-    config::discovery::{Kubernetes, Scheme},
-};
+use super::follow::{Endpoint, Endpoints};
+use super::trouble::Trouble;
+use crate::{ServeError, config::discovery::Kubernetes};
 
 /// A watch is made again this often, which bounds how long a dead connection goes unnoticed.
 const WATCH_SECS: u32 = 30;
@@ -36,22 +34,18 @@ const RETRY: Duration = Duration::from_secs(1);
 pub(super) fn start(
     settings: &Kubernetes,
     tasks: &mut JoinSet<()>,
-) -> Result<watch::Receiver<BTreeSet<Endpoint>>, ServeError> {
+) -> Result<watch::Receiver<Endpoints>, ServeError> {
     // `kube` takes its cryptography from the process. An error means that it has some already.
     let _ = crate::nodes::provider().install_default();
     let config = kube::Config::incluster().map_err(|error| ServeError::NotInPod(error.to_string()))?;
     let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.trim().into());
     let client = Client::try_from(config).map_err(|error| ServeError::NotInPod(error.to_string()))?;
-    let (sender, receiver) = watch::channel(BTreeSet::new());
+    let (sender, receiver) = watch::channel(Endpoints::new());
     tasks.spawn(watch_slices(Api::namespaced(client, &namespace), settings.clone(), sender));
     Ok(receiver)
 }
 
-async fn watch_slices(
-    api: Api<EndpointSlice>,
-    settings: Kubernetes,
-    sender: watch::Sender<BTreeSet<Endpoint>>,
-) {
+async fn watch_slices(api: Api<EndpointSlice>, settings: Kubernetes, sender: watch::Sender<Endpoints>) {
     let selector = format!("kubernetes.io/service-name={}", settings.service_name);
     let mut events =
         pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECS)));
@@ -71,10 +65,7 @@ async fn watch_slices(
 }
 
 /// One for each pod. A pod is in two slices if the Service has both families, or while it is moved.
-fn endpoints<'a>(
-    slices: impl Iterator<Item = &'a EndpointSlice>,
-    settings: &Kubernetes,
-) -> BTreeSet<Endpoint> {
+fn endpoints<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, settings: &Kubernetes) -> Endpoints {
     let mut pods = BTreeMap::<String, (IpAddr, bool)>::new();
     for endpoint in slices.flat_map(|slice| &slice.endpoints) {
         // Kubernetes gives a meaning only to the first address, and none to a name.
@@ -92,11 +83,7 @@ fn endpoints<'a>(
     for (address, schedulable) in pods.into_values() {
         *addresses.entry(address).or_default() |= schedulable;
     }
-    let scheme = match settings.scheme {
-        Scheme::Http => "http",
-        Scheme::Https => "https",
-    };
-    let url = |address| format!("{scheme}://{}", SocketAddr::new(address, settings.port.get()));
+    let url = |address| format!("{}://{}", settings.scheme, SocketAddr::new(address, settings.port.get()));
     addresses.into_iter().map(|(address, schedulable)| Endpoint { url: url(address), schedulable }).collect()
 }
 

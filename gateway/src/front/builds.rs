@@ -34,11 +34,13 @@ impl Front {
         self.place(Want { prefer, ..Want::default() }, call).await
     }
 
-    pub(super) async fn start_build(&self, template: &str, build: &str, call: &Call) -> Result<Response> {
+    /// Starts a build, or reads its status.
+    pub(super) async fn ask_builder(&self, template: &str, build: &str, call: &Call) -> Result<Response> {
         let Some(builder) = self.builder(template, build, call).await? else {
             return self.ask_holder(template, call).await;
         };
-        if let Some(name) = call.peek::<StartBuild>().from_image.filter(|name| name.starts_with(UPLOAD)) {
+        let image = if call.method.is_safe() { None } else { call.peek::<StartBuild>().from_image };
+        if let Some(name) = image.filter(|name| name.starts_with(UPLOAD)) {
             let sought = Sought::Image { name };
             if self.search_on(&builder, &sought).await?.is_none()
                 && let Some((holder, _)) = self.find(&sought, "that imported image").await?
@@ -51,13 +53,6 @@ impl Front {
             }
         }
         Ok(self.ask(&builder, call).await?.into())
-    }
-
-    pub(super) async fn build_status(&self, template: &str, build: &str, call: &Call) -> Result<Response> {
-        match self.builder(template, build, call).await? {
-            Some(builder) => Ok(self.ask(&builder, call).await?.into()),
-            None => self.ask_holder(template, call).await,
-        }
     }
 
     /// The node with the build's record. The latest build, and a mere snapshot, are found by their template.

@@ -33,13 +33,8 @@ impl Call {
         headers.remove(header::EXPECT);
         // The router drops the body of an answer to HEAD, and lists cannot be merged without theirs.
         let method = if method == Method::HEAD { Method::GET } else { method };
-        Self {
-            method,
-            path: uri.path().into(),
-            query: uri.query().map(String::from),
-            headers,
-            body: Bytes::new(),
-        }
+        let (path, query) = (uri.path().into(), uri.query().map(String::from));
+        Self { method, path, query, headers, body: Bytes::new() }
     }
 
     pub(super) async fn with_body(mut self, body: Body) -> Result<Self> {
@@ -76,13 +71,9 @@ impl Call {
         Query::<T, false>::parse(self.query.as_deref())
     }
 
-    pub(super) fn header(&self, name: &str) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
     /// The node that the client would like.
     pub(super) fn preferred_node(&self) -> Option<String> {
-        self.header(NODE_HEADER).filter(|id| !id.is_empty()).map(String::from)
+        self.headers.get(NODE_HEADER)?.to_str().ok().filter(|id| !id.is_empty()).map(String::from)
     }
 
     /// Removes a parameter, and returns what it was.

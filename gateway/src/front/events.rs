@@ -87,11 +87,8 @@ enum Start {
     Since(i64),
 }
 
-enum Update {
-    Event(String, Box<api::Event>),
-    /// The reader's position is gone from a node, which it learns when it resumes.
-    Gap,
-}
+/// `None` if the reader's position is gone from a node, which it learns when it resumes.
+type Update = Option<(String, Box<api::Event>)>;
 
 /// One node's stream, and the position after which it starts.
 type Opened = (Incoming, u64);
@@ -145,7 +142,7 @@ impl Front {
             }
         };
         let events = async_stream::stream! {
-            while let Some(Update::Event(node, mut data)) = receiver.recv().await {
+            while let Some(Some((node, mut data))) = receiver.recv().await {
                 token.positions.insert(tag(&node), data.lsn);
                 data.node = Some(node);
                 let Ok(event) = Event::default().id(token.to_string()).json_data(data) else { break };
@@ -170,10 +167,8 @@ impl Front {
                 (StatusCode::OK, _) => {
                     let position =
                         head.headers.get(POSITION_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
-                    return Ok((
-                        body,
-                        position.ok_or_else(|| ApiError::internal("the node gave no position"))?,
-                    ));
+                    let position = position.ok_or_else(|| ApiError::internal("the node gave no position"))?;
+                    return Ok((body, position));
                 }
                 (StatusCode::GONE, Start::Since(_)) => start = Start::Now,
                 (status, _) => {
@@ -198,14 +193,11 @@ impl Front {
             if let Some((body, mut position)) = opened.take() {
                 let mut lines = StreamReader::new(body.into_data_stream().map_err(io::Error::other)).lines();
                 while let Ok(Ok(Some(line))) = timeout(SILENCE, lines.next_line()).await {
-                    let Some(Ok(data)) =
-                        line.strip_prefix("data:").map(serde_json::from_str::<Box<api::Event>>)
-                    else {
-                        continue;
-                    };
+                    let data = line.strip_prefix("data:").map(serde_json::from_str::<Box<api::Event>>);
+                    let Some(Ok(data)) = data else { continue };
                     position = data.lsn;
                     if data.time.parse().map_or(0, jiff::Timestamp::as_millisecond) >= since {
-                        let _ = updates.send(Update::Event(node.clone(), data)).await;
+                        let _ = updates.send(Some((node.clone(), data))).await;
                     }
                 }
                 start = Start::After(position);
@@ -214,7 +206,7 @@ impl Front {
             let Ok(view) = self.node(&node).await else { continue };
             match self.open_events(&view.address, &call, start).await {
                 Ok(again) => opened = Some(again),
-                Err(error) if error.code == StatusCode::GONE => return drop(updates.send(Update::Gap).await),
+                Err(error) if error.code == StatusCode::GONE => return drop(updates.send(None).await),
                 Err(_) => {}
             }
         }

@@ -38,18 +38,28 @@ impl Missing {
 
     /// Fails if `what` was found nowhere, and could be on one of these.
     pub(super) fn rule_out(&self, what: &str) -> Result<()> {
-        match self.0.first() {
-            Some(node) => {
-                Err(ApiError::unreachable(format!("node {node} is unreachable, and may have {what}")))
-            }
-            None => Ok(()),
-        }
+        let Some(node) = self.0.first() else { return Ok(()) };
+        Err(ApiError::unreachable(format!("node {node} is unreachable, and may have {what}")))
     }
 }
 
 pub(super) struct Gathered<T> {
     pub(super) answers: Vec<(Address, T)>,
     pub(super) missing: Missing,
+}
+
+impl<T> Gathered<T> {
+    /// A node without an answer joins those that are `missing`.
+    fn of(outcomes: impl Iterator<Item = (Address, Option<T>)>, mut missing: Missing) -> Self {
+        let mut answers = Vec::new();
+        for (node, outcome) in outcomes {
+            match outcome {
+                Some(answer) => answers.push((node, answer)),
+                None => missing.0.push(node.node),
+            }
+        }
+        Self { answers, missing }
+    }
 }
 
 impl Gathered<Reply> {
@@ -70,10 +80,9 @@ impl Gathered<Reply> {
             }
         }
         if replies.is_empty() {
-            Err(failure.unwrap_or_else(|| none(&missing)))
-        } else {
-            Ok(Successes { replies, missing })
+            return Err(failure.unwrap_or_else(|| none(&missing)));
         }
+        Ok(Successes { replies, missing })
     }
 }
 
@@ -141,17 +150,11 @@ impl Front {
         &self,
         work: impl Fn(Address) -> Work,
     ) -> Result<Gathered<T>> {
-        let (nodes, mut missing) = self.fleet().await?;
+        let (nodes, missing) = self.fleet().await?;
         let attempts: Vec<_> =
             nodes.iter().map(|node| self.attempt(node, work(node.address.clone()))).collect();
-        let mut answers = Vec::new();
-        for (answer, node) in join_all(attempts).await.into_iter().zip(&nodes) {
-            match answer {
-                Some(answer) => answers.push((node.address.clone(), answer)),
-                None => missing.0.push(node.address.node.clone()),
-            }
-        }
-        Ok(Gathered { answers, missing })
+        let answers = join_all(attempts).await;
+        Ok(Gathered::of(nodes.into_iter().map(|it| it.address).zip(answers), missing))
     }
 
     pub(super) async fn ask_all(&self, call: &Call) -> Result<Gathered<Reply>> {
@@ -166,18 +169,12 @@ impl Front {
     pub(super) async fn ask_these(
         &self,
         nodes: Vec<Address>,
-        mut missing: Missing,
+        missing: Missing,
         call: &Call,
     ) -> Gathered<Reply> {
         let asking: Vec<_> = nodes.iter().map(|to| self.ask(to, call)).collect();
-        let mut answers = Vec::new();
-        for (reply, to) in join_all(asking).await.into_iter().zip(&nodes) {
-            match reply {
-                Ok(reply) => answers.push((to.clone(), reply)),
-                Err(_) => missing.0.push(to.node.clone()),
-            }
-        }
-        Gathered { answers, missing }
+        let replies = join_all(asking).await.into_iter().map(Result::ok);
+        Gathered::of(nodes.into_iter().zip(replies), missing)
     }
 
     /// Every node, in the order in which to try them for what any can do.

@@ -104,10 +104,8 @@ impl Front {
                 Err(NodeError::Refused { status, message, error_code, .. }) => {
                     // A 401 from there is about the cluster's key, and must not blame the client's.
                     let status = if status == 401 { StatusCode::INTERNAL_SERVER_ERROR } else { status };
-                    Ok(Err(ApiError {
-                        error_code,
-                        ..ApiError::new(status, format!("node {}: {message}", to.node))
-                    }))
+                    let error = ApiError::new(status, format!("node {}: {message}", to.node));
+                    Ok(Err(ApiError { error_code, ..error }))
                 }
                 other => other.map(Ok),
             }

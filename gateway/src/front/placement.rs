@@ -29,11 +29,8 @@ pub(super) const UPLOAD: &str = "upload:";
 
 fn one_sandbox(call: &Call, options: &SandboxOptions) -> Want {
     // A size that no node takes is for a node to refuse, and is no lack of room.
-    let memory_mib = options
-        .memory_mb
-        .as_ref()
-        .and_then(|it| it.0.try_into().ok())
-        .filter(|mib| (128..=1 << 20).contains(mib));
+    let memory_mib = options.memory_mb.and_then(|it| it.0.try_into().ok());
+    let memory_mib = memory_mib.filter(|mib| (128..=1 << 20).contains(mib));
     Want { memory_mib, count: 1, prefer: call.preferred_node(), ..Want::default() }
 }
 
@@ -147,12 +144,10 @@ impl Front {
         let holders = self.search(&Sought::Template { reference }).await?.answers;
         let mut holders: Vec<_> = holders.into_iter().map(|(holder, _)| holder.node).collect();
         // A node that knows the name may lack the tag.
-        holders.retain(|it| *it != lacking.node && !want.refused.contains(it));
+        let is_untried = |it: &String| *it != lacking.node && !want.refused.contains(it);
+        holders.retain(is_untried);
         let others = self.all_but(&holders).await?.into_iter();
-        want.avoid = others
-            .filter(|it| *it != lacking.node && !want.refused.contains(it))
-            .chain(want.avoid.clone())
-            .collect();
+        want.avoid = others.filter(is_untried).chain(want.avoid.clone()).collect();
         Ok(!holders.is_empty())
     }
 
@@ -167,7 +162,7 @@ impl Front {
     /// Every gateway that knows the same nodes names the same one.
     pub(super) async fn home_of(&self, subject: &str) -> Result<Option<Address>> {
         let nodes = self.scheduler.nodes().await?.into_iter();
-        let open = nodes.filter(|it| it.alive && it.schedulable && it.status.ready && !it.status.draining);
+        let open = nodes.filter(|it| it.is_open());
         let weight = |it: &Address| Sha256::new_with_prefix(&it.node).chain_update(subject).finalize();
         Ok(open.map(|it| it.address).max_by_key(weight))
     }

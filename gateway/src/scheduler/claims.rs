@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_protocol::api::routes::ClaimKey;
 use aenv_protocol::cluster::{Address, Claim};
-use futures_util::future::BoxFuture;
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
@@ -18,10 +17,11 @@ const DEADLINE: Duration = Duration::from_secs(2);
 #[error("cannot bind the idempotency key to a node: {0}")]
 pub(crate) struct ClaimError(pub(crate) String);
 
+#[tonic::async_trait]
 pub(crate) trait Claims: Send + Sync {
     /// Gives the claim that holds: this one, if the key is free or bound to `claim.replaces`.
     /// `claim.node` is any text, and need not name a node.
-    fn claim(&self, claim: Claim) -> BoxFuture<'_, Result<Claim, ClaimError>>;
+    async fn claim(&self, claim: Claim) -> Result<Claim, ClaimError>;
 }
 
 /// What a key is bound to when it was only to be read. Any node may take its place.
@@ -36,8 +36,9 @@ pub(crate) struct Rendezvous {
     pub(crate) nodes: Nodes,
 }
 
-impl Rendezvous {
-    async fn decide(&self, claim: Claim) -> Result<Claim, ClaimError> {
+#[tonic::async_trait]
+impl Claims for Rendezvous {
+    async fn claim(&self, claim: Claim) -> Result<Claim, ClaimError> {
         let live = self.fleet.contacts().into_iter().filter(|it| it.alive);
         let mut order: Vec<_> = live.map(|it| it.address).collect();
         order.sort_by_cached_key(|it| weight(&claim.key, &it.node));
@@ -61,17 +62,13 @@ impl Rendezvous {
             _ => Ok(held),
         }
     }
+}
 
+impl Rendezvous {
     async fn ask(&self, keeper: &Address, claim: &Claim) -> Result<Claim, ClaimError> {
         let answer = timeout(DEADLINE, self.nodes.call(&keeper.url, ClaimKey, &[], claim)).await;
         let answer = answer.unwrap_or_else(|_| Err(NodeError::Silent(keeper.url.clone())));
         answer.map_err(|error| ClaimError(error.to_string()))
-    }
-}
-
-impl Claims for Rendezvous {
-    fn claim(&self, claim: Claim) -> BoxFuture<'_, Result<Claim, ClaimError>> {
-        Box::pin(self.decide(claim))
     }
 }
 

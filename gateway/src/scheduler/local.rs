@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_protocol::cluster::Claim;
+use scopeguard::ScopeGuard;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    NodeView, Placement, SchedulerError, Strategy, Want,
+    NodeView, Placement, Result, SchedulerError, Strategy, Want,
     claims::{Claims, NOBODY},
     fleet::{Fleet, Shortfall},
     lookup::Finder,
@@ -28,23 +29,12 @@ pub(crate) struct Local {
     pub(super) finder: Arc<Finder>,
 }
 
-/// Frees a placement's room if its caller leaves, or it is not used.
-struct Tentative<'a>(&'a Fleet, Option<Placement>);
-
-impl Drop for Tentative<'_> {
-    fn drop(&mut self) {
-        if let Some(placement) = &self.1 {
-            self.0.settle(placement.reservation, &[]);
-        }
-    }
-}
-
 impl Local {
     pub(super) fn new(strategy: Strategy, fleet: Arc<Fleet>, claims: Arc<dyn Claims>, nodes: Nodes) -> Self {
         Self { strategy, claims, finder: Arc::new(Finder::new(fleet.clone(), nodes)), fleet }
     }
 
-    pub(super) async fn schedule(&self, want: &Want) -> Result<Placement, SchedulerError> {
+    pub(super) async fn schedule(&self, want: &Want) -> Result<Placement> {
         self.started().await?;
         let Some(key) = &want.key else { return self.place(want).await };
         let placement = match self.fleet.reserve(self.strategy, want) {
@@ -56,15 +46,17 @@ impl Local {
             },
         };
         let chosen = placement.shares[0].to.node.clone();
-        let mut tentative = Tentative(&self.fleet, Some(placement));
+        // Its room is freed if the caller leaves, or it is not used.
+        let tentative = scopeguard::guard(placement, |it| self.fleet.settle(it.reservation, &[]));
         let holder = self.bind(key, &chosen, want).await?;
-        match tentative.1.take_if(|_| holder == chosen) {
-            Some(placement) => Ok(placement),
-            None => self.fleet.reserve_on(&holder, want),
+        if holder == chosen {
+            Ok(ScopeGuard::into_inner(tentative))
+        } else {
+            self.fleet.reserve_on(&holder, want)
         }
     }
 
-    async fn place(&self, want: &Want) -> Result<Placement, SchedulerError> {
+    async fn place(&self, want: &Want) -> Result<Placement> {
         let began = Instant::now();
         loop {
             let (patience, error) = match self.fleet.reserve(self.strategy, want) {
@@ -82,7 +74,7 @@ impl Local {
     }
 
     /// The node that holds the key: `node`, unless one that may have served it does.
-    async fn bind(&self, key: &str, node: &str, want: &Want) -> Result<String, SchedulerError> {
+    async fn bind(&self, key: &str, node: &str, want: &Want) -> Result<String> {
         let mut replaces = want.refused.last().cloned();
         // Each turn but the last displaces a different holder.
         for _ in 0..want.refused.len() + 3 {
@@ -96,11 +88,11 @@ impl Local {
         Err(SchedulerError::Unavailable("other requests keep rebinding the idempotency key".into()))
     }
 
-    pub(super) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
+    pub(super) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>)> {
         self.started().await.map(|()| (self.fleet.nodes(), self.fleet.census.strangers()))
     }
 
-    async fn started(&self) -> Result<(), SchedulerError> {
+    async fn started(&self) -> Result<()> {
         if within(INTRODUCTIONS, || self.fleet.census.has_started()).await { Ok(()) } else { Err(unheard()) }
     }
 }

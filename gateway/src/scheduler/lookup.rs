@@ -17,7 +17,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use uuid::Uuid;
 
 use super::{
-    SchedulerError,
+    Result, SchedulerError,
     fleet::{Contact, Fleet, SandboxKey, Standing},
     local::{FEED_LAG, INTRODUCTIONS, unheard, within},
 };
@@ -31,7 +31,7 @@ const LIVE_DEADLINE: Duration = Duration::from_secs(2);
 const SILENT_DEADLINE: Duration = Duration::from_millis(250);
 const LONGEST_QUEUEING: Duration = Duration::from_secs(5);
 
-type Outcome = Result<Address, SchedulerError>;
+type Outcome = Result<Address>;
 type Round = Shared<BoxFuture<'static, Outcome>>;
 
 pub(super) struct Finder {
@@ -60,8 +60,8 @@ impl Finder {
         if let Some(outcome) = self.bound(key, stale) {
             return outcome;
         }
-        let id = Uuid::try_parse(sandbox).map_err(|_| SchedulerError::NotFound)?;
-        self.join(key, id, stale)?.await
+        Uuid::try_parse(sandbox).map_err(|_| SchedulerError::NotFound)?;
+        self.join(key, stale)?.await
     }
 
     fn bound(&self, key: SandboxKey, stale: Option<&str>) -> Option<Outcome> {
@@ -74,12 +74,7 @@ impl Finder {
     }
 
     /// The round runs in a task of its own, so that it outlives the caller who began it.
-    fn join(
-        self: &Arc<Self>,
-        key: SandboxKey,
-        id: Uuid,
-        stale: Option<&str>,
-    ) -> Result<Round, SchedulerError> {
+    fn join(self: &Arc<Self>, key: SandboxKey, stale: Option<&str>) -> Result<Round> {
         let mut rounds = self.rounds.lock();
         if let Some(round) = rounds.get(&key) {
             return Ok(round.clone());
@@ -89,7 +84,7 @@ impl Finder {
         }
         let (finder, stale) = (self.clone(), stale.map(String::from));
         let task = tokio::spawn(async move {
-            let outcome = finder.round(key, id, stale.as_deref()).await;
+            let outcome = finder.round(key, stale.as_deref()).await;
             finder.rounds.lock().remove(&key);
             outcome
         });
@@ -98,7 +93,7 @@ impl Finder {
         Ok(rounds.entry(key).or_insert(round).clone())
     }
 
-    async fn round(&self, key: SandboxKey, id: Uuid, stale: Option<&str>) -> Outcome {
+    async fn round(&self, key: SandboxKey, stale: Option<&str>) -> Outcome {
         within(INTRODUCTIONS, || self.fleet.census.has_started() || self.bound(key, stale).is_some()).await;
         let turn = timeout(LONGEST_QUEUEING, self.running.acquire()).await;
         if let Some(outcome) = self.bound(key, stale) {
@@ -115,8 +110,7 @@ impl Finder {
         let first: Vec<_> = contacts.extract_if(.., |it| Some(&it.address.node) == last.as_ref()).collect();
         let mut answers = Answers::default();
         for group in [first, contacts] {
-            if let Some((epoch, owner)) = self.ask_all(group, id, &mut answers).await {
-                self.fleet.learn(key, &owner.node, epoch);
+            if let Some(owner) = self.ask_all(group, key, &mut answers).await {
                 return Ok(owner);
             }
             // Clients retry a dead node's sandboxes, and must not have the whole fleet asked each time.
@@ -131,8 +125,7 @@ impl Finder {
         // A new owner that was asked first may have taken it, and confirmed that, before the old one was.
         let newest = self.fleet.binding(key).filter(|(standing, _)| *standing != Standing::Ended);
         let again = newest.map(|(_, it)| it).filter(|it| !answers.unasked.contains(&it.address.node));
-        if let Some((epoch, owner)) = self.ask_all(Vec::from_iter(again), id, &mut answers).await {
-            self.fleet.learn(key, &owner.node, epoch);
+        if let Some(owner) = self.ask_all(Vec::from_iter(again), key, &mut answers).await {
             return Ok(owner);
         }
         drop(turn);
@@ -175,15 +168,18 @@ impl Finder {
         Err(doubt.filter(|_| standing() != Some(Standing::Ended)).unwrap_or(SchedulerError::NotFound))
     }
 
-    /// Ends at the first node that has the sandbox, with its epoch there.
-    async fn ask_all(&self, group: Vec<Contact>, id: Uuid, answers: &mut Answers) -> Option<(u64, Address)> {
-        let ask = |contact: Contact| async move { (self.ask(&contact, id).await, contact.address) };
+    /// Ends at the first node that has the sandbox, and tells the fleet.
+    async fn ask_all(&self, group: Vec<Contact>, key: SandboxKey, answers: &mut Answers) -> Option<Address> {
+        let ask = |contact: Contact| async move { (self.ask(&contact, key.0).await, contact.address) };
         let mut questions: FuturesUnordered<_> = group.into_iter().map(ask).collect();
         while let Some((answer, address)) = questions.next().await {
             match answer {
-                Some(Whereabouts::Here { epoch, .. }) => return Some((epoch, address)),
+                Some(Whereabouts::Here { epoch, .. }) => {
+                    self.fleet.learn(key, &address.node, epoch);
+                    return Some(address);
+                }
                 Some(Whereabouts::Leaving { epoch, to }) => {
-                    self.readdress(id, &address, &to);
+                    self.readdress(key.0, &address, &to);
                     if answers.leaving.as_ref().is_none_or(|(newest, _)| *newest < epoch) {
                         answers.leaving = Some((epoch, to));
                     }

@@ -24,7 +24,7 @@ use aenv_protocol::cluster::Address;
 use tokio::task::JoinSet;
 
 pub(crate) use self::terms::{NodeView, Placement, Reservation, SchedulerError, Strategy, Want};
-use self::{fleet::Fleet, grpc::Remote, local::Local};
+use self::{fleet::Fleet, grpc::Remote, local::Local, terms::Result};
 use crate::{
     ServeError, config, discovery,
     nodes::{ClusterKey, Nodes},
@@ -56,7 +56,7 @@ impl Scheduler {
     }
 
     /// May wait some seconds, while room that is only reserved could still come free.
-    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
+    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement> {
         match self {
             Self::Local(local) => local.schedule(&want).await,
             Self::Remote(remote) => remote.schedule(want).await,
@@ -73,7 +73,7 @@ impl Scheduler {
 
     /// `stale` is a node that has just said that the sandbox is not there, or that could not be reached.
     /// The answer may be that node again. Nodes are asked only about IDs that are UUIDs.
-    pub(crate) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
+    pub(crate) async fn lookup(&self, sandbox: &str, stale: Option<&str>) -> Result<Address> {
         match self {
             Self::Local(local) => local.finder.find(sandbox, stale).await,
             Self::Remote(remote) => remote.lookup(sandbox, stale).await,
@@ -81,12 +81,12 @@ impl Scheduler {
     }
 
     /// Every node that has been heard from, by ID.
-    pub(crate) async fn nodes(&self) -> Result<Vec<NodeView>, SchedulerError> {
+    pub(crate) async fn nodes(&self) -> Result<Vec<NodeView>> {
         Ok(self.census().await?.0)
     }
 
     /// The same, and the URLs that are listed and have never answered.
-    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
+    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>)> {
         match self {
             Self::Local(local) => local.census().await,
             Self::Remote(remote) => remote.census().await,

@@ -28,9 +28,7 @@ pub(crate) struct Placement {
 /// Room that is held until it is settled, or lapses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reservation {
-    /// Differs with each start of a scheduler.
-    pub(super) issuer: u64,
-    pub(super) serial: u64,
+    pub(super) id: aenv_protocol::scheduler::Reservation,
     /// Which of a remote client's schedulers gave it.
     pub(super) via: usize,
 }
@@ -46,6 +44,15 @@ pub(crate) struct NodeView {
     /// How many sandboxes it has, paused ones included.
     pub(crate) owned: u64,
 }
+
+impl NodeView {
+    /// Whether it may be given something new, room aside.
+    pub(crate) fn is_open(&self) -> bool {
+        self.alive && self.schedulable && self.status.ready && !self.status.draining
+    }
+}
+
+pub(super) type Result<T, E = SchedulerError> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum SchedulerError {

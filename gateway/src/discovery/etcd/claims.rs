@@ -6,7 +6,6 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_protocol::cluster::Claim;
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -69,14 +68,12 @@ impl EtcdClaims {
     }
 }
 
+#[tonic::async_trait]
 impl Claims for EtcdClaims {
-    fn claim(&self, claim: Claim) -> BoxFuture<'_, Result<Claim, ClaimError>> {
-        Box::pin(async move {
-            let holder = self.etcd.run(|etcd| self.bind(etcd, &claim)).await;
-            let node = holder
-                .map_err(|error| ClaimError(error.to_string()))?
-                .map_err(|error| ClaimError(format!("its claim in etcd is left alone: {error}")))?;
-            Ok(Claim { key: claim.key, node, replaces: None })
-        })
+    async fn claim(&self, claim: Claim) -> Result<Claim, ClaimError> {
+        let holder = self.etcd.run(|etcd| self.bind(etcd, &claim)).await;
+        let holder = holder.map_err(|error| ClaimError(error.to_string()))?;
+        let node = holder.map_err(|error| ClaimError(format!("its claim in etcd is left alone: {error}")))?;
+        Ok(Claim { key: claim.key, node, replaces: None })
     }
 }

@@ -194,11 +194,8 @@ impl Mirror {
             (Source::Etcd, Some(at)) => {
                 if let Some(mut line) = written {
                     if line.reset {
-                        line = Feed {
-                            removed: line.removed,
-                            released: line.released,
-                            ..member.stored.everything()
-                        };
+                        let Feed { removed, released, .. } = line;
+                        line = Feed { removed, released, ..member.stored.everything() };
                     }
                     member.tell(&self.fleet, address, line, Some(at));
                 }

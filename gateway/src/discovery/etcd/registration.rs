@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
     batch::Batch,
-    client::{Etcd, EtcdError, EtcdSetupError, Lease, Operation},
+    client::{Connection, Etcd, EtcdError, EtcdSetupError, Lease, Operation},
     records::{self, Head, Keys, Part, Unreadable},
 };
 use crate::{
@@ -212,21 +212,17 @@ impl Registration {
         loop {
             let mut operations: Vec<_> = changes.by_ref().take(CHANGES_AT_ONCE).collect();
             let is_last = changes.len() == 0;
-            let head = Head {
-                url: self.url.clone(),
-                at: batch.at.clone().filter(|_| is_last),
-                removed: removed.clone(),
-            };
+            let at = batch.at.clone().filter(|_| is_last);
+            let head = Head { url: self.url.clone(), at, removed: removed.clone() };
             operations.push(Operation::put(head_key.clone(), records::encode(&head), None));
             if let Some(status) = batch.status.as_ref().filter(|_| is_last) {
                 let key = self.keys.part(&node, &Part::Status);
                 operations.push(Operation::put(key, records::encode(status), Some(written.lease)));
             }
             let (operations, revision) = (&operations, written.revision);
-            let commit = self
-                .etcd
-                .run(|etcd| async move { etcd.commit(head_key, revision, operations.clone()).await });
-            written.revision = commit.await?.ok_or(Interruption::Overtaken)?;
+            let commit =
+                |etcd: Connection| async move { etcd.commit(head_key, revision, operations.clone()).await };
+            written.revision = self.etcd.run(commit).await?.ok_or(Interruption::Overtaken)?;
             written.at = head.at;
             if is_last {
                 return Ok(());

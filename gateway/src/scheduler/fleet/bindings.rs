@@ -24,14 +24,12 @@ const REMEMBERED: usize = 1024;
 
 /// A sandbox's ID, in 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::scheduler) struct SandboxKey([u8; 16]);
+pub(in crate::scheduler) struct SandboxKey(pub(in crate::scheduler) Uuid);
 
 impl SandboxKey {
     pub(in crate::scheduler) fn of(id: &str) -> Self {
-        Self(Uuid::try_parse(id).map_or_else(
-            |_| Sha256::digest(id)[..16].try_into().expect("a digest has 32 bytes"),
-            Uuid::into_bytes,
-        ))
+        let hashed = |_| Uuid::from_slice(&Sha256::digest(id)[..16]).expect("a digest has 32 bytes");
+        Self(Uuid::try_parse(id).unwrap_or_else(hashed))
     }
 }
 
@@ -106,7 +104,7 @@ impl Default for Bindings {
 
 impl Bindings {
     fn shard(&self, key: SandboxKey) -> &RwLock<Shard> {
-        &self.0[usize::from(key.0[15]) % SHARDS]
+        &self.0[usize::from(key.0.as_bytes()[15]) % SHARDS]
     }
 
     pub(super) fn get(&self, key: SandboxKey) -> Option<Binding> {
@@ -144,7 +142,7 @@ mod tests {
     #[test]
     fn ended_sandboxes_are_bounded_and_push_out_no_owned_one() {
         let bindings = Bindings::default();
-        let key = |n: usize| SandboxKey(((n * SHARDS) as u128).to_be_bytes());
+        let key = |n: usize| SandboxKey(Uuid::from_bytes(((n * SHARDS) as u128).to_be_bytes()));
         let binding = |standing| Binding { node: Slot(0), epoch: 0, standing, since: 0 };
         bindings.offer(key(0), binding(Standing::Rumoured));
         bindings.offer(key(0), binding(Standing::Owned));

@@ -73,6 +73,8 @@ pub(super) struct Ledger {
     swept: Option<Instant>,
     /// The slot after the one that was chosen last.
     pub(super) turn: usize,
+    /// Tells its reservations from those of an earlier process. It is drawn for the first one.
+    pub(super) issuer: Option<u64>,
 }
 
 impl Ledger {

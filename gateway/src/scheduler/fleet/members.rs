@@ -8,7 +8,7 @@ use std::{
 use aenv_protocol::cluster::{Address, Status};
 use parking_lot::Mutex;
 
-use super::SandboxKey;
+use super::{NodeView, SandboxKey};
 
 /// A node's index in the fleet's tables. It is given out again after the node is forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,24 +28,17 @@ impl Slot {
 /// It is locked while a line is taken in, so each node's lines apply one at a time.
 pub(super) type Roll = Arc<Mutex<Option<HashSet<SandboxKey>>>>;
 
+#[derive(derive_more::Deref)]
 pub(super) struct Member {
     /// Its URL is empty until its first line.
-    pub(super) address: Address,
-    pub(super) status: Status,
-    pub(super) alive: bool,
-    pub(super) schedulable: bool,
-    pub(super) owned: u64,
+    #[deref]
+    pub(super) view: NodeView,
     pub(super) roll: Roll,
 }
 
 impl Member {
     pub(super) fn is_heard(&self) -> bool {
         !self.address.url.is_empty()
-    }
-
-    /// Whether it may be given something new, room aside.
-    pub(super) fn is_open(&self) -> bool {
-        self.alive && self.schedulable && self.status.ready && !self.status.draining
     }
 }
 
@@ -81,13 +74,11 @@ impl Members {
             self.by_id.insert(node.into(), slot);
             slot
         });
-        let member = self.slots[slot.index()].get_or_insert_with(|| Member {
-            address: Address { node: node.into(), url: String::new() },
-            status: Status::default(),
-            alive: true,
-            schedulable: true,
-            owned: 0,
-            roll: Arc::new(Mutex::new(Some(HashSet::new()))),
+        let member = self.slots[slot.index()].get_or_insert_with(|| {
+            let address = Address { node: node.into(), url: String::new() };
+            let view =
+                NodeView { address, status: Status::default(), alive: true, schedulable: true, owned: 0 };
+            Member { view, roll: Arc::new(Mutex::new(Some(HashSet::new()))) }
         });
         (slot, member)
     }

@@ -38,15 +38,6 @@ pub(super) use self::{
 };
 use super::NodeView;
 
-/// Tells this fleet's reservations from those of an earlier process.
-struct Issuer(u64);
-
-impl Default for Issuer {
-    fn default() -> Self {
-        Self(uuid::Uuid::new_v4().as_u64_pair().1)
-    }
-}
-
 /// A node, as someone who wants to ask it something sees it.
 #[derive(Clone, Debug)]
 pub(super) struct Contact {
@@ -69,7 +60,6 @@ pub(crate) struct Fleet {
     members: RwLock<Members>,
     bindings: Bindings,
     pub(crate) census: Census,
-    issuer: Issuer,
     /// Of the latest reservation.
     serial: AtomicU64,
 }
@@ -95,15 +85,15 @@ impl Fleet {
             line.templates.drain(..).for_each(|template| catalog.add(node, template));
         }
         if let Some(member) = self.members.write().get_mut(node) {
-            member.address.url.clone_from(&to.url);
+            member.view.address.url.clone_from(&to.url);
             if let Some(status) = line.status.take() {
-                member.status = status;
+                member.view.status = status;
             }
         }
         if line.reset || !line.added.is_empty() || !line.removed.is_empty() {
             self.bind(node, roll, &line);
             if let Some(member) = self.members.write().get_mut(node) {
-                member.owned = roll.len() as u64;
+                member.view.owned = roll.len() as u64;
             }
             self.release_shown(node);
         }
@@ -134,11 +124,11 @@ impl Fleet {
 
     /// Holds until it is called again, and may come before the node's first line.
     pub(crate) fn set_alive(&self, node: &str, alive: bool) {
-        self.members.write().enrol(node).1.alive = alive;
+        self.members.write().enrol(node).1.view.alive = alive;
     }
 
     pub(crate) fn set_schedulable(&self, node: &str, schedulable: bool) {
-        self.members.write().enrol(node).1.schedulable = schedulable;
+        self.members.write().enrol(node).1.view.schedulable = schedulable;
     }
 
     /// Drops a node that has left for good, with its bindings.
@@ -161,14 +151,7 @@ impl Fleet {
 impl Fleet {
     /// Every node that has been heard from, by ID.
     pub(crate) fn nodes(&self) -> Vec<NodeView> {
-        let view = |(_, member): (Slot, &Member)| NodeView {
-            address: member.address.clone(),
-            status: member.status.clone(),
-            alive: member.alive,
-            schedulable: member.schedulable,
-            owned: member.owned,
-        };
-        let mut views: Vec<_> = self.members.read().heard().map(view).collect();
+        let mut views: Vec<_> = self.members.read().heard().map(|(_, member)| member.view.clone()).collect();
         views.sort_by(|a, b| a.address.node.cmp(&b.address.node));
         views
     }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use aenv_protocol::cluster::{Address, Share};
+use aenv_protocol::scheduler as pb;
 use tokio::time::Instant;
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     members::Members,
     needs::Needs,
 };
-use crate::scheduler::{Placement, Reservation, SchedulerError, Strategy, Want};
+use crate::scheduler::{Placement, Reservation, Result, SchedulerError, Strategy, Want};
 
 impl Fleet {
     pub(in crate::scheduler) fn reserve(
@@ -30,11 +31,7 @@ impl Fleet {
     }
 
     /// Reserves on the node that an idempotency key is bound to, whether or not it has room.
-    pub(in crate::scheduler) fn reserve_on(
-        &self,
-        node: &str,
-        want: &Want,
-    ) -> Result<Placement, SchedulerError> {
+    pub(in crate::scheduler) fn reserve_on(&self, node: &str, want: &Want) -> Result<Placement> {
         let mut ledger = self.ledger.lock();
         ledger.lapse(Instant::now());
         let (catalog, members) = (self.catalog.read(), self.members.read());
@@ -52,14 +49,15 @@ impl Fleet {
         let shares = parts.iter().filter_map(share).collect();
         let serial = self.serial.fetch_add(1, Ordering::SeqCst) + 1;
         ledger.reserve(serial, parts, Instant::now());
-        Placement { shares, reservation: Reservation { issuer: self.issuer.0, serial, via: 0 } }
+        let issuer = *ledger.issuer.get_or_insert_with(|| uuid::Uuid::new_v4().as_u64_pair().1);
+        Placement { shares, reservation: Reservation { id: pb::Reservation { issuer, serial }, via: 0 } }
     }
 
     /// Frees a reservation, but for the room of each sandbox that its node's feed has yet to show.
     pub(in crate::scheduler) fn settle(&self, reservation: Reservation, created: &[(String, Address)]) {
-        let Reservation { issuer, serial, .. } = reservation;
+        let pb::Reservation { issuer, serial } = reservation.id;
         let mut ledger = self.ledger.lock();
-        let parts = if issuer == self.issuer.0 { ledger.close(serial) } else { Vec::new() };
+        let parts = if Some(issuer) == ledger.issuer { ledger.close(serial) } else { Vec::new() };
         for (id, address) in created {
             let sandbox = SandboxKey::of(id);
             let Some(node) = self.rumour(sandbox, &address.node, 0) else { continue };

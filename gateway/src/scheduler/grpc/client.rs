@@ -21,7 +21,7 @@ use super::{cache::Cache, wire};
 use crate::{
     ServeError,
     nodes::{ClusterKey, origin},
-    scheduler::{NodeView, Placement, Reservation, SchedulerError, Want, fleet::SandboxKey},
+    scheduler::{NodeView, Placement, Reservation, Result, SchedulerError, Want, fleet::SandboxKey},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -74,7 +74,7 @@ impl Remote {
         Ok(Self { links, key, cache: Mutex::new(Cache::new(CACHED)) })
     }
 
-    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
+    pub(crate) async fn schedule(&self, want: Want) -> Result<Placement> {
         let call = |mut client: Client, request| async move { client.schedule(request).await };
         let (via, answer) = self.call(want, call).await?;
         wire::read_placement(answer, via).ok_or_else(incomplete)
@@ -85,12 +85,11 @@ impl Remote {
         let mut cache = self.cache.lock();
         created.iter().for_each(|(id, address)| cache.put(SandboxKey::of(id), address.clone()));
         drop(cache);
-        let Some(mut client) = self.links.get(reservation.via).map(|link| link.client.clone()) else {
-            return;
-        };
+        let Some(link) = self.links.get(reservation.via) else { return };
+        let mut client = link.client.clone();
         let binding = |(sandbox_id, to)| pb::Binding { sandbox_id, node: wire::write_address(to) };
         let created = created.into_iter().map(binding).collect();
-        let request = self.request(pb::SettleRequest { reservation: Some(reservation.into()), created });
+        let request = self.request(pb::SettleRequest { reservation: Some(reservation.id), created });
         tokio::spawn(async move {
             if let Err(status) = client.settle(request).await {
                 tracing::debug!("cannot settle a reservation: {}", status.message());
@@ -98,11 +97,7 @@ impl Remote {
         });
     }
 
-    pub(crate) async fn lookup(
-        self: &Arc<Self>,
-        sandbox: &str,
-        stale: Option<&str>,
-    ) -> Result<Address, SchedulerError> {
+    pub(crate) async fn lookup(self: &Arc<Self>, sandbox: &str, stale: Option<&str>) -> Result<Address> {
         let cached = self.cache.lock().get(SandboxKey::of(sandbox));
         let Some((address, is_due)) = cached.filter(|(address, _)| stale != Some(&address.node)) else {
             return self.fetch(sandbox, stale).await;
@@ -115,7 +110,7 @@ impl Remote {
     }
 
     /// Asks a scheduler, whatever the cache holds.
-    pub(crate) async fn fetch(&self, sandbox: &str, stale: Option<&str>) -> Result<Address, SchedulerError> {
+    pub(crate) async fn fetch(&self, sandbox: &str, stale: Option<&str>) -> Result<Address> {
         let question = pb::LookupNodeRequest { sandbox_id: sandbox.into(), stale: stale.map(String::from) };
         let call = |mut client: Client, request| async move { client.lookup_node(request).await };
         let answer = self.call(question, call).await;
@@ -128,7 +123,7 @@ impl Remote {
         outcome
     }
 
-    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>), SchedulerError> {
+    pub(crate) async fn census(&self) -> Result<(Vec<NodeView>, Vec<String>)> {
         let call = |mut client: Client, request| async move { client.list_nodes(request).await };
         let (_, answer) = self.call(pb::ListNodesRequest {}, call).await?;
         let nodes = answer.nodes.into_iter().map(wire::read_node).collect::<Option<_>>();
@@ -146,7 +141,7 @@ impl Remote {
         &self,
         question: Q,
         call: impl Fn(Client, Request<Q>) -> F,
-    ) -> Result<(usize, A), SchedulerError> {
+    ) -> Result<(usize, A)> {
         let mut order: Vec<_> = self.links.iter().enumerate().collect();
         order.sort_by_cached_key(|(_, link)| link.has_just_failed());
         let mut problems = Vec::new();

@@ -13,7 +13,8 @@ use tonic::{
 };
 
 use super::wire::{read_address, write_address};
-use crate::{ServeError, nodes::ClusterKey, scheduler::Scheduler};
+use crate::scheduler::{Reservation, Scheduler};
+use crate::{ServeError, nodes::ClusterKey};
 
 const PING: Duration = Duration::from_secs(20);
 
@@ -50,10 +51,10 @@ impl pb::scheduler_server::Scheduler for Service {
     async fn settle(&self, request: Request<pb::SettleRequest>) -> Answer<pb::SettleResponse> {
         let pb::SettleRequest { reservation, created } = request.into_inner();
         let created = created.into_iter().map(|it| Some((it.sandbox_id, read_address(it.node)?)));
-        let (Some(reservation), Some(created)) = (reservation, created.collect()) else {
+        let (Some(id), Some(created)) = (reservation, created.collect()) else {
             return Err(Status::invalid_argument("the reservation, or a sandbox's node, is missing"));
         };
-        self.0.settle(reservation.into(), created);
+        self.0.settle(Reservation { id, via: 0 }, created);
         Ok(Response::new(pb::SettleResponse {}))
     }
 

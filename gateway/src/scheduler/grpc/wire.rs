@@ -17,29 +17,17 @@ pub(super) fn read_address(address: Option<pb::Address>) -> Option<Address> {
     address.map(|pb::Address { node, url }| Address { node, url })
 }
 
-impl From<Reservation> for pb::Reservation {
-    fn from(Reservation { issuer, serial, .. }: Reservation) -> Self {
-        Self { issuer, serial }
-    }
-}
-
-impl From<pb::Reservation> for Reservation {
-    fn from(pb::Reservation { issuer, serial }: pb::Reservation) -> Self {
-        Self { issuer, serial, via: 0 }
-    }
-}
-
 impl From<Placement> for pb::ScheduleResponse {
     fn from(Placement { shares, reservation }: Placement) -> Self {
         let share = |Share { to, count }| pb::Share { to: write_address(to), count };
-        Self { shares: shares.into_iter().map(share).collect(), reservation: Some(reservation.into()) }
+        Self { shares: shares.into_iter().map(share).collect(), reservation: Some(reservation.id) }
     }
 }
 
 pub(super) fn read_placement(answer: pb::ScheduleResponse, via: usize) -> Option<Placement> {
     let share = |pb::Share { to, count }| Some(Share { to: read_address(to)?, count });
     let shares: Vec<_> = answer.shares.into_iter().map(share).collect::<Option<_>>()?;
-    let reservation = Reservation { via, ..answer.reservation?.into() };
+    let reservation = Reservation { id: answer.reservation?, via };
     (!shares.is_empty()).then_some(Placement { shares, reservation })
 }
 
