@@ -24,19 +24,10 @@ use crate::{
 /// Deeper levels are drawn at this one, with their depth in figures.
 const MAX_INDENT: usize = 24;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, derive_more::Display, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Id {
     Sandbox(SandboxId),
     Snapshot(SnapshotId),
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sandbox(id) => id.fmt(f),
-            Self::Snapshot(id) => id.fmt(f),
-        }
-    }
 }
 
 pub(crate) struct Node {
@@ -106,10 +97,7 @@ impl Lineage {
         let mut all: Vec<_> = sandboxes.chain(snapshots).collect();
         all.sort_unstable();
         for (_, id) in all {
-            match id {
-                Id::Sandbox(id) => self.add_sandbox(state, id, None),
-                Id::Snapshot(id) => self.add_snapshot(state, id),
-            }
+            self.add(state, id, None);
         }
     }
 
@@ -117,16 +105,16 @@ impl Lineage {
         let Some(event) = &record.event else { return };
         match event {
             Event::Sandbox(Forked { sandbox, children, .. }) => {
-                children.iter().for_each(|child| self.add_sandbox(state, *child, Some(*sandbox)));
+                children.iter().for_each(|child| self.add(state, Id::Sandbox(*child), Some(*sandbox)));
             }
             Event::Sandbox(SnapshotTaken { snapshot, .. } | Killed { kept: Some(snapshot), .. }) => {
-                self.add_snapshot(state, *snapshot);
+                self.add(state, Id::Snapshot(*snapshot), None);
             }
-            Event::Snapshot(SnapshotAdded { snapshot }) => self.add_snapshot(state, snapshot.id),
+            Event::Snapshot(SnapshotAdded { snapshot }) => self.add(state, Id::Snapshot(snapshot.id), None),
             _ => {}
         }
         for &id in &record.envelope.sandboxes {
-            self.add_sandbox(state, id, None);
+            self.add(state, Id::Sandbox(id), None);
             let Some(&index) = self.index.get(&Id::Sandbox(id)) else { continue };
             let node = &mut self.nodes[index];
             match (state.sandbox(id), event, ending(record)) {
@@ -138,33 +126,19 @@ impl Lineage {
         }
     }
 
-    fn add_sandbox(&mut self, state: &State, id: SandboxId, forked_from: Option<SandboxId>) {
-        let Some(sandbox) = state.sandbox(id) else { return };
-        let template = sandbox.template.as_ref().map(|template| Id::Snapshot(template.id));
-        let parent = forked_from.map(Id::Sandbox).or(template);
-        self.add(Id::Sandbox(id), parent, sandbox.created_at, None, phase_name(&sandbox.phase));
-    }
-
-    fn add_snapshot(&mut self, state: &State, id: SnapshotId) {
-        let Some(snapshot) = state.snapshot(id) else { return };
-        let name = snapshot.name.as_ref().map(ToString::to_string);
-        self.add(
-            Id::Snapshot(id),
-            Some(Id::Sandbox(snapshot.source)),
-            snapshot.created_at,
-            name,
-            "kept".into(),
-        );
-    }
-
-    fn add(
-        &mut self,
-        id: Id,
-        parent: Option<Id>,
-        created_at: Timestamp,
-        name: Option<String>,
-        state: String,
-    ) {
+    fn add(&mut self, state: &State, id: Id, forked_from: Option<SandboxId>) {
+        let (parent, created_at, name, state) = match id {
+            Id::Sandbox(id) if let Some(sandbox) = state.sandbox(id) => {
+                let template = sandbox.template.as_ref().map(|template| Id::Snapshot(template.id));
+                let parent = forked_from.map(Id::Sandbox).or(template);
+                (parent, sandbox.created_at, None, phase_name(&sandbox.phase))
+            }
+            Id::Snapshot(id) if let Some(snapshot) = state.snapshot(id) => {
+                let name = snapshot.name.as_ref().map(ToString::to_string);
+                (Some(Id::Sandbox(snapshot.source)), snapshot.created_at, name, "kept".into())
+            }
+            _ => return,
+        };
         let parent = parent.and_then(|parent| self.index.get(&parent).copied());
         self.index.entry(id).or_insert_with(|| {
             self.nodes.push(Node { id, parent, created_at, name, state, ending: None, selected: true });
@@ -254,8 +228,7 @@ impl Lineage {
 
     /// A flat array, depth first, in which each node names its `parent`.
     pub fn to_json(&self) -> Value {
-        let describe = |Row { node, role, depth, .. }| {
-            let node: &Node = node;
+        let describe = |Row { node, role, depth, .. }: Row<'_>| {
             json!({
                 "type": role,
                 "id": node.id.to_string(),

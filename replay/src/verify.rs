@@ -116,12 +116,8 @@ impl fmt::Display for Verdict {
             write!(f, ", from {} to {}", files.first, files.head.lsn)?;
         }
         writeln!(f, "\nsegments     {}", files.segments)?;
-        writeln!(
-            f,
-            "checkpoints  {} on the chain, {} matched by replay",
-            files.checkpoints.len(),
-            self.replayed
-        )?;
+        let (chained, replayed) = (files.checkpoints.len(), self.replayed);
+        writeln!(f, "checkpoints  {chained} on the chain, {replayed} matched by replay")?;
         writeln!(f, "head         {}", Anchor(files.head))?;
         if let Some(lsn) = self.confirmed {
             writeln!(f, "given head   confirmed: history up to record {lsn} is unchanged")?;
@@ -129,11 +125,8 @@ impl fmt::Display for Verdict {
         if files.torn {
             writeln!(f, "tail         a batch is being written, or was torn and will be cut at start-up")?;
         }
-        for damage in &files.damage {
-            writeln!(f, "PROBLEM      {damage}")?;
-        }
-        for finding in &self.findings {
-            writeln!(f, "PROBLEM      {finding}")?;
+        for problem in files.damage.iter().map(ToString::to_string).chain(self.findings.iter().cloned()) {
+            writeln!(f, "PROBLEM      {problem}")?;
         }
         if self.is_sound() {
             writeln!(f, "ok")?;

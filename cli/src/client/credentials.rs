@@ -37,10 +37,8 @@ pub(super) fn load() -> Result<Credentials> {
 
 pub(super) fn ask_and_save() -> Result<()> {
     let dir = directory().context("no place for credentials: set HOME or XDG_CONFIG_HOME")?;
-    let mut url = ask(&format!("URL [{DEFAULT_URL}]: "))?;
-    if url.is_empty() {
-        DEFAULT_URL.clone_into(&mut url);
-    }
+    let url = ask(&format!("URL [{DEFAULT_URL}]: "))?;
+    let url = if url.is_empty() { DEFAULT_URL.to_owned() } else { url };
     let api_key = {
         let _hidden = Mode::hidden_input()?;
         ask("API key: ")?

@@ -41,10 +41,8 @@ pub(super) async fn template(api: &Api, text: &str) -> Result<String> {
     if names.any(|name| reference::split(name).0.eq_ignore_ascii_case(text)) {
         return Ok(text.into());
     }
-    let ids = templates
-        .iter()
-        .map(|it| &*it.summary.alias.template_id)
-        .chain(snapshots.iter().map(|it| &*it.snapshot_id));
+    let ids = templates.iter().map(|it| &*it.summary.alias.template_id);
+    let ids = ids.chain(snapshots.iter().map(|it| &*it.snapshot_id));
     expand(text, ids.filter(|id| !id.contains('/')).map(|id| reference::split(id).0))
 }
 

@@ -60,12 +60,10 @@ pub fn check_export(
         let cursor = check_row(line, &bytes, previous)?;
         previous = Some(cursor);
         *(if reached { &mut checked.later } else { &mut checked.confirmed }) += 1;
-        if cursor.head.lsn == head.head.lsn {
-            if cursor != head {
-                return Err(CheckError::Diverged(head.head.lsn));
-            }
-            reached = true;
+        if cursor.head.lsn == head.head.lsn && cursor != head {
+            return Err(CheckError::Diverged(head.head.lsn));
         }
+        reached |= cursor == head;
     }
     if reached { Ok(checked) } else { Err(CheckError::HeadMissing(head.head.lsn)) }
 }

@@ -1,8 +1,9 @@
 //! The short strings that an operator keeps elsewhere.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use aenv_journal::{Hash, Head, Lsn};
+use derive_more::Display;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -15,18 +16,13 @@ pub enum BadAnchor {
 }
 
 /// A journal's head, as `position:hash`. It also parses from a [`Cursor`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display("{}:{}", _0.lsn, _0.hash)]
 pub struct Anchor(pub Head);
 
 fn parse_head(text: &str) -> Option<Head> {
     let (lsn, hash) = text.split_once(':')?;
     Some(Head { lsn: Lsn(lsn.parse().ok()?), hash: hash.parse().ok()? })
-}
-
-impl fmt::Display for Anchor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0.lsn, self.0.hash)
-    }
 }
 
 impl FromStr for Anchor {
@@ -39,7 +35,8 @@ impl FromStr for Anchor {
 }
 
 /// A place in an export, as `position:journal hash:audit hash`. The default is before any row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq)]
+#[display("{}:{audit}", Anchor(*head))]
 pub struct Cursor {
     pub(crate) head: Head,
     audit: Hash,
@@ -51,12 +48,6 @@ impl Cursor {
         row.sort_all_objects();
         let digest = Sha256::new().chain_update(self.audit.0).chain_update(row.to_string()).finalize();
         Self { head, audit: Hash(digest.into()) }
-    }
-}
-
-impl fmt::Display for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", Anchor(self.head), self.audit)
     }
 }
 

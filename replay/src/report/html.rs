@@ -93,11 +93,8 @@ impl Report {
         }
         writeln!(f, "</dl>")?;
         if self.omitted > 0 {
-            let omitted = self.omitted;
-            writeln!(
-                f,
-                "<p>Older sandboxes left out: {omitted}. Raise <code>--limit</code> to see them.</p>"
-            )?;
+            let advice = "Raise <code>--limit</code> to see them.";
+            writeln!(f, "<p>Older sandboxes left out: {}. {advice}</p>", self.omitted)?;
         }
         Ok(())
     }

@@ -20,17 +20,6 @@ struct Timeline {
     events: Vec<(Lsn, Decoded)>,
 }
 
-impl Timeline {
-    fn note(&mut self, at: Timestamp, state: &State, id: SandboxId) {
-        let phase = state.sandbox(id).map(|sandbox| phase_name(&sandbox.phase));
-        match self.phases.last() {
-            Some((_, current)) if *current == phase => {}
-            // A clock that stepped back must not make a phase end before it began.
-            last => self.phases.push((last.map_or(at, |(since, _)| at.max(*since)), phase)),
-        }
-    }
-}
-
 /// A report on a node's history. Displays as HTML.
 pub struct Report {
     lineage: Lineage,
@@ -75,7 +64,12 @@ impl Report {
 
     fn note(&mut self, at: Timestamp, state: &State, id: SandboxId) -> Option<&mut Timeline> {
         let timeline = self.timelines.get_mut(&id)?;
-        timeline.note(at, state, id);
+        let phase = state.sandbox(id).map(|sandbox| phase_name(&sandbox.phase));
+        match timeline.phases.last() {
+            Some((_, current)) if *current == phase => {}
+            // A clock that stepped back must not make a phase end before it began.
+            last => timeline.phases.push((last.map_or(at, |(since, _)| at.max(*since)), phase)),
+        }
         Some(timeline)
     }
 }

@@ -178,13 +178,13 @@ impl Reader<'_> {
         if let Some(done) = self.done.get(&index) {
             return Ok(done.clone());
         }
-        let Section { from, instructions, .. } = self.sections[index];
+        let from = self.sections[index].from;
         let image = self.image_in(from).with_context(|| from.place())?;
         let (base, settings) = match position(&self.sections[..index], &image) {
             Some(parent) => self.section(parent).map(|(stage, settings)| (Base::Stage(stage), settings))?,
             None => (Base::Named(image), Settings::default()),
         };
-        let (steps, settings) = StageReader::read(self, index, settings, from.line, instructions)?;
+        let StageReader { steps, settings, .. } = StageReader::read(self, index, settings)?;
         self.stages.push(Stage { base, steps });
         Ok(self.done.entry(index).or_insert((self.stages.len() - 1, settings)).clone())
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::lines::{Document, Instruction};
 use super::variables::Variables;
-use super::{Planned, Reader, flags, words};
+use super::{Planned, Reader, Section, flags, words};
 
 /// Docker passes these on without an `ARG`.
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
@@ -82,27 +82,21 @@ pub(super) fn check_words<'a>(words: impl IntoIterator<Item = &'a String>) -> Re
 }
 
 impl<'a, 'b> StageReader<'a, 'b> {
-    pub(super) fn read(
-        file: &'a mut Reader<'b>,
-        section: usize,
-        settings: Settings,
-        line: usize,
-        instructions: &[Instruction],
-    ) -> Result<(Vec<Planned>, Settings)> {
-        let given = file.given;
+    pub(super) fn read(file: &'a mut Reader<'b>, section: usize, settings: Settings) -> Result<Self> {
+        let (given, Section { from, instructions, .. }) = (file.given, &file.sections[section]);
+        let line = from.line;
         let mut reader = Self { file, section, line, settings, has_own_cmd: false, steps: Vec::new() };
-        for (name, value) in
-            given.args.iter().filter(|(name, _)| PROXIES.contains(&&*name.to_ascii_lowercase()))
-        {
+        let proxies = given.args.iter().filter(|(name, _)| PROXIES.contains(&&*name.to_ascii_lowercase()));
+        for (name, value) in proxies {
             reader.file.declared.insert(name.clone());
             let names = [name.to_ascii_lowercase(), name.to_ascii_uppercase()];
             reader.push(Step::new("PROXY", names.map(|name| [name, words::literal(value)]).concat()));
         }
-        for instruction in instructions {
+        for instruction in *instructions {
             reader.line = instruction.line;
             reader.instruction(instruction).with_context(|| instruction.place())?;
         }
-        Ok((reader.steps, reader.settings))
+        Ok(reader)
     }
 
     fn instruction(&mut self, Instruction { keyword, rest, documents, .. }: &Instruction) -> Result<()> {

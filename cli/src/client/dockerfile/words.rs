@@ -7,26 +7,21 @@ use std::{iter::Peekable, str::Chars};
 
 use anyhow::{Result, ensure};
 
-#[derive(Default)]
-struct Word(String);
+fn push_dollar(word: &mut String, is_variable: bool) {
+    let backslashes = word.len() - word.trim_end_matches('\\').len();
+    *word += &"\\".repeat(backslashes + usize::from(!is_variable));
+    word.push('$');
+}
 
-impl Word {
-    fn dollar(&mut self, is_variable: bool) {
-        let backslashes = self.0.len() - self.0.trim_end_matches('\\').len();
-        self.0 += &"\\".repeat(backslashes + usize::from(!is_variable));
-        self.0.push('$');
-    }
-
-    fn literal(&mut self, c: char) {
-        if c == '$' { self.dollar(false) } else { self.0.push(c) }
-    }
+fn push_literal(word: &mut String, c: char) {
+    if c == '$' { push_dollar(word, false) } else { word.push(c) }
 }
 
 /// Text in which nothing is to be replaced.
 pub(super) fn literal(text: &str) -> String {
-    let mut word = Word::default();
-    text.chars().for_each(|c| word.literal(c));
-    word.0
+    let mut word = String::new();
+    text.chars().for_each(|c| push_literal(&mut word, c));
+    word
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,13 +47,13 @@ pub(super) fn split(text: &str) -> Result<Vec<String>> {
 }
 
 fn scan(text: &str, form: Form) -> Result<Vec<String>> {
-    let (mut words, mut open, mut quote) = (Vec::new(), None::<Word>, None);
+    let (mut words, mut open, mut quote) = (Vec::new(), None::<String>, None);
     // For each `${` that is open, the quote around it, and whether it holds a pattern.
     let mut braces: Vec<(Option<char>, bool)> = Vec::new();
     let mut rest = text.chars().peekable();
     while let Some(c) = rest.next() {
         if c.is_whitespace() && form == Form::Words && quote.is_none() && braces.is_empty() {
-            words.extend(open.take().map(|word| word.0));
+            words.extend(open.take());
             continue;
         }
         let word = open.get_or_insert_default();
@@ -76,7 +71,7 @@ fn scan(text: &str, form: Form) -> Result<Vec<String>> {
             (None, '\\') => rest.next().unwrap_or(c),
             (Some(_), '\\') => rest.next_if(|next| "\"$\\".contains(*next)).unwrap_or(c),
             (None, '}') if let Some((outer, _)) = braces.pop() => {
-                word.0.push(c);
+                word.push(c);
                 quote = outer;
                 continue;
             }
@@ -87,23 +82,23 @@ fn scan(text: &str, form: Form) -> Result<Vec<String>> {
                 continue;
             }
             (None, _) => {
-                word.0.push(c);
+                word.push(c);
                 continue;
             }
             (Some(_), _) => c,
         };
         if (plain == '}' && !braces.is_empty()) || (is_pattern && "*?/\\".contains(plain)) {
-            word.0.push('\\');
+            word.push('\\');
         }
-        word.literal(plain);
+        push_literal(word, plain);
     }
     ensure!(quote.is_none(), "a quote is not closed");
-    words.extend(open.map(|word| word.0));
+    words.extend(open);
     Ok(words)
 }
 
 /// Reads what follows a `$`. If that opens a brace, returns whether a pattern is next.
-fn variable(rest: &mut Peekable<Chars>, word: &mut Word) -> Option<bool> {
+fn variable(rest: &mut Peekable<Chars>, word: &mut String) -> Option<bool> {
     let is_braced = rest.next_if_eq(&'{').is_some();
     // A shell's own parameters, such as `$1` and `$$`, are never set here.
     if !is_braced && rest.next_if(|c| "@*#?-$!".contains(*c)).is_some() {
@@ -113,16 +108,16 @@ fn variable(rest: &mut Peekable<Chars>, word: &mut Word) -> Option<bool> {
     let is_part = |c: &char| if is_number { c.is_ascii_digit() } else { c.is_alphanumeric() || *c == '_' };
     let name = String::from_iter(std::iter::from_fn(|| rest.next_if(is_part)));
     if is_braced {
-        word.dollar(true);
-        word.0.extend(["{", &name]);
+        push_dollar(word, true);
+        word.extend(["{", &name]);
         return Some(rest.peek().is_some_and(|c| "#%/".contains(*c)));
     }
     if name.is_empty() {
-        word.dollar(false);
+        push_dollar(word, false);
     } else if !is_number {
         // Without braces, a name would run on into what follows a quote.
-        word.dollar(true);
-        word.0.extend(["{", &name, "}"]);
+        push_dollar(word, true);
+        word.extend(["{", &name, "}"]);
     }
     None
 }

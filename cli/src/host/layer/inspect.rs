@@ -40,7 +40,6 @@ enum Content {
 impl Report {
     pub(super) fn of(path: &Path) -> Result<Self> {
         let file = LayerFile::open(path)?;
-        let unreadable = || format!("cannot read {}", path.display());
         let content = if let Some(pointer) = &file.pointer {
             let stored = serde_json::to_value(pointer)?;
             Content::Pointer {
@@ -53,9 +52,8 @@ impl Report {
             Content::ImageConfig { config }
         } else {
             let (layer, mut hasher, mut file) = (Description::of(path)?, Sha256::new(), &file.file);
-            io::Seek::rewind(&mut file)
-                .and_then(|()| io::copy(&mut file, &mut hasher))
-                .with_context(unreadable)?;
+            let hashed = io::Seek::rewind(&mut file).and_then(|()| io::copy(&mut file, &mut hasher));
+            hashed.with_context(|| format!("cannot read {}", path.display()))?;
             Content::Layer { digest: hasher.into(), layer }
         };
         Ok(Self { path: path.display().to_string(), content })
