@@ -3,11 +3,8 @@
 use std::{net::SocketAddr, time::Duration};
 
 use aenv_keys::{KeyFile, Keyring};
-use tokio::{
-    net::TcpListener,
-    signal::unix::{Signal, SignalKind, signal},
-    task::JoinSet,
-};
+use aenv_proxy::Signals;
+use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
     Config, ServeError,
@@ -22,7 +19,7 @@ pub async fn serve_gateway(config: Config, listen: Option<SocketAddr>) -> Result
     let Config { gateway, scheduler, discovery, cluster } = config;
     let key: ClusterKey = secret("AENV_CLUSTER_KEY")?.parse()?;
     let keys = Keyring::new(&secret("AENV_API_KEY")?, gateway.api_keys_path.as_deref().map(KeyFile::new))?;
-    let mut signals = Signals::new()?;
+    let mut signals = Signals::new().map_err(ServeError::Signals)?;
     aenv_telemetry::install();
     let (nodes, mut tasks) = (Nodes::new(key.clone(), cluster.ca_file.as_deref())?, JoinSet::new());
     let scheduler = match gateway.scheduler_urls.as_slice() {
@@ -48,7 +45,7 @@ pub async fn serve_gateway(config: Config, listen: Option<SocketAddr>) -> Result
 pub async fn serve_scheduler(config: Config, listen: Option<SocketAddr>) -> Result<(), ServeError> {
     let Config { scheduler: settings, discovery, cluster, .. } = config;
     let key: ClusterKey = secret("AENV_CLUSTER_KEY")?.parse()?;
-    let (mut signals, mut tasks) = (Signals::new()?, JoinSet::new());
+    let (mut signals, mut tasks) = (Signals::new().map_err(ServeError::Signals)?, JoinSet::new());
     let nodes = Nodes::new(key.clone(), cluster.ca_file.as_deref())?;
     let scheduler = Scheduler::local(settings.strategy, &discovery, nodes, &mut tasks)?;
     let listener = bind("scheduler", listen.unwrap_or(settings.grpc_listen_addr)).await?;
@@ -67,20 +64,4 @@ async fn bind(role: &str, address: SocketAddr) -> Result<TcpListener, ServeError
     let listener = TcpListener::bind(address).await.map_err(|cause| ServeError::Listen { address, cause })?;
     tracing::info!(address = %listener.local_addr().unwrap_or(address), "the {role} is listening");
     Ok(listener)
-}
-
-struct Signals(Signal, Signal);
-
-impl Signals {
-    fn new() -> Result<Self, ServeError> {
-        let open = |kind| signal(kind).map_err(ServeError::Signals);
-        Ok(Self(open(SignalKind::interrupt())?, open(SignalKind::terminate())?))
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
-    }
 }

@@ -6,7 +6,7 @@ use crate::{
 };
 
 /// A client's request, an executor's report, or the passing of time. New IDs must be random.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::From)]
 #[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum Command {
     Sandbox(SandboxCommand),
@@ -16,16 +16,12 @@ pub enum Command {
     Move(MoveCommand),
     Host(HostCommand),
     /// The time that [`Live::due`](crate::Live::due) gave has come. New IDs derive from `seed`.
+    #[from(skip)]
     Timer {
         lane: Lane,
         seed: OpId,
     },
 }
-
-crate::wraps!(Command:
-    Sandbox(SandboxCommand), Snapshot(SnapshotCommand), Commit(CommitCommand), Build(BuildCommand),
-    Move(MoveCommand), Host(HostCommand)
-);
 
 impl Command {
     /// Whether it must work on a full disk, since it gives back space or is a step towards that.

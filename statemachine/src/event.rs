@@ -31,7 +31,7 @@ pub enum Actor {
 
 /// A transition. Each `...Requested` is durable before anything is touched, and each result is
 /// durable, with the files it names, before a client hears of it.
-#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
+#[derive(serde::Serialize, Clone, Debug, PartialEq, Eq, derive_more::From)]
 #[serde(untagged)]
 pub enum Event {
     Sandbox(SandboxEvent),
@@ -41,11 +41,6 @@ pub enum Event {
     Move(MoveEvent),
     Host(HostEvent),
 }
-
-crate::wraps!(Event:
-    Sandbox(SandboxEvent), Snapshot(SnapshotEvent), Commit(CommitEvent), Build(BuildEvent), Move(MoveEvent),
-    Host(HostEvent)
-);
 
 impl Event {
     /// The event's name, as in its JSON form.
@@ -61,15 +56,14 @@ impl Event {
     }
 
     /// The sandbox that the event is about, and the children of a fork once they exist.
-    pub fn sandboxes(&self) -> Vec<SandboxId> {
-        match self {
-            Self::Sandbox(SandboxEvent::Forked { sandbox, children, .. }) => {
-                [&[*sandbox], &children[..]].concat()
-            }
-            Self::Sandbox(it) => vec![it.sandbox()],
-            Self::Move(it) => Vec::from_iter(it.sandbox()),
-            _ => Vec::new(),
-        }
+    pub fn sandboxes(&self) -> impl Iterator<Item = SandboxId> {
+        let (own, children) = match self {
+            Self::Sandbox(SandboxEvent::Forked { sandbox, children, .. }) => (Some(*sandbox), &children[..]),
+            Self::Sandbox(it) => (Some(it.sandbox()), &[][..]),
+            Self::Move(it) => (it.sandbox(), &[][..]),
+            _ => (None, &[][..]),
+        };
+        own.into_iter().chain(children.iter().copied())
     }
 
     /// Whether it begins work that nobody waits for, and that a full disk should put off.

@@ -1,6 +1,6 @@
 //! Identifiers and time. Both enter the reducer as fields of commands.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 #[derive(Debug, thiserror::Error)]
 #[error("an ID is 32 lower-case hexadecimal digits")]
@@ -9,24 +9,15 @@ pub struct BadId;
 macro_rules! id {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display, derive_more::Debug)]
+        #[derive(serde_with::SerializeDisplay, serde_with::DeserializeFromStr)]
+        #[display("{:032x}", u128::from_be_bytes(self.0))]
+        #[debug("{self}")]
         pub struct $name(pub(crate) [u8; 16]);
 
         impl From<u128> for $name {
             fn from(value: u128) -> Self {
                 Self(value.to_be_bytes())
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{:032x}", u128::from_be_bytes(self.0))
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(self, f)
             }
         }
 
@@ -40,18 +31,6 @@ macro_rules! id {
                 }
                 hex::decode_to_slice(text, &mut bytes).map_err(|_| BadId)?;
                 Ok(Self(bytes))
-            }
-        }
-
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
     )*};

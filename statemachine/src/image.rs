@@ -1,13 +1,18 @@
 //! What a VM starts from: chains of layers for its disks and its memory.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
+
+use derive_more::Display;
+use serde_with::SerializeDisplay;
 
 use crate::{BadId, OpId};
 
 /// Which of an operation's files a layer is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
+#[display(rename_all = "lowercase")]
 pub enum Part {
     /// Changes to the disk with this index.
+    #[display("disk{_0}")]
     Disk(u8),
     Memory,
     /// The VMM's own state: registers and devices.
@@ -15,7 +20,8 @@ pub enum Part {
 }
 
 /// An immutable file, named after the operation that made it. Displays as its file name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, SerializeDisplay)]
+#[display("{op}.{part}")]
 pub struct LayerId {
     pub op: OpId,
     pub part: Part,
@@ -25,16 +31,6 @@ impl OpId {
     /// The layer that this operation makes for `part`.
     pub fn layer(self, part: Part) -> LayerId {
         LayerId { op: self, part }
-    }
-}
-
-impl fmt::Display for LayerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.part {
-            Part::Disk(index) => write!(f, "{}.disk{index}", self.op),
-            Part::Memory => write!(f, "{}.memory", self.op),
-            Part::VmState => write!(f, "{}.vmstate", self.op),
-        }
     }
 }
 
@@ -49,12 +45,6 @@ impl FromStr for LayerId {
             disk => Part::Disk(disk.strip_prefix("disk").and_then(|n| n.parse().ok()).ok_or(BadId)?),
         };
         Ok(op.parse::<OpId>()?.layer(part))
-    }
-}
-
-impl serde::Serialize for LayerId {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
     }
 }
 

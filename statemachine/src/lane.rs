@@ -4,8 +4,8 @@
 //! that must not overtake each other share a lane, and all others proceed independently.
 
 use crate::{
-    BuildEffect, BuildId, CommitEffect, LayerId, Live, Millis, MoveEffect, OpId, Refusal, SandboxEffect,
-    SandboxId, Stretch, Timestamp, build, command::Decided, commit, mobility, sandbox::expire,
+    BuildEffect, BuildId, CommitEffect, Decided, LayerId, Live, Millis, MoveEffect, OpId, Refusal,
+    SandboxEffect, SandboxId, Stretch, Timestamp, build, commit, mobility, sandbox::expire,
 };
 
 /// The most files in one [`Effect::Unlink`], which bounds the size of its event.
@@ -45,7 +45,7 @@ impl Lane {
 }
 
 /// A step for an executor, which answers it with a command. Each must be safe to perform again.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::From)]
 #[allow(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum Effect {
     Sandbox(SandboxEffect),
@@ -59,8 +59,6 @@ pub enum Effect {
     /// Trim the layers that can be fetched again. Report `Evicted`.
     Evict(Round),
 }
-
-crate::wraps!(Effect: Sandbox(SandboxEffect), Commit(CommitEffect), Build(BuildEffect), Move(MoveEffect));
 
 /// A lane's next step.
 #[derive(Debug)]

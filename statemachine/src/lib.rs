@@ -53,6 +53,7 @@ pub use build::{
     Build, BuildCommand, BuildEffect, BuildEvent, BuildPolicy, BuildStatus, IMAGE_PREFIX, Identity, Order,
     Product, RESIZED_PREFIX, Wait, is_inspects, is_on_demand,
 };
+pub(crate) use command::Decided;
 pub use command::{Command, Refusal};
 pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication};
 pub use context::{Context, Drive};
@@ -62,6 +63,7 @@ pub use host::{HostCommand, HostEvent, NoRoom, Policy, occupancy::Occupancy};
 pub use ids::{BadId, BuildId, Millis, OpId, RecipeId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
 pub use lane::{Effect, Lane, Owed, Round};
+pub(crate) use live::Volatile;
 pub use live::{Live, Opaque};
 pub use mobility::{
     Afterwards, Arrival, Departure, Destination, Move, MoveCommand, MoveEffect, MoveEvent, Passport, Release,
@@ -70,6 +72,7 @@ pub(crate) use outcome::Decision;
 pub use outcome::{Answer, Child, Failure, FailureKind, Outcome, Summary};
 pub use owner::Owner;
 pub use receipt::Idempotency;
+pub(crate) use reducer::Finished;
 pub use reducer::{Impossible, apply};
 pub use retry::{Backoff, Retry};
 pub use sandbox::{
@@ -82,18 +85,6 @@ pub use sandbox::{
 };
 pub use snapshot::{Snapshot, SnapshotCommand, SnapshotEvent, SnapshotName};
 pub use state::State;
-
-/// Has each resource's own enum convert into the one over all resources.
-macro_rules! wraps {
-    ($all:ident: $($resource:ident($own:ty)),*) => {$(
-        impl From<$own> for $all {
-            fn from(it: $own) -> Self {
-                Self::$resource(it)
-            }
-        }
-    )*};
-}
-use wraps;
 
 /// An audit export is checked against the journal, so a field that an event gains is left out of its
 /// JSON while it has its default.

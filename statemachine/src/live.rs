@@ -1,6 +1,6 @@
 //! The reducer of a node that is running: the state, and what the node knows besides until it ends.
 
-use std::{any::Any, collections::BTreeSet, mem, ops::Deref, sync::Arc};
+use std::{any::Any, collections::BTreeSet, mem, sync::Arc};
 
 use crate::{
     Actor, Answer, Command, Decision, Event, Lane, Policy, Record, Refusal, SandboxEvent, SandboxId, State,
@@ -29,18 +29,11 @@ pub(crate) struct Volatile {
 }
 
 /// A running node's state. It reads as a [`State`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Deref)]
 pub struct Live {
+    #[deref]
     pub(crate) state: State,
     pub(crate) volatile: Volatile,
-}
-
-impl Deref for Live {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
-    }
 }
 
 impl Live {
@@ -84,7 +77,7 @@ impl Live {
             self.volatile.follow(&self.state, &record);
             let applied = apply(&mut self.state, &record);
             assert!(applied.is_ok(), "a rule decided an impossible event: {record:?}");
-            record.event.sandboxes().into_iter().for_each(|id| self.volatile.measure_chains(&self.state, id));
+            record.event.sandboxes().for_each(|id| self.volatile.measure_chains(&self.state, id));
             record
         });
         Ok((records.collect(), answer))
@@ -112,7 +105,7 @@ impl Live {
 impl Volatile {
     /// Takes note of a record that is about to be applied to `state`.
     fn follow(&mut self, state: &State, Record { at, owner, event, .. }: &Record) {
-        self.touched.extend(event.sandboxes().into_iter().map(Lane::Sandbox));
+        self.touched.extend(event.sandboxes().map(Lane::Sandbox));
         match event {
             Event::Sandbox(SandboxEvent::CreateRequested { sandbox, .. }) if !owner.is_client() => {
                 self.hidden.insert(*sandbox);

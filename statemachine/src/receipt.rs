@@ -1,6 +1,6 @@
 //! Idempotency keys: a repeated request gets its first answer, and does nothing.
 
-use crate::{Answer, Decision, OpId, Outcome, Refusal, Seconds, State, Timestamp};
+use crate::{Answer, Decided, Decision, OpId, Outcome, Refusal, Seconds, State, Timestamp};
 
 /// How long a key is remembered, at least.
 const KEPT_FOR: Seconds = Seconds(24 * 60 * 60);
@@ -23,7 +23,7 @@ pub(crate) struct Receipt {
 
 impl State {
     /// The decision for a request whose key has been seen.
-    pub(crate) fn repeat(&self, request: &Idempotency) -> Option<Result<Decision, Refusal>> {
+    pub(crate) fn repeat(&self, request: &Idempotency) -> Option<Decided> {
         let op = *self.index.keys.get(&request.key)?;
         let receipt = self.stored.receipts.get(&op)?;
         if receipt.request != *request {

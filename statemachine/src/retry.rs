@@ -36,4 +36,8 @@ impl Backoff {
     pub fn end(self, now: Timestamp) -> Timestamp {
         if self.until > now + self.wait { Timestamp::AT_ONCE } else { self.until }
     }
+
+    pub fn is_over(self, now: Timestamp) -> bool {
+        self.end(now) <= now
+    }
 }

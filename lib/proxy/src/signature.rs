@@ -1,27 +1,20 @@
 //! The signature of a `/files` URL, which clients compute from a sandbox's access token.
 
-use std::fmt;
-
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use http::{Method, Request};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 /// A signature, ready to be tried against tokens at a cost that its URL's length does not change.
-#[derive(Clone)]
+/// Its digest opens a file, and is never printed.
+#[derive(Clone, derive_more::Debug)]
+#[debug("Signature {{ .. }}")]
 pub struct Signature {
     /// Has taken in all that comes before the token.
     prefix: Sha256,
     /// As it was signed, and as a number.
     expiry: Option<(String, i64)>,
     digest: [u8; 32],
-}
-
-/// Leaves out the digest, which opens a file.
-impl fmt::Debug for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Signature").finish_non_exhaustive()
-    }
 }
 
 impl Signature {

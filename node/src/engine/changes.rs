@@ -51,7 +51,7 @@ impl Holding {
         let templates = snapshot.into_iter().chain(displaced).map(|id| Self::template(state, id));
         let released =
             if let Event::Move(MoveEvent::MovedOut { sandbox, .. }) = event { Some(*sandbox) } else { None };
-        let sandboxes = event.sandboxes().into_iter().map(|id| Self::sandbox(state, id));
+        let sandboxes = event.sandboxes().map(|id| Self::sandbox(state, id));
         sandboxes.chain(templates).chain(released.map(Self::Unreleased)).collect()
     }
 

@@ -218,10 +218,10 @@ impl<C, D: Disk> Engine<C, D> {
         requests: Vec<Request<C>>,
     ) -> Output<C, D> {
         let mut queue = VecDeque::from(requests);
-        if self.hold.is_some_and(|it| it.end(now) <= now) {
+        if self.hold.is_some_and(|it| it.is_over(now)) {
             queue.extend(self.held.drain(..));
         }
-        self.lull.take_if(|it| it.end(now) <= now);
+        self.lull.take_if(|it| it.is_over(now));
         if !self.is_finishing && self.lull.is_none() {
             // Timers come last, so that a sandbox whose VM is lost ends for that reason.
             let timer = |lane| Request::of_node(Origin::Timer(lane), Command::Timer { lane, seed: new_op() });
@@ -309,7 +309,7 @@ impl<C, D: Disk> Engine<C, D> {
             for record in &batch.records {
                 let watched = self.changes.as_ref().map(|it| (it, Holding::at_stake(state, &record.event)));
                 let finished = apply(state, record).expect("the working state has taken it");
-                record.event.sandboxes().into_iter().for_each(|sandbox| catalog.update(state, sandbox));
+                record.event.sandboxes().for_each(|sandbox| catalog.update(state, sandbox));
                 if let Some((changes, before)) = watched {
                     changes.note(self.journal.last(), before, state);
                 }

@@ -99,7 +99,7 @@ impl Scheduler {
                 (Some(_), _) => {}
                 (None, failed) => match (live.owed(lane, now), failed) {
                     (None, _) => slot.step_failed = None,
-                    (Some(_), Some((_, wait))) if now < wait.end(now) => again = Some(wait.until),
+                    (Some(_), Some((_, wait))) if !wait.is_over(now) => again = Some(wait.until),
                     (Some(Owed::At(at)), _) => again = Some(at),
                     (Some(Owed::Now(effect)), _) => {
                         let unwanted = slot.step.insert(CancellationToken::new()).clone();

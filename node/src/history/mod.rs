@@ -6,7 +6,7 @@
 mod index;
 
 use std::{
-    fs, io, iter,
+    fs, iter,
     ops::RangeInclusive,
     path::{Path, PathBuf},
 };
@@ -144,7 +144,7 @@ impl History {
         })();
         if let Err(HistoryError::Index(error)) = &result {
             *slot = Slot::Unopened;
-            if !matches!(error, sled::Error::Io(cause) if cause.kind() == io::ErrorKind::StorageFull) {
+            if !matches!(error, sled::Error::Io(cause) if aenv_fs::is_full(cause.kind())) {
                 remove(&self.dir)?;
             }
         }

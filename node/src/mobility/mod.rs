@@ -67,9 +67,7 @@ fn storage_failure(error: StorageError) -> Failure {
         StorageError::RepositoryAway => FailureKind::Unreachable,
         StorageError::Repository(cause) if !cause.is_permanent() => FailureKind::Unreachable,
         StorageError::Record { .. } => FailureKind::Incompatible,
-        StorageError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
-            FailureKind::DiskFull
-        }
+        StorageError::Io { cause, .. } if aenv_fs::is_full(cause.kind()) => FailureKind::DiskFull,
         _ => FailureKind::Internal,
     };
     failure(kind, error)

@@ -17,14 +17,11 @@ use std::{
     time::Duration,
 };
 
+use aenv_proxy::Signals;
 use aenv_statemachine::{Actor, HostCommand};
 use aenv_vmm::{ConfineError, HostError};
 use futures_util::future::BoxFuture;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{Signal, SignalKind, signal},
-    task::JoinSet,
-};
+use tokio::{net::TcpListener, task::JoinSet};
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -195,22 +192,6 @@ async fn index_history(parts: Arc<Parts>) {
         let (parts, durable) = (parts.clone(), *committed.borrow_and_update());
         if let Err(error) = blocking(move || parts.history.catch_up(durable)).await {
             tracing::warn!(%error, "cannot index the history");
-        }
-    }
-}
-
-struct Signals([Signal; 2]);
-
-impl Signals {
-    fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
         }
     }
 }

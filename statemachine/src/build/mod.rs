@@ -10,9 +10,8 @@ mod retention;
 mod tests;
 
 use crate::{
-    Actor, BuildId, Context, Decision, Event, Machine, OpId, Opaque, Refusal, Round, Sealed, Seconds,
-    Snapshot, SnapshotId, SnapshotName, State, Timestamp, command::Decided, live::Volatile,
-    reducer::Finished, snapshot,
+    Actor, BuildId, Context, Decided, Decision, Event, Finished, Machine, OpId, Opaque, Refusal, Round,
+    Sealed, Seconds, Snapshot, SnapshotId, SnapshotName, State, Timestamp, Volatile, snapshot,
 };
 pub use queue::{BuildEffect, Identity, Wait};
 pub(crate) use queue::{Queue, decide_queue, decide_timer, due, follow, next_in_queue, owed};

@@ -7,9 +7,8 @@ use std::collections::BTreeMap;
 
 use super::{decide_finish, forget};
 use crate::{
-    Answer, BuildEvent, BuildId, BuildStatus, Decision, Event, Lane, Live, OpId, Opaque, Order, Product,
-    Refusal, Round, SnapshotEvent, SnapshotId, State, Timestamp, command::Decided, lane::Chore,
-    live::Volatile,
+    Answer, BuildEvent, BuildId, BuildStatus, Decided, Decision, Event, Lane, Live, OpId, Opaque, Order,
+    Product, Refusal, Round, SnapshotEvent, SnapshotId, State, Timestamp, Volatile, lane::Chore,
 };
 
 const INTERRUPTED: &str =

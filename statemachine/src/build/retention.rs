@@ -12,7 +12,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use super::forget;
 use crate::{
     BuildEffect, Decision, Event, Millis, Owed, Owner, Round, Seconds, Snapshot, SnapshotEvent, SnapshotId,
-    State, Timestamp, live::Volatile,
+    State, Timestamp, Volatile,
 };
 
 /// What the name of a template begins with that the node made of an image, because a create named it.

@@ -13,8 +13,8 @@ mod order;
 mod tests;
 
 use crate::{
-    Decision, Event, Refusal, Snapshot, SnapshotEvent, SnapshotId, State, Timestamp, command::Decided,
-    live::Volatile, reducer::Finished, state::Index,
+    Decided, Decision, Event, Finished, Refusal, Snapshot, SnapshotEvent, SnapshotId, State, Timestamp,
+    Volatile, state::Index,
 };
 pub use order::CommitEffect;
 pub(crate) use order::{Progress, begin_round, due, follow, owed};

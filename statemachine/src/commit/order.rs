@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Retry, Round, SandboxEvent, Snapshot,
-    SnapshotId, State, Timestamp, lane::Chore, live::Volatile,
+    SnapshotId, State, Timestamp, Volatile, lane::Chore,
 };
 
 /// Nobody waits for the node's own repository, so a snapshot's first uses have the disk to themselves.
@@ -93,6 +93,11 @@ impl Progress {
         }
     }
 
+    fn is_in_round(&self, state: &State) -> bool {
+        let commits = self.commits.iter().any(|id| state.snapshot(*id).is_some());
+        self.repository.is_none() || commits || !self.withdrawals.is_empty() || self.sweep.is_some()
+    }
+
     fn queue<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Snapshot> {
         state.owed_commits().filter(|it| !self.skipped.contains_key(&it.id))
     }
@@ -120,7 +125,7 @@ pub(crate) fn due(state: &State, volatile: &Volatile, now: Timestamp) -> Option<
     let (progress, is_shared) = (&volatile.commits, volatile.policy.shares_repository);
     let has_work = || progress.queue(state).next().is_some() || state.owed_withdrawals().next().is_some();
     match progress.backoff {
-        _ if volatile.is_stopping || owed(state, volatile).is_some() => None,
+        _ if volatile.is_stopping || progress.is_in_round(state) => None,
         Some(backoff) if progress.has_failed && !(progress.is_awaited && has_work()) => {
             Some(backoff.end(now))
         }

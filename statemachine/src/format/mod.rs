@@ -75,14 +75,8 @@ impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let Self { at, ref actor, owner, ref event } = *self;
         let (kind, version) = event.stored_as();
-        let envelope = Envelope {
-            at,
-            actor: actor.clone(),
-            owner,
-            sandboxes: event.sandboxes(),
-            kind: kind.into(),
-            version,
-        };
+        let sandboxes = event.sandboxes().collect();
+        let envelope = Envelope { at, actor: actor.clone(), owner, sandboxes, kind: kind.into(), version };
         let mut columns = Columns::new();
         envelope.write(&mut columns);
         event.write(&mut columns);

@@ -4,7 +4,7 @@
 //! running sandbox, has no such event. What the node starts for itself, such as a build, counts and
 //! is never refused.
 
-use crate::{Event, Live, SandboxEvent, State, live::Volatile};
+use crate::{Event, Live, SandboxEvent, State, Volatile};
 
 /// What a guest takes of the host as it starts, however large it is.
 const STARTING_MIB: u64 = 64;

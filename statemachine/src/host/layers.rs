@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use crate::{
-    Backoff, Effect, Millis, Owed, Owner, Part, Phase, Retry, SandboxId, State, Stretch, Timestamp,
-    lane::Chore, live::Volatile,
+    Backoff, Effect, Millis, Owed, Owner, Part, Phase, Retry, SandboxId, State, Stretch, Timestamp, Volatile,
+    lane::Chore,
 };
 
 const EVICTION_SETTLE: Millis = Millis(1000);
@@ -51,7 +51,7 @@ impl Volatile {
         let Upkeep { long, last, .. } = &self.upkeep;
         let later = long.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let Some((&(id, part), _)) =
-            later.chain(long).find(|(_, wait)| wait.is_none_or(|it| it.end(now) <= now))
+            later.chain(long).find(|(_, wait)| wait.is_none_or(|it| it.is_over(now)))
         else {
             return long.values().flatten().map(|it| it.until).min().map(Owed::At);
         };

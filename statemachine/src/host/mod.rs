@@ -9,8 +9,7 @@ pub(crate) use admission::Readings;
 pub(crate) use layers::Upkeep;
 
 use crate::{
-    BuildPolicy, Decision, LayerId, Part, Round, SandboxId, State, Timestamp, command::Decided,
-    live::Volatile, reducer::Finished,
+    BuildPolicy, Decided, Decision, Finished, LayerId, Part, Round, SandboxId, State, Timestamp, Volatile,
 };
 
 /// The settings that rules go by. They last for one run of the node.

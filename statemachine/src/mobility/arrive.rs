@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::{Afterwards, Passport, Release, leave};
 use crate::{
-    Decision, Image, LayerId, MoveEvent, OpId, Phase, Refusal, Seconds, State, Timestamp, live::Volatile,
+    Decided, Decision, Image, LayerId, MoveEvent, OpId, Phase, Refusal, Seconds, State, Timestamp, Volatile,
     sandbox::create,
 };
 
@@ -40,7 +40,7 @@ pub(crate) fn decide(
     op: OpId,
     mut arrival: Box<Arrival>,
     shared: &[LayerId],
-) -> Result<Decision, Refusal> {
+) -> Decided {
     if state.has_taken(&arrival.release) {
         return Ok(Decision::noted());
     }

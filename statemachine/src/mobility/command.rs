@@ -2,8 +2,8 @@
 
 use super::{arrive, leave, offer, steps};
 use crate::{
-    Arrival, Decision, Destination, Failure, LayerId, MoveEvent, OpId, Opaque, SandboxId, State, Timestamp,
-    command::Decided, live::Volatile,
+    Arrival, Decided, Decision, Destination, Failure, LayerId, MoveEvent, OpId, Opaque, SandboxId, State,
+    Timestamp, Volatile,
 };
 
 /// A request or report about a move. The last three are the target's.

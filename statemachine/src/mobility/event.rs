@@ -1,9 +1,7 @@
 //! What happens in a move, and which transition each event is.
 
 use super::{arrive, leave, spread};
-use crate::{
-    Afterwards, Arrival, Destination, Failure, OpId, Phase, SandboxId, State, Timestamp, reducer::Finished,
-};
+use crate::{Afterwards, Arrival, Destination, Failure, Finished, OpId, Phase, SandboxId, State, Timestamp};
 
 /// A step of a move, on its source or its target.
 #[derive(serde::Serialize, strum::IntoStaticStr, strum::VariantNames, Clone, Debug, PartialEq, Eq)]

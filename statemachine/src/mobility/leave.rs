@@ -2,19 +2,13 @@
 
 use super::{Afterwards, Departure, Destination, MoveEvent, Passport, spread};
 use crate::{
-    Answer, Child, Decision, Event, Failure, FailureKind, OpId, Outcome, Owner, PauseCause, Phase, Refusal,
-    Sandbox, SandboxEvent, SandboxId, State, Timestamp,
-    reducer::Finished,
+    Answer, Child, Decided, Decision, Event, Failure, FailureKind, Finished, OpId, Outcome, Owner,
+    PauseCause, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, State, Timestamp,
     sandbox::{create, fork},
 };
 
 /// A request for the move that is already under way joins it, and may bring a newer URL.
-pub(crate) fn decide(
-    state: &State,
-    sandbox: SandboxId,
-    op: OpId,
-    to: Destination,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, to: Destination) -> Decided {
     let Some(open) = state.move_of(sandbox) else {
         if state.settled(sandbox)?.owner != Owner::Client {
             return Err(Refusal::NoSandbox(sandbox));
@@ -43,12 +37,7 @@ pub(super) fn hold(state: &State, sandbox: SandboxId, op: OpId) -> Result<Event,
 }
 
 /// Serials follow the clock where they can, so that a journal that was cut back repeats none.
-pub(super) fn release(
-    state: &State,
-    now: Timestamp,
-    sandbox: SandboxId,
-    op: OpId,
-) -> Result<Decision, Refusal> {
+pub(super) fn release(state: &State, now: Timestamp, sandbox: SandboxId, op: OpId) -> Decided {
     let serial = state.stored.mobility.last_serial.saturating_add(1).max(now.0);
     let epoch = state.epoch(sandbox).saturating_add(1);
     let released = state.move_of(sandbox).map(|it| MoveEvent::MovedOut {

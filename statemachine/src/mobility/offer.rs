@@ -2,8 +2,8 @@
 //! a sandbox that has been released is taken whether or not it was expected.
 
 use crate::{
-    Decision, Lane, Live, NoRoom, OpId, Opaque, Refusal, SandboxId, Seconds, State, Timestamp,
-    command::Decided, live::Volatile,
+    Decided, Decision, Lane, Live, NoRoom, OpId, Opaque, Refusal, SandboxId, Seconds, State, Timestamp,
+    Volatile,
 };
 
 /// How long an offer stands if it is not renewed.

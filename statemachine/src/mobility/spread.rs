@@ -3,7 +3,7 @@
 //! Such a child's slot is settled by its new owner's confirmation, or by the failure of its move.
 
 use super::Afterwards;
-use crate::{Child, OpId, Phase, SandboxId, State, Timestamp, reducer::Finished, sandbox::fork};
+use crate::{Child, Finished, OpId, Phase, SandboxId, State, Timestamp, sandbox::fork};
 
 /// Keeps a new child from starting here, if it is to start elsewhere.
 pub(crate) fn hold(state: &mut State, child: SandboxId) {

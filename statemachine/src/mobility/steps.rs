@@ -16,9 +16,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{leave, offer, spread};
 use crate::{
-    Afterwards, Decision, Destination, Event, Failure, FailureKind, Lane, Live, Machine, MoveEvent, OpId,
-    Passport, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Seconds, State, Timestamp, VmmStamp,
-    command::Decided, live::Volatile,
+    Afterwards, Decided, Decision, Destination, Event, Failure, FailureKind, Lane, Live, Machine, MoveEvent,
+    OpId, Passport, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Seconds, State, Timestamp, VmmStamp,
+    Volatile,
 };
 
 /// The longest that a sandbox is held. The SDKs give up on a request that waits for it after a minute.
@@ -292,7 +292,7 @@ pub(crate) fn follow(state: &State, volatile: &mut Volatile, at: Timestamp, even
         _ => {}
     }
     if state.moves().next().is_some() {
-        let open = event.sandboxes().into_iter().filter_map(|id| state.move_of(id));
+        let open = event.sandboxes().filter_map(|id| state.move_of(id));
         volatile.touched.extend(open.flat_map(|it| [Lane::Move(it.sandbox), Lane::Parcel(it.op)]));
     }
 }

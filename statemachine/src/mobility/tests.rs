@@ -51,7 +51,7 @@ fn kill_fails_an_intended_move_and_is_the_last_event() {
     let (sandbox, op) = (world.create(), world.id());
     world.submit(MoveCommand::Move { sandbox, op, to: node("b") }).unwrap();
     world.kill(sandbox);
-    let last = world.journal.iter().rfind(|it| it.event.sandboxes().contains(&sandbox)).unwrap();
+    let last = world.journal.iter().rfind(|it| it.event.sandboxes().any(|id| id == sandbox)).unwrap();
     assert_eq!((last.event.kind(), world.state.move_of(sandbox)), ("killed", None));
 }
 
@@ -181,7 +181,7 @@ fn kinds(world: &World, sandbox: SandboxId) -> Vec<&str> {
     world
         .journal
         .iter()
-        .filter(|it| it.event.sandboxes().contains(&sandbox))
+        .filter(|it| it.event.sandboxes().any(|id| id == sandbox))
         .skip(2)
         .map(|it| it.event.kind())
         .collect()

@@ -1,8 +1,8 @@
 //! Saving a guest: the step that pause, snapshot, fork and save share.
 
 use crate::{
-    Failure, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxEvent, SandboxId, State, Timestamp,
-    VmmStamp, mobility::leave, reducer::Finished,
+    Failure, Finished, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxEvent, SandboxId, State,
+    Timestamp, VmmStamp, mobility::leave,
 };
 
 fn capturing(state: &State, id: SandboxId, op: OpId) -> Option<&Sandbox> {

@@ -2,9 +2,9 @@
 
 use super::{capture, compact, create, expire, fork, kill, network, pause, resume, rewind, snapshot};
 use crate::{
-    Actor, Decision, Destination, Egress, EndReason, Failure, Idempotency, Image, LayerId, OpId, Owner,
-    PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State,
-    Timestamp, VmId, VmmStamp, command::Decided,
+    Actor, Decided, Decision, Destination, Egress, EndReason, Failure, Idempotency, Image, LayerId, OpId,
+    Owner, PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId, SnapshotName, Spec,
+    State, Timestamp, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.

@@ -3,7 +3,7 @@
 //! Snapshots keep the chains that they were taken with. A VM's open devices still read the run,
 //! so it is pinned until they have let go of it, or the VM is gone.
 
-use crate::{Decision, LayerId, Part, Refusal, Sandbox, SandboxEvent, SandboxId, State, VmId};
+use crate::{Decided, Decision, LayerId, Part, Refusal, Sandbox, SandboxEvent, SandboxId, State, VmId};
 
 /// With `shared`, `merged` is a layer that another sandbox holds. Otherwise it is new.
 pub(crate) fn decide(
@@ -12,7 +12,7 @@ pub(crate) fn decide(
     run: Vec<LayerId>,
     merged: LayerId,
     shared: bool,
-) -> Result<Decision, Refusal> {
+) -> Decided {
     if state.needs(merged) != shared || state.stored.garbage.contains(&merged) || run.contains(&merged) {
         return Err(Refusal::BadIds);
     }
@@ -27,12 +27,7 @@ pub(crate) fn decide(
     Ok(Decision::done([SandboxEvent::Compacted { sandbox, run, merged }]))
 }
 
-pub(crate) fn decide_unpin(
-    state: &State,
-    sandbox: SandboxId,
-    vm: VmId,
-    disk: u8,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide_unpin(state: &State, sandbox: SandboxId, vm: VmId, disk: u8) -> Decided {
     state.running_in(sandbox, vm)?;
     Ok(Decision::done([SandboxEvent::Unpinned { sandbox, disk }]))
 }

@@ -1,8 +1,8 @@
 //! Create: `Creating`, then `Running` or ended.
 
 use crate::{
-    Child, EndReason, Failure, Image, OpId, Outcome, Owner, Phase, Refusal, Sandbox, SandboxEvent, SandboxId,
-    Seconds, Source, Spec, State, Template, Timestamp, reducer::Finished, sandbox::fork,
+    Child, EndReason, Failure, Finished, Image, OpId, Outcome, Owner, Phase, Refusal, Sandbox, SandboxEvent,
+    SandboxId, Seconds, Source, Spec, State, Template, Timestamp, sandbox::fork,
 };
 
 /// The template of a sandbox that may be created, or else its image.

@@ -2,9 +2,9 @@
 
 use super::{capture, create, fork, kill, pause, resume, rewind, save, snapshot};
 use crate::{
-    Afterwards, Destination, Egress, Failure, Idempotency, Image, LayerId, OpId, Owner, Part, Phase, Sandbox,
-    SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp, VmmStamp, is_default,
-    reducer::Finished,
+    Afterwards, Destination, Egress, Failure, Finished, Idempotency, Image, LayerId, OpId, Owner, Part,
+    Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp, VmmStamp,
+    is_default,
 };
 
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]

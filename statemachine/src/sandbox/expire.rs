@@ -2,24 +2,16 @@
 
 use super::{kill, pause};
 use crate::{
-    Decision, EndReason, OnTimeout, OpId, Owner, PauseCause, Phase, Refusal, Retry, Sandbox, SandboxEvent,
-    SandboxId, Seconds, State, Timestamp, live::Volatile,
+    Decided, Decision, EndReason, OnTimeout, OpId, Owner, PauseCause, Phase, Retry, Sandbox, SandboxEvent,
+    SandboxId, Seconds, State, Timestamp, Volatile,
 };
 
-pub(crate) fn decide_timeout(
-    state: &State,
-    sandbox: SandboxId,
-    deadline: Timestamp,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide_timeout(state: &State, sandbox: SandboxId, deadline: Timestamp) -> Decided {
     state.staying(sandbox)?;
     Ok(Decision::done([SandboxEvent::TimeoutSet { sandbox, deadline }]))
 }
 
-pub(crate) fn decide_retention(
-    state: &State,
-    sandbox: SandboxId,
-    retention: Option<Seconds>,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide_retention(state: &State, sandbox: SandboxId, retention: Option<Seconds>) -> Decided {
     state.settled(sandbox)?;
     Ok(Decision::done([SandboxEvent::RetentionSet { sandbox, retention }]))
 }
@@ -44,12 +36,7 @@ pub(crate) fn due(volatile: &Volatile, sandbox: &Sandbox) -> Option<Timestamp> {
     }
 }
 
-pub(crate) fn decide(
-    state: &State,
-    volatile: &Volatile,
-    id: SandboxId,
-    op: OpId,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, volatile: &Volatile, id: SandboxId, op: OpId) -> Decided {
     let sandbox = state.settled(id)?;
     match (&sandbox.phase, sandbox.spec.on_timeout) {
         _ if is_orphan(volatile, sandbox) => kill::decide(state, id, op, EndReason::Requested),

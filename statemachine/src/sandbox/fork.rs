@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Child, Destination, Event, MoveEvent, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, State,
-    Timestamp, VmmStamp, mobility::spread, reducer::Finished, sandbox::create,
+    Child, Destination, Event, Finished, MoveEvent, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId,
+    State, Timestamp, VmmStamp, mobility::spread, sandbox::create,
 };
 
 /// What follows the request at once: a paused parent need not be captured.

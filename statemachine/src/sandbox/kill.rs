@@ -1,16 +1,11 @@
 //! Endings, asked for or not.
 
 use crate::{
-    Decision, EndReason, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, SnapshotId, State,
-    Timestamp, VmId, reducer::Finished,
+    Decided, Decision, EndReason, Finished, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId,
+    SnapshotId, State, Timestamp, VmId,
 };
 
-pub(crate) fn decide(
-    state: &State,
-    sandbox: SandboxId,
-    op: OpId,
-    reason: EndReason,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, reason: EndReason) -> Decided {
     let current = state.settled(sandbox).map_err(|refusal| match refusal {
         Refusal::Killing(id) => Refusal::Busy(id),
         other => other,
@@ -28,7 +23,7 @@ pub(crate) fn decide_lost(
     op: OpId,
     reason: EndReason,
     detail: Option<String>,
-) -> Result<Decision, Refusal> {
+) -> Decided {
     if state.running_in(sandbox, vm)?.phase != Phase::Running {
         return Err(Refusal::Busy(sandbox));
     }

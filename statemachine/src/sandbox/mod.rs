@@ -17,23 +17,17 @@ pub(crate) mod rewind;
 pub(crate) mod save;
 pub(crate) mod snapshot;
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use crate::{
-    Afterwards, Backoff, Context, Egress, EndReason, Image, Ingress, LayerId, OpId, Owner, Refusal,
+    Afterwards, Backoff, Context, Egress, EndReason, Finished, Image, Ingress, LayerId, OpId, Owner, Refusal,
     SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp, VmId, is_default,
-    reducer::Finished,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("[sealed]")]
 pub struct Sealed(pub Vec<u8>);
-
-impl fmt::Debug for Sealed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("[sealed]")
-    }
-}
 
 impl serde::Serialize for Sealed {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -1,6 +1,6 @@
 //! Who a guest may reach, and who may reach it. The API checks the entries; the executor enforces them.
 
-use crate::{Decision, Refusal, SandboxEvent, SandboxId, State};
+use crate::{Decided, Decision, SandboxEvent, SandboxId, State};
 
 /// A guest's way out. By default it is open, within what the node allows.
 #[derive(serde::Serialize, Clone, Debug, Default, PartialEq, Eq)]
@@ -26,12 +26,7 @@ pub struct Ingress {
     pub hide_loopback: bool,
 }
 
-pub(crate) fn decide(
-    state: &State,
-    sandbox: SandboxId,
-    egress: Egress,
-    offline: bool,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, sandbox: SandboxId, egress: Egress, offline: bool) -> Decided {
     state.staying(sandbox)?;
     Ok(Decision::done([SandboxEvent::EgressSet { sandbox, egress: Box::new(egress), offline }]))
 }

@@ -1,8 +1,8 @@
 //! Pause: save the guest, and only when that is durable, remove its VM.
 
 use crate::{
-    Decision, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, State, Timestamp,
-    VmmStamp, mobility::leave, reducer::Finished,
+    Decided, Decision, Finished, OpId, Outcome, PauseCause, Phase, Refusal, Sandbox, SandboxEvent, SandboxId,
+    State, Timestamp, VmmStamp, mobility::leave,
 };
 
 pub(crate) fn decide(
@@ -11,7 +11,7 @@ pub(crate) fn decide(
     op: OpId,
     cause: PauseCause,
     disk_only: bool,
-) -> Result<Decision, Refusal> {
+) -> Decided {
     // A node that is stopping drives no move, so it would wait for ever.
     if cause == PauseCause::Shutdown && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
         return Err(Refusal::Paused(sandbox));

@@ -1,17 +1,11 @@
 //! Resume and connect. A resume that fails leaves the sandbox paused, as it was.
 
 use crate::{
-    Answer, Decision, Failure, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Seconds,
-    State, Summary, Timestamp, reducer::Finished,
+    Answer, Decided, Decision, Failure, Finished, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent,
+    SandboxId, Seconds, State, Summary, Timestamp,
 };
 
-pub(crate) fn decide(
-    state: &State,
-    sandbox: SandboxId,
-    op: OpId,
-    ttl: Seconds,
-    disk_only: bool,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, ttl: Seconds, disk_only: bool) -> Decided {
     if state.settled(sandbox)?.phase == Phase::Running {
         return Err(Refusal::Running(sandbox));
     }
@@ -19,11 +13,7 @@ pub(crate) fn decide(
 }
 
 /// This only ever extends a life.
-pub(crate) fn decide_refresh(
-    state: &State,
-    sandbox: SandboxId,
-    deadline: Timestamp,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide_refresh(state: &State, sandbox: SandboxId, deadline: Timestamp) -> Decided {
     let current = state.staying(sandbox)?;
     let extended = (deadline > current.deadline).then_some(SandboxEvent::TimeoutSet { sandbox, deadline });
     Ok(Decision { answer: Answer::Now(Outcome::Running(current.summary())), ..Decision::done(extended) })

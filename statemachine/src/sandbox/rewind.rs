@@ -1,15 +1,10 @@
 //! Rewind: go back to one of the sandbox's own snapshots, keeping its ID, token and deadline.
 
 use crate::{
-    Decision, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, SnapshotId, State, reducer::Finished,
+    Decided, Decision, Finished, OpId, Outcome, Phase, Refusal, SandboxEvent, SandboxId, SnapshotId, State,
 };
 
-pub(crate) fn decide(
-    state: &State,
-    sandbox: SandboxId,
-    op: OpId,
-    snapshot: SnapshotId,
-) -> Result<Decision, Refusal> {
+pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, snapshot: SnapshotId) -> Decided {
     let paused = state.settled(sandbox)?.phase == Phase::Paused;
     if state.snapshot(snapshot).ok_or(Refusal::NoSnapshot(snapshot))?.source != sandbox {
         return Err(Refusal::ForeignSnapshot(snapshot));

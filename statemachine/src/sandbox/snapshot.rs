@@ -1,8 +1,8 @@
 //! Snapshot: save the guest under an ID of its own, while it runs on.
 
 use crate::{
-    Decision, Idempotency, OpId, Outcome, Phase, Refusal, Sandbox, SandboxEvent, SandboxId, Snapshot,
-    SnapshotId, SnapshotName, State, Timestamp, VmmStamp, reducer::Finished,
+    Decided, Decision, Finished, Idempotency, OpId, Outcome, Phase, Sandbox, SandboxEvent, SandboxId,
+    Snapshot, SnapshotId, SnapshotName, State, Timestamp, VmmStamp,
 };
 
 pub(crate) fn decide(
@@ -12,7 +12,7 @@ pub(crate) fn decide(
     name: Option<SnapshotName>,
     key: Option<Idempotency>,
     disk_only: bool,
-) -> Result<Decision, Refusal> {
+) -> Decided {
     if state.running(sandbox)?.owner.is_client() {
         name.iter().try_for_each(|name| state.refuse_built_in(name))?;
     }
@@ -48,17 +48,8 @@ impl Sandbox {
         name: Option<SnapshotName>,
         at: Timestamp,
     ) -> Snapshot {
-        Snapshot {
-            id,
-            name,
-            source: self.id,
-            created_at: at,
-            image: self.checkpoint.clone(),
-            env: self.spec.env.clone(),
-            owner: self.owner,
-            context: self.spec.context.clone(),
-            build: None,
-        }
+        let (env, context, owner) = (self.spec.env.clone(), self.spec.context.clone(), self.owner);
+        Snapshot { name, env, context, owner, ..Snapshot::new(id, self.id, at, self.checkpoint.clone()) }
     }
 }
 

@@ -2,30 +2,21 @@
 
 pub(crate) mod tags;
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use crate::{
-    Answer, BuildId, Context, Decision, Image, OpId, Outcome, Owner, Refusal, SandboxId, Sealed, SnapshotId,
-    State, Timestamp, command::Decided, reducer::Finished,
+    Answer, BuildId, Context, Decided, Decision, Finished, Image, OpId, Outcome, Owner, Refusal, SandboxId,
+    Sealed, SnapshotId, State, Timestamp,
 };
 
 /// A name and a tag, which together point at one snapshot.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display, serde_with::SerializeDisplay,
+)]
+#[display("{name}:{tag}")]
 pub struct SnapshotName {
     pub name: String,
     pub tag: String,
-}
-
-impl fmt::Display for SnapshotName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.name, self.tag)
-    }
-}
-
-impl serde::Serialize for SnapshotName {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
 }
 
 impl<'de> serde::Deserialize<'de> for SnapshotName {
@@ -58,17 +49,8 @@ pub struct Snapshot {
 impl Snapshot {
     /// A snapshot with no name or settings.
     pub fn new(id: SnapshotId, source: SandboxId, created_at: Timestamp, image: Image) -> Self {
-        Self {
-            id,
-            name: None,
-            source,
-            created_at,
-            image,
-            env: None,
-            owner: Owner::Client,
-            context: None,
-            build: None,
-        }
+        let owner = Owner::Client;
+        Self { id, name: None, source, created_at, image, env: None, owner, context: None, build: None }
     }
 
     /// Whether clients can start it, as they cannot the step of a build.

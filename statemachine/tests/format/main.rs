@@ -52,7 +52,7 @@ fn upgraded_event_says_all_that_the_old_one_did() {
         assert_eq!(before, after);
         assert_eq!(recipe.is_some_and(|it| it.is_string()), owner.is_some());
         assert_eq!(old.envelope.owner.is_client(), owner.is_none());
-        assert_eq!(old.envelope.sandboxes, old.event.unwrap().sandboxes());
+        assert_eq!(old.envelope.sandboxes, Vec::from_iter(old.event.unwrap().sandboxes()));
     }
 }
 
@@ -142,7 +142,7 @@ fn envelope_is_read_even_if_the_kind_is_unknown() {
     let start = bytes.windows(6).position(|it| it == b"create").unwrap();
     bytes[start..][..6].copy_from_slice(b"future");
     let Envelope { kind, sandboxes, .. } = Envelope::decode(&bytes).unwrap();
-    assert_eq!((&*kind, sandboxes), ("future_requested", record.event.sandboxes()));
+    assert_eq!((&*kind, sandboxes), ("future_requested", record.event.sandboxes().collect()));
 }
 
 #[test]

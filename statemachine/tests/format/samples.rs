@@ -50,7 +50,7 @@ pub(crate) fn states() -> Vec<State> {
             states.push(state.clone());
         }
     }
-    for event in new_events().into_iter().filter(|event| event.sandboxes().is_empty()) {
+    for event in new_events().into_iter().filter(|event| event.sandboxes().next().is_none()) {
         apply(&mut state, &Record { at: Timestamp(0), actor: Actor::Node, owner: Owner::Client, event })
             .unwrap();
     }

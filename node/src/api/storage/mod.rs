@@ -132,7 +132,7 @@ impl From<StorageError> for ApiError {
             StorageError::Record { .. } => StatusCode::CONFLICT,
             StorageError::RepositoryAway => StatusCode::SERVICE_UNAVAILABLE,
             StorageError::Repository(cause) if !cause.is_permanent() => StatusCode::SERVICE_UNAVAILABLE,
-            StorageError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
+            StorageError::Io { cause, .. } if aenv_fs::is_full(cause.kind()) => {
                 StatusCode::INSUFFICIENT_STORAGE
             }
             _ => return Self::internal(error),

@@ -1,7 +1,5 @@
 //! Uploading a COPY step's files. Clients send no API key with them, so the URL is signed.
 
-use std::io::ErrorKind;
-
 use aenv_protocol::api::{Upload, UploadLink, UploadSignature, server::own_url};
 use http::{HeaderMap, StatusCode, header, request::Parts};
 use subtle::ConstantTimeEq;
@@ -60,7 +58,7 @@ pub(in crate::api) async fn put(
     stored.map(|_| Empty).map_err(|error| match &error {
         UploadError::TooLarge(_) => ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, error),
         UploadError::BrokeOff => ApiError::invalid(error),
-        UploadError::Store(cause) if cause.kind() != ErrorKind::StorageFull => ApiError::internal(error),
+        UploadError::Store(cause) if !aenv_fs::is_full(cause.kind()) => ApiError::internal(error),
         _ => ApiError::new(StatusCode::INSUFFICIENT_STORAGE, error),
     })
 }
