@@ -193,8 +193,11 @@ impl fmt::Display for Moment {
         let (sandboxes, snapshots) = (self.state.sandboxes().count(), self.state.snapshots().count());
         writeln!(f, "position {}, sandboxes {sandboxes}, snapshots {snapshots}", self.lsn)?;
         if sandboxes > 0 {
-            let times = format!("{:<24}  {:<24}", "CREATED", "DEADLINE");
-            writeln!(f, "\n{:<32}  {:<12}  {times}  TEMPLATE", "SANDBOX", "STATE")?;
+            writeln!(
+                f,
+                "\n{:<32}  {:<12}  {:<24}  {:<24}  TEMPLATE",
+                "SANDBOX", "STATE", "CREATED", "DEADLINE"
+            )?;
         }
         for sandbox in self.state.sandboxes_by_age(..) {
             let phase = phase_name(&sandbox.phase);

@@ -126,14 +126,14 @@ impl Lineage {
         }
     }
 
-    fn add(&mut self, state: &State, id: Id, forked_from: Option<SandboxId>) {
+    fn add(&mut self, after: &State, id: Id, forked_from: Option<SandboxId>) {
         let (parent, created_at, name, state) = match id {
-            Id::Sandbox(id) if let Some(sandbox) = state.sandbox(id) => {
+            Id::Sandbox(id) if let Some(sandbox) = after.sandbox(id) => {
                 let template = sandbox.template.as_ref().map(|template| Id::Snapshot(template.id));
                 let parent = forked_from.map(Id::Sandbox).or(template);
                 (parent, sandbox.created_at, None, phase_name(&sandbox.phase))
             }
-            Id::Snapshot(id) if let Some(snapshot) = state.snapshot(id) => {
+            Id::Snapshot(id) if let Some(snapshot) = after.snapshot(id) => {
                 let name = snapshot.name.as_ref().map(ToString::to_string);
                 (Some(Id::Sandbox(snapshot.source)), snapshot.created_at, name, "kept".into())
             }

@@ -53,10 +53,13 @@ pub enum Effect {
     Build(BuildEffect),
     Move(MoveEffect),
     /// Delete files, some of which may never have been written. Report `Unlinked`.
+    #[from(skip)]
     Unlink(Vec<LayerId>),
     /// Merge a run of these layers, by `Compact` and `Unpin`. Report `CompactionEnded`.
+    #[from(skip)]
     Compact(SandboxId, Stretch),
     /// Trim the layers that can be fetched again. Report `Evicted`.
+    #[from(skip)]
     Evict(Round),
 }
 

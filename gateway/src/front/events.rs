@@ -87,8 +87,11 @@ enum Start {
     Since(i64),
 }
 
-/// `None` if the reader's position is gone from a node, which it learns when it resumes.
-type Update = Option<(String, Box<api::Event>)>;
+enum Update {
+    Event(String, Box<api::Event>),
+    /// The reader's position is gone from a node, which it learns when it resumes.
+    Gap,
+}
 
 /// One node's stream, and the position after which it starts.
 type Opened = (Incoming, u64);
@@ -142,7 +145,7 @@ impl Front {
             }
         };
         let events = async_stream::stream! {
-            while let Some(Some((node, mut data))) = receiver.recv().await {
+            while let Some(Update::Event(node, mut data)) = receiver.recv().await {
                 token.positions.insert(tag(&node), data.lsn);
                 data.node = Some(node);
                 let Ok(event) = Event::default().id(token.to_string()).json_data(data) else { break };
@@ -167,8 +170,10 @@ impl Front {
                 (StatusCode::OK, _) => {
                     let position =
                         head.headers.get(POSITION_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
-                    let position = position.ok_or_else(|| ApiError::internal("the node gave no position"))?;
-                    return Ok((body, position));
+                    return Ok((
+                        body,
+                        position.ok_or_else(|| ApiError::internal("the node gave no position"))?,
+                    ));
                 }
                 (StatusCode::GONE, Start::Since(_)) => start = Start::Now,
                 (status, _) => {
@@ -193,11 +198,14 @@ impl Front {
             if let Some((body, mut position)) = opened.take() {
                 let mut lines = StreamReader::new(body.into_data_stream().map_err(io::Error::other)).lines();
                 while let Ok(Ok(Some(line))) = timeout(SILENCE, lines.next_line()).await {
-                    let data = line.strip_prefix("data:").map(serde_json::from_str::<Box<api::Event>>);
-                    let Some(Ok(data)) = data else { continue };
+                    let Some(Ok(data)) =
+                        line.strip_prefix("data:").map(serde_json::from_str::<Box<api::Event>>)
+                    else {
+                        continue;
+                    };
                     position = data.lsn;
                     if data.time.parse().map_or(0, jiff::Timestamp::as_millisecond) >= since {
-                        let _ = updates.send(Some((node.clone(), data))).await;
+                        let _ = updates.send(Update::Event(node.clone(), data)).await;
                     }
                 }
                 start = Start::After(position);
@@ -206,7 +214,7 @@ impl Front {
             let Ok(view) = self.node(&node).await else { continue };
             match self.open_events(&view.address, &call, start).await {
                 Ok(again) => opened = Some(again),
-                Err(error) if error.code == StatusCode::GONE => return drop(updates.send(None).await),
+                Err(error) if error.code == StatusCode::GONE => return drop(updates.send(Update::Gap).await),
                 Err(_) => {}
             }
         }
@@ -224,5 +232,17 @@ mod tests {
         for text in ["", "17", "5.", "5.short", "5.12345678", "x.123456781", "5.1234567é1"] {
             assert_eq!(ResumeToken::parse(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn event_of_a_newer_node_is_passed_on_whatever_its_outcome() {
+        let mut sent = serde_json::json!({
+            "lsn": 7, "time": "2030-01-01T00:00:00Z", "kind": "hibernated", "actor": {},
+            "outcome": "deferred", "depth": 3,
+        });
+        let event: api::Event = serde_json::from_str(&sent.to_string()).unwrap();
+        let passed_on = api::Event { node: Some("a".into()), ..event };
+        sent["node"] = "a".into();
+        assert_eq!(serde_json::to_value(passed_on).unwrap(), sent);
     }
 }

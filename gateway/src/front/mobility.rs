@@ -131,8 +131,11 @@ impl Front {
             let parent = self.locate(id, &tracker.at).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
             let home = parent.owner.node.clone();
             let want = Want { prefer: Some(home.clone()), avoid: refused.clone(), ..like(&parent, count) };
-            let full = format!("node {home} has no room for {count} more, and neither have the others");
-            let no_room = |error| ApiError::no_room(format!("{full}: {error}"));
+            let no_room = |error| {
+                ApiError::no_room(format!(
+                    "node {home} has no room for {count} more, and neither have the others: {error}"
+                ))
+            };
             let Placement { mut shares, reservation } =
                 self.scheduler.schedule(want).await.map_err(no_room)?;
             // The scheduler's word on the parent's node can be a moment old, and is not taken twice.

@@ -60,6 +60,7 @@ impl Finder {
         if let Some(outcome) = self.bound(key, stale) {
             return outcome;
         }
+        // The key of any other text is a hash, which no node could be asked for.
         Uuid::try_parse(sandbox).map_err(|_| SchedulerError::NotFound)?;
         self.join(key, stale)?.await
     }

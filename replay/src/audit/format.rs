@@ -9,9 +9,6 @@ use super::Cursor;
 use crate::describe::Plain;
 
 const CSV_HEADER: &str = "lsn,time,key,peer,kind,outcome,sandbox,op,reason,event,cursor\n";
-/// Where a row has the columns between `lsn` and `event`.
-const CSV_TEXTS: [&str; 8] =
-    ["/time", "/actor/key", "/actor/peer", "/kind", "/outcome", "/sandbox", "/op", "/reason"];
 const CSV_EVENT_COLUMN: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -79,8 +76,21 @@ fn cloud_event(row: Value, cursor: Cursor) -> Value {
 }
 
 fn csv_line(row: &Value, cursor: Cursor) -> Vec<u8> {
-    let texts = CSV_TEXTS.map(|at| text_cell(row.pointer(at).and_then(Value::as_str).unwrap_or_default()));
-    let cells = [&[cursor.head.lsn.to_string()][..], &texts, &[row.to_string(), cursor.to_string()]].concat();
+    let actor = &row["actor"];
+    let texts = [
+        &row["time"],
+        &actor["key"],
+        &actor["peer"],
+        &row["kind"],
+        &row["outcome"],
+        &row["sandbox"],
+        &row["op"],
+        &row["reason"],
+    ];
+    let cells = [cursor.head.lsn.to_string()]
+        .into_iter()
+        .chain(texts.map(|value| text_cell(value.as_str().unwrap_or_default())))
+        .chain([row.to_string(), cursor.to_string()]);
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(cells).expect("memory takes any write");
     writer.into_inner().expect("memory takes any write")

@@ -93,6 +93,7 @@ impl Progress {
         }
     }
 
+    /// Whether [`owed`] has a step, without making it.
     fn is_in_round(&self, state: &State) -> bool {
         let commits = self.commits.iter().any(|id| state.snapshot(*id).is_some());
         self.repository.is_none() || commits || !self.withdrawals.is_empty() || self.sweep.is_some()
