@@ -62,7 +62,7 @@ macro_rules! enums {
     };)*};
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -101,6 +101,8 @@ structs! {
         auto_resume: Option<Seconds> where "is_default", expires_to_disk: bool where "is_default",
         retention: Option<Seconds> where "is_default";
         null env, recipe; local env, context }
+    #[serde(deny_unknown_fields)]
+    NetworkPolicy { offline: bool, egress: Egress, ingress: Ingress }
     #[derive(Default, PartialEq)] #[serde(deny_unknown_fields)]
     Egress { allow: Vec<String>, deny: Vec<String>, dns_servers: Option<Vec<String>> }
     #[derive(Default, PartialEq)] #[serde(deny_unknown_fields)]

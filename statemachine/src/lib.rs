@@ -81,7 +81,7 @@ pub use sandbox::{
     compact::Stretch,
     effect::{Capture, Launch, SandboxEffect},
     event::{EndReason, PauseCause, SandboxEvent},
-    network::{Egress, Ingress},
+    network::{Egress, Ingress, NetworkPolicy},
 };
 pub use snapshot::{Snapshot, SnapshotCommand, SnapshotEvent, SnapshotName};
 pub use state::State;

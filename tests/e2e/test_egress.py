@@ -238,6 +238,16 @@ def test_the_policy_is_kept_across_pause_fork_and_rewind(node):
     guest.expect(kept)
 
 
+def test_a_sandbox_from_a_snapshot_has_its_policy_unless_its_create_gives_one(node):
+    snapshot = Guest(allow_internet_access=False).sandbox.create_snapshot().snapshot_id
+    Guest(Sandbox.create(snapshot)).expect(
+        {f"tcp('{ONE}')": REFUSED, "lookup('one.test')": NO_NAME}
+    )
+    Guest(Sandbox.create(snapshot, allow_internet_access=True)).expect({"tcp('one.test')": "ok"})
+    narrowed = Guest(Sandbox.create(snapshot, network=only(TWO)))
+    narrowed.expect({f"tcp('{ONE}')": REFUSED, f"tcp('{TWO}')": "ok"})
+
+
 def test_traffic_goes_on_without_a_node_and_the_next_loads_what_was_only_journalled(node, internet):
     guest = Guest(network={"deny_out": [TWO]})
     guest.expect({f"hold(1, '{ONE}')": "ok"})

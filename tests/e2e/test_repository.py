@@ -50,7 +50,9 @@ def test_second_node_starts_a_snapshot_lazily_and_keeps_it_alive(new_node, share
     config += "[ublk.overlaybd]\ndownload_enable = false\n[image.cache]\ncapacity_gb = 0\n"
     first, second = new_node(config=config), new_node(config=config)
     first.use()
-    source = Sandbox.create(timeout=LIFETIME, envs={"TOKEN": "hush-hush"})
+    source = Sandbox.create(
+        timeout=LIFETIME, envs={"TOKEN": "hush-hush"}, allow_internet_access=False
+    )
     digest = output(source, "head -c 8M /dev/urandom | tee big | md5sum; sync")
     source.commands.run("exec sleep 9999", background=True, timeout=0).disconnect()
     snapshot = source.create_snapshot(name="shared").snapshot_id
@@ -70,6 +72,7 @@ def test_second_node_starts_a_snapshot_lazily_and_keeps_it_alive(new_node, share
     second.use()
     copy = Sandbox.create("shared", timeout=LIFETIME)
     assert output(copy, "echo $TOKEN; pgrep -c sleep") == "hush-hush\n1"
+    assert copy.get_info().allow_internet_access is False
     assert second.disk_use("block-cache") < stored / 4
 
     # The snapshot goes for both, and its layers stay for the sandbox that reads them.

@@ -58,6 +58,35 @@ def test_a_deleted_snapshot_starts_nothing_new_but_its_sandboxes_live_on(sandbox
     assert marks(copy) == {"kept"}
 
 
+def test_network_options_pass_through_a_snapshot_and_its_tags_unless_a_create_gives_them(node):
+    def options(template, route="/v2/sandboxes", headers=None, **given):
+        body = {"templateID": template, "timeout": 900, "secure": True, **given}
+        created = node.request("POST", route, body, headers=headers)
+        assert created.status == 201, created
+        path = f"/sandboxes/{created.json()['sandboxID']}"
+        found = node.request("GET", path).json()
+        node.request("DELETE", path)
+        network = found["network"]
+        return found["allowInternetAccess"], network["allowOut"], network["allowPublicTraffic"]
+
+    allowed = ["198.51.100.10"]
+    network = {"allow_out": allowed, "allow_public_traffic": False}
+    source = Sandbox.create(timeout=900, allow_internet_access=False, network=network)
+    source.create_snapshot(name="branch:a")
+    assert (
+        node.request("POST", "/templates/tags", {"target": "branch:a", "tags": ["b"]}).status == 201
+    )
+    assert node.request("GET", "/snapshots/branch:b").json()["allowInternetAccess"] is False
+
+    assert options("branch:b") == (False, allowed, False)
+    assert options("branch:a", network={"allowPublicTraffic": True}) == (False, allowed, True)
+    assert options("branch:a", network={"denyOut": []}) == (True, [], False)
+    assert options("branch:a", "/sandboxes", allow_internet_access=True) == (True, [], False)
+    # An older SDK's default is no choice of its caller's.
+    by_default = options("branch:a", "/sandboxes", {"publisher": "e2b"}, allow_internet_access=True)
+    assert by_default == (False, allowed, False)
+
+
 def test_a_paused_sandbox_forks_without_waking(node, sandbox):
     mark(sandbox, "asleep")
     sandbox.pause()

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use aenv_protocol::api::{Created, NewSandbox, SandboxOptions, reference::is_image};
 use aenv_statemachine::{
-    OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
+    NetworkPolicy, OnTimeout, Outcome, Refusal, SandboxCommand, Seconds, Snapshot, SnapshotId, Source, Spec,
 };
+use http::HeaderMap;
 
 use super::{
     lifecycle::{USUAL_TIMEOUT, running},
@@ -28,10 +29,16 @@ pub(super) struct Creator {
 pub(super) async fn v1(
     caller: Caller,
     creator: Part<Creator>,
+    headers: HeaderMap,
     request: Keyed<NewSandbox>,
 ) -> Result<Created> {
-    let secure = request.unchecked().options.secure == Some(true);
-    creator.create(&caller, &request, caller.limits.short_timeout, secure).await
+    let options = &request.unchecked().options;
+    // The releases of E2B's SDKs that use this route send `true` when their caller has said nothing.
+    let is_sdk = headers.get("publisher").is_some_and(|it| it == "e2b");
+    let internet = options.allow_internet_access.filter(|allowed| !(*allowed && is_sdk));
+    creator
+        .create(&caller, &request, caller.limits.short_timeout, options.secure == Some(true), internet)
+        .await
 }
 
 pub(super) async fn v2(
@@ -39,19 +46,27 @@ pub(super) async fn v2(
     creator: Part<Creator>,
     request: Keyed<NewSandbox>,
 ) -> Result<Created> {
-    if request.unchecked().options.secure == Some(false) {
+    let options = &request.unchecked().options;
+    if options.secure == Some(false) {
         return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
     }
-    creator.create(&caller, &request, USUAL_TIMEOUT, true).await
+    creator.create(&caller, &request, USUAL_TIMEOUT, true, options.allow_internet_access).await
 }
 
 /// What the route, and the template or image, have settled.
 pub(super) struct Given {
     pub(super) ttl: Seconds,
     pub(super) secure: bool,
-    pub(super) offline: bool,
-    /// The variables that the body's are laid over.
+    /// Whether the client allows the internet, if it says.
+    pub(super) internet: Option<bool>,
+    pub(super) inherited: Inherited,
+}
+
+/// What the body's options are laid over.
+#[derive(Default)]
+pub(super) struct Inherited {
     pub(super) env: Environment,
+    pub(super) network: NetworkPolicy,
 }
 
 impl Creator {
@@ -65,19 +80,21 @@ impl Creator {
         request: &Keyed<NewSandbox>,
         usual_timeout: u32,
         secure: bool,
+        internet: Option<bool>,
     ) -> Result<Created> {
         let (body, key) = (request.unchecked(), caller.idempotency(request));
         let ttl = caller.limits.timeout(body.options.timeout.map(|it| it.0), usual_timeout, 1)?;
-        let spec =
-            |env| self.spec(caller, &request.body()?.options, Given { ttl, secure, offline: false, env });
+        let spec = |inherited| {
+            self.spec(caller, &request.body()?.options, Given { ttl, secure, internet, inherited })
+        };
         loop {
             // A repeated request gets its first answer, even if its template has since been deleted.
             let (template, spec) = if caller.is_repeating(&key) {
                 (SnapshotId::from(0), Spec::default())
             } else {
-                let template = self.template(caller, body, || spec(Environment::new()).map(drop)).await?;
+                let template = self.template(caller, body, || spec(Inherited::default()).map(drop)).await?;
                 let env = caller.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
-                (template.id, spec(env)?)
+                (template.id, spec(Inherited { env, network: template.network })?)
             };
             let (reservation, source) = (self.executor.reserve(template), Source::Snapshot(template));
             let (sandbox, owner, key) = (reservation.sandbox, caller.view.owner(), key.clone());
@@ -127,13 +144,12 @@ impl Creator {
 
     /// Checks every option but `timeout`, `secure` and the size. `mcp` is the SDK's to act on.
     pub(super) fn spec(&self, caller: &Caller, options: &SandboxOptions, given: Given) -> Result<Spec> {
-        let Given { ttl, secure, offline, mut env } = given;
-        let offline = offline || options.allow_internet_access == Some(false);
-        let (egress, ingress) =
-            network::read(options.network.clone().unwrap_or_default(), offline, &self.settings)?;
-        if ingress.private && !secure {
+        let Given { ttl, secure, internet, inherited: Inherited { mut env, network } } = given;
+        let network =
+            network::read(options.network.clone().unwrap_or_default(), internet, network, &self.settings)?;
+        if network.ingress.private && !secure {
             return Err(ApiError::invalid(
-                "allowPublicTraffic: false needs secure: true, or the agent would be open",
+                "allowPublicTraffic: false, given or inherited, needs secure: true, or the agent would be open",
             ));
         }
 
@@ -159,16 +175,13 @@ impl Creator {
         check_environment(&env)?;
         Ok(Spec {
             secure,
-            offline,
-            egress,
-            ingress,
             expires_to_disk,
             metadata,
             on_timeout: if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill },
             auto_resume: auto_resume.then_some(Seconds(resumed_for)),
             retention: options.paused_retention_seconds.map(|it| Seconds(it.0)),
             env: caller.secrets.seal(&env),
-            ..Spec::default()
+            ..network.into()
         })
     }
 }

@@ -31,7 +31,7 @@ fn describe(caller: &Caller, sandbox: &Sandbox) -> Option<SandboxDetail> {
         listed,
         lifecycle,
         allow_internet_access: !spec.offline,
-        network: network::render(spec),
+        network: network::render(spec.network()),
         pause_mode: sandbox.is_at_rest().then_some(saved),
     })
 }

@@ -5,7 +5,7 @@ use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
     api::{Destinations, LONGEST_MASK, MOST_HTTPS_PORTS, Network, NewEgress, Resolvers},
 };
-use aenv_statemachine::{Egress, Ingress, SandboxCommand, Spec};
+use aenv_statemachine::{Egress, Ingress, NetworkPolicy, SandboxCommand};
 use http::{HeaderValue, uri::Authority};
 
 use super::*;
@@ -19,9 +19,9 @@ pub(super) async fn set_egress(
     Body(body): Body<NewEgress>,
 ) -> Result<Empty> {
     let NewEgress { allow_out, deny_out, dns_servers, allow_internet_access } = body;
-    let offline = allow_internet_access == Some(false);
-    let (egress, _) =
-        read(Network { allow_out, deny_out, dns_servers, ..Network::default() }, offline, &settings)?;
+    let network = Network { allow_out, deny_out, dns_servers, ..Network::default() };
+    let NetworkPolicy { egress, offline, .. } =
+        read(network, allow_internet_access, NetworkPolicy::default(), &settings)?;
     // A client that hangs up must not leave a policy journalled and not in force.
     let replacing = tokio::spawn(async move {
         caller.submit(SandboxCommand::SetEgress { sandbox, egress, offline }).await?;
@@ -32,20 +32,32 @@ pub(super) async fn set_egress(
     replacing.await.map_err(ApiError::internal)?.map(|()| Empty)
 }
 
-pub(super) fn read(network: Network, offline: bool, settings: &Settings) -> Result<(Egress, Ingress)> {
-    let egress = Egress {
-        allow: network.allow_out.unwrap_or_default().0,
-        deny: network.deny_out.unwrap_or_default().0,
-        dns_servers: network.dns_servers.map(|it| it.0),
-    };
+/// What a client gave, over what is `inherited`. Egress is replaced whole, since its parts have a meaning
+/// only together, and ingress option by option.
+pub(super) fn read(
+    network: Network,
+    internet: Option<bool>,
+    inherited: NetworkPolicy,
+    settings: &Settings,
+) -> Result<NetworkPolicy> {
+    let NetworkPolicy { mut offline, mut egress, ingress } = inherited;
+    let is_given = internet.is_some() || network.allow_out.is_some() || network.deny_out.is_some();
+    if is_given {
+        let (allow, deny) = (network.allow_out.unwrap_or_default().0, network.deny_out.unwrap_or_default().0);
+        (offline, egress) = (internet == Some(false), Egress { allow, deny, dns_servers: None });
+    }
+    egress.dns_servers = network.dns_servers.map(|it| it.0).or(egress.dns_servers);
     policy(&egress, offline).map_err(ApiError::invalid)?;
-    check_allowed(&egress.allow, &settings.network).map_err(ApiError::invalid)?;
+    // An inherited entry may be from a node that denies less. Here it opens nothing.
+    if is_given {
+        check_allowed(&egress.allow, &settings.network).map_err(ApiError::invalid)?;
+    }
 
     let ingress = Ingress {
-        private: network.allow_public_traffic == Some(false),
-        hide_loopback: network.expose_localhost_ports == Some(false),
-        mask_host: network.mask_request_host.filter(|mask| !mask.is_empty()),
-        https_ports: network.https_ports.unwrap_or_default(),
+        private: network.allow_public_traffic.map_or(ingress.private, |allowed| !allowed),
+        hide_loopback: network.expose_localhost_ports.map_or(ingress.hide_loopback, |exposed| !exposed),
+        mask_host: network.mask_request_host.or(ingress.mask_host).filter(|mask| !mask.is_empty()),
+        https_ports: network.https_ports.unwrap_or(ingress.https_ports),
     };
     let is_bad = |mask: &str| mask.len() > LONGEST_MASK || masked(mask, u16::MAX).is_none();
     if ingress.mask_host.as_deref().is_some_and(is_bad) {
@@ -59,7 +71,7 @@ pub(super) fn read(network: Network, offline: bool, settings: &Settings) -> Resu
     }
     match ingress.https_ports.iter().find(|port| [0, CONTROL_PORT, ENVD_PORT].contains(port)) {
         Some(port) => Err(ApiError::invalid(format!("httpsPorts cannot have the port {port}"))),
-        None => Ok((egress, ingress)),
+        None => Ok(NetworkPolicy { offline, egress, ingress }),
     }
 }
 
@@ -74,15 +86,15 @@ pub(super) fn masked(mask: &str, port: u16) -> Option<HeaderValue> {
     host.parse().ok().filter(|_| is_host_and_port && !authority.host().is_empty())
 }
 
-pub(super) fn render(Spec { ingress, egress, .. }: &Spec) -> Network {
+pub(super) fn render(NetworkPolicy { ingress, egress, .. }: NetworkPolicy) -> Network {
     Network {
-        allow_out: Some(Destinations(egress.allow.clone())),
-        deny_out: Some(Destinations(egress.deny.clone())),
-        dns_servers: egress.dns_servers.clone().map(Resolvers),
+        allow_out: Some(Destinations(egress.allow)),
+        deny_out: Some(Destinations(egress.deny)),
+        dns_servers: egress.dns_servers.map(Resolvers),
         allow_public_traffic: Some(!ingress.private),
         expose_localhost_ports: Some(!ingress.hide_loopback),
-        mask_request_host: ingress.mask_host.clone(),
-        https_ports: Some(ingress.https_ports.clone()),
+        mask_request_host: ingress.mask_host,
+        https_ports: Some(ingress.https_ports),
     }
 }
 

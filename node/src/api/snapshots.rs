@@ -93,6 +93,8 @@ pub(super) async fn detail(catalog: Part<Catalog>, Segment(text): Segment) -> Re
         volumes: context.volumes,
         labels: context.labels,
         attached_drives: drives.collect(),
+        allow_internet_access: !snapshot.network.offline,
+        network: network::render(snapshot.network.clone()),
     }))
 }
 

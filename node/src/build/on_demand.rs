@@ -93,7 +93,9 @@ impl Resize {
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };
         let env = builds.secrets.unseal(source.env.as_ref())?;
-        let vm = BuildVm::new(attempt, disks, context);
+        let mut vm = BuildVm::new(attempt, disks, context);
+        // What boots from an offline sandbox's disks must not get out meanwhile.
+        vm.network = source.network;
         log.enter("finalize");
         finalize::Template { vm, scope, env, startup }.save().await
     }

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_protocol::{agent::MAX_DRIVES, templates::INIT_LABEL};
-use aenv_statemachine::{Context, Disk, Image, Owner, Seconds, SnapshotId, Source, Spec};
+use aenv_statemachine::{Context, Disk, Image, NetworkPolicy, Owner, Seconds, SnapshotId, Source, Spec};
 
 use super::{Attempt, BuildError, Builds, guest::Guest, scope::Scope};
 use crate::{
@@ -62,6 +62,8 @@ pub(super) struct BuildVm<'a> {
     disks: Disks,
     /// The origin's settings. The scope replaces the user and the directory.
     pub(super) context: Context,
+    /// What its guests run under, and so what its result keeps. Only a resize has one.
+    pub(super) network: NetworkPolicy,
     guest: Option<Guest>,
     /// What the guest has after `disks`.
     attached: Vec<Attachment>,
@@ -71,7 +73,8 @@ pub(super) struct BuildVm<'a> {
 
 impl<'a> BuildVm<'a> {
     pub(super) fn new(attempt: Attempt<'a>, disks: Disks, context: Context) -> Self {
-        Self { attempt, disks, context, guest: None, attached: Vec::new(), saved: None }
+        let network = NetworkPolicy::default();
+        Self { attempt, disks, context, network, guest: None, attached: Vec::new(), saved: None }
     }
 
     pub(super) fn context(&self, scope: &Scope) -> Context {
@@ -163,7 +166,7 @@ impl<'a> BuildVm<'a> {
                 "what the build began from has been deleted: build again".into(),
             ));
         }
-        let spec = Spec { context: Some(Box::new(context)), ..Spec::default() };
+        let spec = Spec { context: Some(Box::new(context)), ..self.network.clone().into() };
         let source = Source::Image(Image { machine: order.machine, memory: None, disks });
         let (hidden, ttl) =
             (Hidden::new(&builds.engine), Seconds(builds.settings.timeout_secs.saturating_add(SPARE)));

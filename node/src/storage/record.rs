@@ -7,7 +7,8 @@ use aenv_layerstore::{
     repository::{Outline, StoredSnapshot},
 };
 use aenv_statemachine::{
-    Context, Disk, Image, LayerId, Machine, Memory, Part, Snapshot, SnapshotName, Timestamp, VmmStamp,
+    Context, Disk, Image, LayerId, Machine, Memory, NetworkPolicy, Part, Snapshot, SnapshotName, Timestamp,
+    VmmStamp,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -34,6 +35,8 @@ struct Description {
     disk_bytes: Vec<u64>,
     #[serde(with = "crate::portable")]
     context: Option<Box<Context>>,
+    #[serde(with = "crate::portable", default, skip_serializing_if = "crate::portable::is_default")]
+    network: NetworkPolicy,
 }
 
 /// What the VMM needs, besides its saved state.
@@ -100,6 +103,7 @@ impl SnapshotStore {
             build: snapshot.build.map(|build| build.to_string()),
             disk_bytes: image.disks.iter().map(|disk| disk.bytes).collect(),
             context: snapshot.context.clone(),
+            network: snapshot.network.clone(),
         };
         let vmm = image.memory.as_ref().map(|memory| memory.vmm.clone());
         let manifest = Manifest { version: VERSION, machine: image.machine, vmm };
@@ -169,7 +173,7 @@ impl SnapshotStore {
             Snapshot::new(id, source, Timestamp(record.created_at_ms), Image { machine, disks, memory });
         snapshot.name = record.name.as_deref().and_then(parse_name);
         snapshot.build = description.build.map(|build| build.parse()).transpose().map_err(bad_id)?;
-        snapshot.context = description.context;
+        (snapshot.context, snapshot.network) = (description.context, description.network);
         if record.files.contains_key(ENVIRONMENT) {
             let env: Environment =
                 serde_json::from_value(json(ENVIRONMENT)?).map_err(|_| lacks("valid environment"))?;

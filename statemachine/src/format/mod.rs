@@ -169,12 +169,17 @@ impl State {
     }
 
     /// Whether this, the result of a replay, is what a checkpoint holds. One of version 1 does not
-    /// say when its sandboxes were paused.
+    /// say when its sandboxes were paused, and one before version 4 has no snapshot's network policy.
     pub fn agrees_with(&self, checkpoint: &Self) -> bool {
         let mut stored = self.stored.clone();
         for sandbox in stored.sandboxes.values_mut() {
             if checkpoint.sandbox(sandbox.id).is_some_and(|saved| saved.paused_at.is_none()) {
                 sandbox.paused_at = None;
+            }
+        }
+        for snapshot in stored.snapshots.values_mut() {
+            if checkpoint.snapshot(snapshot.id).is_some_and(|saved| crate::is_default(&saved.network)) {
+                snapshot.network = Default::default();
             }
         }
         stored == checkpoint.stored

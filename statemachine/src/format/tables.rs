@@ -122,9 +122,10 @@ structs! {
     }
     Egress { allow, deny, dns_servers }
     Ingress { private, mask_host, https_ports, hide_loopback }
+    NetworkPolicy { offline, egress, ingress }
     Template { id, name }
     SnapshotName { name, tag }
-    Snapshot { id, name, source, created_at, image, env, context, build; 0: owner }
+    Snapshot { id, name, source, created_at, image, env, context, build; 0: owner, 1: network }
     Order { name, tags, machine, free_disk_mib }
     Build { id, order, status, created_at, updated_at }
 

@@ -49,7 +49,8 @@ impl Sandbox {
         at: Timestamp,
     ) -> Snapshot {
         let (env, context, owner) = (self.spec.env.clone(), self.spec.context.clone(), self.owner);
-        Snapshot { name, env, context, owner, ..Snapshot::new(id, self.id, at, self.checkpoint.clone()) }
+        let bare = Snapshot::new(id, self.id, at, self.checkpoint.clone());
+        Snapshot { name, env, context, owner, network: self.spec.network(), ..bare }
     }
 }
 

@@ -5,8 +5,8 @@ pub(crate) mod tags;
 use std::collections::BTreeSet;
 
 use crate::{
-    Answer, BuildId, Context, Decided, Decision, Finished, Image, OpId, Outcome, Owner, Refusal, SandboxId,
-    Sealed, SnapshotId, State, Timestamp,
+    Answer, BuildId, Context, Decided, Decision, Finished, Image, NetworkPolicy, OpId, Outcome, Owner,
+    Refusal, SandboxId, Sealed, SnapshotId, State, Timestamp, is_default,
 };
 
 /// A name and a tag, which together point at one snapshot.
@@ -44,13 +44,27 @@ pub struct Snapshot {
     pub context: Option<Box<Context>>,
     /// The build that made it.
     pub build: Option<BuildId>,
+    /// Its source's, which its sandboxes have unless their create gives another.
+    #[serde(skip_serializing_if = "is_default")]
+    pub network: NetworkPolicy,
 }
 
 impl Snapshot {
     /// A snapshot with no name or settings.
     pub fn new(id: SnapshotId, source: SandboxId, created_at: Timestamp, image: Image) -> Self {
-        let owner = Owner::Client;
-        Self { id, name: None, source, created_at, image, env: None, owner, context: None, build: None }
+        let (owner, network) = (Owner::Client, NetworkPolicy::default());
+        Self {
+            id,
+            name: None,
+            source,
+            created_at,
+            image,
+            env: None,
+            owner,
+            context: None,
+            build: None,
+            network,
+        }
     }
 
     /// Whether clients can start it, as they cannot the step of a build.

@@ -14,6 +14,10 @@ fn new_events() -> Vec<Event> {
         SandboxEvent::CreateRequested { sandbox, op, template, image, spec, ttl, key, owner }.into()
     };
     let moves = vec![(4.into(), Destination { node: "b".into(), url: "http://b".into() })];
+    let image = Image { machine: Machine { vcpus: 1, memory_mib: 128 }, disks: Vec::new(), memory: None };
+    let mut offline = Snapshot::new(7.into(), sandbox, Timestamp(8), image);
+    (offline.network.offline, offline.network.ingress.private) = (true, true);
+    offline.network.egress.allow.push("example.test".into());
     vec![
         create(Owner::Base(5.into())),
         create(Owner::Build(6.into())),
@@ -24,6 +28,7 @@ fn new_events() -> Vec<Event> {
         SandboxEvent::ForkRequested { sandbox, op, children: vec![4.into()], ttl, key: None, moves }.into(),
         BuildEvent::VisibilitySet { template: "app".into(), public: true }.into(),
         HostEvent::DrainingSet { draining: true }.into(),
+        SnapshotEvent::SnapshotAdded { snapshot: Box::new(offline) }.into(),
     ]
 }
 

@@ -98,6 +98,9 @@ bodies! {
         pub volumes: Vec<String>,
         pub labels: Labels,
         pub attached_drives: Vec<Drive>,
+        /// This and `network` are what its sandboxes inherit.
+        pub allow_internet_access: bool,
+        pub network: Network,
     }
 
     pub struct Size {

@@ -1,7 +1,5 @@
 //! `POST /sandboxes-cold`: booting an image directly, with its drives.
 
-use std::collections::BTreeMap;
-
 use aenv_protocol::{
     agent::MAX_DRIVES,
     api::{Created, DiskSizeMB, NewColdSandbox, NewDrive},
@@ -10,7 +8,7 @@ use aenv_statemachine::{Drive, SandboxCommand, SnapshotId, Source, Spec};
 use futures_util::future::try_join_all;
 
 use super::{
-    create::{Creator, Given},
+    create::{Creator, Given, Inherited},
     *,
 };
 use crate::storage::{Attached, Root, Size, Staged};
@@ -36,10 +34,12 @@ pub(in crate::api) async fn create(
     let drives = drives(wanted)?;
     let names = [&body.image].into_iter().chain(wanted.iter().map(|drive| &drive.source.image));
     names.clone().try_for_each(|name| check_image_name(name))?;
-    let (secure, offline) = (options.secure == Some(true), body.allow_internet_access == Some(false));
-    let spec = |env| creator.spec(&caller, options, Given { ttl, secure, offline, env });
+    // Of the two spellings, one that says `false` holds.
+    let internet = body.allow_internet_access.into_iter().chain(options.allow_internet_access).min();
+    let secure = options.secure == Some(true);
+    let spec = |inherited| creator.spec(&caller, options, Given { ttl, secure, internet, inherited });
     // Whatever can be refused is, before anything is pulled.
-    spec(BTreeMap::new())?;
+    spec(Inherited::default())?;
 
     let (sandbox, op, owner) = (new_id(), new_id(), caller.view.owner());
     let command = |source, spec, key| SandboxCommand::Create { sandbox, op, owner, source, spec, ttl, key };
@@ -53,7 +53,7 @@ pub(in crate::api) async fn create(
         let drives =
             images.into_iter().zip(drives).map(|(image, (drive, size))| Attached { image, size, drive });
         let Staged { image, context, env, incoming } = cache.stage(root, drives.collect(), machine).await?;
-        let mut spec = spec(env)?;
+        let mut spec = spec(Inherited { env, ..Inherited::default() })?;
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
     };
