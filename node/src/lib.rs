@@ -30,6 +30,7 @@ mod serve;
 pub mod simulated;
 mod storage;
 mod takeover;
+mod variables;
 
 use blocking::blocking;
 pub use config::{Config, ConfigError, EtcdMembership};

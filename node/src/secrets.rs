@@ -4,19 +4,20 @@ use std::{collections::BTreeMap, fs, io, path::Path, path::PathBuf};
 
 use aenv_fs::write_durably;
 use aenv_keys::{KeyError, KeyFile, Keyring};
-use aenv_statemachine::{SandboxId, Sealed};
+use aenv_statemachine::{SandboxId, Sealed, Snapshot};
 use chacha20poly1305::{XChaCha20Poly1305, aead::Aead};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
-use crate::config::Settings;
+use crate::{config::Settings, variables::Variables};
 
-const SEALED_VERSION: u8 = 1;
-/// The same, with [`STARTUP`] among the variables.
-const TEMPLATE_VERSION: u8 = 2;
+/// Version 1 has neither [`STARTUP`] nor [`IMAGE`].
+const SEALED_VERSION: u8 = 2;
 const NONCE_BYTES: usize = 24;
 /// No variable's name has an `=`.
 const STARTUP: &str = "=startup";
+/// The image's variables, as JSON. The others are laid over them.
+const IMAGE: &str = "=image";
 const SEED_FILE: &str = "token-seed";
 
 pub(crate) type Environment = BTreeMap<String, String>;
@@ -142,32 +143,38 @@ impl Secrets {
         mac.chain_update(purpose).chain_update([0]).chain_update(message).finalize().into_bytes().into()
     }
 
-    /// A version byte, a nonce, then the environment as JSON under XChaCha20-Poly1305.
-    pub(crate) fn seal(&self, environment: &Environment) -> Option<Sealed> {
-        (!environment.is_empty()).then(|| {
-            let nonce = random::<NONCE_BYTES>();
-            let plain = serde_json::to_vec(environment).expect("a map of strings is JSON");
-            let secret =
-                self.cipher.encrypt(&nonce.into(), plain.as_slice()).expect("it is far below 256 GiB");
-            let version = if environment.contains_key(STARTUP) { TEMPLATE_VERSION } else { SEALED_VERSION };
-            Sealed([&[version], nonce.as_slice(), &secret].concat())
-        })
+    /// A version byte, a nonce, then the variables as JSON under XChaCha20-Poly1305. A template's start
+    /// command is as secret as they are, and is sealed with them.
+    pub(crate) fn seal(&self, variables: Variables, startup: Option<String>) -> Option<Sealed> {
+        const IS_JSON: &str = "a map of strings is JSON";
+        let Variables { all: mut entries, of_image } = variables;
+        if entries.is_empty() && startup.is_none() {
+            return None;
+        }
+        entries.retain(|name, value| of_image.get(name) != Some(value));
+        entries.insert(IMAGE.into(), serde_json::to_string(&of_image).expect(IS_JSON));
+        entries.extend(startup.map(|text| (STARTUP.into(), text)));
+        let (nonce, plain) = (random::<NONCE_BYTES>(), serde_json::to_vec(&entries).expect(IS_JSON));
+        let secret = self.cipher.encrypt(&nonce.into(), plain.as_slice()).expect("it is far below 256 GiB");
+        Some(Sealed([&[SEALED_VERSION], nonce.as_slice(), &secret].concat()))
     }
 
-    /// A template's start command is as secret as its variables, and is sealed with them.
-    pub(crate) fn seal_template(
-        &self,
-        mut environment: Environment,
-        startup: Option<String>,
-    ) -> Option<Sealed> {
-        environment.extend(startup.map(|text| (STARTUP.into(), text)));
-        self.seal(&environment)
-    }
-
+    /// What commands get.
     pub(crate) fn unseal(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
-        let mut environment = self.decrypt(sealed)?;
-        environment.remove(STARTUP);
-        Ok(environment)
+        Ok(self.variables(sealed, false)?.all)
+    }
+
+    pub(crate) fn variables_of(&self, snapshot: &Snapshot) -> Result<Variables, SecretsError> {
+        self.variables(snapshot.env.as_ref(), snapshot.build.is_some())
+    }
+
+    fn variables(&self, sealed: Option<&Sealed>, is_built: bool) -> Result<Variables, SecretsError> {
+        let mut entries = self.decrypt(sealed)?;
+        entries.remove(STARTUP);
+        let of_image = entries.remove(IMAGE).map(|json| serde_json::from_str::<Environment>(&json));
+        let of_image = of_image.transpose().map_err(|_| SecretsError::Unseal)?;
+        let all = of_image.clone().into_iter().flatten().chain(entries).collect();
+        Ok(Variables::stored(all, of_image, is_built))
     }
 
     pub(crate) fn unseal_startup(&self, sealed: Option<&Sealed>) -> Result<Option<String>, SecretsError> {
@@ -176,7 +183,7 @@ impl Secrets {
 
     fn decrypt(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
         let Some(Sealed(bytes)) = sealed else { return Ok(Environment::new()) };
-        let [SEALED_VERSION | TEMPLATE_VERSION, rest @ ..] = &bytes[..] else {
+        let [1..=SEALED_VERSION, rest @ ..] = &bytes[..] else {
             return Err(SecretsError::Unseal);
         };
         let parts = rest.split_first_chunk::<NONCE_BYTES>();
@@ -212,6 +219,7 @@ pub(crate) fn new_id<T: From<u128>>() -> T {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::variables::environment;
 
     const SEALED_V1: &str = "015cf357a3a4f3271577b3c02e8b047eac8a761155ba101cc8895ef357397b2c2216bfaf49ba565b226b0bd6cf47da4be466";
     const TOKEN_V1: &str = "6a2a77d739093343bad689bbc35690808694e3ad1078f1b01ba12e61554ff9fd";
@@ -241,7 +249,8 @@ mod tests {
     fn sealed_environment_hides_its_values_and_detects_edits() {
         let secrets = with_known_keys();
         let environment = Environment::from([("A".into(), "b".into())]);
-        let mut sealed = secrets.seal(&environment).unwrap();
+        let mut sealed =
+            secrets.seal(Variables { all: environment.clone(), ..Variables::default() }, None).unwrap();
         assert!(!sealed.0.windows(7).any(|window| window == br#""A":"b""#));
         assert_eq!(secrets.unseal(Some(&sealed)).unwrap(), environment);
         sealed.0[30] ^= 1;
@@ -249,9 +258,26 @@ mod tests {
     }
 
     #[test]
+    fn images_variables_stay_apart_from_those_laid_over_them() {
+        let secrets = with_known_keys();
+        for of_image in ["A=image B=image", ""].map(environment) {
+            let variables = Variables { all: environment("A=image B=given C=given"), of_image };
+            let sealed = secrets.seal(variables.clone(), None);
+            assert_eq!(secrets.variables(sealed.as_ref(), true).unwrap(), variables);
+        }
+    }
+
+    #[test]
+    fn older_variables_are_the_images_only_in_a_builds_result() {
+        let (secrets, sealed) = (with_known_keys(), Sealed(hex::decode(SEALED_V1).unwrap()));
+        let of_image = |is_built| secrets.variables(Some(&sealed), is_built).unwrap().of_image;
+        assert_eq!([of_image(true), of_image(false)], ["A=b", ""].map(environment));
+    }
+
+    #[test]
     fn start_command_is_no_variable() {
         let (secrets, environment) = (with_known_keys(), Environment::from([("A".into(), "b".into())]));
-        let sealed = secrets.seal_template(environment.clone(), Some("serve".into()));
+        let sealed = secrets.seal(Variables::of_image(environment.clone()), Some("serve".into()));
         assert_eq!(secrets.unseal(sealed.as_ref()).unwrap(), environment);
         assert_eq!(secrets.unseal_startup(sealed.as_ref()).unwrap().as_deref(), Some("serve"));
     }

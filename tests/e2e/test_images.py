@@ -83,6 +83,29 @@ def test_image_boots_with_its_settings_and_its_drives_travel(node, busybox, regi
     assert [drive["mountPath"] for drive in recorded["attachedDrives"]] == ["/mnt/set", "/work"]
 
 
+def test_push_publishes_no_variable_of_a_sandbox(new_node, busybox, registry, tmp_path):
+    def pushed(node, snapshot):
+        node.cli("push", snapshot, image := f"{registry.host}/published:1")
+        return registry.config(image)["Env"]
+
+    config = f'[backend.posix_fs]\nsnapshot_store = "{tmp_path / "store"}"\n'
+    first, second = new_node(config=config), new_node(config=config)
+    layout = build_layout(tmp_path / "layout", [busybox], env={"A": "image", "B": "image"})
+    given = {"B": "secret", "TOKEN": "secret"}
+    source = start_cold(first, registry.push(layout, "variables:1"), envVars=given)
+    own = registry.config("variables:1")["Env"]
+    source.create_snapshot(name="taken")
+    assert sorted(pushed(first, "taken")) == sorted(pushed(second, "taken")) == sorted(own)
+
+    tree(tmp_path / "context", {"Dockerfile": "FROM taken\nENV C=build\n"})
+    second.cli("build", str(tmp_path / "context"), "--name", "built", "--memory", "256")
+    second.use()
+    child = Sandbox.create("built", timeout=900, envs={"C": "secret"})
+    assert output(child, "echo $A $B $C $TOKEN") == "image secret secret secret"
+    for snapshot in ("built", child.create_snapshot().snapshot_id):
+        assert sorted(pushed(second, snapshot)) == sorted([*own, "C=build"])
+
+
 def test_bad_cold_request_is_refused_by_name(node, registry):
     image = f"{registry.host}/nothing:here"
     drive = {"driveID": "d", "source": {"image": image}}

@@ -194,14 +194,19 @@ def test_resized_template_has_run_its_start_command_once_with_its_settings(api, 
 
 @full
 def test_base_and_disks_can_be_resized_and_a_running_guest_cannot(api):
-    sandbox = create("base", cpu_count=2)
+    sandbox = create("base", cpu_count=2, allow_internet_access=False)
     assert output(sandbox, "nproc; whoami; echo kept > file") == "2\nuser"
     path = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
     for name, memory in (("running", True), ("disks", False)):
         assert api.request("POST", path, {"name": name, "memory": memory}).status == 201
     with pytest.raises(SandboxException, match="processes would be lost"):
         create("running", cpu_count=1)
-    assert output(create("disks", cpu_count=1), "nproc; cat file") == "1\nkept"
+    resized = create("disks", cpu_count=1)
+    assert output(resized, "nproc; cat file") == "1\nkept"
+    assert resized.get_info().allow_internet_access is False
+
+    Template.build(Template().from_template("disks"), "built")
+    assert create("built").get_info().allow_internet_access is True
 
 
 def test_id_is_taken_as_it_was_given_and_mcp_is_accepted(api):

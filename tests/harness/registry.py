@@ -99,10 +99,17 @@ class Registry:
 
     def manifest(self, name: str) -> Any:
         """The manifest of `name`, which is `repository:tag`."""
-        repository, _, tag = name.removeprefix(f"{self.host}/").rpartition(":")
+        return self._document(name, f"manifests/{name.rpartition(':')[2]}")
+
+    def config(self, name: str) -> Any:
+        """What the image's config says about running it."""
+        return self._document(name, f"blobs/{self.manifest(name)['config']['digest']}")["config"]
+
+    def _document(self, name: str, path: str) -> Any:
+        repository = name.removeprefix(f"{self.host}/").rpartition(":")[0]
         headers = {"Accept": f"{_OCI}.manifest.v1+json", "Authorization": f"Basic {_basic()}"}
         with closing(self._connect()) as connection:
-            connection.request("GET", f"/v2/{repository}/manifests/{tag}", headers=headers)
+            connection.request("GET", f"/v2/{repository}/{path}", headers=headers)
             return json.load(connection.getresponse())
 
     def write_docker_config(self, directory: Path) -> Path:

@@ -14,7 +14,7 @@ use super::{
     on_demand::OnDemand,
     *,
 };
-use crate::{build::Basis, secrets::Environment};
+use crate::{build::Basis, variables::Variables};
 
 const LARGEST_METADATA: usize = 64 << 10;
 const LARGEST_ENVIRONMENT: usize = 128 << 10;
@@ -65,7 +65,7 @@ pub(super) struct Given {
 /// What the body's options are laid over.
 #[derive(Default)]
 pub(super) struct Inherited {
-    pub(super) env: Environment,
+    pub(super) env: Variables,
     pub(super) network: NetworkPolicy,
 }
 
@@ -93,7 +93,7 @@ impl Creator {
                 (SnapshotId::from(0), Spec::default())
             } else {
                 let template = self.template(caller, body, || spec(Inherited::default()).map(drop)).await?;
-                let env = caller.secrets.unseal(template.env.as_ref()).map_err(ApiError::internal)?;
+                let env = caller.secrets.variables_of(&template).map_err(ApiError::internal)?;
                 (template.id, spec(Inherited { env, network: template.network })?)
             };
             let (reservation, source) = (self.executor.reserve(template), Source::Snapshot(template));
@@ -171,8 +171,8 @@ impl Creator {
 
         let metadata = options.metadata.clone().unwrap_or_default();
         at_most("metadata", &metadata, LARGEST_METADATA)?;
-        env.extend(options.env_vars.clone().unwrap_or_default());
-        check_environment(&env)?;
+        env.all.extend(options.env_vars.clone().unwrap_or_default());
+        check_environment(&env.all)?;
         Ok(Spec {
             secure,
             expires_to_disk,
@@ -180,7 +180,7 @@ impl Creator {
             on_timeout: if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill },
             auto_resume: auto_resume.then_some(Seconds(resumed_for)),
             retention: options.paused_retention_seconds.map(|it| Seconds(it.0)),
-            env: caller.secrets.seal(&env),
+            env: caller.secrets.seal(env, None),
             ..network.into()
         })
     }

@@ -3,7 +3,7 @@
 use aenv_statemachine::Product;
 
 use super::{Attempt, BuildError, plan::Plan, scope::Scope, startup::Startup, steps::Builder, vm::BuildVm};
-use crate::secrets::Environment;
+use crate::variables::Variables;
 
 const MIB: u64 = 1 << 20;
 
@@ -33,7 +33,7 @@ pub(super) async fn run(builder: Builder<'_>, plan: &Plan) -> Result<Product, Bu
             guest.envd.write_text("/.e2b", format!("ENV_ID={name}\nTEMPLATE_ID={name}\nBUILD_ID={id}\n"));
         written.await.map_err(BuildError::guest("write /.e2b"))?;
     }
-    let (startup, env) = (Startup::new(plan, &scope), scope.env.clone());
+    let (startup, env) = (Startup::new(plan, &scope), scope.origin.built_upon(scope.env.clone()));
     Template { vm, scope, env, startup }.save().await
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Template<'a> {
     pub(super) vm: BuildVm<'a>,
     pub(super) scope: Scope,
     /// The variables of its sandboxes.
-    pub(super) env: Environment,
+    pub(super) env: Variables,
     pub(super) startup: Startup,
 }
 
@@ -60,8 +60,7 @@ impl Template<'_> {
         log.info("Saving the template");
         let snapshot = vm.save_guest(&scope).await?;
         let startup = serde_json::to_string(&startup).expect("strings and numbers are JSON");
-        let product =
-            Product::new(snapshot, vm.context(&scope), builds.secrets.seal_template(env, Some(startup)));
+        let product = Product::new(snapshot, vm.context(&scope), builds.secrets.seal(env, Some(startup)));
         let names = Vec::from_iter(builds.engine.state().build(build).iter().flat_map(|it| it.order.names()));
         builds.storage.snapshots.adopt_holders(names).await;
         // Clients stop reading the log soon after they see the build ready.

@@ -92,7 +92,7 @@ impl Resize {
         let context = source.context.as_deref().cloned().unwrap_or_default();
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };
-        let env = builds.secrets.unseal(source.env.as_ref())?;
+        let env = builds.secrets.variables_of(&source)?;
         let mut vm = BuildVm::new(attempt, disks, context);
         // What boots from an offline sandbox's disks must not get out meanwhile.
         vm.network = source.network;

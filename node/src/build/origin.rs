@@ -15,6 +15,7 @@ use super::{
 use crate::{
     secrets::Environment,
     storage::{Root, Size},
+    variables::Variables,
 };
 
 /// A stage, before its first step or after its last.
@@ -44,7 +45,7 @@ pub(super) async fn start(
             log.info(format!("FROM {SCRATCH}"));
             let mut context = Context::default();
             (context.user, context.image_layers) = (Some("root".into()), vec![1]);
-            (SCRATCH.into(), Disks::blank(builds).await?, context, Environment::new())
+            (SCRATCH.into(), Disks::blank(builds).await?, context, Variables::default())
         }
         Origin::Image { name, login } => {
             log.info(format!("FROM {name}"));
@@ -62,7 +63,8 @@ pub(super) async fn start(
             let mut staged =
                 builds.storage.images.stage(Root { image, size }, Vec::new(), order.machine).await?;
             staged.context.labels.extend(shell.map(|shell| (SHELL_LABEL.into(), shell.to_string())));
-            (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, staged.env)
+            let env = Variables::of_image(staged.env);
+            (digest, Disks::incoming(staged.image.disks, staged.incoming), staged.context, env)
         }
         Origin::Template { id, name, build } => {
             let shown = name.as_ref().map_or(id.to_string(), ToString::to_string);
@@ -77,7 +79,7 @@ pub(super) async fn start(
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
             let (image, flushed) = builds.storage.layers.disks_of(&template).await?;
             let context = template.context.as_deref().cloned().unwrap_or_default();
-            let env = builds.secrets.unseal(template.env.as_ref())?;
+            let env = builds.secrets.variables_of(&template)?;
             let startup =
                 Startup::of(&template, &builds.secrets).map_err(BuildError::Step)?.unwrap_or_default();
             // In Docker, an image's CMD has not run in it.
@@ -87,7 +89,7 @@ pub(super) async fn start(
         }
     };
     let identity = format!("{identity} {:?}", Vec::from_iter(disks.list.iter().map(|disk| disk.bytes)));
-    let scope = Scope { private, ..first_scope(plan, origin, &context, env) };
+    let scope = Scope { private, origin: env.clone(), ..first_scope(plan, origin, &context, env.all) };
     Ok(Point { disks, identity, context, scope })
 }
 

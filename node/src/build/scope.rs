@@ -8,7 +8,7 @@ use aenv_statemachine::Context;
 use serde::Serialize;
 
 use super::{BuildError, action::Setting, plan::Script};
-use crate::secrets::Environment;
+use crate::{secrets::Environment, variables::Variables};
 
 /// As much as a sandbox may be created with. It bounds labels too.
 const LARGEST_ENVIRONMENT: usize = 128 << 10;
@@ -28,6 +28,9 @@ pub(super) struct Scope {
     pub(super) shell: Option<Vec<String>>,
     /// What the template's sandboxes have.
     pub(super) env: Environment,
+    /// What `env` began as.
+    #[serde(skip)]
+    pub(super) origin: Variables,
     /// What later steps and the start command have besides. E2B's SDKs send `ARG` as `ENV`, so
     /// their `ENV` may be a token that no sandbox should get.
     pub(super) private: Environment,

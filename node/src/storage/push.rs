@@ -21,7 +21,7 @@ impl ImageCache {
         let (image, _flushed) = self.layers.disks_of(snapshot).await?;
         let layers = image.disks.into_iter().next().map(|root| root.layers).unwrap_or_default();
         let (mut config, context) = (RunConfig::default(), snapshot.context.clone().unwrap_or_default());
-        (config.env, config.labels) = (secrets.unseal(snapshot.env.as_ref())?, context.labels);
+        (config.env, config.labels) = (secrets.variables_of(snapshot)?.of_image, context.labels);
         (config.user, config.workdir) = (context.user, context.workdir);
         (config.ports, config.volumes) = (context.ports, context.volumes);
         let paths = self.layers.home.chain(&layers);

@@ -14,13 +14,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Incoming, SnapshotStore, StorageError};
-use crate::secrets::Environment;
+use crate::{secrets::Environment, variables::Variables};
 
 const VERSION: u32 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
 const VM_STATE: &str = "vmstate";
 /// A file of its own, so that `snapshot.json` holds no secret.
 const ENVIRONMENT: &str = "environment";
+/// Those of the variables that may be published.
+const IMAGE_ENVIRONMENT: &str = "image-environment";
 /// A template's start and ready commands, which may hold secrets too.
 const STARTUP: &str = "startup";
 /// A repository's limit. A snapshot with a longer name is known to other nodes by its ID alone.
@@ -113,8 +115,10 @@ impl SnapshotStore {
             files.insert(VM_STATE.into(), state.map_err(StorageError::at("read a VMM's saved state"))?);
         }
         if snapshot.env.is_some() {
-            let env = self.secrets.unseal(snapshot.env.as_ref())?;
-            files.insert(ENVIRONMENT.into(), serde_json::to_vec(&env).expect(IS_JSON));
+            let Variables { all, of_image } = self.secrets.variables_of(snapshot)?;
+            for (name, env) in [(ENVIRONMENT, all), (IMAGE_ENVIRONMENT, of_image)] {
+                files.insert(name.into(), serde_json::to_vec(&env).expect(IS_JSON));
+            }
             let startup = self.secrets.unseal_startup(snapshot.env.as_ref())?;
             files.extend(startup.map(|text| (STARTUP.into(), text.into_bytes())));
         }
@@ -174,11 +178,14 @@ impl SnapshotStore {
         snapshot.name = record.name.as_deref().and_then(parse_name);
         snapshot.build = description.build.map(|build| build.parse()).transpose().map_err(bad_id)?;
         (snapshot.context, snapshot.network) = (description.context, description.network);
-        if record.files.contains_key(ENVIRONMENT) {
-            let env: Environment =
-                serde_json::from_value(json(ENVIRONMENT)?).map_err(|_| lacks("valid environment"))?;
+        let environment = |name: &str| {
+            let read = record.files.get(name).map(|file| serde_json::from_slice::<Environment>(file));
+            read.transpose().map_err(|_| lacks(&format!("valid {name}")))
+        };
+        if let Some(all) = environment(ENVIRONMENT)? {
+            let env = Variables::stored(all, environment(IMAGE_ENVIRONMENT)?, snapshot.build.is_some());
             let startup = record.files.get(STARTUP).map(|file| String::from_utf8_lossy(file).into());
-            snapshot.env = self.secrets.seal_template(env, startup);
+            snapshot.env = self.secrets.seal(env, startup);
         }
         Ok((snapshot, incoming))
     }

@@ -11,7 +11,10 @@ use super::{
     create::{Creator, Given, Inherited},
     *,
 };
-use crate::storage::{Attached, Root, Size, Staged};
+use crate::{
+    storage::{Attached, Root, Size, Staged},
+    variables::Variables,
+};
 
 const LONGEST_ID: usize = 128;
 const LONGEST_PATH: usize = 1024;
@@ -53,7 +56,7 @@ pub(in crate::api) async fn create(
         let drives =
             images.into_iter().zip(drives).map(|(image, (drive, size))| Attached { image, size, drive });
         let Staged { image, context, env, incoming } = cache.stage(root, drives.collect(), machine).await?;
-        let mut spec = spec(Inherited { env, ..Inherited::default() })?;
+        let mut spec = spec(Inherited { env: Variables::of_image(env), ..Inherited::default() })?;
         spec.context = Some(Box::new(context));
         incoming.submit(caller.actor.clone(), command(Source::Image(image), spec, key)).await?
     };
