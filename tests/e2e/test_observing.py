@@ -88,13 +88,17 @@ def test_the_node_describes_itself_and_counts_its_sandboxes(node):
     assert node.request("GET", f"/nodes?clusterID={'1' * 32}").json() == []
 
 
-def test_without_configuration_a_local_client_is_given_names_under_localhost(node, sandbox):
-    detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
-    assert "domain" not in detail, "none is configured, so the client keeps its own"
+def test_without_configuration_a_local_client_is_given_names_under_localhost(node, monkeypatch):
+    # As with the README's variables, the client's own domain is not the node's.
+    monkeypatch.setenv("E2B_DOMAIN", "elsewhere.invalid")
+    sandbox = Sandbox.create(timeout=900)
+    for it in (sandbox, Sandbox.connect(sandbox.sandbox_id), *sandbox.fork()):
+        assert it.get_host(49983) == f"49983-{it.sandbox_id}.localhost:{node.port}"
     for host in (sandbox.get_host(49983), f"49983-{sandbox.sandbox_id}.any.test"):
         assert node.request("GET", "/envs", headers={"Host": host}).status == 401
-    remote = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}", headers={"Host": "node.test"})
-    assert "domain" not in remote.json()
+    remote = {"Host": "api.node.test:8443"}
+    detail = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}", headers=remote)
+    assert detail.json()["domain"] == "node.test:8443"
 
 
 def test_prometheus_can_read_what_a_node_did_and_the_log_names_each_sandbox(new_node):

@@ -251,6 +251,14 @@ def test_identical_pulls_at_once_both_succeed(api, image):
     assert all(it.stdout.endswith("Build status: ready\n") for it in pulls)
 
 
+def test_domain_leads_to_where_the_client_asked(api):
+    sandbox = create("base")
+    assert sandbox.sandbox_domain == f"localhost:{api.port}"
+    route, remote = f"/sandboxes/{sandbox.sandbox_id}/fork", {"Host": "api.far.test"}
+    (slot,) = api.request("POST", route, {"timeout": 900}, headers=remote).json()
+    assert slot["sandbox"]["domain"] == "far.test"
+
+
 def test_size_that_can_never_fit_is_not_worth_waiting_for(api):
     reply = api.request("POST", "/v2/sandboxes", {"templateID": "base", "memoryMB": 900_000})
     assert (reply.status, "memoryMB" in reply.json()["message"]) == (400, True), reply

@@ -67,11 +67,11 @@ impl Front {
         match operation {
             Kill | Pause | SetTimeout | KeepAlive | SetRetention | SetEgress | TakeSnapshot
             | RewindSandbox => Ok(self.find_owner(&id()?).await?.ask(&call).await?.into()),
-            CreateV1 | Create => self.with_domain(self.create(&call).await?),
-            CreateCold => self.with_domain(self.create_cold(&call).await?),
-            GetSandbox => self.with_domain(self.find_owner(&id()?).await?.ask(&call).await?),
-            ConnectV1 | Connect | Resume => self.with_domain(self.resume(&id()?, &call).await?),
-            Fork | ForkAny => self.with_domains(self.fork(&id()?, &call, operation == ForkAny).await?),
+            CreateV1 | Create => self.with_domain(&call, self.create(&call).await?),
+            CreateCold => self.with_domain(&call, self.create_cold(&call).await?),
+            GetSandbox => self.with_domain(&call, self.find_owner(&id()?).await?.ask(&call).await?),
+            ConnectV1 | Connect | Resume => self.with_domain(&call, self.resume(&id()?, &call).await?),
+            Fork | ForkAny => self.with_domains(&call, self.fork(&id()?, &call, operation == ForkAny).await?),
             ListRunning | ListSandboxes => self.list_sandboxes(&call, operation == ListSandboxes).await,
             ListEvents => self.list_events(&id()?, &call).await,
             ReadLogs => self.read_logs(&id()?, &call).await,
@@ -117,14 +117,19 @@ impl Front {
         }
     }
 
-    /// Clients reach sandboxes under the gateway's domain, if it has one, and not under a node's.
-    fn with_domain(&self, reply: Reply) -> Result<Response> {
-        let Some(domain) = self.domains.told() else { return Ok(reply.into()) };
+    /// Clients reach sandboxes under the gateway's domain, if it has one. Otherwise the node's answer stands,
+    /// which has its own, or follows from the host that the client asked the gateway for.
+    fn domain(&self, call: &Call) -> Option<&str> {
+        self.domains.listed(server::own_host(&call.headers).as_ref())
+    }
+
+    fn with_domain(&self, call: &Call, reply: Reply) -> Result<Response> {
+        let Some(domain) = self.domain(call) else { return Ok(reply.into()) };
         reply.edit(|sandbox: &mut Verbatim<Sandbox>| sandbox.edit(|it| it.domain = Some(domain.into())))
     }
 
-    fn with_domains(&self, reply: Reply) -> Result<Response> {
-        let Some(domain) = self.domains.told() else { return Ok(reply.into()) };
+    fn with_domains(&self, call: &Call, reply: Reply) -> Result<Response> {
+        let Some(domain) = self.domain(call) else { return Ok(reply.into()) };
         reply.edit(|children: &mut Vec<ForkResult>| {
             for child in children {
                 if let ForkResult::Sandbox(sandbox) = child {

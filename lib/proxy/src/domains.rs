@@ -1,5 +1,9 @@
 //! Host names of the form `{port}-{sandbox}.{domain}`.
 
+use std::net::IpAddr;
+
+use http::uri::Authority;
+
 use crate::{Refusal, Target};
 
 const MOST_DOMAINS: usize = 64;
@@ -7,6 +11,9 @@ const MOST_DOMAINS: usize = 64;
 const LONGEST_DOMAIN: usize = 214;
 /// Browsers and curl resolve every name under it to loopback, so it needs no DNS.
 const LOCALHOST: &str = "localhost";
+/// For a client that knows the server by an address, under which there are no names. It is reserved, so it
+/// leads to nobody else, and it routes as a `Host`.
+const NO_DOMAIN: &str = "no-domain.invalid";
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadDomain {
@@ -32,9 +39,25 @@ impl Domains {
         }
     }
 
-    /// The domain to tell clients. None is guessed, since it would override the one that they chose.
-    pub fn told(&self) -> Option<&str> {
-        self.0.first().map(String::as_str)
+    /// The domain for a client that has `asked` for this host. Told none, it would fall back on E2B's.
+    pub fn told(&self, asked: Option<&Authority>) -> String {
+        self.listed(asked).map(String::from).unwrap_or_else(|| {
+            let port = asked.and_then(Authority::port_u16).map(|port| format!(":{port}"));
+            asked.and_then(implied).unwrap_or(NO_DOMAIN.into()) + &port.unwrap_or_default()
+        })
+    }
+
+    /// The listed domain that the client came by, or else the first.
+    pub fn listed(&self, asked: Option<&Authority>) -> Option<&str> {
+        let name = asked.map(name_of).unwrap_or_default();
+        let port = asked.and_then(Authority::port_u16);
+        // One that is only a parent, or has another port, is a weaker sign.
+        let fit = |domain: &&String| {
+            let (ours, our_port) = split_port(domain);
+            let is_under = name.strip_suffix(ours).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+            is_under.then_some((ours.len(), our_port == port))
+        };
+        self.0.iter().rev().max_by_key(fit).map(String::as_str)
     }
 
     pub(crate) fn target(&self, host: &str) -> Result<Option<Target>, Refusal> {
@@ -53,6 +76,21 @@ impl Domains {
         let port = port.filter(|_| is_label(sandbox)).ok_or(bad)?;
         Ok(Some(Target { sandbox: sandbox.into(), port }))
     }
+}
+
+fn name_of(host: &Authority) -> String {
+    host.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
+}
+
+/// The domain that a client means by the host that it asks for.
+fn implied(host: &Authority) -> Option<String> {
+    let name = name_of(host);
+    if let Ok(address) = name.parse::<IpAddr>().map(|it| it.to_canonical()) {
+        return (address.is_loopback() || address.is_unspecified()).then(|| LOCALHOST.into());
+    }
+    // The SDKs ask for `api.` and their `E2B_DOMAIN`, which is no top-level domain.
+    let chosen = name.strip_prefix("api.").filter(|rest| rest.contains('.') || *rest == LOCALHOST);
+    Some(chosen.unwrap_or(&name).to_owned()).filter(|domain| is_domain(domain))
 }
 
 fn split_port(host: &str) -> (&str, Option<u16>) {
@@ -102,9 +140,35 @@ mod tests {
     }
 
     #[test]
-    fn clients_are_told_the_first_domain_or_localhost_if_they_are_local() {
-        let listed = Domains::new(&["a.example:8443".into(), "b.example".into()]).unwrap();
-        assert_eq!((listed.told(), Domains::default().told()), (Some("a.example:8443"), None));
+    fn client_is_told_the_listed_domain_that_it_came_by_or_else_the_first() {
+        let listed =
+            Domains::new(&["a.example:8443", "b.example", "b.example:81"].map(String::from)).unwrap();
+        for (host, told) in [
+            ("127.0.0.1:8000", "a.example:8443"),
+            ("notb.example", "a.example:8443"),
+            ("api.B.example", "b.example"),
+            ("b.example:81", "b.example:81"),
+        ] {
+            assert_eq!(listed.told(Some(&host.parse().unwrap())), told);
+        }
+    }
+
+    #[test]
+    fn without_a_list_a_client_is_told_a_domain_that_routes_and_is_nobody_elses() {
+        let domains = Domains::default();
+        for (host, told) in [
+            ("127.0.0.1:8000", "localhost:8000"),
+            ("[::1]:8000", "localhost:8000"),
+            ("api.localhost:8000", "localhost:8000"),
+            ("api.sbx.example", "sbx.example"),
+            ("api.example", "api.example"),
+            ("Node.example.:81", "node.example:81"),
+            ("192.0.2.1:8000", "no-domain.invalid:8000"),
+        ] {
+            assert_eq!(domains.told(Some(&host.parse().unwrap())), told);
+            assert_eq!(port(&domains, &format!("80-ID.{told}")), Some(80));
+        }
+        assert_eq!(domains.told(None), NO_DOMAIN);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use aenv_protocol::api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter};
+use aenv_protocol::api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter, server::own_host};
 use aenv_statemachine::{Actor, Command, Idempotency, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
@@ -24,8 +24,8 @@ pub(super) struct Caller {
     pub(super) secrets: Arc<Secrets>,
     pub(super) limits: Limits,
     pub(super) actor: Actor,
-    /// The domain of sandboxes' host names, if the server knows one.
-    pub(super) domain: Option<String>,
+    /// The domain of sandboxes' host names, for this client.
+    pub(super) domain: String,
 }
 
 impl FromRequestParts<App> for Caller {
@@ -41,7 +41,7 @@ impl FromRequestParts<App> for Caller {
             secrets: app.secrets.clone(),
             limits: app.limits,
             actor: Actor::Client { key, peer },
-            domain: app.front.domains.told().map(String::from),
+            domain: app.front.domains.told(own_host(&parts.headers).as_ref()),
         })
     }
 }

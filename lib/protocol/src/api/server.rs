@@ -45,12 +45,19 @@ pub fn own_url(configured: &Option<String>, uri: &Uri, headers: &HeaderMap) -> R
     if let Some(url) = configured {
         return Ok(url.trim_end_matches('/').into());
     }
-    let first = |name: &str| Some(headers.get(name)?.to_str().ok()?.split(',').next()?.trim());
-    let host = first("x-forwarded-host").or(first("host")).and_then(|host| host.parse::<Authority>().ok());
-    let host = host.or(uri.authority().cloned());
+    let host = own_host(headers).or(uri.authority().cloned());
     let host = host.ok_or_else(|| ApiError::invalid("the request has no valid Host"))?;
-    let is_tls = first("x-forwarded-proto").or(uri.scheme_str()) == Some("https");
+    let is_tls = first(headers, "x-forwarded-proto").or(uri.scheme_str()) == Some("https");
     Ok(format!("{}://{host}", if is_tls { "https" } else { "http" }))
+}
+
+/// The host and port that the client asked for, before any proxy.
+pub fn own_host(headers: &HeaderMap) -> Option<Authority> {
+    first(headers, "x-forwarded-host").or(first(headers, "host"))?.parse().ok()
+}
+
+fn first<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    Some(headers.get(name)?.to_str().ok()?.split(',').next()?.trim())
 }
 
 /// Serves a route with a handler that takes its input last, and gives its reply. Any other does not compile.
