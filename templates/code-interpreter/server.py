@@ -145,13 +145,13 @@ class Execute(Handler):
                 await self.flush()
 
     async def sandbox_env(self) -> dict[str, str]:
-        """The sandbox's variables, unless envd wants a token that the request does not carry."""
+        """The sandbox's variables. envd judges the token, which differs in each fork."""
         if not (envd := self.settings["envd"]):
             return {}
         token = {"X-Access-Token": self.request.headers.get("X-Access-Token", "")}
         reply = await AsyncHTTPClient().fetch(f"{envd}/envs", headers=token, raise_error=False)
         if reply.code == 401:
-            return {}
+            refuse(401, "running code needs the sandbox's X-Access-Token")
         reply.rethrow()
         env: dict[str, str] = json.loads(reply.body)
         return env

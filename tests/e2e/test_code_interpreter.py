@@ -5,7 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 from e2b import TimeoutException
 from e2b.connection_config import ConnectionConfig
@@ -16,13 +19,29 @@ from harness import repository, standins, wait_until
 from harness.isolation import free_port
 
 RECIPE = repository() / "templates/code-interpreter"
+TOKEN = "the-access-token"
+
+
+class Envd(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.headers["X-Access-Token"] == TOKEN else 401)
+        self.end_headers()
+        self.wfile.write(b"{}")
 
 
 @pytest.fixture
-def on_the_host(tmp_path):
+def envd():
+    with HTTPServer(("127.0.0.1", 0), Envd) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def on_the_host(tmp_path, envd):
     """The SDK, pointed at the recipe's server running outside any sandbox."""
     port = free_port()
-    options = ["--address=127.0.0.1", f"--port={port}", "--envd="]
+    options = ["--address=127.0.0.1", f"--port={port}", f"--envd={envd}"]
     env = {**os.environ, "HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
     command = [sys.executable, RECIPE / "server.py", *options]
     with subprocess.Popen(command, cwd=tmp_path, env=env) as server:
@@ -38,7 +57,7 @@ def on_the_host(tmp_path):
                 sandbox_id="none",
                 sandbox_domain="localhost",
                 envd_version=Version("0.6.13"),
-                envd_access_token=None,
+                envd_access_token=TOKEN,
                 traffic_access_token=None,
                 connection_config=ConnectionConfig(sandbox_url=f"http://127.0.0.1:{port}"),
             )
@@ -59,9 +78,20 @@ def keeps_state_and_reports_errors(sandbox):
     assert sandbox.run_code("'ONCE' in os.environ").text == "False"
 
 
+def runs_nothing_without_the_token(sandbox):
+    url = sandbox.connection_config.get_sandbox_url(sandbox.sandbox_id, sandbox.sandbox_domain)
+    route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "49999"}
+    for token in ({}, {"X-Access-Token": "wrong"}):
+        cell = {"code": "ran = True"}
+        reply = httpx.post(f"{url}/execute", json=cell, headers=route | token, timeout=300)
+        assert reply.status_code == 401
+    assert sandbox.run_code("ran").error.name == "NameError"
+
+
 def test_server_keeps_contexts_apart_and_survives_its_cells(on_the_host):
     sandbox = on_the_host
     keeps_state_and_reports_errors(sandbox)
+    runs_nothing_without_the_token(sandbox)
     with pytest.raises(TimeoutException):
         sandbox.run_code("while True: pass", timeout=1)
     assert sandbox.run_code("x").text == "41"
@@ -97,6 +127,7 @@ def test_recipe_builds_offline_plots_and_keeps_variables_across_a_fork(new_node,
     (child,) = sandbox.fork(timeout=1800)
     assert child.run_code("x += 1; x").text == "42"
     assert sandbox.run_code("x").text == "41"
+    runs_nothing_without_the_token(child)
 
     other = Sandbox.create(timeout=1800, envs={"GIVEN": "yes"})
     given = other.run_code("import os; os.environ['GIVEN'], os.getcwd()")

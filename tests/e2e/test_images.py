@@ -58,6 +58,8 @@ def test_image_boots_with_its_settings_and_its_drives_travel(node, busybox, regi
         options = {"diskSizeMB": 3072, "envVars": {"B": "mine"}, "attachedDrives": drives}
         sandbox = start_cold(node, image, **options)
 
+    agent = {"Host": sandbox.get_host(49983)}
+    assert node.request("GET", "/envs", headers=agent).status == 401, "it is secure by default"
     identity = "id -u; id -g; pwd; echo $A $B; tool; ls /old"
     expected = ["1234", "70000", "/app", "image mine", "tool", "kept"]
     assert output(sandbox, identity).splitlines() == expected
@@ -114,7 +116,7 @@ def test_bad_cold_request_is_refused_by_name(node, registry):
         ({"image": "UPPER case"}, "UPPER case"),
         ({"image": "upload:00"}, "send it again"),
         ({"diskSizeMB": 1500}, "multiple of 1024"),
-        ({"network": {"allowPublicTraffic": False}}, "secure"),
+        ({"network": {"allowPublicTraffic": False}, "secure": False}, "secure"),
         ({"memoryMB": 64}, "memoryMB"),
         ({"extraBootArgs": "quiet"}, "extraBootArgs"),
         ({"attachedDrives": [{**drive, "mountPath": "/proc/x"}]}, "/proc"),

@@ -124,3 +124,13 @@ def test_the_unversioned_routes_of_e2bs_cli_work_too(node):
     resumed = node.request("POST", f"{route}/connect", {"timeout": 300})
     assert (resumed.status, resumed.json()) == (201, created.json())
     assert node.request("DELETE", route).status == 204
+
+
+@pytest.mark.parametrize(("given", "status"), [({}, 401), ({"secure": False}, 200)])
+def test_only_an_explicit_false_leaves_the_agent_open(node, given, status):
+    body = {"templateID": "base", "timeout": 300, **given}
+    created = node.request("POST", "/sandboxes", body).json()
+    agent = {"E2b-Sandbox-Id": created["sandboxID"], "E2b-Sandbox-Port": "49983"}
+    assert node.request("GET", "/envs", headers=agent).status == status
+    token = {"X-Access-Token": created.get("envdAccessToken")}
+    assert node.request("GET", "/envs", headers=agent | token).status == 200

@@ -60,7 +60,7 @@ def test_a_deleted_snapshot_starts_nothing_new_but_its_sandboxes_live_on(sandbox
 
 def test_network_options_pass_through_a_snapshot_and_its_tags_unless_a_create_gives_them(node):
     def options(template, route="/v2/sandboxes", headers=None, **given):
-        body = {"templateID": template, "timeout": 900, "secure": True, **given}
+        body = {"templateID": template, "timeout": 900, **given}
         created = node.request("POST", route, body, headers=headers)
         assert created.status == 201, created
         path = f"/sandboxes/{created.json()['sandboxID']}"

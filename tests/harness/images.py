@@ -19,7 +19,7 @@ MIB = 1 << 20
 
 
 def start_cold(node: Api, image: str, **options: object) -> Sandbox:
-    body = {"image": image, "timeout": LIFETIME, "secure": True, "memoryMB": 256, **options}
+    body = {"image": image, "timeout": LIFETIME, "memoryMB": 256, **options}
     reply = node.request("POST", "/sandboxes-cold", body)
     assert reply.status == 201, reply
     node.use()

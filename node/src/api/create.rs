@@ -36,9 +36,7 @@ pub(super) async fn v1(
     // The releases of E2B's SDKs that use this route send `true` when their caller has said nothing.
     let is_sdk = headers.get("publisher").is_some_and(|it| it == "e2b");
     let internet = options.allow_internet_access.filter(|allowed| !(*allowed && is_sdk));
-    creator
-        .create(&caller, &request, caller.limits.short_timeout, options.secure == Some(true), internet)
-        .await
+    creator.create(&caller, &request, caller.limits.short_timeout, internet).await
 }
 
 pub(super) async fn v2(
@@ -50,13 +48,12 @@ pub(super) async fn v2(
     if options.secure == Some(false) {
         return Err(ApiError::invalid("a sandbox from /v2/sandboxes is always secure"));
     }
-    creator.create(&caller, &request, USUAL_TIMEOUT, true, options.allow_internet_access).await
+    creator.create(&caller, &request, USUAL_TIMEOUT, options.allow_internet_access).await
 }
 
 /// What the route, and the template or image, have settled.
 pub(super) struct Given {
     pub(super) ttl: Seconds,
-    pub(super) secure: bool,
     /// Whether the client allows the internet, if it says.
     pub(super) internet: Option<bool>,
     pub(super) inherited: Inherited,
@@ -79,14 +76,12 @@ impl Creator {
         caller: &Caller,
         request: &Keyed<NewSandbox>,
         usual_timeout: u32,
-        secure: bool,
         internet: Option<bool>,
     ) -> Result<Created> {
         let (body, key) = (request.unchecked(), caller.idempotency(request));
         let ttl = caller.limits.timeout(body.options.timeout.map(|it| it.0), usual_timeout, 1)?;
-        let spec = |inherited| {
-            self.spec(caller, &request.body()?.options, Given { ttl, secure, internet, inherited })
-        };
+        let spec =
+            |inherited| self.spec(caller, &request.body()?.options, Given { ttl, internet, inherited });
         loop {
             // A repeated request gets its first answer, even if its template has since been deleted.
             let (template, spec) = if caller.is_repeating(&key) {
@@ -142,14 +137,15 @@ impl Creator {
         Ok(Created(answer?.sandbox))
     }
 
-    /// Checks every option but `timeout`, `secure` and the size. `mcp` is the SDK's to act on.
+    /// Checks every option but `timeout` and the size. `mcp` is the SDK's to act on.
     pub(super) fn spec(&self, caller: &Caller, options: &SandboxOptions, given: Given) -> Result<Spec> {
-        let Given { ttl, secure, internet, inherited: Inherited { mut env, network } } = given;
+        let Given { ttl, internet, inherited: Inherited { mut env, network } } = given;
+        let secure = options.secure != Some(false);
         let network =
             network::read(options.network.clone().unwrap_or_default(), internet, network, &self.settings)?;
         if network.ingress.private && !secure {
             return Err(ApiError::invalid(
-                "allowPublicTraffic: false, given or inherited, needs secure: true, or the agent would be open",
+                "allowPublicTraffic: false, given or inherited, cannot go with secure: false, which leaves the agent open",
             ));
         }
 

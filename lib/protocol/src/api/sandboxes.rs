@@ -14,6 +14,8 @@ pub const LONGEST_MASK: usize = 260;
 requests! {
     pub struct SandboxOptions {
         pub timeout: Option<Timeout>,
+        /// `false` leaves the agent open to whoever knows the sandbox's ID. `/v2/sandboxes` refuses it.
+        #[schemars(extend("default" = true))]
         pub secure: Option<bool>,
         pub cpu_count: Option<CpuCount>,
         #[serde(rename = "memoryMB")]

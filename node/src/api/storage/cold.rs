@@ -39,8 +39,7 @@ pub(in crate::api) async fn create(
     names.clone().try_for_each(|name| check_image_name(name))?;
     // Of the two spellings, one that says `false` holds.
     let internet = body.allow_internet_access.into_iter().chain(options.allow_internet_access).min();
-    let secure = options.secure == Some(true);
-    let spec = |inherited| creator.spec(&caller, options, Given { ttl, secure, internet, inherited });
+    let spec = |inherited| creator.spec(&caller, options, Given { ttl, internet, inherited });
     // Whatever can be refused is, before anything is pulled.
     spec(Inherited::default())?;
 
