@@ -56,7 +56,7 @@ async fn a_blob_cannot_pose_as_a_pointer() {
 }
 
 #[tokio::test]
-async fn a_referrer_is_used_when_it_works_and_the_image_is_converted_when_it_does_not() {
+async fn a_referrer_is_used_where_the_operator_consents_and_it_works() {
     let (layout, tars) = (Layout::new(), [layer("a")]);
     let mut own = config(&tars);
     own["config"] = json!({"User": "original"});
@@ -77,6 +77,7 @@ async fn a_referrer_is_used_when_it_works_and_the_image_is_converted_when_it_doe
             },
         );
     };
+    let trusting = |prefix: &str| Node::with(|it| it.referrer_prefixes = Some(vec![prefix.into()]));
     let native = "application/vnd.containerd.overlaybd.native.v1+json";
     for (status, artifact_type, stage) in [
         (200, native, Remote),
@@ -85,15 +86,21 @@ async fn a_referrer_is_used_when_it_works_and_the_image_is_converted_when_it_doe
         (500, native, Done),
     ] {
         answer(status, referrers(artifact_type));
-        let (pulled, stages) = Node::new().try_pull(&source).await.unwrap();
+        let (pulled, stages) = trusting(&mock.host).try_pull(&source).await.unwrap();
         assert_eq!((pulled.config.user.as_deref(), stages), (Some("original"), vec![stage]));
     }
 
     mock.hook(|_, reply| reply);
     layout.tag(&subject["digest"].as_str().unwrap().replace(':', "-"), referrers(native));
-    assert_eq!(Node::new().stages(&source).await, [Remote]);
-    let elsewhere = Node::with(|it| it.referrer_prefixes = Some(vec![format!("{}/other", mock.host)]));
-    assert_eq!(elsewhere.stages(&source).await, [Done]);
+    let repository = mock.name("v").trim_end_matches(":v").to_owned();
+    let pinned = named(format!("{repository}@{}", subject["digest"].as_str().unwrap()));
+    for source in [&source, &pinned] {
+        assert_eq!(Node::new().stages(source).await, [Done]);
+        assert_eq!(trusting(&repository).stages(source).await, [Remote]);
+    }
+    for other in [&format!("{}/other", mock.host), &repository[..repository.len() - 1]] {
+        assert_eq!(trusting(other).stages(&source).await, [Done]);
+    }
     fs::remove_file(layout.path_of(&blob)).unwrap();
-    assert_eq!(Node::new().stages(&source).await, [Done]);
+    assert_eq!(trusting(&mock.host).stages(&source).await, [Done]);
 }

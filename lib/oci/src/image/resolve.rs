@@ -191,13 +191,15 @@ impl Image {
         Ok(Self { name: name.into(), store: store.clone(), stays_readable: false, manifest, config, layers })
     }
 
-    /// The same image in overlaybd's format, if somebody has attached one to it.
+    /// The same image in overlaybd's format, if somebody has attached one to it. Nothing ties its layers to
+    /// the image's digest, so it is sought only where the operator trusts all who can push.
     pub async fn overlaybd_referrer(&self) -> Result<Option<Self>, PullError> {
         let (Store::Registry(client, repository), Layers::Ordinary(_)) = (&self.store, &self.layers) else {
             return Ok(None);
         };
-        let prefixes = client.settings().referrer_prefixes.as_ref();
-        if prefixes.is_some_and(|all| !all.iter().any(|prefix| self.name.starts_with(prefix))) {
+        let path = format!("{repository}/");
+        let covers = |prefix: &String| path.starts_with(&format!("{}/", prefix.trim_end_matches('/')));
+        if !client.settings().referrer_prefixes.iter().flatten().any(covers) {
             return Ok(None);
         }
         let lookup = async {

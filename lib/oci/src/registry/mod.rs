@@ -42,7 +42,7 @@ pub struct RegistrySettings {
     pub allowed: Option<Vec<String>>,
     /// Registries that speak plain HTTP. Those on loopback may without being listed.
     pub insecure: Vec<String>,
-    /// If set, only names with one of these prefixes are asked for overlaybd referrers.
+    /// The `host[:port][/path]` in and below which an overlaybd referrer may stand in for an image's layers.
     pub referrer_prefixes: Option<Vec<String>>,
 }
 
