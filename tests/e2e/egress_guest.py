@@ -29,6 +29,18 @@ def hold(name, host, port=7):
     return echo(stream)
 
 
+def crowd(host, count, close):
+    """Opens connections until one has to wait. Returns how many did not."""
+    for number in range(count):
+        try:
+            held[host, number] = stream = socket.create_connection((host, 7), timeout=2)
+        except TimeoutError:
+            return number
+        if close:
+            stream.close()
+    return count
+
+
 def udp(host, message=b"ok", name=None, options=None):
     if (sender := held.get(name)) is None:
         sender = socket.socket(type=socket.SOCK_DGRAM)

@@ -3,6 +3,7 @@
 import http.client
 import json
 import shlex
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from e2b import ALL_TRAFFIC, Sandbox
 
 from harness import Node, wait_until
-from harness.internet import LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
+from harness.internet import LINK, LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
 
 CONFIG = f"[network.egress]\nresolvers = ['{RESOLVER}']\n"
 NO_POOLS = "pool.enabled = false\n"
@@ -383,6 +384,47 @@ def test_the_hosts_own_rules_are_left_alone_and_a_flush_is_repaired(node):
     run("nft", "flush ruleset")
     wait_until(lambda: "is loaded again" in node.log(), "the table is back")
     guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{NODE}')": REFUSED})
+
+
+def test_a_flush_of_the_hosts_tables_opens_none_of_its_addresses(node, internet):
+    guest, late = Guest(), "203.0.113.9"
+    run("ip", "address", "add", late, "dev", LINK)
+    try:
+        # The guest goes on by itself, since a node that is held still can repair nothing.
+        calls = [f"tcp('{NODE}')", f"tcp('{late}')", f"udp('{ONE}', b'done')"]
+        guest.send("wait_for_name('flushed.test')", *calls)
+        node.process.send_signal(signal.SIGSTOP)
+        run("nft", "flush ruleset")
+        internet.names["flushed.test"] = ONE
+        wait_until(lambda: b"done" in internet.datagrams, "the guest has made its calls")
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+        run("ip", "address", "delete", f"{late}/32", "dev", LINK)
+    assert guest.receive(4) == [ONE, REFUSED, REFUSED, "ok"]
+
+    guest.send("wait_for_name('dead.test')", f"tcp('{NODE}')", f"udp('{ONE}', b'again')")
+    node.kill()
+    nat = "add chain ip t c { type nat hook postrouting priority 0; }; add rule ip t c masquerade"
+    run("nft", f"flush ruleset; add table ip t; {nat}")
+    internet.names["dead.test"] = ONE
+    wait_until(lambda: b"again" in internet.datagrams, "the guest has made its calls")
+    run("nft", "delete table ip t")
+    node.start()
+    assert guest.receive(3) == [ONE, REFUSED, "ok"]
+
+
+def test_one_guest_takes_only_its_share_of_the_hosts_connection_table(node):
+    most = 16
+    reconfigure(node, f"{CONFIG}max_connections = {most}")
+    greedy, hasty = Guest(), Guest()
+    greedy.expect({f"crowd('{ONE}', 99, close=False)": str(most)})
+    hasty.send(f"crowd('{TWO}', 999, close=True)")
+    # It earns a few more while it runs.
+    assert most <= int(*hasty.receive(1)) < 999
+
+    # Time alone gives it no more, and a connection that waits goes through once there is room.
+    greedy.expect({f"crowd('{TWO}', 1, close=False)": "0", f"echo(held['{ONE}', 0])": "ok"})
+    greedy.expect({"held.clear()": "None", f"tcp('{ONE}')": "ok"})
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ mount -t tmpfs tmpfs /tmp
 
 modprobe --dirname /lab --all virtio_blk virtio_net tun kvm_amd ublk_drv
 modprobe --dirname /lab --all veth nf_tables nf_conntrack nf_conntrack_netlink \
-    nft_ct nft_chain_nat nft_nat nft_masq nft_fib_ipv4 nft_reject_ipv4
+    nft_ct nft_chain_nat nft_nat nft_masq nft_fib_ipv4 nft_reject_ipv4 nft_limit nft_connlimit
 mount -t ext4 /dev/vda /data
 
 # The address that QEMU's user network forwards a port to.

@@ -1,7 +1,8 @@
-//! The host's part: forwarding, the node's table, and what the operator denies to every guest.
+//! The host's part: forwarding, the node's tables, and what the operator denies to every guest.
 
 use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
@@ -10,28 +11,27 @@ use tokio_util::sync::CancellationToken;
 use super::{
     EgressError, denied,
     dns::Resolvers,
-    link::{PREFIX, Pool},
+    forwarding,
+    link::{self, PREFIX, Pool},
     netlink::{Socket, discard},
     nftables,
     policy::{Lookups, Policy},
     ranges::Ranges,
-    rules::{self, DNS, Routing},
+    rules::{self, DNS, HostRules, Routing},
+    tables::Tables,
 };
 use crate::{NetworkSettings, namespace::Network};
 
 const MOST_STREAMS: usize = 16_384;
-const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 /// A host that is ready to carry guests' traffic.
 pub struct HostNetwork {
-    /// Marks this node's links. It comes from the home, so a successor has the same, and a neighbour another.
-    group: u32,
-    table: String,
+    rules: HostRules,
     pool: Pool,
-    internal: Ranges,
-    /// The single addresses that the operator opened, which may be the host's own.
-    opened: Ranges,
+    /// Those that are closed to guests. Each sandbox's rules deny them too, since the host's can be
+    /// flushed while no node runs.
+    own_addresses: Mutex<Ranges>,
     pub(crate) denied: Ranges,
     pub(crate) resolvers: Resolvers,
     /// Whether the operator denies everything and names no resolver, so that DNS is off too.
@@ -51,9 +51,9 @@ impl HostNetwork {
     ) -> Option<Arc<Self>> {
         let host = Arc::new(Self::new(settings, home));
         match host.prepare() {
-            Ok(socket) => {
+            Ok(tables) => {
                 let retired = host.retired.clone();
-                tokio::spawn(retired.clone().run_until_cancelled_owned(host.clone().keep_table(socket)));
+                tokio::spawn(retired.clone().run_until_cancelled_owned(host.clone().keep(tables)));
                 tokio::spawn(async move {
                     ended.await;
                     retired.cancel();
@@ -76,11 +76,14 @@ impl HostNetwork {
         let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
-            group,
-            table: format!("aenv-{group:08x}"),
+            rules: HostRules {
+                group,
+                pool: Ranges::of([&internal]),
+                opened: denied::opened(settings),
+                max_connections: egress.max_connections,
+            },
             pool: Pool::new(internal.bounds().expect("the configuration was checked")),
-            internal: Ranges::of([&internal]),
-            opened: denied::opened(settings),
+            own_addresses: Mutex::default(),
             denied: denied::addresses(settings),
             resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
             is_closed: egress.resolvers.is_empty()
@@ -92,30 +95,26 @@ impl HostNetwork {
         }
     }
 
-    fn prepare(&self) -> Result<Socket, EgressError> {
-        let mut socket = Socket::netfilter().map_err(EgressError::Rules)?;
-        self.load_table(&mut socket).map_err(EgressError::Rules)?;
-        // Writing it resets other settings of every link, even if it was on.
-        if fs::read_to_string(FORWARDING).map_err(EgressError::Forwarding)?.trim() == "0" {
-            fs::write(FORWARDING, "1").map_err(EgressError::Forwarding)?;
-            tracing::info!("turned on net.ipv4.ip_forward");
-        }
+    fn prepare(&self) -> Result<Tables, EgressError> {
+        let mut tables = Tables::load(self.rules.clone())?;
+        self.note_addresses()?;
         self.rehearse()?;
-        for table in nftables::dropping_forwards(&mut socket).unwrap_or_default() {
+        for table in nftables::dropping_forwards(&mut tables.socket).unwrap_or_default() {
             tracing::warn!(
                 "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
                  unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
             );
         }
-        Ok(socket)
+        Ok(tables)
     }
 
     /// Uses all that a sandbox can, so that a missing module is found now and loaded before a launch.
     fn rehearse(&self) -> Result<(), EgressError> {
         let network = Network::create().map_err(EgressError::Link)?;
         let mut socket = network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
-        let (direct, by_name) = (self.internal.clone(), self.internal.clone());
-        let routing = Routing { direct, by_name, resolver: Some(DNS) };
+        let (direct, by_name) = (self.rules.pool.clone(), self.rules.pool.clone());
+        let routing =
+            Routing { direct, by_name, resolver: Some(DNS), max_connections: self.rules.max_connections };
         rules::sandbox(&routing, true).commit(&mut socket).map_err(EgressError::Rules)?;
         super::cut::denied(&network, &mut socket, &routing).map_err(EgressError::Cut)?;
         let connected = self.connect(&network);
@@ -127,24 +126,24 @@ impl HostNetwork {
         }
     }
 
-    fn load_table(&self, socket: &mut Socket) -> io::Result<()> {
-        rules::host(&self.table, self.group, &self.internal, &self.opened).commit(socket)
+    fn note_addresses(&self) -> Result<(), EgressError> {
+        let own = link::own_addresses().map_err(EgressError::Link)?;
+        *self.own_addresses.lock() = own.without(&self.rules.opened);
+        Ok(())
     }
 
-    /// Reloading a host's firewall often flushes every table, and so ours.
-    async fn keep_table(self: Arc<Self>, mut socket: Socket) {
+    async fn keep(self: Arc<Self>, mut tables: Tables) {
+        let mut has_failed = false;
         loop {
             tokio::time::sleep(CHECK_EVERY).await;
             let this = self.clone();
-            let checked = tokio::task::spawn_blocking(move || {
-                if nftables::has_rules(&mut socket, &this.table).is_ok_and(|has| !has) {
-                    let outcome = this.load_table(&mut socket);
-                    tracing::warn!(?outcome, "the table {} was flushed, and is loaded again", this.table);
-                }
-                socket
-            });
-            let Ok(returned) = checked.await else { return };
-            socket = returned;
+            let checked =
+                tokio::task::spawn_blocking(move || (tables.keep().and(this.note_addresses()), tables));
+            let Ok((outcome, returned)) = checked.await else { return };
+            if let (Err(error), false) = (&outcome, has_failed) {
+                tracing::warn!("the host's network is not as sandboxes need it: {error}");
+            }
+            (tables, has_failed) = (returned, outcome.is_err());
         }
     }
 
@@ -159,11 +158,12 @@ impl HostNetwork {
     pub(crate) fn routing(&self, policy: &Policy) -> Routing {
         let rest = || policy.addresses.with(&self.denied).others();
         Routing {
-            direct: policy.addresses.without(&self.denied),
+            direct: policy.addresses.without(&self.denied.with(&self.own_addresses.lock())),
             by_name: if policy.has_domains() { rest() } else { Ranges::default() },
             resolver: (policy.lookups == Lookups::Any)
                 .then(|| rules::reachable_by_nat(self.resolvers.first()))
                 .flatten(),
+            max_connections: self.rules.max_connections,
         }
     }
 
@@ -174,10 +174,10 @@ impl HostNetwork {
             fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
             // The two ends judge sequence numbers. A tracker that has missed a packet cannot.
             fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1")?;
-            fs::write(FORWARDING, "1")
+            fs::write(forwarding::SYSCTL, "1")
         };
         network.inside(tune).map_err(EgressError::Forwarding)?;
-        self.pool.connect(network, self.group).map_err(EgressError::Link)
+        self.pool.connect(network, self.rules.group).map_err(EgressError::Link)
     }
 }
 
@@ -198,7 +198,7 @@ mod tests {
         let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(PREFIX).count();
         let measure = || {
             let host = HostNetwork::new(&NetworkSettings::default(), Path::new("/"));
-            host.load_table(&mut Socket::netfilter()?)?;
+            let _tables = Tables::load(host.rules.clone()).unwrap();
             let policy = Policy::parse(crate::Entries::default()).unwrap();
             let (mut networks, mut preparing, mut opening) = (Vec::new(), Vec::new(), Vec::new());
             for _ in 0..COUNT {

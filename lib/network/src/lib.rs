@@ -13,6 +13,7 @@ mod denied;
 mod dns;
 mod error;
 mod firewall;
+mod forwarding;
 mod host;
 mod link;
 mod namespace;
@@ -24,6 +25,7 @@ mod relay;
 mod rules;
 mod server_name;
 mod settings;
+mod tables;
 
 pub use self::{
     denied::{AlwaysDenied, check_allowed},

@@ -14,7 +14,10 @@ use std::{
 
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, RTM_NEWLINK};
 
-use super::netlink::{Buffer, CREATE, EXCLUSIVE, Socket};
+use super::{
+    netlink::{self, Buffer, CREATE, DUMP, EXCLUSIVE, Socket},
+    ranges::{Cidr, Ranges},
+};
 use crate::namespace::Network;
 
 /// The sandbox's end.
@@ -100,6 +103,20 @@ impl Pool {
             "every address is in use: widen [network.internal] veth_cidr",
         ))
     }
+}
+
+/// The addresses of the calling thread's namespace, with those of its broadcasts.
+pub(crate) fn own_addresses() -> io::Result<Ranges> {
+    const HEADER: [u8; 8] = [INET, 0, 0, 0, 0, 0, 0, 0];
+    let mut request = Buffer::default();
+    request.message(libc::RTM_GETADDR, DUMP, &HEADER, |_| {});
+    let address = |entry: &[u8], kind| {
+        Some(Cidr::v4(netlink::find(entry.get(HEADER.len()..)?, &[kind])?.try_into().ok()?, 32))
+    };
+    let entries = Socket::routing()?.request(&request)?;
+    let found =
+        entries.iter().flat_map(|it| [address(it, libc::IFA_LOCAL), address(it, libc::IFA_BROADCAST)]);
+    Ok(Ranges::of(&Vec::from_iter(found.flatten())))
 }
 
 pub(crate) fn is_connected(network: &Network) -> io::Result<bool> {

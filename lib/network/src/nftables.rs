@@ -65,6 +65,11 @@ pub(crate) enum Stage {
 #[derive(Clone, Copy)]
 pub(crate) enum Step<'a> {
     From(&'a str),
+    To(&'a str),
+    /// It came by a link whose name begins so.
+    FromAny(&'a str),
+    ToAny(&'a str),
+    BetweenBridges,
     FromGroup(u32),
     ToGroup(u32),
     /// It leaves by a link whose name does not begin so.
@@ -88,8 +93,15 @@ pub(crate) enum Step<'a> {
     Redirected,
     /// Its connection began on a link that has [`Step::ZoneOfLink`].
     Zoned,
+    /// It would add a connection to the table.
+    Opens,
+    /// More than so many have met this test at once, or twice that in a minute.
+    FasterThan(u32),
+    /// More than so many of the connections that met this test on its link are open.
+    LinkHasMoreThan(u32),
 
     Accept,
+    Jump(&'a str),
     Discard,
     Reset,
     Prohibit,
@@ -118,8 +130,18 @@ impl<'a> Transaction<'a> {
 
     /// Replaces every rule. The chains stay hooked, so no packet slips between old ones and new.
     pub(crate) fn replacing(table: &'a str) -> Self {
+        Self::replacing_with(table, 0)
+    }
+
+    /// The same for a table that only the socket which commits it can change, and that ends with that socket.
+    pub(crate) fn replacing_own(table: &'a str) -> Self {
+        const OWNED: u32 = 2;
+        Self::replacing_with(table, OWNED)
+    }
+
+    fn replacing_with(table: &'a str, flags: u32) -> Self {
         let mut this = Self::new(table);
-        this.push(NEW_TABLE, CREATE, |it| it);
+        this.push(NEW_TABLE, CREATE, |it| it.big(2, flags));
         this.push(DELETE_RULE, 0, |it| it);
         this
     }
@@ -140,6 +162,12 @@ impl<'a> Transaction<'a> {
         self.chain = name;
     }
 
+    /// The same, for one that only a [`Step::Jump`] leads to.
+    pub(crate) fn subchain(&mut self, name: &'static str) {
+        self.push(NEW_CHAIN, CREATE, |it| it.text(3, name));
+        self.chain = name;
+    }
+
     pub(crate) fn rule(&mut self, steps: &[Step<'_>]) {
         let mut code = Code::default();
         for step in steps {
@@ -148,6 +176,10 @@ impl<'a> Transaction<'a> {
                     return;
                 }
                 self.set(ranges);
+            } else if let Step::LinkHasMoreThan(_) = step {
+                const ANONYMOUS_DYNAMIC: u32 = 1 | 32;
+                const LINK_TYPE: u32 = 20;
+                self.empty_set(ANONYMOUS_DYNAMIC, LINK_TYPE);
             }
             code.step(*step, self.sets);
         }
@@ -155,18 +187,19 @@ impl<'a> Transaction<'a> {
         self.push(NEW_RULE, CREATE | APPEND, |it| it.text(2, chain).nest(4, |it| it.append(&code.0)));
     }
 
-    fn set(&mut self, ranges: &Ranges) {
-        const ANONYMOUS_CONSTANT_INTERVALS: u32 = 1 | 2 | 4;
-        const ADDRESS_TYPE: u32 = 7;
+    fn empty_set(&mut self, flags: u32, key_type: u32) -> u32 {
         self.sets += 1;
         let id = self.sets;
         self.push(NEW_SET, CREATE, |it| {
-            it.text(2, ANONYMOUS)
-                .big(3, ANONYMOUS_CONSTANT_INTERVALS)
-                .big(4, ADDRESS_TYPE)
-                .big(5, 4)
-                .big(10, id)
+            it.text(2, ANONYMOUS).big(3, flags).big(4, key_type).big(5, 4).big(10, id)
         });
+        id
+    }
+
+    fn set(&mut self, ranges: &Ranges) {
+        const ANONYMOUS_CONSTANT_INTERVALS: u32 = 1 | 2 | 4;
+        const ADDRESS_TYPE: u32 = 7;
+        let id = self.empty_set(ANONYMOUS_CONSTANT_INTERVALS, ADDRESS_TYPE);
         for part in ranges.as_slice().chunks(RANGES_PER_MESSAGE) {
             // An interval is its first address, and a mark at the first one beyond it, if there is one.
             let edges = part.iter().flat_map(|&(first, last)| [(Some(first), 0), (last.checked_add(1), 1)]);
@@ -201,11 +234,17 @@ impl Code {
         const TRANSPORT: u32 = 2;
         const STATE: u32 = 0;
         const STATUS: u32 = 2;
+        const CONFIRMED: u32 = 8;
+        const OVER: u32 = 1;
         const LINK: u32 = 1;
         const KIND: u32 = 3;
         let unicast = u32::from(libc::RTN_UNICAST).to_ne_bytes();
         match step {
-            Step::From(link) => self.meta(6).is(format!("{link:\0<16}").as_bytes()),
+            Step::From(link) => self.meta(6).is_named(link),
+            Step::To(link) => self.meta(7).is_named(link),
+            Step::FromAny(prefix) => self.meta(6).is(prefix.as_bytes()),
+            Step::ToAny(prefix) => self.meta(7).is(prefix.as_bytes()),
+            Step::BetweenBridges => self.meta(26).is_named("bridge").meta(27).is_named("bridge"),
             Step::FromGroup(group) => self.meta(21).is(&group.to_ne_bytes()),
             Step::ToGroup(group) => self.meta(22).is(&group.to_ne_bytes()),
             Step::NotToAny(prefix) => self.meta(7).is_not(prefix.as_bytes()),
@@ -224,7 +263,19 @@ impl Code {
             Step::NotState(any) => self.connection(STATE, any).is(&[0; 4]),
             Step::Redirected => self.connection(STATUS, 32).is_not(&[0; 4]),
             Step::Zoned => self.add("ct", |it| it.big(1, REGISTER).big(2, 17).bytes(3, &[0])).is_not(&[0; 2]),
+            Step::Opens => self.connection(STATUS, CONFIRMED).is(&[0; 4]),
+            Step::FasterThan(most) => self.add("limit", |it| {
+                let (rate, seconds) = (2 * u64::from(most), 60u64);
+                it.bytes(1, &rate.to_be_bytes()).bytes(2, &seconds.to_be_bytes()).big(3, most).big(5, OVER)
+            }),
+            Step::LinkHasMoreThan(most) => self.meta(4).add("dynset", |it| {
+                it.text(1, ANONYMOUS).big(2, set).big(3, 0).big(4, REGISTER);
+                it.nest(7, |it| it.text(1, "connlimit").nest(2, |it| it.big(1, most).big(2, OVER)))
+            }),
             Step::Accept => self.verdict(1),
+            Step::Jump(chain) => self.add("immediate", |it| {
+                it.big(1, 0).nest(2, |it| it.nest(2, |it| it.big(1, (-3i32).cast_unsigned()).text(2, chain)))
+            }),
             Step::Discard => self.verdict(0),
             Step::Reset => self.add("reject", |it| it.big(1, 1)),
             Step::Prohibit => self.add("reject", |it| it.big(1, 0).bytes(2, &[13])),
@@ -269,6 +320,12 @@ impl Code {
 
     fn is(&mut self, value: &[u8]) -> &mut Self {
         self.add("cmp", |it| it.big(1, REGISTER).big(2, 0).nest(3, |it| it.bytes(1, value)))
+    }
+
+    fn is_named(&mut self, name: &str) -> &mut Self {
+        let mut padded = name.as_bytes().to_vec();
+        padded.resize(libc::IFNAMSIZ, 0);
+        self.is(&padded)
     }
 
     fn is_not(&mut self, value: &[u8]) -> &mut Self {

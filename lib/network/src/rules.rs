@@ -1,5 +1,5 @@
-//! The two tables: one in each sandbox's namespace with its policy, and one on the host, which
-//! names no sandbox and so never changes as they come and go.
+//! The rules in each sandbox's namespace, with its policy, and those on the host, which name no sandbox
+//! and so never change as they come and go.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4, UdpSocket};
 
@@ -28,6 +28,7 @@ pub(crate) struct Routing {
     pub(crate) by_name: Ranges,
     /// Where the kernel takes DNS. Otherwise that is left to the node, or to nobody.
     pub(crate) resolver: Option<SocketAddrV4>,
+    pub(crate) max_connections: u32,
 }
 
 impl Routing {
@@ -86,6 +87,10 @@ pub(crate) fn sandbox(routing: &Routing, gated: bool) -> Transaction<'static> {
     table.chain("output", Hook::Output, Stage::Raw);
     table.rule(&[Destination(GUEST_ADDRESS), SourceIsNot(HOST_ADDRESS), Untracked]);
 
+    // The host tracks a closed connection for two minutes more, and does not count it as open.
+    table.chain("pace", Hook::Postrouting, Stage::Filter);
+    table.rule(&[To(UPLINK), Opens, FasterThan(routing.max_connections), Discard]);
+
     table.chain("source", Hook::Postrouting, Stage::SourceNat);
     table.rule(&[From(TAP), Masquerade]);
     table
@@ -100,28 +105,46 @@ fn refuse(table: &mut Transaction<'_>) {
     table.rule(&[Prohibit]);
 }
 
-/// Rules for the links in `group`. Of the host's own addresses, they reach only those in `opened`.
-pub(crate) fn host<'a>(name: &'a str, group: u32, pool: &Ranges, opened: &Ranges) -> Transaction<'a> {
-    let (ours, closed) = (FromGroup(group), opened.others());
-    let mut table = Transaction::replacing(name);
-    // This comes before the host's own NAT, so it covers the ports that containers publish.
-    table.chain("guard", Hook::Prerouting, Stage::Raw);
-    table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Protocol(TCP), Reset]);
-    table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Prohibit]);
-    // The host's own ICMP is rationed, so without this a guest would retry for seconds.
-    table.rule(&[ours, Protocol(TCP), Unroutable, Reset]);
-    // An address is used again, but a link's index is not: no sandbox inherits another's connections.
-    table.rule(&[ours, ZoneOfLink]);
+/// The host's rules for one node's links.
+#[derive(Clone)]
+pub(crate) struct HostRules {
+    /// Marks those links. It comes from the home, so a successor has the same, and a neighbour another.
+    pub(crate) group: u32,
+    pub(crate) pool: Ranges,
+    /// The single addresses that the operator opened. Of the host's own, guests reach only these.
+    pub(crate) opened: Ranges,
+    pub(crate) max_connections: u32,
+}
 
-    table.chain("forward", Hook::Forward, Stage::Filter);
-    table.rule(&[ToGroup(group), NotState(KNOWN), Discard]);
-    table.rule(&[ours, State(INVALID), Discard]);
-    // Replies to a sandbox that has ended would follow the default route.
-    table.rule(&[DestinationIn(pool), Zoned, NotToAny(PREFIX), Discard]);
+impl HostRules {
+    /// Two tables may have these at once.
+    pub(crate) fn guard(&self, table: &mut Transaction<'_>) {
+        let (ours, closed) = (FromGroup(self.group), self.opened.others());
+        // This comes before the host's own NAT, so it covers the ports that containers publish.
+        table.chain("guard", Hook::Prerouting, Stage::Raw);
+        table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Protocol(TCP), Reset]);
+        table.rule(&[ours, NotForAnotherHost, DestinationIn(&closed), Prohibit]);
+        // The host's own ICMP is rationed, so without this a guest would retry for seconds.
+        table.rule(&[ours, Protocol(TCP), Unroutable, Reset]);
+        // An address is used again, but a link's index is not: no sandbox inherits another's connections.
+        table.rule(&[ours, ZoneOfLink]);
 
-    table.chain("source", Hook::Postrouting, Stage::SourceNat);
-    table.rule(&[ours, Masquerade]);
-    table
+        table.chain("forward", Hook::Forward, Stage::Filter);
+        table.rule(&[ToGroup(self.group), NotState(KNOWN), Discard]);
+        table.rule(&[ours, State(INVALID), Discard]);
+        // Replies to a sandbox that has ended would follow the default route.
+        table.rule(&[DestinationIn(&self.pool), Zoned, NotToAny(PREFIX), Discard]);
+
+        table.chain("source", Hook::Postrouting, Stage::SourceNat);
+        table.rule(&[ours, Masquerade]);
+    }
+
+    /// They are counted here, since a sandbox's own tracker may forget one that the host's keeps. One too
+    /// many is dropped and not refused, so that TCP waits for its turn.
+    pub(crate) fn count_connections(&self, table: &mut Transaction<'_>) {
+        table.chain("count", Hook::Prerouting, Stage::Filter);
+        table.rule(&[FromGroup(self.group), Opens, LinkHasMoreThan(self.max_connections), Discard]);
+    }
 }
 
 /// The resolver, if the kernel can take a guest's queries there: it is on another host, with a route.

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::ranges::Cidr;
 
 const MOST_CIDRS: usize = 1000;
+const CONNECTIONS: std::ops::RangeInclusive<u32> = 16..=1_000_000;
 const MOST_RESOLVERS: usize = 10;
 const PRIVATE: [Cidr; 7] = [
     Cidr::v4([10, 0, 0, 0], 8),
@@ -32,6 +33,8 @@ aenv_config::tables! {
         pub(crate) allowed_cidrs: Vec<Cidr>,
         /// None means the host's own.
         pub(crate) resolvers: Vec<Resolver>,
+        /// Each sandbox's share of the host's connection table.
+        pub(crate) max_connections: u32 = 8192,
     }
 
     pub(crate) struct NetworkInternal {
@@ -70,6 +73,10 @@ impl NetworkSettings {
                 return Err(format!("network.egress.{key} has more than {most} entries"));
             }
         }
+        if !CONNECTIONS.contains(&self.egress.max_connections) {
+            let (least, most) = CONNECTIONS.into_inner();
+            return Err(format!("network.egress.max_connections must be from {least} to {most}"));
+        }
         let is_usable = |(first, last): (u32, u32)| {
             let is_special = matches!(first.to_be_bytes(), [0 | 127 | 224.., ..]);
             let has_link_local = (first >> 16..=last >> 16).contains(&u32::from_be_bytes([0, 0, 169, 254]));
@@ -101,6 +108,7 @@ mod tests {
         for (text, named) in [
             ("egress.allowed_cidrs = ['10.0.0.0/33']", "10.0.0.0/33"),
             ("egress.resolvers = ['dns.test']", "dns.test"),
+            ("egress.max_connections = 0", "max_connections"),
             ("internal.veth_cidr = '0.0.0.0/0'", "veth_cidr"),
             ("internal.veth_cidr = '169.0.0.0/8'", "veth_cidr"),
             ("internal.veth_cidr = 'fd00::/64'", "veth_cidr"),
