@@ -92,4 +92,6 @@ layout! {
     run = "run",
     /// A little space, which is given up so that snapshots can be deleted from a full disk.
     reserve = "run/reserve",
+    /// The claims of idempotency keys under which the node has refused a create.
+    spent_claims = "run/spent-claims",
 }

@@ -187,3 +187,21 @@ def test_templates_of_a_dead_node_are_listed_on_another_also_while_s3_is_away(tm
         cluster.s3.stop()
         assert snapshots(second) == [unnamed]
         assert [row["templateID"] for row in get("/templates")] == ["base"]
+
+
+def test_node_that_refused_a_key_serves_it_only_under_a_new_claim(member):
+    def claimed(claim):
+        headers = {"Idempotency-Key": "twice", "X-Aenv-Claim": f"{member.id}#{claim}"}
+        return member.request("POST", "/v2/sandboxes", BASE, headers=headers)
+
+    assert [create(member).status for _ in range(2)] == [201, 201]
+    assert_no_room(claimed("first"))
+    member.delete_everything()
+    # The gateway that was refused may have started the sandbox on another node by now.
+    assert claimed("first").json()["error_code"] == "claim_spent"
+    member.kill()
+    member.start()
+    assert claimed("first").json()["error_code"] == "claim_spent"
+    with ThreadPoolExecutor(3) as pool:
+        made = {reply.json()["sandboxID"] for reply in pool.map(claimed, ["second"] * 3)}
+    assert made == {row["sandboxID"] for row in member.sandboxes()} and len(made) == 1

@@ -5,7 +5,7 @@ use aenv_protocol::{
         self, API_KEY_HEADER, ApiError, NODE_HEADER, Query, Result,
         routes::{self, Given, Route},
     },
-    cluster::KEY_HEADER,
+    cluster::{CLAIM_HEADER, KEY_HEADER},
 };
 use axum::{body::Body, response::Response};
 use bytes::Bytes;
@@ -30,6 +30,7 @@ impl Call {
             headers.entry("x-forwarded-host").or_insert(host);
         }
         headers.remove(KEY_HEADER);
+        headers.remove(CLAIM_HEADER);
         headers.remove(header::EXPECT);
         // The router drops the body of an answer to HEAD, and lists cannot be merged without theirs.
         let method = if method == Method::HEAD { Method::GET } else { method };
@@ -145,7 +146,11 @@ impl Reply {
 
     /// Whether the node is full or draining, and so has done nothing.
     pub(super) fn is_no_room(&self) -> bool {
-        !self.status.is_success() && self.error().is_no_room()
+        self.is_coded(api::NO_ROOM)
+    }
+
+    pub(super) fn is_coded(&self, error_code: &str) -> bool {
+        !self.status.is_success() && self.error().error_code.as_deref() == Some(error_code)
     }
 
     pub(super) fn error(&self) -> ApiError {

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Answers `NO_ROOM` | Another is tried, and takes over the idempotency key |
 //! | Lacks the template, which others have | One of those is tried, in the same way |
+//! | Has refused another request under the key's claim | The key is followed to where that one took it, or bound anew |
 //! | Was never reached | Another is tried, unless the key is bound to this one: an earlier request may have reached it |
 //! | Broke off | The outcome is unknown, and nothing is repeated |
 
@@ -12,7 +13,7 @@ use aenv_protocol::{
         NewColdSandbox, NewSandbox, SANDBOX_ID_HEADER, SandboxOptions, idempotency_key, reference::is_image,
         routes::GetStatus,
     },
-    cluster::{Address, Sought},
+    cluster::{Address, CLAIM_HEADER, CLAIM_SPENT, Sought},
 };
 use aenv_proxy::Replay;
 use axum::{body::Body, response::Response};
@@ -86,7 +87,7 @@ impl Front {
             if key.is_some() {
                 asked.prefer = self.answering(&want).await.or(asked.prefer);
             }
-            let Placement { mut shares, reservation } = match self.scheduler.schedule(asked).await {
+            let Placement { mut shares, reservation, claim } = match self.scheduler.schedule(asked).await {
                 Ok(placement) => placement,
                 Err(SchedulerError::NoRoom) if let Some(refusal) = self.never_fits(&want).await => {
                     return Err(refusal);
@@ -96,7 +97,11 @@ impl Front {
                 }
             };
             let to = shares.swap_remove(0).to;
-            let answer = self.ask(&to, call).await;
+            let mut call = call.clone();
+            if let Some(claim) = claim.as_ref().and_then(|it| it.parse().ok()) {
+                call.headers.insert(CLAIM_HEADER, claim);
+            }
+            let answer = self.ask(&to, &call).await;
             let created = answer.as_ref().ok().and_then(|reply| reply.header(SANDBOX_ID_HEADER));
             self.scheduler.settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))));
             match answer {
@@ -104,12 +109,14 @@ impl Front {
                 Ok(reply) if reply.is_not_found() && self.narrow(&mut want, &to).await? => {
                     want.refused.push(to.node)
                 }
+                Ok(reply) if reply.is_coded(CLAIM_SPENT) => {}
                 Err(failure) if failure.is_unsent && key.is_none() => {
                     want.avoid.push(to.node);
                     unreached = Some(failure.into());
                 }
                 answer => return Ok(answer?),
             }
+            want.spent.extend(claim);
         }
         Err(SchedulerError::NoRoom.into())
     }
@@ -153,7 +160,7 @@ impl Front {
 
     /// A node, with nothing reserved on it.
     async fn choose(&self, want: Want) -> Result<Address, SchedulerError> {
-        let Placement { mut shares, reservation } = self.scheduler.schedule(want).await?;
+        let Placement { mut shares, reservation, .. } = self.scheduler.schedule(want).await?;
         self.scheduler.settle(reservation, Vec::new());
         Ok(shares.swap_remove(0).to)
     }

@@ -27,6 +27,15 @@ pub(crate) trait Claims: Send + Sync {
 /// What a key is bound to when it was only to be read. Any node may take its place.
 pub(super) const NOBODY: &str = "nobody";
 
+/// A key may come back to a node that has refused it, so each claim has a text of its own.
+pub(super) fn new_claim(node: &str) -> String {
+    format!("{node}#{:016x}", fastrand::u64(..))
+}
+
+pub(super) fn node_of(claim: &str) -> &str {
+    claim.split_once('#').map_or(claim, |(node, _)| node)
+}
+
 /// Keeps each claim on the first two live nodes in an order that depends on the key alone.
 ///
 /// The first decides between claims that race. The second's copy outlasts the first's death, and

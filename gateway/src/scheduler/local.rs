@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     NodeView, Placement, Result, SchedulerError, Strategy, Want,
-    claims::{Claims, NOBODY},
+    claims::{Claims, NOBODY, new_claim, node_of},
     fleet::{Fleet, Shortfall},
     lookup::Finder,
 };
@@ -42,18 +42,23 @@ impl Local {
             // A repeated request needs no room.
             Err(_) => match self.bind(key, NOBODY, want).await? {
                 holder if holder == NOBODY => self.place(want).await?,
-                holder => return self.fleet.reserve_on(&holder, want),
+                holder => return self.follow(holder, want),
             },
         };
-        let chosen = placement.shares[0].to.node.clone();
+        let chosen = new_claim(&placement.shares[0].to.node);
         // Its room is freed if the caller leaves, or it is not used.
         let tentative = scopeguard::guard(placement, |it| self.fleet.settle(it.reservation, &[]));
         let holder = self.bind(key, &chosen, want).await?;
         if holder == chosen {
-            Ok(ScopeGuard::into_inner(tentative))
+            Ok(Placement { claim: Some(holder), ..ScopeGuard::into_inner(tentative) })
         } else {
-            self.fleet.reserve_on(&holder, want)
+            self.follow(holder, want)
         }
+    }
+
+    fn follow(&self, claim: String, want: &Want) -> Result<Placement> {
+        let placement = self.fleet.reserve_on(node_of(&claim), want)?;
+        Ok(Placement { claim: Some(claim), ..placement })
     }
 
     async fn place(&self, want: &Want) -> Result<Placement> {
@@ -73,14 +78,14 @@ impl Local {
         }
     }
 
-    /// The node that holds the key: `node`, unless one that may have served it does.
+    /// The claim that holds the key: `node`, unless one does under which it may yet be served.
     async fn bind(&self, key: &str, node: &str, want: &Want) -> Result<String> {
-        let mut replaces = want.refused.last().cloned();
+        let mut replaces = want.spent.last().cloned();
         // Each turn but the last displaces a different holder.
-        for _ in 0..want.refused.len() + 3 {
+        for _ in 0..want.spent.len() + 3 {
             let claim = self.claims.claim(Claim { key: key.into(), node: node.into(), replaces }).await;
             let holder = claim.map_err(|error| SchedulerError::Unavailable(error.to_string()))?.node;
-            if holder == node || (holder != NOBODY && !want.refused.contains(&holder)) {
+            if holder == node || (holder != NOBODY && !want.spent.contains(&holder)) {
                 return Ok(holder);
             }
             replaces = Some(holder);

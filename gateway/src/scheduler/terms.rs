@@ -23,6 +23,8 @@ pub(crate) struct Placement {
     /// At least one, each on another node, the preferred one first. Their counts add up to the one wanted.
     pub(crate) shares: Vec<Share>,
     pub(crate) reservation: Reservation,
+    /// What binds the work's idempotency key to the first share's node.
+    pub(crate) claim: Option<String>,
 }
 
 /// Room that is held until it is settled, or lapses.

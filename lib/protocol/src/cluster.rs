@@ -10,6 +10,11 @@ pub const KEY_HEADER: &str = "x-aenv-cluster-key";
 /// On the proxy's refusal of a request that no guest has seen, so that it may be sent elsewhere.
 /// A guest cannot set it.
 pub const UNSENT_HEADER: &str = "x-aenv-unsent";
+/// On a create with an `Idempotency-Key`, the [`Claim::node`] that led it to this node. A node that has refused
+/// one request under a claim serves no other under it, since the gateway may have taken the key elsewhere.
+pub const CLAIM_HEADER: &str = "x-aenv-claim";
+/// The `error_code` for those others. Nothing was done, and the key needs a new claim.
+pub const CLAIM_SPENT: &str = "claim_spent";
 /// On the answer to `GET /aenv/events`, the position after which its events start.
 pub const POSITION_HEADER: &str = "x-aenv-position";
 /// On `GET /snapshots`, asks for each row's `cursor`, by which the pages of several nodes merge.
@@ -162,9 +167,9 @@ messages! {
     pub struct Claim {
         /// The `Idempotency-Key`.
         pub key: String,
-        /// The ID of the node that is to serve it.
+        /// The ID of the node that is to serve it, and perhaps `#` and a text that tells this claim from others.
         pub node: String,
-        /// A node that has refused the request untouched, and whose claim this one may replace.
+        /// The `node` of a claim under which the request was refused untouched, and which this one may replace.
         #[serde(default)]
         pub replaces: Option<String>,
     }

@@ -10,7 +10,7 @@ use aenv_protocol::api::{
 use axum::{
     Router,
     extract::Request,
-    middleware::{from_fn, map_request_with_state},
+    middleware::{from_fn, from_fn_with_state, map_request_with_state},
     routing::MethodRouter,
 };
 use serde_json::Value;
@@ -105,6 +105,14 @@ pub(super) fn router(app: App) -> Router {
         Access::Cluster => route.layer(map_request_with_state(app.clone(), cluster::authenticate)),
     };
     let arrivals = cluster::mobility::arrivals().map(|(path, route)| (path, Access::Cluster, route));
+    let handler = |operation| {
+        let is_placed = matches!(operation, Operation::CreateV1 | Operation::Create | Operation::CreateCold);
+        let route = handler(operation)?;
+        Some(match app.0.member.clone().filter(|_| is_placed) {
+            Some(member) => route.layer(from_fn_with_state(member, cluster::refusals::uphold)),
+            None => route,
+        })
+    };
     let routes = server::routes(handler).chain(arrivals);
     let router =
         routes.fold(Router::new(), |all, (path, access, it)| all.route(&label(path), guard(access, it)));

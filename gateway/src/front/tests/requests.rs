@@ -7,7 +7,7 @@ use aenv_protocol::{
         NO_ROOM,
         routes::{Access, Operation},
     },
-    cluster::KEY_HEADER,
+    cluster::{CLAIM_HEADER, CLAIM_SPENT, KEY_HEADER},
 };
 use axum::{body::Body, response::IntoResponse};
 use futures_util::stream;
@@ -68,6 +68,18 @@ async fn create_that_a_node_refuses_goes_to_another_and_its_key_with_it() {
 
     [&cluster.a, &cluster.b].iter().for_each(|node| node.answers(|_| no_room()));
     assert_eq!(failure(&cluster.ask(CREATE).await), (429, NO_ROOM.into()));
+}
+
+#[tokio::test]
+async fn create_whose_claim_is_spent_gets_a_new_one_and_may_go_to_the_same_node() {
+    let cluster = Cluster::start().await;
+    assert_eq!(cluster.send(CREATE, &[ON_A, KEY], "{}").await.node, "a");
+    let first = cluster.a.seen.lock()[0].0.headers[CLAIM_HEADER].clone();
+    cluster.a.answers(move |it| {
+        if it.headers[CLAIM_HEADER] == first { error(409, CLAIM_SPENT) } else { ok(json!({})) }
+    });
+    let reply = cluster.send(CREATE, &[ON_A, KEY], "{}").await;
+    assert_eq!((reply.status.as_u16(), &*reply.node, cluster.a.requests()), (200, "a", 3));
 }
 
 #[tokio::test]

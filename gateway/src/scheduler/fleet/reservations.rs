@@ -50,7 +50,8 @@ impl Fleet {
         let serial = self.serial.fetch_add(1, Ordering::SeqCst) + 1;
         ledger.reserve(serial, parts, Instant::now());
         let issuer = *ledger.issuer.get_or_insert_with(|| uuid::Uuid::new_v4().as_u64_pair().1);
-        Placement { shares, reservation: Reservation { id: pb::Reservation { issuer, serial }, via: 0 } }
+        let reservation = Reservation { id: pb::Reservation { issuer, serial }, via: 0 };
+        Placement { shares, reservation, claim: None }
     }
 
     /// Frees a reservation, but for the room of each sandbox that its node's feed has yet to show.

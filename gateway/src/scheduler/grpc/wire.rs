@@ -18,9 +18,9 @@ pub(super) fn read_address(address: Option<pb::Address>) -> Option<Address> {
 }
 
 impl From<Placement> for pb::ScheduleResponse {
-    fn from(Placement { shares, reservation }: Placement) -> Self {
+    fn from(Placement { shares, reservation, claim }: Placement) -> Self {
         let share = |Share { to, count }| pb::Share { to: write_address(to), count };
-        Self { shares: shares.into_iter().map(share).collect(), reservation: Some(reservation.id) }
+        Self { shares: shares.into_iter().map(share).collect(), reservation: Some(reservation.id), claim }
     }
 }
 
@@ -28,7 +28,7 @@ pub(super) fn read_placement(answer: pb::ScheduleResponse, via: usize) -> Option
     let share = |pb::Share { to, count }| Some(Share { to: read_address(to)?, count });
     let shares: Vec<_> = answer.shares.into_iter().map(share).collect::<Option<_>>()?;
     let reservation = Reservation { id: answer.reservation?, via };
-    (!shares.is_empty()).then_some(Placement { shares, reservation })
+    (!shares.is_empty()).then_some(Placement { shares, reservation, claim: answer.claim })
 }
 
 impl From<NodeView> for pb::Node {

@@ -19,7 +19,7 @@ async fn burst_fills_every_node_and_overfills_none() {
     let nodes = [node("a", 3).await, node("b", 5).await];
     let rig = Rig::new(&[&nodes[0], &nodes[1]]);
     let create = async |number| {
-        let Placement { mut shares, reservation } = rig.scheduler.schedule(one()).await?;
+        let Placement { mut shares, reservation, .. } = rig.scheduler.schedule(one()).await?;
         let to = shares.swap_remove(0).to;
         tokio::task::yield_now().await;
         nodes.iter().find(|node| *node.address() == to).unwrap().change(vec![id(number)], vec![]);

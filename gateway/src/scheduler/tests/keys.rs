@@ -68,8 +68,15 @@ async fn key_leaves_only_a_node_that_refused_it() {
     let (a, b) = (node("a", 9).await, node("b", 9).await);
     let rig = Rig::new(&[&a, &b]);
     let place = async |want| chosen(rig.scheduler.schedule(want).await);
-    assert_eq!(place(keyed("k", "a")).await, Ok("a".into()));
+    let spent = Vec::from_iter(rig.scheduler.schedule(keyed("k", "a")).await.unwrap().claim);
+    let refused = || Want { refused: vec!["a".into()], spent: spent.clone(), ..keyed("k", "a") };
     assert_eq!(place(Want { avoid: vec!["a".into()], ..keyed("k", "a") }).await, unreachable("a"));
-    assert_eq!(place(Want { refused: vec!["a".into()], ..keyed("k", "a") }).await, Ok("b".into()));
-    assert_eq!(place(keyed("k", "a")).await, Ok("b".into()));
+    assert_eq!(place(refused()).await, Ok("b".into()));
+    let second = rig.scheduler.schedule(keyed("k", "a")).await.unwrap();
+    assert_eq!(second.shares[0].to.node, "b");
+
+    // Once the key is back, the old refusal says nothing about what the node has served since.
+    let back = Want { refused: vec!["b".into()], spent: Vec::from_iter(second.claim), ..keyed("k", "a") };
+    assert_eq!(place(back).await, Ok("a".into()));
+    assert_eq!(place(refused()).await, Ok("a".into()));
 }

@@ -4,6 +4,7 @@ pub(super) mod claims;
 pub(super) mod feed;
 pub(super) mod mobility;
 pub(super) mod peers;
+pub(super) mod refusals;
 pub(super) mod search;
 pub(super) mod status;
 
@@ -60,6 +61,7 @@ pub(super) struct Member {
     ready: watch::Receiver<Readiness>,
     closing: CancellationToken,
     default_memory_mib: u64,
+    refusals: refusals::Refusals,
 }
 
 impl Member {
@@ -71,6 +73,7 @@ impl Member {
             ready: parts.ready.clone(),
             closing: closing.clone(),
             default_memory_mib: parts.machine.memory_mib.into(),
+            refusals: refusals::Refusals::open(parts.home.spent_claims()),
         })
     }
 }
