@@ -33,6 +33,12 @@ spec:
       nodeSelector:
         kubernetes.io/arch: amd64
         aenv/node: "true"
+      # A kubelet that is short of memory or disk evicts any other pod, without its grace period,
+      # and this one would be first: the VMs' memory counts as its own.
+      priorityClassName: system-node-critical
+      # The label alone says where a node runs. A host that loses its pod strands its sandboxes.
+      tolerations:
+        - operator: Exists
       automountServiceAccountToken: false
       enableServiceLinks: false
       # SIGTERM pauses every sandbox, which writes the memory that each has changed. Those that

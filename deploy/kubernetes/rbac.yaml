@@ -1,4 +1,4 @@
-# A gateway reads where the nodes are, and nothing else. Nodes get no token.
+# A gateway reads where the nodes are and how many there should be, and nothing else. Nodes get no token.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -11,6 +11,9 @@ metadata:
 rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [daemonsets]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -16,6 +16,8 @@ from harness.mock_node import MockNode
 MANIFESTS = repository() / "deploy/kubernetes"
 KEYS = {"AENV_API_KEY": f"e2b_{secrets.token_hex(20)}", "AENV_CLUSTER_KEY": secrets.token_hex(32)}
 STRICT = ["--validate=strict", "--warnings-as-errors"]
+#: A kubelet takes a pod of this priority for critical.
+NEVER_EVICTED = 2_000_000_000
 # Kubernetes takes no loopback address for an endpoint.
 ADDRESSES = ["198.19.0.1", "198.19.0.2", "fd00:ae::3"]
 
@@ -100,6 +102,28 @@ def test_gateway_follows_every_endpoint_and_places_on_the_ready_ones(kubernetes,
     assert placed(gateway, nodes) == {late}
 
 
+def test_sandbox_is_not_denied_while_a_node_has_no_pod(kubernetes, nodes, tmp_path):
+    def expect_nodes(count):
+        patch = json.dumps({"status": {"desiredNumberScheduled": count}})
+        kubernetes.kubectl("patch", "daemonset/aenv-node", "--subresource=status", "--patch", patch)
+
+    def status(sandbox):
+        return gateway.request("GET", f"/sandboxes/{sandbox}").status
+
+    present, podless, _ = nodes
+    expect_nodes(2)
+    publish(kubernetes, "a", (present, {}))
+    with new_gateway(kubernetes, tmp_path) as gateway, ExitStack() as stack:
+        stack.callback(expect_nodes, 0)
+        gateway.wait_for("ready", present.id)
+        assert (status(present.sandboxes[0]), status(podless.sandboxes[0])) == (200, 503)
+
+        publish(kubernetes, "b", (podless, {}))
+        gateway.wait_for("ready", podless.id)
+        assert status(podless.sandboxes[0]) == 200
+        wait_until(lambda: status(secrets.token_hex(16)) == 404, "every node can be asked")
+
+
 @pytest.mark.full
 def test_last_list_stands_while_the_api_server_is_away(kubernetes, nodes, gateway):
     first, second, stranger = nodes
@@ -133,7 +157,8 @@ def test_role_is_needed_and_gives_nothing_else(kubernetes, nodes, tmp_path):
         return {" ".join(line.split()) for line in listed.splitlines()}
 
     granted = rights("aenv-gateway") - rights("powerless")
-    assert granted == {"endpointslices.discovery.k8s.io [] [] [list watch]"}
+    readable = ("endpointslices.discovery.k8s.io", "daemonsets.apps")
+    assert granted == {f"{it} [] [] [list watch]" for it in readable}
 
 
 @pytest.mark.full
@@ -162,6 +187,7 @@ def test_controllers_make_the_pods_and_the_gateway_follows_a_replacement(
         """What a scheduler and a kubelet would do for the DaemonSet's pod."""
         (pod,) = wait_until(lambda: pods("aenv-node"), "the DaemonSet has a pod")
         name = pod["metadata"]["name"]
+        assert pod["spec"]["priority"] >= NEVER_EVICTED
         binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "host"}}
         route = f"/api/v1/namespaces/aenv-system/pods/{name}/binding"
         kubernetes.kubectl("create", "--raw", route, "--filename=-", given=binding)
@@ -174,7 +200,7 @@ def test_controllers_make_the_pods_and_the_gateway_follows_a_replacement(
     labels = {"aenv/node": "true", "kubernetes.io/arch": "amd64"}
     host = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "host", "labels": labels}}
     kubernetes.kubectl("create", "--filename=-", given=host)
-    kubernetes.kubectl("taint", "node", "host", "node.kubernetes.io/not-ready-")
+    kubernetes.kubectl("taint", "node", "host", "any=taint:NoExecute")
     old, new, _ = nodes
     # The next pod has another address, and the same home.
     new.id, new.sandboxes = old.id, old.sandboxes

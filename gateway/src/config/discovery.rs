@@ -18,6 +18,8 @@ aenv_config::tables! {
         /// By default, the pod's own.
         pub(crate) namespace: Option<String>,
         pub(crate) service_name: String = "aenv-nodes".into(),
+        /// It says how many nodes there should be.
+        pub(crate) daemon_set_name: String = "aenv-node".into(),
         /// The nodes' own port. The Service's is not used, since no request goes through it.
         pub(crate) port: NonZeroU16 = NonZeroU16::new(8000).expect("it is not zero"),
         pub(crate) scheme: Scheme = Scheme::Http,
@@ -53,9 +55,13 @@ impl Discovery {
                 return Err(format!("discovery.{key} needs discovery.mode = \"{name}\""));
             }
         }
-        if let Some(Kubernetes { namespace, service_name, .. }) = &self.kubernetes {
-            // They become part of a path and of a label selector.
-            for (key, name) in [("namespace", namespace.as_ref()), ("service_name", Some(service_name))] {
+        if let Some(Kubernetes { namespace, service_name, daemon_set_name, .. }) = &self.kubernetes {
+            // They become part of a path and of a selector.
+            for (key, name) in [
+                ("namespace", namespace.as_ref()),
+                ("service_name", Some(service_name)),
+                ("daemon_set_name", Some(daemon_set_name)),
+            ] {
                 if name.is_some_and(|name| !is_label(name)) {
                     return Err(format!("discovery.kubernetes.{key} must be 1 to 63 of a-z, 0-9 and `-`"));
                 }

@@ -42,17 +42,36 @@ pub(crate) struct Endpoint {
     pub(crate) schedulable: bool,
 }
 
-pub(crate) type Endpoints = BTreeSet<Endpoint>;
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Endpoints {
+    pub(crate) listed: BTreeSet<Endpoint>,
+    /// What to call the nodes that should be listed and are not, if there may be any.
+    pub(crate) absent: Option<String>,
+}
+
+impl FromIterator<Endpoint> for Endpoints {
+    fn from_iter<I: IntoIterator<Item = Endpoint>>(listed: I) -> Self {
+        Self { listed: listed.into_iter().collect(), absent: None }
+    }
+}
 
 /// Runs until it is dropped, also after the sender of `endpoints` has gone. Begin with an empty set.
 pub(crate) async fn follow(fleet: Arc<Fleet>, nodes: Nodes, mut endpoints: watch::Receiver<Endpoints>) {
     let seating = Arc::new(Seating { fleet, table: Mutex::default() });
     let mut readers = BTreeMap::<String, AbortOnDropHandle<()>>::new();
+    let mut were_absent = None;
     loop {
+        let Endpoints { listed, absent } = endpoints.borrow_and_update().clone();
         // Of two entries for one URL, the unschedulable one comes last, and holds.
-        let listed: BTreeMap<_, _> =
-            endpoints.borrow_and_update().iter().rev().map(|it| (it.url.clone(), it.schedulable)).collect();
+        let listed: BTreeMap<_, _> = listed.into_iter().rev().map(|it| (it.url, it.schedulable)).collect();
+        // In this order, a node that comes or goes is at no moment neither listed nor absent.
+        let census = &seating.fleet.census;
+        absent.iter().for_each(|name| census.set_stranger(name, Some(Stranger::Silent)));
         seating.list(listed.clone());
+        if let Some(name) = were_absent.filter(|name| absent.as_ref() != Some(name)) {
+            census.set_stranger(&name, None);
+        }
+        were_absent = absent;
         readers.retain(|url, _| listed.contains_key(url));
         for url in listed.into_keys() {
             let reader =

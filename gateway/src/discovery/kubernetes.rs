@@ -3,23 +3,28 @@
 //! Kubernetes says only where nodes are. One that is not ready, or is terminating, still has
 //! sandboxes, so it is followed like any other and is given nothing new. While the API server is
 //! away, the last list stands.
+//!
+//! A node without a pod has sandboxes too, and is in no slice. Only its DaemonSet tells that it is missing.
 
 use std::{
     collections::BTreeMap,
+    fmt::Debug,
     net::{IpAddr, SocketAddr},
     pin::pin,
+    sync::Arc,
     time::Duration,
 };
 
-use futures_util::StreamExt;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use futures_util::{Stream, StreamExt};
+use k8s_openapi::api::{apps::v1::DaemonSet, discovery::v1::EndpointSlice};
 use kube::{
-    Api, Client,
+    Api, Client, Resource,
     runtime::{
         reflector,
         watcher::{self, Event},
     },
 };
+use serde::de::DeserializeOwned;
 use tokio::{sync::watch, task::JoinSet};
 
 use super::follow::{Endpoint, Endpoints};
@@ -30,7 +35,7 @@ use crate::{ServeError, config::discovery::Kubernetes};
 const WATCH_SECS: u32 = 30;
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Watches with the pod's service account. The first value is sent once the slices are listed.
+/// Watches with the pod's service account.
 pub(super) fn start(
     settings: &Kubernetes,
     tasks: &mut JoinSet<()>,
@@ -40,27 +45,60 @@ pub(super) fn start(
     let config = kube::Config::incluster().map_err(|error| ServeError::NotInPod(error.to_string()))?;
     let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.trim().into());
     let client = Client::try_from(config).map_err(|error| ServeError::NotInPod(error.to_string()))?;
-    let (sender, receiver) = watch::channel(Endpoints::new());
-    tasks.spawn(watch_slices(Api::namespaced(client, &namespace), settings.clone(), sender));
+    let watching = || watcher::Config::default().timeout(WATCH_SECS);
+    let of_service = watching().labels(&format!("kubernetes.io/service-name={}", settings.service_name));
+    let named = watching().fields(&format!("metadata.name={}", settings.daemon_set_name));
+    let slices =
+        lists(Api::namespaced(client.clone(), &namespace), of_service, "watch the nodes' EndpointSlices");
+    let sets = lists(Api::namespaced(client, &namespace), named, "watch the nodes' DaemonSet");
+    let (sender, receiver) = watch::channel(Endpoints::default());
+    tasks.spawn(publish(slices, sets, settings.clone(), sender));
     Ok(receiver)
 }
 
-async fn watch_slices(api: Api<EndpointSlice>, settings: Kubernetes, sender: watch::Sender<Endpoints>) {
-    let selector = format!("kubernetes.io/service-name={}", settings.service_name);
-    let mut events =
-        pin!(watcher::watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECS)));
-    let (slices, mut store) = reflector::store();
-    let mut trouble = Trouble::new("watch the nodes' EndpointSlices", RETRY);
-    while let Some(event) = events.next().await {
-        match event.inspect(|event| store.apply_watcher_event(event)) {
-            // A new list takes the old one's place only when it is whole.
-            Ok(Event::Init | Event::InitApply(_)) => {}
-            Ok(_) => {
-                trouble.succeeded();
-                sender.send_replace(endpoints(slices.state().iter().map(AsRef::as_ref), &settings));
+/// All the objects that `config` selects, after each change.
+fn lists<K>(api: Api<K>, config: watcher::Config, task: &'static str) -> impl Stream<Item = Vec<Arc<K>>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+{
+    async_stream::stream! {
+        let mut events = pin!(watcher::watcher(api, config));
+        let ((objects, mut store), mut trouble) = (reflector::store(), Trouble::new(task, RETRY));
+        while let Some(event) = events.next().await {
+            match event.inspect(|event| store.apply_watcher_event(event)) {
+                // A new list takes the old one's place only when it is whole.
+                Ok(Event::Init | Event::InitApply(_)) => {}
+                Ok(_) => {
+                    trouble.succeeded();
+                    yield objects.state();
+                }
+                Err(error) => trouble.failed(error.to_string()).await,
             }
-            Err(error) => trouble.failed(error.to_string()).await,
         }
+    }
+}
+
+async fn publish(
+    slices: impl Stream<Item = Vec<Arc<EndpointSlice>>>,
+    sets: impl Stream<Item = Vec<Arc<DaemonSet>>>,
+    settings: Kubernetes,
+    sender: watch::Sender<Endpoints>,
+) {
+    let (mut slices, mut sets) = (pin!(slices), pin!(sets));
+    // Until the DaemonSet has been read, any number may be missing.
+    let (mut found, mut wanted) = (Endpoints::default(), usize::MAX);
+    loop {
+        tokio::select! {
+            Some(slices) = slices.next() => found = endpoints(slices.iter().map(AsRef::as_ref), &settings),
+            Some(sets) = sets.next() => {
+                let desired = sets.first().and_then(|set| Some(set.status.as_ref()?.desired_number_scheduled));
+                wanted = desired.and_then(|it| it.try_into().ok()).unwrap_or(0);
+            }
+            else => return,
+        }
+        found.absent =
+            (found.listed.len() < wanted).then(|| format!("daemonset/{}", settings.daemon_set_name));
+        sender.send_replace(found.clone());
     }
 }
 
@@ -98,6 +136,7 @@ mod tests {
         let slices: Vec<EndpointSlice> =
             slices.iter().map(|it| serde_json::from_value(slice(it)).unwrap()).collect();
         endpoints(slices.iter(), &Kubernetes::default())
+            .listed
             .into_iter()
             .map(|it| (it.url, it.schedulable))
             .collect()

@@ -95,7 +95,9 @@ async fn unlisted_node_is_forgotten_only_if_it_owns_nothing() {
     owner.change(vec![id(1)], vec![]);
     let rig = Rig::new(&[&owner, &empty, &stays]);
     rig.sees_alive(&["empty", "owner", "stays"]).await;
-    rig.endpoints.send_replace([Endpoint { url: stays.address().url.clone(), schedulable: false }].into());
+    rig.endpoints.send_replace(
+        [Endpoint { url: stays.address().url.clone(), schedulable: false }].into_iter().collect(),
+    );
     rig.sees_alive(&["stays"]).await;
     let known: Vec<_> = rig.fleet.nodes().into_iter().map(|it| (it.address.node, it.schedulable)).collect();
     assert_eq!(known, [("owner".into(), true), ("stays".into(), false)]);

@@ -16,7 +16,7 @@ use super::{
     local::{Local, within},
 };
 use crate::{
-    discovery::follow::{Endpoint, follow},
+    discovery::follow::{Endpoint, Endpoints, follow},
     nodes::Nodes,
     simulation::{SimulatedNode, key},
 };
@@ -24,7 +24,7 @@ use crate::{
 struct Rig {
     scheduler: Scheduler,
     fleet: Arc<Fleet>,
-    endpoints: watch::Sender<BTreeSet<Endpoint>>,
+    endpoints: watch::Sender<Endpoints>,
     _tasks: JoinSet<()>,
 }
 
@@ -32,7 +32,7 @@ impl Rig {
     /// Returns before any node has been heard from.
     fn new(listed: &[&SimulatedNode]) -> Self {
         let (fleet, nodes) = (Arc::new(Fleet::default()), Nodes::new(key(), None).unwrap());
-        let (mut tasks, (endpoints, listing)) = (JoinSet::new(), watch::channel(BTreeSet::new()));
+        let (mut tasks, (endpoints, listing)) = (JoinSet::new(), watch::channel(Endpoints::default()));
         tasks.spawn(follow(fleet.clone(), nodes.clone(), listing));
         let claims = Arc::new(Rendezvous { fleet: fleet.clone(), nodes: nodes.clone() });
         let local = Local::new(Strategy::LeastLoaded, fleet.clone(), claims, nodes);
