@@ -2,13 +2,14 @@
 //!
 //! | A node's source | Becomes | When |
 //! |---|---|---|
-//! | any | `Direct` | etcd is away, or has lost the node's keys |
+//! | any | `Direct` | etcd is away, has lost the node's keys, or has no lease for it |
 //! | `Direct` | `CatchingUp` | the node has a lease, and its head is current or has just been written |
 //! | `CatchingUp` | `Etcd` | its keys are whole, and no older than what the fleet has been told |
 //! | `Etcd` | `CatchingUp` | a change of several transactions has begun |
 //!
 //! So the fleet never goes back in time, and no binding is dropped because etcd lacks it. A node is
-//! alive while it has its lease, or in `Direct` while it answers.
+//! alive while it has its lease, or in `Direct` while it answers: a lease also lapses when etcd is over
+//! its quota, or out of the node's reach.
 
 use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
@@ -50,10 +51,16 @@ struct Member {
     /// The position of the last one.
     told: Option<Position>,
     is_spent: bool,
+    /// Whether its own feed is being read at this moment.
+    is_answering: bool,
     has_warned: bool,
 }
 
 impl Member {
+    fn is_at_work(&self) -> bool {
+        self.is_answering && !self.is_spent
+    }
+
     fn tell(&mut self, fleet: &Fleet, address: Address, line: Feed, at: Option<Position>) {
         self.is_spent = line.status.as_ref().map_or(self.is_spent, is_spent);
         let Position { journal, position } = at.clone().unwrap_or_default();
@@ -127,7 +134,9 @@ impl Mirror {
             for (node, Change { had_lease, head, line }) in changes {
                 match head {
                     // The node has retired, or an operator has removed a dead one.
-                    Some(EventKind::Delete) if !had_lease => self.forget(node),
+                    Some(EventKind::Delete) if !had_lease && !self.members[node].is_at_work() => {
+                        self.forget(node)
+                    }
                     Some(EventKind::Put) => self.review(node, Some(line)),
                     _ => self.review(node, None),
                 }
@@ -145,6 +154,7 @@ impl Mirror {
     fn heard(&mut self, node: &str, line: Option<Feed>) {
         let Some(member) = self.members.get_mut(node) else { return };
         let is_alive = line.is_some();
+        member.is_answering = is_alive;
         if let Some((line, address)) = line.zip(member.address.clone()) {
             let at = Position::of(&line);
             member.tell(&self.fleet, address, line, Some(at));
@@ -166,17 +176,22 @@ impl Mirror {
 
     /// Applies the table above. `written` is what the node has just written, with its head.
     fn review(&mut self, node: &str, written: Option<Feed>) {
+        self.take_stored(node, written);
         let Some(member) = self.members.get_mut(node) else { return };
-        let Some(head) = &member.stored.head else {
-            if let (Some(address), Source::Etcd | Source::CatchingUp) = (&member.address, &member.source) {
-                let lines = direct_lines(self.nodes.clone(), address.clone(), member.told.clone());
-                let node = node.to_owned();
-                let (lines, handle) = stream::abortable(lines.map(move |line| (node.clone(), line)));
-                self.direct.push(lines.boxed());
-                member.source = Source::Direct(handle);
-            }
-            return;
-        };
+        if (member.stored.head.is_none() || member.stored.status.is_none())
+            && let (Some(address), Source::Etcd | Source::CatchingUp) = (&member.address, &member.source)
+        {
+            let lines = direct_lines(self.nodes.clone(), address.clone(), member.told.clone());
+            let node = node.to_owned();
+            let (lines, handle) = stream::abortable(lines.map(move |line| (node.clone(), line)));
+            self.direct.push(lines.boxed());
+            member.source = Source::Direct(handle);
+        }
+    }
+
+    fn take_stored(&mut self, node: &str, written: Option<Feed>) {
+        let Some(member) = self.members.get_mut(node) else { return };
+        let Some(head) = &member.stored.head else { return };
         let (address, at) = (Address { node: node.into(), url: head.url.clone() }, head.at.clone());
         let has_lease = member.stored.status.is_some();
         if let Source::Direct(lines) = &member.source {
@@ -185,9 +200,10 @@ impl Mirror {
                 return;
             }
             lines.abort();
-            member.source = Source::CatchingUp;
+            (member.source, member.is_answering) = (Source::CatchingUp, false);
         }
-        if !has_lease {
+        // One that was alive stays so until it fails to answer.
+        if !has_lease && member.address.is_none() {
             self.fleet.set_alive(node, false);
         }
         match (&member.source, at) {
@@ -210,7 +226,9 @@ impl Mirror {
             }
             _ => member.source = Source::CatchingUp,
         }
-        self.fleet.set_alive(node, has_lease);
+        if has_lease {
+            self.fleet.set_alive(node, true);
+        }
     }
 
     fn forget(&mut self, node: &str) {

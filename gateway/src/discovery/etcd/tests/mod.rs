@@ -74,7 +74,9 @@ async fn stored(server: &Server, count: usize) {
 async fn bindings_outlast_an_etcd_that_goes_away_and_comes_back_empty() {
     let (mut server, node) = (Server::start(1).await, Node::start().await);
     node.toggle(0..300);
-    let (_registered, scheduler) = (node.register(&server), Scheduler::start(&server));
+    let _registered = node.register(&server);
+    stored(&server, 300).await;
+    let scheduler = Scheduler::start(&server);
     scheduler.sees(true, 300).await;
     node.toggle([0, 300, 301]);
     scheduler.sees(true, 301).await;
@@ -154,18 +156,47 @@ async fn change_that_was_cut_short_is_made_again() {
 
 #[tokio::test]
 #[ignore = "slow"]
-async fn lapsed_lease_affects_placement_only() {
+async fn dead_node_keeps_its_bindings() {
     let (server, node) = (Server::start(1).await, Node::start().await);
     node.toggle([7]);
     let (registered, scheduler) = (node.register(&server), Scheduler::start(&server));
     scheduler.sees(true, 1).await;
     drop(registered);
+    node.stop();
     scheduler.sees(false, 1).await;
     let newcomer = Scheduler::start(&server);
     newcomer.sees(false, 1).await;
     assert!(scheduler.binds(7) && newcomer.fleet.owner(&sandbox(7)) == scheduler.fleet.owner(&sandbox(7)));
-    let _registered = node.register(&server);
+    let successor = Node::start().await;
+    successor.restart();
+    successor.toggle([7]);
+    let _registered = successor.register(&server);
     newcomer.sees(true, 1).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn node_that_answers_stays_alive_while_etcd_is_over_its_quota() {
+    let (server, node) = (Server::start(1).await, Node::start().await);
+    let (_registered, scheduler) = (node.register(&server), Scheduler::start(&server));
+    scheduler.sees(true, 0).await;
+    server.fill().await;
+    node.toggle([1]);
+    let is_followed = async || {
+        assert!(scheduler.view().unwrap().0);
+        scheduler.binds(1)
+    };
+    until("its lease has lapsed, and its own feed is read", is_followed).await;
+    Scheduler::start(&server).sees(true, 1).await;
+
+    server.ctl(&["del", "--prefix", ""]).await;
+    server.ctl(&["compact", "--physical", &server.revision().await.to_string()]).await;
+    server.ctl(&["defrag"]).await;
+    node.toggle([2]);
+    scheduler.sees(true, 2).await;
+    server.ctl(&["alarm", "disarm"]).await;
+    stored(&server, 2).await;
+    until("the scheduler has gone back to etcd", async || node.readers() == 1).await;
 }
 
 #[tokio::test]

@@ -58,7 +58,7 @@ struct After {
 pub(super) struct Node {
     address: SocketAddr,
     state: Arc<Mutex<State>>,
-    _server: AbortOnDropHandle<()>,
+    server: AbortOnDropHandle<()>,
 }
 
 impl Node {
@@ -71,7 +71,7 @@ impl Node {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let server = tokio::spawn(async { axum::serve(listener, routes).await.unwrap() });
-        Self { address, state, _server: AbortOnDropHandle::new(server) }
+        Self { address, state, server: AbortOnDropHandle::new(server) }
     }
 
     /// Registers the node until the handle is dropped.
@@ -100,6 +100,12 @@ impl Node {
         let mut state = self.state.lock();
         state.run += 1;
         state.journal.clear();
+    }
+
+    /// Ends every feed, and closes its port.
+    pub(super) fn stop(&self) {
+        self.server.abort();
+        self.restart();
     }
 
     pub(super) fn drain(&self) {

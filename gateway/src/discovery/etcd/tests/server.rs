@@ -12,7 +12,7 @@ use rustix::{
 };
 use tempfile::TempDir;
 
-use super::super::client::{Connection, Etcd, KeyValue};
+use super::super::client::{Connection, Etcd, KeyValue, Operation};
 
 pub(super) struct Server {
     directory: TempDir,
@@ -56,6 +56,7 @@ impl Server {
                 "--initial-advertise-peer-urls",
                 &peer_url(member),
             ]);
+            etcd.arg(format!("--quota-backend-bytes={}", 32 << 20));
             if peers.len() == 1 {
                 etcd.args(["--heartbeat-interval=20", "--election-timeout=200"]);
             }
@@ -74,6 +75,16 @@ impl Server {
     pub(super) fn lose_data(&mut self) {
         self.kill(0);
         fs::remove_dir_all(self.directory.path().join("m0.etcd")).unwrap();
+    }
+
+    /// Writes until etcd is over its quota, and takes no more.
+    pub(super) async fn fill(&self) {
+        let (etcd, mut revision) = (self.connect().await, 0);
+        let put = || vec![Operation::put("ballast".into(), vec![0; 1 << 20], None)];
+        while let Ok(Some(next)) = etcd.commit("ballast", revision, put()).await {
+            revision = next;
+        }
+        assert!(self.ctl(&["alarm", "list"]).await.contains("NOSPACE"));
     }
 
     /// A stopped process keeps its connections open, and answers nothing.
