@@ -1,9 +1,9 @@
 //! Where a node keeps what.
 
 use std::{
-    fs::DirBuilder,
+    fs::{DirBuilder, Permissions},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -16,15 +16,24 @@ pub(crate) struct Home(PathBuf);
 impl Home {
     pub(crate) const PEERS_SOCKET: &str = "peers.sock";
 
-    /// Makes the directories that are missing. They hold guests' memory, so only their owner may enter.
+    /// Makes the directories that are missing. They hold guests' memory and private images, so only their owner may enter.
     pub(crate) fn create(root: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(root)?;
         let home = Self(root.canonicalize()?);
-        for dir in
-            [Self::journal, Self::layers, Self::vms, Self::secrets, Self::vmms, Self::run, Self::incoming]
-        {
+        for dir in [
+            Self::journal,
+            Self::layers,
+            Self::vms,
+            Self::secrets,
+            Self::vmms,
+            Self::run,
+            Self::incoming,
+            Self::images,
+        ] {
             DirBuilder::new().recursive(true).mode(0o700).create(dir(&home))?;
         }
+        // The previous release left this one open.
+        std::fs::set_permissions(home.images(), Permissions::from_mode(0o700))?;
         sync(&home.0)?;
         Ok(home)
     }
@@ -94,4 +103,17 @@ layout! {
     reserve = "run/reserve",
     /// The claims of idempotency keys under which the node has refused a create.
     spent_claims = "run/spent-claims",
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn images_are_closed_to_other_users_in_an_older_home_too() {
+        let root = tempfile::tempdir().unwrap();
+        DirBuilder::new().mode(0o755).create(root.path().join("images")).unwrap();
+        let images = Home::create(root.path()).unwrap().images();
+        assert_eq!(images.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    }
 }
