@@ -23,6 +23,8 @@ const AFTER_FAILURE: Duration = Duration::from_secs(1);
 const MOST_FAILURES: u32 = 100;
 /// A reader that needs a chunk of a request waits for all of it, so these stay small.
 const STEP: u64 = 8;
+/// Finding chunks to evict may pass over the whole cache, so it is done for many steps at a time.
+const EVICTED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Work {
@@ -46,6 +48,12 @@ impl Fill {
 
 fn fills(setup: &Setup) -> bool {
     setup.access.background_fill && setup.cache.is_writer()
+}
+
+pub(super) fn open_blobs(shared: &Shared) -> Vec<Arc<Blob>> {
+    let mut blobs = Vec::from_iter(shared.background.lock().open.iter().filter_map(Weak::upgrade));
+    blobs.retain(|blob| blob.is_open());
+    blobs
 }
 
 pub(super) fn opened(blob: &Arc<Blob>) {
@@ -117,6 +125,12 @@ fn step(shared: &Shared, fill: &mut Fill) -> bool {
         drop(blob);
         thread::sleep(YIELD);
         return true;
+    }
+    let is_missing = |index: &u64| !setup.cache.has(blob.key.chunk(*index));
+    fill.left.start = fill.left.clone().find(is_missing).unwrap_or(fill.left.end);
+    if setup.cache.room() < STEP {
+        let wanted = fill.left.clone().take(EVICTED_AT_ONCE).filter(is_missing).count();
+        setup.cache.make_room(wanted as u64, &open_blobs(shared).iter().map(|it| it.key).collect());
     }
     let room = setup.cache.room().min(STEP);
     let mut window = fill.left.start..fill.left.end.min(fill.left.start + room);

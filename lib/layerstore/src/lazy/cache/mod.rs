@@ -7,8 +7,10 @@
 mod index;
 
 use std::{
+    collections::HashSet,
     fs::{self, DirBuilder, File, Metadata},
     io,
+    ops::Bound,
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -29,7 +31,7 @@ const BLOCK: u64 = PAGE as u64;
 pub(super) enum Need {
     /// A reader wants it, or is about to.
     Wanted,
-    /// Nobody asked for it. It takes only free room, and is the first to go.
+    /// Nobody asked for it. Storing it evicts nothing, and it is the first to go.
     Spare,
 }
 
@@ -124,6 +126,19 @@ impl Cache {
     /// How many more chunks fit without evicting any.
     pub(super) fn room(&self) -> u64 {
         self.lock().map_or(0, |index| index.bound.saturating_sub(index.taken()) / reservation(CHUNK))
+    }
+
+    /// Evicts chunks of other blobs than `open`, least recently used first, until `chunks` more fit.
+    pub(super) fn make_room(&self, chunks: u64, open: &HashSet<BlobKey>) {
+        let Some(mut index) = self.lock() else { return };
+        let mut after = Bound::Unbounded;
+        while !index.has_room(chunks * reservation(CHUNK)) {
+            let mut rest = index.order.range((after, Bound::Unbounded));
+            let Some(&(used, key)) = rest.find(|(_, key)| !open.contains(&key.blob)) else { return };
+            self.unlink(&mut index, key);
+            after = Bound::Excluded((used, key));
+            MutexGuard::bump(&mut index);
+        }
     }
 
     pub(super) fn has(&self, key: Key) -> bool {

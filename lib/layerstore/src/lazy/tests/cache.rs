@@ -105,7 +105,7 @@ fn a_reading_process_uses_the_cache_and_stores_nothing() {
 }
 
 #[test]
-fn the_background_fill_takes_only_free_room_and_goes_on_when_there_is_more() {
+fn the_background_fill_evicts_what_nobody_has_open_and_goes_on_when_there_is_more_room() {
     let mut it = Fixture::with_chunks(20);
     it.access.cache_bytes = room_for(6);
     it.touch(&it.caching().source(&it.foreign).unwrap(), &[3, 9]);
@@ -114,10 +114,14 @@ fn the_background_fill_takes_only_free_room_and_goes_on_when_there_is_more() {
     let source = lazy.source(&it.ours).unwrap();
     // The open layer holds the other reference.
     wait_until(|| Arc::strong_count(&lazy.0) == 2);
-    assert_eq!(it.registry.bytes_asked(), 6 * CHUNK);
-    assert_eq!(it.touch(&source, &[15]), 1);
-    let foreign = Lazy::reading(it.access.clone()).source(&it.foreign).unwrap();
-    assert_eq!(it.touch(&foreign, &[3, 9]), 0, "what nobody asked for goes first");
+    assert_eq!(it.registry.bytes_asked(), (2 + 6) * CHUNK);
+
+    let other = lazy.source(&it.foreign).unwrap();
+    wait_until(|| Arc::strong_count(&lazy.0) == 3);
+    assert_eq!(it.registry.bytes_asked(), (2 + 6) * CHUNK, "an open layer's chunks stay");
+    assert_eq!(it.touch(&other, &[3, 9, 15]), 3);
+    assert_eq!(it.touch(&other, &[3, 9, 15]), 0, "what nobody asked for goes first");
+    drop(other);
 
     it.access.cache_bytes = room_for(30);
     lazy.reconfigure(it.access.clone()).unwrap();
