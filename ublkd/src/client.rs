@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::detach::detach;
 use crate::dir::Dir;
 use crate::protocol::{self, Answer, Call, Reply, Request};
-use crate::{DeviceSpec, Error};
+use crate::{DeviceSpec, Error, Fault};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(2);
@@ -118,7 +118,7 @@ impl Client {
     }
 
     /// Tells the daemon how to read the layers that are pointers. It keeps the settings for as long
-    /// as it lives, and applies new ones at once.
+    /// as it lives, and applies new ones at once. After `DiskFull` they apply, but a new server would lack them.
     pub async fn configure(&self, access: &Access) -> Result<(), ClientError> {
         let mut access = access.clone();
         let store = match &mut access.repository {
@@ -138,6 +138,20 @@ impl Client {
     pub async fn rebase(&self, name: &str, lowers: &[PathBuf]) -> Result<(), ClientError> {
         let lowers = lowers.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?;
         self.command(Call::Rebase { name: name.into(), lowers }).await
+    }
+
+    /// Carries out the device's writes that are held for want of room, with the room of the reserve.
+    /// A daemon of the first release holds none, and refuses the call.
+    pub async fn drain(&self, name: &str) -> Result<(), ClientError> {
+        self.command(Call::Drain { name: name.into() }).await
+    }
+
+    /// What has gone wrong with those of these devices that are open. A daemon of the first release refuses the call.
+    pub async fn faults(&self, names: Vec<String>) -> Result<Vec<Fault>, ClientError> {
+        match self.call(Call::Faults { names }).await? {
+            Answer::Faults(faults) => Ok(faults),
+            other => Err(unexpected(&other)),
+        }
     }
 
     /// Removes the device and its upper layer, if the name is open. Its users get errors.

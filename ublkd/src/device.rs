@@ -2,14 +2,21 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use aenv_overlaybd::{Disk, Stack};
 use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 
-use crate::log::log;
-use crate::{DeviceSpec, Error, Role, write_back};
+use crate::faults::Faults;
+use crate::hold::{HELD, Held};
+use crate::{DeviceSpec, Error, FaultKind, Role, write_back};
+
+/// How long a request waits for an origin. A guest that gets an error for its memory is lost.
+const ORIGIN_PATIENCE: Duration = Duration::from_secs(3600);
+const ORIGIN_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) enum Content {
     ReadOnly(RwLock<Arc<Stack>>),
@@ -29,12 +36,15 @@ pub(crate) struct Device {
     deferred: Mutex<Option<OpenLowers>>,
     /// Whether `deferred` is empty, which a request can see without waiting for its lock.
     is_ready: AtomicBool,
-    failures: AtomicU64,
+    is_closed: AtomicBool,
+    pub(crate) held: Held,
+    pub(crate) faults: Faults,
 }
 
 impl Device {
     pub(crate) fn new(spec: DeviceSpec, inode: u64, content: Content) -> Self {
-        Self { spec, inode, content, deferred: None.into(), is_ready: true.into(), failures: 0.into() }
+        let (deferred, is_closed, held, faults) = Default::default();
+        Self { spec, inode, content, deferred, is_ready: true.into(), is_closed, held, faults }
     }
 
     pub(crate) fn deferring(self, open: Option<OpenLowers>) -> Self {
@@ -78,11 +88,14 @@ impl Device {
         }
     }
 
-    fn ready_for_request(&self) -> Result<(), Errno> {
-        self.ready().map_err(|error| {
-            self.log_failure(&error);
-            Errno::IO
-        })
+    /// Fails the requests that wait, for room or for an origin, so that their VMM can exit.
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.retry_held();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::SeqCst)
     }
 
     /// Reads if that takes no wait for the host's disk or an origin. Returns whether it did.
@@ -105,35 +118,42 @@ impl Device {
     }
 
     pub(crate) fn read(&self, buf: &mut [u8], offset: u64) -> Result<(), Errno> {
-        self.ready_for_request()?;
-        self.report(match &self.content {
-            Content::ReadOnly(stack) => {
+        match &self.content {
+            Content::ReadOnly(stack) => self.perform(|| {
                 // A read may wait for an origin, and must not hold up a rebase meanwhile.
                 let stack = stack.read().clone();
                 stack.read_at(buf, offset)
-            }
-            Content::Writable(disk) => disk.read_at(buf, offset),
-            Content::Broken => return Err(Errno::IO),
-        })
+            }),
+            Content::Writable(disk) => self.perform(|| disk.read_at(buf, offset)),
+            Content::Broken => Err(Errno::IO),
+        }
     }
 
+    /// May answer [`HELD`].
     pub(crate) fn write(&self, data: &[u8], offset: u64) -> Result<(), Errno> {
-        let disk = self.disk(offset, data.len() as u64)?;
+        let (disk, len) = (self.disk(offset, data.len() as u64)?, data.len() as u64);
+        if self.spec.role == Role::Capture {
+            return self.perform(|| disk.write_sparse(data, offset));
+        }
+        if !self.spec.upper.as_ref().is_none_or(|upper| self.held.has_room(upper, len)) {
+            return Err(self.without_room());
+        }
         write_back::before_write(disk, self.spec.role);
-        self.report(match self.spec.role {
-            Role::Capture => disk.write_sparse(data, offset),
-            Role::Disk | Role::Memory => disk.write_at(data, offset),
-        })
+        self.perform(|| disk.write_at(data, offset))
     }
 
+    /// May answer [`HELD`].
     pub(crate) fn discard(&self, offset: u64, len: u64) -> Result<(), Errno> {
-        self.report(self.disk(offset, len)?.discard(offset, len))
+        let disk = self.disk(offset, len)?;
+        self.perform(|| disk.discard(offset, len))
     }
 
     /// A capture becomes durable as a layer, so flushing it earlier would only hold the guest up.
     pub(crate) fn flush(&self) -> Result<(), Errno> {
         match &self.content {
-            Content::Writable(disk) if self.spec.role == Role::Disk => self.report(disk.flush()),
+            Content::Writable(disk) if self.spec.role == Role::Disk => {
+                disk.flush().map_err(|error| self.failed(&error.into()))
+            }
             Content::Broken => Err(Errno::IO),
             _ => Ok(()),
         }
@@ -144,22 +164,37 @@ impl Device {
             Content::ReadOnly(_) => Err(Errno::ROFS),
             Content::Broken => Err(Errno::IO),
             Content::Writable(_) if offset.saturating_add(len) > self.spec.size => Err(Errno::NOSPC),
-            Content::Writable(disk) => self.ready_for_request().map(|()| &**disk),
+            Content::Writable(disk) => Ok(disk),
         }
     }
 
-    fn report(&self, outcome: Result<(), aenv_overlaybd::Error>) -> Result<(), Errno> {
-        outcome.map_err(|error| {
-            self.log_failure(&error);
-            Errno::from_raw_os_error(error.errno())
-        })
+    /// Repeats `request` while an origin is out of reach.
+    fn perform(&self, mut request: impl FnMut() -> Result<(), aenv_overlaybd::Error>) -> Result<(), Errno> {
+        let mut failing_since = None;
+        loop {
+            let Err(error) = self.ready().and_then(|()| Ok(request()?)) else { return Ok(()) };
+            if error.is_disk_full() && self.spec.role == Role::Disk {
+                return Err(self.without_room());
+            }
+            let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
+            if !error.is_outage() || self.is_closed() || waited >= ORIGIN_PATIENCE {
+                return Err(self.failed(&error));
+            }
+            self.note(FaultKind::OriginUnreachable, &error);
+            thread::sleep(ORIGIN_PAUSE);
+        }
     }
 
-    /// Logs failures 1, 2, 4, 8 and so on, so that a guest cannot flood the log.
-    fn log_failure(&self, error: &dyn Display) {
-        let count = self.failures.fetch_add(1, Ordering::Relaxed) + 1;
-        if count.is_power_of_two() {
-            log(format_args!("device {}, failure {count}: {error}", self.spec.name));
-        }
+    fn without_room(&self) -> Errno {
+        if self.is_closed() { Errno::IO } else { HELD }
+    }
+
+    fn failed(&self, error: &Error) -> Errno {
+        self.note(if error.is_damage() { FaultKind::Damaged } else { FaultKind::Io }, error);
+        if let Error::Layer(cause) = error { Errno::from_raw_os_error(cause.errno()) } else { Errno::IO }
+    }
+
+    pub(crate) fn note(&self, kind: FaultKind, cause: impl Display) {
+        self.faults.note(&self.spec, kind, Instant::now(), cause);
     }
 }

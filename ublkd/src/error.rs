@@ -33,6 +33,8 @@ pub enum Error {
     Broken(String),
     #[error("{0} points to a remote layer, and the block daemon has not been told how to reach any")]
     NoAccess(PathBuf),
+    #[error("No space left on device, even in the reserve, for the writes that wait")]
+    NoRoom,
     #[error("{0}")]
     Cache(io::Error),
     #[error(transparent)]
@@ -44,8 +46,22 @@ impl Error {
         match self {
             Self::File { cause, .. } | Self::Cache(cause) => aenv_fs::is_full(cause.kind()),
             Self::Layer(cause) => cause.is_disk_full(),
+            Self::NoRoom => true,
             _ => false,
         }
+    }
+
+    pub(crate) fn is_outage(&self) -> bool {
+        self.read_failed_as(io::ErrorKind::HostUnreachable)
+    }
+
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(self, Self::Layer(aenv_overlaybd::Error::Damaged { .. }))
+            || self.read_failed_as(io::ErrorKind::InvalidData)
+    }
+
+    fn read_failed_as(&self, kind: io::ErrorKind) -> bool {
+        matches!(self, Self::Layer(aenv_overlaybd::Error::Read { cause, .. }) if cause.kind() == kind)
     }
 
     pub(crate) fn file<E: Into<io::Error>>(step: &'static str, path: &Path) -> impl FnOnce(E) -> Self {

@@ -18,7 +18,9 @@ mod device;
 mod devices;
 mod dir;
 mod error;
+mod faults;
 mod fuse;
+mod hold;
 mod link;
 mod log;
 mod protocol;
@@ -34,6 +36,7 @@ use std::path::Path;
 
 pub use client::{Client, ClientError};
 pub use error::Error;
+pub use faults::{Fault, FaultKind};
 pub use spec::{DeviceSpec, Frontend, Role};
 pub use ublk::ublk_available;
 

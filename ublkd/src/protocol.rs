@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use aenv_layerstore::Access;
 use serde::{Deserialize, Serialize};
 
-use crate::DeviceSpec;
+use crate::{DeviceSpec, Fault};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const LONGEST_MESSAGE: u64 = 16 << 20;
@@ -53,6 +53,12 @@ pub(crate) enum Call {
     },
     /// Answered with the names of the devices that are waiting for remote layers to open.
     Fetching,
+    Drain {
+        name: String,
+    },
+    Faults {
+        names: Vec<String>,
+    },
 }
 
 impl Call {
@@ -83,6 +89,7 @@ pub(crate) enum Answer {
     Generation(String),
     Path(PathBuf),
     Names(Vec<String>),
+    Faults(Vec<Fault>),
     Done,
     Refused(String),
     OtherGeneration,

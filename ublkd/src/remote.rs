@@ -1,13 +1,15 @@
 //! How this server reads layers that are pointers.
 //!
-//! The node's settings are kept in `DIR/access.json`, so that a new server needs no node. It reads
-//! them at its first pointer.
+//! The node's settings are kept in `DIR/access.json`, so that a new server needs no node. It opens
+//! the cache at its first pointer.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use aenv_layerstore::{Access, lazy::Lazy};
+use aenv_oci::Digest;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +59,16 @@ impl Remote {
             None => Lazy::caching(self.saved(pointer)?).map_err(Error::Cache)?,
         };
         Ok(slot.insert(lazy).clone())
+    }
+
+    /// Settings that cannot be read are reported at the first pointer.
+    pub(crate) fn saved_reserve(&self) -> u64 {
+        self.saved(&self.file).map_or(0, |access| access.reserved_bytes)
+    }
+
+    pub(crate) fn failed_digests(&self) -> Vec<(Digest, Instant)> {
+        let lazy = self.lazy.lock().clone();
+        lazy.map(|lazy| lazy.failed_digests()).unwrap_or_default()
     }
 
     fn saved(&self, pointer: &Path) -> Result<Access, Error> {

@@ -124,6 +124,8 @@ impl Server {
                 Call::Configure(access) => self.devices.configure(*access).map(|()| Answer::Done),
                 Call::Rebase { name, lowers } => self.devices.rebase(&name, &lowers).map(|()| Answer::Done),
                 Call::Fetching => Ok(Answer::Names(self.devices.fetching())),
+                Call::Drain { name } => self.devices.drain(&name).map(|()| Answer::Done),
+                Call::Faults { names } => Ok(Answer::Faults(self.devices.faults(&names))),
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };

@@ -7,7 +7,7 @@
 //! | from `STEP`        | the same, at once                                      |
 //! | from `LIMIT`       | the writer, after waiting for the write-back under way |
 //!
-//! Each round also flushes the disks whose burst of writes is over.
+//! Each round also flushes the disks whose burst of writes is over, and tries the held writes again.
 //!
 //! A capture never waits: its guest is stopped, and all of it is synced afterwards anyway.
 
@@ -41,6 +41,7 @@ pub(crate) fn run(devices: &Devices) {
             }
             disk.keep_backlog_below(STEP);
             if is_round {
+                device.retry_held();
                 disk.flush_in_lull();
                 disk.write_back();
             }

@@ -55,3 +55,17 @@ pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
 pub fn is_full(kind: io::ErrorKind) -> bool {
     matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
+
+/// A filesystem's size, and what `df` shows as available, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+}
+
+/// Of the filesystem that holds `path`. One that states no size has no end.
+pub fn space(path: &Path) -> io::Result<Space> {
+    let system = rustix::fs::statvfs(path)?;
+    let bytes = |blocks: u64| if system.f_blocks == 0 { u64::MAX } else { blocks * system.f_frsize };
+    Ok(Space { total: bytes(system.f_blocks), free: bytes(system.f_bavail) })
+}

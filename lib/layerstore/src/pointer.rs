@@ -35,7 +35,7 @@ pub(crate) enum Origin {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pointer {
     version: u32,
-    pub(crate) digest: Digest,
+    pub digest: Digest,
     pub(crate) size: u64,
     pub(crate) origin: Origin,
     /// Absent for a layer that another implementation published.

@@ -20,6 +20,8 @@ pub struct Access {
     pub cache_dir: PathBuf,
     /// How much disk they may take.
     pub cache_bytes: u64,
+    /// How much of the disk is kept free of cached chunks, and of guests' writes.
+    pub reserved_bytes: u64,
     /// Whether the rest of a layer that is in use is fetched in the background.
     pub background_fill: bool,
     /// How to ask other nodes first, if they are asked.

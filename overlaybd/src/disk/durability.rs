@@ -82,7 +82,8 @@ impl Disk {
         let _ = File::create(self.paths.failed());
     }
 
-    pub(super) fn check_flushes(&self) -> Result<(), Error> {
+    /// Fails if the host has ever failed to write some of the data.
+    pub fn check_flushes(&self) -> Result<(), Error> {
         if self.durability.failed.load(Ordering::Relaxed) {
             let cause = io::Error::other("an earlier flush failed, and its data may be lost");
             return Err(Error::Flush { path: self.paths.data.clone(), cause });

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aenv_layerstore::Access;
+use aenv_layerstore::{Access, Pointer};
 use aenv_overlaybd::Disk;
 use parking_lot::{Condvar, Mutex, RwLock};
 
@@ -19,7 +19,7 @@ use crate::device::{Content, Device};
 use crate::link::Shared;
 use crate::log::log;
 use crate::record::DeviceRecord;
-use crate::{DeviceSpec, Error, Frontend, ublk};
+use crate::{DeviceSpec, Error, Fault, FaultKind, Frontend, hold, ublk};
 
 #[derive(Clone)]
 struct Entry {
@@ -146,7 +146,34 @@ impl Devices {
             let cause = io::Error::other("it is relative, or inside the daemon's own mount");
             return Err(Error::file("keep a cache in", &access.cache_dir)(cause));
         }
+        hold::set_reserve(access.reserved_bytes);
         self.cache.remote.configure(access)
+    }
+
+    pub(crate) fn drain(&self, name: &str) -> Result<(), Error> {
+        self.entry(name).ok_or_else(|| Error::UnknownDevice(name.into()))?.device.drain()
+    }
+
+    pub(crate) fn faults(&self, names: &[String]) -> Vec<Fault> {
+        let (failed_digests, mut faults) = (self.cache.remote.failed_digests(), Vec::new());
+        for Entry { record, device } in names.iter().filter_map(|name| self.entry(name)) {
+            for (digest, at) in &failed_digests {
+                let is_it =
+                    |path: &PathBuf| matches!(Pointer::read(path), Ok(Some(it)) if it.digest == *digest);
+                if record.lowers().iter().any(is_it) {
+                    let cause = format!("the origin has sent other bytes than those of the layer {digest}");
+                    device.faults.note(&device.spec, FaultKind::Damaged, *at, cause);
+                }
+            }
+            // No request need have met a write-back that failed.
+            if let Content::Writable(disk) = &device.content
+                && let Err(error) = disk.check_flushes()
+            {
+                device.note(FaultKind::Io, error);
+            }
+            faults.extend(device.faults.list(&device.spec));
+        }
+        faults
     }
 
     /// The devices that are waiting for remote layers to open.
@@ -180,6 +207,7 @@ impl Devices {
         table.by_name.remove(name);
         table.by_inode.remove(&device.inode);
         drop(table);
+        device.close();
         self.dismantle(&record)?;
         Ok(Some(device))
     }

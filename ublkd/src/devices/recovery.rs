@@ -14,7 +14,7 @@ use crate::link::Shared;
 use crate::log::log;
 use crate::record::{self, DeviceRecord};
 use crate::remote::Remote;
-use crate::{Error, ublk};
+use crate::{Error, hold, ublk};
 
 impl Devices {
     /// Reopens what the last server had open. A device that fails to does not hold up the others.
@@ -32,6 +32,7 @@ impl Devices {
             next_inode: first_inode.into(),
             broken: Mutex::default(),
         };
+        hold::set_reserve(devices.cache.remote.saved_reserve());
         for record in record::load(&devices.shared.dir)? {
             let device = devices.reopen(&record).unwrap_or_else(|error| {
                 log(format_args!("device {} is broken: {error}", record.spec.name));

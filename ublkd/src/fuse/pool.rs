@@ -20,9 +20,12 @@ use super::wire::{self, REPLY_HEADER_LEN, Request, opcode};
 use super::{Connection, LONGEST_TRANSFER, files};
 use crate::Error;
 use crate::devices::Devices;
+use crate::hold::HELD;
 use crate::log::log;
 
 const BUFFER_LEN: usize = LONGEST_TRANSFER as usize + 4096;
+/// A write's.
+const LONGEST_HELD_REPLY: usize = REPLY_HEADER_LEN + 8;
 const MOST_THREADS: usize = 1024;
 const SPARES_STAY: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_millis(2);
@@ -161,7 +164,10 @@ impl Pool {
                     false => self.have_watched(),
                 }
             }
-            self.respond(&Request::parse(&incoming[..len])?, &mut outgoing);
+            let request = Request::parse(&incoming[..len])?;
+            if !self.respond(&request, &mut outgoing) {
+                self.hold(request.inode, incoming[..len].to_vec());
+            }
             let rejoin = |idle| (idle < self.regulars).then_some(idle + 1);
             if self.idle.fetch_update(SeqCst, SeqCst, rejoin).is_err() && !self.rest() {
                 return Ok(());
@@ -169,13 +175,28 @@ impl Pool {
         }
     }
 
-    fn respond(self: &Arc<Self>, request: &Request, outgoing: &mut [u8]) {
+    fn hold(self: &Arc<Self>, inode: u64, request: Vec<u8>) {
+        let pool = self.clone();
+        let retry = move || {
+            let request = Request::parse(&request).expect("it was parsed before");
+            pool.respond(&request, &mut [0; LONGEST_HELD_REPLY])
+        };
+        match self.devices.file(inode) {
+            Some(device) => device.hold(move |_| retry()),
+            // It has been closed since, so this fails the request.
+            None => _ = retry(),
+        }
+    }
+
+    /// Returns false if the request is to be held.
+    fn respond(self: &Arc<Self>, request: &Request, outgoing: &mut [u8]) -> bool {
         if matches!(request.opcode, opcode::FORGET | opcode::BATCH_FORGET) {
-            return;
+            return true;
         }
         let (header, body) = outgoing.split_at_mut(REPLY_HEADER_LEN);
         let (status, len) = match files::answer(&self.devices, request, body, || self.before_waiting()) {
             Ok(len) => (0, len),
+            Err(HELD) => return false,
             Err(errno) => (-errno.raw_os_error(), 0),
         };
         header.copy_from_slice(&wire::reply_header(request.unique, status, len));
@@ -184,5 +205,6 @@ impl Pool {
             Ok(_) | Err(Errno::NOENT | Errno::NODEV) => {}
             Err(errno) => log(format_args!("cannot answer FUSE opcode {}: {errno}", request.opcode)),
         }
+        true
     }
 }

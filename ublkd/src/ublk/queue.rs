@@ -19,6 +19,7 @@ use rustix::io::Errno;
 use tokio::runtime::{self, Runtime};
 
 use crate::device::Device;
+use crate::hold::HELD;
 
 /// Only its threads for blocking work are used. They come when needed, and end when idle.
 static WAITERS: LazyLock<Runtime> = LazyLock::new(|| {
@@ -73,14 +74,26 @@ impl Responder {
     fn begin(&self, queue: &UblkQueue, tag: u16, slot: &mut Option<IoBuf<u8>>) {
         let request = Request::from(queue.get_iod(tag));
         let mut buffer = slot.take().expect("a tag has one request at a time");
-        if let Some(outcome) = request.try_perform(&self.device, &mut buffer) {
+        if let Some(outcome) = request.try_perform(&self.device, &mut buffer).filter(|it| *it != Err(HELD)) {
             return complete(queue, tag, slot.insert(buffer), outcome);
         }
         let (device, finish, bell) = (self.device.clone(), self.finish.clone(), self.bell.clone());
-        WAITERS.spawn_blocking(move || {
-            let outcome = request.perform(&device, &mut buffer);
+        let mut unanswered = Some(buffer);
+        let mut attempt = move |device: &Device| {
+            let mut buffer = unanswered.take().expect("a request is answered once");
+            let outcome = request.perform(device, &mut buffer);
+            if outcome == Err(HELD) {
+                unanswered = Some(buffer);
+                return false;
+            }
             let _ = finish.send((tag, buffer, outcome));
             let _ = rustix::io::write(&*bell, &1u64.to_ne_bytes());
+            true
+        };
+        WAITERS.spawn_blocking(move || {
+            if !attempt(&device) {
+                device.hold(attempt);
+            }
         });
     }
 

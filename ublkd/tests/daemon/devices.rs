@@ -8,7 +8,6 @@ use std::{slice, thread};
 
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend, Role};
 use rustix::fs::{FallocateFlags, fallocate};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::host::{Host, PAGE, SIZE, fill, first_pages, has_ended, page, wait_until};
 use crate::sys::Mapping;
@@ -169,35 +168,6 @@ fn bad_specs_are_refused_with_their_cause_and_change_nothing() {
 }
 
 #[test]
-fn a_full_disk_fails_writes_and_seals_and_loses_nothing() {
-    let host = Host::start();
-    let small = host.path("small");
-    fs::create_dir(&small).unwrap();
-    mount("tmpfs", &small, "tmpfs", MountFlags::empty(), c"size=1m").unwrap();
-    fs::write(small.join("ballast"), [1; 16 * PAGE]).unwrap();
-    let upper = Some(small.join("upper"));
-    let disk = host.open(&DeviceSpec { upper, ..host.spec("disk", Role::Disk, &[]) });
-    let write = |index: usize| disk.write_at(&[7; PAGE], (index * PAGE) as u64);
-    let stored = (0..).find(|&index| write(index).is_err()).unwrap();
-    assert_eq!(write(stored).unwrap_err().kind(), ErrorKind::StorageFull);
-
-    let layer = small.join("layer");
-    assert!(
-        matches!(host.seal("disk", &layer), Err(aenv_ublkd::ClientError::DiskFull(it)) if it.contains("No space"))
-    );
-    assert!(!layer.exists());
-    fill(&disk, 0, 8);
-    host.kill("server");
-    fs::remove_file(small.join("ballast")).unwrap();
-    host.seal("disk", &layer).unwrap();
-    assert_eq!(first_pages(&[layer]), [8, 7]);
-    assert!((1..stored).all(|index| page(&disk, index) == 7));
-    assert_eq!(page(&disk, stored), 0);
-    host.close("disk");
-    unmount(&small, UnmountFlags::DETACH).unwrap();
-}
-
-#[test]
 fn attaching_again_finds_the_same_daemon_and_shutdown_ends_it() {
     let host = Host::start();
     fill(&host.open(&host.spec("disk", Role::Disk, &[])), 0, 1);
@@ -235,26 +205,6 @@ fn protocol_1_is_understood_and_later_versions_are_refused() {
     assert_eq!(ask(r#"{"version":1,"call":"list"}"#), r#"{"version":1,"answer":{"names":[]}}"#);
     assert!(ask(r#"{"version":2,"call":"new"}"#).contains("speaks protocol 1, not 2"));
     assert!(ask("{").contains("malformed"));
-}
-
-#[test]
-fn a_disk_that_fills_up_while_its_log_grows_loses_no_write_and_no_server() {
-    let host = Host::start();
-    let small = host.path("small");
-    fs::create_dir(&small).unwrap();
-    mount("tmpfs", &small, "tmpfs", MountFlags::empty(), c"size=64k").unwrap();
-    let disk =
-        host.open(&DeviceSpec { upper: Some(small.join("upper")), ..host.spec("disk", Role::Disk, &[]) });
-    fill(&disk, 1023, 7);
-    let server = host.pid("server");
-    // Each takes a record, and no room for data.
-    let refused = (0..8000).find_map(|sector| fallocate(&disk, PUNCH, sector * 512, 512).err());
-    assert_eq!(refused, Some(rustix::io::Errno::NOSPC));
-    assert_eq!(host.pid("server"), server);
-    host.kill("server");
-    assert_eq!(page(&disk, 1023), 7);
-    host.close("disk");
-    unmount(&small, UnmountFlags::DETACH).unwrap();
 }
 
 /// The server's descriptors and its private memory in KiB, after each of two runs of `cycles`.

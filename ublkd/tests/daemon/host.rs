@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use aenv_overlaybd::{LayerWriter, Stack};
-use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend, Role};
+use aenv_ublkd::{Client, ClientError, DeviceSpec, FaultKind, Frontend, Role};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -92,6 +92,11 @@ impl Host {
 
     pub(crate) fn list(&self) -> Vec<String> {
         self.runtime.block_on(self.client.list()).unwrap()
+    }
+
+    pub(crate) fn faults(&self, name: &str) -> Vec<FaultKind> {
+        let faults = self.runtime.block_on(self.client.faults(vec![name.into()])).unwrap();
+        faults.into_iter().map(|fault| fault.kind).collect()
     }
 
     pub(crate) fn pid(&self, part: &str) -> Pid {

@@ -1,6 +1,7 @@
 //! The real daemon, through its client and its mount. These tests need root and `/dev/fuse`.
 
 mod devices;
+mod full_disk;
 mod host;
 mod rebase;
 mod recovery;

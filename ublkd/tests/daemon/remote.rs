@@ -8,7 +8,7 @@ use std::{slice, thread};
 
 use aenv_layerstore::{Access, RepositorySettings};
 use aenv_overlaybd::{Packing, pack};
-use aenv_ublkd::{DeviceSpec, Frontend, Role};
+use aenv_ublkd::{DeviceSpec, FaultKind, Frontend, Role};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -83,6 +83,7 @@ fn a_restart_while_the_origin_is_away_breaks_no_device() {
     fs::rename(host.path("store/layers"), host.path("away")).unwrap();
     host.kill("server");
     assert!(disk.read_at(&mut [0; PAGE], 0).is_err());
+    assert_eq!(host.faults("disk"), [FaultKind::Io]);
     assert!(host.seal("disk", &host.path("sealed")).is_err());
 
     fs::rename(host.path("away"), host.path("store/layers")).unwrap();
@@ -138,6 +139,44 @@ pub(crate) fn work_beside_waiting_reads(frontend: Frontend, waiter: &str) {
 #[test]
 fn reads_that_wait_for_the_origin_hold_up_no_other_request_and_no_seal() {
     work_beside_waiting_reads(Frontend::Fuse, "fuse");
+}
+
+#[test]
+#[ignore = "waits out the minute after which a read of a layer gives its origin up"]
+fn reads_outlast_a_long_outage_unless_their_device_is_closed() {
+    let host = Host::start();
+    configure(&host, 0);
+    let lowers = [remote_layer(&host)];
+    let [memory, disk] = [("memory", Role::Memory), ("disk", Role::Disk)]
+        .map(|(name, role)| host.open(&host.spec(name, role, &lowers)));
+    fs::rename(host.path("store"), host.path("away")).unwrap();
+    symlink("store", host.path("store")).unwrap();
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| page(&memory, 500));
+        let abandoned = scope.spawn(|| disk.read_at(&mut [0; PAGE], 300 * PAGE as u64));
+        wait_until(|| {
+            ["memory", "disk"].map(|name| host.faults(name)) == [[FaultKind::OriginUnreachable]; 2]
+        });
+        host.close("disk");
+        assert!(abandoned.join().unwrap().is_err());
+        symlink("away", host.path("back")).unwrap();
+        fs::rename(host.path("back"), host.path("store")).unwrap();
+        assert_eq!(waiting.join().unwrap(), 1);
+    });
+}
+
+#[test]
+fn a_layer_that_fails_its_digest_after_it_was_read_is_a_fault_of_its_devices_alone() {
+    let host = Host::start();
+    configure(&host, 1 << 30);
+    let layer = remote_layer(&host);
+    let blob = fs::read_dir(host.path("store/layers/sha256")).unwrap().next().unwrap().unwrap().path();
+    File::options().write(true).open(blob).unwrap().write_all_at(&[9], 2 << 20).unwrap();
+    let disk = host.open(&host.spec("disk", Role::Disk, &[layer]));
+    host.open(&host.spec("other", Role::Disk, &[]));
+    disk.read_exact_at(&mut vec![0; 1024 * PAGE], 0).unwrap();
+    wait_until(|| host.faults("disk") == [FaultKind::Damaged]);
+    assert_eq!(host.faults("other"), []);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use aenv_ublkd::{DeviceSpec, Frontend, Role, ublk_available};
 
+use crate::full_disk::write_through_a_full_disk;
 use crate::host::{Host, PAGE, SIZE, fill, image, page, wait_until};
 use crate::recovery::kill_under_writes;
 use crate::remote::work_beside_waiting_reads;
@@ -57,6 +58,12 @@ fn ublk_memory_can_be_mapped_and_goes_away_when_closed() {
 #[ignore = "needs /dev/ublk-control"]
 fn a_ublk_disk_works_on_while_some_reads_wait_for_the_origin() {
     work_beside_waiting_reads(Frontend::Ublk, "ublk-wait");
+}
+
+#[test]
+#[ignore = "needs /dev/ublk-control"]
+fn writes_to_a_ublk_disk_wait_until_there_is_room() {
+    write_through_a_full_disk(Frontend::Ublk);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     sync::{Arc, Weak},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use aenv_oci::{Digest, digest::CHUNK};
@@ -174,6 +174,9 @@ fn check(blob: &Blob) {
     let digest = blob.pointer.digest;
     if Digest::from(hasher) != digest {
         tracing::warn!(%digest, "the origin sent bytes that are not this blob's: dropped all its chunks");
+        for sharing in open_blobs(&blob.shared).iter().filter(|it| it.key == blob.key) {
+            *sharing.failed_at.lock() = Some(Instant::now());
+        }
         cache.remove_blob(blob.key);
     }
 }

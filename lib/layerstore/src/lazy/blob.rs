@@ -41,6 +41,8 @@ pub(super) struct Blob {
     open: Weak<()>,
     /// Whether the cache has wrong chunks of it, in a process that may not remove them.
     pub(super) distrusted: AtomicBool,
+    /// When it last failed its digest, after its chunks may have been read.
+    pub(super) failed_at: Mutex<Option<Instant>>,
     /// When its registry last let this process read it, if peers are asked.
     pub(super) entitled_at: Mutex<Option<Instant>>,
 }
@@ -49,7 +51,8 @@ impl Blob {
     pub(super) fn new(shared: Arc<Shared>, pointer: Pointer, open: Weak<()>) -> Self {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
         let (key, number) = (BlobKey::of(&pointer), NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
-        Self { shared, pointer, key, number, open, distrusted: false.into(), entitled_at: Mutex::default() }
+        let (failed_at, entitled_at) = Default::default();
+        Self { shared, pointer, key, number, open, distrusted: false.into(), failed_at, entitled_at }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -102,9 +105,7 @@ impl Blob {
             Claim::Mine(run) => self.insist(run),
             Claim::Taken(flight) => match flight.wait() {
                 Landing::Fetched(chunk) => Ok(vec![chunk.clone()]),
-                Landing::Failed { by, problem } if *by == self.number => {
-                    Err(io::Error::other(problem.clone()))
-                }
+                Landing::Failed { by, fault } if *by == self.number => Err(fault.clone().into()),
                 Landing::Failed { .. } | Landing::Abandoned => Ok(Vec::new()),
             },
         }
@@ -115,11 +116,11 @@ impl Blob {
         loop {
             // New settings may be what ends an outage.
             let setup = self.shared.setup();
-            let Err(Fault { kind, problem }) = self.attempt(&setup, &mut run, Need::Wanted) else {
+            let Err(fault) = self.attempt(&setup, &mut run, Need::Wanted) else {
                 return Ok(std::mem::take(&mut run.fetched));
             };
             let origins = &setup.origins;
-            let hopeless = match kind {
+            let hopeless = match fault.kind {
                 FaultKind::Outage => {
                     started.elapsed().max(origins.outage(&self.pointer.origin)) >= origins.patience
                 }
@@ -127,8 +128,8 @@ impl Blob {
                 FaultKind::Refusal => true,
             };
             if hopeless {
-                run.land(Landing::Failed { by: self.number, problem: problem.clone() });
-                return Err(io::Error::other(problem));
+                run.land(Landing::Failed { by: self.number, fault: fault.clone() });
+                return Err(fault.into());
             }
             thread::sleep(pause);
             pause = (2 * pause).min(LONGEST_PAUSE);
@@ -163,7 +164,7 @@ impl Blob {
     /// Stores the first chunk of `run`, and hands it to those who wait.
     pub(super) fn land(&self, setup: &Setup, run: &mut Run, need: Need, chunk: Bytes) {
         let key = self.key.chunk(run.chunks.start);
-        if !setup.cache.put(key, &chunk, need) && need == Need::Wanted {
+        if !setup.cache.put(key, &chunk, need, setup.access.reserved_bytes) && need == Need::Wanted {
             self.shared.memory.put(key, &chunk);
         }
         run.land(Landing::Fetched(chunk.clone()));

@@ -9,7 +9,10 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::chunk::{BlobKey, Key};
+use super::{
+    chunk::{BlobKey, Key},
+    origins::Fault,
+};
 
 /// How a flight ended.
 pub(super) enum Landing {
@@ -17,7 +20,7 @@ pub(super) enum Landing {
     /// The reader numbered `by` gave up. Another one may have an origin that works.
     Failed {
         by: u64,
-        problem: String,
+        fault: Fault,
     },
     /// Nobody tried hard, so whoever needs the chunk tries again.
     Abandoned,

@@ -34,9 +34,10 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use aenv_oci::Digest;
 use aenv_overlaybd::{Error, Layer, Stack};
 use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
 
@@ -44,7 +45,8 @@ pub use self::keeper::Keeper;
 use self::{cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote};
 use crate::{Access, Pointer, peers::PeerClient};
 
-/// How long a read waits for an origin that is out of reach.
+/// How long a read waits for an origin that is out of reach, before it fails as `HostUnreachable`.
+/// One that gets other bytes than the layer's fails as `InvalidData`.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How many remote layers one caller opens at a time.
 const OPENERS: usize = 16;
@@ -125,6 +127,12 @@ impl Lazy {
         *RwLockUpgradableReadGuard::upgrade(old) = Setup::new(access, origins, cache);
         background::fill_all(&self.0);
         Ok(())
+    }
+
+    /// The open layers that have failed their digest after reads of them had succeeded, and when.
+    pub fn failed_digests(&self) -> Vec<(Digest, Instant)> {
+        let blobs = background::open_blobs(&self.0);
+        blobs.iter().filter_map(|blob| Some((blob.pointer.digest, (*blob.failed_at.lock())?))).collect()
     }
 
     /// The layer that `path` holds or points to.

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fmt::Display,
+    io,
     ops::Range,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
@@ -20,6 +21,7 @@ use crate::{
 };
 
 /// Why a read gave no bytes, or not the right ones.
+#[derive(Clone)]
 pub(super) struct Fault {
     pub(super) kind: FaultKind,
     pub(super) problem: String,
@@ -42,6 +44,17 @@ impl Fault {
 
     fn of(error: impl Display, permanent: bool) -> Self {
         Self::new(if permanent { FaultKind::Refusal } else { FaultKind::Outage }, error)
+    }
+}
+
+impl From<Fault> for io::Error {
+    fn from(Fault { kind, problem }: Fault) -> Self {
+        let kind = match kind {
+            FaultKind::Outage => io::ErrorKind::HostUnreachable,
+            FaultKind::Wrong => io::ErrorKind::InvalidData,
+            FaultKind::Refusal => io::ErrorKind::Other,
+        };
+        Self::new(kind, problem)
     }
 }
 

@@ -198,8 +198,8 @@ impl Cache {
         index.order.first().copied().is_some_and(|(_, key)| self.unlink(index, key))
     }
 
-    /// Returns whether the chunk is here now. The bound or the disk may have no room for it.
-    pub(super) fn put(&self, key: Key, bytes: &[u8], need: Need) -> bool {
+    /// Returns whether the chunk is here now. The bound, or the disk above `kept_free`, may have no room for it.
+    pub(super) fn put(&self, key: Key, bytes: &[u8], need: Need, kept_free: u64) -> bool {
         let Some(mut index) = self.lock() else { return false };
         if index.entries.contains_key(&key) || index.writing.contains(&key) {
             return index.entries.contains_key(&key);
@@ -217,13 +217,15 @@ impl Cache {
             _ => index.now(),
         };
 
-        let mut written = MutexGuard::unlocked(&mut index, || self.write(key, bytes, used));
+        // It stops well short of where guests' writes are held.
+        let write = || self.write(key, bytes, used, kept_free.saturating_mul(2));
+        let mut written = MutexGuard::unlocked(&mut index, write);
         // On a full disk the cache keeps the size that it has, and still follows what is used.
         if written.as_ref().is_err_and(|it| aenv_fs::is_full(it.kind()))
             && need == Need::Wanted
             && self.evict(&mut index)
         {
-            written = MutexGuard::unlocked(&mut index, || self.write(key, bytes, used));
+            written = MutexGuard::unlocked(&mut index, write);
         }
         index.reserved -= reserved;
         index.writing.remove(&key);
@@ -236,13 +238,16 @@ impl Cache {
     }
 
     /// Returns the file's disk space. A failure leaves no file.
-    fn write(&self, key: Key, bytes: &[u8], used: SystemTime) -> io::Result<u64> {
+    fn write(&self, key: Key, bytes: &[u8], used: SystemTime, kept_free: u64) -> io::Result<u64> {
         let path = self.path(key);
         let write = || {
             let file = File::create(&path).or_else(|_| {
                 DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
                 File::create(&path)
             })?;
+            if aenv_fs::space(&self.dir)?.free < kept_free {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
             chunk::write(&file, key, bytes)?;
             file.set_modified(used)?;
             // Some file systems count a file's blocks only once they are written back.

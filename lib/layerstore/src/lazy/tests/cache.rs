@@ -96,6 +96,14 @@ fn reads_are_right_when_the_disk_takes_nothing() {
 }
 
 #[test]
+fn the_cache_keeps_out_of_the_disks_reserve() {
+    let mut it = Fixture::with_chunks(6);
+    it.access.reserved_bytes = aenv_fs::space(it.dir.path()).unwrap().total;
+    it.check_all(&it.caching().source(&it.ours).unwrap());
+    assert!(it.cache_files().is_empty());
+}
+
+#[test]
 fn a_reading_process_uses_the_cache_and_stores_nothing() {
     let it = Fixture::with_chunks(80);
     it.touch(&it.caching().source(&it.ours).unwrap(), &[1, 50]);

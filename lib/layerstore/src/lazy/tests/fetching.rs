@@ -140,6 +140,19 @@ fn a_foreign_blob_that_is_wholly_cached_is_kept_only_if_it_has_its_digest() {
 }
 
 #[test]
+fn a_blob_that_fails_its_digest_after_it_was_read_is_named() {
+    let it = Fixture::with_chunks(3);
+    let lazy = it.caching();
+    let (_sound, source) = (lazy.source(&it.ours).unwrap(), lazy.source(&it.foreign).unwrap());
+    it.registry.with(|state| state.script = [Reply::Wrong].into());
+    source.read_into(&mut [0], 0).unwrap();
+    assert!(lazy.failed_digests().is_empty());
+    it.touch(&source, &[2, 1]);
+    wait_until(|| lazy.failed_digests().len() == 1);
+    assert_eq!(lazy.failed_digests()[0].0, Digest::of(&it.blob));
+}
+
+#[test]
 fn one_registry_cannot_supply_the_chunks_of_anothers_blob() {
     let (honest, other) = (Fixture::with_chunks(3), Fixture::with_chunks(3));
     let lazy = honest.caching();
