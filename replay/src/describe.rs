@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use aenv_journal::Lsn;
 use aenv_statemachine::{
     Actor, Decoded, EndReason, Envelope, Event, Phase,
-    SandboxEvent::{Killed, StartFailed},
+    SandboxEvent::{Incident, Killed, StartFailed},
     Timestamp,
 };
 use serde_json::Value;
@@ -13,12 +13,19 @@ use serde_json::Value;
 /// The flat JSON form of one event: `lsn`, `time` (RFC 3339), `kind`, `actor`, `outcome`
 /// (`requested`, `succeeded` or `failed`), and the event's own fields.
 ///
-/// The event that ends a sandbox has a string `reason`, and `platform_fault`. No secret appears.
+/// The event that ends a sandbox has a string `reason`, and `platform_fault`, which an incident
+/// has too. No secret appears.
 pub fn describe(lsn: Lsn, record: &Decoded) -> Value {
     let Envelope { at, actor, kind, .. } = &record.envelope;
-    let is_fault = ending(record).map(EndReason::is_platform_fault);
+    let is_fault = match &record.event {
+        Some(Event::Sandbox(Incident { incident, .. })) => Some(incident.cause.is_platform_fault()),
+        _ => ending(record).map(EndReason::is_platform_fault),
+    };
     let mut value = to_json(record);
-    let failed = kind.ends_with("_failed") || is_fault == Some(true) || value["failure"].is_object();
+    let failed = kind.ends_with("_failed")
+        || kind == "incident"
+        || is_fault == Some(true)
+        || value["failure"].is_object();
     let unless_failed = if kind.ends_with("_requested") { "requested" } else { "succeeded" };
     value["outcome"] = if failed { "failed" } else { unless_failed }.into();
     value["lsn"] = lsn.0.into();

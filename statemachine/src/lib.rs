@@ -81,6 +81,7 @@ pub use sandbox::{
     compact::Stretch,
     effect::{Capture, Launch, SandboxEffect},
     event::{EndReason, PauseCause, SandboxEvent},
+    incident::{Incident, IncidentCause},
     network::{Egress, Ingress, NetworkPolicy},
 };
 pub use snapshot::{Snapshot, SnapshotCommand, SnapshotEvent, SnapshotName};

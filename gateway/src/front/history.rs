@@ -32,7 +32,8 @@ impl Front {
             events.extend(own.into_iter().map(|event| Event { node: Some(reply.node.clone()), ..event }));
         }
         // An earlier owner may hear late that its move is done. The ending stays the last event.
-        events.sort_by_cached_key(|it| (it.platform_fault.is_some(), it.time.parse::<Timestamp>().ok()));
+        let is_ending = |it: &Event| it.reason.is_some() && it.platform_fault.is_some();
+        events.sort_by_cached_key(|it| (is_ending(it), it.time.parse::<Timestamp>().ok()));
         Ok(parts.missing.json(events))
     }
 

@@ -85,6 +85,7 @@ fn supervise(mut server: Pid) -> Result<Infallible> {
     loop {
         let started = Instant::now();
         let status = reap_until(server).context("cannot wait for the server")?;
+        // The node looks for these words in the console.
         eprintln!("aenv-guest: the server ended ({status:?}); restarting it");
         thread::sleep(RESTART_INTERVAL.saturating_sub(started.elapsed()));
         server = restart_server();

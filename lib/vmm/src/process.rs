@@ -41,6 +41,12 @@ impl Identity {
         Duration::from_millis(self.started.saturating_mul(10))
     }
 
+    /// How long ago it started.
+    pub fn age(&self) -> Duration {
+        let uptime = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime));
+        uptime.unwrap_or_default().saturating_sub(self.started_after_boot())
+    }
+
     pub fn is_of_this_boot(&self) -> io::Result<bool> {
         Ok(self.boot_id == boot_id()?)
     }

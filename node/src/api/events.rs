@@ -27,9 +27,11 @@ pub(super) struct Events {
 pub(super) async fn of_sandbox(
     caller: Caller,
     source: Part<Events>,
+    executor: Part<Executor>,
     Id(id): Id,
     _: Query<NoParameters>,
 ) -> Result<Json<Vec<api::Event>>> {
+    executor.bring_events_up_to_date(id).await;
     let describe = |lsn, record: &Decoded| Some(serde_json::from_value(aenv_replay::describe(lsn, record)));
     let events = history(source.0, &caller, id, Direction::Forward, usize::MAX, describe).await?;
     events.into_iter().collect::<Result<_, _>>().map(Json).map_err(ApiError::internal)

@@ -75,6 +75,10 @@ fn entry(lsn: Lsn, record: &Decoded) -> Entry {
             let level = if reason.is_platform_fault() { Level::Error } else { Level::Info };
             (level, format!("Sandbox ended: {}", described["reason"].as_str().unwrap_or_default()))
         }
+        Some(Event::Sandbox(SandboxEvent::Incident { incident, .. })) => (
+            if incident.cause.is_platform_fault() { Level::Error } else { Level::Warn },
+            incident.detail.clone(),
+        ),
         Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. }))
         | Some(Event::Sandbox(SandboxEvent::ResumeFailed { failure, .. }))
         | Some(Event::Sandbox(SandboxEvent::CaptureFailed { failure, .. })) => {

@@ -8,9 +8,10 @@ use super::{EngineError, Reply};
 
 /// The name of a command that a client waits for, if it is timed.
 pub(super) fn operation(command: &Command) -> Option<&'static str> {
-    use SandboxCommand::{Compact, SetEgress, SetRetention, Unpin};
+    use SandboxCommand::{Compact, Incident, SetEgress, SetRetention, Unpin};
     match command {
-        Command::Sandbox(Compact { .. } | Unpin { .. } | SetEgress { .. } | SetRetention { .. }) => None,
+        Command::Sandbox(Compact { .. } | Unpin { .. } | Incident { .. }) => None,
+        Command::Sandbox(SetEgress { .. } | SetRetention { .. }) => None,
         Command::Sandbox(command) => Some(command.into()),
         _ => None,
     }
@@ -54,6 +55,9 @@ pub(super) fn committed(records: &[Record], took: Duration) {
                 | Rewound { sandbox, .. },
             )
             | Event::Move(MoveEvent::MovedOut { sandbox, .. }) => tracing::info!(%sandbox, "{kind}"),
+            Event::Sandbox(SandboxEvent::Incident { sandbox, incident }) => {
+                tracing::warn!(%sandbox, cause = ?incident.cause, detail = incident.detail, "{kind}");
+            }
             Event::Move(MoveEvent::MoveFailed { sandbox, failure, .. }) => {
                 tracing::warn!(%sandbox, error = failure.message, "a move has failed");
             }

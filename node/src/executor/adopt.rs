@@ -14,7 +14,7 @@ use aenv_statemachine::{EndReason, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
-use super::{Executor, Unfinished, Vm, ending, vm::Manifest};
+use super::{Executor, Unfinished, Vm, ending, incidents::Suspect, vm::Manifest};
 use crate::secrets::new_id;
 
 /// How many VMs are given their policies at a time.
@@ -43,6 +43,9 @@ impl Executor {
                 }
                 Err((reason, detail)) => {
                     tracing::warn!(%sandbox, ?reason, detail, "a VM was lost while no node ran");
+                    let manifest = Manifest::read(&self.home.vm(vm)).ok().flatten();
+                    let suspect = manifest.map(|manifest| Suspect { sandbox, vm, manifest, has_died: true });
+                    self.report_incidents(suspect).await;
                     self.engine.report(SandboxCommand::VmLost { sandbox, vm, op: new_id(), reason, detail });
                 }
             }

@@ -61,15 +61,22 @@ fn is_farewell(line: &str) -> bool {
     LAST_WORDS.iter().any(|words| line.contains(words))
 }
 
-/// The guest writes these bytes, so they are bounded and stripped of control characters.
 fn last_line(path: &Path, wanted: impl Fn(&str) -> bool) -> Option<String> {
+    let tail = tail(path, TAIL_BYTES)?;
+    tail.lines().rfind(|line| !line.trim().is_empty() && wanted(line)).map(printable)
+}
+
+pub(super) fn tail(path: &Path, bytes: u64) -> Option<String> {
     let mut file = File::open(path).ok()?;
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
+    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(bytes))).ok()?;
     let mut tail = Vec::new();
-    file.take(TAIL_BYTES).read_to_end(&mut tail).ok()?;
-    let tail = String::from_utf8_lossy(&tail);
-    let line = tail.lines().rfind(|line| !line.trim().is_empty() && wanted(line))?;
-    Some(line.chars().filter(|c| !c.is_control()).take(LONGEST_LINE).collect())
+    file.take(bytes).read_to_end(&mut tail).ok()?;
+    Some(String::from_utf8_lossy(&tail).into_owned())
+}
+
+/// The guest writes these bytes, so they are bounded and stripped of control characters.
+pub(super) fn printable(line: &str) -> String {
+    line.chars().filter(|c| !c.is_control()).take(LONGEST_LINE).collect()
 }
 
 /// Frees all but the end of the console's log and of the VMM's, which a guest can fill for ever.

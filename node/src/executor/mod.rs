@@ -7,6 +7,7 @@ mod capture;
 mod egress;
 mod ending;
 pub(crate) mod envd;
+mod incidents;
 mod ingress;
 mod launch;
 mod modules;
@@ -138,10 +139,11 @@ impl Executor {
         let (mut stages, report) = match effect {
             SandboxEffect::Launch(launch) => (Stages::of("launch"), self.launch(&launch).await?),
             SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture(&capture).await?),
-            SandboxEffect::Release { sandbox, vm } => (
-                Stages::of("release"),
-                self.release(vm).await.map(|()| SandboxCommand::Released { sandbox, vm })?,
-            ),
+            SandboxEffect::Release { sandbox, vm } => {
+                let stages = Stages::of("release");
+                self.report_incidents(self.suspect(sandbox)).await;
+                (stages, self.release(vm).await.map(|()| SandboxCommand::Released { sandbox, vm })?)
+            }
         };
         stages.end("all");
         Ok(report)

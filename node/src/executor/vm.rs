@@ -62,6 +62,10 @@ impl Manifest {
         }
     }
 
+    pub(super) fn sandbox(&self) -> Option<SandboxId> {
+        self.sandbox.parse().ok()
+    }
+
     pub(super) fn write(&self, dir: &Path) -> io::Result<()> {
         // A blank VMM's is replaced in one write, by a longer one, so that a crash leaves either.
         let path = dir.join(MANIFEST);
@@ -175,6 +179,7 @@ impl Executor {
             // A successor has the VM now. This node only kept it for the streams that it carries.
             self.vms.lock().remove(&vm.id);
         } else if self.vm(vm.id).is_some() {
+            self.report_incidents(self.suspect(sandbox)).await;
             let devices_lost = vm.devices_lost.is_cancelled() || vm.daemon.is_lost().await;
             let (dir, process) = (vm.dir.clone(), vm.process.identity.clone());
             let (reason, detail) =

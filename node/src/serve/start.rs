@@ -152,6 +152,7 @@ impl Node {
         let mut chores = JoinSet::new();
         chores.spawn(builder.run(readiness));
         chores.spawn(executor.clone().supervise_block_daemon());
+        chores.spawn(executor.clone().watch_incidents());
         chores.spawn(executor.clone().watch_host_memory(settings.orchestrator.clone()));
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));

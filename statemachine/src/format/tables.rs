@@ -58,6 +58,7 @@ events! {
         "unpinned" 1: Unpinned { sandbox, disk },
         "save_requested" 1: SaveRequested { sandbox, op },
         "saved" 1: Saved { sandbox, op, vmm },
+        "incident" 1: Incident { sandbox, incident },
     }
     Snapshot(SnapshotEvent) {
         "snapshot_added" 1: SnapshotAdded { snapshot },
@@ -114,12 +115,14 @@ structs! {
 
     Sandbox {
         id, phase, template, spec, created_at, deadline, vm, checkpoint, saved, paused_at;
-        0: owner, 1: loose, 2: capture_full, 3: deferred_ttl, 4: backoff, 5: pinned, 6: disk_only
+        0: owner, 1: loose, 2: capture_full, 3: deferred_ttl, 4: backoff, 5: pinned, 6: disk_only,
+        7: incidents
     }
     Spec {
         metadata, env, on_timeout, secure, offline;
         0: context, 1: egress, 2: ingress, 3: auto_resume, 4: expires_to_disk, 5: retention
     }
+    Incident { cause, count, detail }
     Egress { allow, deny, dns_servers }
     Ingress { private, mask_host, https_ports, hide_loopback }
     NetworkPolicy { offline, egress, ingress }
@@ -162,7 +165,11 @@ enums! {
     PauseCause { 0: Requested {}, 1: Expired {}, 2: Shutdown {}, 3: Move {} }
     EndReason {
         0: Requested {}, 1: Expired {}, 2: GuestStopped {}, 3: StartFailed {}, 4: VmCrashed {},
-        5: HostOutOfMemory {}, 6: HostRestarted {}, 7: BlockDaemonLost {},
+        5: HostOutOfMemory {}, 6: HostRestarted {}, 7: BlockDaemonLost {}, 8: StorageFailed {},
+    }
+    IncidentCause {
+        0: GuestOutOfMemory {}, 1: AgentRestarted {}, 2: IoError {}, 3: LayerDamaged {}, 4: DiskFull {},
+        5: OriginUnreachable {}, 6: VmmUnresponsive {}, 7: EgressLost {},
     }
     Publication { 0: Pending {}, 1: Committed(repository) }
     BuildStatus { 0: Waiting {}, 1: Building {}, 2: Ready {}, 3: Failed { step, message } }

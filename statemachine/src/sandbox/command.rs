@@ -1,10 +1,12 @@
 //! What can be asked of a sandbox, and which rule decides it.
 
-use super::{capture, compact, create, expire, fork, kill, network, pause, resume, rewind, snapshot};
+use super::{
+    capture, compact, create, expire, fork, incident, kill, network, pause, resume, rewind, snapshot,
+};
 use crate::{
-    Actor, Decided, Decision, Destination, Egress, EndReason, Failure, Idempotency, Image, LayerId, OpId,
-    Owner, PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId, SnapshotName, Spec,
-    State, Timestamp, VmId, VmmStamp,
+    Actor, Decided, Decision, Destination, Egress, EndReason, Failure, Idempotency, Image, Incident, LayerId,
+    OpId, Owner, PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId, SnapshotName,
+    Spec, State, Timestamp, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.
@@ -83,6 +85,8 @@ pub enum SandboxCommand {
     CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
     /// Nothing of the VM remains.
     Released { sandbox: SandboxId, vm: VmId },
+    /// Something has harmed or held up the guest.
+    Incident { sandbox: SandboxId, vm: VmId, incident: Incident },
     /// The VM, or something it cannot run without, is gone.
     VmLost { sandbox: SandboxId, vm: VmId, op: OpId, reason: EndReason, detail: Option<String> },
 }
@@ -108,6 +112,7 @@ impl SandboxCommand {
         | Self::Captured { sandbox, .. }
         | Self::CaptureFailed { sandbox, .. }
         | Self::Released { sandbox, .. }
+        | Self::Incident { sandbox, .. }
         | Self::VmLost { sandbox, .. }) = *self;
         sandbox
     }
@@ -190,6 +195,7 @@ impl SandboxCommand {
                     _ => None,
                 })
             }
+            Self::Incident { vm, incident, .. } => incident::decide(state, id, vm, incident),
             Self::VmLost { vm, op, reason, detail, .. } => {
                 kill::decide_lost(state, id, vm, op, reason, detail)
             }

@@ -90,6 +90,7 @@ pub(crate) fn without_vm(
         paused_at: None,
         pinned: Vec::new(),
         disk_only: false,
+        incidents: Default::default(),
     }
 }
 

@@ -2,9 +2,9 @@
 
 use super::{capture, create, fork, kill, pause, resume, rewind, save, snapshot};
 use crate::{
-    Afterwards, Destination, Egress, Failure, Finished, Idempotency, Image, LayerId, OpId, Owner, Part,
-    Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp, VmmStamp,
-    is_default,
+    Afterwards, Destination, Egress, Failure, Finished, Idempotency, Image, Incident, LayerId, OpId, Owner,
+    Part, Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp,
+    VmmStamp, is_default,
 };
 
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,8 @@ pub enum EndReason {
     HostRestarted,
     /// The block daemon died, and its devices could not be recovered.
     BlockDaemonLost,
+    /// It stopped, or its VMM died, after a read or write of its disk or memory had failed.
+    StorageFailed,
 }
 
 impl EndReason {
@@ -145,6 +147,12 @@ pub enum SandboxEvent {
     SaveRequested { sandbox: SandboxId, op: OpId },
     /// The sandbox has a new checkpoint, and runs on.
     Saved { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// Something has harmed or held up the guest.
+    Incident {
+        sandbox: SandboxId,
+        #[serde(flatten)]
+        incident: Incident,
+    },
 }
 
 impl SandboxEvent {
@@ -173,6 +181,7 @@ impl SandboxEvent {
         | Self::Compacted { sandbox, .. }
         | Self::Unpinned { sandbox, .. }
         | Self::SaveRequested { sandbox, .. }
+        | Self::Incident { sandbox, .. }
         | Self::Saved { sandbox, .. }) = *self;
         sandbox
     }
@@ -205,7 +214,7 @@ impl SandboxEvent {
             (Self::ForkRequested { .. } | Self::KillRequested { .. }, _)
             | (Self::RetentionSet { .. } | Self::Compacted { .. }, _) => is_settled,
             (Self::TimeoutSet { .. } | Self::EgressSet { .. }, _) => phase.is_live(),
-            (Self::Unpinned { .. }, _) => vm.is_some(),
+            (Self::Unpinned { .. } | Self::Incident { .. }, _) => vm.is_some(),
             _ => false,
         }
     }
@@ -267,6 +276,9 @@ impl SandboxEvent {
             }
             Self::SaveRequested { op, .. } => state.enter(id, Phase::Saving { op }),
             Self::Saved { op, ref vmm, .. } => save::saved(state, id, op, vmm),
+            Self::Incident { ref incident, .. } => {
+                state.amend(id, |it| _ = it.incidents.insert(incident.cause, incident.count))
+            }
         }
     }
 }

@@ -24,9 +24,11 @@ pub(crate) fn decide_lost(
     reason: EndReason,
     detail: Option<String>,
 ) -> Decided {
-    if state.running_in(sandbox, vm)?.phase != Phase::Running {
+    let current = state.running_in(sandbox, vm)?;
+    if current.phase != Phase::Running {
         return Err(Refusal::Busy(sandbox));
     }
+    let reason = current.true_reason(reason);
     Ok(Decision::done([SandboxEvent::KillRequested { sandbox, op, reason, detail }]))
 }
 

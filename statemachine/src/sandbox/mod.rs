@@ -9,6 +9,7 @@ pub(crate) mod effect;
 pub(crate) mod event;
 pub(crate) mod expire;
 pub(crate) mod fork;
+pub(crate) mod incident;
 pub(crate) mod kill;
 pub(crate) mod network;
 pub(crate) mod pause;
@@ -20,8 +21,9 @@ pub(crate) mod snapshot;
 use std::collections::BTreeMap;
 
 use crate::{
-    Afterwards, Backoff, Context, Egress, EndReason, Finished, Image, Ingress, LayerId, OpId, Owner, Refusal,
-    SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp, VmId, is_default,
+    Afterwards, Backoff, Context, Egress, EndReason, Finished, Image, IncidentCause, Ingress, LayerId, OpId,
+    Owner, Refusal, SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp, VmId,
+    is_default,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
@@ -181,6 +183,9 @@ pub struct Sandbox {
     pub(crate) pinned: Vec<LayerId>,
     /// Whether the operation under way leaves memory out.
     pub(crate) disk_only: bool,
+    /// The counts that have been journalled since it last started or resumed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) incidents: BTreeMap<IncidentCause, u64>,
 }
 
 impl Sandbox {

@@ -66,6 +66,7 @@ impl Sandbox {
     pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {
         self.phase = Phase::Resuming { op, ttl };
         self.vm = Some(op.vm());
+        self.incidents.clear();
     }
 
     pub(crate) fn run_until(&mut self, deadline: Timestamp) -> Summary {

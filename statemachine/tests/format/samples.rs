@@ -29,14 +29,33 @@ fn new_events() -> Vec<Event> {
         BuildEvent::VisibilitySet { template: "app".into(), public: true }.into(),
         HostEvent::DrainingSet { draining: true }.into(),
         SnapshotEvent::SnapshotAdded { snapshot: Box::new(offline) }.into(),
+        SandboxEvent::Killed { sandbox, op, reason: EndReason::StorageFailed, detail: None, kept: None }
+            .into(),
     ]
+}
+
+fn incidents(sandbox: SandboxId) -> impl Iterator<Item = Event> {
+    use IncidentCause::*;
+    [
+        GuestOutOfMemory,
+        AgentRestarted,
+        IoError,
+        LayerDamaged,
+        DiskFull,
+        OriginUnreachable,
+        VmmUnresponsive,
+        EgressLost,
+    ]
+    .map(|cause| Incident { cause, count: 2, detail: "why".into() })
+    .into_iter()
+    .map(move |incident| SandboxEvent::Incident { sandbox, incident }.into())
 }
 
 pub(crate) fn records() -> Vec<Record> {
     let mut kinds = BTreeSet::new();
     let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
     let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
-    let new = new_events().into_iter().map(|event| {
+    let new = new_events().into_iter().chain(incidents(1.into())).map(|event| {
         let owner = State::default().owner_of(&event);
         Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
     });
@@ -55,10 +74,15 @@ pub(crate) fn states() -> Vec<State> {
             states.push(state.clone());
         }
     }
+    let follow = |state: &mut State, event| {
+        apply(state, &Record { at: Timestamp(0), actor: Actor::Node, owner: Owner::Client, event }).unwrap();
+    };
     for event in new_events().into_iter().filter(|event| event.sandboxes().next().is_none()) {
-        apply(&mut state, &Record { at: Timestamp(0), actor: Actor::Node, owner: Owner::Client, event })
-            .unwrap();
+        follow(&mut state, event);
     }
-    states.push(state);
+    let mut harmed = states[0].clone();
+    let sandbox = harmed.sandboxes().next().unwrap().id;
+    incidents(sandbox).for_each(|event| follow(&mut harmed, event));
+    states.extend([state, harmed]);
     states
 }

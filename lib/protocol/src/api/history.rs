@@ -55,7 +55,7 @@ bodies! {
 
     pub enum EventOutcome { Requested, Succeeded, Failed }
 
-    /// Each kind has fields of its own beside these. The event that ends a sandbox has a `reason`.
+    /// Each kind has fields of its own beside these. The event that ends a sandbox has a `reason`, and an `incident` a `cause`.
     pub struct Event {
         pub lsn: u64,
         #[schemars(with = "Timestamp")]

@@ -4,8 +4,8 @@ use std::mem;
 
 use aenv_journal::{Checkpointer, Options, Retention, sim::SimDisk};
 use aenv_statemachine::{
-    Actor, BuildPolicy, Effect, Event, HostCommand, Lane, Live, Policy, Record, SandboxEvent, Seconds, State,
-    Timestamp, apply,
+    Actor, BuildPolicy, Effect, Event, HostCommand, Incident, IncidentCause, Lane, Live, Policy, Record,
+    SandboxCommand, SandboxEvent, Seconds, State, Timestamp, apply,
 };
 use fastrand::Rng;
 
@@ -148,7 +148,13 @@ impl Site {
                 24..28 => node.disk.fail_next_sync(),
                 28 => node.now.0 -= random.u64(..10_000),
                 29 | 30 => return node.host.kill_a_vmm(random).inspect(|it| clients.excuse([it.sandbox()])),
-                _ => {}
+                _ => {
+                    let running = node.followed.sandboxes().filter_map(|it| Some((it.id, it.vm?)));
+                    let (sandbox, vm) = random.choice(Vec::from_iter(running))?;
+                    let cause = if random.bool() { IncidentCause::IoError } else { IncidentCause::DiskFull };
+                    let incident = Incident { cause, count: random.u64(..4), detail: String::new() };
+                    return Some(SandboxCommand::Incident { sandbox, vm, incident });
+                }
             }
             None
         });
