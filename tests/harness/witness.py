@@ -62,6 +62,12 @@ def make_template(node: Api) -> None:
     sandbox.kill()
 
 
+def incidents(node: Api, sandbox_id: str) -> dict[str, dict[str, Any]]:
+    """The latest incident of each cause."""
+    events = node.request("GET", f"/sandboxes/{sandbox_id}/events").json()
+    return {it["cause"]: it for it in events if it["kind"] == "incident"}
+
+
 def ending(node: Api, sandbox_id: str) -> dict[str, Any]:
     """Waits for a sandbox to end, and returns its last event."""
 

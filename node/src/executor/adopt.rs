@@ -10,11 +10,11 @@
 
 use std::{collections::BTreeMap, fs, io, sync::Arc};
 
-use aenv_statemachine::{EndReason, SandboxCommand, SandboxId, VmId};
+use aenv_statemachine::{EndReason, Phase, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
-use super::{Executor, Unfinished, Vm, ending, incidents::Suspect, vm::Manifest};
+use super::{Executor, Unfinished, Vm, capture, ending, incidents::Suspect, vm::Manifest};
 use crate::secrets::new_id;
 
 /// How many VMs are given their policies at a time.
@@ -39,6 +39,12 @@ impl Executor {
             match self.find(vm).map_err(Unfinished::at("adopt a VM"))? {
                 Ok(found) => {
                     self.watch(sandbox, found.clone());
+                    // The last node may have died while it was still trying to resume the guest.
+                    let runs =
+                        self.engine.state().sandbox(sandbox).is_some_and(|it| it.phase == Phase::Running);
+                    if runs && !matches!(capture::last_marker(&found.dir), Ok(None)) {
+                        drop(found.resume(&self.engine));
+                    }
                     adopted.push((sandbox, found));
                 }
                 Err((reason, detail)) => {
@@ -54,7 +60,7 @@ impl Executor {
         // The last node may have died between journalling a policy and loading it.
         let enforcing = stream::iter(adopted.clone()).for_each_concurrent(AT_ONCE, async |(sandbox, vm)| {
             if let Err(error) = self.enforce_on(sandbox, vm).await {
-                tracing::warn!(%sandbox, %error, "a sandbox has no egress until its policy is set again");
+                tracing::warn!(%sandbox, %error, "a sandbox has no egress until its policy can be loaded");
             }
         });
         enforcing.await;

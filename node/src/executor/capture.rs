@@ -23,8 +23,10 @@ use std::{
     sync::Arc,
 };
 
-use aenv_fs::{is_full, sync, unless_missing};
-use aenv_statemachine::{Capture, Failure, FailureKind, LayerId, Memory, OpId, Part, SandboxCommand};
+use aenv_fs::{is_full, unless_missing};
+use aenv_statemachine::{
+    Capture, Failure, FailureKind, IncidentCause, LayerId, Memory, OpId, Part, SandboxCommand,
+};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
@@ -33,7 +35,6 @@ use futures_util::future::join_all;
 use super::{Executor, Unfinished, Vm, agent, stamp, vm::disk_device};
 use crate::{blocking, failpoint};
 
-const RESUME_ATTEMPTS: usize = 3;
 /// Registers and devices take some tens of KiB for each processor.
 const LARGEST_STATE: u64 = 16 << 20;
 
@@ -114,14 +115,22 @@ impl Marker<'_> {
 
     /// Takes over the marker of the last capture, whose outcome is in the journal by now.
     fn set(&self, stage: Stage) -> io::Result<()> {
-        for entry in fs::read_dir(self.dir)? {
-            let entry = entry?;
-            if entry.file_name().as_encoded_bytes().starts_with(b"capture-") {
-                return fs::rename(entry.path(), self.path(stage));
-            }
+        match last_marker(self.dir)? {
+            Some(last) => fs::rename(last, self.path(stage)),
+            None => File::create(self.path(stage)).map(drop),
         }
-        File::create(self.path(stage)).map(drop)
     }
+}
+
+/// There is none until a capture has touched the guest.
+pub(super) fn last_marker(dir: &Path) -> io::Result<Option<PathBuf>> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(b"capture-") {
+            return Ok(Some(entry.path()));
+        }
+    }
+    Ok(None)
 }
 
 impl Executor {
@@ -184,7 +193,7 @@ impl Executor {
             marker.set(Stage::Saved).map_err(&unmarked)?;
             failpoint::reached("capture-marked");
             if capture.keep_running {
-                resume(vm).await;
+                vm.resume(&self.engine).await;
             }
             failpoint::reached("capture-resumed");
             let mut stages = Stages::of("capture");
@@ -193,8 +202,11 @@ impl Executor {
         }
         if let Err(error) = &result {
             let is_unsound = matches!(error, CaptureError::SyncDisk(_) | CaptureError::Unsound);
+            if is_unsound {
+                vm.report(&self.engine, IncidentCause::IoError, error);
+            }
             marker.set(if is_unsound { Stage::Unsound } else { Stage::Failed }).map_err(&unmarked)?;
-            resume(vm).await;
+            vm.resume(&self.engine).await;
             // This only gives the space back early: the next capture or the release would too.
             let _ = discard_partial(vm).await;
         }
@@ -279,16 +291,20 @@ impl Executor {
 
     async fn make_durable(&self, capture: &Capture) -> Result<(), CaptureError> {
         // Side by side, they share one commit of the filesystem's own journal.
-        let sync_all = async |paths: Vec<PathBuf>| {
-            let syncs = paths.into_iter().map(|path| blocking(move || sync(&path)));
-            join_all(syncs).await.into_iter().collect::<io::Result<()>>()
+        let sync_all = async |paths: Vec<PathBuf>, failed: fn(io::Error) -> CaptureError| {
+            // A file that cannot be opened has lost nothing.
+            let sync = move |path| File::open(path).map_err(CaptureError::Sync)?.sync_all().map_err(failed);
+            let syncs = paths.into_iter().map(|path| blocking(move || sync(path)));
+            let errors = join_all(syncs).await.into_iter().filter_map(Result::err);
+            errors.max_by_key(|it| matches!(it, CaptureError::SyncDisk(_))).map_or(Ok(()), Err)
         };
         let disks: Vec<_> = disk_layers(capture).chain(capture.loose.iter().copied()).collect();
         let memory = [Part::Memory, Part::VmState].into_iter().filter(|_| !capture.disk_only);
         let mut rest: Vec<_> = memory.map(|part| self.home.layer(capture.op.layer(part))).collect();
         rest.push(self.home.layers());
-        let (disks, rest) = tokio::join!(sync_all(self.home.chain(&disks)), sync_all(rest));
-        disks.map_err(CaptureError::SyncDisk).and(rest.map_err(CaptureError::Sync))
+        let disks = sync_all(self.home.chain(&disks), CaptureError::SyncDisk);
+        let (disks, rest) = tokio::join!(disks, sync_all(rest, CaptureError::Sync));
+        disks.and(rest)
     }
 }
 
@@ -316,19 +332,4 @@ async fn discard_partial(vm: &Vm) -> Result<(), CaptureError> {
     }
     let remove = |name| unless_missing(fs::remove_file(vm.dir.join(name)));
     remove(SAVED_MEMORY).and_then(|()| remove(SAVED_STATE)).map_err(CaptureError::Place)
-}
-
-/// A guest that cannot be made to run again is ended, rather than left hanging as "running".
-async fn resume(vm: &Arc<Vm>) {
-    for _ in 0..RESUME_ATTEMPTS {
-        match vm.set_running(true).await {
-            Err(error) if !vm.process.has_exited() => {
-                tracing::warn!(vm = %vm.id, %error, "cannot resume a guest")
-            }
-            Err(_) => return,
-            // The guest's clock stood still while it was stopped.
-            Ok(()) => return drop(tokio::spawn(agent::advance_clock(vm.network.clone()))),
-        }
-    }
-    vm.process.kill();
 }

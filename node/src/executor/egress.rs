@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_network::{EgressError, Entries, Firewall, Gate, Policy, PolicyError, Uplink};
-use aenv_statemachine::{Egress, SandboxId, VmId};
+use aenv_statemachine::{Egress, IncidentCause, SandboxId, VmId};
 use tokio::sync::Semaphore;
 
 use super::{Executor, Vm};
@@ -40,20 +40,33 @@ impl Executor {
         self.enforce_on(sandbox, vm).await
     }
 
+    /// After an error it goes on trying in the background.
     pub(super) async fn enforce_on(&self, sandbox: SandboxId, vm: Arc<Vm>) -> Result<(), EgressError> {
-        let engine = self.engine.clone();
-        let wanted =
-            move || if engine.has_ended() { Err(EgressError::Stopped) } else { journalled(&engine, sandbox) };
-        blocking(move || {
-            let result = tracing::warn_span!("egress", %sandbox).in_scope(|| vm.firewall.enforce(wanted));
-            if !matches!(result, Ok(()) | Err(EgressError::Stopped)) && !vm.firewall.is_cut_off() {
-                tracing::error!(vm = %vm.id, "ending a VM that can be neither given its policy nor cut off");
-                vm.process.kill();
-            }
-            result
-        })
-        .await
+        let (engine, target) = (self.engine.clone(), vm.clone());
+        let attempt = move || enforce(engine.clone(), sandbox, target.clone());
+        let result = attempt().await;
+        if let Err(error) = &result
+            && !matches!(error, EgressError::Stopped)
+        {
+            vm.report(&self.engine, IncidentCause::EgressLost, error);
+            tokio::spawn(vm.insist(self.engine.clone(), "load an egress policy", attempt));
+        }
+        result
     }
+}
+
+async fn enforce(engine: Handle, sandbox: SandboxId, vm: Arc<Vm>) -> Result<(), EgressError> {
+    let wanted =
+        move || if engine.has_ended() { Err(EgressError::Stopped) } else { journalled(&engine, sandbox) };
+    blocking(move || {
+        let result = tracing::warn_span!("egress", %sandbox).in_scope(|| vm.firewall.enforce(wanted));
+        if !matches!(result, Err(EgressError::Stopped)) {
+            // A guest that can be neither given its policy nor cut off must not run. A signal needs no descriptor.
+            vm.process.set_frozen(result.is_err() && !vm.firewall.is_cut_off());
+        }
+        result
+    })
+    .await
 }
 
 /// Closes the firewall of a VM that is gone, in the background.

@@ -13,6 +13,7 @@ mod launch;
 mod modules;
 mod pool;
 mod prefetch;
+mod running;
 mod stamp;
 mod vm;
 mod warm_up;

@@ -20,7 +20,7 @@ use aenv_vmm::{Cell, Identity, Installed, Kind, Plan, Process, Stamp, VmmError};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{Executor, Unfinished, block::Daemon, egress, ending};
+use super::{Executor, Unfinished, block::Daemon, egress, ending, running::RunState};
 use crate::{blocking, failpoint, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
@@ -112,6 +112,7 @@ pub(crate) struct Vm {
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
     pub(super) gone: CancellationToken,
+    pub(super) run_state: RunState,
 }
 
 impl Vm {
@@ -127,18 +128,25 @@ impl Vm {
         let upstream = super::ingress::upstream(network.clone(), gone.clone());
         let firewall = Firewall::new(network.clone(), executor.host_network.clone());
         let devices_lost = daemon.lost.child_token();
-        Arc::new(Self { upstream, id, dir, manifest, process, network, firewall, daemon, devices_lost, gone })
+        Arc::new(Self {
+            upstream,
+            id,
+            dir,
+            manifest,
+            process,
+            network,
+            firewall,
+            daemon,
+            devices_lost,
+            gone,
+            run_state: RunState::default(),
+        })
     }
 
     /// Gets its guest running.
     pub(super) async fn load(self: &Arc<Self>, plan: Plan) -> Result<(), VmmError> {
         let vm = self.clone();
         blocking(move || vm.manifest.vmm.vmm().start(&plan, &|| vm.process.has_exited())).await
-    }
-
-    pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
-        let vm = self.clone();
-        blocking(move || vm.manifest.vmm.vmm().set_running(&vm.dir, running)).await
     }
 
     /// Moves a disk on to its compacted chain. The layers that `chain` lacks may then be removed.

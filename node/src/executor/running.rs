@@ -1,0 +1,99 @@
+//! Stopping a guest, and seeing to it that it runs again.
+//!
+//! A call to a VMM can fail for a cause of ours, such as a lack of descriptors, or wait on the guest's
+//! own I/O. Neither says anything about the guest, so the call is repeated for as long as its VM lives.
+
+use std::{
+    fmt::Display,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use aenv_statemachine::{Incident, IncidentCause, Retry, SandboxCommand};
+use aenv_vmm::VmmError;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::{Vm, agent};
+use crate::{blocking, engine::Handle};
+
+/// How long a capture waits for its guest to run. After that, a kill must be able to get through.
+const RESUME_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct RunState {
+    should_be_stopped: AtomicBool,
+    /// Held for a whole call, also for one that nobody waits for any more.
+    turn: Mutex<()>,
+}
+
+impl Vm {
+    pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
+        self.run_state.should_be_stopped.store(!running, SeqCst);
+        self.clone().tell_run_state().await
+    }
+
+    /// Says what is wanted when its turn comes, so that no late call undoes a newer one.
+    async fn tell_run_state(self: Arc<Self>) -> Result<(), VmmError> {
+        blocking(move || {
+            let _turn = self.run_state.turn.lock();
+            let running = !self.run_state.should_be_stopped.load(SeqCst);
+            self.manifest.vmm.vmm().set_running(&self.dir, running)
+        })
+        .await
+    }
+
+    /// Has the guest run, unless it is stopped again first. The work goes on if the future is dropped.
+    pub(super) fn resume(self: &Arc<Self>, engine: &Handle) -> impl Future<Output = ()> + use<> {
+        self.run_state.should_be_stopped.store(false, SeqCst);
+        let (vm, told) = (self.clone(), self.clone());
+        let resuming = tokio::spawn(self.clone().insist(engine.clone(), "resume a guest", move || {
+            let vm = vm.clone();
+            async move {
+                if !vm.run_state.should_be_stopped.load(SeqCst) {
+                    vm.clone().tell_run_state().await?;
+                    // The guest's clock stood still while it was stopped.
+                    tokio::spawn(agent::advance_clock(vm.network.clone()));
+                }
+                Ok::<_, VmmError>(())
+            }
+        }));
+        let engine = engine.clone();
+        let watching = tokio::spawn(async move {
+            if timeout(RESUME_PATIENCE, resuming).await.is_err() {
+                let detail = "the guest stays stopped after a capture, until its VMM can be told to run it";
+                told.report(&engine, IncidentCause::VmmUnresponsive, detail);
+            }
+        });
+        async { drop(watching.await) }
+    }
+
+    /// Repeats `call` until it succeeds, the VM is gone, or a successor has it.
+    pub(super) async fn insist<E: Display, F: Future<Output = Result<(), E>>>(
+        self: Arc<Self>,
+        engine: Handle,
+        what: &'static str,
+        call: impl Fn() -> F,
+    ) {
+        let mut wait = None;
+        while !self.process.has_exited() && !engine.has_ended() {
+            match call().await {
+                Ok(()) => return,
+                Err(error) if wait.is_none() => tracing::warn!(vm = %self.id, %error, "cannot {what} yet"),
+                Err(_) => {}
+            }
+            let next = Retry::STEP.wait(wait);
+            sleep(Duration::from_millis(wait.insert(next).0)).await;
+        }
+    }
+
+    pub(super) fn report(&self, engine: &Handle, cause: IncidentCause, detail: impl Display) {
+        if let Some(sandbox) = self.manifest.sandbox() {
+            let incident = Incident { cause, count: 1, detail: detail.to_string() };
+            engine.report(SandboxCommand::Incident { sandbox, vm: self.id, incident });
+        }
+    }
+}

@@ -1,0 +1,107 @@
+"""What harms or holds up a guest without ending it: the guest is kept, and an event says why."""
+
+import http.client
+import os
+import resource
+import signal
+
+import httpx
+import pytest
+from e2b import CommandExitException, Sandbox
+
+from harness import wait_until
+from harness.witness import ending, incidents
+
+
+def blame(node, sandbox):
+    return {cause: it["platform_fault"] for cause, it in incidents(node, sandbox.sandbox_id).items()}
+
+
+def test_a_guest_that_cannot_be_resumed_is_kept_until_it_can_be(new_node):
+    node = new_node()
+    sandbox = Sandbox.create(timeout=900)
+    sandbox.files.write("/dev/shm/kept", "whole")
+    vmm = node.vm_pid(sandbox.sandbox_id)
+    node.kill()
+    node.start(env={"AENV_FAILPOINT": "capture-marked"})
+    with pytest.raises((OSError, http.client.HTTPException)):
+        node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {}, timeout=15)
+    node.kill()
+
+    control = node.home / "vms" / sandbox.sandbox_id / "control.sock"
+    away = control.rename(control.with_name("away"))
+    node.start()
+    wait_until(node.snapshots, "the snapshot is finished")
+    assert blame(node, sandbox) == {"vmm_unresponsive": True}
+    node.kill()
+    node.start()
+    away.rename(control)
+    assert sandbox.files.read("/dev/shm/kept") == "whole"
+    assert node.vm_pid(sandbox.sandbox_id) == vmm
+
+
+def test_a_node_without_descriptors_ends_no_guest(new_node):
+    node = new_node()
+    sandbox = Sandbox.create(timeout=900)
+    sandbox.files.write("/dev/shm/kept", "whole")
+    vmm, pid = node.vm_pid(sandbox.sandbox_id), node.process.pid
+    limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    headers = {"X-API-Key": node.client_env()["E2B_API_KEY"]}
+    with httpx.Client(base_url=node.url, headers=headers, timeout=120) as client:
+        route = f"/sandboxes/{sandbox.sandbox_id}"
+        assert client.get(route).status_code == 200
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, limit[1]))
+        assert client.post(f"{route}/snapshots", json={}).status_code == 500
+        assert client.put(f"{route}/network", json={"denyOut": ["0.0.0.0/0"]}).status_code == 500
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
+    assert sandbox.files.read("/dev/shm/kept") == "whole"
+    assert (node.vm_pid(sandbox.sandbox_id), blame(node, sandbox)) == (vmm, {"egress_lost": True})
+    sandbox.pause()
+
+
+def test_a_guests_own_lack_of_memory_is_an_event_that_blames_no_platform(node, sandbox):
+    assert blame(node, sandbox) == {}
+    with pytest.raises(CommandExitException):
+        sandbox.commands.run("echo 1000 >/proc/self/oom_score_adj; echo f >/proc/sysrq-trigger; sleep 99", user="root")
+    sandbox.kill()
+    assert blame(node, sandbox) == {"guest_out_of_memory": False}
+    assert "Killed process" in incidents(node, sandbox.sandbox_id)["guest_out_of_memory"]["detail"]
+    assert ending(node, sandbox.sandbox_id)["reason"] == "requested"
+
+
+def test_a_restart_of_the_agent_is_an_event_on_that_sandbox_alone(node, sandbox):
+    sandbox.commands.run("(sleep 1; kill -9 $PPID) >/dev/null 2>&1 &", user="root")
+    assert wait_until(lambda: blame(node, sandbox), "it is noticed") == {"agent_restarted": True}
+    wait_until(sandbox.is_running, "the agent is back")
+    copy = Sandbox.create(sandbox.create_snapshot().snapshot_id)
+    assert blame(node, copy) == {}
+
+
+def test_an_io_error_is_an_event_and_the_panic_after_it_is_the_platforms_fault(node, sandbox):
+    sandbox.commands.run("head -c 4M /dev/urandom >/file; sync", user="root")
+    with pytest.raises(Exception, match="(?i)input/output|not running|not found|terminated"):
+        upper = node.home / "vms" / sandbox.sandbox_id / "disk0.upper"
+        os.truncate(upper, 4096)
+        sandbox.commands.run("dd if=/file of=/dev/null iflag=direct bs=1M", user="root")
+    assert blame(node, sandbox) == {"io_error": True}
+    sandbox.commands.run("sleep 1; echo c >/proc/sysrq-trigger", user="root", background=True)
+    last = ending(node, sandbox.sandbox_id)
+    assert (last["reason"], last["platform_fault"]) == ("storage_failed", True)
+
+
+def test_the_404_of_an_ended_sandbox_names_the_reason_which_its_events_have_by_then(node, sandbox):
+    route = f"/sandboxes/{sandbox.sandbox_id}"
+    os.kill(node.vm_pid(sandbox.sandbox_id), signal.SIGKILL)
+    while (reply := node.request("GET", route)).status == 200:
+        pass
+    last = node.request("GET", f"{route}/events").json()[-1]
+    assert (reply.status, last["kind"], last["reason"]) == (404, "killed", "vm_crashed")
+    for refusal in (reply, node.request("POST", f"{route}/timeout", {"timeout": 9})):
+        assert "ended as vm_crashed, a fault of the platform: the VMM" in refusal.json()["message"]
+    with pytest.raises(Exception, match="(?i)not found"):
+        sandbox.connect()
+
+    killed = Sandbox.create()
+    killed.kill()
+    message = node.request("GET", f"/sandboxes/{killed.sandbox_id}").json()["message"]
+    assert message == f"sandbox {killed.sandbox_id} was not found: it ended as requested"
