@@ -6,6 +6,7 @@ import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState
 
 from harness import wait_until
+from harness.witness import ending
 
 
 def state_after_expiry(node, sandbox):
@@ -134,3 +135,13 @@ def test_only_an_explicit_false_leaves_the_agent_open(node, given, status):
     assert node.request("GET", "/envs", headers=agent).status == status
     token = {"X-Access-Token": created.get("envdAccessToken")}
     assert node.request("GET", "/envs", headers=agent | token).status == 200
+
+
+def test_the_nodes_default_retention_is_for_sandboxes_that_name_none(new_node):
+    node = new_node(config="orchestrator.default_paused_retention_secs = 1\n")
+    body = {"templateID": "base", "pausedRetentionSeconds": 900}
+    own = node.request("POST", "/v2/sandboxes", body).json()["sandboxID"]
+    usual = Sandbox.create().sandbox_id
+    for sandbox_id in (own, usual):
+        Sandbox.pause(sandbox_id)
+    assert (ending(node, usual)["reason"], node.state(own)) == ("expired", "paused")

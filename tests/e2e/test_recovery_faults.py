@@ -1,17 +1,14 @@
-"""Something other than the node fails: a VMM, the block daemon, the disk, the journal."""
+"""Something other than the node fails: a VMM, the block daemon, the journal."""
 
-import errno
 import os
 import signal
-import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 from e2b import Sandbox
 from e2b.exceptions import SandboxNotRunningException
 
-from harness import Node, wait_until
+from harness import wait_until
 from harness.witness import Witness, ending, make_template
 
 
@@ -86,69 +83,6 @@ def test_losing_the_whole_daemon_ends_running_sandboxes_and_keeps_their_checkpoi
     Sandbox.connect(paused.sandbox_id)
     paused.check()
     running.copy(Witness.create(node, last["kept"]).sandbox_id).check()
-
-
-@pytest.fixture
-def small_node(tmp_path):
-    """A node whose home is on a filesystem of its own, which a test may fill."""
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600M", "small", tmp_path], check=True)
-    try:
-        with Node(tmp_path) as node:
-            node.use()
-            yield node
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-@contextmanager
-def full_disk(directory, but=0):
-    with (directory / "ballast").open("wb", buffering=0) as ballast:
-        with pytest.raises(OSError) as refusal:
-            while True:
-                ballast.write(bytes(1 << 20))
-        assert refusal.value.errno == errno.ENOSPC
-        ballast.truncate(ballast.tell() - but)
-    yield
-    (directory / "ballast").unlink()
-
-
-def test_a_full_disk_refuses_changes_and_loses_nothing(small_node):
-    node = small_node
-    make_template(node)
-    witness, spare = Witness.create(node), Sandbox.create(timeout=900)
-    route = f"/sandboxes/{witness.sandbox_id}"
-    sandbox = Sandbox.connect(witness.sandbox_id)
-    sandbox.commands.run("head -c 16M /dev/urandom >/dev/shm/big")
-    big = sandbox.commands.run("md5sum /dev/shm/big").stdout
-    witness.write()
-
-    # There is room for the guest's own writes, and not for its memory.
-    with full_disk(node.directory, but=4 << 20):
-        for operation in ("snapshots", "pause", "fork"):
-            reply = node.request("POST", f"{route}/{operation}", {})
-            assert (reply.status, reply.headers["Should-Retry"]) == (507, "false"), reply
-            assert "No space left" in reply.json()["message"]
-            witness.write()
-    copy = Sandbox.create(sandbox.create_snapshot().snapshot_id)
-    witness.copy(copy.sandbox_id).check()
-    assert copy.commands.run("md5sum /dev/shm/big").stdout == big
-    copy.kill()
-
-    sandbox.pause()
-    with full_disk(node.directory):
-        route, timeout = f"/sandboxes/{spare.sandbox_id}", 1000
-        while (
-            reply := node.request("POST", f"{route}/timeout", {"timeout": timeout})
-        ).status == 204:
-            acknowledged, timeout = node.request("GET", route).json(), timeout + 1
-        assert (reply.status, "journal is full" in reply.json()["message"]) == (507, True), reply
-        node.kill()
-        node.start()
-        assert node.request("GET", route).json() == acknowledged
-        assert spare.kill()
-    sandbox.connect()
-    witness.check()
-    node.cli("journal", "verify")
 
 
 def test_a_damaged_journal_stops_the_node_until_it_is_repaired(new_node):

@@ -175,7 +175,11 @@ impl Creator {
             metadata,
             on_timeout: if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill },
             auto_resume: auto_resume.then_some(Seconds(resumed_for)),
-            retention: options.paused_retention_seconds.map(|it| Seconds(it.0)),
+            retention: options
+                .paused_retention_seconds
+                .map(|it| it.0)
+                .or(settings.default_paused_retention_secs)
+                .map(Seconds),
             env: caller.secrets.seal(env, None),
             ..network.into()
         })

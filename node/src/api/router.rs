@@ -132,7 +132,8 @@ fn label(path: &str) -> String {
     names.iter().fold(path.into(), |path, (documented, labelled)| path.replace(documented, labelled))
 }
 
-async fn health(ready: State<watch::Receiver<Readiness>>) -> Result<Empty> {
+async fn health(engine: Part<Handle>, ready: State<watch::Receiver<Readiness>>) -> Result<Empty> {
+    engine.state().has_disk().map_err(ApiError::unavailable)?;
     ready.borrow().clone().map(|()| Empty).map_err(ApiError::unavailable)
 }
 

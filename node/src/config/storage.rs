@@ -142,6 +142,7 @@ impl super::Settings {
         access.peers = self.p2p.access(home);
         access.cache_dir = home.block_cache();
         access.cache_bytes = self.block_cache_limit();
+        access.reserved_bytes = self.orchestrator.reserved_disk_mib(home) << 20;
         access.background_fill = self.ublk.overlaybd.download_enable;
         access
     }

@@ -12,7 +12,7 @@ use std::{
 use aenv_layerstore::{Access, lazy::Lazy};
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
-use aenv_vmm::Kind;
+use aenv_vmm::{Kind, Process};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{self, FrontendChoice};
 
 const ATTACH_RETRY: Duration = Duration::from_secs(1);
+const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Gives the command that runs the block daemon in a directory.
@@ -99,7 +100,7 @@ impl Block {
             let daemon = self.daemon();
             tokio::select! {
                 () = daemon.client.lost() => {}
-                () = daemon.close_broken(&doom) => {}
+                _ = async { tokio::join!(daemon.close_broken(&doom), daemon.save(self.access.as_ref())) } => {}
             }
             tracing::error!("the block daemon is gone, with the disks of all running sandboxes");
             daemon.lost.cancel();
@@ -123,6 +124,8 @@ impl Block {
 pub(super) struct Daemon {
     pub(super) client: Client,
     pub(super) lost: CancellationToken,
+    /// Whether it could write down its settings when it was first told them.
+    is_saved: bool,
     /// All VMs from one snapshot share its memory device, and so one page cache.
     users: Mutex<HashMap<String, BTreeSet<VmId>>>,
     /// Keeps the closing of a device from overtaking its next opening.
@@ -137,16 +140,30 @@ impl Daemon {
         access: Option<&Access>,
     ) -> Result<Arc<Self>, ClientError> {
         let client = Client::attach(dir, spawn(dir)).await?;
+        let mut is_saved = true;
         if let Some(access) = access {
-            client.configure(access).await?;
+            match client.configure(access).await {
+                // A node must start on a full disk, where it is needed to kill.
+                Err(ClientError::DiskFull(_)) => is_saved = false,
+                other => other?,
+            }
         }
         Ok(Arc::new(Self {
             client,
+            is_saved,
             lost: CancellationToken::new(),
             users: Mutex::default(),
             turns: std::array::from_fn(|_| tokio::sync::Mutex::new(())),
             hasher: RandomState::new(),
         }))
+    }
+
+    /// Repeats the settings until the daemon has had room to write them down.
+    async fn save(&self, access: Option<&Access>) {
+        let Some(access) = access.filter(|_| !self.is_saved) else { return };
+        while self.client.configure(access).await.is_err() {
+            tokio::time::sleep(ATTACH_RETRY).await;
+        }
     }
 
     async fn turn(&self, name: &str) -> tokio::sync::MutexGuard<'_, ()> {
@@ -179,6 +196,20 @@ impl Daemon {
             Err(error) => return Err(error),
         };
         Ok(())
+    }
+
+    /// Kills a VMM, and waits for its exit. One whose request is held can exit only once that device is closed.
+    pub(super) async fn end_vmm(&self, vm: VmId, process: &Process) {
+        process.kill();
+        while tokio::time::timeout(EXIT_PATIENCE, process.exited()).await.is_err() {
+            // This node holds nothing for a VM that an earlier one had begun to remove.
+            let mut names = self.client.list().await.unwrap_or_default();
+            names.retain(|name| name.starts_with(&format!("{vm}.")));
+            for name in BTreeSet::from_iter(names.into_iter().chain(self.held_by(vm))) {
+                // If this fails, the next round or the release repeats it.
+                let _ = self.let_go(vm, &name).await;
+            }
+        }
     }
 
     pub(super) fn held_by(&self, vm: VmId) -> Vec<String> {

@@ -24,9 +24,7 @@ use std::{
 };
 
 use aenv_fs::{is_full, unless_missing};
-use aenv_statemachine::{
-    Capture, Failure, FailureKind, IncidentCause, LayerId, Memory, OpId, Part, SandboxCommand,
-};
+use aenv_statemachine::{Capture, FailureKind, IncidentCause, LayerId, Memory, OpId, Part, SandboxCommand};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
@@ -48,6 +46,8 @@ enum CaptureError {
     Marker(io::Error),
     #[error(transparent)]
     Agent(#[from] agent::AgentError),
+    #[error("cannot finish the guest's writes: {0}")]
+    Held(ClientError),
     #[error("cannot stop the guest: {0}")]
     Stop(VmmError),
     #[error("cannot save the guest's memory: {0}")]
@@ -73,6 +73,7 @@ impl CaptureError {
         use CaptureError::*;
         match self {
             Agent(_) => FailureKind::Incompatible,
+            Held(_) => FailureKind::DiskFull,
             Marker(it) | Place(it) | SyncDisk(it) | OpenDisk(it) | Sync(it) if is_full(it.kind()) => {
                 FailureKind::DiskFull
             }
@@ -147,7 +148,7 @@ impl Executor {
             Ok(vmm) => return Ok(SandboxCommand::Captured { sandbox, op, vmm }),
             Err(error) => error,
         };
-        let failure = Failure { kind: error.kind(), message: format!("cannot save the sandbox: {error}") };
+        let failure = self.failure(error.kind(), format!("cannot save the sandbox: {error}"));
         tracing::warn!(%sandbox, "{}", failure.message);
         let mut sealed = Vec::new();
         for layer in disk_layers(capture) {
@@ -166,11 +167,10 @@ impl Executor {
         let marker = Marker { dir: &vm.dir, op: capture.op };
         let unmarked = Unfinished::at("note a capture's progress");
         let stage = marker.stage().map_err(&unmarked)?;
-        if capture.disk_only
-            && stage.is_none()
-            && let Err(error) = agent::flush(&vm.network).await
+        if stage.is_none()
+            && let Err(error) = self.prepare(vm, capture).await
         {
-            return Ok(Err(error.into()));
+            return Ok(Err(error));
         }
         let mut result = match stage {
             Some(Stage::Saved) => Ok(()),
@@ -213,22 +213,51 @@ impl Executor {
         Ok(result)
     }
 
+    /// A failure here leaves the guest running.
+    async fn prepare(&self, vm: &Vm, capture: &Capture) -> Result<(), CaptureError> {
+        let disks = capture.base.disks.len();
+        if self.is_short_of_disk() {
+            vm.drain(disks).await.map_err(CaptureError::Held)?;
+        }
+        if capture.disk_only {
+            vm.draining(disks, agent::flush(&vm.network)).await.map_err(CaptureError::Held)??;
+        }
+        Ok(())
+    }
+
     async fn save(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
         failpoint::reached("capture-begun");
-        let mut stages = Stages::of("capture");
-        vm.set_running(false).await.map_err(CaptureError::Stop)?;
+        let (mut stages, disks) = (Stages::of("capture"), capture.base.disks.len());
+        vm.draining(disks, vm.set_running(false))
+            .await
+            .map_err(CaptureError::Held)?
+            .map_err(CaptureError::Stop)?;
         failpoint::reached("capture-stopped");
         stages.end("stop");
         // Firecracker flushes its drives as it saves, and only logs a failure. A descriptor that
         // was open by then hears of it too.
-        let buffered = (0..capture.base.disks.len()).filter(|_| vm.manifest.vmm.buffers_disks());
+        let buffered = (0..disks).filter(|_| vm.manifest.vmm.buffers_disks());
         let buffered: Vec<_> = buffered.map(|index| vm.dir.join(aenv_vmm::disk(index))).collect();
-        let open = move || buffered.iter().map(File::open).collect::<io::Result<Vec<_>>>();
+        let open = move || buffered.iter().map(File::open).collect::<io::Result<Arc<[_]>>>();
         let buffered = blocking(open).await.map_err(CaptureError::OpenDisk)?;
-        let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };
-        blocking(move || buffered.iter().try_for_each(File::sync_data))
-            .await
-            .map_err(CaptureError::SyncDisk)?;
+        let flush = async || {
+            let buffered = buffered.clone();
+            blocking(move || buffered.iter().try_for_each(File::sync_data))
+                .await
+                .map_err(CaptureError::SyncDisk)
+        };
+        // A flush of our own can be given up, and the one in a save cannot.
+        if self.is_short_of_disk() {
+            vm.draining(buffered.len(), flush()).await.map_err(CaptureError::Held)??;
+        }
+        let mut saving = std::pin::pin!(async {
+            let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };
+            flush().await.and(saved)
+        });
+        let saved = match vm.draining(buffered.len(), &mut saving).await {
+            Ok(saved) => saved,
+            Err(_) => saving.await,
+        };
         saved?;
         failpoint::reached("capture-placed");
         stages.end("memory");

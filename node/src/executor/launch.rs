@@ -8,8 +8,7 @@ use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
 use aenv_statemachine::{
-    Failure, FailureKind, HostCommand, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId,
-    VmmStamp,
+    FailureKind, HostCommand, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId, VmmStamp,
 };
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
@@ -123,14 +122,15 @@ impl Executor {
             }
             Err(error) => error,
         };
-        let kind = error.kind();
+        let is_held = matches!(error, LaunchError::TimedOut(_)) && self.is_short_of_disk();
+        let kind = if is_held { FailureKind::DiskFull } else { error.kind() };
         let message = format!("cannot start the sandbox: {error}{}", ending::last_words(&self.home.vm(id)));
         tracing::warn!(%sandbox, "{message}");
         self.release(id).await?;
         if daemon.is_lost().await && self.block.replaces(&daemon).await {
             return Err(ClientError::Lost.into());
         }
-        Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: Failure { kind, message } })
+        Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: self.failure(kind, message) })
     }
 
     /// Keeps admission told of the memory that the host has left.

@@ -4,6 +4,7 @@ mod adopt;
 mod agent;
 mod block;
 mod capture;
+mod drain;
 mod egress;
 mod ending;
 pub(crate) mod envd;
@@ -22,7 +23,7 @@ use std::{collections::HashMap, fs, io, path::PathBuf, sync::Arc, time::Duration
 
 use aenv_fs::unless_missing;
 use aenv_network::HostNetwork;
-use aenv_statemachine::{HostCommand, LayerId, SandboxCommand, SandboxEffect, VmId};
+use aenv_statemachine::{Failure, FailureKind, HostCommand, LayerId, SandboxCommand, SandboxEffect, VmId};
 use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
@@ -118,6 +119,16 @@ impl Executor {
 
     pub(crate) fn vm(&self, id: VmId) -> Option<Arc<Vm>> {
         self.vms.lock().get(&id).cloned()
+    }
+
+    fn is_short_of_disk(&self) -> bool {
+        self.engine.state().has_disk().is_err()
+    }
+
+    /// One for want of disk also says what takes the space.
+    fn failure(&self, kind: FailureKind, message: String) -> Failure {
+        let shortage = self.engine.state().has_disk().err().filter(|_| kind == FailureKind::DiskFull);
+        Failure { kind, message: message + &shortage.map(|it| format!("; {it}")).unwrap_or_default() }
     }
 
     /// Keeps a block daemon running, and ends the VMs whose devices are gone for good.

@@ -156,8 +156,7 @@ impl Vm {
 
     /// Ends a VM that was never watched. Its devices and directory are left for a release.
     pub(super) async fn end(&self) {
-        self.process.kill();
-        self.process.exited().await;
+        self.daemon.end_vmm(self.id, &self.process).await;
         self.gone.cancel();
         egress::close(self.id, self.firewall.clone());
     }
@@ -215,8 +214,7 @@ impl Executor {
         let network =
             unwatched.as_ref().and_then(|it| it.network_namespace().ok().filter(|_| !it.has_exited()));
         if let Some(process) = watched.as_ref().map(|vm| &vm.process).or(unwatched.as_ref()) {
-            process.kill();
-            process.exited().await;
+            self.block.daemon().end_vmm(id, process).await;
         }
         network.into_iter().for_each(|it| egress::close(id, Firewall::new(it.into(), None)));
         failpoint::reached("release-killed");

@@ -158,6 +158,7 @@ impl Node {
         tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
         chores.spawn(storage.snapshots.clone().keep_surveying());
         let (settings, history) = (Arc::new(settings.clone()), Arc::new(History::new(&home)));
+        chores.spawn(storage.layers.clone().watch_disk(settings.clone()));
         let parts = Arc::new(Parts {
             history,
             home,
@@ -199,6 +200,7 @@ impl Node {
         let policy = Policy {
             max_sandboxes: limits.max_sandboxes,
             max_memory_mib: limits.max_memory_mib,
+            reserved_disk_mib: limits.reserved_disk_mib(home),
             long_stretch: Some(storage::LONG),
             shares_repository: settings.shares_repository(),
             builds: settings.build.policy(),

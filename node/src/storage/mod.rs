@@ -14,6 +14,7 @@
 mod adopt;
 mod commit;
 mod compact;
+mod disk;
 mod evict;
 mod flush;
 mod identity;

@@ -4,13 +4,17 @@
 //! running sandbox, has no such event. What the node starts for itself, such as a build, counts and
 //! is never refused.
 
+use std::sync::Arc;
+
 use crate::{Event, Live, SandboxEvent, State, Volatile};
 
 /// What a guest takes of the host as it starts, however large it is.
 const STARTING_MIB: u64 = 64;
+/// The same of the host's disk. A guest that boots with its writes held never comes up.
+const STARTING_DISK_MIB: u64 = 16;
 
 /// Why a guest was not started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoRoom {
     #[error("this node is draining, and starts no sandbox")]
     Draining,
@@ -26,12 +30,19 @@ pub enum NoRoom {
         "this node has no room for {wanted} more: its host has {spare} MiB left above reserved_memory_mib"
     )]
     Host { wanted: u64, spare: u64 },
+    #[error(
+        "this node's disk has no room for {wanted} more: {free} MiB are free, and reserved_disk_mib is {reserved}{}",
+        holders.as_ref().map(|it| format!(". Most of it is taken by {it}")).unwrap_or_default()
+    )]
+    Disk { wanted: u64, free: u64, reserved: u64, holders: Option<Arc<str>> },
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Readings {
     /// What the host has left, less the shares of the guests that were let in since.
     spare_mib: Option<u64>,
+    pub(super) free_disk_mib: Option<u64>,
+    pub(super) disk_holders: Option<Arc<str>>,
 }
 
 impl Readings {
@@ -64,12 +75,27 @@ impl Volatile {
         } else if let Some(spare) = self.host.spare_mib.filter(|spare| *spare < count * STARTING_MIB) {
             Err(NoRoom::Host { wanted: count, spare })
         } else {
-            Ok(())
+            self.has_disk(count)
+        }
+    }
+
+    fn has_disk(&self, wanted: u64) -> Result<(), NoRoom> {
+        let reserved = self.policy.reserved_disk_mib;
+        match self.host.free_disk_mib.filter(|free| *free < reserved + wanted * STARTING_DISK_MIB) {
+            Some(free) => {
+                Err(NoRoom::Disk { wanted, free, reserved, holders: self.host.disk_holders.clone() })
+            }
+            None => Ok(()),
         }
     }
 }
 
 impl Live {
+    /// Whether the disk has room for one more guest. If not, guests' writes are held, or soon will be.
+    pub fn has_disk(&self) -> Result<(), NoRoom> {
+        self.volatile.has_disk(1)
+    }
+
     /// Whether `count` more guests of `memory_mib` each fit. Outside a decision, this is only a forecast.
     pub fn has_room(&self, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
         self.volatile.has_room(&self.state, count, memory_mib)
@@ -130,9 +156,23 @@ mod tests {
     fn burst_stops_at_what_the_host_has_left_until_it_has_more() {
         let mut world = World::new();
         world.finish(HostCommand::Observe { spare_mib: 5 * STARTING_MIB, starting: 2 });
-        assert_eq!(burst(&mut world), [NoRoom::Host { wanted: 1, spare: 0 }; 17]);
+        assert_eq!(burst(&mut world), vec![NoRoom::Host { wanted: 1, spare: 0 }; 17]);
         world.finish(HostCommand::Observe { spare_mib: STARTING_MIB, starting: 0 });
         assert_eq!(burst(&mut world).len(), 19);
+    }
+
+    #[test]
+    fn nothing_starts_within_the_disks_reserve_and_the_refusal_says_what_holds_the_space() {
+        let mut world = World::new();
+        world.configure(Policy { reserved_disk_mib: 100, ..Policy::default() });
+        world.finish(HostCommand::ObserveDisk { free_mib: 115, holders: Some("snapshots (9 MiB)".into()) });
+        let refusals = burst(&mut world);
+        assert_eq!(refusals.len(), 20);
+        let expected =
+            "115 MiB are free, and reserved_disk_mib is 100. Most of it is taken by snapshots (9 MiB)";
+        assert!(refusals[0].to_string().ends_with(expected), "{}", refusals[0]);
+        world.finish(HostCommand::ObserveDisk { free_mib: 116, holders: None });
+        assert_eq!(burst(&mut world), []);
     }
 
     #[test]
@@ -162,7 +202,10 @@ mod tests {
         world.begin_pause(sandbox);
         world.settle();
         let resume = SandboxCommand::Resume { sandbox, op: world.id(), ttl: TTL, disk_only: true };
-        assert_eq!([connect, resume.clone()].map(|it| refusal(&mut world, it)), [Some(NoRoom::Draining); 2]);
+        assert_eq!(
+            [connect, resume.clone()].map(|it| refusal(&mut world, it)),
+            [const { Some(NoRoom::Draining) }; 2]
+        );
         assert!(matches!(world.finish(resume), Outcome::Started(_)));
     }
 }

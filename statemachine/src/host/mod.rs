@@ -4,6 +4,8 @@ mod admission;
 mod layers;
 pub(crate) mod occupancy;
 
+use std::sync::Arc;
+
 pub use admission::NoRoom;
 pub(crate) use admission::Readings;
 pub(crate) use layers::Upkeep;
@@ -19,6 +21,8 @@ pub struct Policy {
     pub max_sandboxes: Option<u32>,
     /// The most memory that those have together.
     pub max_memory_mib: Option<u32>,
+    /// How much of the disk is kept for captures and for the node's own records.
+    pub reserved_disk_mib: u64,
     /// How many layers make a stretch one that is compacted.
     pub long_stretch: Option<usize>,
     /// Whether other nodes may be using the repository.
@@ -33,6 +37,8 @@ pub enum HostCommand {
     SetDraining { draining: bool },
     /// The host has this much memory left for guests, of which `starting` are on their way.
     Observe { spare_mib: u64, starting: u64 },
+    /// The home's disk has this much left. `holders` says, for a person, what takes the rest.
+    ObserveDisk { free_mib: u64, holders: Option<Arc<str>> },
     /// The node is about to stop: give up builds and moves, and begin nothing but sandboxes' steps.
     Stop,
     /// These files are deleted.
@@ -68,6 +74,9 @@ impl HostCommand {
                 );
             }
             Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
+            Self::ObserveDisk { free_mib, holders } => {
+                (volatile.host.free_disk_mib, volatile.host.disk_holders) = (Some(free_mib), holders)
+            }
             Self::CompactionEnded { sandbox, part, has_failed } => {
                 volatile.upkeep.compaction_ended((sandbox, part), has_failed, now)
             }

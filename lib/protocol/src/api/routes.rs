@@ -186,7 +186,7 @@ routes! {
     ListNodes: GET "/nodes", Client, Query<ClusterFilter> => Json<Vec<Node>>;
     /// Read a node, with the IDs of its snapshots
     GetNode: GET "/nodes/{nodeID}", Client, Query<ClusterFilter> => Json<Node>;
-    /// Tell whether `base` can start
+    /// Tell whether `base` can start, and the disk has room
     Health: GET "/health", Anybody, () => Empty, [503];
     /// Read this process's metrics, in Prometheus's text format
     Scrape: GET "/metrics", Anybody, () => Raw<Metrics>, [404];

@@ -150,6 +150,9 @@ fn choose_other(World { random, nodes, clients, .. }: &mut World, n: usize) -> C
         }
         (18, _) => BuildCommand::Tidy.into(),
         (19..21, _) => HostCommand::SetDraining { draining: random.u8(..6) == 0 }.into(),
+        (21, _) if random.bool() => {
+            HostCommand::ObserveDisk { free_mib: random.u64(..200), holders: None }.into()
+        }
         (21, _) => HostCommand::Observe { spare_mib: random.u64(..2000), starting: 1 }.into(),
         _ => {
             let order = Order::new(called.name, vec![called.tag], Machine { vcpus: 1, memory_mib: 128 });

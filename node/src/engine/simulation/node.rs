@@ -46,6 +46,7 @@ impl Node {
             now: Timestamp(random.u64(1_000_000..2_000_000)),
             disk: SimDisk::new(random.u64(..)),
             policy: Policy {
+                reserved_disk_mib: 8,
                 max_sandboxes,
                 max_memory_mib: random.bool().then(|| 128 * random.u32(2..8)),
                 long_stretch: Some(random.usize(2..5)),
@@ -77,8 +78,10 @@ impl Node {
     pub(super) fn heal(&mut self, after_millis: u64) {
         self.disk.set_full(false);
         self.now.0 += after_millis;
-        let plenty = HostCommand::Observe { spare_mib: 1 << 20, starting: 0 };
-        self.inbox.push(Request::of_node(crate::engine::Origin::Report, plenty.into()));
+        let memory = HostCommand::Observe { spare_mib: 1 << 20, starting: 0 };
+        for plenty in [memory, HostCommand::ObserveDisk { free_mib: 1 << 20, holders: None }] {
+            self.inbox.push(Request::of_node(crate::engine::Origin::Report, plenty.into()));
+        }
     }
 
     /// Whether nothing is under way, or waits for anything but a deadline.
