@@ -33,20 +33,20 @@ pub(super) async fn of_sandbox(
 ) -> Result<Json<Vec<api::Event>>> {
     executor.bring_events_up_to_date(id).await;
     let describe = |lsn, record: &Decoded| Some(serde_json::from_value(aenv_replay::describe(lsn, record)));
-    let events = history(source.0, &caller, id, Direction::Forward, usize::MAX, describe).await?;
+    let events = history(source.0, caller.view.owner(), id, Direction::Forward, usize::MAX, describe).await?;
     events.into_iter().collect::<Result<_, _>>().map(Json).map_err(ApiError::internal)
 }
 
 /// The first `limit` things that `keep` makes of a sandbox's events, whether or not it has ended.
 pub(super) async fn history<T: Send + 'static>(
     source: Arc<Events>,
-    caller: &Caller,
+    owner: Owner,
     id: SandboxId,
     direction: Direction,
     limit: usize,
     keep: impl Fn(Lsn, &Decoded) -> Option<T> + Send + 'static,
 ) -> Result<Vec<T>> {
-    let (durable, owner) = (*source.engine.committed().borrow(), caller.view.owner());
+    let durable = *source.engine.committed().borrow();
     blocking(move || {
         let first = source.history.of(id, durable, Direction::Forward).next().transpose();
         if first.map_err(ApiError::internal)?.is_none_or(|(_, first)| first.envelope.owner != owner) {

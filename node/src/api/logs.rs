@@ -45,7 +45,8 @@ pub(super) async fn v2(
     };
     let direction = if backward { Direction::Backward } else { Direction::Forward };
     let kept = move |lsn, record: &Decoded| Some(entry(lsn, record)).filter(&keep).map(Verbatim::from);
-    let logs = events::history(source.0, &caller, id, direction, LogLimit::or_most(limit), kept).await?;
+    let logs =
+        events::history(source.0, caller.view.owner(), id, direction, LogLimit::or_most(limit), kept).await?;
     Ok(Json(Logs { logs }))
 }
 

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod create;
+mod ended;
 mod error;
 mod events;
 mod front;

@@ -113,7 +113,12 @@ pub(super) fn router(app: App) -> Router {
             None => route,
         })
     };
-    let routes = server::routes(handler).chain(arrivals);
+    let explained = |(path, access, route): (&'static str, _, MethodRouter<App>)| {
+        let is_of_a_sandbox = access == Access::Client && path.contains("{sandboxID}");
+        let explain = from_fn_with_state(app.clone(), ended::name_the_reason);
+        (path, access, if is_of_a_sandbox { route.layer(explain) } else { route })
+    };
+    let routes = server::routes(handler).map(explained).chain(arrivals);
     let router =
         routes.fold(Router::new(), |all, (path, access, it)| all.route(&label(path), guard(access, it)));
     server::with_fallbacks(router.route_layer(from_fn(aenv_telemetry::time_request))).with_state(app)

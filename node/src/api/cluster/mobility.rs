@@ -147,7 +147,8 @@ async fn arrive(
     let mut confirmation = taking.await.map_err(ApiError::internal)?.map_err(failed)?;
     let event = |_, record: &aenv_statemachine::Decoded| record.event.clone();
     if confirmation.failure.is_some()
-        && let Ok(mut last) = events::history(source.0, &caller, sandbox, Direction::Backward, 1, event).await
+        && let Ok(mut last) =
+            events::history(source.0, caller.view.owner(), sandbox, Direction::Backward, 1, event).await
         && let Some(Event::Sandbox(SandboxEvent::StartFailed { failure, .. })) = last.pop()
     {
         confirmation.failure = Some(failure);
