@@ -117,7 +117,8 @@ def test_limits_hold_under_a_strict_umask_and_a_full_host_admits_nothing(tmp_pat
 
             node.kill()
             node.config = (
-                "orchestrator.reserved_memory_mib = 100_000_000\nconfinement.cgroups = 'off'"
+                "orchestrator.reserved_memory_mib = 100_000_000\n"
+                "orchestrator.start_wait_secs = 0\nconfinement.cgroups = 'off'"
             )
             node.start()
             for path in ("/v2/sandboxes", f"/sandboxes/{sandbox.sandbox_id}/fork"):

@@ -1,12 +1,12 @@
 """Deadlines, and lists."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState
 
 from harness import wait_until
-from harness.witness import ending
 
 
 def state_after_expiry(node, sandbox):
@@ -138,10 +138,25 @@ def test_only_an_explicit_false_leaves_the_agent_open(node, given, status):
 
 
 def test_the_nodes_default_retention_is_for_sandboxes_that_name_none(new_node):
-    node = new_node(config="orchestrator.default_paused_retention_secs = 1\n")
-    body = {"templateID": "base", "pausedRetentionSeconds": 900}
-    own = node.request("POST", "/v2/sandboxes", body).json()["sandboxID"]
-    usual = Sandbox.create().sandbox_id
-    for sandbox_id in (own, usual):
-        Sandbox.pause(sandbox_id)
-    assert (ending(node, usual)["reason"], node.state(own)) == ("expired", "paused")
+    node = new_node(config="orchestrator.default_paused_retention_secs = 7200\n")
+    for given, expected in [({}, 7200), ({"pausedRetentionSeconds": 90_000}, 90_000)]:
+        created = node.request("POST", "/v2/sandboxes", {"templateID": "base", **given}).json()
+        Sandbox.pause(created["sandboxID"])
+        paused = node.request("GET", f"/sandboxes/{created['sandboxID']}").json()
+        assert paused["pausedRetentionSeconds"] == expected and paused["expiresAt"]
+
+
+def test_a_start_on_a_full_node_waits_for_room_unless_its_client_cannot(new_node):
+    node = new_node(config="orchestrator.max_sandboxes = 1\n")
+    first, body = Sandbox.create(timeout=900), {"templateID": "base", "timeout": 900}
+    hurried = node.request("POST", "/v2/sandboxes", body, headers={"X-Aenv-No-Wait": "1"})
+    assert hurried.status == 429
+    with pytest.raises(TimeoutError):
+        node.request("POST", "/v2/sandboxes", body, timeout=1)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(Sandbox.create, timeout=900)
+        assert wait([waiting], timeout=1).not_done
+        first.kill()
+        second = waiting.result()
+    assert [it["sandboxID"] for it in node.sandboxes()] == [second.sandbox_id]
+    assert "aenv_admission_refusals_total 1\n" in node.request("GET", "/metrics").body.decode()

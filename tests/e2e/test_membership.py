@@ -17,7 +17,7 @@ BASE = {"templateID": "base", "timeout": 900}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    config = "[orchestrator]\nmax_sandboxes = 2\n"
+    config = "[orchestrator]\nmax_sandboxes = 2\nstart_wait_secs = 0\n"
     with Cluster(tmp_path_factory.mktemp("cluster"), 1, config, "directory") as cluster:
         yield cluster
 

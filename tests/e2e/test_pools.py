@@ -125,7 +125,7 @@ def test_spares_go_when_nobody_asks_for_them(node):
 
 @pytest.mark.full
 def test_a_full_node_keeps_its_standby_for_the_create_that_fits(node):
-    node.config = CONFIG + "[orchestrator]\nmax_sandboxes = 1\n"
+    node.config = CONFIG + "[orchestrator]\nmax_sandboxes = 1\nstart_wait_secs = 0\n"
     node.restart()
     (ready,) = demand(node, count=1)
     assert Sandbox.create().sandbox_id == ready

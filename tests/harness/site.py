@@ -56,7 +56,7 @@ def site(directory: Path, max_sandboxes: int) -> Iterator[Site]:
             node.config += "\n" + etcd.node_config(node.url)
             node.start(wait=False)
         # Emulated guests can keep a node from its processor for longer than the default allows.
-        settings = "[gateway]\nnode_timeout_secs = 10\n"
+        settings = "[gateway]\nnode_timeout_secs = 10\nstart_wait_secs = 5\n"
         settings += f'[discovery]\nmode = "etcd"\n[discovery.etcd]\n{etcd.settings()}'
         first, second = (
             stack.enter_context(Gateway(directory / name, cluster.env, config=settings))

@@ -34,6 +34,8 @@ aenv_config::tables! {
         pub(crate) public_url: Option<String>,
         /// How long a node may take to show that it is there.
         pub(crate) node_timeout_secs: u32 = 5,
+        /// How long a start may wait for a node to have room.
+        pub(crate) start_wait_secs: u32 = 30,
         /// How long requests and streams may go on after SIGTERM.
         pub(crate) shutdown_grace_secs: u32 = 25,
     }
@@ -98,6 +100,7 @@ pub(crate) fn parse(text: &str) -> Result<Config, String> {
     let config: Config = aenv_config::parse(text, &[])?;
     config.discovery.check()?;
     within("gateway.node_timeout_secs", config.gateway.node_timeout_secs, 1..=600)?;
+    within("gateway.start_wait_secs", config.gateway.start_wait_secs, 0..=3600)?;
     within("gateway.shutdown_grace_secs", config.gateway.shutdown_grace_secs, 0..=86_400)?;
     let is_url = |url: &String| {
         let uri = url.parse::<http::Uri>();

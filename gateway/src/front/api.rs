@@ -46,7 +46,18 @@ impl Front {
             _ => (Call::head(head).with_body(body).await?, Body::empty()),
         };
         let (tasks, is_safe) = (self.tasks.clone(), call.method.is_safe());
-        let routing = Box::pin(async move { self.route(operation, [&first, &second], call, body).await });
+        let given_up = self.closing.child_token();
+        let _when_the_client_leaves = given_up.clone().drop_guard();
+        let routing = Box::pin(async move {
+            use Operation::*;
+            let route = |call, body| self.clone().route(operation, [&first, &second], call, body);
+            match operation {
+                CreateV1 | Create | CreateCold | ConnectV1 | Connect | Resume | Fork | ForkAny => {
+                    self.waiting.for_room(call, given_up, |call| route(call, Body::empty())).await
+                }
+                _ => route(call, body).await,
+            }
+        });
         if is_safe {
             return routing.await;
         }

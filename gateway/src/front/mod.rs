@@ -26,6 +26,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod waiting;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -40,6 +41,7 @@ use self::{
     call::{Call, Reply},
     liveness::Liveness,
     mobility::MoveLocks,
+    waiting::Waiting,
 };
 use crate::{ServeError, config, nodes::Nodes, scheduler::Scheduler};
 
@@ -55,6 +57,7 @@ pub(crate) struct Front {
     public_url: Option<String>,
     liveness: Liveness,
     move_locks: MoveLocks,
+    waiting: Waiting,
     /// The images and sizes that sandboxes have been created with.
     started: Mutex<HashSet<String>>,
     searching: Semaphore,
@@ -87,6 +90,7 @@ impl Front {
             public_url: settings.public_url.clone(),
             started: Mutex::default(),
             move_locks: MoveLocks::default(),
+            waiting: Waiting::new(Duration::from_secs(settings.start_wait_secs.into())),
             searching: Semaphore::new(SEARCHES_AT_ONCE),
             document: OnceCell::new(),
             closing: CancellationToken::new(),

@@ -15,6 +15,8 @@ pub const UNSENT_HEADER: &str = "x-aenv-unsent";
 pub const CLAIM_HEADER: &str = "x-aenv-claim";
 /// The `error_code` for those others. Nothing was done, and the key needs a new claim.
 pub const CLAIM_SPENT: &str = "claim_spent";
+/// On a start, asks for a refusal at once where it would wait for room, so that another node can be tried.
+pub const NO_WAIT_HEADER: &str = "x-aenv-no-wait";
 /// On the answer to `GET /aenv/events`, the position after which its events start.
 pub const POSITION_HEADER: &str = "x-aenv-position";
 /// On `GET /snapshots`, asks for each row's `cursor`, by which the pages of several nodes merge.

@@ -2,8 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use aenv_protocol::api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter, server::own_host};
-use aenv_statemachine::{Actor, Command, Idempotency, Outcome, SandboxId, Seconds};
+use aenv_protocol::{
+    api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter, server::own_host},
+    cluster::{KEY_HEADER, NO_WAIT_HEADER},
+};
+use aenv_statemachine::{Actor, Command, Idempotency, Millis, NoRoom, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
@@ -24,6 +27,8 @@ pub(super) struct Caller {
     pub(super) secrets: Arc<Secrets>,
     pub(super) limits: Limits,
     pub(super) actor: Actor,
+    /// How long its starts may wait for room.
+    patience: Option<Millis>,
     /// The domain of sandboxes' host names, for this client.
     pub(super) domain: String,
 }
@@ -35,7 +40,10 @@ impl FromRequestParts<App> for Caller {
         let key = parts.extensions.remove().map(|KeyName(name)| name);
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
         let peer = parts.extensions.get::<Client>().map(|it| it.address.to_string()).unwrap_or_default();
+        let is_hurried = [NO_WAIT_HEADER, KEY_HEADER].iter().any(|name| parts.headers.contains_key(*name));
+        let wait_secs = u64::from(app.settings.orchestrator.start_wait_secs);
         Ok(Self {
+            patience: (wait_secs > 0 && !is_hurried).then_some(Millis(wait_secs * 1000)),
             engine: app.engine.clone(),
             view: app.view.clone(),
             secrets: app.secrets.clone(),
@@ -48,7 +56,7 @@ impl FromRequestParts<App> for Caller {
 
 impl Caller {
     pub(super) async fn try_submit(&self, command: impl Into<Command>) -> Reply {
-        self.engine.submit(self.actor.clone(), command).await
+        self.engine.submit_patiently(self.actor.clone(), command, self.patience).await
     }
 
     /// Submits a command and waits for its outcome, of which a failure is an error.
@@ -64,10 +72,15 @@ impl Caller {
         key.as_ref().is_some_and(|key| self.engine.state().knows_key(&key.key))
     }
 
-    /// Spares a full node the work that comes before a start. The engine has the last word.
+    /// Spares a node the work that comes before a start which it would refuse. The engine has the last word.
     pub(super) fn check_room(&self, machine: Machine) -> Result<()> {
-        let room = self.engine.state().has_room(1, machine.memory_mib);
-        Ok(room.map_err(|why| EngineError::Refused(why.into()))?)
+        match self.engine.state().has_room(1, machine.memory_mib) {
+            // That work would take what is left of a disk.
+            Err(why) if self.patience.is_none() || !why.may_pass() || matches!(why, NoRoom::Disk { .. }) => {
+                Err(EngineError::Refused(why.into()).into())
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn idempotency<T>(&self, request: &Keyed<T>) -> Option<Idempotency> {

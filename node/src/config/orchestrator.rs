@@ -17,6 +17,8 @@ aenv_config::tables! {
         pub(crate) max_memory_mib: Option<u32>,
         reserved_memory_mib: Option<u32>,
         reserved_disk_mib: Option<u32>,
+        /// Half of the SDKs' request timeout, which leaves the other half for the start itself.
+        pub(crate) start_wait_secs: u32 = 30,
         pub(crate) metrics_interval_secs: u32 = 5,
         pub(crate) metrics_retention_secs: u32 = 3600,
     }
@@ -47,6 +49,7 @@ impl Orchestrator {
         within("orchestrator.default_paused_retention_secs", retention, 3600..=100 * 365 * 86_400)?;
         within("orchestrator.max_sandboxes", self.max_sandboxes.unwrap_or(1), 1..=MOST)?;
         within("orchestrator.max_memory_mib", self.max_memory_mib.unwrap_or(128), 128..=MOST)?;
+        within("orchestrator.start_wait_secs", self.start_wait_secs, 0..=3600)?;
         within("orchestrator.metrics_interval_secs", self.metrics_interval_secs, 1..=3600)?;
         within("orchestrator.metrics_retention_secs", self.metrics_retention_secs, 1..=86_400)
     }

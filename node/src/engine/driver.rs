@@ -15,7 +15,9 @@ use std::{
 };
 
 use aenv_journal::{FsDisk, Lsn};
-use aenv_statemachine::{Actor, Command, Effect, Lane, Live, Sandbox, SandboxCommand, Timestamp};
+use aenv_statemachine::{
+    Actor, Backoff, Command, Effect, Lane, Live, Millis, Sandbox, SandboxCommand, Timestamp,
+};
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
@@ -97,6 +99,7 @@ impl Driver {
             self.engine.is_finishing = inbox.finishing;
             let (start, at) = (Instant::now(), now());
             inbox.unfinished.drain(..).for_each(|lane| self.engine.unfinished(lane, at));
+            self.engine.starts.forget(Caller::is_closed);
             // Requests wait for offers too, which leave no record.
             let is_news = inbox.requests.iter().any(|it| matches!(it.command, Command::Move(_)));
             let output = self.engine.step(at, new_id, inbox.empty());
@@ -216,9 +219,20 @@ impl Handle {
         actor: Actor,
         command: C,
     ) -> impl Future<Output = Reply> + use<C> {
+        self.submit_patiently(actor, command, None)
+    }
+
+    /// The same, but a start for which there is no room waits up to `patience`, unless the future is dropped.
+    pub(crate) fn submit_patiently<C: Into<Command>>(
+        &self,
+        actor: Actor,
+        command: C,
+        patience: Option<Millis>,
+    ) -> impl Future<Output = Reply> + use<C> {
+        let patience = patience.map(|wait| Backoff { wait, until: now() + wait });
         let ((caller, reply), command) = (oneshot::channel(), command.into());
         let (operation, start) = (observe::operation(&command), Instant::now());
-        self.send(Request { command, actor, origin: Origin::Caller(caller) });
+        self.send(Request { command, actor, origin: Origin::Caller(caller), patience });
         async move {
             let reply = reply.await.unwrap_or(Err(EngineError::Stopped));
             operation.inspect(|operation| observe::answered(operation, &reply, start.elapsed()));

@@ -16,6 +16,7 @@ pub(crate) mod rig;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
+mod starts;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -37,6 +38,7 @@ pub(crate) use hidden::{Hidden, HiddenError};
 use parking_lot::RwLock;
 use scheduler::Scheduler;
 pub(crate) use scheduler::Task;
+use starts::Starts;
 
 const LULL: Millis = Millis(250);
 
@@ -64,6 +66,8 @@ pub(crate) struct Request<C> {
     pub(crate) command: Command,
     pub(crate) actor: Actor,
     pub(crate) origin: Origin<C>,
+    /// How long it may wait for room, if it starts a guest.
+    pub(crate) patience: Option<Backoff>,
 }
 
 /// Who must hear what became of a request.
@@ -78,7 +82,7 @@ pub(crate) enum Origin<C> {
 
 impl<C> Request<C> {
     pub(crate) fn of_node(origin: Origin<C>, command: Command) -> Self {
-        Self { command, actor: Actor::Node, origin }
+        Self { command, actor: Actor::Node, origin, patience: None }
     }
 }
 
@@ -117,6 +121,7 @@ pub(crate) struct Engine<C, D: Disk> {
     waiting: BTreeMap<OpId, Vec<C>>,
     /// Requests that found their sandbox busy, to be decided again after its next event.
     parked: BTreeMap<SandboxId, Vec<Request<C>>>,
+    starts: Starts<C>,
     /// Reports that the journal refused, and their wait.
     held: Vec<Request<C>>,
     hold: Option<Backoff>,
@@ -175,6 +180,7 @@ impl<C, D: Disk> Engine<C, D> {
             working,
             waiting: BTreeMap::new(),
             parked: BTreeMap::new(),
+            starts: Starts::new(),
             held: Vec::new(),
             hold: None,
             lull: None,
@@ -203,7 +209,8 @@ impl<C, D: Disk> Engine<C, D> {
     pub(crate) fn wake_at(&self) -> Option<Timestamp> {
         let held = self.hold.filter(|_| !self.held.is_empty()).map(|it| it.until);
         let alarm = self.scheduler.next_alarm().filter(|_| !self.is_finishing);
-        held.into_iter().chain(alarm.map(|at| self.lull.map_or(at, |it| it.until.max(at)))).min()
+        let alarm = alarm.map(|at| self.lull.map_or(at, |it| it.until.max(at)));
+        [held, alarm, self.starts.next_deadline()].into_iter().flatten().min()
     }
 
     /// Notes a task that has ended with nothing to report. The next step has it wait, and then repeats it.
@@ -229,15 +236,15 @@ impl<C, D: Disk> Engine<C, D> {
         }
 
         let (mut replies, mut records) = (Vec::with_capacity(queue.len()), Vec::new());
-        while !queue.is_empty() {
+        while !queue.is_empty() || self.starts.is_due(&self.working, now) {
             let batch = self.decide_all(now, queue);
-            queue = match self.append(&batch) {
+            match self.append(&batch) {
                 Ok(()) => {
                     records = self.publish(now, batch, &mut replies);
-                    VecDeque::new()
+                    break;
                 }
-                Err(error) => self.roll_back(now, batch, error, &mut replies),
-            };
+                Err(error) => queue = self.roll_back(now, batch, error, &mut replies),
+            }
         }
         self.hold.take_if(|_| self.held.is_empty());
         Output {
@@ -251,11 +258,15 @@ impl<C, D: Disk> Engine<C, D> {
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
         let mut batch =
             Batch { decided: Vec::with_capacity(queue.len()), records: Vec::with_capacity(queue.len()) };
-        while let Some(request) = queue.pop_front() {
+        while let Some(request) = self.starts.pop(&self.working, now).or_else(|| queue.pop_front()) {
             let (records, answer) = match self.working.decide(now, &request.actor, request.command.clone()) {
                 Ok(decided) => decided,
                 Err(Refusal::Busy(sandbox)) => {
                     self.parked.entry(sandbox).or_default().push(request);
+                    continue;
+                }
+                Err(Refusal::NoRoom(why)) if self.starts.takes(&request, &why, &self.working, now) => {
+                    self.starts.push(request, why);
                     continue;
                 }
                 Err(refusal) => (Vec::new(), Answer::Refused(refusal)),

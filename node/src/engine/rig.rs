@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aenv_journal::{Options, sim::SimDisk};
 use aenv_statemachine::{
-    Actor, Command, Disk, Effect, Idempotency, Image, Machine, OpId, Owner, Part, Policy, SandboxCommand,
+    Command, Disk, Effect, Idempotency, Image, Machine, OpId, Owner, Part, Policy, SandboxCommand,
     SandboxEffect, SandboxId, Seconds, Source, Spec, State, Timestamp, VmmStamp,
 };
 
@@ -54,7 +54,7 @@ impl Rig {
 
     /// Has commands decided in one batch. The replies are in no order.
     pub(crate) fn ask_all(&mut self, commands: impl IntoIterator<Item: Into<Command>>) -> Vec<Reply> {
-        let request = |command| Request { command, actor: Actor::Node, origin: Origin::Caller(()) };
+        let request = |command| Request::of_node(Origin::Caller(()), command);
         let (mut requests, mut replies) =
             (Vec::from_iter(commands.into_iter().map(Into::into).map(request)), Vec::new());
         while !requests.is_empty() {
@@ -66,7 +66,7 @@ impl Rig {
     }
 }
 
-fn success((task, effect): (Task, Effect)) -> Option<Request<()>> {
+pub(super) fn success<C>((task, effect): (Task, Effect)) -> Option<Request<C>> {
     let Effect::Sandbox(effect) = effect else { return None };
     let report = match effect {
         SandboxEffect::Launch(it) => SandboxCommand::Launched { sandbox: it.sandbox, vm: it.vm },

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::{Event, Live, SandboxEvent, State, Volatile};
+use crate::{Command, Event, Live, Phase, SandboxCommand, SandboxEvent, State, Volatile};
 
 /// What a guest takes of the host as it starts, however large it is.
 const STARTING_MIB: u64 = 64;
@@ -35,6 +35,23 @@ pub enum NoRoom {
         holders.as_ref().map(|it| format!(". Most of it is taken by {it}")).unwrap_or_default()
     )]
     Disk { wanted: u64, free: u64, reserved: u64, holders: Option<Arc<str>> },
+}
+
+impl NoRoom {
+    /// The guests, and the memory of each, for which there was no room, unless there never will be.
+    fn shortfall(&self) -> Option<(u64, u32)> {
+        match *self {
+            Self::Sandboxes { wanted, most, .. } if wanted <= most => Some((wanted, 0)),
+            Self::Memory { wanted, most, .. } if wanted <= most => Some((1, wanted.try_into().ok()?)),
+            Self::Host { wanted, .. } | Self::Disk { wanted, .. } => Some((wanted, 0)),
+            _ => None,
+        }
+    }
+
+    /// Whether waiting can help.
+    pub fn may_pass(&self) -> bool {
+        self.shortfall().is_some()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -99,6 +116,26 @@ impl Live {
     /// Whether `count` more guests of `memory_mib` each fit. Outside a decision, this is only a forecast.
     pub fn has_room(&self, count: u64, memory_mib: u32) -> Result<(), NoRoom> {
         self.volatile.has_room(&self.state, count, memory_mib)
+    }
+
+    /// Whether a start that was refused for `why` is to wait on. Once this is false, deciding it again may
+    /// give another answer, or no better one will come.
+    pub fn keeps_waiting(&self, command: &Command, why: &NoRoom) -> bool {
+        use SandboxCommand::{Connect, Create, Fork, Resume};
+        let is_moot = match command {
+            Command::Sandbox(Create { key: Some(it), .. } | Fork { key: Some(it), .. })
+                if self.knows_key(&it.key) =>
+            {
+                true
+            }
+            Command::Sandbox(Fork { sandbox, .. }) => self.sandbox(*sandbox).is_none(),
+            Command::Sandbox(Connect { sandbox, .. } | Resume { sandbox, .. }) => {
+                self.sandbox(*sandbox).is_none_or(|it| it.phase != Phase::Paused)
+            }
+            _ => false,
+        };
+        let is_full = |(count, mib)| self.has_room(count, mib).is_err_and(|now| now.may_pass());
+        !is_moot && !self.volatile.is_stopping && why.shortfall().is_some_and(is_full)
     }
 
     /// `events` are a client's decision, and the state is yet without them.

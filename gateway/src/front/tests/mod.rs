@@ -46,7 +46,8 @@ impl Cluster {
         while scheduler.nodes().await.unwrap().len() < 2 {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let settings = config::Gateway { node_timeout_secs: 3, ..config::Gateway::default() };
+        let settings =
+            config::Gateway { node_timeout_secs: 3, start_wait_secs: 3, ..config::Gateway::default() };
         let front =
             Front::new(&settings, aenv_keys::Keyring::new(API_KEY, None).unwrap(), nodes.clone(), scheduler)
                 .unwrap();

@@ -7,7 +7,7 @@ use aenv_protocol::{
         NO_ROOM,
         routes::{Access, Operation},
     },
-    cluster::{CLAIM_HEADER, CLAIM_SPENT, KEY_HEADER},
+    cluster::{CLAIM_HEADER, CLAIM_SPENT, KEY_HEADER, NO_WAIT_HEADER},
 };
 use axum::{body::Body, response::IntoResponse};
 use futures_util::stream;
@@ -80,6 +80,25 @@ async fn create_whose_claim_is_spent_gets_a_new_one_and_may_go_to_the_same_node(
     });
     let reply = cluster.send(CREATE, &[ON_A, KEY], "{}").await;
     assert_eq!((reply.status.as_u16(), &*reply.node, cluster.a.requests()), (200, "a", 3));
+}
+
+#[tokio::test]
+async fn create_waits_at_the_gateway_and_at_no_node_until_one_has_room() {
+    let cluster = Cluster::start().await;
+    let refusals = std::sync::atomic::AtomicUsize::new(0);
+    cluster.a.answers(|_| no_room());
+    cluster.b.answers(move |_| match refusals.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
+        0 => no_room(),
+        _ => ok(json!({})),
+    });
+    let reply = cluster.send(CREATE, &[ON_A, KEY], "{}").await;
+    assert_eq!((reply.status.as_u16(), &*reply.node), (200, "b"));
+    assert!(cluster.a.seen.lock().iter().all(|(head, _)| head.headers.contains_key(NO_WAIT_HEADER)));
+
+    cluster.b.answers(|_| no_room());
+    let before = cluster.a.requests();
+    assert_eq!(cluster.send(CREATE, &[(NO_WAIT_HEADER, "1")], "{}").await.status, 429);
+    assert_eq!(cluster.a.requests(), before + 1);
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use aenv_statemachine::{Actor, Command, Live};
+use aenv_statemachine::{Actor, Backoff, Command, Live, Millis};
 
 use super::{World, name_of, node::Node};
 use crate::engine::{Origin, Reply, Request, Task};
@@ -120,7 +120,14 @@ impl Site {
 
     pub(super) async fn submit(&self, actor: Actor, command: impl Into<Command>) -> Reply {
         let mailbox = Mailbox::default();
-        self.send(Request { command: command.into(), actor, origin: Origin::Caller(mailbox.clone()) });
+        let (now, wait) = (self.node(|node| node.now), Millis(15_000));
+        let patience = self.one_in(2).then_some(Backoff { wait, until: now + wait });
+        self.send(Request {
+            command: command.into(),
+            actor,
+            origin: Origin::Caller(mailbox.clone()),
+            patience,
+        });
         poll_fn(|_| mailbox.take().map_or(Poll::Pending, Poll::Ready)).await
     }
 }
