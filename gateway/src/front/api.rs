@@ -50,7 +50,7 @@ impl Front {
         let _when_the_client_leaves = given_up.clone().drop_guard();
         let routing = Box::pin(async move {
             use Operation::*;
-            let route = |call, body| self.clone().route(operation, [&first, &second], call, body);
+            let route = |call, body| self.clone().route_explained(operation, [&first, &second], call, body);
             match operation {
                 CreateV1 | Create | CreateCold | ConnectV1 | Connect | Resume | Fork | ForkAny => {
                     self.waiting.for_room(call, given_up, |call| route(call, Body::empty())).await
@@ -63,6 +63,28 @@ impl Front {
         }
         // As on a node, a client that hangs up cancels nothing. What was reserved must be settled.
         tasks.spawn(routing).await.map_err(ApiError::internal)?
+    }
+
+    /// The gateway's own 404 for a sandbox gives way to one that names the reason.
+    async fn route_explained(
+        self: Arc<Self>,
+        operation: Operation,
+        segments: [&str; 2],
+        call: Call,
+        body: Body,
+    ) -> Result<Response> {
+        use Operation::*;
+        // The SDKs read no message from a kill, and the routes of history have asked every node already.
+        let asks_why = operation.row().path.contains("{sandboxID}")
+            && !matches!(operation, Kill | ListEvents | ReadLogs | SearchLogs | ListSamples);
+        let (asked, answer) =
+            (asks_why.then(|| call.clone()), self.clone().route(operation, segments, call, body));
+        match (answer.await, asked) {
+            (Err(error), Some(call)) if error.code == 404 => {
+                Err(self.explain_absence(&sandbox_id(segments[0])?, &call).await.unwrap_or(error))
+            }
+            (answer, _) => answer,
+        }
     }
 
     /// `first` and `second` are the variable segments of the path.

@@ -2,6 +2,7 @@
 
 use aenv_protocol::api::{
     ApiError, Direction, Event, LogLimit, LogLines, LogRange, LogSearch, Logs, Result, Sample, Verbatim,
+    routes::GetSandbox,
 };
 use axum::response::Response;
 use jiff::Timestamp;
@@ -24,6 +25,14 @@ impl Front {
         gathered.successes(|missing| {
             missing.rule_out(&format!("sandbox {id}")).err().unwrap_or_else(|| ApiError::no_sandbox(id))
         })
+    }
+
+    /// Only the node on which a sandbox has ended knows why, and its 404 says more than the others'.
+    pub(super) async fn explain_absence(&self, id: &str, call: &Call) -> Option<ApiError> {
+        let answers = self.ask_all(&call.to(GetSandbox, &[id], &()).ok()?).await.ok()?.answers;
+        let refusals =
+            answers.iter().filter(|(_, reply)| reply.is_not_found()).map(|(_, reply)| reply.error());
+        refusals.max_by_key(|it| it.message.len())
     }
 
     pub(super) async fn list_events(&self, id: &str, call: &Call) -> Result<Response> {

@@ -58,6 +58,18 @@ async fn wrong_key_and_cluster_routes_reach_no_node() {
 }
 
 #[tokio::test]
+async fn not_found_names_the_reason_that_a_node_knows() {
+    let cluster = Cluster::start().await;
+    cluster.a.answers(|_| error(404, "not found"));
+    cluster.b.answers(|_| error(404, "not found: it ended as vm_crashed"));
+    let reply = cluster.ask(&format!("POST /sandboxes/{}/connect", "7".repeat(32))).await;
+    assert_eq!(
+        (reply.status.as_u16(), reply.error().message),
+        (404, "not found: it ended as vm_crashed".into())
+    );
+}
+
+#[tokio::test]
 async fn create_that_a_node_refuses_goes_to_another_and_its_key_with_it() {
     let cluster = Cluster::start().await;
     cluster.a.answers(|_| no_room());
