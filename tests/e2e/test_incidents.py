@@ -4,12 +4,15 @@ import http.client
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from e2b import CommandExitException, Sandbox
 
 from harness import wait_until
+from harness.images import output
+from harness.s3 import S3
 from harness.witness import ending, incidents
 
 
@@ -87,6 +90,30 @@ def test_an_io_error_is_an_event_and_the_panic_after_it_is_the_platforms_fault(n
     sandbox.commands.run("sleep 1; echo c >/proc/sysrq-trigger", user="root", background=True)
     last = ending(node, sandbox.sandbox_id)
     assert (last["reason"], last["platform_fault"]) == ("storage_failed", True)
+
+
+@pytest.mark.full
+def test_a_guest_outlasts_a_long_outage_of_the_bucket_that_holds_its_memory(new_node, tmp_path):
+    with S3(tmp_path / "s3") as s3:
+        config = s3.node_config() + "[ublk.overlaybd]\ndownload_enable = false\n"
+        new_node(config=config)
+        source = Sandbox.create(timeout=900)
+        read = "md5sum /dev/shm/big big"
+        output(source, "head -c 16M /dev/urandom >/dev/shm/big; head -c 8M /dev/urandom >big")
+        sums = output(source, f"{read}; sync; echo 3 >/proc/sys/vm/drop_caches")
+        snapshot = source.create_snapshot(name="shared").snapshot_id
+        source.kill()
+
+        node = new_node(config=config)
+        sandbox = Sandbox.create(snapshot, timeout=900)
+        reading = sandbox.commands.run(f"read; {read}", background=True, stdin=True, timeout=0)
+        s3.stop()
+        with ThreadPoolExecutor() as pool:
+            pool.submit(sandbox.commands.send_stdin, reading.pid, "\n", request_timeout=600)
+            harm = wait_until(lambda: blame(node, sandbox), "a read has waited a minute", 300)
+            s3.start()
+        assert reading.wait().stdout.strip() == sums
+        assert harm == blame(node, sandbox) == {"origin_unreachable": True}
 
 
 def test_the_404_of_an_ended_sandbox_names_the_reason_which_its_events_have_by_then(node, sandbox):
