@@ -4,11 +4,12 @@ import http.client
 import os
 import resource
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
-import httpx
 import pytest
-from e2b import CommandExitException, Sandbox
+from e2b import CommandExitException, NotFoundException, Sandbox
 
 from harness import wait_until
 from harness.images import output
@@ -17,7 +18,9 @@ from harness.witness import ending, incidents
 
 
 def blame(node, sandbox):
-    return {cause: it["platform_fault"] for cause, it in incidents(node, sandbox.sandbox_id).items()}
+    return {
+        cause: it["platform_fault"] for cause, it in incidents(node, sandbox.sandbox_id).items()
+    }
 
 
 def test_a_guest_that_cannot_be_resumed_is_kept_until_it_can_be(new_node):
@@ -43,29 +46,47 @@ def test_a_guest_that_cannot_be_resumed_is_kept_until_it_can_be(new_node):
     assert node.vm_pid(sandbox.sandbox_id) == vmm
 
 
-def test_a_node_without_descriptors_ends_no_guest(new_node):
+@contextmanager
+def spare_descriptors(pid, count):
+    limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    taken = {int(name) for name in os.listdir(f"/proc/{pid}/fd")}
+    free = sorted(set(range(len(taken) + count)) - taken)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (free[count - 1] + 1, limit[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
+
+
+def test_a_node_that_runs_out_of_descriptors_at_any_step_ends_no_guest(new_node):
     node = new_node()
     sandbox = Sandbox.create(timeout=900)
     sandbox.files.write("/dev/shm/kept", "whole")
-    vmm, pid = node.vm_pid(sandbox.sandbox_id), node.process.pid
-    limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    headers = {"X-API-Key": node.client_env()["E2B_API_KEY"]}
-    with httpx.Client(base_url=node.url, headers=headers, timeout=120) as client:
-        route = f"/sandboxes/{sandbox.sandbox_id}"
-        assert client.get(route).status_code == 200
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, limit[1]))
-        assert client.post(f"{route}/snapshots", json={}).status_code == 500
-        assert client.put(f"{route}/network", json={"denyOut": ["0.0.0.0/0"]}).status_code == 500
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
-    assert sandbox.files.read("/dev/shm/kept") == "whole"
-    assert (node.vm_pid(sandbox.sandbox_id), blame(node, sandbox)) == (vmm, {"egress_lost": True})
+    vmm, route = node.vm_pid(sandbox.sandbox_id), f"/sandboxes/{sandbox.sandbox_id}"
+    for method, path, body in [
+        ("POST", "snapshots", {}),
+        ("PUT", "network", {"denyOut": ["0.0.0.0/0"]}),
+    ]:
+        statuses = []
+        for count in (1, 2, 3, 4, 6):
+            with ThreadPoolExecutor() as pool, spare_descriptors(node.process.pid, count):
+                reply = pool.submit(node.request, method, f"{route}/{path}", body)
+                # Some steps are repeated until they have their descriptor.
+                wait([reply], timeout=2)
+            statuses.append(reply.result().status)
+            assert sandbox.files.read("/dev/shm/kept") == "whole"
+        assert 500 in statuses, path
+    assert (node.vm_pid(sandbox.sandbox_id), blame(node, sandbox)["egress_lost"]) == (vmm, True)
     sandbox.pause()
 
 
 def test_a_guests_own_lack_of_memory_is_an_event_that_blames_no_platform(node, sandbox):
     assert blame(node, sandbox) == {}
     with pytest.raises(CommandExitException):
-        sandbox.commands.run("echo 1000 >/proc/self/oom_score_adj; echo f >/proc/sysrq-trigger; sleep 99", user="root")
+        sandbox.commands.run(
+            "echo 1000 >/proc/self/oom_score_adj; echo f >/proc/sysrq-trigger; sleep 99",
+            user="root",
+        )
     sandbox.kill()
     assert blame(node, sandbox) == {"guest_out_of_memory": False}
     assert "Killed process" in incidents(node, sandbox.sandbox_id)["guest_out_of_memory"]["detail"]
@@ -82,9 +103,8 @@ def test_a_restart_of_the_agent_is_an_event_on_that_sandbox_alone(node, sandbox)
 
 def test_an_io_error_is_an_event_and_the_panic_after_it_is_the_platforms_fault(node, sandbox):
     sandbox.commands.run("head -c 4M /dev/urandom >/file; sync", user="root")
-    with pytest.raises(Exception, match="(?i)input/output|not running|not found|terminated"):
-        upper = node.home / "vms" / sandbox.sandbox_id / "disk0.upper"
-        os.truncate(upper, 4096)
+    os.truncate(node.home / "vms" / sandbox.sandbox_id / "disk0.upper", 4096)
+    with pytest.raises(CommandExitException, match="Input/output error"):
         sandbox.commands.run("dd if=/file of=/dev/null iflag=direct bs=1M", user="root")
     assert blame(node, sandbox) == {"io_error": True}
     sandbox.commands.run("sleep 1; echo c >/proc/sysrq-trigger", user="root", background=True)
@@ -108,9 +128,11 @@ def test_a_guest_outlasts_a_long_outage_of_the_bucket_that_holds_its_memory(new_
         sandbox = Sandbox.create(snapshot, timeout=900)
         reading = sandbox.commands.run(f"read; {read}", background=True, stdin=True, timeout=0)
         s3.stop()
+        until = time.monotonic() + 75
         with ThreadPoolExecutor() as pool:
             pool.submit(sandbox.commands.send_stdin, reading.pid, "\n", request_timeout=600)
-            harm = wait_until(lambda: blame(node, sandbox), "a read has waited a minute", 300)
+            harm = wait_until(lambda: blame(node, sandbox), "a read waits", 300)
+            wait_until(lambda: time.monotonic() > until, "the outage is a long one")
             s3.start()
         assert reading.wait().stdout.strip() == sums
         assert harm == blame(node, sandbox) == {"origin_unreachable": True}
@@ -125,7 +147,7 @@ def test_the_404_of_an_ended_sandbox_names_the_reason_which_its_events_have_by_t
     assert (reply.status, last["kind"], last["reason"]) == (404, "killed", "vm_crashed")
     for refusal in (reply, node.request("POST", f"{route}/timeout", {"timeout": 9})):
         assert "ended as vm_crashed, a fault of the platform: the VMM" in refusal.json()["message"]
-    with pytest.raises(Exception, match="(?i)not found"):
+    with pytest.raises(NotFoundException):
         sandbox.connect()
 
     killed = Sandbox.create()

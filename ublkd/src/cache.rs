@@ -10,13 +10,18 @@ use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use aenv_layerstore::lazy::LayerFile;
 use aenv_overlaybd::{Layer, Stack};
 use parking_lot::Mutex;
 
 use crate::Error;
-use crate::remote::Remote;
+use crate::remote::{ORIGIN_PAUSE, Remote};
+
+/// How long opening layers waits for their origin. A client is waiting for the start that needs them.
+const OPEN_PATIENCE: Duration = Duration::from_secs(60);
 
 type FileId = (u64, u64);
 /// A stack's height and the address of its top layer. Two stacks may have the same.
@@ -94,7 +99,16 @@ impl Cache {
 
     /// The stack of `paths`, for the device `name`.
     pub(crate) fn stack(&self, name: &str, paths: &[PathBuf]) -> Result<Arc<Stack>, Error> {
-        self.load(name, self.chain(paths)?)
+        let started = Instant::now();
+        loop {
+            match self.load(name, self.chain(paths)?) {
+                Err(error) if error.is_outage() && started.elapsed() < OPEN_PATIENCE => {
+                    let _waiting = self.remote.wait_as(name);
+                    thread::sleep(ORIGIN_PAUSE);
+                }
+                stack => return stack,
+            }
+        }
     }
 
     pub(crate) fn chain(&self, paths: &[PathBuf]) -> Result<Chain, Error> {

@@ -12,11 +12,11 @@ use rustix::io::Errno;
 
 use crate::faults::Faults;
 use crate::hold::{HELD, Held};
+use crate::remote::ORIGIN_PAUSE;
 use crate::{DeviceSpec, Error, FaultKind, Role, write_back};
 
 /// How long a request waits for an origin. A guest that gets an error for its memory is lost.
 const ORIGIN_PATIENCE: Duration = Duration::from_secs(3600);
-const ORIGIN_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) enum Content {
     ReadOnly(RwLock<Arc<Stack>>),

@@ -6,7 +6,7 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_layerstore::{Access, lazy::Lazy};
 use aenv_oci::Digest;
@@ -17,6 +17,8 @@ use crate::protocol::Versioned;
 use crate::{Error, dir};
 
 const VERSION: u32 = 1;
+/// Between two tries at an origin that is out of reach.
+pub(crate) const ORIGIN_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 struct Saved {

@@ -142,8 +142,8 @@ fn reads_that_wait_for_the_origin_hold_up_no_other_request_and_no_seal() {
 }
 
 #[test]
-#[ignore = "waits out the minute after which a read of a layer gives its origin up"]
-fn reads_outlast_a_long_outage_unless_their_device_is_closed() {
+#[ignore = "waits the 10 s after which a wait is a fault"]
+fn reads_outlast_an_outage_unless_their_device_is_closed() {
     let host = Host::start();
     configure(&host, 0);
     let lowers = [remote_layer(&host)];

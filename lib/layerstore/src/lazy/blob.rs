@@ -122,7 +122,7 @@ impl Blob {
             let origins = &setup.origins;
             let hopeless = match fault.kind {
                 FaultKind::Outage => {
-                    started.elapsed().max(origins.outage(&self.pointer.origin)) >= origins.patience
+                    started.elapsed().max(origins.outage(&self.pointer.origin)) >= self.shared.outage_patience
                 }
                 FaultKind::Wrong => started.elapsed() >= origins.patience / 4,
                 FaultKind::Refusal => true,

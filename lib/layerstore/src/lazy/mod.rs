@@ -48,6 +48,8 @@ use crate::{Access, Pointer, peers::PeerClient};
 /// How long a read waits for an origin that is out of reach, before it fails as `HostUnreachable`.
 /// One that gets other bytes than the layer's fails as `InvalidData`.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The same for the block daemon, which asks again for as long as somebody still wants the bytes.
+const SHORT_PATIENCE: Duration = Duration::from_secs(10);
 /// How many remote layers one caller opens at a time.
 const OPENERS: usize = 16;
 
@@ -57,6 +59,8 @@ pub struct Lazy(Arc<Shared>);
 
 struct Shared {
     setup: RwLock<Arc<Setup>>,
+    /// For how long an outage is waited out. A single request may take longer.
+    outage_patience: Duration,
     memory: Memory,
     flights: Flights,
     background: Mutex<background::Work>,
@@ -89,7 +93,7 @@ impl Lazy {
     /// that within the bound.
     pub fn caching(access: Access) -> io::Result<Self> {
         let cache = Cache::writer(&access.cache_dir, access.cache_bytes)?;
-        Ok(Self::new(access, cache, PATIENCE))
+        Ok(Self::with_patience(access, cache, PATIENCE, SHORT_PATIENCE))
     }
 
     /// For any other process: it uses the cached chunks, and keeps the others only in memory.
@@ -99,9 +103,14 @@ impl Lazy {
     }
 
     fn new(access: Access, cache: Cache, patience: Duration) -> Self {
+        Self::with_patience(access, cache, patience, patience)
+    }
+
+    fn with_patience(access: Access, cache: Cache, patience: Duration, outage_patience: Duration) -> Self {
         let origins = Arc::new(Origins::new(&access, patience));
         Self(Arc::new(Shared {
             setup: Setup::new(access, origins, cache.into()).into(),
+            outage_patience,
             memory: Memory::default(),
             flights: Flights::default(),
             background: Mutex::default(),
