@@ -120,7 +120,8 @@ def test_a_guest_outlasts_a_long_outage_of_the_bucket_that_holds_its_memory(new_
         source = Sandbox.create(timeout=900)
         read = "md5sum /dev/shm/big big"
         output(source, "head -c 16M /dev/urandom >/dev/shm/big; head -c 8M /dev/urandom >big")
-        sums = output(source, f"{read}; sync; echo 3 >/proc/sys/vm/drop_caches")
+        sums = output(source, read)
+        output(source, "sync; echo 3 >/proc/sys/vm/drop_caches", user="root")
         snapshot = source.create_snapshot(name="shared").snapshot_id
         source.kill()
 
