@@ -34,7 +34,8 @@ def reading_after(node: Node, cycles: int) -> dict[tuple[str, str], float]:
     time.sleep(REST_SECONDS)
     assert node.process is not None
     reading = {}
-    for name, pid in (("node", node.process.pid), ("daemon", node.block_pid("server"))):
+    servers = {"daemon": node.block_pid("server"), "front": node.front_pid("server")}
+    for name, pid in {"node": node.process.pid, **servers}.items():
         assert pid is not None
         reading[f"{name}_memory", "MiB"] = mebibytes(procfs.read(pid, "status"), "RssAnon")
         reading[f"{name}_descriptors", "files"] = len(procfs.open_files(pid))

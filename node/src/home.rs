@@ -94,6 +94,7 @@ layout! {
     builds = "builds",
     vms = "vms",
     block = "block",
+    front = "front",
     secrets = "secrets",
     /// Copies of the VMM binaries that snapshots name.
     vmms = "vmm",

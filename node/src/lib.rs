@@ -14,6 +14,7 @@ mod base;
 mod blocking;
 mod build;
 mod config;
+mod daemons;
 mod doctor;
 mod engine;
 mod executor;
@@ -34,5 +35,6 @@ mod variables;
 
 use blocking::blocking;
 pub use config::{Config, ConfigError, EtcdMembership};
+pub use daemons::{DaemonKind, SpawnDaemon};
 pub use doctor::{Finding, Verdict, diagnose};
 pub use serve::{Node, ServeError};

@@ -2,25 +2,18 @@
 //!
 //! The successor connects to `run/node.sock` and sends one byte, the protocol's version. The
 //! running node answers with its own version and the socket. It closes the connection when it
-//! has let go of the journal. Meanwhile new clients wait in the socket's backlog.
+//! has let go of the journal. Meanwhile the front holds clients' calls. The first release had none,
+//! and its clients wait in the socket's backlog.
 
 use std::{
     fs,
-    io::{self, IoSlice, IoSliceMut, Read, Write},
-    mem::MaybeUninit,
+    io::{self, Read, Write},
     net::TcpListener,
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::net,
-    },
+    os::{fd::BorrowedFd, unix::net},
     time::Duration,
 };
 
 use aenv_fs::{socket_in, unless_missing};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
-};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -43,13 +36,7 @@ pub(crate) fn take(home: &Home) -> io::Result<Option<TcpListener>> {
     };
     stream.set_read_timeout(Some(HANDOVER))?;
     stream.write_all(&[VERSION])?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut rights = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(&stream, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)?;
-    let listener = rights.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
+    let listener = aenv_daemon::receive(&stream)?.pop();
     let listener = listener.ok_or_else(|| io::Error::other("it is stopping, or is a newer release"))?;
     stream.read_to_end(&mut Vec::new())?;
     Ok(Some(listener.into()))
@@ -79,11 +66,7 @@ impl TakeoverListener {
         let (mut stream, _) = self.0.accept().await?;
         // A newer successor reads our version in the answer, and speaks it.
         tokio::time::timeout(GREETING, stream.read_u8()).await??;
-        let descriptors = [listener];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut rights = SendAncillaryBuffer::new(&mut space);
-        rights.push(SendAncillaryMessage::ScmRights(&descriptors));
-        rustix::net::sendmsg(stream.as_fd(), &[IoSlice::new(&[VERSION])], &mut rights, SendFlags::NOSIGNAL)?;
+        aenv_daemon::send(&stream, VERSION, &[listener])?;
         Ok(stream)
     }
 }

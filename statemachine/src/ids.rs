@@ -60,6 +60,10 @@ impl OpId {
         VmId(self.0)
     }
 
+    pub fn build(self) -> BuildId {
+        BuildId(self.0)
+    }
+
     pub(crate) fn snapshot(self) -> SnapshotId {
         SnapshotId(self.0)
     }

@@ -34,6 +34,12 @@ impl State {
             )?;
         }
 
+        let under_way = BTreeSet::from_iter(
+            self.sandboxes().filter_map(|it| it.phase.op()).chain(self.stored.forks.keys().copied()),
+        );
+        let mut open = self.stored.answers.iter().filter(|(_, answer)| answer.is_none());
+        require(open.all(|(op, _)| under_way.contains(op)), "an operation that has ended has an answer")?;
+
         let mobility = &self.stored.mobility;
         for open in self.moves() {
             let here = self.sandbox(open.sandbox);

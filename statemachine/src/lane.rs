@@ -120,7 +120,7 @@ impl Live {
     pub fn due(&self, lane: Lane, now: Timestamp) -> Option<Timestamp> {
         let (state, volatile) = (&self.state, &self.volatile);
         match lane {
-            Lane::Sandbox(id) => expire::due(volatile, state.sandbox(id)?),
+            Lane::Sandbox(id) => expire::due(volatile, state.sandbox(id)?, now),
             Lane::Repository => commit::due(state, volatile, now),
             Lane::Build(id) => build::due(state, volatile, id),
             Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),

@@ -21,6 +21,7 @@
 //! An ended sandbox leaves the state. Its history stays in the journal. So does one that is
 //! released to another node, from `Moving`, which it enters when it is paused.
 
+mod answers;
 mod build;
 mod command;
 mod commit;

@@ -3,9 +3,11 @@
 use std::{any::Any, collections::BTreeSet, mem, sync::Arc};
 
 use crate::{
-    Actor, Answer, Command, Decision, Event, Lane, Policy, Record, Refusal, SandboxEvent, SandboxId, State,
-    Timestamp, apply, build, commit, host, mobility, sandbox::fork,
+    Actor, Answer, Backoff, Command, Decision, Event, Lane, Millis, Policy, Record, Refusal, SandboxEvent,
+    SandboxId, State, Timestamp, apply, build, commit, host, mobility, sandbox::fork,
 };
+
+const REPRIEVE: Millis = Millis(1000);
 
 /// An executor's own value, which the reducer keeps for it and never looks into.
 pub type Opaque = Arc<dyn Any + Send + Sync>;
@@ -19,6 +21,8 @@ pub(crate) struct Volatile {
     pub(crate) host: host::Readings,
     pub(crate) upkeep: host::Upkeep,
     pub(crate) is_stopping: bool,
+    /// While this lasts, no deadline of a sandbox is applied.
+    pub(crate) reprieve: Option<Backoff>,
     /// The sandboxes that this run has made for itself. Any other that is not a client's is an orphan.
     pub(crate) hidden: BTreeSet<SandboxId>,
     pub(crate) builds: build::Queue,
@@ -44,6 +48,11 @@ impl Live {
         live.state.sandboxes().for_each(|it| live.volatile.measure_chains(&live.state, it.id));
         live.touch_all();
         live
+    }
+
+    /// Gives the calls that have waited for this node a moment in which to renew their sandboxes.
+    pub fn reprieve(&mut self, now: Timestamp) {
+        self.volatile.reprieve = Some(Backoff { wait: REPRIEVE, until: now + REPRIEVE });
     }
 
     /// Decides a command at time `now`, and applies its records, which must then be journalled

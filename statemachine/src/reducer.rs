@@ -13,11 +13,17 @@ pub struct Impossible(pub &'static str);
 /// Folds a record into the state, and returns the operation that it finished, if any. An impossible
 /// one changes nothing.
 pub fn apply(state: &mut State, record: &Record) -> Result<Option<(OpId, Outcome)>, Impossible> {
-    record.event.apply(state, record.at)
+    record.event.apply(state, record.at, record.actor.is_client())
 }
 
 impl Event {
-    pub(crate) fn apply(&self, state: &mut State, at: Timestamp) -> Result<Finished, Impossible> {
+    /// With `is_called`, an operation that it begins has a client, who may ask for its answer again.
+    pub(crate) fn apply(
+        &self,
+        state: &mut State,
+        at: Timestamp,
+        is_called: bool,
+    ) -> Result<Finished, Impossible> {
         macro_rules! of_any_resource {
             ($event:ident => $rule:expr) => {
                 match self {
@@ -34,9 +40,15 @@ impl Event {
             return Err(Impossible(self.kind()));
         }
         state.expire_receipts(at);
+        if let Self::Sandbox(event) = self
+            && let Some(op) = event.begins().filter(|_| is_called)
+        {
+            state.stored.answers.entry(op).or_default();
+        }
         let finished = of_any_resource!(event => event.apply(state, at));
         if let Some((op, outcome)) = &finished {
             state.close_receipt(*op, outcome);
+            state.close_answer(*op, outcome, at);
         }
         Ok(finished)
     }

@@ -10,7 +10,8 @@ use std::{
 
 use crate::{
     Build, BuildId, Child, LayerId, Occupancy, OpId, Owner, Publication, Sandbox, SandboxId, Snapshot,
-    SnapshotId, SnapshotName, Timestamp, commit, is_default, mobility::Mobility, receipt::Receipt,
+    SnapshotId, SnapshotName, Timestamp, answers::Answered, commit, is_default, mobility::Mobility,
+    receipt::Receipt,
 };
 
 /// Everything a node knows: the fold of its journal.
@@ -40,6 +41,8 @@ pub(crate) struct Stored {
     pub(crate) public: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) draining: bool,
+    #[serde(skip)]
+    pub(crate) answers: BTreeMap<OpId, Answered>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,6 +53,7 @@ pub(crate) struct Index {
     pub(crate) occupancy: Occupancy,
     pub(crate) keys: BTreeMap<String, OpId>,
     pub(crate) receipt_ages: BTreeSet<(Timestamp, OpId)>,
+    pub(crate) answer_ages: BTreeSet<(Timestamp, OpId)>,
     pub(crate) uncommitted: BTreeSet<commit::Place>,
     pub(crate) withdrawals: BTreeSet<SnapshotId>,
     pub(crate) unfinished: BTreeSet<BuildId>,
@@ -94,6 +98,7 @@ impl From<Stored> for State {
         stored.snapshots.values().for_each(|it| index.add_snapshot(it, stored.published.get(&it.id)));
         index.unfinished.extend(stored.builds.values().filter(|it| !it.status.has_ended()).map(|it| it.id));
         stored.receipts.iter().for_each(|(op, receipt)| index.add_receipt(*op, receipt));
+        index.answer_ages.extend(stored.answers.iter().filter_map(|(op, it)| Some((it.as_ref()?.0, *op))));
         index.retain(stored.mobility.layers());
         Self { stored, index }
     }

@@ -60,7 +60,7 @@ def test_a_gibibyte_passes_each_way_in_bounded_memory(node, sandbox):
             sent.update(chunk)
             yield chunk
 
-    pid = node.process.pid
+    pid = node.front_pid("server")
     with open(f"/proc/{pid}/clear_refs", "w") as peak:
         peak.write("5")
     before = procfs.status_kib(pid, "VmHWM")

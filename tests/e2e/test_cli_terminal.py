@@ -60,7 +60,9 @@ def test_connect_wakes_a_sandbox_follows_resizes_and_passes_ctrl_c(tmux, sandbox
     tmux.run("echo left $?", "^left 7")
 
 
-def test_a_shell_outlasts_leaving_it_a_crash_of_the_node_and_a_pause(node, tmux, sandbox):
+def test_a_shell_outlasts_leaving_it_a_crash_of_the_node_and_its_front_and_a_pause(
+    node, tmux, sandbox
+):
     tmux.run(f"aenv connect {sandbox.sandbox_id}", r"user@.*\$\Z")
     tmux.run("n=0; echo count $((++n))", "^count 1")
     tmux("send-keys", "~", ".")
@@ -69,7 +71,7 @@ def test_a_shell_outlasts_leaving_it_a_crash_of_the_node_and_a_pause(node, tmux,
     tmux.run("echo count $((++n))", "^count 2")
 
     tmux.run("while sleep 0.2; do echo tick $((++ticks)); done", "^tick 1")
-    node.kill()
+    node.vanish()
     last = max(map(int, re.findall(r"tick (\d+)", tmux.screen())))
     node.start()
     wait_until(lambda: int(re.findall(r"tick (\d+)", tmux.screen())[-1]) > last + 2, "it is back")

@@ -165,10 +165,10 @@ def test_a_killed_gateway_costs_nothing(site, residents):
         site.gateways[1].start()
 
 
-def test_a_killed_nodes_sandboxes_are_unreachable_until_it_returns(site, residents):
+def test_a_vanished_nodes_sandboxes_are_unreachable_until_it_returns(site, residents):
     node = site.cluster.nodes[0]
     with under_load(site, residents, node.id) as load:
-        node.kill()
+        node.vanish()
         try:
             load.goes_on(set(residents) - {node.id})
             assert_left_out(site.gateways[0], node.id, residents)

@@ -21,13 +21,14 @@ def run(script):
 
 @pytest.fixture
 def neighbour(node):
-    """Has to work after the test, by which time the node's memory has grown by little."""
-    pid, sandbox = node.process.pid, Sandbox.create(timeout=900)
-    Path(f"/proc/{pid}/clear_refs").write_text("5")
-    before = procfs.status_kib(pid, "VmHWM")
+    """Has to work after the test, by which time the node and its front have grown by little."""
+    pids, sandbox = (node.process.pid, node.front_pid("server")), Sandbox.create(timeout=900)
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before = sum(procfs.status_kib(pid, "VmHWM") for pid in pids)
     yield sandbox
     assert sandbox.commands.run("echo alive", timeout=0).stdout == "alive\n"
-    assert procfs.status_kib(pid, "VmHWM") - before < 32 << 10
+    assert sum(procfs.status_kib(pid, "VmHWM") for pid in pids) - before < 32 << 10
 
 
 def test_each_vmm_is_confined_on_its_own_also_after_a_crash_of_its_node(node, sandbox):

@@ -1,7 +1,7 @@
 """A guest reaches what its policy allows and nothing else, even as root, and even with no node."""
 
-import http.client
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -12,6 +12,7 @@ import pytest
 from e2b import ALL_TRAFFIC, Sandbox
 
 from harness import Node, wait_until
+from harness.failpoints import unanswered
 from harness.internet import LINK, LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
 
 CONFIG = f"[network.egress]\nresolvers = ['{RESOLVER}']\n"
@@ -252,7 +253,7 @@ def test_a_sandbox_from_a_snapshot_has_its_policy_unless_its_create_gives_one(no
 def test_traffic_goes_on_without_a_node_and_the_next_loads_what_was_only_journalled(node, internet):
     guest = Guest(network={"deny_out": [TWO]})
     guest.expect({f"hold(1, '{ONE}')": "ok"})
-    # With no node there is no way in, so the guest takes its cue from the mock internet.
+    # The guest takes its cue from the mock internet.
     guest.send("wait_for_name('cue.test')", "echo(held[1])", "tcp('one.test')", f"tcp('{TWO}')")
     guest.send(f"udp('{ONE}', b'done')")
     node.kill()
@@ -261,8 +262,8 @@ def test_traffic_goes_on_without_a_node_and_the_next_loads_what_was_only_journal
     node.start(env={"AENV_FAILPOINT": "egress-journalled"})
     assert guest.receive(5) == [ONE, "ok", "ok", REFUSED, "ok"]
 
-    with pytest.raises((OSError, http.client.HTTPException)):
-        node.request("PUT", guest.path, {"allowOut": ["two.test"], "denyOut": [ALL_TRAFFIC]})
+    policy = {"allowOut": ["two.test"], "denyOut": [ALL_TRAFFIC]}
+    unanswered(node, lambda: node.request("PUT", guest.path, policy))
     reconfigure(node, CONFIG)
     guest.expect({"held[1].recv(1)": RESET, f"tcp('{ONE}')": REFUSED, "http('two.test')": TWO})
 
@@ -285,7 +286,7 @@ def test_an_operator_opens_ranges_and_names_a_resolver_on_loopback(node):
     guest.expect({f"tcp('{NODE}')": REFUSED, "ask('one.test')": "code 5"})
     guest.sandbox.update_network({})
     reconfigure(node, f"[network.egress]\nalways_denied_cidrs = ['{ALL_TRAFFIC}']")
-    guest.expect({f"tcp('{ONE}')": REFUSED, "ask('one.test', by_tcp=True)": REFUSED})
+    guest.expect({f"tcp('{ONE}')": REFUSED, "ask('one.test', by_tcp=True)": "code 5"})
 
 
 def test_bad_policies_are_refused_by_name_and_the_largest_is_enforced(node):
@@ -357,14 +358,23 @@ def test_a_restored_guest_sends_nothing_before_it_is_initialised(node, internet)
     assert b"2001" not in internet.datagrams[1:]
 
 
-@pytest.mark.full
-def test_a_takeover_keeps_connections_by_address_and_serves_domains_anew(node):
+def test_egress_by_domain_needs_no_node_and_a_replaced_front_follows_later_policies(node):
     guest = Guest(network=only(ONE, "two.test"))
     guest.expect({f"hold(1, '{ONE}')": "ok", "hold(2, 'two.test', 80)": "ok"})
-    old, node.process = node.process, node.spawn("--takeover")
-    assert old.wait(timeout=120) == 0
+    node.kill()
+    guest.expect({"echo(held[2])": "ok", "http('two.test')": TWO})
+    os.kill(server := node.front_pid("server"), signal.SIGKILL)
+    wait_until(lambda: node.front_pid("server") not in (server, None), "it has another server")
+    assert node.request("GET", "/health").status == 503
+    guest.expect({"held[2].recv(1)": RESET, "hold(2, 'two.test', 80)": "ok"})
+    node.start()
+
+    node.take_over(env={"AENV_SANDBOX_PROXY_DOMAINS": "another.test"})
     node.wait_healthy()
-    guest.expect({"echo(held[1])": "ok", "held[2].recv(1)": RESET, "http('two.test')": TWO})
+    guest.expect({"echo(held[1])": "ok", "echo(held[2])": "ok", "http('two.test')": TWO})
+    guest.sandbox.update_network(only(ONE))
+    guest.expect({"held[2].recv(1)": RESET})
+    guest.sandbox.update_network(only(ONE, "two.test"))
 
     node.restart()
     guest.sandbox.connect()

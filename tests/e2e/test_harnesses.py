@@ -1,12 +1,15 @@
 """Harbor, verifiers and Inspect, unchanged, with warm pools and room for two sandboxes."""
 
 import json
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from e2b import Sandbox
 
-from harness import clients, standins
+from harness import clients, standins, wait_until
 from harness.clients import SHELL_IMAGE, TASKS
 from harness.images import tree
 from harness.registry import build_layout
@@ -40,6 +43,34 @@ def api(service):
 def test_harbor_trial_scores_1(api, tmp_path):
     assert clients.harbor(api, tmp_path, TASKS / "harbor/sort") == [1]
     assert not api.sandboxes()
+
+
+@full
+@pytest.mark.parametrize("victim", ["node", "front"])
+def test_harbor_trial_scores_1_across_a_kill(service, api, tmp_path, victim):
+    task = shutil.copytree(TASKS / "harbor/sort", tmp_path / "sort")
+    solution = task / "solution/solve.sh"
+    first, rest = solution.read_text().split("\n", 1)
+    solution.write_text(f"{first}\ntouch /begun; until [ -e /go ]; do sleep 1; done\n{rest}")
+    api.use()
+
+    def solving():
+        sandboxes = (Sandbox.connect(row["sandboxID"], timeout=900) for row in api.sandboxes())
+        return trial.done() or next((it for it in sandboxes if it.files.exists("/begun")), None)
+
+    with ThreadPoolExecutor(1) as pool:
+        trial = pool.submit(clients.harbor, api, tmp_path, task)
+        sandbox = wait_until(solving, "the solution runs", 600)
+        assert not trial.done(), trial.result()
+        for node in service.nodes:
+            if victim == "node":
+                node.kill()
+                node.start()
+            else:
+                os.kill(node.front_pid("server"), signal.SIGKILL)
+        assert wait_until(api.healthy, "the port is served") and sandbox.is_running()
+        sandbox.files.write("/go", "", user="root")
+        assert trial.result() == [1]
 
 
 @full

@@ -11,6 +11,7 @@ import pytest
 from e2b import CommandExitException, Sandbox
 
 from harness import aenv_binary, wait_until
+from harness.failpoints import unanswered
 from harness.images import MIB, detail, noise, output, pull, start_cold, tree
 from harness.registry import Registry, build_layout
 
@@ -220,12 +221,11 @@ def test_kill_during_a_pull_leaves_nothing_and_unused_layers_stay_within_capacit
     env = {**os.environ, **node.client_env()}
     with subprocess.Popen([aenv_binary(), "start", "--cold", "-d", image], env=env) as client:
         wait_until(lambda: registry.blob_bytes() > 8 * MIB, "the pull is under way")
-        node.kill()
+        node.vanish()
     assert client.returncode == 1
     node.start(env={"AENV_FAILPOINT": "incoming-placed"})
     assert node.disk_use("images") < 4 * MIB, "only the first layer was complete"
-    assert node.cli("start", "--cold", "-d", image, check=False).returncode == 1
-    node.kill()
+    unanswered(node, lambda: node.cli("start", "--cold", "-d", image, check=False))
     assert node.layers() > node.base_layers
     node.start()
     assert (node.sandboxes(), node.leaks()) == ([], [])

@@ -1,6 +1,5 @@
 """What harms or holds up a guest without ending it: the guest is kept, and an event says why."""
 
-import http.client
 import os
 import resource
 import signal
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 from e2b import CommandExitException, NotFoundException, Sandbox
 
-from harness import wait_until
+from harness import failpoints, wait_until
 from harness.images import output
 from harness.s3 import S3
 from harness.witness import ending, incidents
@@ -30,9 +29,8 @@ def test_a_guest_that_cannot_be_resumed_is_kept_until_it_can_be(new_node):
     vmm = node.vm_pid(sandbox.sandbox_id)
     node.kill()
     node.start(env={"AENV_FAILPOINT": "capture-marked"})
-    with pytest.raises((OSError, http.client.HTTPException)):
-        node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {}, timeout=15)
-    node.kill()
+    route = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
+    failpoints.unanswered(node, lambda: node.request("POST", route, {}))
 
     control = node.home / "vms" / sandbox.sandbox_id / "control.sock"
     away = control.rename(control.with_name("away"))

@@ -156,7 +156,11 @@ def test_a_start_on_a_full_node_waits_for_room_unless_its_client_cannot(new_node
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(Sandbox.create, timeout=900)
         assert wait([waiting], timeout=1).not_done
+        assert "aenv_admission_refusals_total 1\n" in node.request("GET", "/metrics").body.decode()
+        node.take_over()
+        assert wait([waiting], timeout=1).not_done
+        node.kill()
+        node.start()
         first.kill()
         second = waiting.result()
     assert [it["sandboxID"] for it in node.sandboxes()] == [second.sandbox_id]
-    assert "aenv_admission_refusals_total 1\n" in node.request("GET", "/metrics").body.decode()

@@ -171,7 +171,7 @@ def test_templates_of_a_dead_node_are_listed_on_another_also_while_s3_is_away(tm
         assert first.request("DELETE", "/templates/used").status == 204
         made.remove("aenv/used:default")
         assert snapshots(second) == made
-        first.kill()
+        first.vanish()
 
         rows = {row["templateID"]: row for row in get("/v2/templates")}
         assert sorted(rows) == ["app", "base"]

@@ -11,7 +11,7 @@ from e2b import Sandbox
 
 from harness import procfs, wait_until
 from harness.ballast import Ballast
-from harness.failpoints import interrupted
+from harness.failpoints import interrupted, unanswered
 from harness.witness import LIFETIME
 
 MIB = 1 << 20
@@ -170,8 +170,7 @@ def test_no_page_is_missed_when_the_node_dies_in_a_capture(new_node, tmp_path):
     chain, before = saved_memory(node, ballast.sandbox_id)["layers"], node.layers()
     node.kill()
     node.start(env={"AENV_FAILPOINT": "capture-marked"})
-    with pytest.raises(ConnectionError):
-        node.request("POST", path, {})
+    unanswered(node, lambda: node.request("POST", path, {}))
     (top,) = (name for name in node.layers() - before if name.endswith(".memory"))
     # The lowest layer is the kernel's modules.
     assert unsaved_pages(ballast, [*chain[1:], top], tmp_path / "memory") == []

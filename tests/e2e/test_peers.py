@@ -198,11 +198,6 @@ def test_guest_reads_on_without_its_node_and_a_successor_rejoins(nodes, origin, 
     wait_until(lambda: sorted(output(sandbox, "cat /sums").split()[::2]) == expected, "it is read")
     await_mesh(nodes)
 
-    # The old node carries this stream on, and must let go of the port all the same.
-    stream = sandbox.commands.run("sleep 900", background=True, timeout=0)
-    old, first.process = first.process, first.spawn("--takeover")
+    first.take_over()
     wait_until(lambda: first.log().count("sharing layers with peers") == 3, "it has the port")
     await_mesh(nodes)
-    assert old.poll() is None
-    stream.kill()
-    assert old.wait(timeout=120) == 0

@@ -1,6 +1,5 @@
 """The node is killed, or replaced, and no sandbox notices."""
 
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import chaos, failpoints, wait_until
+from harness import failpoints, wait_until
 from harness.witness import Witness, ending, make_template
 
 
@@ -35,17 +34,21 @@ def test_a_killed_nodes_guests_run_on_and_are_adopted_as_they_were(node, witness
     witness.check()
 
 
-def test_a_deadline_that_passed_while_no_node_ran_is_applied(node):
-    pausing = Sandbox.create()
+def test_a_deadline_that_passed_while_no_node_ran_is_applied_unless_a_renewal_waits(node):
+    pausing, renewed = Sandbox.create(), Sandbox.create()
     killing = Sandbox.create(lifecycle={"on_timeout": "kill"})
-    for sandbox in (pausing, killing):
+    for sandbox in (pausing, renewed, killing):
         sandbox.set_timeout(3)
     deadline = killing.get_info().end_at.timestamp()
     node.kill()
-    wait_until(lambda: time.time() > deadline, "the deadlines have passed")
-    node.start()
+    with ThreadPoolExecutor(1) as pool:
+        renewing = pool.submit(renewed.set_timeout, 900)
+        wait_until(lambda: time.time() > deadline, "the deadlines have passed")
+        node.start()
+        renewing.result()
     assert ending(node, killing.sandbox_id)["reason"] == "expired"
     wait_until(lambda: node.state(pausing.sandbox_id) == "paused", "it is paused")
+    assert node.state(renewed.sandbox_id) == "running"
 
 
 @pytest.mark.parametrize("shift", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
@@ -62,11 +65,17 @@ def test_a_crash_while_a_vm_starts_or_goes_leaves_one_vm_per_sandbox(node, witne
         failpoints.fork(node, witness, failpoint)
         Sandbox.pause(witness.sandbox_id)
         route = f"/v2/sandboxes/{witness.sandbox_id}/connect"
-        assert failpoints.interrupted(node, failpoint, route, {}).status == 200
+        assert failpoints.interrupted(node, failpoint, route, {}).status == 201
         witness.check()
     failpoints.pause(node, witness, "release-killed")
     witness.check()
     assert list(node.vms().values()) == [witness.sandbox_id]
+    created = failpoints.interrupted(
+        node, "launch-spawned", "/v2/sandboxes", {"templateID": "base"}
+    )
+    route = f"/sandboxes/{created.json()['sandboxID']}"
+    assert failpoints.interrupted(node, "release-killed", route, None, "DELETE").status == 204
+    assert [row["sandboxID"] for row in node.sandboxes()] == [witness.sandbox_id]
 
 
 def test_an_idempotency_key_gives_the_first_answer_again_after_a_crash(node):
@@ -83,15 +92,6 @@ def test_an_idempotency_key_gives_the_first_answer_again_after_a_crash(node):
     assert (other.status, other.json()["error_code"]) == (409, "idempotency_request_mismatch")
 
 
-def test_kills_at_random_instants_under_load_lose_no_sandbox(node):
-    make_template(node)
-    kills = 200 if os.environ.get("AENV_FULL") == "1" else 20
-    chaos.survive(
-        node, node.kill, lambda: node.start(wait=False), kills=kills, trainers=3, longest_life=1.5
-    )
-    node.cli("journal", "verify")
-
-
 def test_a_second_node_is_refused_unless_it_takes_over(node, sandbox):
     assert node.spawn().wait() == 1
     assert "--takeover" in node.log().splitlines()[-1]
@@ -106,9 +106,8 @@ def test_a_successor_that_cannot_run_leaves_the_node_in_place(node, sandbox):
 def test_a_guest_that_was_stopped_for_long_gets_its_clock_back(node, sandbox):
     node.kill()
     node.start(env={"AENV_FAILPOINT": "capture-stopped"})
-    with pytest.raises(OSError):
-        node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {})
-    node.kill()
+    route = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
+    failpoints.unanswered(node, lambda: node.request("POST", route, {}))
     stopped = time.time()
     wait_until(lambda: time.time() > stopped + 3, "the guest's clock is well behind")
     node.start()

@@ -9,6 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import wait_until
+from harness.failpoints import unanswered
 from harness.images import MIB, await_commit, detail, output
 from harness.s3 import S3
 from harness.witness import LIFETIME, Witness, make_template
@@ -161,10 +162,12 @@ def dies_at(node, failpoint, provoke):
     node.kill()
     node.start(env={"AENV_FAILPOINT": failpoint}, wait=False)
     wait_until(lambda: node.healthy() or not node.running(), "the node has started")
-    with suppress(OSError):
+
+    def until_it_dies():
         while node.running():
             provoke()
-    node.process.wait(timeout=120)
+
+    unanswered(node, until_it_dies)
     node.start()
 
 

@@ -1,9 +1,13 @@
 """A node that is stopped cleanly leaves nothing running, and comes back with everything."""
 
+import time
+
 from e2b import Sandbox
 
+from harness import wait_until
 
-def test_sigterm_pauses_every_sandbox_and_a_restart_brings_all_back(new_node):
+
+def test_sigterm_pauses_every_sandbox_and_a_start_resumes_those_that_ran(new_node):
     node = new_node()
     running, paused, killed = (Sandbox.create(timeout=900, metadata={"a": "b"}) for _ in range(3))
     for sandbox in (running, paused):
@@ -14,14 +18,22 @@ def test_sigterm_pauses_every_sandbox_and_a_restart_brings_all_back(new_node):
     paused.pause()
     killed.kill()
     snapshots = node.snapshots()
+    began = time.time()
+    left = running.get_info().end_at.timestamp() - began
 
     assert node.stop() == 0
+    stopped = time.time()
     assert node.processes() == set()
     assert node.mounts() == []
+    wait_until(lambda: time.time() > stopped + 3, "some time has passed")
+    restarted = time.time()
     node.start()
 
+    assert running.files.read("on-disk") == running.sandbox_id, "the old handle works"
+    deadline = running.get_info().end_at.timestamp()
+    assert restarted + left - (stopped - began) <= deadline <= time.time() + left + 1
     assert {s["sandboxID"]: (s["state"], s["metadata"]) for s in node.sandboxes()} == {
-        running.sandbox_id: ("paused", {"a": "b"}),
+        running.sandbox_id: ("running", {"a": "b"}),
         paused.sandbox_id: ("paused", {"a": "b"}),
     }
     assert node.snapshots() == snapshots

@@ -1,8 +1,10 @@
 """Stopping a node between two steps of an operation, and checking what its successor does."""
 
 import http.client
-import secrets
+import signal
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from e2b import Sandbox
 
@@ -19,25 +21,35 @@ CAPTURE_STEPS = [
 LAUNCH_STEPS = ["launch-devices", "launch-spawned", "launch-initialised"]
 
 
-def interrupted(node: Node | LabNode, failpoint: str, path: str, body: object) -> Reply:
-    """Has the node die at `failpoint` during a POST, and repeats that POST to its successor."""
-    headers = {"Idempotency-Key": secrets.token_hex(8)}
+def interrupted(
+    node: Node | LabNode, failpoint: str, path: str, body: object, method: str = "POST"
+) -> Reply:
+    """Has the node die at `failpoint` during a call, which its successor answers."""
     node.kill()
     node.start(env={"AENV_FAILPOINT": failpoint})
-    try:
-        reply = node.request("POST", path, body, headers=headers)
-        raise AssertionError(f"the node did not stop at {failpoint}: {reply}")
-    except (OSError, http.client.HTTPException):
-        wait_until(lambda: not node.healthy(), "the node is down")
-    if isinstance(node, Node):
-        node.kill()
-    node.start()
-    return node.request("POST", path, body, headers=headers)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(node.request, method, path, body, timeout=900)
+        wait_until(lambda: reply.done() or not node.running(), "the node is down", 900)
+        assert not reply.done(), f"the node did not stop at {failpoint}: {reply.result()}"
+        node.start()
+        return reply.result()
+
+
+def unanswered(node: Node, call: Callable[[], object]) -> None:
+    """The node is to die of `call`. Its front is then killed too, so nobody repeats the call."""
+    with ThreadPoolExecutor(1) as pool:
+        calling = pool.submit(call)
+        try:
+            assert node.process is not None and node.process.wait(timeout=300) == -signal.SIGKILL
+        finally:
+            node.kill_front()
+        with suppress(OSError, http.client.HTTPException):
+            calling.result()
 
 
 def pause(node: Node | LabNode, witness: Witness, failpoint: str) -> None:
     reply = interrupted(node, failpoint, f"/sandboxes/{witness.sandbox_id}/pause", {})
-    assert (reply.status, node.state(witness.sandbox_id)) == (409, "paused"), "done only once"
+    assert (reply.status, node.state(witness.sandbox_id)) == (204, "paused"), reply
     Sandbox.connect(witness.sandbox_id, timeout=LIFETIME)
 
 

@@ -223,8 +223,7 @@ class LabNode(Api):
 
     def wait_healthy(self) -> None:
         def healthy() -> bool:
-            # Polling takes the lab's only processor from the guest that is booting.
-            if self.lab.run(f"sleep 1; kill -0 {self.pid}", check=False).returncode != 0:
+            if not self.running():
                 raise RuntimeError(f"the node exited:\n{self.log()[-4000:]}")
             return self.healthy()
 
@@ -232,12 +231,16 @@ class LabNode(Api):
         if self.base_layers is None:
             self.base_layers = self.layers()
 
+    def running(self) -> bool:
+        # Polling takes the lab's only processor from the guest that is booting.
+        return self.lab.run(f"sleep 1; kill -0 {self.pid}", check=False).returncode == 0
+
     def stop(self) -> None:
         """Sends SIGTERM, which pauses every sandbox, and waits for the node to end."""
         self._end("TERM")
 
     def kill(self) -> None:
-        """`kill -9` of the node alone. Its VMs and block daemon run on."""
+        """`kill -9` of the node alone. Its front, VMs and block daemon run on."""
         self._end("KILL")
 
     def cli(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:

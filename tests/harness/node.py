@@ -107,10 +107,30 @@ class Node(Api):
         return self.process.wait(timeout=300)
 
     def kill(self) -> None:
-        """`kill -9` of the node alone. Its VMs and block daemon run on."""
+        """`kill -9` of the node alone. Its front, VMs and block daemon run on."""
         assert self.process is not None
         self.process.kill()
         self.process.wait()
+
+    def kill_front(self) -> None:
+        """`kill -9` of every process of every front, which a running node then starts again."""
+        pids = self.fronts()
+        for it in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, it)
+        wait_until(lambda: not any(map(procfs.alive, pids)), "the front has ended")
+
+    def vanish(self) -> None:
+        """Kills the node and its front, so that the port is closed. Its VMs run on."""
+        self.kill()
+        self.kill_front()
+
+    def take_over(self, env: Mapping[str, str] | None = None) -> None:
+        """Replaces the node, and waits until the old one has exited."""
+        assert self.process is not None
+        old, self.process = self.process, self.spawn("--takeover", env=env)
+        assert old.wait(timeout=120) == 0
 
     def restart(self) -> None:
         """A clean stop, then a start."""
@@ -185,10 +205,17 @@ class Node(Api):
 
     def block_pid(self, role: str) -> int | None:
         """The block daemon's `supervisor` or `server`."""
-        try:
-            return int((self.home / "block" / f"{role}.pid").read_text())
-        except (OSError, ValueError):
-            return None
+        return self._pid("block", role)
+
+    def front_pid(self, role: str) -> int | None:
+        """The same of the newest front."""
+        return self._pid("front", role)
+
+    def fronts(self) -> set[int]:
+        """The processes of all fronts, retired ones included."""
+        return {
+            pid for pid in procfs.pids() if f"\0{self.home}/front\0" in procfs.read(pid, "cmdline")
+        }
 
     def processes(self) -> set[int]:
         """The live processes that run on this home, whether or not the node has a record of them.
@@ -235,6 +262,7 @@ class Node(Api):
         assert self.process is not None and self.base_layers is not None
         node = self.process.pid
         daemons = {node} | {pid for r in ("supervisor", "server") if (pid := self.block_pid(r))}
+        fronts = {pid for r in ("supervisor", "server") if (pid := self.front_pid(r))}
         pooled, networks = self._pooled(self._manifests()), procfs.held_networks(node)
         # The pools may hold what they report as ready, and nothing else. A slot may have a VMM.
         standbys, slots = self.ready_in_pools() if pooled or networks else (0, 0)
@@ -242,14 +270,21 @@ class Node(Api):
             pooled, networks = {}, []
         vmms = {it["pid"] for it in pooled.values()}
         devices = {name for it in pooled.values() for name in it["devices"]}
-        strays = (self.processes() | procfs.children(node)) - daemons - vmms
+        strays = (self.processes() | procfs.children(node)) - daemons - fronts - vmms
         holds = procfs.foreign_network_holds(node, allowed=networks)
+        holds += [hold for pid in fronts for hold in procfs.foreign_network_holds(pid, networks)]
         return [
             *(f"process {pid} {procfs.read(pid, 'comm').strip()}" for pid in strays),
             *(f"VM directory {name}" for name in self._list("vms") if name not in pooled),
             *(f"cgroup {path}" for path in self.cgroups() if path.name not in pooled),
             *(f"device {name}" for name in self._list("block/mnt") if name not in devices),
             *(f"layer {name}" for name in self.layers() - self.base_layers),
+            *(f"route {name}" for name in self._list("front/routes")),
+            *(
+                f"relay {it}"
+                for it in self._list("front/relays")
+                if int(it.split("-")[0]) not in vmms
+            ),
             *(f"incoming file {name}" for name in self._list("incoming")),
             *(f"repository layer {name}" for name in self._list("snapshot-store/layers/sha256")),
             *(f"mount {m}" for m in self.mounts() if m != str(self.home / "block/mnt")),
@@ -278,6 +313,12 @@ class Node(Api):
         sandboxes = ",".join(it["sandbox"] for it in manifests.values())
         events = self.cli("journal", "show", "--sandbox", sandboxes, "--output", "json").stdout
         return {name: it for name, it in manifests.items() if it["sandbox"] not in events}
+
+    def _pid(self, daemon: str, role: str) -> int | None:
+        try:
+            return int((self.home / daemon / f"{role}.pid").read_text())
+        except (OSError, ValueError):
+            return None
 
     def _program(self) -> list[str]:
         return [str(aenv_binary())]

@@ -31,8 +31,8 @@ class Service:
 
 
 @contextmanager
-def service(kind: str, directory: Path, room: int = 100) -> Iterator[Service]:
-    """A `node`, or a `gateway` to two that share a repository, with `room` for sandboxes in all.
+def service(kind: str, directory: Path, room: int = 100, nodes: int = 2) -> Iterator[Service]:
+    """A `node`, or a `gateway` to `nodes` with one repository, with `room` for sandboxes in all.
 
     Guests are small.
     """
@@ -53,11 +53,11 @@ def service(kind: str, directory: Path, room: int = 100) -> Iterator[Service]:
             return
         cluster = stack.enter_context(Cluster(directory, 0, repository="directory"))
         registry = stack.enter_context(Registry(directory / "registry", address=cluster.address))
-        nodes = [cluster.add(config(registry, room // 2)) for _ in range(2)]
+        members = [cluster.add(config(registry, room // nodes)) for _ in range(nodes)]
         # Emulated guests can keep a node from its processor for longer than the default allows.
         patient = "[gateway]\nnode_timeout_secs = 30\n"
         gateway = Gateway(
             directory / "gateway", cluster.env, *listing(cluster.urls), config=patient
         )
-        stack.enter_context(gateway).wait_for("ready", *(node.id for node in nodes))
-        yield Service(gateway, nodes, registry)
+        stack.enter_context(gateway).wait_for("ready", *(node.id for node in members))
+        yield Service(gateway, members, registry)

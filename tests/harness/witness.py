@@ -22,6 +22,8 @@ class Witness:
     sandbox_id: str
     #: The writes that it has acknowledged.
     notes: list[str] = field(default_factory=list)
+    #: The commands that have each added a line to its file `ledger`.
+    ledger: list[str] = field(default_factory=list)
 
     @classmethod
     def create(cls, node: Api, template: str = TEMPLATE) -> Self:
@@ -29,7 +31,7 @@ class Witness:
 
     def copy(self, sandbox_id: str) -> Self:
         """What a fork of it, or a sandbox from its snapshot, must remember."""
-        return type(self)(self.node, sandbox_id, list(self.notes))
+        return type(self)(self.node, sandbox_id, list(self.notes), list(self.ledger))
 
     def write(self, note: str | None = None) -> None:
         """Changes its memory and disk. Repeating a note changes nothing."""

@@ -44,12 +44,13 @@ def test_kills_of_the_node_and_the_block_daemon_under_load_lose_no_sandbox(node)
     make_template(node)
     rounds = iter(range(1000))
 
-    def kill():
+    def kill(_):
         node.kill()
         if next(rounds) % 3 == 2:
             node.lab.run(f"kill -9 $(cat {node.home}/block/server.pid)")
+        node.start(wait=False)
 
-    chaos.survive(node, kill, lambda: node.start(wait=False), kills=12, trainers=1, longest_life=10)
+    chaos.survive(node, kill, rounds=12, trainers=1, longest_life=10)
 
 
 @pytest.mark.full

@@ -3,8 +3,8 @@
 //! Each call has a connection to itself. The socket keeps listening while a server is replaced,
 //! so a broken connection means "ask again", and a refused one means that the daemon is gone.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::fs;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,20 +12,19 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use aenv_daemon::{Log, detach};
 use aenv_layerstore::{Access, RepositorySettings};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::detach::detach;
 use crate::dir::Dir;
 use crate::protocol::{self, Answer, Call, Reply, Request};
 use crate::{DeviceSpec, Error, Fault};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(2);
-const LONGEST_LOG: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -219,15 +218,8 @@ impl Client {
 
     async fn start(&self, mut command: Command) -> Result<Answer, ClientError> {
         let path = self.dir.log();
-        if fs::metadata(&path).is_ok_and(|log| log.len() > LONGEST_LOG) {
-            let _ = fs::rename(&path, path.with_extension("log.old"));
-        }
-        let open = || File::options().read(true).append(true).create(true).open(&path);
-        let open = || open().map_err(Error::file("open", &path)).map_err(start_failed);
-        let mut log = open()?;
-        log.seek(io::SeekFrom::End(0)).map_err(start_failed)?;
-
-        detach(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open()?));
+        let log = Log::of(&mut command, &path).map_err(Error::file("open", &path)).map_err(start_failed)?;
+        detach(command.stdin(Stdio::null()));
         let mut child = command.spawn().map_err(|cause| {
             start_failed(format_args!("cannot run {}: {cause}", command.get_program().display()))
         })?;
@@ -241,10 +233,7 @@ impl Client {
                 other => return other,
             }
         }
-        let mut output = String::new();
-        let _ = log.read_to_string(&mut output);
-        let last_words = output.lines().rfind(|line| !line.is_empty());
-        Err(start_failed(last_words.unwrap_or("it ended without a message")))
+        Err(start_failed(log.last_words()))
     }
 
     async fn check_mount(&self) -> Result<(), ClientError> {

@@ -6,10 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use aenv_daemon::{Part, log};
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::link::Part;
-use crate::log::log;
 use crate::{Error, record, ublk};
 
 const SOCKET: &str = "control.sock";
@@ -68,7 +67,7 @@ impl Dir {
     }
 
     fn pid_file(&self, part: Part) -> PathBuf {
-        self.path.join(format!("{part}.pid"))
+        self.path.join(part.pid_file())
     }
 
     /// `None` while a process of some daemon lives.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use aenv_daemon::log;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::log::log;
 use crate::{DeviceSpec, Role};
 
 /// Faults of one kind with less than this between them count as one.

@@ -13,7 +13,6 @@
 
 mod cache;
 mod client;
-mod detach;
 mod device;
 mod devices;
 mod dir;
@@ -22,7 +21,6 @@ mod faults;
 mod fuse;
 mod hold;
 mod link;
-mod log;
 mod protocol;
 mod record;
 mod remote;
@@ -34,6 +32,7 @@ mod write_back;
 
 use std::path::Path;
 
+use aenv_daemon::Part;
 pub use client::{Client, ClientError};
 pub use error::Error;
 pub use faults::{Fault, FaultKind};
@@ -47,7 +46,7 @@ pub use ublk::ublk_available;
 pub fn run(dir: &Path) -> Result<(), Error> {
     match link::inherited()? {
         None => supervisor::start(dir),
-        Some((link::Part::Supervisor, shared, link)) => supervisor::run(shared, Some(link)),
-        Some((link::Part::Server, shared, link)) => server::run(shared, link),
+        Some((Part::Supervisor, shared, link)) => supervisor::run(shared, Some(link)),
+        Some((Part::Server, shared, link)) => server::run(shared, link),
     }
 }

@@ -10,13 +10,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, panic, process, thread};
 
-use parking_lot::Mutex;
+use aenv_daemon::{BACK_OFF, Link, Part, Supervisor, log};
 
 use crate::devices::Devices;
-use crate::link::{Link, Part, Shared, StopSignal};
-use crate::log::{self, log};
+use crate::link::Shared;
 use crate::protocol::{self, Answer, Call, Reply, Request, Versioned};
-use crate::supervisor::BACK_OFF;
 use crate::{Error, fuse, write_back};
 
 const TRIM_EVERY: Duration = Duration::from_secs(2);
@@ -24,8 +22,7 @@ const TRIM_EVERY: Duration = Duration::from_secs(2);
 struct Server {
     shared: Arc<Shared>,
     devices: Arc<Devices>,
-    /// Locked while a supervisor is being started, and for good once the daemon is stopping.
-    supervisor: Mutex<StopSignal>,
+    supervisor: Supervisor,
 }
 
 pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
@@ -35,17 +32,15 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
         process::abort();
     }));
     let _ = rustix::thread::set_name(c"ublkd-server");
-    log::include_warnings();
+    aenv_daemon::include_warnings();
     aenv_heap::limit_spare();
     shared.dir.write_pid(Part::Server);
 
     let shared = Arc::new(shared);
-    let server = Arc::new(Server {
-        devices: Arc::new(Devices::recover(shared.clone())?),
-        supervisor: supervisor.stop_signal().map_err(Error::Spawn)?.into(),
-        shared,
-    });
-    server.spawn(move |server| server.keep_supervised(supervisor))?;
+    let (devices, handed) = (Arc::new(Devices::recover(shared.clone())?), shared.clone());
+    let supervisor =
+        Supervisor::keep(supervisor, move || handed.spawn(Part::Supervisor)).map_err(Error::Spawn)?;
+    let server = Arc::new(Server { shared, devices, supervisor });
     server.spawn(|server| {
         server.stop(fuse::serve(&server.shared.fuse, &server.devices));
     })?;
@@ -75,27 +70,6 @@ impl Server {
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> Result<(), Error> {
         let server = self.clone();
         thread::Builder::new().spawn(move || work(&server)).map(drop).map_err(Error::Spawn)
-    }
-
-    fn keep_supervised(&self, mut link: Link) {
-        loop {
-            link.wait();
-            link = loop {
-                let mut stop_signal = self.supervisor.lock();
-                log("the supervisor died");
-                match Link::spawn(Part::Supervisor, &self.shared) {
-                    Ok(link) => {
-                        // Without this handle the daemon could never be shut down.
-                        *stop_signal = link.stop_signal().expect("the old link's descriptor is free");
-                        break link;
-                    }
-                    Err(cause) => log(Error::Spawn(cause)),
-                }
-                drop(stop_signal);
-                thread::sleep(BACK_OFF);
-            };
-            thread::sleep(BACK_OFF);
-        }
     }
 
     fn converse(&self, mut stream: &UnixStream) -> io::Result<()> {
@@ -139,11 +113,11 @@ impl Server {
     }
 
     fn stop(&self, reason: impl Display) -> ! {
-        let supervisor = self.supervisor.lock();
+        let mut supervisor = self.supervisor.hold();
         log(format_args!("the daemon stops: {reason}"));
         self.devices.close_all();
         // From here on, a client completes the clearing if this process dies.
-        supervisor.send();
+        drop(supervisor.dismiss());
         self.shared.dir.clear(&self.shared.lock).unwrap_or_else(log);
         process::exit(0)
     }

@@ -2,22 +2,17 @@
 
 use std::fs;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use aenv_daemon::{GaveUp, Link, Part, log};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::dir::{Dir, Lock};
-use crate::link::{Link, Part, PeerEnd, Shared};
-use crate::log::log;
+use crate::link::Shared;
 use crate::{Error, fuse};
 
-/// The daemon gives up after this many servers in a row have failed within `HEALTHY_AFTER`.
-const MOST_FAILURES: u32 = 10;
-const HEALTHY_AFTER: Duration = Duration::from_secs(10);
-pub(crate) const BACK_OFF: Duration = Duration::from_millis(100);
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) fn start(dir: &Path) -> Result<(), Error> {
@@ -63,34 +58,14 @@ fn prepare_process() {
 }
 
 /// `server` is the link to one that is running already.
-pub(crate) fn run(shared: Shared, mut server: Option<Link>) -> Result<(), Error> {
+pub(crate) fn run(shared: Shared, server: Option<Link>) -> Result<(), Error> {
     let _ = rustix::thread::set_name(c"ublkd-super");
     shared.dir.write_pid(Part::Supervisor);
-    let mut failures = 0;
-    let verdict = loop {
-        let started = Instant::now();
-        let link = server.take().map_or_else(|| Link::spawn(Part::Server, &shared), Ok);
-        let failed = match link.map(Link::wait) {
-            Ok(PeerEnd::Shutdown) => return Ok(()),
-            Ok(PeerEnd::Died(status)) => {
-                let how = status.map_or("status unknown".into(), |status| status.to_string());
-                log(format_args!("the server died ({how})"));
-                // Being killed says nothing about the next server's chances.
-                status.is_some_and(|status| status.signal() != Some(libc::SIGKILL))
-            }
-            Err(cause) => {
-                log(Error::Spawn(cause));
-                true
-            }
-        };
-        failures = if failed && started.elapsed() < HEALTHY_AFTER { failures + 1 } else { 0 };
-        if failures == MOST_FAILURES {
-            break Error::CrashLoop(failures);
-        }
-        if let Err(error) = shared.fuse.resend() {
-            break error;
-        }
-        thread::sleep(BACK_OFF * failures);
+    let verdict = match aenv_daemon::supervise(server, || shared.spawn(Part::Server), || shared.fuse.resend())
+    {
+        Ok(()) => return Ok(()),
+        Err(GaveUp::CrashLoop(failures)) => Error::CrashLoop(failures),
+        Err(GaveUp::Unprepared(error)) => error,
     };
     // Closing the connection's last descriptor fails every request on the mount.
     drop(shared.fuse);

@@ -28,6 +28,7 @@ fn main() -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [node::SERVE, address] => node::serve(address.parse()?),
         [node::BLOCK_DAEMON, dir] => Ok(aenv_ublkd::run(Path::new(dir))?),
+        [node::FRONT, dir] => Ok(aenv_front::run(Path::new(dir))?),
         [scratch, ref rows @ ..] if !scratch.starts_with('-') => run(Path::new(scratch), rows),
         _ => bail!("usage: aenv-bench-control SCRATCH_DIR [ROW...]"),
     }

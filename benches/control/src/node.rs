@@ -11,7 +11,7 @@ use std::{
 };
 
 use aenv_journal::Reader;
-use aenv_node::Config;
+use aenv_node::{Config, DaemonKind};
 use anyhow::{Result, bail, ensure};
 use futures_util::future::try_join_all;
 use rustix::process::{Pid, Signal, kill_process};
@@ -20,6 +20,7 @@ use crate::client::{API_KEY, Client};
 
 pub(crate) const SERVE: &str = "--serve";
 pub(crate) const BLOCK_DAEMON: &str = "--block-daemon";
+pub(crate) const FRONT: &str = "--front";
 const PATIENCE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_micros(200);
 /// How many clients fill a node at once.
@@ -30,13 +31,13 @@ static NEXT_PORT: AtomicU16 = AtomicU16::new(8100);
 
 /// What `aenv serve` does.
 pub(crate) fn serve(address: SocketAddr) -> Result<()> {
-    let block_daemon = |dir: &Path| {
+    let daemon = |kind, dir: &Path| {
         let mut command = this_program();
-        command.arg(BLOCK_DAEMON).arg(dir);
+        command.arg(if matches!(kind, DaemonKind::Block) { BLOCK_DAEMON } else { FRONT }).arg(dir);
         command
     };
     aenv_heap::limit_spare();
-    let node = aenv_node::simulated::node(Config::load(None)?, block_daemon)?;
+    let node = aenv_node::simulated::node(Config::load(None)?, daemon)?;
     Ok(tokio::runtime::Runtime::new()?.block_on(node.serve(address))?)
 }
 
@@ -132,7 +133,7 @@ fn spawn(home: &Path, address: SocketAddr) -> Result<Child> {
 }
 
 impl Drop for Node {
-    /// Only a node that stops in order takes its block daemon with it.
+    /// Only a node that stops in order takes its block daemon with it. A front goes with its home.
     fn drop(&mut self) {
         if matches!(self.process.try_wait(), Ok(None)) {
             let _ = kill_process(Pid::from_child(&self.process), Signal::TERM);

@@ -48,6 +48,9 @@ pub(crate) enum Command {
     /// Serve a node's disks and memory images. The node starts this itself
     #[command(hide = true)]
     BlockDaemon { dir: PathBuf },
+    /// Hold a node's port. The node starts this itself
+    #[command(hide = true)]
+    Front { dir: PathBuf },
 }
 
 #[derive(ValueEnum, Clone, Copy)]
@@ -56,7 +59,7 @@ pub(crate) enum Output {
     Json,
 }
 
-/// Each command makes its own runtime, since the block daemon must start with a single thread.
+/// Each command makes its own runtime, since a daemon must start with a single thread.
 pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
     let config = || Config::load(file.or(Some(Path::new(USUAL_CONFIG)).filter(|usual| usual.exists())));
     match command {
@@ -69,6 +72,7 @@ pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
         Command::Journal(args) => journal::run(args, &config()?.home)?,
         Command::Layer(command) => layer::run(command)?,
         Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,
+        Command::Front { dir } => aenv_front::run(&dir)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use aenv_gateway::Registration;
-use aenv_node::{Config, Node};
+use aenv_node::{Config, DaemonKind, Node};
 use anyhow::Result;
 
 /// The agent that guests boot into, as a static binary.
@@ -47,16 +47,15 @@ async fn serve(args: &ServeArgs, config: Config) -> Result<()> {
     let registration = registration.transpose()?.map(Arc::new);
     let (listen, is_awaited) = (args.listen.unwrap_or(config.listen_addr()), args.detached);
     let registering = registration.clone();
-    let node =
-        Node::new(config, AGENT, block_daemon).takeover(args.takeover).companion(async move |address| {
-            if is_awaited {
-                // Whoever waited may have given up.
-                let _ = say!("{address}");
-            }
-            if let Some(registration) = registering {
-                registration.run(address).await;
-            }
-        });
+    let node = Node::new(config, AGENT, daemon).takeover(args.takeover).companion(async move |address| {
+        if is_awaited {
+            // Whoever waited may have given up.
+            let _ = say!("{address}");
+        }
+        if let Some(registration) = registering {
+            registration.run(address).await;
+        }
+    });
     node.serve(listen).await?;
     if let Some(registration) = registration {
         registration.retire().await;
@@ -76,12 +75,16 @@ fn detach() -> Result<ExitCode> {
     Ok(node.wait().map(|_| ExitCode::FAILURE)?)
 }
 
-fn block_daemon(dir: &Path) -> Command {
+fn daemon(kind: DaemonKind, dir: &Path) -> Command {
     // After an upgrade has replaced the file, only the kernel's link leads to this release.
     let program =
         env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut command = Command::new(program);
-    command.arg("block-daemon").arg(dir).env_remove("AENV_API_KEY").env_remove("AENV_CONFIG_PATH");
+    let name = match kind {
+        DaemonKind::Block => "block-daemon",
+        DaemonKind::Front => "front",
+    };
+    command.arg(name).arg(dir).env_remove("AENV_API_KEY").env_remove("AENV_CONFIG_PATH");
     command.env_remove("AENV_CLUSTER_KEY").env_remove("AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED");
     command.env_remove("NOTIFY_SOCKET");
     command

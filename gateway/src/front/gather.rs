@@ -11,7 +11,10 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{HeaderValue, StatusCode};
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, Call, Front, Reply, Result};
+use super::{
+    ApiError, Call, Front, Reply, Result,
+    restarts::{Absence, FEED_LAG},
+};
 use crate::scheduler::NodeView;
 
 /// For a node that gives its status and nothing else. Measuring a repository may take it 20 s.
@@ -143,7 +146,15 @@ impl Front {
         if !node.alive && !self.liveness.may_have_revived(&node.address.url).await {
             return None;
         }
-        tokio::time::timeout(LONGEST_WAIT, work).await.ok()?
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(LONGEST_WAIT, &mut work).await {
+                Ok(answer) => return answer,
+                // A list without its sandboxes would look whole to the SDKs.
+                Err(_) if self.absence(&node.address).await == Absence::Restarting => {}
+                Err(_) => return tokio::time::timeout(FEED_LAG, work).await.ok()?,
+            }
+        }
     }
 
     pub(super) async fn gather<T, Work: Future<Output = Option<T>>>(

@@ -97,7 +97,7 @@ impl Front {
             }
             let count = need.count.max((!found.paused).into());
             let want = Want { prefer: need.prefer.clone(), avoid: avoid.clone(), ..like(&found, count) };
-            let Placement { mut shares, reservation, .. } = match self.scheduler.schedule(want).await {
+            let Placement { mut shares, reservation, .. } = match self.schedule(want).await {
                 Ok(placement) => placement,
                 Err(error) => return Err(refusal.unwrap_or(error.into())),
             };
@@ -136,8 +136,7 @@ impl Front {
                     "node {home} has no room for {count} more, and neither have the others: {error}"
                 ))
             };
-            let Placement { mut shares, reservation, .. } =
-                self.scheduler.schedule(want).await.map_err(no_room)?;
+            let Placement { mut shares, reservation, .. } = self.schedule(want).await.map_err(no_room)?;
             // The scheduler's word on the parent's node can be a moment old, and is not taken twice.
             if shares.iter().any(|share| share.to.node == home) {
                 refused.push(home.clone());

@@ -21,6 +21,7 @@ mod liveness;
 mod mobility;
 mod owner;
 mod placement;
+mod restarts;
 mod server;
 mod templates;
 #[cfg(test)]
@@ -32,7 +33,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use aenv_keys::Keyring;
 use aenv_protocol::api::{ApiError, Result};
-use aenv_proxy::{Domains, Tls};
+use aenv_proxy::{Certificate, Domains, Tls};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -76,7 +77,7 @@ impl Front {
         scheduler: Scheduler,
     ) -> Result<Arc<Self>, ServeError> {
         let tls = match (&settings.tls_cert_path, &settings.tls_key_path) {
-            (Some(certificate), Some(key)) => Some(Tls::load(certificate, key)?),
+            (Some(certificate), Some(key)) => Some(Tls::new(&Certificate::read(certificate, key)?)?),
             (None, None) => None,
             _ => return Err(ServeError::HalfTls),
         };

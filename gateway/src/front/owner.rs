@@ -142,7 +142,13 @@ impl Front {
     }
 
     async fn lookup(&self, id: &str, stale: Option<&str>) -> Result<Option<Address>> {
-        match self.scheduler.lookup(id, stale).await {
+        let found = match self.scheduler.lookup(id, stale).await {
+            Err(SchedulerError::Unreachable { .. }) => {
+                Box::pin(self.across_restarts(&[], || self.scheduler.lookup(id, stale))).await
+            }
+            found => found,
+        };
+        match found {
             Ok(owner) => Ok(Some(owner)),
             Err(SchedulerError::NotFound) => Ok(None),
             Err(SchedulerError::Unreachable { node }) => {

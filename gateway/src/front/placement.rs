@@ -87,7 +87,7 @@ impl Front {
             if key.is_some() {
                 asked.prefer = self.answering(&want).await.or(asked.prefer);
             }
-            let Placement { mut shares, reservation, claim } = match self.scheduler.schedule(asked).await {
+            let Placement { mut shares, reservation, claim } = match self.schedule(asked).await {
                 Ok(placement) => placement,
                 Err(SchedulerError::NoRoom) if let Some(refusal) = self.never_fits(&want).await => {
                     return Err(refusal);
@@ -160,7 +160,7 @@ impl Front {
 
     /// A node, with nothing reserved on it.
     async fn choose(&self, want: Want) -> Result<Address, SchedulerError> {
-        let Placement { mut shares, reservation, .. } = self.scheduler.schedule(want).await?;
+        let Placement { mut shares, reservation, .. } = self.schedule(want).await?;
         self.scheduler.settle(reservation, Vec::new());
         Ok(shares.swap_remove(0).to)
     }

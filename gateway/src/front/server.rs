@@ -3,10 +3,11 @@
 use std::{convert::Infallible, net::SocketAddr, sync::Arc};
 
 use aenv_protocol::api::reference::escape_namespace;
+use aenv_proxy::{Port, Socket};
 use axum::{Router, response::Response};
 use http::Request;
 use hyper::body::Incoming;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tower_service::Service;
 
 use super::{Front, api, traffic::refuse};
@@ -14,9 +15,10 @@ use super::{Front, api, traffic::refuse};
 impl Front {
     /// Serves new connections for as long as it is polled. Those it has accepted go on after that.
     pub(crate) async fn accept(self: &Arc<Self>, listener: TcpListener) {
-        let router = api::router(self.clone());
-        let serve = |stream, peer| drop(self.tasks.spawn(self.clone().serve(router.clone(), stream, peer)));
-        aenv_proxy::accept(&listener, serve).await;
+        let (router, mut port) = (api::router(self.clone()), Port::new(&listener, &self.closing));
+        loop {
+            self.tasks.spawn(self.clone().serve(router.clone(), port.accept().await));
+        }
     }
 
     /// Closes idle connections, and waits until the last request and stream has ended.
@@ -26,9 +28,10 @@ impl Front {
         self.tasks.wait().await;
     }
 
-    async fn serve(self: Arc<Self>, router: Router, stream: TcpStream, peer: SocketAddr) {
+    async fn serve(self: Arc<Self>, router: Router, socket: Socket) {
+        let peer = socket.peer;
         let answer = |request, tls| self.clone().answer(router.clone(), request, peer, tls);
-        aenv_proxy::serve(stream, self.tls.as_ref(), &self.closing, answer).await;
+        aenv_proxy::serve(socket, self.tls.as_ref(), &self.closing, answer).await;
     }
 
     async fn answer(

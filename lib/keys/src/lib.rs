@@ -9,7 +9,7 @@ mod ring;
 use std::{io, path::PathBuf};
 
 pub use file::{KeyFile, NamedKey};
-pub use ring::Keyring;
+pub use ring::{Digests, Keyring};
 
 /// Names the file of named keys, in place of the usual one.
 pub const PATH_VARIABLE: &str = "AENV_API_KEYS_PATH";

@@ -1,6 +1,6 @@
 //! Telling which key a request has shown.
 
-use std::{collections::HashMap, os::unix::fs::MetadataExt};
+use std::{collections::HashMap, os::unix::fs::MetadataExt, path::PathBuf};
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -14,9 +14,23 @@ pub struct Keyring {
     named: Option<(KeyFile, Mutex<Loaded>)>,
 }
 
+/// What another process needs in order to recognise the same keys.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Digests {
+    default: [u8; 32],
+    named: Option<PathBuf>,
+}
+
+impl From<Digests> for Keyring {
+    fn from(Digests { default, named }: Digests) -> Self {
+        Self { default, named: named.map(|path| (KeyFile::new(&path), Mutex::default())) }
+    }
+}
+
 /// Changes whenever the file does. It is absent if the file is.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
+#[derive(Default)]
 struct Loaded {
     stamp: Stamp,
     /// By hash. How long a lookup takes says something of a hash, which says nothing of a key.
@@ -29,11 +43,12 @@ impl Keyring {
         if !(1..=256).contains(&default.len()) || !default.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(KeyError::BadKey);
         }
-        let load = |file: KeyFile| {
-            let loaded = Loaded { stamp: stamp(&file), names: names(&file)? };
-            Ok::<_, KeyError>((file, Mutex::new(loaded)))
-        };
-        Ok(Self { default: Sha256::digest(default).into(), named: named.map(load).transpose()? })
+        named.iter().try_for_each(|file| names(file).map(drop))?;
+        Ok(Self::from(Digests { default: Sha256::digest(default).into(), named: named.map(|file| file.0) }))
+    }
+
+    pub fn digests(&self) -> Digests {
+        Digests { default: self.default, named: self.named.as_ref().map(|(file, _)| file.0.clone()) }
     }
 
     /// The name of a key that is good at this moment.

@@ -36,6 +36,7 @@ pub(crate) enum Transport {
 }
 
 /// In the order in which they are tried. There is at least one.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Resolvers(Vec<SocketAddr>);
 
 impl Resolvers {

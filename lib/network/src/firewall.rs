@@ -1,45 +1,39 @@
-//! One VM's egress: its rules, its link to the host, and its relay.
+//! One VM's egress: its rules, its link to the host, and what its relay is told.
 //!
 //! The caller keeps the policy. It is asked for under the firewall's lock, so the last one stored is the
 //! last one loaded. If it cannot be loaded, the link is removed. Every call blocks.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     EgressError, Entries, HostNetwork, Network, Policy, cut, link,
     netlink::{Socket, discard},
     policy::Lookups,
-    relay::Relay,
     rules,
 };
+
+/// Returns once the VM's relay goes by a policy. If it has none, one is started only if it `is_needed`. Once
+/// started it stays, as it may carry connections that later policies still allow.
+pub type TellRelay = Box<dyn Fn(&Policy, bool) -> io::Result<()> + Send + Sync>;
 
 /// One VM's egress.
 pub struct Firewall {
     network: Network,
     host: Option<Arc<HostNetwork>>,
-    held: Mutex<Held>,
-}
-
-/// The part that ends with this process.
-#[derive(Default)]
-struct Held {
-    policy: watch::Sender<Arc<Policy>>,
-    relay: Option<AbortOnDropHandle<()>>,
-    is_over: bool,
+    tell_relay: TellRelay,
+    /// Whether the VM is gone.
+    is_over: Mutex<bool>,
 }
 
 /// A firewall whose policy is loaded, and that lets nothing through yet.
-pub struct Gate(Socket, Arc<Policy>, Arc<Firewall>);
+pub struct Gate(Socket);
 
 impl Gate {
     /// To be called once the guest has its identity. This is all of egress that a launch waits for.
     pub fn open(self) -> Result<(), EgressError> {
-        let Self(mut socket, policy, firewall) = self;
-        firewall.held.lock().policy.send_replace(policy);
+        let Self(mut socket) = self;
         let opened = rules::open_gate().commit(&mut socket);
         discard(socket);
         opened.map_err(EgressError::Rules)
@@ -69,23 +63,21 @@ impl Uplink {
 
 impl Firewall {
     /// Changes nothing yet. Without `host`, nothing ever passes.
-    pub fn new(network: Network, host: Option<Arc<HostNetwork>>) -> Arc<Self> {
-        Arc::new(Self { network, host, held: Mutex::default() })
+    pub fn new(network: Network, host: Option<Arc<HostNetwork>>, tell_relay: TellRelay) -> Arc<Self> {
+        Arc::new(Self { network, host, tell_relay, is_over: Mutex::default() })
     }
 
     /// Loads a first policy, with the gate closed. There is no gate if nothing can pass.
-    pub fn prepare(
-        self: Arc<Self>,
-        policy: Policy,
-        uplink: Option<Uplink>,
-    ) -> Result<Option<Gate>, EgressError> {
+    pub fn prepare(&self, policy: Policy, uplink: Option<Uplink>) -> Result<Option<Gate>, EgressError> {
         let Some(host) = &self.host else { return Ok(None) };
-        let policy = Arc::new(host.narrow(policy));
-        let (mut held, routing) = (self.held.lock(), host.routing(&policy));
-        if held.is_over {
+        let policy = host.narrow(policy);
+        let (is_over, routing) = (self.is_over.lock(), host.routing(&policy));
+        if *is_over {
             return Ok(None);
         }
-        self.relay_if_needed(&mut held, host, &policy, &routing)?;
+        if needs_relay(&policy, &routing) {
+            (self.tell_relay)(&policy, true).map_err(EgressError::Relay)?;
+        }
         let socket = match uplink {
             Some(uplink) if uplink.routing == routing => uplink.socket,
             Some(Uplink { mut socket, .. }) => {
@@ -94,7 +86,7 @@ impl Firewall {
             }
             None => Uplink::new(host, &self.network, routing)?.socket,
         };
-        Ok(Some(Gate(socket, policy, self.clone())))
+        Ok(Some(Gate(socket)))
     }
 
     /// Puts the policy that `wanted` gives in force. After [`EgressError::Stopped`] from it, nothing is touched.
@@ -102,21 +94,20 @@ impl Firewall {
         &self,
         wanted: impl FnOnce() -> Result<Option<Policy>, EgressError>,
     ) -> Result<(), EgressError> {
-        let mut held = self.held.lock();
+        let is_over = self.is_over.lock();
         let wanted = match wanted() {
             Err(stopped @ EgressError::Stopped) => return Err(stopped),
             wanted => wanted,
         };
         let Some(host) = &self.host else {
-            return link::disconnect(&self.network).map_err(EgressError::Link);
+            return self.cut_off();
         };
         let replace = || {
-            let Some(policy) = wanted?.map(|it| Arc::new(host.narrow(it))) else { return Ok(()) };
+            let Some(policy) = wanted?.map(|it| host.narrow(it)) else { return Ok(()) };
             let mut socket = self.network.inside(Socket::netfilter).map_err(EgressError::Rules)?;
-            held.policy.send_replace(policy.clone());
             let routing = host.routing(&policy);
-            if !held.is_over {
-                self.relay_if_needed(&mut held, host, &policy, &routing)?;
+            if !*is_over {
+                (self.tell_relay)(&policy, needs_relay(&policy, &routing)).map_err(EgressError::Relay)?;
                 rules::sandbox(&routing, false).commit(&mut socket).map_err(EgressError::Rules)?;
                 if !link::is_connected(&self.network).map_err(EgressError::Link)? {
                     // A crash may have left half of a link.
@@ -132,10 +123,15 @@ impl Firewall {
         };
         let replaced = replace();
         if replaced.is_err() {
-            held.relay = None;
-            link::disconnect(&self.network).map_err(EgressError::Link)?;
+            self.cut_off()?;
         }
         replaced
+    }
+
+    /// A relay asks resolvers from the host's namespace, which needs no link.
+    fn cut_off(&self) -> Result<(), EgressError> {
+        link::disconnect(&self.network).map_err(EgressError::Link)?;
+        (self.tell_relay)(&Policy::default(), false).map_err(EgressError::Relay)
     }
 
     /// Whether the namespace is known to have no link to the host.
@@ -143,28 +139,15 @@ impl Firewall {
         link::is_connected(&self.network).is_ok_and(|is| !is)
     }
 
-    /// Once started it stays, as it may carry connections that later policies still allow.
-    fn relay_if_needed(
-        &self,
-        held: &mut Held,
-        host: &Arc<HostNetwork>,
-        policy: &Policy,
-        routing: &rules::Routing,
-    ) -> Result<(), EgressError> {
-        let is_needed =
-            policy.has_domains() || (policy.lookups == Lookups::Any && routing.resolver.is_none());
-        if is_needed && held.relay.is_none() {
-            let (host, network, policy) = (host.clone(), self.network.clone(), held.policy.subscribe());
-            held.relay = Some(Relay { host, network, policy }.start().map_err(EgressError::Relay)?);
-        }
-        Ok(())
-    }
-
-    /// Ends the relay and the link of a VM that is gone. A namespace takes its link with it, but
-    /// the node's last connections to a dead guest can keep a namespace for minutes.
-    pub fn close(&self) -> std::io::Result<()> {
-        let mut held = self.held.lock();
-        (held.relay, held.is_over) = (None, true);
+    /// Ends the link of a VM that is gone. A namespace takes its link with it, but
+    /// the last connections to a dead guest can keep a namespace for minutes.
+    pub fn close(&self) -> io::Result<()> {
+        let mut is_over = self.is_over.lock();
+        *is_over = true;
         link::disconnect(&self.network)
     }
+}
+
+fn needs_relay(policy: &Policy, routing: &rules::Routing) -> bool {
+    policy.has_domains() || (policy.lookups == Lookups::Any && routing.resolver.is_none())
 }

@@ -3,10 +3,7 @@
 use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     EgressError, denied,
@@ -22,7 +19,6 @@ use super::{
 };
 use crate::{NetworkSettings, namespace::Network};
 
-const MOST_STREAMS: usize = 16_384;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 /// A host that is ready to carry guests' traffic.
@@ -32,14 +28,10 @@ pub struct HostNetwork {
     /// Those that are closed to guests. Each sandbox's rules deny them too, since the host's can be
     /// flushed while no node runs.
     own_addresses: Mutex<Ranges>,
-    pub(crate) denied: Ranges,
-    pub(crate) resolvers: Resolvers,
+    denied: Ranges,
+    resolvers: Resolvers,
     /// Whether the operator denies everything and names no resolver, so that DNS is off too.
     is_closed: bool,
-    /// For the connections that the node carries for all sandboxes, each of which takes two descriptors.
-    pub(crate) streams: Semaphore,
-    /// Cancelled when the node has let go of the journal.
-    pub(crate) retired: CancellationToken,
 }
 
 impl HostNetwork {
@@ -52,11 +44,9 @@ impl HostNetwork {
         let host = Arc::new(Self::new(settings, home));
         match host.prepare() {
             Ok(tables) => {
-                let retired = host.retired.clone();
-                tokio::spawn(retired.clone().run_until_cancelled_owned(host.clone().keep(tables)));
+                let keeping = host.clone().keep(tables);
                 tokio::spawn(async move {
-                    ended.await;
-                    retired.cancel();
+                    tokio::select! { () = keeping => {}, () = ended => {} }
                 });
                 Some(host)
             }
@@ -74,7 +64,6 @@ impl HostNetwork {
         let (egress, internal) = (&settings.egress, settings.internal.veth_cidr);
         let hash = Sha256::digest(home.as_os_str().as_bytes());
         let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             rules: HostRules {
                 group,
@@ -85,13 +74,9 @@ impl HostNetwork {
             pool: Pool::new(internal.bounds().expect("the configuration was checked")),
             own_addresses: Mutex::default(),
             denied: denied::addresses(settings),
-            resolvers: Resolvers::new(egress.resolvers.iter().map(|resolver| resolver.0).collect()),
+            resolvers: settings.resolvers(),
             is_closed: egress.resolvers.is_empty()
                 && Ranges::of(&egress.always_denied_cidrs).others().as_slice().is_empty(),
-            streams: Semaphore::new(
-                usize::try_from(descriptors / 8).unwrap_or(MOST_STREAMS).min(MOST_STREAMS),
-            ),
-            retired: CancellationToken::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 //! ```text
 //!            the sandbox's namespace            |     the host's
 //! guest -- tap0 -- its policy, NAT ----- out0 --+-- aenvXXXXXXXX -- guard, NAT -- the internet
-//!                    \-- the node's relay --/   |
+//!                    \-- the front's relay -/   |
 //! ```
 //!
 //! The kernel holds all of it but the relay, so it outlives the node and ends with the namespace.
@@ -30,10 +30,11 @@ mod tables;
 pub use self::{
     denied::{AlwaysDenied, check_allowed},
     error::EgressError,
-    firewall::{Firewall, Gate, Uplink},
+    firewall::{Firewall, Gate, TellRelay, Uplink},
     host::HostNetwork,
     namespace::{FORKING, Network, TAP},
     policy::{Entries, Policy, PolicyError},
     ranges::NotCidr,
+    relay::{Relay, RelayHost, RelaySettings},
     settings::NetworkSettings,
 };

@@ -26,7 +26,7 @@ pub enum PolicyError {
 }
 
 /// A host's name in lower case, with no final dot.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Name(String);
 
 impl Name {
@@ -47,14 +47,14 @@ impl Name {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 enum Domain {
     Exactly(Name),
     Below(Name),
 }
 
 /// Which names a guest's resolver answers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Lookups {
     #[default]
     None,
@@ -74,8 +74,8 @@ pub struct Entries<'a> {
     pub offline: bool,
 }
 
-/// By default nothing passes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// By default nothing passes. Its JSON goes to the front, which may be of an earlier release.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Policy {
     /// What the client lets its guest reach. The node's own denials come on top.
     pub(crate) addresses: Ranges,

@@ -57,7 +57,7 @@ impl TryFrom<String> for Cidr {
 }
 
 /// Inclusive ranges in order, of which no two touch.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Ranges(Vec<(u32, u32)>);
 
 impl Ranges {

@@ -1,6 +1,6 @@
-//! What the node itself carries for a guest: DNS that the kernel cannot, and connections to domains.
+//! What the front carries for a guest: DNS that the kernel cannot, and connections to domains.
 //!
-//! The name that a guest sends proves nothing about the address that it dialled. So the node
+//! The name that a guest sends proves nothing about the address that it dialled. So the relay
 //! resolves the name itself, and connects only to an address that it got. It does that from inside
 //! the sandbox's namespace, so the host's table guards the connection like any other.
 
@@ -12,55 +12,95 @@ use std::{
     time::Duration,
 };
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::{
+    net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
+    process::{Resource, getrlimit},
+};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpSocket, TcpStream, UdpSocket},
-    sync::watch,
+    sync::{Semaphore, watch},
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    dns::{self, Transport},
-    host::HostNetwork,
+    denied,
+    dns::{self, Resolvers, Transport},
     policy::{Name, Policy},
+    ranges::Ranges,
     rules::{DNS, HTTP, HTTPS, WEB},
     server_name,
 };
-use crate::namespace::Network;
+use crate::{NetworkSettings, namespace::Network};
 
 /// For each sandbox. More wait their turn.
 const MOST_QUERIES: usize = 64;
 const MOST_STREAMS: usize = 512;
+/// For all of them.
+const MOST_STREAMS_IN_ALL: usize = 16_384;
 /// For a guest's first bytes, and for each address that is tried.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_ADDRESSES: usize = 4;
 const AFTER_ERROR: Duration = Duration::from_millis(100);
 
+type Tasks = JoinSet<Option<()>>;
+
+/// The part of the node's settings that relays go by.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct RelaySettings {
+    denied: Ranges,
+    resolvers: Resolvers,
+}
+
+impl From<&NetworkSettings> for RelaySettings {
+    fn from(settings: &NetworkSettings) -> Self {
+        Self { denied: denied::addresses(settings), resolvers: settings.resolvers() }
+    }
+}
+
+/// What all relays of a process share.
+pub struct RelayHost {
+    denied: Ranges,
+    resolvers: Resolvers,
+    /// For the connections that are carried, each of which takes two descriptors.
+    streams: Semaphore,
+    /// Once it is cancelled, relays leave new connections to another process, and carry those that they have.
+    retired: CancellationToken,
+}
+
+impl RelayHost {
+    pub fn new(RelaySettings { denied, resolvers }: RelaySettings, retired: CancellationToken) -> Arc<Self> {
+        let share = getrlimit(Resource::Nofile).current.and_then(|all| usize::try_from(all / 8).ok());
+        let streams = Semaphore::new(share.unwrap_or(usize::MAX).min(MOST_STREAMS_IN_ALL));
+        Arc::new(Self { denied, resolvers, streams, retired })
+    }
+}
+
 #[derive(Clone)]
-pub(crate) struct Relay {
-    pub(crate) host: Arc<HostNetwork>,
-    pub(crate) network: Network,
-    pub(crate) policy: watch::Receiver<Arc<Policy>>,
+pub struct Relay {
+    pub host: Arc<RelayHost>,
+    pub network: Network,
+    pub policy: watch::Receiver<Arc<Policy>>,
 }
 
 impl Relay {
-    /// Listens in the namespace. Dropping the result ends all that it carries.
-    pub(crate) fn start(self) -> io::Result<AbortOnDropHandle<()>> {
+    /// Listens in the namespace. The result does the work, and dropping it ends all that it carries.
+    pub fn listen(self) -> io::Result<impl Future<Output = ()>> {
         let (datagrams, queries, web) = self.network.inside(|| {
             Ok((UdpSocket::from_std(bind(SocketType::DGRAM, DNS)?.into())?, listen(DNS)?, listen(WEB)?))
         })?;
-        Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        Ok(async move {
+            let [mut asked, mut streamed, mut carried] = [(); 3].map(|()| JoinSet::new());
             tokio::select! {
-                () = self.clone().answer_datagrams(Arc::new(datagrams)) => {}
-                () = self.clone().accept(queries, MOST_QUERIES, Self::answer_stream) => {}
-                () = self.clone().accept(web, MOST_STREAMS, Self::carry) => {}
-                // What a replaced node went on carrying would escape its successor's policies.
+                () = self.answer_datagrams(Arc::new(datagrams), &mut asked) => {}
+                () = self.accept(queries, &mut streamed, MOST_QUERIES, Self::answer_stream) => {}
+                () = self.accept(web, &mut carried, MOST_STREAMS, Self::carry) => {}
                 () = self.host.retired.cancelled() => {}
             }
-        })))
+            tokio::join!(asked.join_all(), streamed.join_all(), carried.join_all());
+        })
     }
 
     async fn answer(&self, query: &[u8], by: Transport) -> Option<Vec<u8>> {
@@ -68,10 +108,9 @@ impl Relay {
         self.host.resolvers.answer(&policy, query, by).await
     }
 
-    async fn answer_datagrams(self, socket: Arc<UdpSocket>) {
-        let mut tasks = JoinSet::new();
+    async fn answer_datagrams(&self, socket: Arc<UdpSocket>, tasks: &mut Tasks) {
         loop {
-            make_room(&mut tasks, MOST_QUERIES).await;
+            make_room(tasks, MOST_QUERIES).await;
             let mut query = Vec::with_capacity(dns::LARGEST_DATAGRAM);
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else {
                 sleep(AFTER_ERROR).await;
@@ -91,13 +130,17 @@ impl Relay {
         }
     }
 
-    async fn accept<F>(self, listener: TcpListener, most: usize, serve: fn(Self, TcpStream) -> F)
-    where
+    async fn accept<F>(
+        &self,
+        listener: TcpListener,
+        tasks: &mut Tasks,
+        most: usize,
+        serve: fn(Self, TcpStream) -> F,
+    ) where
         F: Future<Output = Option<()>> + Send + 'static,
     {
-        let mut tasks = JoinSet::new();
         loop {
-            make_room(&mut tasks, most).await;
+            make_room(tasks, most).await;
             match listener.accept().await {
                 Ok((guest, _)) => drop(tasks.spawn(serve(self.clone(), guest))),
                 Err(_) => sleep(AFTER_ERROR).await,
@@ -152,7 +195,7 @@ fn abruptly(stream: &TcpStream, resets: bool) -> Option<()> {
     sockopt::set_socket_linger(stream, resets.then_some(Duration::ZERO)).ok()
 }
 
-async fn make_room(tasks: &mut JoinSet<Option<()>>, most: usize) {
+async fn make_room(tasks: &mut Tasks, most: usize) {
     while tasks.try_join_next().is_some() {}
     if tasks.len() >= most {
         tasks.join_next().await;
@@ -162,7 +205,7 @@ async fn make_room(tasks: &mut JoinSet<Option<()>>, most: usize) {
 fn bind(kind: SocketType, address: SocketAddrV4) -> io::Result<OwnedFd> {
     let socket =
         net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    // In a takeover, the old node may not have closed its own yet.
+    // In an upgrade, the old front may not have closed its own yet.
     sockopt::set_socket_reuseport(&socket, true)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &address)?;

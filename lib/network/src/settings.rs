@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::Deserialize;
 
-use crate::ranges::Cidr;
+use crate::{dns::Resolvers, ranges::Cidr};
 
 const MOST_CIDRS: usize = 1000;
 const CONNECTIONS: std::ops::RangeInclusive<u32> = 16..=1_000_000;
@@ -60,6 +60,10 @@ impl NetworkSettings {
     /// How many addresses there are for the links of sandboxes.
     pub fn addresses(&self) -> u32 {
         self.internal.veth_cidr.bounds().map_or(0, |(first, last)| last - first + 1)
+    }
+
+    pub(crate) fn resolvers(&self) -> Resolvers {
+        Resolvers::new(self.egress.resolvers.iter().map(|resolver| resolver.0).collect())
     }
 
     /// Says which key has a value that cannot be used.

@@ -33,7 +33,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 pub(crate) const GUEST: &str = "guest";
 pub(crate) const GUEST_OR_LOOPBACK: &str = "localhost";
 
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+pub(crate) type Stream<S = TcpStream> = Either<S, Box<TlsStream<S>>>;
 
 type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 pub(crate) type Dial = Arc<dyn Fn(u16) -> Pending<io::Result<TcpStream>> + Send + Sync>;

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use http::{HeaderMap, HeaderValue, Request, Uri, Version, header};
+use http::{HeaderMap, HeaderValue, Request, Uri, Version, header, uri::Authority};
 
 /// The header that opens the ports of a sandbox without public traffic.
 pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
@@ -43,6 +43,17 @@ pub fn forwarded<B>(request: &Request<B>, uri: &Uri, client: IpAddr, tls: bool) 
         headers.insert(name, HeaderValue::from_bytes(value).unwrap_or(HeaderValue::from_static("")));
     }
     headers
+}
+
+/// The `Host` that a mask gives a request for `port`, if that is a host.
+pub fn masked(mask: &str, port: u16) -> Option<HeaderValue> {
+    let host = mask.replace("${PORT}", &port.to_string());
+    let authority: Authority = host.parse().ok()?;
+    let is_host_and_port = match authority.port() {
+        Some(port) => host == format!("{}:{}", authority.host(), port.as_str()),
+        None => host == authority.host(),
+    };
+    host.parse().ok().filter(|_| is_host_and_port && !authority.host().is_empty())
 }
 
 /// Removes the headers that belong to one connection. An upgrade keeps those that ask for it.

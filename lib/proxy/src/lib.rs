@@ -2,12 +2,13 @@
 //!
 //! [`Domains::route`] says which sandbox and port a request is for. An [`Upstream`] carries
 //! requests to one VM, and fails them all when that VM is gone. [`Refusal`] is what the proxy
-//! answers itself. [`Tls`] ends clients' TLS, and [`serve`] speaks HTTP to them.
+//! answers itself. A [`Port`] accepts clients, [`Tls`] ends their TLS, and [`serve`] speaks HTTP to them.
 
 mod connection;
 mod cors;
 mod domains;
 mod headers;
+mod port;
 mod refusal;
 mod repeat;
 mod replay;
@@ -19,15 +20,15 @@ mod signature;
 mod tls;
 mod upstream;
 
-pub use connection::Stream;
 pub use cors::Preflight;
 pub use domains::{BadDomain, Domains};
-pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, strip_hop_by_hop};
+pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, masked, strip_hop_by_hop};
+pub use port::{Port, Socket};
 pub use refusal::Refusal;
 pub use replay::Replay;
 pub use route::{Route, Target, route};
-pub use server::{accept, serve};
+pub use server::serve;
 pub use signals::Signals;
 pub use signature::Signature;
-pub use tls::{Accepted, Tls, TlsError};
+pub use tls::{Certificate, Tls, TlsError};
 pub use upstream::{Passage, Upstream};

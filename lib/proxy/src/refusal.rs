@@ -7,10 +7,11 @@ use http_body_util::Full;
 use crate::Target;
 
 /// Why a request did not reach a guest, or got no answer from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
     #[error("{0}")]
-    BadRoute(&'static str),
+    #[serde(skip)]
+    BadRoute(#[serde(skip)] &'static str),
     /// The sandbox is unknown, paused or has ended.
     #[error("The sandbox was not found")]
     NotFound,
@@ -49,6 +50,9 @@ pub enum Refusal {
     /// Traffic would have resumed the sandbox, on a node that is full or draining.
     #[error("The sandbox is paused, and its node has reached its maximum number of concurrent sandboxes")]
     NoRoom,
+    /// Only the node knows where the sandbox is, and it has been away for too long. Or the host is out of descriptors.
+    #[error("The sandbox's node cannot reach it for now")]
+    Unavailable,
 }
 
 impl Refusal {
@@ -58,6 +62,7 @@ impl Refusal {
             Self::BadRoute(_) => StatusCode::BAD_REQUEST,
             Self::NotFound | Self::PortClosed | Self::NoAnswer => StatusCode::BAD_GATEWAY,
             Self::ResumeFailed | Self::Silent | Self::NoHandshake => StatusCode::BAD_GATEWAY,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             Self::Changing => StatusCode::CONFLICT,
             Self::PrivatePort | Self::PrivateRoute => StatusCode::NOT_FOUND,
             Self::BadTrafficToken | Self::MayNotResume => StatusCode::FORBIDDEN,

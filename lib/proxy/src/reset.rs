@@ -7,25 +7,23 @@ use std::{os::fd::AsRawFd, time::Duration};
 
 use tokio::{net::TcpStream, time};
 
-use crate::Stream;
+use crate::{Socket, connection::Stream};
 
 const DELIVERY: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
 /// A reset discards what the client has not yet received, so one that reads too slowly gets a close.
-pub(crate) async fn reset(stream: Stream) {
-    let socket = match &stream {
+pub(crate) async fn reset(mut stream: Stream<Socket>) {
+    let socket = match &mut stream {
         Stream::Left(plain) => plain,
-        Stream::Right(tls) => tls.get_ref().0,
+        Stream::Right(tls) => tls.get_mut().0,
     };
     let delivery = async {
-        while has_undelivered(socket) {
+        while has_undelivered(socket.tcp()) {
             time::sleep(POLL).await;
         }
     };
-    if time::timeout(DELIVERY, delivery).await.is_ok() {
-        let _ = socket.set_zero_linger();
-    }
+    socket.resets = time::timeout(DELIVERY, delivery).await.is_ok();
 }
 
 #[allow(unsafe_code)]
@@ -46,10 +44,10 @@ mod tests {
     async fn client_gets_all_that_was_sent_and_then_a_reset() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let server = listener.accept().await.unwrap().0;
-        server.writable().await.unwrap();
-        let sent: usize = std::iter::from_fn(|| server.try_write(&[7; 65536]).ok()).sum();
-        assert!(has_undelivered(&server));
+        let server = crate::Port::new(&listener, &Default::default()).accept().await;
+        server.tcp().writable().await.unwrap();
+        let sent: usize = std::iter::from_fn(|| server.tcp().try_write(&[7; 65536]).ok()).sum();
+        assert!(has_undelivered(server.tcp()));
         let mut received = Vec::new();
         let ((), end) = tokio::join!(reset(Stream::Left(server)), client.read_to_end(&mut received));
         assert_eq!((received.len(), end.unwrap_err().kind()), (sent, std::io::ErrorKind::ConnectionReset));

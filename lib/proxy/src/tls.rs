@@ -23,7 +23,7 @@ use tokio_rustls::{
 };
 use tokio_util::either::Either;
 
-use crate::Stream;
+use crate::{Socket, connection::Stream};
 
 /// The first byte of a TLS handshake. No HTTP method starts with it.
 const HANDSHAKE: u8 = 0x16;
@@ -47,26 +47,41 @@ pub enum TlsError {
 pub struct Tls(TlsAcceptor);
 
 /// A client's connection, ready for HTTP.
-pub struct Accepted {
-    pub stream: Stream,
-    pub tls: bool,
-    pub http2: bool,
+pub(crate) struct Accepted {
+    pub(crate) stream: Stream<Socket>,
+    pub(crate) tls: bool,
+    pub(crate) http2: bool,
 }
 
-impl From<TcpStream> for Accepted {
-    fn from(stream: TcpStream) -> Self {
+impl From<Socket> for Accepted {
+    fn from(stream: Socket) -> Self {
         Self { stream: Either::Left(stream), tls: false, http2: false }
     }
 }
 
+/// A certificate chain and its key, as their files had them. The key is a secret.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Certificate {
+    chain: (PathBuf, Vec<u8>),
+    key: (PathBuf, Vec<u8>),
+}
+
+impl Certificate {
+    pub fn read(chain: &Path, key: &Path) -> Result<Self, TlsError> {
+        Ok(Self { chain: (chain.into(), read(chain)?), key: (key.into(), read(key)?) })
+    }
+}
+
 impl Tls {
-    /// Reads a certificate chain and its key, both in PEM form.
-    pub fn load(certificate: &Path, key: &Path) -> Result<Self, TlsError> {
-        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(certificate)?).collect();
+    /// Both files are in PEM form.
+    pub fn new(
+        Certificate { chain: (certificate, chain), key: (path, key) }: &Certificate,
+    ) -> Result<Self, TlsError> {
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(chain).collect();
         let chain = chain.ok().filter(|chain| !chain.is_empty());
         let chain = chain.ok_or_else(|| TlsError::NoCertificate(certificate.into()))?;
         // The parser's own error may quote the file.
-        let key = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| TlsError::NoKey(key.into()))?;
+        let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| TlsError::NoKey(path.into()))?;
         let mut config = ServerConfig::builder_with_provider(Arc::new(provider()))
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
@@ -76,9 +91,9 @@ impl Tls {
     }
 
     /// Waits for the client's first byte, for as long as the caller does, and shakes hands if it asks to.
-    pub async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
+    pub(crate) async fn accept(&self, stream: Socket) -> io::Result<Accepted> {
         let mut first = [0];
-        stream.peek(&mut first).await?;
+        stream.tcp().peek(&mut first).await?;
         if first != [HANDSHAKE] {
             return Ok(stream.into());
         }

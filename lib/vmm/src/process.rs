@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// Names one process for all time.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// It means this process only until that is waited for.
     pub pid: i32,
@@ -114,8 +114,13 @@ impl Process {
         Ok(pids.find(|pid| matches(*pid)).and_then(|pid| Self::open(pid).ok().filter(|_| matches(pid))))
     }
 
-    pub fn network_namespace(&self) -> io::Result<File> {
-        File::open(format!("/proc/{}/ns/net", self.identity.pid))
+    /// Nothing, once it has exited: the namespace might then be that of another process with its PID.
+    pub fn network(&self) -> io::Result<Option<aenv_network::Network>> {
+        match File::open(format!("/proc/{}/ns/net", self.identity.pid)) {
+            _ if self.has_exited() => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            namespace => Ok(Some(namespace?.into())),
+        }
     }
 
     pub fn has_exited(&self) -> bool {

@@ -93,7 +93,7 @@ impl Creator {
             };
             let (reservation, source) = (self.executor.reserve(template), Source::Snapshot(template));
             let (sandbox, owner, key) = (reservation.sandbox, caller.view.owner(), key.clone());
-            let create = SandboxCommand::Create { sandbox, op: new_id(), owner, source, spec, ttl, key };
+            let create = SandboxCommand::Create { sandbox, op: caller.op, owner, source, spec, ttl, key };
             let outcome = caller.try_submit(create).await;
             // A repeated key may have been answered with the first request's sandbox.
             let is_unused = outcome.is_err() || caller.view.read(sandbox, |_| ()).is_none();

@@ -2,16 +2,17 @@
 
 use std::ops::RangeInclusive;
 
+use aenv_front::link::Call;
 use aenv_protocol::{
     api::{CPU_RANGE, CpuCount, MemoryMB, bad_parameter, server::own_host},
     cluster::{KEY_HEADER, NO_WAIT_HEADER},
 };
-use aenv_statemachine::{Actor, Command, Idempotency, Millis, NoRoom, Outcome, SandboxId, Seconds};
+use aenv_statemachine::{Actor, Command, Idempotency, Millis, NoRoom, OpId, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
-use super::{traffic::Client, *};
+use super::*;
 use crate::engine::Reply;
 
 const LONGEST_IMAGE_NAME: usize = 1024;
@@ -29,6 +30,10 @@ pub(super) struct Caller {
     pub(super) actor: Actor,
     /// How long its starts may wait for room.
     patience: Option<Millis>,
+    /// For the one operation that the call may begin. It is the same if the call comes again.
+    pub(super) op: OpId,
+    /// Whether an earlier node may have carried the call out, and died before it answered.
+    pub(super) is_repeat: bool,
     /// The domain of sandboxes' host names, for this client.
     pub(super) domain: String,
 }
@@ -39,7 +44,8 @@ impl FromRequestParts<App> for Caller {
     async fn from_request_parts(parts: &mut Parts, App(app): &App) -> Result<Self> {
         let key = parts.extensions.remove().map(|KeyName(name)| name);
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
-        let peer = parts.extensions.get::<Client>().map(|it| it.address.to_string()).unwrap_or_default();
+        let call = parts.extensions.remove().ok_or_else(|| ApiError::internal("a call came by no front"))?;
+        let Call { id, peer, is_repeat } = call;
         let is_hurried = [NO_WAIT_HEADER, KEY_HEADER].iter().any(|name| parts.headers.contains_key(*name));
         let wait_secs = u64::from(app.settings.orchestrator.start_wait_secs);
         Ok(Self {
@@ -49,7 +55,9 @@ impl FromRequestParts<App> for Caller {
             secrets: app.secrets.clone(),
             limits: app.limits,
             actor: Actor::Client { key, peer },
-            domain: app.front.domains.told(own_host(&parts.headers).as_ref()),
+            op: id.into(),
+            is_repeat,
+            domain: app.domains.told(own_host(&parts.headers).as_ref()),
         })
     }
 }
@@ -69,7 +77,8 @@ impl Caller {
 
     /// Whether the request repeats one that has begun, whose answer it will get.
     pub(super) fn is_repeating(&self, key: &Option<Idempotency>) -> bool {
-        key.as_ref().is_some_and(|key| self.engine.state().knows_key(&key.key))
+        let state = self.engine.state();
+        state.knows_operation(self.op) || key.as_ref().is_some_and(|key| state.knows_key(&key.key))
     }
 
     /// Spares a node the work that comes before a start which it would refuse. The engine has the last word.

@@ -48,7 +48,7 @@ pub(super) async fn connect(
     Body(body): Body<ResumeOptions>,
 ) -> Result<Connected> {
     let ttl = resumed_ttl(&caller, sandbox, &body, USUAL_TIMEOUT)?;
-    let (op, disk_only) = (new_id(), body.memory == Some(false));
+    let (op, disk_only) = (caller.op, body.memory == Some(false));
     match caller.try_submit(SandboxCommand::Connect { sandbox, op, ttl, disk_only }).await {
         Err(EngineError::Refused(ending @ Refusal::Killing(_))) => Err(ApiError::conflict(ending)),
         outcome => running(&caller, outcome?),
@@ -61,7 +61,7 @@ pub(super) async fn resume(
     Body(body): Body<ResumeOptions>,
 ) -> Result<Json<Sandbox, 201>> {
     let ttl = resumed_ttl(&caller, sandbox, &body, caller.limits.short_timeout)?;
-    let (op, disk_only) = (new_id(), body.memory == Some(false));
+    let (op, disk_only) = (caller.op, body.memory == Some(false));
     let outcome = caller.submit(SandboxCommand::Resume { sandbox, op, ttl, disk_only }).await?;
     Ok(Json(running(&caller, outcome)?.sandbox))
 }
@@ -79,7 +79,7 @@ pub(super) async fn pause(
         ))
         .coded(UNRESPONSIVE));
     }
-    let (op, cause, disk_only) = (new_id(), PauseCause::Requested, body.memory == Some(false));
+    let (op, cause, disk_only) = (caller.op, PauseCause::Requested, body.memory == Some(false));
     caller.submit(SandboxCommand::Pause { sandbox, op, cause, disk_only }).await.map(|_| Empty)
 }
 
@@ -126,7 +126,7 @@ async fn while_running(caller: &Caller, command: SandboxCommand) -> Result<Empty
 }
 
 pub(super) async fn kill(caller: Caller, Id(sandbox): Id) -> Result<Empty> {
-    caller.submit(SandboxCommand::Kill { sandbox, op: new_id() }).await.map(|_| Empty)
+    caller.submit(SandboxCommand::Kill { sandbox, op: caller.op }).await.map(|_| Empty)
 }
 
 /// A client's fork, checked.
@@ -158,7 +158,8 @@ impl Fork {
         allow_paused: bool,
     ) -> Result<Vec<Child>> {
         let (sandbox, children, ttl, key) = (self.sandbox, self.children.clone(), self.ttl, self.key.clone());
-        let command = SandboxCommand::Fork { sandbox, op: new_id(), children, moves, ttl, allow_paused, key };
+        let command =
+            SandboxCommand::Fork { sandbox, op: caller.op, children, moves, ttl, allow_paused, key };
         match caller.submit(command).await? {
             Outcome::Forked(slots) => Ok(slots),
             other => Err(render::unexpected(&other)),

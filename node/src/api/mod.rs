@@ -8,7 +8,6 @@ mod create;
 mod ended;
 mod error;
 mod events;
-mod front;
 mod input;
 mod lifecycle;
 mod listing;
@@ -32,10 +31,10 @@ mod wake;
 use std::sync::Arc;
 
 use aenv_protocol::api::{ApiError, Body, Empty, Json, Keyed, Limit, NoParameters, Page, Query, Result};
+use aenv_proxy::Domains;
 use aenv_statemachine::{Machine, Owner};
 use axum::extract::{FromRef, State};
 pub(crate) use cluster::Membership;
-pub(crate) use front::{Front, FrontError};
 pub(crate) use server::Server;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -102,7 +101,7 @@ extractable! {
     settings: Arc<Settings>,
     limits: Limits,
     view: View,
-    front: Arc<Front>,
+    domains: Arc<Domains>,
     engine: Arc<Handle>,
     executor: Arc<Executor>,
     storage: Arc<Storage>,
@@ -125,7 +124,7 @@ extractable! {
 
 impl App {
     /// `closing` is cancelled when the node takes no more requests.
-    fn new(parts: &Parts, front: Front, closing: &CancellationToken) -> Self {
+    fn new(parts: &Parts, domains: Domains, closing: &CancellationToken) -> Self {
         let catalog =
             Arc::new(Catalog { engine: parts.engine.clone(), snapshots: parts.storage.snapshots.clone() });
         let instance = Arc::new(nodes::Instance::new(parts));
@@ -139,7 +138,7 @@ impl App {
             settings: parts.settings.clone(),
             limits: Limits { machine: parts.machine, short_timeout, longest_timeout },
             view: view.clone(),
-            front: Arc::new(front),
+            domains: Arc::new(domains),
             engine,
             executor: parts.executor.clone(),
             storage: parts.storage.clone(),

@@ -5,8 +5,8 @@ use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
     api::{Destinations, LONGEST_MASK, MOST_HTTPS_PORTS, Network, NewEgress, Resolvers},
 };
+use aenv_proxy::masked;
 use aenv_statemachine::{Egress, Ingress, NetworkPolicy, SandboxCommand};
-use http::{HeaderValue, uri::Authority};
 
 use super::*;
 use crate::executor::policy;
@@ -73,17 +73,6 @@ pub(super) fn read(
         Some(port) => Err(ApiError::invalid(format!("httpsPorts cannot have the port {port}"))),
         None => Ok(NetworkPolicy { offline, egress, ingress }),
     }
-}
-
-/// The `Host` that a mask gives a request for `port`, if that is a host.
-pub(super) fn masked(mask: &str, port: u16) -> Option<HeaderValue> {
-    let host = mask.replace("${PORT}", &port.to_string());
-    let authority: Authority = host.parse().ok()?;
-    let is_host_and_port = match authority.port() {
-        Some(port) => host == format!("{}:{}", authority.host(), port.as_str()),
-        None => host == authority.host(),
-    };
-    host.parse().ok().filter(|_| is_host_and_port && !authority.host().is_empty())
 }
 
 pub(super) fn render(NetworkPolicy { ingress, egress, .. }: NetworkPolicy) -> Network {

@@ -21,7 +21,7 @@ pub(super) async fn create(
 ) -> Result<Json<api::Snapshot, 201>> {
     let (body, key) = (request.body()?, caller.idempotency(&request));
     let (name, disk_only) = (body.name.as_deref().map(new_name).transpose()?, body.memory == Some(false));
-    match caller.submit(SandboxCommand::Snapshot { sandbox, op: new_id(), name, key, disk_only }).await? {
+    match caller.submit(SandboxCommand::Snapshot { sandbox, op: caller.op, name, key, disk_only }).await? {
         Outcome::Snapshot(id, name) => {
             store.await_commit(id).await;
             Ok(Json(render::snapshot(id, name.as_ref())))
@@ -127,6 +127,8 @@ pub(super) async fn delete(caller: Caller, catalog: Part<Catalog>, Segment(text)
         Ok(Outcome::Deleted(snapshots)) if is_whole || !snapshots.is_empty() => {
             catalog.snapshots.await_withdrawal(&snapshots).await
         }
+        // A deletion leaves nothing to recognise it by.
+        Ok(_) | Err(EngineError::Refused(Refusal::NoTemplate(_))) if caller.is_repeat => {}
         Ok(_) | Err(EngineError::Refused(Refusal::NoTemplate(_))) => return Err(no_template(&text)),
         Err(error) => return Err(error.into()),
     }
@@ -141,5 +143,5 @@ pub(super) async fn rewind(
 ) -> Result<Empty> {
     // The sandbox may have taken it on another node.
     let snapshot = catalog.snapshot(&body.snapshot_id).await?.id;
-    caller.submit(SandboxCommand::Rewind { sandbox, op: new_id(), snapshot }).await.map(|_| Empty)
+    caller.submit(SandboxCommand::Rewind { sandbox, op: caller.op, snapshot }).await.map(|_| Empty)
 }

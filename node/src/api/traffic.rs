@@ -1,182 +1,134 @@
-//! Requests for a guest: who may send them, finding its VM, and keeping the platform's credentials from it.
+//! The front's questions about traffic for which it has no route.
 //!
 //! | The sandbox | The request |
 //! |---|---|
-//! | Is private, and the port is not the agent's | needs the traffic token, before anything else happens |
 //! | Runs | is carried |
-//! | Is changing state | waits |
-//! | Is paused with its memory, and resumes on traffic | resumes it, unless the agent would refuse it |
+//! | Is changing state, or waits to be resumed after a restart | waits |
+//! | Is paused with its memory, and resumes on traffic | resumes it, unless the front says that it may not |
 //! | Is otherwise paused, has ended, or is the node's own | is told that it was not found |
 
 use std::{net::SocketAddr, time::Duration};
 
-use aenv_protocol::{
-    agent::{CONTROL_PORT, ENVD_PORT},
-    cluster::{KEY_HEADER, UNSENT_HEADER},
+use aenv_front::{
+    Route,
+    link::{QUESTIONS_PATH, Question, Standing},
 };
-use aenv_proxy::{Passage, Preflight, Refusal, Route, Signature, TRAFFIC_TOKEN, Target};
-use aenv_statemachine::{Ingress, Phase, Sandbox, SandboxId, Seconds, State, VmId};
-use axum::body::Body;
-use http::{HeaderValue, Request, Response, Uri, header};
+use aenv_proxy::{Refusal, Signature};
+use aenv_statemachine::{Phase, Sandbox, SandboxId, Seconds, State};
+use axum::{
+    extract::FromRequest,
+    response::{IntoResponse, Response},
+};
+use http::{Request, StatusCode};
 use hyper::body::Incoming;
-use subtle::ConstantTimeEq;
 use tokio::{sync::Semaphore, time::timeout};
-use tokio_util::task::TaskTracker;
 
-use super::{network::masked, wake::Waker, *};
-use crate::executor::Vm;
+use super::{wake::Waker, *};
 
-/// The code interpreter needs the access token, to ask the agent for the sandbox's variables.
-const INTERPRETER_PORT: u16 = 49999;
-/// How long a request waits for a sandbox that is starting or pausing.
+/// How long a request waits for a sandbox that is pausing, or in another operation.
 const SETTLE: Duration = Duration::from_secs(30);
 /// The same for a sandbox that resumes on traffic, which may have to finish pausing first.
 const WAKE: Duration = Duration::from_secs(60);
+/// The same for one that is resuming. After a restart it may be the last of thousands.
+const RESUME: Duration = Duration::from_secs(900);
 /// How long a signed URL waits for its turn to be tried against every token.
 const SEARCH_TURN: Duration = Duration::from_secs(10);
-const ACCESS_TOKEN: &str = "x-access-token";
-/// What E2B's envd serves to its orchestrator alone. Our agent has such routes on another port.
-const PRIVATE_ROUTES: [&str; 6] = ["/init", "/freeze", "/unfreeze", "/collapse", "/fsfreeze", "/fsthaw"];
-
-/// Where a connection comes from, and how. The server adds it to every request for the API.
-#[derive(Clone, Copy)]
-pub(super) struct Client {
-    pub(super) address: SocketAddr,
-    pub(super) tls: bool,
-}
 
 pub(super) struct Traffic {
     engine: Handle,
     executor: Arc<Executor>,
-    secrets: Arc<Secrets>,
     mobility: Arc<Mobility>,
     signers: Arc<Signers>,
-    tunnels: TaskTracker,
     waker: Arc<Waker>,
 }
 
-/// What a sandbox's creator chose for its traffic, which never changes.
-struct Rules {
-    ingress: Ingress,
-    secure: bool,
-    resumes: bool,
-}
-
 enum Found {
-    Running(VmId),
+    Running(Route),
     Asleep(Seconds),
     Gone,
 }
 
 impl Traffic {
-    pub(super) fn new(parts: &Parts, signers: Arc<Signers>, waker: Waker, tunnels: TaskTracker) -> Self {
-        let (engine, executor) = (parts.engine.clone(), parts.executor.clone());
-        let (secrets, mobility) = (parts.secrets.clone(), parts.mobility.clone());
-        Self { engine, executor, secrets, mobility, signers, tunnels, waker: Arc::new(waker) }
+    pub(super) fn new(parts: &Parts, signers: Arc<Signers>, waker: Waker) -> Self {
+        let (engine, executor, mobility) =
+            (parts.engine.clone(), parts.executor.clone(), parts.mobility.clone());
+        Self { engine, executor, mobility, signers, waker: Arc::new(waker) }
     }
 
-    /// `uri` is the request's as the client sent it.
-    pub(super) async fn answer(
-        &self,
-        route: Route,
-        request: Request<Incoming>,
-        uri: &Uri,
-        client: Client,
-    ) -> Response<Body> {
-        let target = match route {
-            Route::Sandbox(target) => Ok(target),
-            Route::Signed(signature) => self.signers.find(*signature).await.and_then(|signer| {
-                Ok(Target { sandbox: signer.ok_or(Refusal::BadSignature)?.to_string(), port: ENVD_PORT })
-            }),
-            Route::Preflight(preflight) => return preflight.response().map(Body::new),
-        };
-        let target = match target {
-            Ok(target) => target,
-            Err(refusal) => return refusal.response(None).map(Body::new),
-        };
-        let preflight = Preflight::of(&request);
-        match (self.forward(&target, request, uri, client).await, preflight) {
-            (Ok(response), _) => response,
-            // The request that follows may have the token, or else deserves to read its refusal.
-            (Err(Refusal::BadTrafficToken | Refusal::MayNotResume | Refusal::NotFound), Some(preflight)) => {
-                preflight.response().map(Body::new)
-            }
-            (Err(refusal), _) => {
-                let mut response = refusal.response(Some(&target)).map(Body::new);
-                response.headers_mut().insert(UNSENT_HEADER, HeaderValue::from_static("1"));
-                response
-            }
-        }
-    }
-
-    /// Fails only if no guest has seen the request.
-    async fn forward(
-        &self,
-        target: &Target,
-        mut request: Request<Incoming>,
-        uri: &Uri,
-        client: Client,
-    ) -> Result<Response<Body>, Refusal> {
-        let (port, secrets) = (target.port, &self.secrets);
-        match port {
-            CONTROL_PORT => return Err(Refusal::PrivatePort),
-            ENVD_PORT if PRIVATE_ROUTES.contains(&request.uri().path()) => return Err(Refusal::PrivateRoute),
-            _ => {}
-        }
-        let id = target.sandbox.parse().map_err(|_| Refusal::NotFound)?;
-        self.mobility.await_imminent(id).await;
-        let Rules { ingress, secure, resumes } = rules(&self.engine.state(), id).ok_or(Refusal::NotFound)?;
-        if ingress.private
-            && port != ENVD_PORT
-            && !is(request.headers().get(TRAFFIC_TOKEN), &secrets.traffic_token(id))
+    pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
+        let is_known = request.uri().path() == QUESTIONS_PATH;
+        match axum::Json::from_request(request.map(axum::body::Body::new), &())
+            .await
+            .ok()
+            .filter(|_| is_known)
+            .map(|it| it.0)
         {
-            return Err(Refusal::BadTrafficToken);
-        }
-        let may_wake =
-            resumes && (port != ENVD_PORT || !secure || opens_envd(&request, &secrets.access_token(id)));
-        let finding = self.vm_of(id, may_wake.then_some(client.address));
-        let vm =
-            timeout(if resumes { WAKE } else { SETTLE }, finding).await.map_err(|_| Refusal::Changing)??;
-
-        let mut passage = Passage::default();
-        let is_ours = |key: &HeaderValue| secrets.keys.name_of(key.as_bytes()).is_some();
-        if request.headers().get_all("x-api-key").iter().any(is_ours) {
-            request.headers_mut().remove("x-api-key");
-        }
-        request.headers_mut().remove(KEY_HEADER);
-        if ![ENVD_PORT, INTERPRETER_PORT].contains(&port) {
-            request.headers_mut().remove(ACCESS_TOKEN);
-        }
-        if port != ENVD_PORT {
-            passage.tls = ingress.https_ports.contains(&port);
-            passage.loopback = !ingress.hide_loopback;
-            passage.headers = aenv_proxy::forwarded(&request, uri, client.address.ip(), client.tls);
-            let host = ingress.mask_host.and_then(|mask| masked(&mask, port));
-            passage.headers.extend(host.map(|host| (header::HOST, host)));
-            passage.tunnels = Some(self.tunnels.clone());
-        }
-        let mut response = match vm.upstream.carry(port, passage, request).await {
-            Ok(response) => response.map(Body::new),
-            // Its VM is gone, but a client that heard "not found" would give the sandbox up.
-            Err(Refusal::NotFound) if self.engine.state().move_of(id).is_some() => {
-                Refusal::NoAnswer.response(Some(target)).map(Body::new)
+            Some(Question::Standing { sandbox }) => axum::Json(self.standing(sandbox).await).into_response(),
+            Some(Question::Route { sandbox, waking }) => {
+                axum::Json(self.route(sandbox, waking).await).into_response()
             }
-            Err(refusal) => refusal.response(Some(target)).map(Body::new),
-        };
-        response.headers_mut().remove(UNSENT_HEADER);
-        Ok(response)
+            Some(Question::Signer { method, target }) => {
+                axum::Json(self.signer(&method, target).await).into_response()
+            }
+            None => StatusCode::BAD_REQUEST.into_response(),
+        }
+    }
+
+    async fn standing(&self, id: SandboxId) -> Standing {
+        self.mobility.await_imminent(id).await;
+        let state = self.engine.state();
+        let access = state.sandbox(id).filter(|it| it.owner.is_client()).map(|it| self.executor.access(it));
+        Standing { access, is_moving: state.move_of(id).is_some() }
     }
 
     /// `waking` is the client in whose name the sandbox may be resumed.
-    async fn vm_of(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Arc<Vm>, Refusal> {
-        loop {
-            match self.engine.until(|state| settled(state, id)).await.ok_or(Refusal::Changing)? {
-                Found::Running(vm) => return self.executor.vm(vm).ok_or(Refusal::NotFound),
-                Found::Asleep(ttl) => self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?,
-                Found::Gone => return Err(Refusal::NotFound),
+    async fn route(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Route, Refusal> {
+        let patience = match self.engine.state().sandbox(id) {
+            Some(it) if it.until_restart || matches!(it.phase, Phase::Resuming { .. }) => RESUME,
+            Some(it) if it.spec.auto_resume.is_some() => WAKE,
+            _ => SETTLE,
+        };
+        let finding = async {
+            loop {
+                match self.engine.until(|state| self.settled(state, id)).await.ok_or(Refusal::Changing)? {
+                    Found::Running(route) => return Ok(route),
+                    Found::Asleep(ttl) => {
+                        self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?
+                    }
+                    Found::Gone => return Err(Refusal::NotFound),
+                }
             }
+        };
+        timeout(patience, finding).await.map_err(|_| Refusal::Changing)?
+    }
+
+    /// Nothing, until it is known whether the sandbox takes traffic.
+    fn settled(&self, state: &State, id: SandboxId) -> Option<Found> {
+        let Some(sandbox) = state.sandbox(id) else { return Some(Found::Gone) };
+        let ttl = sandbox.spec.auto_resume.filter(|_| sandbox.checkpoint.memory.is_some());
+        match sandbox.phase {
+            _ if sandbox.stays_running() => {
+                Some(self.executor.route(sandbox).map_or(Found::Gone, Found::Running))
+            }
+            Phase::Paused | Phase::Pausing { .. } if sandbox.until_restart => None,
+            Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Asleep)),
+            Phase::Pausing { op, .. } if state.move_of(id).is_some_and(|it| it.op == op) => None,
+            Phase::Pausing { captured: true, .. } if ttl.is_none() => Some(Found::Gone),
+            Phase::Killing { .. } => Some(Found::Gone),
+            _ => None,
         }
     }
+
+    async fn signer(&self, method: &str, target: String) -> Result<SandboxId, Refusal> {
+        self.signers
+            .find(signature(method, target).ok_or(Refusal::BadSignature)?)
+            .await?
+            .ok_or(Refusal::BadSignature)
+    }
+}
+
+pub(super) fn signature(method: &str, target: String) -> Option<Signature> {
+    Signature::of(&Request::builder().method(method).uri(target).body(()).ok()?)
 }
 
 pub(super) struct Signers {
@@ -204,36 +156,5 @@ impl Signers {
             secure.into_iter().find(|id| signature.is_from(&this.secrets.access_token(*id)))
         };
         Ok(blocking(search).await)
-    }
-}
-
-fn rules(state: &State, id: SandboxId) -> Option<Rules> {
-    let spec = &state.sandbox(id).filter(|it| it.owner.is_client())?.spec;
-    Some(Rules { ingress: spec.ingress.clone(), secure: spec.secure, resumes: spec.auto_resume.is_some() })
-}
-
-/// Nothing, until it is known whether the sandbox takes traffic.
-fn settled(state: &State, id: SandboxId) -> Option<Found> {
-    let Some(sandbox) = state.sandbox(id) else { return Some(Found::Gone) };
-    let ttl = sandbox.spec.auto_resume.filter(|_| sandbox.checkpoint.memory.is_some());
-    match sandbox.phase {
-        _ if sandbox.stays_running() => Some(sandbox.vm.map_or(Found::Gone, Found::Running)),
-        Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Asleep)),
-        Phase::Pausing { op, .. } if state.move_of(id).is_some_and(|it| it.op == op) => None,
-        Phase::Pausing { captured: true, .. } if ttl.is_none() => Some(Found::Gone),
-        Phase::Killing { .. } => Some(Found::Gone),
-        _ => None,
-    }
-}
-
-fn is(sent: Option<&HeaderValue>, token: &str) -> bool {
-    sent.is_some_and(|sent| sent.as_bytes().ct_eq(token.as_bytes()).into())
-}
-
-fn opens_envd(request: &Request<Incoming>, token: &str) -> bool {
-    let is_valid = |it: Signature| it.is_from(token) && !it.is_expired(jiff::Timestamp::now().as_second());
-    match request.headers().get(ACCESS_TOKEN) {
-        None => Signature::of(request).is_some_and(is_valid),
-        sent => is(sent, token),
     }
 }

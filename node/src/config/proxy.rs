@@ -7,11 +7,14 @@ aenv_config::tables! {
         pub(crate) domains: Vec<String>,
         pub(crate) tls_cert_path: Option<PathBuf>,
         pub(crate) tls_key_path: Option<PathBuf>,
+        /// How long a request waits while no node runs. The reducer keeps answers for longer than the most.
+        pub(crate) node_wait_secs: u32 = 120,
     }
 }
 
 impl SandboxProxy {
     pub(super) fn check(&self) -> Result<(), String> {
+        aenv_config::within("sandbox_proxy.node_wait_secs", self.node_wait_secs, 1..=600)?;
         let domains = aenv_proxy::Domains::new(&self.domains);
         domains.map(drop).map_err(|error| format!("sandbox_proxy.domains: {error}"))
     }

@@ -93,6 +93,7 @@ impl Driver {
 
     fn run(mut self, tasks: &UnboundedSender<(Task, Effect)>, mut checkpoints: Checkpoints<FsDisk>) {
         let mut inbox = Inbox::default();
+        self.engine.working.reprieve(now());
         // The first step must know of every VM that adoption found lost, or it would expire them.
         self.messages.try_iter().for_each(|message| inbox.take(message));
         loop {

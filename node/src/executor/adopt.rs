@@ -57,6 +57,8 @@ impl Executor {
             }
         }
 
+        self.sweep_routes().map_err(Unfinished::at("remove stale routes"))?;
+
         // The last node may have died between journalling a policy and loading it.
         let enforcing = stream::iter(adopted.clone()).for_each_concurrent(AT_ONCE, async |(sandbox, vm)| {
             if let Err(error) = self.enforce_on(sandbox, vm).await {
@@ -87,14 +89,8 @@ impl Executor {
         let daemon_lost = manifest.daemon != daemon.client.generation();
         let loss = || Ok(Err(ending::explain(&dir, &manifest.process, daemon_lost, None)));
         let Some(process) = Process::find(&manifest.process)?.filter(|_| !daemon_lost) else { return loss() };
-        // Had it exited before this, the namespace might be that of another process with its PID.
-        let network = process.network_namespace();
-        if process.has_exited()
-            || network.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-        {
-            return loss();
-        }
+        let Some(network) = process.network()? else { return loss() };
         manifest.devices.iter().for_each(|name| daemon.hold(id, name));
-        Ok(Ok(Vm::new(self, id, manifest, process, network?.into(), daemon)))
+        Ok(Ok(Vm::new(self, id, manifest, process, network, daemon)))
     }
 }

@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
     path::{Path, PathBuf},
-    process::Command,
     sync::Arc,
     time::Duration,
 };
@@ -17,14 +16,14 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{self, FrontendChoice};
+use crate::{
+    DaemonKind, SpawnDaemon,
+    config::{self, FrontendChoice},
+};
 
 const ATTACH_RETRY: Duration = Duration::from_secs(1);
 const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(10);
-
-/// Gives the command that runs the block daemon in a directory.
-pub(crate) type SpawnDaemon = fn(&Path) -> Command;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BlockError {
@@ -139,7 +138,7 @@ impl Daemon {
         spawn: SpawnDaemon,
         access: Option<&Access>,
     ) -> Result<Arc<Self>, ClientError> {
-        let client = Client::attach(dir, spawn(dir)).await?;
+        let client = Client::attach(dir, spawn(DaemonKind::Block, dir)).await?;
         let mut is_saved = true;
         if let Some(access) = access {
             match client.configure(access).await {

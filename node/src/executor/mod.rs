@@ -9,11 +9,11 @@ mod egress;
 mod ending;
 pub(crate) mod envd;
 mod incidents;
-mod ingress;
 mod launch;
 mod modules;
 mod pool;
 mod prefetch;
+mod routes;
 mod running;
 mod stamp;
 mod vm;
@@ -21,6 +21,7 @@ mod warm_up;
 
 use std::{collections::HashMap, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
+use aenv_front::Front;
 use aenv_fs::unless_missing;
 use aenv_network::HostNetwork;
 use aenv_statemachine::{Failure, FailureKind, HostCommand, LayerId, SandboxCommand, SandboxEffect, VmId};
@@ -67,6 +68,7 @@ pub(crate) struct Executor {
     home: Home,
     pub(crate) host: Host,
     pub(crate) block: Block,
+    pub(crate) front: Arc<Front>,
     pub(crate) confinement: Arc<Confinement>,
     disk_rate_limit: Option<DiskRateLimit>,
     boot: Boot,
@@ -88,7 +90,7 @@ impl Executor {
     pub(crate) fn new(
         home: Home,
         (host, confinement): (Host, Confinement),
-        block: Block,
+        (block, front): (Block, Arc<Front>),
         boot: Boot,
         secrets: Arc<Secrets>,
         engine: Handle,
@@ -102,6 +104,7 @@ impl Executor {
             home,
             host,
             block,
+            front,
             confinement: Arc::new(confinement),
             disk_rate_limit: Some(settings.machine.disk_rate_limit).filter(|limit| limit.enabled),
             boot,
@@ -150,7 +153,7 @@ impl Executor {
         }
         let (mut stages, report) = match effect {
             SandboxEffect::Launch(launch) => (Stages::of("launch"), self.launch(&launch).await?),
-            SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture(&capture).await?),
+            SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture_routed(&capture).await?),
             SandboxEffect::Release { sandbox, vm } => {
                 let stages = Stages::of("release");
                 self.report_incidents(self.suspect(sandbox)).await;

@@ -13,14 +13,14 @@ use std::{
 
 use aenv_fs::unless_missing;
 use aenv_network::{Firewall, Network};
-use aenv_proxy::Upstream;
 use aenv_statemachine::{BadId, SandboxCommand, SandboxId, VmId};
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Cell, Identity, Installed, Kind, Plan, Process, Stamp, VmmError};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{Executor, Unfinished, block::Daemon, egress, ending, running::RunState};
+use super::{Executor, Unfinished, block::Daemon, egress, ending, routes::Reach, running::RunState};
 use crate::{blocking, failpoint, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
@@ -102,7 +102,6 @@ pub(super) fn disk_device(vm: VmId, index: usize) -> String {
 }
 
 pub(crate) struct Vm {
-    pub(crate) upstream: Upstream,
     pub(super) id: VmId,
     pub(super) dir: PathBuf,
     pub(super) manifest: Manifest,
@@ -113,6 +112,7 @@ pub(crate) struct Vm {
     pub(super) devices_lost: CancellationToken,
     pub(super) gone: CancellationToken,
     pub(super) run_state: RunState,
+    pub(super) reach: Mutex<Reach>,
 }
 
 impl Vm {
@@ -125,11 +125,14 @@ impl Vm {
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
         let (dir, gone) = (executor.home.vm(id), CancellationToken::new());
-        let upstream = super::ingress::upstream(network.clone(), gone.clone());
-        let firewall = Firewall::new(network.clone(), executor.host_network.clone());
+        let (front, identity) = (executor.front.clone(), process.identity.clone());
+        let tell_relay =
+            Box::new(move |policy: &_, is_needed| front.tell_relay(&identity, policy, is_needed));
+        let (firewall, reach) =
+            (Firewall::new(network.clone(), executor.host_network.clone(), tell_relay), Mutex::default());
         let devices_lost = daemon.lost.child_token();
+        let run_state = RunState::default();
         Arc::new(Self {
-            upstream,
             id,
             dir,
             manifest,
@@ -139,7 +142,8 @@ impl Vm {
             daemon,
             devices_lost,
             gone,
-            run_state: RunState::default(),
+            reach,
+            run_state,
         })
     }
 
@@ -166,6 +170,7 @@ impl Executor {
     /// Makes a VM reachable, and reports it at once if it dies without having been released.
     pub(super) fn watch(self: &Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
         self.vms.lock().insert(vm.id, vm.clone());
+        self.open_route(sandbox, vm.clone());
         tokio::spawn(self.clone().await_end(sandbox, vm));
     }
 
@@ -183,7 +188,7 @@ impl Executor {
         vm.gone.cancel();
         egress::close(vm.id, vm.firewall.clone());
         if self.engine.has_ended() {
-            // A successor has the VM now. This node only kept it for the streams that it carries.
+            // A successor has the VM now.
             self.vms.lock().remove(&vm.id);
         } else if self.vm(vm.id).is_some() {
             self.report_incidents(self.suspect(sandbox)).await;
@@ -199,6 +204,7 @@ impl Executor {
     /// Removes whatever there is of a VM, in whatever state a failure or a crash has left it.
     pub(super) async fn release(&self, id: VmId) -> Result<(), Unfinished> {
         let dir = self.home.vm(id);
+        self.vm(id).map_or(Ok(()), |vm| self.withdraw_route(&vm))?;
         let watched = self.vms.lock().remove(&id);
         let (unwatched, cell) = match &watched {
             Some(vm) => {
@@ -210,13 +216,13 @@ impl Executor {
                 blocking(move || find_process(&dir, id)).await.map_err(Unfinished::at("look for a VMM"))?
             }
         };
-        // Had it exited first, the namespace might be that of another process with its PID.
-        let network =
-            unwatched.as_ref().and_then(|it| it.network_namespace().ok().filter(|_| !it.has_exited()));
+        let network = unwatched.as_ref().and_then(|it| it.network().ok()?);
         if let Some(process) = watched.as_ref().map(|vm| &vm.process).or(unwatched.as_ref()) {
             self.block.daemon().end_vmm(id, process).await;
         }
-        network.into_iter().for_each(|it| egress::close(id, Firewall::new(it.into(), None)));
+        network
+            .into_iter()
+            .for_each(|it| egress::close(id, Firewall::new(it, None, Box::new(|_, _| Ok(())))));
         failpoint::reached("release-killed");
         let (daemon, confinement) = (self.block.daemon(), self.confinement.clone());
         let devices = async {

@@ -1,32 +1,26 @@
 //! A node's life: recover, serve, and then either pause everything or hand over to a successor.
 
 mod dispatch;
+mod front;
 mod heap;
 mod markers;
 mod start;
 mod stop;
 mod systemd;
 
-use std::{
-    io,
-    net::SocketAddr,
-    os::fd::AsFd,
-    path::{Path, PathBuf},
-    process::Command,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use aenv_proxy::Signals;
+use aenv_proxy::{Domains, Signals};
 use aenv_statemachine::{Actor, HostCommand};
 use aenv_vmm::{ConfineError, HostError};
 use futures_util::future::BoxFuture;
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::UnixListener, task::JoinSet};
 use tokio_util::task::TaskTracker;
 
+use self::front::FrontError;
 use crate::{
-    Config,
-    api::{Front, FrontError, Parts, Server},
+    Config, SpawnDaemon,
+    api::{Parts, Server},
     blocking,
     engine::RecoverError,
     executor::{BlockError, Unfinished},
@@ -97,7 +91,7 @@ enum Cause {
 pub struct Node {
     config: Config,
     agent: &'static [u8],
-    block_daemon: fn(&Path) -> Command,
+    daemons: SpawnDaemon,
     takeover: bool,
     companion: Option<Companion>,
 }
@@ -107,7 +101,11 @@ type Companion = Box<dyn FnOnce(SocketAddr) -> BoxFuture<'static, ()> + Send + S
 /// A node that has recovered, and holds the journal.
 struct Running {
     parts: Arc<Parts>,
-    listener: TcpListener,
+    /// That of the port.
+    address: SocketAddr,
+    domains: Domains,
+    /// Where fronts connect.
+    listener: UnixListener,
     door: TakeoverListener,
     /// Work that only the journal's holder may do.
     chores: JoinSet<()>,
@@ -116,10 +114,9 @@ struct Running {
 }
 
 impl Node {
-    /// `agent` is the static binary that guests boot into. `block_daemon` gives the command that
-    /// runs `aenv_ublkd::run` for a directory.
-    pub fn new(config: Config, agent: &'static [u8], block_daemon: fn(&Path) -> Command) -> Self {
-        Self { config, agent, block_daemon, takeover: false, companion: None }
+    /// `agent` is the static binary that guests boot into.
+    pub fn new(config: Config, agent: &'static [u8], daemons: SpawnDaemon) -> Self {
+        Self { config, agent, daemons, takeover: false, companion: None }
     }
 
     /// Whether to replace a node that runs in the same home, instead of refusing to start.
@@ -141,25 +138,25 @@ impl Node {
     pub async fn serve(mut self, listen: SocketAddr) -> Result<(), ServeError> {
         let mut signals = Signals::new().map_err(Cause::Runtime)?;
         aenv_telemetry::install();
-        let front = Front::open(&self.config.settings.sandbox_proxy).map_err(Cause::from)?;
         let companion = self.companion.take();
-        let Running { parts, listener, door, mut chores, background } = self.start(listen).await?;
+        let Running { parts, address, domains, listener, door, mut chores, background } =
+            self.start(listen).await?;
         chores.spawn(index_history(parts.clone()));
         chores.spawn(heap::keep_trimmed(parts.engine.committed()));
 
         if let Some(companion) = companion {
-            chores.spawn(companion(listener.local_addr().unwrap_or(listen)));
+            chores.spawn(companion(address));
         }
         systemd::announce_ready();
-        let server = Server::new(&parts, front);
+        let server = Server::new(&parts, domains);
         chores.spawn(server.sample_metrics());
         let successor = tokio::select! {
-            () = server.accept(&listener) => None,
+            () = server.accept(listener) => None,
             () = signals.next() => None,
-            successor = door.hand_over(listener.as_fd()) => Some(successor),
+            successor = door.hand_over(parts.executor.front.port()) => Some(successor),
             () = parts.engine.ended() => return Err(Cause::EngineEnded.into()),
         };
-        drop(listener);
+        server.begin_stop();
         chores.shutdown().await;
         let _ = parts.engine.submit(Actor::Node, HostCommand::Stop).await;
         background.close();

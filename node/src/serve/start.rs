@@ -3,27 +3,33 @@
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{SocketAddr, TcpListener},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use aenv_deps::Deps;
+use aenv_front::{Dir, Front};
 use aenv_fs::write_durably;
 use aenv_journal::{FsDisk, OpenError, Options, Retention};
 use aenv_statemachine::{HostCommand, Machine, Policy};
 use aenv_vmm::{BOOT_ARGUMENTS, Confinement, Host};
 use rustix::process::{Resource, Rlimit};
 use tokio::{
-    net::{TcpListener, TcpSocket},
     sync::{mpsc, watch},
     task::JoinSet,
 };
 use tokio_util::task::TaskTracker;
 
-use super::{Cause, Node, Running, dispatch::Executors, markers, systemd};
+use super::{
+    Cause, Node, Running,
+    dispatch::Executors,
+    front::{self, FrontError},
+    markers, systemd,
+};
 use crate::{
+    DaemonKind,
     api::{Membership, Parts},
     base::{Builder, Recipe},
     blocking,
@@ -38,7 +44,6 @@ use crate::{
     takeover::{self, TakeoverListener},
 };
 
-const BACKLOG: u32 = 4096;
 /// A node that was just killed holds its lock until the kernel has torn it down.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const LOCK_RETRY: Duration = Duration::from_millis(5);
@@ -68,6 +73,7 @@ impl Node {
         let confinement =
             Confinement::open(&settings.confinement, home.root(), &home.run(), &host, spare_mib)?;
         let keys = open_keyring(&home.secrets(), &self.config.api_keys)?;
+        let (fronting, domains) = front::settings(settings, &keys)?;
         let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
@@ -81,8 +87,9 @@ impl Node {
             if let Some((made, kept)) = made_modules.as_ref().zip(boot.modules.as_ref()) {
                 import_modules(made, kept).map_err(unwritable(kept))?;
             }
-            Ok(Block::attach(home.block(), self.block_daemon, frontends, access).await?)
+            Ok(Block::attach(home.block(), self.daemons, frontends, access).await?)
         };
+        let dir = Dir::create(&home.front()).map_err(unwritable(&home.front()))?;
         let mut inherited = None;
         if self.takeover {
             // A rehearsal: if it fails, the running node has not been told to go.
@@ -93,8 +100,10 @@ impl Node {
         }
         let mut engine = self.recover(&home).await?;
         let membership = Membership::open(settings, &host, &mut engine);
-        let listener =
-            inherited.map_or_else(|| bind(address), Ok).map_err(|cause| Cause::Listen { address, cause })?;
+        let (port, dir) =
+            blocking(move || (inherited.map_or_else(|| front::port(&dir, address), Ok), dir)).await;
+        let port = port.map_err(|cause| Cause::Listen { address, cause })?;
+        let address = port.local_addr().unwrap_or(address);
         // The node's own sandboxes end at start, and no client has their tokens.
         let has_tokens = engine.state().sandboxes().any(|it| it.owner.is_client());
         seed.map_or(Ok(()), |seed| seed.adopt(&home.secrets(), has_tokens))?;
@@ -107,11 +116,14 @@ impl Node {
         tracing::info!("backends: {}", backends.to_lowercase());
 
         let block = prepare(Some(settings.access(&home))).await?;
+        let command = move |dir: &Path| (self.daemons)(DaemonKind::Front, dir);
+        let front = blocking(move || Front::start(dir, port, fronting, command)).await;
+        let front = Arc::new(front.map_err(FrontError::Start)?);
         let (driver, engine) = engine.into_driver();
         let executor = Executor::new(
             home.clone(),
             (host, confinement),
-            block,
+            (block, front.clone()),
             boot,
             secrets.clone(),
             engine.clone(),
@@ -155,7 +167,9 @@ impl Node {
         chores.spawn(executor.clone().watch_incidents());
         chores.spawn(executor.clone().watch_host_memory(settings.orchestrator.clone()));
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
-        tracing::info!(adopted, "listening on http://{}", listener.local_addr().unwrap_or(address));
+        let listener = front.dir.listen().map_err(unwritable(&home.front()))?;
+        chores.spawn(front.supervise());
+        tracing::info!(adopted, "listening on http://{address}");
         chores.spawn(storage.snapshots.clone().keep_surveying());
         let (settings, history) = (Arc::new(settings.clone()), Arc::new(History::new(&home)));
         chores.spawn(storage.layers.clone().watch_disk(settings.clone()));
@@ -173,12 +187,12 @@ impl Node {
             membership,
             mobility,
         });
-        Ok(Running { parts, listener, door, chores, background })
+        Ok(Running { parts, address, domains, listener, door, chores, background })
     }
 
     async fn take_over(&self, home: &Home, address: SocketAddr) -> Result<Option<TcpListener>, Cause> {
         // The address is either the running node's, or must be ours before that node is told to go.
-        let own = match bind(address) {
+        let own = match front::bind(address) {
             Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
                 return Err(Cause::Listen { address, cause });
             }
@@ -191,7 +205,7 @@ impl Node {
         if inherited.local_addr().ok() != Some(address) {
             tracing::warn!("{address} is in use, so this node keeps the address of the one it replaces");
         }
-        TcpListener::from_std(inherited).map(Some).map_err(Cause::Takeover)
+        Ok(Some(inherited))
     }
 
     async fn recover<C>(&self, home: &Home) -> Result<Engine<C, FsDisk>, Cause> {
@@ -250,11 +264,4 @@ fn check_host() -> Result<(), Cause> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .map_err(|errno| Cause::Runtime(errno.into()))
-}
-
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
 }

@@ -6,7 +6,7 @@ use aenv_statemachine::{Actor, PauseCause, Phase, Sandbox, SandboxCommand};
 use futures_util::future::join_all;
 use tokio::{net::UnixStream, time::timeout};
 
-use super::Cause;
+use super::{Cause, FrontError};
 use crate::{
     api::{Parts, Server},
     blocking,
@@ -15,14 +15,14 @@ use crate::{
 
 /// How long requests and steps under way may take to finish.
 const LAST_OPERATIONS: Duration = Duration::from_secs(30);
-/// How long a replaced node goes on carrying the streams that it has.
-const LAST_STREAMS: Duration = Duration::from_secs(3600);
+/// How long the fronts may take to read the last answers.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
 
-/// Pauses every sandbox, all at once, and then stops the block daemon.
+/// Pauses every sandbox, all at once, and then stops the block daemon and the front.
 pub(super) async fn pause_all(parts: &Arc<Parts>, server: &Server) -> Result<(), Cause> {
     tracing::info!("pausing every sandbox; a second signal leaves them running");
     let _ = timeout(LAST_OPERATIONS, give_up_moves(parts)).await;
-    let _ = timeout(LAST_OPERATIONS, server.stop_requests(Duration::ZERO)).await;
+    let _ = timeout(LAST_OPERATIONS, server.stop_requests()).await;
     let with_vms = |asked: &BTreeSet<_>| -> Vec<_> {
         let state = parts.engine.state();
         state
@@ -45,11 +45,17 @@ pub(super) async fn pause_all(parts: &Arc<Parts>, server: &Server) -> Result<(),
     parts.executor.confinement.sweep();
     // The journal's lock is still held, so no successor can have attached to this daemon.
     let stopped = match running {
-        0 => parts.executor.block.shut_down().await.map_err(Cause::StopDaemon),
+        0 => stop_daemons(parts, server).await,
         _ => Err(Cause::NotPaused(running)),
     };
     let _ = timeout(LAST_OPERATIONS, let_go(parts)).await;
     stopped
+}
+
+async fn stop_daemons(parts: &Parts, server: &Server) -> Result<(), Cause> {
+    let (front, _) = (parts.executor.front.clone(), timeout(LAST_ANSWERS, server.drained()).await);
+    let (front, block) = tokio::join!(blocking(move || front.stop()), parts.executor.block.shut_down());
+    block.map_err(Cause::StopDaemon).and(front.map_err(|cause| FrontError::Stop(cause).into()))
 }
 
 /// The reducer does so, in order that no sandbox stays held while nothing drives its move.
@@ -66,15 +72,12 @@ fn stop(sandbox: &Sandbox) -> SandboxCommand {
     }
 }
 
-/// Finishes what is under way, lets `successor` have the journal, and carries the open streams to their ends.
+/// Finishes what is under way, and lets `successor` have the journal.
 pub(super) async fn hand_over(parts: &Arc<Parts>, server: &Server, successor: UnixStream) {
-    /// Long enough for a client that has just connected, or has just been answered, to send its request.
-    const GRACE: Duration = Duration::from_millis(250);
-
     tracing::info!("handing over to a new node");
     let finish = async {
         give_up_moves(parts).await;
-        server.stop_requests(GRACE).await;
+        server.stop_requests().await;
         let_go(parts).await;
     };
     if timeout(LAST_OPERATIONS, finish).await.is_err() {
@@ -83,7 +86,7 @@ pub(super) async fn hand_over(parts: &Arc<Parts>, server: &Server, successor: Un
         std::process::exit(0);
     }
     drop(successor);
-    let _ = timeout(LAST_STREAMS, server.drained()).await;
+    let _ = timeout(LAST_ANSWERS, server.drained()).await;
 }
 
 async fn let_go(parts: &Arc<Parts>) {

@@ -1,23 +1,23 @@
 //! A node without guests, for benchmarks of the control plane.
 //!
-//! It starts, serves and stops as any node does, block daemon and chores included. Only its
+//! It starts, serves and stops as any node does, daemons and chores included. Only its
 //! executor differs: every step succeeds at once, and no VM is ever lost. Nothing but [`node`]
 //! turns that on, so no setting or flag of `aenv serve` leads here.
 
 mod commits;
 
-use std::{fs, io, path::Path, process};
+use std::{fs, io, path::Path};
 
 use aenv_overlaybd::LayerWriter;
 use aenv_statemachine::{Capture, Part, Phase, SandboxCommand, SandboxEffect, VmmStamp};
 pub use commits::Commits;
 
-use crate::{Config, Node, engine::Handle, home::Home};
+use crate::{Config, Node, SpawnDaemon, engine::Handle, home::Home};
 
 const DISK_BYTES: u64 = 1 << 30;
 
 /// A node whose steps are simulated. It fills the deps' directory with stand-ins, if there is none.
-pub fn node(mut config: Config, block_daemon: fn(&Path) -> process::Command) -> io::Result<Node> {
+pub fn node(mut config: Config, daemons: SpawnDaemon) -> io::Result<Node> {
     let deps = &config.deps;
     if !deps.try_exists()? {
         fs::create_dir_all(deps.join("kernel/initramfs"))?;
@@ -29,7 +29,7 @@ pub fn node(mut config: Config, block_daemon: fn(&Path) -> process::Command) -> 
     }
     config.settings.vmm.simulated = true;
     config.settings.pool.enabled = false;
-    Ok(Node::new(config, &[], block_daemon))
+    Ok(Node::new(config, &[], daemons))
 }
 
 /// Says that a step is done.

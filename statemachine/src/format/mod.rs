@@ -133,7 +133,9 @@ impl Decoded {
                 None => _ = state.amend(*sandbox, |it| it.disk_only = true),
             }
         }
-        self.event.iter().try_for_each(|event| event.apply(state, self.envelope.at).map(drop))
+        // An earlier release's checkpoints have no answers, and must agree with a replay of its records.
+        let is_called = self.envelope.actor.is_client() && self.released.is_none();
+        self.event.iter().try_for_each(|event| event.apply(state, self.envelope.at, is_called).map(drop))
     }
 }
 

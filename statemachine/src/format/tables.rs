@@ -29,6 +29,7 @@ sections! {
     "mobility" 1: mobility,
     "public" 1: public,
     "draining" 1: draining,
+    "answers" 1: answers,
 }
 
 events! {
@@ -36,7 +37,7 @@ events! {
         "create_requested" 1: CreateRequested { sandbox, op, template, image, spec, ttl, key; 0: owner },
         "started" 1: Started { sandbox, op, deadline },
         "start_failed" 1: StartFailed { sandbox, op, reason, failure },
-        "pause_requested" 1: PauseRequested { sandbox, op, cause; 0: disk_only },
+        "pause_requested" 1: PauseRequested { sandbox, op, cause; 0: disk_only, 1: until_restart },
         "pause_captured" 1: PauseCaptured { sandbox, op, vmm },
         "paused" 1: Paused { sandbox, op },
         "resume_requested" 1: ResumeRequested { sandbox, op, ttl; 0: disk_only },
@@ -116,7 +117,8 @@ structs! {
     Sandbox {
         id, phase, template, spec, created_at, deadline, vm, checkpoint, saved, paused_at;
         0: owner, 1: loose, 2: capture_full, 3: deferred_ttl, 4: backoff, 5: pinned, 6: disk_only,
-        7: incidents
+        7: incidents,
+        8: until_restart
     }
     Spec {
         metadata, env, on_timeout, secure, offline;

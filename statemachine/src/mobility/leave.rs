@@ -32,7 +32,14 @@ pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, to: Destinatio
 pub(super) fn hold(state: &State, sandbox: SandboxId, op: OpId) -> Result<Event, Refusal> {
     Ok(match state.settled(sandbox)?.phase {
         Phase::Paused => MoveEvent::MoveHeld { sandbox, op }.into(),
-        _ => SandboxEvent::PauseRequested { sandbox, op, cause: PauseCause::Move, disk_only: false }.into(),
+        _ => SandboxEvent::PauseRequested {
+            sandbox,
+            op,
+            cause: PauseCause::Move,
+            disk_only: false,
+            until_restart: false,
+        }
+        .into(),
     })
 }
 
@@ -195,8 +202,7 @@ impl Sandbox {
     /// Resumes it with the time that it had left. That is a difference of two times from one node,
     /// so nodes' clocks need not agree.
     pub(super) fn run_on(&mut self, now: Timestamp, op: OpId) {
-        let left = self.deadline.0.saturating_sub(self.paused_at.unwrap_or(now).0);
-        self.set_deadline(Timestamp(now.0.saturating_add(left)));
+        self.set_deadline(now + self.time_left(now));
         self.begin_resume(op, None);
     }
 }

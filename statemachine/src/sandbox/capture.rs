@@ -46,7 +46,7 @@ pub(crate) fn undo(
     sealed: &[LayerId],
 ) -> Finished {
     state.update(id, |sandbox| {
-        sandbox.phase = Phase::Running;
+        (sandbox.phase, sandbox.until_restart) = (Phase::Running, false);
         sandbox.loose.extend(sealed);
         sandbox.capture_full |= !std::mem::take(&mut sandbox.disk_only);
         sandbox.back_off(at);

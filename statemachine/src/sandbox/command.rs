@@ -117,7 +117,25 @@ impl SandboxCommand {
         sandbox
     }
 
+    /// The operation that it asks for, if a client can send it.
+    pub fn begins(&self) -> Option<OpId> {
+        match *self {
+            Self::Create { op, .. }
+            | Self::Pause { op, .. }
+            | Self::Connect { op, .. }
+            | Self::Resume { op, .. }
+            | Self::Snapshot { op, .. }
+            | Self::Fork { op, .. }
+            | Self::Rewind { op, .. }
+            | Self::Kill { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
     pub(crate) fn decide(self, state: &State, now: Timestamp, actor: &Actor) -> Decided {
+        if let Some(again) = self.begins().and_then(|op| state.answer_again(op)) {
+            return Ok(again);
+        }
         if let Self::Create { key: Some(key), .. }
         | Self::Snapshot { key: Some(key), .. }
         | Self::Fork { key: Some(key), .. } = &self

@@ -91,6 +91,7 @@ pub(crate) fn without_vm(
         pinned: Vec::new(),
         disk_only: false,
         incidents: Default::default(),
+        until_restart: false,
     }
 }
 

@@ -71,6 +71,9 @@ pub enum SandboxEvent {
         cause: PauseCause,
         #[serde(skip_serializing_if = "is_default")]
         disk_only: bool,
+        /// Whether the node's next start resumes it.
+        #[serde(skip_serializing_if = "is_default")]
+        until_restart: bool,
     },
     /// The guest is saved. From here the pause cannot fail.
     PauseCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
@@ -186,6 +189,20 @@ impl SandboxEvent {
         sandbox
     }
 
+    /// The operation that it is the first event of, if a client can ask for that.
+    pub fn begins(&self) -> Option<OpId> {
+        match *self {
+            Self::CreateRequested { op, .. }
+            | Self::PauseRequested { op, .. }
+            | Self::ResumeRequested { op, .. }
+            | Self::SnapshotRequested { op, .. }
+            | Self::ForkRequested { op, .. }
+            | Self::RewindRequested { op, .. }
+            | Self::KillRequested { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_possible(&self, state: &State) -> bool {
         let Some(Sandbox { phase, vm, .. }) = state.sandbox(self.sandbox()) else {
             let Self::CreateRequested { template, image, .. } = self else { return false };
@@ -235,8 +252,9 @@ impl SandboxEvent {
             }
             Self::Started { op, deadline, .. } => create::started(state, at, id, op, deadline),
             Self::StartFailed { op, ref failure, .. } => create::start_failed(state, at, id, op, failure),
-            Self::PauseRequested { op, disk_only, .. } => state.amend(id, |it| {
-                (it.phase, it.disk_only) = (Phase::Pausing { op, captured: false }, disk_only)
+            Self::PauseRequested { op, disk_only, until_restart, .. } => state.amend(id, |it| {
+                (it.phase, it.disk_only, it.until_restart) =
+                    (Phase::Pausing { op, captured: false }, disk_only, until_restart)
             }),
             Self::PauseCaptured { op, ref vmm, .. } => pause::captured(state, id, op, vmm),
             Self::Paused { op, .. } => pause::paused(state, at, id, op),

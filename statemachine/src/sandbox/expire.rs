@@ -1,9 +1,9 @@
 //! Deadlines: a running sandbox's, a paused one's retention, and the end of an orphan.
 
-use super::{kill, pause};
+use super::{kill, pause, restart};
 use crate::{
-    Decided, Decision, EndReason, OnTimeout, OpId, Owner, PauseCause, Phase, Retry, Sandbox, SandboxEvent,
-    SandboxId, Seconds, State, Timestamp, Volatile,
+    Decided, Decision, EndReason, Millis, OnTimeout, OpId, Owner, PauseCause, Phase, Retry, Sandbox,
+    SandboxEvent, SandboxId, Seconds, State, Timestamp, Volatile,
 };
 
 pub(crate) fn decide_timeout(state: &State, sandbox: SandboxId, deadline: Timestamp) -> Decided {
@@ -26,20 +26,25 @@ fn is_orphan(volatile: &Volatile, sandbox: &Sandbox) -> bool {
 }
 
 /// An operation under way finishes first.
-pub(crate) fn due(volatile: &Volatile, sandbox: &Sandbox) -> Option<Timestamp> {
-    match sandbox.phase {
-        Phase::Running | Phase::Paused if is_orphan(volatile, sandbox) => Some(Timestamp::AT_ONCE),
-        Phase::Running if sandbox.deferred_ttl.is_none() => {
-            Some(sandbox.backoff.map_or(sandbox.deadline, |it| it.until))
+pub(crate) fn due(volatile: &Volatile, sandbox: &Sandbox, now: Timestamp) -> Option<Timestamp> {
+    let deadline = match sandbox.phase {
+        Phase::Running | Phase::Paused if is_orphan(volatile, sandbox) => return Some(Timestamp::AT_ONCE),
+        Phase::Paused if sandbox.until_restart => {
+            return (!volatile.is_stopping).then_some(Timestamp::AT_ONCE);
         }
-        _ => sandbox.kept_until(),
-    }
+        Phase::Running if sandbox.deferred_ttl.is_none() => {
+            sandbox.backoff.map_or(sandbox.deadline, |it| it.until)
+        }
+        _ => sandbox.kept_until()?,
+    };
+    Some(volatile.reprieve.map_or(deadline, |it| it.end(now).max(deadline)))
 }
 
 pub(crate) fn decide(state: &State, volatile: &Volatile, id: SandboxId, op: OpId) -> Decided {
     let sandbox = state.settled(id)?;
     match (&sandbox.phase, sandbox.spec.on_timeout) {
         _ if is_orphan(volatile, sandbox) => kill::decide(state, id, op, EndReason::Requested),
+        (Phase::Paused, _) if sandbox.until_restart => restart::decide(state, volatile, sandbox, op),
         (Phase::Running, OnTimeout::Pause) => {
             pause::decide(state, id, op, PauseCause::Expired, sandbox.spec.expires_to_disk)
         }
@@ -51,6 +56,11 @@ impl Sandbox {
     /// When a paused sandbox's retention runs out.
     pub fn kept_until(&self) -> Option<Timestamp> {
         Some(self.paused_at.filter(|_| self.phase == Phase::Paused)? + self.spec.retention?)
+    }
+
+    /// When it was paused, or else at `now`.
+    pub(crate) fn time_left(&self, now: Timestamp) -> Millis {
+        Millis(self.deadline.0.saturating_sub(self.paused_at.unwrap_or(now).0))
     }
 
     pub(crate) fn set_retention(&mut self, retention: Option<Seconds>, now: Timestamp) {

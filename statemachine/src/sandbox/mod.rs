@@ -13,6 +13,7 @@ pub(crate) mod incident;
 pub(crate) mod kill;
 pub(crate) mod network;
 pub(crate) mod pause;
+pub(crate) mod restart;
 pub(crate) mod resume;
 pub(crate) mod rewind;
 pub(crate) mod save;
@@ -186,6 +187,9 @@ pub struct Sandbox {
     /// The counts that have been journalled since it last started or resumed.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) incidents: BTreeMap<IncidentCause, u64>,
+    /// Whether a stop has paused it, or is pausing it, and the next start resumes it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub until_restart: bool,
 }
 
 impl Sandbox {
@@ -227,7 +231,11 @@ impl State {
     /// A sandbox that is running, with no operation under way.
     pub(crate) fn running(&self, id: SandboxId) -> Result<&Sandbox, Refusal> {
         let sandbox = self.settled(id)?;
-        if sandbox.phase == Phase::Paused { Err(Refusal::Paused(id)) } else { Ok(sandbox) }
+        match sandbox.phase {
+            Phase::Paused if sandbox.until_restart => Err(Refusal::Busy(id)),
+            Phase::Paused => Err(Refusal::Paused(id)),
+            _ => Ok(sandbox),
+        }
     }
 
     /// A sandbox that is running, and that no operation under way will stop.

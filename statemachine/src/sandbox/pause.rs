@@ -12,12 +12,13 @@ pub(crate) fn decide(
     cause: PauseCause,
     disk_only: bool,
 ) -> Decided {
+    let until_restart = cause == PauseCause::Shutdown;
     // A node that is stopping drives no move, so it would wait for ever.
-    if cause == PauseCause::Shutdown && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
+    if until_restart && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
         return Err(Refusal::Paused(sandbox));
     }
     state.running(sandbox)?;
-    Ok(Decision::begin(op, [SandboxEvent::PauseRequested { sandbox, op, cause, disk_only }]))
+    Ok(Decision::begin(op, [SandboxEvent::PauseRequested { sandbox, op, cause, disk_only, until_restart }]))
 }
 
 pub(crate) fn captured(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {

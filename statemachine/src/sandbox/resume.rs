@@ -65,7 +65,7 @@ impl Sandbox {
 
     pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {
         self.phase = Phase::Resuming { op, ttl };
-        self.vm = Some(op.vm());
+        (self.vm, self.until_restart) = (Some(op.vm()), false);
         self.incidents.clear();
     }
 

@@ -22,7 +22,22 @@ fn new_events() -> Vec<Event> {
         create(Owner::Base(5.into())),
         create(Owner::Build(6.into())),
         create(Owner::Flush),
-        SandboxEvent::PauseRequested { sandbox, op, cause: PauseCause::Expired, disk_only: true }.into(),
+        SandboxEvent::PauseRequested {
+            sandbox,
+            op,
+            cause: PauseCause::Expired,
+            disk_only: true,
+            until_restart: false,
+        }
+        .into(),
+        SandboxEvent::PauseRequested {
+            sandbox,
+            op,
+            cause: PauseCause::Shutdown,
+            disk_only: false,
+            until_restart: true,
+        }
+        .into(),
         SandboxEvent::ResumeRequested { sandbox, op, ttl, disk_only: true }.into(),
         SandboxEvent::SnapshotRequested { sandbox, op, name: None, key: None, disk_only: true }.into(),
         SandboxEvent::ForkRequested { sandbox, op, children: vec![4.into()], ttl, key: None, moves }.into(),
@@ -83,6 +98,19 @@ pub(crate) fn states() -> Vec<State> {
     let mut harmed = states[0].clone();
     let sandbox = harmed.sandboxes().next().unwrap().id;
     incidents(sandbox).for_each(|event| follow(&mut harmed, event));
-    states.extend([state, harmed]);
+    states.extend([state.clone(), harmed]);
+    // With an answer that is kept, and one that is awaited by a sandbox that a stop is pausing.
+    let (sandbox, image) = (1.into(), state.snapshots().next().map(|it| Box::new(it.image.clone())));
+    let (op, spec, ttl, owner, cause) =
+        (2.into(), Box::default(), Seconds(3), Owner::Client, PauseCause::Shutdown);
+    for event in [
+        SandboxEvent::CreateRequested { sandbox, op, template: None, image, spec, ttl, key: None, owner },
+        SandboxEvent::Started { sandbox, op, deadline: Timestamp(4) },
+        SandboxEvent::PauseRequested { sandbox, op: 5.into(), cause, disk_only: false, until_restart: true },
+    ] {
+        let actor = Actor::Client { key: "default".into(), peer: String::new() };
+        apply(&mut state, &Record { at: Timestamp(0), actor, owner, event: event.into() }).unwrap();
+    }
+    states.push(state);
     states
 }

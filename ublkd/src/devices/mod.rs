@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use aenv_daemon::log;
 use aenv_layerstore::{Access, Pointer};
 use aenv_overlaybd::Disk;
 use parking_lot::{Condvar, Mutex, RwLock};
@@ -17,7 +18,6 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use crate::cache::Cache;
 use crate::device::{Content, Device};
 use crate::link::Shared;
-use crate::log::log;
 use crate::record::DeviceRecord;
 use crate::{DeviceSpec, Error, Fault, FaultKind, Frontend, hold, ublk};
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::thread;
 
+use aenv_daemon::log;
 use aenv_overlaybd::Disk;
 use parking_lot::{Condvar, Mutex, RwLock};
 use rustix::time::{ClockId, clock_gettime};
@@ -11,7 +12,6 @@ use super::{Devices, Entry};
 use crate::cache::Cache;
 use crate::device::{Content, Device, OpenLowers};
 use crate::link::Shared;
-use crate::log::log;
 use crate::record::{self, DeviceRecord};
 use crate::remote::Remote;
 use crate::{Error, hold, ublk};

@@ -13,12 +13,12 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+use aenv_daemon::log;
 use rustix::mount::{MountFlags, mount};
 
 pub(crate) use self::pool::serve;
 use self::wire::{Encoder, Request, init, opcode};
 use crate::Error;
-use crate::log::log;
 
 /// The most data in one request. Its pages fit `MOST_PAGES` however the caller's buffer is
 /// aligned, so the kernel never splits a write in the middle of a sector.

@@ -13,6 +13,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
 
+use aenv_daemon::log;
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
@@ -21,7 +22,6 @@ use super::{Connection, LONGEST_TRANSFER, files};
 use crate::Error;
 use crate::devices::Devices;
 use crate::hold::HELD;
-use crate::log::log;
 
 const BUFFER_LEN: usize = LONGEST_TRANSFER as usize + 4096;
 /// A write's.

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::{fs, io, thread};
 
+use aenv_daemon::log;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::{BufDescList, UblkDev, UblkQueue};
 use libublk::{UblkError, UblkFlags, sys};
@@ -18,7 +19,6 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use self::queue::Responder;
 use crate::Error;
 use crate::device::Device;
-use crate::log::log;
 
 const CONTROL: &str = "/dev/ublk-control";
 const QUEUE_DEPTH: u16 = 16;

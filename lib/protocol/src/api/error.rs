@@ -14,6 +14,8 @@ use super::Json;
 pub const NO_ROOM: &str = "sandbox_capacity_unavailable";
 /// The `error_code` of a 503 that a retry would not help.
 pub const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
+/// The `error_code` from a front whose node is away, and for which other requests still wait.
+pub const RESTARTING: &str = "node_restarting";
 /// Messages quote what the client sent, which can be as long as a body.
 const LONGEST_MESSAGE: usize = 1000;
 

@@ -14,7 +14,7 @@ use aenv_statemachine::{Sandbox, Snapshot, State};
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{server::Endless, *};
+use super::*;
 use crate::{
     engine::{Changes, listed_epoch},
     executor::platform,
@@ -33,9 +33,7 @@ pub(in crate::api) async fn get(
     let (closing, committed) = (member.closing.clone().cancelled_owned(), member.engine.committed());
     let reader = Reader { member, committed, seen, told: None, due: Instant::now() };
     let lines = stream::unfold(reader, |mut reader| async { Some((reader.next().await?, reader)) });
-    let mut reply = Lines::of(lines.take_until(closing));
-    reply.0.extensions_mut().insert(Endless);
-    Ok(reply)
+    Ok(Lines::of(lines.take_until(closing)))
 }
 
 struct Reader {

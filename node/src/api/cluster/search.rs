@@ -1,11 +1,12 @@
 //! Telling a gateway whether this node has something that only some nodes have.
 
 use aenv_protocol::cluster::{Found, Sought};
-use aenv_proxy::Signature;
 use aenv_statemachine::{BuildStatus, State};
-use http::Request;
 
-use super::{traffic::Signers, *};
+use super::{
+    traffic::{Signers, signature},
+    *,
+};
 
 pub(in crate::api) async fn post(
     InCluster(member): InCluster,
@@ -15,9 +16,8 @@ pub(in crate::api) async fn post(
     let named = |name| Found { name, ..Found::default() };
     Ok(Json(match sought {
         Sought::Signer { method, target } => {
-            let request = Request::builder().method(method.as_str()).uri(target).body(());
-            let signature = Signature::of(&request.map_err(ApiError::invalid)?);
-            let signature = signature.ok_or_else(|| ApiError::invalid("the URL has no signature"))?;
+            let signature =
+                signature(&method, target).ok_or_else(|| ApiError::invalid("the URL has no signature"))?;
             signers.find(signature).await.map_err(ApiError::unavailable)?.map(|id| named(id.to_string()))
         }
         Sought::Image { name } => member.storage.images.keeps(&name).then(Found::default),

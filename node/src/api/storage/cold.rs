@@ -43,7 +43,7 @@ pub(in crate::api) async fn create(
     // Whatever can be refused is, before anything is pulled.
     spec(Inherited::default())?;
 
-    let (sandbox, op, owner) = (new_id(), new_id(), caller.view.owner());
+    let (sandbox, op, owner) = (new_id(), caller.op, caller.view.owner());
     let command = |source, spec, key| SandboxCommand::Create { sandbox, op, owner, source, spec, ttl, key };
     let outcome = if caller.is_repeating(&key) {
         caller.try_submit(command(Source::Snapshot(SnapshotId::from(0)), Spec::default(), key)).await?

@@ -44,7 +44,13 @@ pub(super) async fn import(
     let mut file = tokio::fs::File::from_std(archive.reopen().map_err(unwritten)?);
     let (mut pieces, mut size) = (body.into_data_stream(), 0);
     let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the upload stalled for 60 s");
-    while let Some(piece) = timeout(UPLOAD_STALL, pieces.next()).await.map_err(stalled)? {
+    // A node that is stopping could not convert it, and would keep every call waiting meanwhile.
+    while let Some(piece) = closing
+        .run_until_cancelled(timeout(UPLOAD_STALL, pieces.next()))
+        .await
+        .ok_or_else(stopping)?
+        .map_err(stalled)?
+    {
         let piece = piece.map_err(|error| ApiError::invalid(format!("cannot read the archive: {error}")))?;
         size += piece.len() as u64;
         if size > LARGEST_ARCHIVE {

@@ -5,7 +5,7 @@ use aenv_protocol::api::{
     CPU_RANGE, MOST_ARGUMENTS, MOST_STAGES, NewBuild, RequestedBuild, Stage, StartBuild,
     reference::DEFAULT_TAG,
 };
-use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, Snapshot, is_inspects};
+use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, Refusal, Snapshot, is_inspects};
 use serde_json::json;
 
 use super::{listing::summary, *};
@@ -21,10 +21,13 @@ pub(in crate::api) async fn request(
 ) -> Result<Json<RequestedBuild, 202>> {
     let order = order(caller.limits.machine, request.body()?)?;
     // A repeated request names the same build, for as long as that is remembered.
-    let build = request.key.map_or_else(new_id, |it| {
-        let hash = caller.secrets.fingerprint(format!("build {}", it.key).as_bytes());
-        BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
-    });
+    let build = request.key.map_or_else(
+        || caller.op.build(),
+        |it| {
+            let hash = caller.secrets.fingerprint(format!("build {}", it.key).as_bytes());
+            BuildId::from(u128::from_be_bytes(std::array::from_fn(|index| hash[index])))
+        },
+    );
     caller.submit(BuildCommand::Request { build, order: order.clone() }).await?;
     let public = catalog.engine.state().is_public(&order.name);
     Ok(Json(RequestedBuild { summary: summary(&order.name, public, build), tags: order.tags }))
@@ -93,8 +96,10 @@ pub(in crate::api) async fn start(
     if let Some(missing) = plan.files().find(|hash| builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
-    builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await?;
-    Ok(Empty)
+    match builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await {
+        Err(EngineError::Refused(Refusal::BuildMovedOn(_))) if caller.is_repeat => Ok(Empty),
+        started => Ok(started.map(|()| Empty)?),
+    }
 }
 
 fn identity<'a>(

@@ -7,8 +7,9 @@ use std::{
 
 use aenv_statemachine::{
     Actor, BuildCommand, BuildEvent, Child, Command, Egress, Event, HostCommand, Idempotency, Identity,
-    Machine, MoveCommand, OnTimeout, Order, Outcome, Owner, PauseCause, Record, SandboxCommand, SandboxEvent,
-    SandboxId, Seconds, SnapshotCommand, SnapshotId, SnapshotName, Source, Spec, State,
+    Machine, MoveCommand, OnTimeout, OpId, Order, Outcome, Owner, PauseCause, Record, SandboxCommand,
+    SandboxEvent, SandboxId, Seconds, SnapshotCommand, SnapshotId, SnapshotName, Source, Spec, State,
+    Timestamp,
 };
 
 use super::{World, host::Host, moves::address, node::Node, process::Site, repository};
@@ -16,6 +17,7 @@ use crate::engine::{EngineError, Reply};
 
 /// Above this many sandboxes or snapshots on a node, clients mostly delete.
 const CROWD: usize = 4;
+const FRONT_PATIENCE: Seconds = Seconds(120);
 const TEMPLATES: [&str; 2] = ["a", "inspect-b"];
 
 #[derive(Default)]
@@ -23,6 +25,11 @@ pub(super) struct Clients {
     keys: u32,
     /// Keyed requests that can be sent again to their nodes, as after a lost answer.
     repeatable: Vec<(usize, SandboxCommand)>,
+    /// Requests that have had no answer, and that a front would send again as they are, with about their time.
+    unanswered: BTreeMap<OpId, (usize, Timestamp, SandboxCommand)>,
+    /// The time of the latest record.
+    latest: Timestamp,
+    begun: BTreeSet<OpId>,
     first_answers: BTreeMap<String, Outcome>,
     /// The keys of the requests that have taken effect.
     effective: BTreeSet<String>,
@@ -69,6 +76,12 @@ fn choose(World { random, nodes, clients, guests, .. }: &mut World, n: usize) ->
     let sandboxes = Vec::from_iter(state.sandboxes().map(|it| it.id));
     let snapshot = random.choice(Vec::from_iter(state.snapshots().filter(|it| it.is_template())));
     let sandbox = random.choice(&sandboxes).copied().unwrap_or(0.into());
+    clients.unanswered.retain(|_, (_, sent, _)| *sent + FRONT_PATIENCE > clients.latest);
+    if random.u8(..6) == 0
+        && let Some((.., again)) = clients.unanswered.values().find(|it| it.0 == n)
+    {
+        return again.clone();
+    }
     let (op, ttl, disk_only) = (random.u128(..).into(), Seconds(random.u32(1..120)), random.u8(..4) == 0);
     clients.keys += 1;
     let key = random.bool().then(|| Idempotency { key: clients.keys.to_string(), fingerprint: [0; 32] });
@@ -97,7 +110,8 @@ fn choose(World { random, nodes, clients, guests, .. }: &mut World, n: usize) ->
             SandboxCommand::SetEgress { sandbox, egress: Egress::default(), offline: disk_only }
         }
         (14, _) => SandboxCommand::SetRetention { sandbox, retention: disk_only.then_some(ttl) },
-        (15..19, _) => SandboxCommand::Pause { sandbox, op, cause: PauseCause::Requested, disk_only },
+        (15, _) => SandboxCommand::Pause { sandbox, op, cause: PauseCause::Shutdown, disk_only: false },
+        (16..19, _) => SandboxCommand::Pause { sandbox, op, cause: PauseCause::Requested, disk_only },
         (19, _) => SandboxCommand::Resume { sandbox, op, ttl, disk_only },
         _ => SandboxCommand::Connect { sandbox, op, ttl, disk_only },
     };
@@ -116,6 +130,7 @@ fn choose(World { random, nodes, clients, guests, .. }: &mut World, n: usize) ->
         _ => {}
     }
     clients.repeatable.extend(key_of(&command).map(|_| (n, command.clone())));
+    clients.unanswered.extend(command.begins().map(|op| (op, (n, clients.latest, command.clone()))));
     command
 }
 
@@ -163,6 +178,9 @@ fn choose_other(World { random, nodes, clients, .. }: &mut World, n: usize) -> C
 
 impl Clients {
     fn answered(&mut self, command: SandboxCommand, reply: Reply) {
+        if !matches!(reply, Err(EngineError::Stopped)) {
+            command.begins().map(|op| self.unanswered.remove(&op));
+        }
         let outcome = match reply {
             Ok(outcome) => outcome,
             Err(EngineError::Refused(_) | EngineError::Journal(_) | EngineError::Stopped) => return,
@@ -195,6 +213,12 @@ impl Clients {
     /// Looks at a record before `state` has it.
     pub(super) fn follow(&mut self, state: &State, record: &Record) {
         use SandboxEvent::{CreateRequested, ForkRequested, SnapshotRequested};
+        self.latest = self.latest.max(record.at);
+        if let Event::Sandbox(event) = &record.event
+            && let Some(op) = event.begins().filter(|_| record.actor != Actor::Node)
+        {
+            assert!(self.begun.insert(op), "a call happened twice");
+        }
         match &record.event {
             Event::Sandbox(
                 CreateRequested { key: Some(it), .. }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 /// Gives the child a session of its own, and none of the descriptors that the caller inherited:
 /// one of those may be a pipe or a lock that someone is waiting on.
-pub(crate) fn detach(command: &mut Command) {
+pub fn detach(command: &mut Command) {
     let in_child = || {
         rustix::process::setsid()?;
         // SAFETY: the call takes no pointers, and only marks descriptors to be closed at exec.

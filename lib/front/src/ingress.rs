@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 const LONGEST_HEAD: usize = 1024;
 
-pub(super) fn upstream(network: Network, gone: CancellationToken) -> Upstream {
+pub(crate) fn upstream(network: Network, gone: CancellationToken) -> Upstream {
     let direct = network.clone();
     Upstream::new(move |port| direct.clone().connect(port), move |port| tunnel(network.clone(), port), gone)
 }

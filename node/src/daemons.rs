@@ -1,0 +1,14 @@
+//! The processes that a node starts from its own executable, and that outlive it.
+
+use std::{path::Path, process::Command};
+
+#[derive(Clone, Copy)]
+pub enum DaemonKind {
+    /// Its command must call `aenv_ublkd::run`.
+    Block,
+    /// Its command must call `aenv_front::run`.
+    Front,
+}
+
+/// Gives the command that runs a daemon in a directory.
+pub type SpawnDaemon = fn(DaemonKind, &Path) -> Command;

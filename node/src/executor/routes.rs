@@ -1,0 +1,86 @@
+//! Keeps the front's routes in step with the VMs that take traffic.
+
+use std::sync::Arc;
+
+use aenv_front::{Access, Route};
+use aenv_statemachine::{Capture, Sandbox, SandboxCommand, SandboxId};
+
+use super::{Executor, Unfinished, Vm};
+use crate::blocking;
+
+/// Whether a VM may have a route, and for which sandbox.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reach {
+    sandbox: Option<SandboxId>,
+    is_withdrawn: bool,
+}
+
+impl Executor {
+    pub(crate) fn access(&self, Sandbox { id, spec, .. }: &Sandbox) -> Access {
+        Access {
+            access_token: spec.secure.then(|| self.secrets.access_token(*id)),
+            traffic_token: spec.ingress.private.then(|| self.secrets.traffic_token(*id)),
+            resumes: spec.auto_resume.is_some(),
+            mask_host: spec.ingress.mask_host.clone(),
+            https_ports: spec.ingress.https_ports.clone(),
+            hide_loopback: spec.ingress.hide_loopback,
+        }
+    }
+
+    /// Nothing, unless it is a client's and has a VM.
+    pub(crate) fn route(&self, sandbox: &Sandbox) -> Option<Route> {
+        let vm = self.vm(sandbox.vm.filter(|_| sandbox.owner.is_client())?)?;
+        Some(Route { process: vm.process.identity.clone(), access: self.access(sandbox) })
+    }
+
+    /// Gives a VM its route as soon as the journal says that it runs, since a launch that a crash cuts short is
+    /// done again. Without a route its traffic depends on the node, and that is all.
+    pub(super) fn open_route(self: &Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
+        *vm.reach.lock() = Reach { sandbox: Some(sandbox), is_withdrawn: false };
+        let this = self.clone();
+        tokio::spawn(async move {
+            let running =
+                this.engine.until(|state| match state.sandbox(sandbox).filter(|it| it.vm == Some(vm.id)) {
+                    Some(it) => it.stays_running().then(|| this.route(it)),
+                    None => Some(None),
+                });
+            let Some(Some(route)) = running.await else { return };
+            blocking(move || {
+                let reach = vm.reach.lock();
+                if !reach.is_withdrawn && let Err(error) = this.front.dir.publish(sandbox, &route) {
+                    tracing::warn!(%sandbox, %error, "cannot write a sandbox's route, so its traffic needs the node");
+                }
+            })
+            .await;
+        });
+    }
+
+    pub(super) fn withdraw_route(&self, vm: &Vm) -> Result<(), Unfinished> {
+        let mut reach = vm.reach.lock();
+        reach.is_withdrawn = true;
+        let withdrawn = reach.sandbox.map_or(Ok(()), |sandbox| self.front.dir.withdraw(sandbox));
+        withdrawn.map_err(Unfinished::at("remove a sandbox's route"))
+    }
+
+    /// Removes the routes of an earlier node that lead to no VM of this one.
+    pub(super) fn sweep_routes(&self) -> std::io::Result<()> {
+        let has_vm = |id| self.engine.state().sandbox(id).and_then(|it| self.vm(it.vm?)).is_some();
+        self.front.dir.published()?.filter(|id| !has_vm(*id)).try_for_each(|id| self.front.dir.withdraw(id))
+    }
+
+    /// Traffic waits for a guest that will run on, and must not be sent to one that will not.
+    pub(super) async fn capture_routed(
+        self: &Arc<Self>,
+        capture: &Capture,
+    ) -> Result<SandboxCommand, Unfinished> {
+        let Some(vm) = self.vm(capture.vm).filter(|_| !capture.keep_running) else {
+            return self.capture(capture).await;
+        };
+        self.withdraw_route(&vm)?;
+        let report = self.capture(capture).await?;
+        if matches!(report, SandboxCommand::CaptureFailed { .. }) {
+            self.open_route(capture.sandbox, vm);
+        }
+        Ok(report)
+    }
+}
