@@ -183,4 +183,4 @@ def test_a_stopped_node_starts_on_a_full_disk_and_can_make_room(small_node):
         assert doomed.kill()
     wait_until((node.home / "block/access.json").exists, "the daemon has saved its settings")
     wait_until(node.healthy, "the node has seen the room")
-    assert kept.connect().files.read("kept") == "whole"
+    assert kept.files.read("kept") == "whole"

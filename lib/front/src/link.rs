@@ -23,8 +23,11 @@ const QUESTIONS: &str = "front";
 const ID: &str = "x-aenv-call";
 const PEER: &str = "x-aenv-peer";
 pub(crate) const REPEAT: &str = "x-aenv-repeat";
+pub(crate) const WAITED_MILLIS: &str = "x-aenv-waited";
 /// Marks an answer that only says that the node is stopping.
 pub(crate) const AGAIN: &str = "x-aenv-again";
+/// Its value if the node has done nothing.
+pub(crate) const UNTOUCHED: &str = "untouched";
 
 /// Above what a client may send.
 pub(crate) const LARGEST_HEAD: u32 = 1 << 20;
@@ -40,6 +43,8 @@ pub struct Call {
     pub peer: String,
     /// Whether an earlier node may have carried it out.
     pub is_repeat: bool,
+    /// Since the front got it.
+    pub waited_millis: u64,
 }
 
 /// What a front asks about a request for which it has no route.
@@ -93,8 +98,9 @@ fn at(authority: &'static str, path: PathAndQuery) -> Uri {
 }
 
 /// Has the front send a request again, to the next node.
-pub fn again() -> Response<Body> {
-    Response::builder().status(503).header(AGAIN, "1").body(Body::empty()).expect("its head is a constant")
+pub fn again(may_have_acted: bool) -> Response<Body> {
+    let value = if may_have_acted { "1" } else { UNTOUCHED };
+    Response::builder().status(503).header(AGAIN, value).body(Body::empty()).expect("its head is a constant")
 }
 
 /// The node's side of one front's connection, to its end. `answer` gets each request, with its [`Call`] unless it is
@@ -110,7 +116,8 @@ pub async fn serve<Answer>(
         let header = |name| request.headers().get(name).and_then(|it| it.to_str().ok());
         let call = header(ID).filter(|_| request.uri().host() == Some(CALLS)).and_then(|id| {
             let (id, peer) = (Uuid::try_parse(id).ok()?.as_u128(), header(PEER)?.into());
-            Some(Call { id, peer, is_repeat: header(REPEAT).is_some() })
+            let waited_millis = header(WAITED_MILLIS)?.parse().ok()?;
+            Some(Call { id, peer, is_repeat: header(REPEAT).is_some(), waited_millis })
         });
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
         answer(request, call)

@@ -24,7 +24,10 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Dir,
     dir::NODE,
-    link::{self, AGAIN, CONNECTION_WINDOW, LARGEST_HEAD, Question, REPEAT, STREAM_WINDOW},
+    link::{
+        self, AGAIN, CONNECTION_WINDOW, LARGEST_HEAD, Question, REPEAT, STREAM_WINDOW, UNTOUCHED,
+        WAITED_MILLIS,
+    },
 };
 
 /// The node is looked for after a hundredth of the time that it has been away, within these bounds.
@@ -121,12 +124,15 @@ impl Node {
         body: Body,
         patience: Duration,
     ) -> Result<Response<Body>, Unanswered> {
-        let (body, mut failed) = (Replay::new(body), 0);
+        let (body, mut failed, began) = (Replay::new(body), 0, Instant::now());
         for _ in 0..MOST_ATTEMPTS {
             let reader = body.start().ok_or(Unanswered::TooLarge)?;
             let Some((number, mut sender)) = self.next(failed, patience).await else { break };
+            head.headers
+                .insert(WAITED_MILLIS, u64::try_from(began.elapsed().as_millis()).unwrap_or(u64::MAX).into());
             match exchange(&mut sender, Request::from_parts(head.clone(), Body::new(reader))).await {
                 Ok(response) if !response.headers().contains_key(AGAIN) => return Ok(response),
+                Ok(response) if response.headers()[AGAIN] == UNTOUCHED => {}
                 Err(error) if is_of_the_request(&error) => return Err(Unanswered::Broken(error)),
                 // It never left this process.
                 Err(error) if error.is_canceled() => {}

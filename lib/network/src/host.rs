@@ -9,9 +9,8 @@ use super::{
     EgressError, denied,
     dns::Resolvers,
     forwarding,
-    link::{self, PREFIX, Pool},
+    link::{self, Pool},
     netlink::{Socket, discard},
-    nftables,
     policy::{Lookups, Policy},
     ranges::Ranges,
     rules::{self, DNS, HostRules, Routing},
@@ -81,15 +80,9 @@ impl HostNetwork {
     }
 
     fn prepare(&self) -> Result<Tables, EgressError> {
-        let mut tables = Tables::load(self.rules.clone())?;
+        let tables = Tables::load(self.rules.clone())?;
         self.note_addresses()?;
         self.rehearse()?;
-        for table in nftables::dropping_forwards(&mut tables.socket).unwrap_or_default() {
-            tracing::warn!(
-                "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
-                 unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
-            );
-        }
         Ok(tables)
     }
 
@@ -180,7 +173,7 @@ mod tests {
         const COUNT: usize = 2000;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(4096), maximum: Some(4096) })
             .unwrap();
-        let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(PREFIX).count();
+        let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(link::PREFIX).count();
         let measure = || {
             let host = HostNetwork::new(&NetworkSettings::default(), Path::new("/"));
             let _tables = Tables::load(host.rules.clone()).unwrap();

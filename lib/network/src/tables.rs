@@ -11,6 +11,7 @@ use std::io;
 use super::{
     EgressError,
     forwarding::Forwarding,
+    link::PREFIX,
     netlink::Socket,
     nftables::{self, Transaction},
     rules::HostRules,
@@ -19,12 +20,14 @@ use super::{
 const FENCE: &str = "aenv-fence";
 
 pub(crate) struct Tables {
-    pub(crate) socket: Socket,
+    socket: Socket,
     rules: HostRules,
     of_home: String,
     own: String,
     /// What the fences were made for.
     forwarding: Option<Forwarding>,
+    /// The host's tables that have been warned of.
+    dropping: Vec<String>,
 }
 
 impl Tables {
@@ -33,7 +36,7 @@ impl Tables {
         // During a takeover, the predecessor still has its own.
         let own = format!("{of_home}-{:08x}", getrandom::u32().unwrap_or(std::process::id()));
         let socket = Socket::netfilter().map_err(EgressError::Rules)?;
-        let mut tables = Self { socket, rules, of_home, own, forwarding: None };
+        let mut tables = Self { socket, rules, of_home, own, forwarding: None, dropping: Vec::new() };
         tables.load_of_home().map_err(EgressError::Rules)?;
         tables.keep().map(|()| tables)
     }
@@ -44,7 +47,20 @@ impl Tables {
         self.mend(&forwarding).map_err(EgressError::Rules)?;
         forwarding.turn_on().map_err(EgressError::Forwarding)?;
         self.forwarding = Some(forwarding);
+        self.warn_of_drops();
         Ok(())
+    }
+
+    /// A Docker that starts after the node adds such a table.
+    fn warn_of_drops(&mut self) {
+        let Ok(dropping) = nftables::dropping_forwards(&mut self.socket) else { return };
+        for table in dropping.iter().filter(|table| !self.dropping.contains(table)) {
+            tracing::warn!(
+                "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
+                 unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
+            );
+        }
+        self.dropping = dropping;
     }
 
     fn mend(&mut self, forwarding: &Forwarding) -> io::Result<()> {

@@ -45,11 +45,12 @@ impl FromRequestParts<App> for Caller {
         let key = parts.extensions.remove().map(|KeyName(name)| name);
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
         let call = parts.extensions.remove().ok_or_else(|| ApiError::internal("a call came by no front"))?;
-        let Call { id, peer, is_repeat } = call;
+        let Call { id, peer, is_repeat, waited_millis } = call;
         let is_hurried = [NO_WAIT_HEADER, KEY_HEADER].iter().any(|name| parts.headers.contains_key(*name));
-        let wait_secs = u64::from(app.settings.orchestrator.start_wait_secs);
+        let wait =
+            (u64::from(app.settings.orchestrator.start_wait_secs) * 1000).saturating_sub(waited_millis);
         Ok(Self {
-            patience: (wait_secs > 0 && !is_hurried).then_some(Millis(wait_secs * 1000)),
+            patience: (wait > 0 && !is_hurried).then_some(Millis(wait)),
             engine: app.engine.clone(),
             view: app.view.clone(),
             secrets: app.secrets.clone(),

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use aenv_front::link::{self, Call};
-use aenv_protocol::api::reference::escape_namespace;
+use aenv_protocol::{api::reference::escape_namespace, cluster::NO_WAIT_HEADER};
 use aenv_proxy::Domains;
 use axum::{Router, body::Body};
 use http::{Request, Response, StatusCode};
@@ -80,18 +80,23 @@ impl Server {
     ) -> Result<Response<Body>, Infallible> {
         let Some(call) = call else {
             let answer = self.closing.run_until_cancelled(self.traffic.answer(request)).await;
-            return Ok(answer.filter(|_| !self.closing.is_cancelled()).unwrap_or_else(link::again));
+            return Ok(answer.filter(|_| !self.closing.is_cancelled()).unwrap_or_else(|| link::again(false)));
         };
         let _counted = self.requests.token();
         if self.closing.is_cancelled() {
-            return Ok(link::again());
+            return Ok(link::again(false));
         }
         request.extensions_mut().insert(call);
         escape_namespace(&mut request);
+        let is_hurried = request.headers().contains_key(NO_WAIT_HEADER);
         let response = self.router.call(request).await?;
+        let (status, is_stopping) = (response.status(), self.requests.is_closed());
         // A stop also ends the wait of starts for room.
-        let status = response.status();
-        let is_left = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
-        Ok(if is_left && self.requests.is_closed() { link::again() } else { response })
+        let has_waited = status == StatusCode::TOO_MANY_REQUESTS && !is_hurried;
+        Ok(if is_stopping && (status.is_server_error() || has_waited) {
+            link::again(!has_waited)
+        } else {
+            response
+        })
     }
 }

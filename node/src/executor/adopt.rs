@@ -8,9 +8,9 @@
 //! | Starting, or being removed | anything | removed; the owed step then starts afresh |
 //! | Nothing about this VM | a process, device or directory | removed |
 
-use std::{collections::BTreeMap, fs, io, sync::Arc};
+use std::{collections::BTreeMap, fs, io, sync::Arc, time::Duration};
 
-use aenv_statemachine::{EndReason, Phase, SandboxCommand, SandboxId, VmId};
+use aenv_statemachine::{EndReason, Phase, Sandbox, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
@@ -19,6 +19,7 @@ use crate::secrets::new_id;
 
 /// How many VMs are given their policies at a time.
 const AT_ONCE: usize = 16;
+const STRAY_PATIENCE: Duration = Duration::from_secs(5);
 
 type Loss = (EndReason, Option<String>);
 
@@ -74,10 +75,22 @@ impl Executor {
             // A lost VM keeps its directory, the evidence of why, until its ending is journalled.
             strays.extend(id.filter(|id| !live.contains_key(id)));
         }
-        futures_util::future::try_join_all(strays.into_iter().map(|id| self.release(id))).await?;
+        futures_util::future::try_join_all(strays.into_iter().map(|id| self.remove_stray(id))).await?;
         self.block.daemon().close_unheld().await?;
         self.confinement.sweep();
         Ok(adopted.len())
+    }
+
+    /// A VMM that waits for an origin cannot exit, and its kill must not keep the node from serving.
+    async fn remove_stray(self: &Arc<Self>, id: VmId) -> Result<(), Unfinished> {
+        let is_its_kill = |it: &Sandbox| it.vm == Some(id) && matches!(it.phase, Phase::Killing { .. });
+        let mut release = std::pin::pin!(self.release(id));
+        match tokio::time::timeout(STRAY_PATIENCE, &mut release).await {
+            Ok(released) => released,
+            // The kill's own step does the rest.
+            Err(_) if self.engine.state().sandboxes().any(is_its_kill) => Ok(()),
+            Err(_) => release.await,
+        }
     }
 
     fn find(&self, id: VmId) -> io::Result<Result<Arc<Vm>, Loss>> {

@@ -254,11 +254,11 @@ impl Executor {
             let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };
             flush().await.and(saved)
         });
-        let saved = match vm.draining(buffered.len(), &mut saving).await {
-            Ok(saved) => saved,
-            Err(_) => saving.await,
-        };
-        saved?;
+        loop {
+            if let Ok(saved) = vm.draining(buffered.len(), &mut saving).await {
+                break saved?;
+            }
+        }
         failpoint::reached("capture-placed");
         stages.end("memory");
         for (index, layer) in disk_layers(capture).enumerate() {

@@ -146,6 +146,7 @@ impl Node {
             background: background.clone(),
         };
         tokio::spawn(executors.run(engine.clone(), owed));
+        storage.layers.glance_at_disk();
         driver.start(tasks).map_err(Cause::Runtime)?;
         if let Err(error) = markers::import(&home, &engine).await {
             tracing::warn!(%error, "cannot journal whether this node is draining, and which templates are public");

@@ -16,6 +16,13 @@ const MEASURE_WITHIN_MIB: u64 = 64;
 const HOLDERS_NAMED: usize = 3;
 
 impl Layers {
+    /// For the engine's first decisions, which cannot wait for a measurement.
+    pub(crate) fn glance_at_disk(&self) {
+        if let Ok(space) = aenv_fs::space(self.home.root()) {
+            self.engine.report(HostCommand::ObserveDisk { free_mib: space.free >> 20, holders: None });
+        }
+    }
+
     pub(crate) async fn watch_disk(self: Arc<Self>, settings: Arc<Settings>) {
         let low_mib = settings.orchestrator.reserved_disk_mib(&self.home) + MEASURE_WITHIN_MIB;
         let (mut told, mut measured) = (None, None::<(Instant, Option<Arc<str>>)>);

@@ -58,19 +58,23 @@ impl NoRoom {
 pub(crate) struct Readings {
     /// What the host has left, less the shares of the guests that were let in since.
     spare_mib: Option<u64>,
+    /// The guests that are starting, whose shares of the disk its reading may not show yet.
+    starting: u64,
     pub(super) free_disk_mib: Option<u64>,
     pub(super) disk_holders: Option<Arc<str>>,
 }
 
 impl Readings {
     pub(super) fn observe(&mut self, spare_mib: u64, starting: u64) {
-        self.spare_mib = Some(spare_mib);
+        (self.spare_mib, self.starting) = (Some(spare_mib), 0);
         self.take(starting);
     }
 
     fn take(&mut self, guests: u64) {
-        self.spare_mib =
-            self.spare_mib.map(|spare| spare.saturating_sub(guests.saturating_mul(STARTING_MIB)));
+        if let Some(spare) = &mut self.spare_mib {
+            *spare = spare.saturating_sub(guests.saturating_mul(STARTING_MIB));
+            self.starting = self.starting.saturating_add(guests);
+        }
     }
 }
 
@@ -92,13 +96,14 @@ impl Volatile {
         } else if let Some(spare) = self.host.spare_mib.filter(|spare| *spare < count * STARTING_MIB) {
             Err(NoRoom::Host { wanted: count, spare })
         } else {
-            self.has_disk(count)
+            self.has_disk(count, self.host.starting)
         }
     }
 
-    fn has_disk(&self, wanted: u64) -> Result<(), NoRoom> {
+    fn has_disk(&self, wanted: u64, starting: u64) -> Result<(), NoRoom> {
         let reserved = self.policy.reserved_disk_mib;
-        match self.host.free_disk_mib.filter(|free| *free < reserved + wanted * STARTING_DISK_MIB) {
+        let needed = wanted.saturating_add(starting).saturating_mul(STARTING_DISK_MIB);
+        match self.host.free_disk_mib.filter(|free| free.saturating_sub(reserved) < needed) {
             Some(free) => {
                 Err(NoRoom::Disk { wanted, free, reserved, holders: self.host.disk_holders.clone() })
             }
@@ -110,7 +115,7 @@ impl Volatile {
 impl Live {
     /// Whether the disk has room for one more guest. If not, guests' writes are held, or soon will be.
     pub fn has_disk(&self) -> Result<(), NoRoom> {
-        self.volatile.has_disk(1)
+        self.volatile.has_disk(1, 0)
     }
 
     /// Whether `count` more guests of `memory_mib` each fit. Outside a decision, this is only a forecast.
@@ -208,8 +213,9 @@ mod tests {
         let expected =
             "115 MiB are free, and reserved_disk_mib is 100. Most of it is taken by snapshots (9 MiB)";
         assert!(refusals[0].to_string().ends_with(expected), "{}", refusals[0]);
-        world.finish(HostCommand::ObserveDisk { free_mib: 116, holders: None });
-        assert_eq!(burst(&mut world), []);
+        world.finish(HostCommand::ObserveDisk { free_mib: 100 + 3 * 16, holders: None });
+        world.finish(HostCommand::Observe { spare_mib: 1 << 20, starting: 1 });
+        assert_eq!(burst(&mut world).len(), 18);
     }
 
     #[test]

@@ -4,14 +4,16 @@ use crate::{
     Decided, Decision, Failure, FailureKind, NoRoom, OpId, Sandbox, SandboxEvent, Seconds, State, Volatile,
 };
 
-/// Draining keeps new work away, which this is not. One that the node's new limits leave no room for stays paused.
+/// Draining keeps new work away, which this is not. One that the node's new limits leave no room for stays paused,
+/// but a host that is short of disk or memory only has it wait.
 pub(crate) fn decide(state: &State, volatile: &Volatile, of: &Sandbox, op: OpId) -> Decided {
     let (sandbox, ttl) =
         (of.id, Seconds(of.time_left(of.deadline).0.div_ceil(1000).try_into().unwrap_or(u32::MAX)));
-    let no_room = volatile
-        .has_room(state, 1, of.checkpoint.machine.memory_mib)
-        .err()
-        .filter(|it| *it != NoRoom::Draining);
+    let no_room = match volatile.has_room(state, 1, of.checkpoint.machine.memory_mib) {
+        Ok(()) | Err(NoRoom::Draining) => None,
+        Err(why @ (NoRoom::Disk { .. } | NoRoom::Host { .. })) => return Err(why.into()),
+        Err(why) => Some(why),
+    };
     let failure = no_room.map(|why| Failure { kind: FailureKind::NoRoom, message: why.to_string() });
     let requested = SandboxEvent::ResumeRequested { sandbox, op, ttl, disk_only: false };
     Ok(Decision::done([requested].into_iter().chain(failure.map(|failure| SandboxEvent::ResumeFailed {
@@ -67,6 +69,20 @@ mod tests {
             (&Phase::Running, world.now + left)
         );
         assert_eq!(world.sandbox(paused).phase, Phase::Paused);
+    }
+
+    #[test]
+    fn short_disk_only_puts_it_off() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        stop(&mut world, &[sandbox]);
+        world.restart();
+        for (free_mib, phase) in [(0, Phase::Paused), (1000, Phase::Running)] {
+            world.finish(HostCommand::ObserveDisk { free_mib, holders: None });
+            world.tick(world.now);
+            world.settle();
+            assert_eq!(world.sandbox(sandbox).phase, phase);
+        }
     }
 
     #[test]
