@@ -1,6 +1,6 @@
 //! The API keys, sandboxes' tokens, and the encryption of secrets in the journal.
 
-use std::{collections::BTreeMap, fs, io, path::Path, path::PathBuf};
+use std::{fs, io, path::Path, path::PathBuf};
 
 use aenv_fs::write_durably;
 use aenv_keys::{KeyError, KeyFile, Keyring};
@@ -9,7 +9,10 @@ use chacha20poly1305::{XChaCha20Poly1305, aead::Aead};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
-use crate::{config::Settings, variables::Variables};
+use crate::{
+    config::Settings,
+    variables::{Environment, Variables},
+};
 
 /// Version 1 has neither [`STARTUP`] nor [`IMAGE`].
 const SEALED_VERSION: u8 = 2;
@@ -19,8 +22,6 @@ const STARTUP: &str = "=startup";
 /// The image's variables, as JSON. The others are laid over them.
 const IMAGE: &str = "=image";
 const SEED_FILE: &str = "token-seed";
-
-pub(crate) type Environment = BTreeMap<String, String>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SecretsError {

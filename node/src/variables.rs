@@ -1,6 +1,8 @@
 //! A guest's variables, and which of them may be published with its disk.
 
-use crate::secrets::Environment;
+use std::collections::BTreeMap;
+
+pub(crate) type Environment = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Variables {

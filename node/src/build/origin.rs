@@ -13,9 +13,8 @@ use super::{
     vm::Disks,
 };
 use crate::{
-    secrets::Environment,
     storage::{Root, Size},
-    variables::Variables,
+    variables::{Environment, Variables},
 };
 
 /// A stage, before its first step or after its last.

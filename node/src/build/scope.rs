@@ -8,7 +8,7 @@ use aenv_statemachine::Context;
 use serde::Serialize;
 
 use super::{BuildError, action::Setting, plan::Script};
-use crate::{secrets::Environment, variables::Variables};
+use crate::variables::{Environment, Variables};
 
 /// As much as a sandbox may be created with. It bounds labels too.
 const LARGEST_ENVIRONMENT: usize = 128 << 10;

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     executor::envd::{Envd, Program, ProgramEvent},
-    secrets::{Environment, Secrets},
+    secrets::Secrets,
+    variables::Environment,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);

@@ -16,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time};
 
 use super::Vm;
-use crate::secrets::{Environment, random};
+use crate::{secrets::random, variables::Environment};
 
 /// A lost SYN is sent again only after a second. Starting afresh is quicker.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);

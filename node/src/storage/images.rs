@@ -20,10 +20,7 @@ use super::{
     Incoming, StorageError,
     layers::{Layers, USUAL_FREE, measure},
 };
-use crate::{
-    blocking,
-    secrets::{Environment, random},
-};
+use crate::{blocking, secrets::random, variables::Environment};
 
 const GIB: u64 = 1 << 30;
 const UPLOAD: &str = "upload:";

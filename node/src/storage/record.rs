@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Incoming, SnapshotStore, StorageError};
-use crate::{secrets::Environment, variables::Variables};
+use crate::variables::{Environment, Variables};
 
 const VERSION: u32 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
