@@ -85,6 +85,9 @@ def test_a_node_answers_as_the_release_did(node, said):
     for _ in ("from the release's checkpoint", "after a stop of its own"):
         for path, old in said["answers"].items():
             old, new = without_base(old), without_base(ask(node, "GET", path))
+            if new[0] == 404:
+                # It now goes on to say why a sandbox has ended.
+                new[1]["message"] = new[1]["message"].partition(": it ended as ")[0]
             assert (cut_to(new, old) == old) != (path in CHANGED), (path, old, new)
         for request, old in said["repeats"]:
             assert cut_to(ask(node, "POST", **request), old) == old, request
