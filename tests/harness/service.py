@@ -34,13 +34,14 @@ class Service:
 def service(kind: str, directory: Path, room: int = 100, nodes: int = 2) -> Iterator[Service]:
     """A `node`, or a `gateway` to `nodes` with one repository, with `room` for sandboxes in all.
 
-    Guests are small.
+    Guests are small, and starts wait only briefly, so that clients also meet refusals.
     """
 
     def config(registry: Registry, max_sandboxes: int) -> str:
         return f"""
             machine = {{ vcpu_count = 1, mem_size_mib = 256 }}
             orchestrator.max_sandboxes = {max_sandboxes}
+            orchestrator.start_wait_secs = 1
             image.resolver.search_registries = ["{registry.host}"]
             image.resolver.insecure_registries = ["{registry.host}"]
         """
@@ -55,7 +56,7 @@ def service(kind: str, directory: Path, room: int = 100, nodes: int = 2) -> Iter
         registry = stack.enter_context(Registry(directory / "registry", address=cluster.address))
         members = [cluster.add(config(registry, room // nodes)) for _ in range(nodes)]
         # Emulated guests can keep a node from its processor for longer than the default allows.
-        patient = "[gateway]\nnode_timeout_secs = 30\n"
+        patient = "[gateway]\nnode_timeout_secs = 30\nstart_wait_secs = 1\n"
         gateway = Gateway(
             directory / "gateway", cluster.env, *listing(cluster.urls), config=patient
         )
