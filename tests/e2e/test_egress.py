@@ -97,6 +97,9 @@ def node(connected_node, internet):
     node.use()
     yield node
     if node.config != CONFIG or not node.running():
+        # A retired front would wait for the SDK to close its idle connections.
+        node.kill()
+        node.kill_front()
         reconfigure(node, CONFIG)
     node.delete_everything()
     node.assert_no_leaks()
