@@ -7,12 +7,12 @@ use std::{fs, path::Path};
 use aenv_deps::Deps;
 use aenv_ublkd::Frontend;
 use aenv_vmm::{
-    Found, Kind, check_capabilities, describe_cgroups, has_virtualisation,
+    Found, Kind, Reading, check_capabilities, describe_cgroups, has_virtualisation,
     settings::{AcceleratorChoice, CgroupChoice, VmmChoice},
 };
 use serde::Serialize;
 
-use crate::{Config, config::Settings, executor::Frontends, memory::HostMemory};
+use crate::{Config, config::Settings, executor::Frontends};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
 /// From here on, FUSE requests outlive the block daemon's server.
@@ -157,12 +157,11 @@ fn cgroups(settings: &Settings) -> Judged {
 }
 
 fn memory(settings: &Settings) -> Judged {
-    let Some(host) = HostMemory::now() else { return warning("unknown, so admission cannot go by it") };
-    let (HostMemory { total_mib, available_mib }, reserved) =
-        (host, settings.orchestrator.reserved_mib(host));
-    let said =
-        format!("{available_mib} of {total_mib} MiB are available, and {reserved} are kept from guests");
-    if available_mib > reserved { ok(said) } else { warning(format!("{said}: no sandbox would be admitted")) }
+    let Some(Reading { total, available, reserved, .. }) = settings.orchestrator.gauge().read() else {
+        return warning("unknown, so admission cannot go by it");
+    };
+    let said = format!("{available} of {total} MiB are available, and {reserved} are kept from guests");
+    if available > reserved { ok(said) } else { warning(format!("{said}: no sandbox would be admitted")) }
 }
 
 fn home(path: &Path) -> Judged {

@@ -21,7 +21,6 @@ mod executor;
 mod failpoint;
 mod history;
 mod home;
-mod memory;
 mod mobility;
 mod portable;
 mod secrets;

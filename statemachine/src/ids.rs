@@ -43,7 +43,7 @@ id! {
     OpId,
     /// A snapshot, or a template.
     SnapshotId,
-    /// One run of a sandbox in a VMM process. Each resume has a new one.
+    /// One run of a sandbox. Each resume has a new one, and each wake only a new VMM.
     VmId,
     BuildId,
     /// A fingerprint of what goes into the built-in template.

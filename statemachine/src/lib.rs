@@ -9,7 +9,7 @@
 //! beside them are what they share. A sandbox's life:
 //!
 //! ```text
-//!             +--> Snapshotting, Forking --+
+//!             +--> Snapshotting, Forking --+       or Sleeping, and later Waking
 //!             |                            |
 //! Creating -> Running <--------------------+       any settled state -> Killing -> (ended)
 //!             |   ^ \
@@ -60,7 +60,7 @@ pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication};
 pub use context::{Context, Drive};
 pub use event::{Actor, Event, Record};
 pub use format::{DecodeError, Decoded, Envelope};
-pub use host::{HostCommand, HostEvent, NoRoom, Policy, occupancy::Occupancy};
+pub use host::{HostCommand, HostEvent, NoRoom, Policy, Room, Usage, occupancy::Occupancy};
 pub use ids::{BadId, BuildId, Millis, OpId, RecipeId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
 pub use lane::{Effect, Lane, Owed, Round};

@@ -3,8 +3,8 @@
 use std::{any::Any, collections::BTreeSet, mem, sync::Arc};
 
 use crate::{
-    Actor, Answer, Backoff, Command, Decision, Event, Lane, Millis, Policy, Record, Refusal, SandboxEvent,
-    SandboxId, State, Timestamp, apply, build, commit, host, mobility, sandbox::fork,
+    Actor, Answer, Backoff, Command, Decision, Event, Lane, Millis, Phase, Policy, Record, Refusal,
+    SandboxEvent, SandboxId, State, Timestamp, apply, build, commit, host, mobility, sandbox::fork,
 };
 
 const REPRIEVE: Millis = Millis(1000);
@@ -19,6 +19,7 @@ pub type Opaque = Arc<dyn Any + Send + Sync>;
 pub(crate) struct Volatile {
     pub(crate) policy: Policy,
     pub(crate) host: host::Readings,
+    pub(crate) turns: host::Turns,
     pub(crate) upkeep: host::Upkeep,
     pub(crate) is_stopping: bool,
     /// While this lasts, no deadline of a sandbox is applied.
@@ -43,8 +44,8 @@ pub struct Live {
 impl Live {
     /// Goes on from a replayed state. Every lane is then touched, so recovery is the normal path.
     pub fn new(state: State, policy: Policy, now: Timestamp) -> Self {
-        let moves = mobility::Progress::of(&state, now);
-        let mut live = Self { state, volatile: Volatile { policy, moves, ..Volatile::default() } };
+        let (moves, turns) = (mobility::Progress::of(&state, now), host::Turns::of(&state));
+        let mut live = Self { state, volatile: Volatile { policy, moves, turns, ..Volatile::default() } };
         live.state.sandboxes().for_each(|it| live.volatile.measure_chains(&live.state, it.id));
         live.touch_all();
         live
@@ -56,7 +57,7 @@ impl Live {
     }
 
     /// Decides a command at time `now`, and applies its records, which must then be journalled
-    /// together before anyone is answered. A refusal changes nothing.
+    /// together before anyone is answered. A refusal journals nothing.
     pub fn decide(
         &mut self,
         now: Timestamp,
@@ -73,7 +74,15 @@ impl Live {
             Command::Move(it) => it.decide(state, volatile, now),
             Command::Host(it) => it.decide(state, volatile, now),
             Command::Timer { lane, seed } => self.decide_timer(now, lane, seed),
-        }?;
+        }
+        .inspect_err(|refusal| {
+            if let Refusal::Busy(sandbox) = *refusal
+                && self.state.sandbox(sandbox).is_some_and(|it| it.phase == Phase::Running)
+            {
+                // No operation holds it, so it is its guest that is needed.
+                self.volatile.turns.want(&self.state, sandbox);
+            }
+        })?;
         if actor.is_client() {
             self.admit(&events)?;
         }
@@ -128,6 +137,7 @@ impl Volatile {
         }
         self.touched.extend(fork::siblings_at_stake(state, event).map(Lane::Sandbox));
         self.upkeep.eviction.poke(*at);
+        self.turns.follow(state, *at, event);
         build::follow(self, *at, event);
         commit::follow(self, *at, event);
         mobility::follow(state, self, *at, event);

@@ -142,7 +142,7 @@ impl World {
                 sealed: vec![it.op.layer(Part::Disk(0))],
             }
             .into(),
-            (Effect::Sandbox(Release { sandbox, vm }), None) => {
+            (Effect::Sandbox(Release { sandbox, vm, .. }), None) => {
                 SandboxCommand::Released { sandbox, vm }.into()
             }
             (Effect::Unlink(layers), None) => HostCommand::Unlinked { layers }.into(),
@@ -374,5 +374,19 @@ impl World {
     pub(crate) fn kill(&mut self, sandbox: SandboxId) {
         let op = self.id();
         assert_eq!(self.finish(SandboxCommand::Kill { sandbox, op }), Outcome::Done);
+    }
+}
+
+pub(crate) const MARGIN: u64 = 100;
+pub(crate) const TOTAL: u64 = 2000;
+
+/// The `n`th look at a host with `free` MiB of room, and busy guests of these sizes.
+pub(crate) fn rebalance<const N: usize>(free: u64, n: u128, guests: [(SandboxId, u64); N]) -> HostCommand {
+    let guests =
+        guests.map(|(id, private_mib)| (id, Usage { private_mib, is_busy: true, is_held: false })).into();
+    HostCommand::Rebalance {
+        room: Room { free, margin: MARGIN, total: TOTAL },
+        guests,
+        seed: (n << 64).into(),
     }
 }

@@ -285,6 +285,7 @@ class Node(Api):
                 for it in self._list("front/relays")
                 if int(it.split("-")[0]) not in vmms
             ),
+            *(f"keeper {name}" for name in self._list("front/keepers")),
             *(f"incoming file {name}" for name in self._list("incoming")),
             *(f"repository layer {name}" for name in self._list("snapshot-store/layers/sha256")),
             *(f"mount {m}" for m in self.mounts() if m != str(self.home / "block/mnt")),

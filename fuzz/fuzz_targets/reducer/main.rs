@@ -314,7 +314,7 @@ impl World {
                 SandboxEffect::Capture(Capture { sandbox, op, .. }) => {
                     SandboxCommand::Captured { sandbox, op, vmm: vmm() }
                 }
-                SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+                SandboxEffect::Release { sandbox, vm, .. } => SandboxCommand::Released { sandbox, vm },
             });
             assert_ne!(self.live.sandbox(id).and_then(Sandbox::owed), Some(effect), "its report was refused");
         }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use aenv_fs::{socket_in, unless_missing};
+use aenv_vmm::Identity;
 use tokio::net::UnixListener;
 
 /// Where the present front takes the node's calls.
@@ -18,13 +19,14 @@ pub(crate) const NODE: &str = "node.sock";
 pub(crate) const RETIRED: &str = "retired";
 pub(crate) const ROUTES: &str = "routes";
 pub(crate) const RELAYS: &str = "relays";
+pub(crate) const KEEPERS: &str = "keepers";
 
 #[derive(Clone)]
 pub struct Dir(pub(crate) PathBuf);
 
 impl Dir {
     pub fn create(path: &Path) -> io::Result<Self> {
-        for part in [RETIRED, ROUTES, RELAYS] {
+        for part in [RETIRED, ROUTES, RELAYS, KEEPERS] {
             DirBuilder::new().recursive(true).mode(0o700).create(path.join(part))?;
         }
         Ok(Self(path.into()))
@@ -38,6 +40,19 @@ impl Dir {
 
     pub(crate) fn names(&self, part: &str) -> io::Result<Vec<String>> {
         fs::read_dir(self.0.join(part))?.map(|it| Ok(it?.file_name().to_string_lossy().into())).collect()
+    }
+
+    /// The file in `part` for the network whose first VMM is `name`.
+    pub(crate) fn file_of(&self, part: &str, name: &Identity) -> PathBuf {
+        self.0.join(part).join(format!("{}-{}", name.pid, name.started_after_boot().as_millis()))
+    }
+
+    /// Readers see the old bytes or the new.
+    pub(crate) fn replace(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let draft = path.with_extension("draft");
+        fs::write(&draft, bytes)
+            .and_then(|()| fs::rename(&draft, path))
+            .inspect_err(|_| drop(self.remove(&draft)))
     }
 
     pub(crate) fn remove(&self, path: impl AsRef<Path>) -> io::Result<()> {

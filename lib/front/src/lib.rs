@@ -17,8 +17,10 @@ mod client;
 mod clients;
 mod control;
 mod dir;
+mod guard;
 mod guests;
 mod ingress;
+mod keepers;
 pub mod link;
 mod node;
 mod process;
@@ -30,9 +32,10 @@ mod traffic;
 
 pub use client::Front;
 pub use dir::Dir;
+pub use keepers::Keeping;
 pub use process::run;
 pub use routes::{Access, Route};
 pub use settings::Settings;
 
-/// Of the control calls, the questions to the node, and the files in `routes/` and `relays/`.
+/// Of the control calls, the questions to the node, and the files in `routes/`, `relays/` and `keepers/`.
 const VERSION: u32 = 1;

@@ -73,6 +73,14 @@ impl Node {
         if let State::AwaySince(since) = *self.state.borrow() { since.elapsed() } else { Duration::ZERO }
     }
 
+    pub(crate) fn is_away(&self) -> bool {
+        matches!(*self.state.borrow(), State::AwaySince(_))
+    }
+
+    pub(crate) async fn until_away(&self) {
+        let _ = self.state.subscribe().wait_for(|it| matches!(it, State::AwaySince(_))).await;
+    }
+
     /// Whether a request that came now would wait.
     pub(crate) fn is_awaited(&self) -> bool {
         self.away_for() < self.patience && !self.stopping.is_cancelled()

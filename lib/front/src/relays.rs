@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{Dir, VERSION, dir::RELAYS, guests, server::Ending};
+use crate::{Dir, VERSION, dir::RELAYS, server::Ending};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
@@ -22,7 +22,7 @@ pub(crate) struct Relays {
     dir: Dir,
     host: Arc<RelayHost>,
     ending: Ending,
-    /// By the VMM, since a launch that is done again keeps its VM's ID.
+    /// By the first VMM, since a launch that is done again keeps its VM's ID.
     running: Mutex<HashMap<Identity, watch::Sender<Arc<Policy>>>>,
 }
 
@@ -43,7 +43,7 @@ impl Relays {
     }
 
     fn file(&self, process: &Identity) -> PathBuf {
-        self.dir.0.join(RELAYS).join(format!("{}-{}", process.pid, process.started_after_boot().as_millis()))
+        self.dir.file_of(RELAYS, process)
     }
 
     /// Blocks.
@@ -62,17 +62,18 @@ impl Relays {
     }
 
     fn start(self: &Arc<Self>, order: &Order) -> io::Result<Option<watch::Sender<Arc<Policy>>>> {
-        let Some((process, network)) = guests::find(&order.process)? else { return Ok(None) };
+        let name = order.process.clone();
+        let Some((holder, network)) = self.dir.network(&name)? else { return Ok(None) };
         let (sender, policy) = watch::channel(Arc::new(order.policy.clone()));
         let (relaying, this) = (Relay { host: self.host.clone(), network, policy }.listen()?, self.clone());
         self.ending.work.spawn(async move {
             let is_gone = tokio::select! {
                 () = relaying => false,
-                _ = process.exited() => true,
+                () = this.dir.ended(&name, holder) => true,
             };
-            this.running.lock().remove(&process.identity);
+            this.running.lock().remove(&name);
             if is_gone {
-                this.dir.remove(this.file(&process.identity)).unwrap_or_else(log);
+                this.dir.remove(this.file(&name)).unwrap_or_else(log);
             }
         });
         Ok(Some(sender))
@@ -84,9 +85,7 @@ impl Relays {
         if fs::read(&path).is_ok_and(|kept| kept == bytes) {
             return Ok(());
         }
-        let draft = path.with_extension("draft");
-        let written = fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, &path));
-        written.or_else(|_| self.dir.remove(&draft).and(self.dir.remove(&path)))
+        self.dir.replace(&path, &bytes).or_else(|_| self.dir.remove(&path))
     }
 }
 

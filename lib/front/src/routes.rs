@@ -32,7 +32,7 @@ pub struct Access {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Route {
-    /// The VMM, in whose network namespace the guest is.
+    /// The first VMM in the guest's network namespace, which may since have [slept](crate::Keeping).
     pub process: Identity,
     pub access: Access,
 }
@@ -73,10 +73,17 @@ impl Dir {
         (version == VERSION).then_some(route)
     }
 
-    /// Whether a route may still lead to a guest.
+    /// The VMM of each route, if it runs.
+    pub(crate) fn guests(&self) -> impl Iterator<Item = io::Result<Option<Process>>> {
+        let routes = self.published().into_iter().flatten().filter_map(|id| self.route(id));
+        routes.map(|route| Ok(self.network(&route.process)?.map(|(process, _)| process)))
+    }
+
+    /// Whether a guest may still run, or have streams.
     pub(crate) fn has_guests(&self) -> bool {
-        let may_run = |route: Route| !matches!(Process::find(&route.process), Ok(None));
-        self.published().map_or(true, |all| all.filter_map(|id| self.route(id)).any(may_run))
+        let may_sleep =
+            || self.keepings().map_or(true, |all| all.iter().any(|it| !matches!(it.holder(), Ok(None))));
+        self.guests().any(|it| !matches!(it, Ok(None))) || may_sleep()
     }
 }
 

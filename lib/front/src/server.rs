@@ -26,6 +26,7 @@ use crate::{
     Dir, VERSION,
     clients::Clients,
     control::{Answer, Call},
+    guard::guard_memory,
     node::Node,
     process::Handshake,
     relays::Relays,
@@ -69,6 +70,7 @@ pub(crate) async fn run(
     let (ending, home) = (Ending::default(), File::open(&dir.0)?);
     let relays = Relays::resume(dir.clone(), settings.relays.clone(), ending.clone())?;
     let node = Node::connect(dir.clone(), settings.patience, ending.stopping.clone());
+    tokio::spawn(guard_memory(dir.clone(), settings.gauge.clone(), node.clone()));
     let clients = Clients::new(dir.clone(), settings, node.clone(), ending.clone())?;
     ending.work.spawn(clients.accept(TcpListener::from_std(port.try_clone()?)?));
     let server = Arc::new(Server { fingerprint, port: Mutex::new(Some(port)), supervisor, relays, ending });

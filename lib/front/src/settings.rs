@@ -11,6 +11,7 @@ use std::{
 use aenv_keys::Digests;
 use aenv_network::RelaySettings;
 use aenv_proxy::Certificate;
+use aenv_vmm::Gauge;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -21,6 +22,7 @@ pub struct Settings {
     /// The node's API keys, which no guest may see.
     pub keys: Digests,
     pub relays: RelaySettings,
+    pub gauge: Gauge,
     /// How long a request waits for a node.
     pub patience: Duration,
 }

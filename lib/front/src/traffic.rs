@@ -165,7 +165,7 @@ impl Traffic {
     }
 
     fn open(&self, Route { process, access }: Route) -> Result<(Access, Arc<Upstream>), Refusal> {
-        let upstream = self.guests.upstream(&process).map_err(|_| Refusal::Unavailable)?;
+        let upstream = self.guests.upstream(&self.dir, process).map_err(|_| Refusal::Unavailable)?;
         Ok((access, upstream.ok_or(Refusal::NotFound)?))
     }
 

@@ -1,7 +1,7 @@
 //! A VM's network: a namespace of its own, holding one tap device. `firewall` adds egress.
 //!
 //! Every guest has the same address, and the node reaches one by making the socket inside its
-//! namespace. Nothing is mounted or named, so a namespace ends with its VMM and our descriptor.
+//! namespace. Nothing is mounted or named, so a namespace ends with its last process and our descriptor.
 
 #![allow(unsafe_code)]
 
@@ -19,7 +19,10 @@ use rustix::{
     net::{AddressFamily, SocketFlags, SocketType},
     thread::{LinkNameSpaceType, UnshareFlags},
 };
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    net::{TcpSocket, TcpStream},
+};
 
 /// The name of every guest's device.
 pub const TAP: &str = "tap0";
@@ -86,6 +89,21 @@ impl Network {
     /// The VMM's end of the tap. From now on, packets for the guest wait in it.
     pub fn open_tap(&self) -> io::Result<File> {
         self.inside(open_tap)
+    }
+
+    /// Has the tap, which no VMM may have meanwhile, until a packet for the guest arrives. That is then lost.
+    pub async fn await_packet(&self) -> io::Result<()> {
+        struct Closing;
+        impl Drop for Closing {
+            fn drop(&mut self) {
+                // A child that was forked meanwhile has the tap until its exec.
+                drop(FORKING.write());
+            }
+        }
+        let _closing = Closing;
+        // SAFETY: the `AsyncFd` owns the descriptor, and nothing here closes or replaces it.
+        let tap = unsafe { AsyncFd::register_with_interest(self.open_tap()?, Interest::READABLE) }?;
+        tap.readable().await.map(drop)
     }
 
     /// Lets a user without capabilities open the tap.

@@ -55,12 +55,12 @@ impl Vmm for Firecracker {
         set_mode(&plan.dir, DIRECTORY_MODE)?;
         match &plan.start {
             Start::Boot { .. } => boot(&mut api, plan),
-            Start::Restore { .. } => {
+            Start::Restore { is_stopped, .. } => {
                 let load = json!({
                     "snapshot_path": VM_STATE,
                     "mem_backend": { "backend_type": "File", "backend_path": MEMORY },
                     "track_dirty_pages": true,
-                    "resume_vm": true,
+                    "resume_vm": !is_stopped,
                 });
                 api.call("PUT /snapshot/load", &load)?;
                 // The saved state has the limit of the node that saved it.

@@ -4,8 +4,10 @@
 //! paths: Firecracker stores its drives' paths in a snapshot. Each call makes its own connection
 //! and blocks, so a restarted node controls an adopted VM exactly as it does a new one.
 
+mod brake;
 mod confine;
 mod firecracker;
+mod gauge;
 mod host;
 mod inject;
 mod mapping;
@@ -31,10 +33,12 @@ use serde::{Deserialize, Serialize};
 
 use self::settings::DiskRateLimit;
 pub use self::{
+    brake::Brake,
     confine::{
         Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
-        set_mode, writable,
+        find_keeper, set_mode, spawn_keeper, writable,
     },
+    gauge::{Gauge, Reading},
     host::{Found, Host, HostError, Installed, Stamp, cpu_field, has_virtualisation},
     mapping::touched,
     process::{Identity, Process},
@@ -168,6 +172,10 @@ impl Plan {
         Ok((process, cell))
     }
 
+    fn is_stopped(&self) -> bool {
+        matches!(self.start, Start::Restore { is_stopped: true, .. })
+    }
+
     /// Links what the guest boots from, and returns all that the VMM has to see.
     fn lend(&self) -> io::Result<Vec<Lent>> {
         let mut lent: Vec<_> = (0..self.disks).map(disk).map(Lent::to_write).collect();
@@ -178,7 +186,7 @@ impl Plan {
                 lent.push(Lent::link(kernel, &self.dir, KERNEL)?);
                 lent.push(Lent::link(initramfs, &self.dir, INITRAMFS)?);
             }
-            Start::Restore { vm_state } if self.installed.kind == Kind::Firecracker => {
+            Start::Restore { vm_state, .. } if self.installed.kind == Kind::Firecracker => {
                 lent.push(Lent::link(vm_state, &self.dir, firecracker::VM_STATE)?);
             }
             Start::Restore { .. } => {}
@@ -188,8 +196,15 @@ impl Plan {
 }
 
 pub enum Start {
-    Boot { kernel: PathBuf, initramfs: PathBuf },
-    Restore { vm_state: PathBuf },
+    Boot {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+    },
+    /// With `is_stopped`, the guest does not run until it is told to.
+    Restore {
+        vm_state: PathBuf,
+        is_stopped: bool,
+    },
 }
 
 /// A stopped guest to save.
@@ -221,7 +236,7 @@ pub trait Vmm: Sync {
     /// The process to spawn, in the VM's directory and network namespace.
     fn command(&self, plan: &Plan, network: &Network) -> io::Result<Program>;
 
-    /// Gets the guest running, once the process is spawned. Gives up if `exited` becomes true.
+    /// Gets the guest running, or only loaded, once the process is spawned. Gives up if `exited` becomes true.
     fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError>;
 
     /// Readies a process for later captures. It must be new, and its launch not yet journalled.

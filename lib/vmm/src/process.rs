@@ -29,16 +29,13 @@ pub struct Identity {
 
 impl Identity {
     fn of(pid: i32) -> io::Result<Self> {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        // The command's name, in parentheses, may itself hold spaces and parentheses.
-        let started = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(19)?.parse().ok());
-        Ok(Self { pid, started: started.ok_or(io::ErrorKind::InvalidData)?, boot_id: boot_id()? })
+        let [started] = stat(pid, [22])?;
+        Ok(Self { pid, started, boot_id: boot_id()? })
     }
 
     /// When it started, on the clock of the kernel's log.
     pub fn started_after_boot(&self) -> Duration {
-        // `/proc` counts 100 ticks a second, whatever the kernel's own rate.
-        Duration::from_millis(self.started.saturating_mul(10))
+        ticks(self.started)
     }
 
     /// How long ago it started.
@@ -50,6 +47,20 @@ impl Identity {
     pub fn is_of_this_boot(&self) -> io::Result<bool> {
         Ok(self.boot_id == boot_id()?)
     }
+}
+
+/// Fields of `/proc/PID/stat`, by their numbers in proc(5).
+fn stat<const N: usize>(pid: i32, numbers: [usize; N]) -> io::Result<[u64; N]> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    // The command's name, in parentheses, may itself hold spaces and parentheses.
+    let field = |number: usize| stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok();
+    let fields: Option<Vec<u64>> = numbers.into_iter().map(field).collect();
+    fields.and_then(|it| it.try_into().ok()).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// `/proc` counts 100 ticks a second, whatever the kernel's own rate.
+fn ticks(count: u64) -> Duration {
+    Duration::from_millis(count.saturating_mul(10))
 }
 
 fn boot_id() -> io::Result<String> {
@@ -123,14 +134,32 @@ impl Process {
         }
     }
 
+    /// Its memory that is in no file.
+    pub fn private_kib(&self) -> Option<u64> {
+        let statm = fs::read_to_string(format!("/proc/{}/statm", self.identity.pid)).ok()?;
+        let mut pages = statm.split(' ').skip(1).map(str::parse::<u64>);
+        let (resident, shared) = (pages.next()?.ok()?, pages.next()?.ok()?);
+        Some(resident.saturating_sub(shared) * (crate::mapping::PAGE as u64 >> 10))
+    }
+
+    /// How long its threads have run.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        stat(self.identity.pid, [14, 15]).ok().map(|[user, system]| ticks(user + system))
+    }
+
     pub fn has_exited(&self) -> bool {
         let mut fds = [rustix::event::PollFd::new(self.pidfd.get_ref(), rustix::event::PollFlags::IN)];
         rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1)
     }
 
+    /// Waits for the exit, and leaves its status to another.
+    pub async fn ended(&self) {
+        drop(self.pidfd.readable().await);
+    }
+
     /// Waits for the exit. Only the first caller, and only in the node that spawned it, learns how it ended.
     pub async fn exited(&self) -> Option<String> {
-        drop(self.pidfd.readable().await);
+        self.ended().await;
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
         let signal = status.terminating_signal().map(|signal| format!("was killed by signal {signal}"));

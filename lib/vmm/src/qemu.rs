@@ -34,6 +34,8 @@ pub(crate) const EMULATED_CPU: &str = "Westmere";
 /// not to. Programs still see it in `cpuid`, as x86-64-v2 demands.
 const AVOID_CMPXCHG16B: &str = " clearcpuid=cx16";
 
+const LOAD_POLL: Duration = Duration::from_millis(1);
+
 pub(crate) struct Qemu;
 
 impl Vmm for Qemu {
@@ -87,7 +89,7 @@ impl Vmm for Qemu {
         option("-mon", "chardev=qmp,mode=control");
         // QEMU writes nothing to standard output, which therefore carries the saved state.
         let state = match &plan.start {
-            Start::Restore { vm_state } => {
+            Start::Restore { vm_state, .. } => {
                 option("-incoming", "fd:1");
                 File::open(vm_state)?
             }
@@ -106,6 +108,7 @@ impl Vmm for Qemu {
             }
         };
         program.arguments.extend(["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into));
+        program.arguments.extend(plan.is_stopped().then(|| "-S".into()));
         writable(&plan.dir, CONSOLE)?;
         program.descriptors = vec![
             Descriptor::Lent(MEMORY),
@@ -119,7 +122,11 @@ impl Vmm for Qemu {
 
     fn start(&self, plan: &Plan, _exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
         // The guest starts by itself. Once QEMU answers, its tap takes packets.
-        Qmp::connect(&plan.dir).map(drop)
+        let mut qmp = Qmp::connect(&plan.dir)?;
+        while plan.is_stopped() && qmp.query("query-status", json!({}))?["status"] == "inmigrate" {
+            std::thread::sleep(LOAD_POLL);
+        }
+        Ok(())
     }
 
     fn spawned(&self, pid: i32) {

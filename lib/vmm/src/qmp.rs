@@ -23,6 +23,10 @@ impl Qmp {
     }
 
     pub(crate) fn execute(&mut self, command: &str, arguments: Value) -> Result<(), VmmError> {
+        self.query(command, arguments).map(drop)
+    }
+
+    pub(crate) fn query(&mut self, command: &str, arguments: Value) -> Result<Value, VmmError> {
         // Events, and answers owed to a node that was killed, carry another ID or none.
         let id = uuid::Uuid::new_v4().to_string();
         let request = json!({ "execute": command, "arguments": arguments, "id": id });
@@ -36,7 +40,10 @@ impl Qmp {
             if reply["id"] == id {
                 let refusal =
                     |message: &str| VmmError::Refused { request: command.into(), message: message.into() };
-                return reply["error"]["desc"].as_str().map(refusal).map_or(Ok(()), Err);
+                return reply["error"]["desc"]
+                    .as_str()
+                    .map(refusal)
+                    .map_or_else(|| Ok(reply["return"].clone()), Err);
             }
         }
     }

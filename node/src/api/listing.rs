@@ -80,8 +80,8 @@ impl Filter {
     /// What every match has.
     fn facets(&self) -> Vec<Facet<'_>> {
         let state = match self.states.as_deref() {
-            Some([SandboxState::Running]) => Some(Facet::Awake),
-            Some([SandboxState::Paused]) => Some(Facet::Asleep),
+            Some([SandboxState::Running]) => Some(Facet::Running),
+            Some([SandboxState::Paused]) => Some(Facet::Paused),
             _ => None,
         };
         let template = self.template.as_ref().map(|wanted| match wanted {

@@ -15,7 +15,6 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::*;
-use crate::memory::HostMemory;
 
 /// What belongs to this run of the node.
 pub(super) struct Instance {
@@ -112,7 +111,7 @@ fn describe(instance: &Instance) -> Node {
         };
         kind.add(sandbox.checkpoint.machine);
     }
-    let (cpu, memory) = (read("/proc/cpuinfo"), HostMemory::now().unwrap_or_default());
+    let (cpu, memory) = (read("/proc/cpuinfo"), aenv_vmm::Gauge::new(None).read().unwrap_or_default());
     Node {
         id: instance.node.clone(),
         service_instance_id: instance.id.to_string(),
@@ -139,8 +138,8 @@ fn describe(instance: &Instance) -> Node {
             paused_allocated_memory_bytes: paused.bytes,
             cpu_count: std::thread::available_parallelism().map_or(1, usize::from),
             cpu_percent: instance.cpu_percent(),
-            memory_total_bytes: memory.total_mib << 20,
-            memory_used_bytes: memory.total_mib.saturating_sub(memory.available_mib) << 20,
+            memory_total_bytes: memory.total << 20,
+            memory_used_bytes: memory.total.saturating_sub(memory.available) << 20,
             disks: Vec::from_iter(disk(&instance.layers)),
         },
         cached_builds: None,

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::*;
-use crate::memory::HostMemory;
 
 /// Measuring the disk looks at every file, and anybody may ask.
 const MEASURE_DISK_EVERY: Duration = Duration::from_secs(60);
@@ -41,11 +40,12 @@ pub(super) async fn get(
     if measured.claim() {
         measure_disk(&storage, &settings).await;
     }
-    let (occupancy, host) = (engine.state().occupancy(), HostMemory::now().unwrap_or_default());
+    let (occupancy, host) = (engine.state().occupancy(), executor.memory().unwrap_or_default());
     gauge!("aenv_sandboxes", "state" => "active").set(occupancy.active as f64);
     gauge!("aenv_sandboxes", "state" => "paused").set(occupancy.paused as f64);
     gauge!("aenv_memory_promised_bytes").set((occupancy.memory_mib << 20) as f64);
-    gauge!("aenv_host_memory_available_bytes").set((host.available_mib << 20) as f64);
+    gauge!("aenv_host_memory_available_bytes").set((host.available << 20) as f64);
+    gauge!("aenv_memory_room_bytes").set((host.room << 20) as f64);
     gauge!("aenv_journal_position").set(engine.committed().borrow().0 as f64);
     for (pool, ready) in executor.spares() {
         gauge!("aenv_pool_ready", "pool" => pool).set(ready as f64);

@@ -58,6 +58,7 @@ pub(super) fn visible_state(sandbox: &Sandbox) -> Option<SandboxState> {
 pub(super) fn listed(of: &Sandbox, secrets: Option<&Secrets>) -> Option<api::ListedSandbox> {
     Some(api::ListedSandbox {
         state: visible_state(of)?,
+        asleep: of.asleep,
         sandbox: sandbox(of.summary(), secrets),
         started_at: time(of.created_at),
         end_at: time(of.deadline),

@@ -3,6 +3,7 @@
 //! | The sandbox | The request |
 //! |---|---|
 //! | Runs | is carried |
+//! | Is asleep | has it woken, and waits |
 //! | Is changing state, or waits to be resumed after a restart | waits |
 //! | Is paused with its memory, and resumes on traffic | resumes it, unless the front says that it may not |
 //! | Is otherwise paused, has ended, or is the node's own | is told that it was not found |
@@ -14,7 +15,7 @@ use aenv_front::{
     link::{QUESTIONS_PATH, Question, Standing},
 };
 use aenv_proxy::{Refusal, Signature};
-use aenv_statemachine::{Phase, Sandbox, SandboxId, Seconds, State};
+use aenv_statemachine::{HostCommand, Phase, Sandbox, SandboxId, Seconds, State};
 use axum::{
     extract::FromRequest,
     response::{IntoResponse, Response},
@@ -44,7 +45,7 @@ pub(super) struct Traffic {
 
 enum Found {
     Running(Route),
-    Asleep(Seconds),
+    Paused(Seconds),
     Gone,
 }
 
@@ -84,6 +85,10 @@ impl Traffic {
     /// `waking` is the client in whose name the sandbox may be resumed.
     async fn route(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Route, Refusal> {
         let patience = match self.engine.state().sandbox(id) {
+            Some(it) if it.stays_running() && !it.takes_traffic() => {
+                self.engine.report(HostCommand::Want { sandbox: id });
+                RESUME
+            }
             Some(it) if it.until_restart || matches!(it.phase, Phase::Resuming { .. }) => RESUME,
             Some(it) if it.spec.auto_resume.is_some() => WAKE,
             _ => SETTLE,
@@ -92,7 +97,7 @@ impl Traffic {
             loop {
                 match self.engine.until(|state| self.settled(state, id)).await.ok_or(Refusal::Changing)? {
                     Found::Running(route) => return Ok(route),
-                    Found::Asleep(ttl) => {
+                    Found::Paused(ttl) => {
                         self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?
                     }
                     Found::Gone => return Err(Refusal::NotFound),
@@ -107,11 +112,11 @@ impl Traffic {
         let Some(sandbox) = state.sandbox(id) else { return Some(Found::Gone) };
         let ttl = sandbox.spec.auto_resume.filter(|_| sandbox.checkpoint.memory.is_some());
         match sandbox.phase {
-            _ if sandbox.stays_running() => {
+            _ if sandbox.takes_traffic() => {
                 Some(self.executor.route(sandbox).map_or(Found::Gone, Found::Running))
             }
             Phase::Paused | Phase::Pausing { .. } if sandbox.until_restart => None,
-            Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Asleep)),
+            Phase::Paused => Some(ttl.map_or(Found::Gone, Found::Paused)),
             Phase::Pausing { op, .. } if state.move_of(id).is_some_and(|it| it.op == op) => None,
             Phase::Pausing { captured: true, .. } if ttl.is_none() => Some(Found::Gone),
             Phase::Killing { .. } => Some(Found::Gone),

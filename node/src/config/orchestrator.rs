@@ -1,7 +1,9 @@
 //! Settings for sandboxes' lifetimes, and for how many a node takes.
 
+use aenv_vmm::Gauge;
+
 use super::within;
-use crate::{home::Home, memory::HostMemory};
+use crate::home::Home;
 
 const MOST: u64 = u32::MAX as u64;
 
@@ -25,14 +27,8 @@ aenv_config::tables! {
 }
 
 impl Orchestrator {
-    /// The host's memory that is not for guests.
-    pub(crate) fn reserved_mib(&self, host: HostMemory) -> u64 {
-        self.reserved_memory_mib.map_or((host.total_mib / 16).clamp(256, 8192), u64::from)
-    }
-
-    /// All of the host's memory but the reserve.
-    pub(crate) fn unreserved_mib(&self) -> Option<u64> {
-        HostMemory::now().map(|host| host.total_mib.saturating_sub(self.reserved_mib(host)))
+    pub(crate) fn gauge(&self) -> Gauge {
+        Gauge::new(self.reserved_memory_mib.map(u64::from))
     }
 
     /// How much of the home's disk guests may not fill.

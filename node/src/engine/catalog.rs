@@ -21,17 +21,17 @@ pub(crate) enum Facet<'a> {
     Template(SnapshotId),
     TemplateName(&'a str),
     /// Paused, or in an operation, during which a client may see either state.
-    Asleep,
+    Paused,
     /// Running, or in an operation.
-    Awake,
+    Running,
 }
 
-/// Which of [`Facet::Asleep`] and [`Facet::Awake`] a sandbox has.
-fn wakefulness(sandbox: &Sandbox) -> &'static [Facet<'static>] {
+/// Which of [`Facet::Paused`] and [`Facet::Running`] a sandbox has.
+fn states(sandbox: &Sandbox) -> &'static [Facet<'static>] {
     match sandbox.phase {
-        Phase::Paused => &[Facet::Asleep],
-        Phase::Running => &[Facet::Awake],
-        _ => &[Facet::Asleep, Facet::Awake],
+        Phase::Paused => &[Facet::Paused],
+        Phase::Running => &[Facet::Running],
+        _ => &[Facet::Paused, Facet::Running],
     }
 }
 
@@ -39,13 +39,13 @@ fn facets(sandbox: &Sandbox) -> impl Iterator<Item = Facet<'_>> {
     let labels = sandbox.spec.metadata.iter().map(|(key, value)| Facet::Label(key, value));
     let name = sandbox.template.iter().flat_map(|it| &it.name).map(|it| Facet::TemplateName(&it.name));
     let template = sandbox.template.iter().map(|it| Facet::Template(it.id));
-    labels.chain(name).chain(template).chain(wakefulness(sandbox).iter().copied())
+    labels.chain(name).chain(template).chain(states(sandbox).iter().copied())
 }
 
 /// Where a sandbox is in the catalog.
 struct Filed {
     age: Age,
-    wakefulness: &'static [Facet<'static>],
+    states: &'static [Facet<'static>],
     hashes: Vec<u64>,
 }
 
@@ -68,7 +68,7 @@ impl Catalog {
     pub(super) fn update(&mut self, state: &State, id: SandboxId) {
         let sandbox = state.sandbox(id);
         // Its other facets last as long as it does.
-        if self.filed.get(&id).map(|filed| filed.wakefulness) == sandbox.map(wakefulness) {
+        if self.filed.get(&id).map(|filed| filed.states) == sandbox.map(states) {
             return;
         }
         if let Some(Filed { age, hashes, .. }) = self.filed.remove(&id) {
@@ -78,7 +78,7 @@ impl Catalog {
             let hashes: Vec<_> = facets(sandbox).map(|facet| self.hasher.hash_one(facet)).collect();
             let age = (sandbox.created_at, id);
             hashes.iter().for_each(|hash| _ = self.having.entry(*hash).or_default().insert(age));
-            self.filed.insert(id, Filed { age, wakefulness: wakefulness(sandbox), hashes });
+            self.filed.insert(id, Filed { age, states: states(sandbox), hashes });
         }
     }
 
@@ -164,7 +164,7 @@ mod tests {
         let run = Facet::Label("run", "a");
         assert_eq!(candidates(&rig, &[run]), ids);
         assert_eq!(candidates(&rig, &[run, Facet::Label("number", "3")]), [ids[3]]);
-        assert_eq!(candidates(&rig, &[run, Facet::Asleep]), [ids[1]]);
+        assert_eq!(candidates(&rig, &[run, Facet::Paused]), [ids[1]]);
         assert_eq!(candidates(&rig, &[run, Facet::Label("run", "b")]), []);
     }
 

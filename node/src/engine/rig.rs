@@ -74,7 +74,7 @@ pub(super) fn success<C>((task, effect): (Task, Effect)) -> Option<Request<C>> {
             let vmm = VmmStamp { kind: "simulated".into(), version: "1".into(), cpu: "any".into() };
             SandboxCommand::Captured { sandbox: it.sandbox, op: it.op, vmm }
         }
-        SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+        SandboxEffect::Release { sandbox, vm, .. } => SandboxCommand::Released { sandbox, vm },
     };
     Some(Request::of_node(Origin::Step(task.lane), report.into()))
 }

@@ -5,10 +5,17 @@
 //! | Running, or being captured | its VMM, on the same block daemon | adopted, and given the journal's network policy |
 //! | Running, or being captured | a manifest from another boot, or none | lost: `HostRestarted` |
 //! | Running, or being captured | its VMM or its daemon is gone | lost, with the reason from `ending` |
+//! | Falling asleep, and saved | its VMM, or not | adopted if it is there, so that its network can still be kept |
+//! | Asleep, or waking | anything | removed, but for the network that it has kept |
 //! | Starting, or being removed | anything | removed; the owed step then starts afresh |
 //! | Nothing about this VM | a process, device or directory | removed |
 
-use std::{collections::BTreeMap, fs, io, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    sync::Arc,
+    time::Duration,
+};
 
 use aenv_statemachine::{EndReason, Phase, Sandbox, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::Process;
@@ -26,14 +33,26 @@ type Loss = (EndReason, Option<String>);
 impl Executor {
     /// Returns how many VMs were adopted.
     pub(crate) async fn adopt(self: &Arc<Self>) -> Result<usize, Unfinished> {
-        let live: BTreeMap<VmId, SandboxId> = {
-            let state = self.engine.state();
-            let live = state.sandboxes().filter(|sandbox| sandbox.phase.is_live());
-            live.filter_map(|sandbox| Some((sandbox.vm?, sandbox.id))).collect()
+        let of = |is_wanted: fn(&Sandbox) -> bool| -> BTreeMap<VmId, SandboxId> {
+            self.engine
+                .state()
+                .sandboxes()
+                .filter(|it| is_wanted(it))
+                .filter_map(|it| Some((it.vm?, it.id)))
+                .collect()
         };
+        let (live, asleep) = (of(Sandbox::has_guest), of(|it| it.asleep && it.stays_running()));
+        let falling_asleep = of(|it| matches!(it.phase, Phase::Sleeping { captured: true, .. }));
         #[cfg(feature = "simulated")]
         if self.host.is_simulated() {
             return Ok(live.len());
+        }
+        let kept = self.adopt_networks().map_err(Unfinished::at("adopt a network"))?;
+        for (&vm, &sandbox) in &falling_asleep {
+            self.end_stray_keeper(vm).map_err(Unfinished::at("look for a keeper"))?;
+            if let Ok(found) = self.find(vm).map_err(Unfinished::at("adopt a VM"))? {
+                self.watch(sandbox, found);
+            }
         }
         let mut adopted = Vec::new();
         for (&vm, &sandbox) in &live {
@@ -69,16 +88,22 @@ impl Executor {
         enforcing.await;
 
         let unreadable = Unfinished::at("list the VMs");
-        let mut strays = Vec::new();
+        let mut strays = BTreeSet::from_iter(kept);
         for entry in fs::read_dir(self.home.vms()).map_err(&unreadable)? {
-            let id = entry.map_err(&unreadable)?.file_name().to_str().and_then(|name| name.parse().ok());
-            // A lost VM keeps its directory, the evidence of why, until its ending is journalled.
-            strays.extend(id.filter(|id| !live.contains_key(id)));
+            let id: Option<VmId> =
+                entry.map_err(&unreadable)?.file_name().to_str().and_then(|name| name.parse().ok());
+            strays.extend(id);
         }
-        futures_util::future::try_join_all(strays.into_iter().map(|id| self.remove_stray(id))).await?;
+        // A lost VM keeps its directory, the evidence of why, until its ending is journalled.
+        strays.retain(|id| !live.contains_key(id) && !falling_asleep.contains_key(id));
+        let remove = async |id| match asleep.get(&id) {
+            Some(&sandbox) => self.remove_vmm(id).await.map(|()| self.listen(sandbox, id)),
+            None => self.remove_stray(id).await,
+        };
+        futures_util::future::try_join_all(strays.into_iter().map(remove)).await?;
         self.block.daemon().close_unheld().await?;
         self.confinement.sweep();
-        Ok(adopted.len())
+        Ok(adopted.len() + asleep.len())
     }
 
     /// A VMM that waits for an origin cannot exit, and its kill must not keep the node from serving.

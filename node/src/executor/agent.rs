@@ -21,7 +21,8 @@ use crate::{secrets::random, variables::Environment};
 /// A lost SYN is sent again only after a second. Starting afresh is quicker.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
-const CLOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// A guest that wakes on a host with little memory is slow, and its clock far behind.
+const CLOCK_PATIENCE: Duration = Duration::from_secs(60);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(45);
 const NOT_UP_YET: [ErrorKind; 3] =
     [ErrorKind::ConnectionRefused, ErrorKind::ConnectionReset, ErrorKind::HostUnreachable];
@@ -37,6 +38,8 @@ pub(crate) enum AgentError {
     Refused { status: StatusCode, message: String },
     #[error("the guest's agent is older than {0}, which this needs: build its template again")]
     TooOld(&'static str),
+    #[error("the guest cannot flush its disks while it is held for want of memory")]
+    Held,
 }
 
 /// Waits for the agent, for as long as the caller does, and gives it its identity.
@@ -88,9 +91,10 @@ pub(super) fn setup(context: Option<&Context>) -> Setup {
 }
 
 /// Has the guest write out what it has buffered. If it does not, its disk is as after a power cut.
-pub(super) async fn flush(network: &Network) -> Result<(), AgentError> {
-    match time::timeout(FLUSH_PATIENCE, ask(network, "/sync")).await {
+pub(super) async fn flush(vm: &Vm) -> Result<(), AgentError> {
+    match time::timeout(FLUSH_PATIENCE, ask(&vm.network, "/sync")).await {
         Ok(done @ (Ok(()) | Err(AgentError::TooOld(_)))) => return done,
+        Err(_) if vm.is_held() => return Err(AgentError::Held),
         _ => tracing::warn!("a guest did not flush its disks, which are saved as they are"),
     }
     Ok(())
@@ -102,8 +106,8 @@ pub(super) async fn ask(network: &Network, path: &'static str) -> Result<(), Age
 }
 
 /// Tells a running guest the time. One that does not answer soon is left as it is.
-pub(super) async fn advance_clock(network: Network) {
-    let tell = async { post(connect(&network).await?, "/clock", unix_nanos().to_string().into()).await };
+pub(super) async fn advance_clock(network: &Network) {
+    let tell = async { post(connect(network).await?, "/clock", unix_nanos().to_string().into()).await };
     let _ = time::timeout(CLOCK_PATIENCE, tell).await;
 }
 

@@ -72,6 +72,7 @@ impl CaptureError {
     fn kind(&self) -> FailureKind {
         use CaptureError::*;
         match self {
+            Agent(agent::AgentError::Held) => FailureKind::NoRoom,
             Agent(_) => FailureKind::Incompatible,
             Held(_) => FailureKind::DiskFull,
             Marker(it) | Place(it) | SyncDisk(it) | OpenDisk(it) | Sync(it) if is_full(it.kind()) => {
@@ -123,7 +124,12 @@ impl Marker<'_> {
     }
 }
 
-/// There is none until a capture has touched the guest.
+/// Has the next node resume a guest that is loaded stopped, as it does one that a capture has touched.
+pub(super) fn mark_stopped(dir: &Path) -> io::Result<()> {
+    File::create(dir.join("capture-none")).map(drop)
+}
+
+/// There is none until the guest has been stopped.
 pub(super) fn last_marker(dir: &Path) -> io::Result<Option<PathBuf>> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
@@ -220,7 +226,7 @@ impl Executor {
             vm.drain(disks).await.map_err(CaptureError::Held)?;
         }
         if capture.disk_only {
-            vm.draining(disks, agent::flush(&vm.network)).await.map_err(CaptureError::Held)??;
+            vm.draining(disks, agent::flush(vm)).await.map_err(CaptureError::Held)??;
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ impl Executor {
     pub(crate) async fn enforce_egress(&self, sandbox: SandboxId) -> Result<(), EgressError> {
         failpoint::reached("egress-journalled");
         let vm = self.engine.state().sandbox(sandbox).and_then(|sandbox| sandbox.vm);
-        // Without one it has since been paused or rewound, and its next launch reads the policy.
+        // Without one it has since been paused, rewound or put to sleep, and its next launch reads the policy.
         let Some(vm) = vm.and_then(|vm| self.vm(vm)) else { return Ok(()) };
         self.enforce_on(sandbox, vm).await
     }
@@ -62,7 +62,7 @@ async fn enforce(engine: Handle, sandbox: SandboxId, vm: Arc<Vm>) -> Result<(), 
         let result = tracing::warn_span!("egress", %sandbox).in_scope(|| vm.firewall.enforce(wanted));
         if !matches!(result, Err(EgressError::Stopped)) {
             // A guest that can be neither given its policy nor cut off must not run. A signal needs no descriptor.
-            vm.process.set_frozen(result.is_err() && !vm.firewall.is_cut_off());
+            vm.freeze_for_egress(result.is_err() && !vm.firewall.is_cut_off());
         }
         result
     })

@@ -3,7 +3,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use aenv_statemachine::{Actor, Incident, IncidentCause, Phase, SandboxCommand, SandboxId, VmId};
+use aenv_statemachine::{Actor, Incident, IncidentCause, Phase, Sandbox, SandboxCommand, SandboxId, VmId};
 use aenv_ublkd::{Fault, FaultKind, Role};
 use aenv_vmm::CONSOLE;
 use futures_util::future::join_all;
@@ -49,13 +49,12 @@ impl Executor {
 
     /// Waits, if a sandbox is about to end, until it has.
     pub(crate) async fn await_ending(&self, sandbox: SandboxId) {
-        let is_ending = |phase: &Phase, vm: Option<VmId>| match phase {
+        let is_ending = |it: &Sandbox| match it.phase {
             Phase::Killing { .. } => true,
-            _ => phase.is_live() && vm.and_then(|vm| self.vm(vm)).is_some_and(|vm| vm.gone.is_cancelled()),
+            _ => it.has_guest() && it.vm.and_then(|vm| self.vm(vm)).is_some_and(|vm| vm.gone.is_cancelled()),
         };
-        let ended = self.engine.until(|state| {
-            state.sandbox(sandbox).is_none_or(|it| !is_ending(&it.phase, it.vm)).then_some(())
-        });
+        let ended =
+            self.engine.until(|state| state.sandbox(sandbox).is_none_or(|it| !is_ending(it)).then_some(()));
         let _ = timeout(ENDING_PATIENCE, ended).await;
     }
 

@@ -8,7 +8,7 @@ use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
 use aenv_statemachine::{
-    FailureKind, HostCommand, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId, VmmStamp,
+    FailureKind, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId, VmmStamp,
 };
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
@@ -25,11 +25,10 @@ use super::{
     pool::{Slot, Standby},
     vm::{Manifest, disk_device, process_name},
 };
-use crate::{blocking, config::Orchestrator, failpoint, memory::HostMemory, secrets::SecretsError};
+use crate::{blocking, failpoint, secrets::SecretsError};
 
 /// After this a launch lets the next one in, so that guests which never answer hold up nobody.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
-const LOOK_AT_HOST_EVERY: Duration = Duration::from_millis(250);
 pub(super) const TURNS_PER_CORE: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +60,7 @@ pub(super) enum LaunchError {
 }
 
 impl LaunchError {
-    fn kind(&self) -> FailureKind {
+    pub(super) fn kind(&self) -> FailureKind {
         match self {
             Self::Incompatible(_) => FailureKind::Incompatible,
             Self::Agent(AgentError::Refused { status: StatusCode::BAD_REQUEST, .. }) => FailureKind::Invalid,
@@ -106,7 +105,7 @@ impl Executor {
         let daemon = self.block.daemon();
         let mut starting = std::pin::pin!(async {
             let Spawned { vm, plan, uplink } =
-                self.spawn_vm(sandbox, id, &launch.image, daemon.clone()).await?;
+                self.spawn_vm(sandbox, id, &launch.image, daemon.clone(), false).await?;
             self.admit(launch, &vm, uplink, vm.load(plan)).await.map(|()| vm)
         });
         let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
@@ -133,39 +132,25 @@ impl Executor {
         Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: self.failure(kind, message) })
     }
 
-    /// Keeps admission told of the memory that the host has left.
-    pub(crate) async fn watch_host_memory(self: Arc<Self>, settings: Orchestrator) {
-        #[cfg(feature = "simulated")]
-        if self.host.is_simulated() {
-            return;
-        }
-        loop {
-            if let Some(host) = HostMemory::now() {
-                let spare = host.available_mib.saturating_sub(settings.reserved_mib(host));
-                self.engine
-                    .report(HostCommand::Observe { spare_mib: spare, starting: self.starting.len() as u64 });
-            }
-            tokio::time::sleep(LOOK_AT_HOST_EVERY).await;
-        }
-    }
-
     /// The processors that launches leave for work that can wait.
     pub(super) fn idle_cores(&self) -> usize {
         self.cores.saturating_sub(self.cores * TURNS_PER_CORE - self.launching.available_permits())
     }
 
+    /// A guest that `wakes` is loaded stopped, and into the network that it has kept.
     pub(super) async fn spawn_vm(
         &self,
         sandbox: SandboxId,
         id: VmId,
         image: &Image,
         daemon: Arc<Daemon>,
+        wakes: bool,
     ) -> Result<Spawned, LaunchError> {
-        let (plan, mut stages) = (self.plan(id, image)?, Stages::of("launch"));
-        let slot = self.settle_in(&plan).map_err(LaunchError::Directory)?;
+        let (plan, mut stages) = (self.plan(id, image, wakes)?, Stages::of("launch"));
+        let slot = self.settle_in(&plan, !wakes).map_err(LaunchError::Directory)?;
         let slot = async {
             let bare = |network| Slot { network, uplink: None, blank: None };
-            match slot {
+            match slot.or_else(|| self.kept(id).map(|it| bare(it.wiring.network.clone()))) {
                 Some(slot) => Ok(slot),
                 None => blocking(Network::create).await.map(bare),
             }
@@ -235,11 +220,11 @@ impl Executor {
         result
     }
 
-    fn plan(&self, id: VmId, image: &Image) -> Result<Plan, LaunchError> {
+    fn plan(&self, id: VmId, image: &Image, is_stopped: bool) -> Result<Plan, LaunchError> {
         let (installed, start) = match &image.memory {
             Some(memory) => (
                 self.restorer(&memory.vmm).ok_or_else(|| LaunchError::Incompatible(memory.vmm.clone()))?,
-                Start::Restore { vm_state: self.home.layer(memory.vm_state) },
+                Start::Restore { vm_state: self.home.layer(memory.vm_state), is_stopped },
             ),
             None => (
                 self.host.preferred.clone(),

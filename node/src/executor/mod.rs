@@ -10,11 +10,13 @@ mod ending;
 pub(crate) mod envd;
 mod incidents;
 mod launch;
+mod memory;
 mod modules;
 mod pool;
 mod prefetch;
 mod routes;
 mod running;
+mod sleep;
 mod stamp;
 mod vm;
 mod warm_up;
@@ -77,6 +79,7 @@ pub(crate) struct Executor {
     /// None on a host that cannot give guests egress.
     host_network: Option<Arc<HostNetwork>>,
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
+    kept: Mutex<HashMap<VmId, Arc<sleep::Kept>>>,
     /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
     launching: Semaphore,
     /// Counts the launches under way, those that wait for a turn included.
@@ -112,6 +115,7 @@ impl Executor {
             engine,
             host_network,
             vms: Mutex::default(),
+            kept: Mutex::default(),
             launching: Semaphore::new(cores * launch::TURNS_PER_CORE),
             starting: TaskTracker::new(),
             cores,
@@ -152,12 +156,18 @@ impl Executor {
             return Ok(crate::simulated::perform(effect, &self.engine, &self.home, &self.preferred_stamp()));
         }
         let (mut stages, report) = match effect {
+            SandboxEffect::Launch(launch) if launch.wakes => (Stages::of("wake"), self.wake(&launch).await?),
             SandboxEffect::Launch(launch) => (Stages::of("launch"), self.launch(&launch).await?),
             SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture_routed(&capture).await?),
-            SandboxEffect::Release { sandbox, vm } => {
+            SandboxEffect::Release { sandbox, vm, keeps_network } => {
                 let stages = Stages::of("release");
                 self.report_incidents(self.suspect(sandbox)).await;
-                (stages, self.release(vm).await.map(|()| SandboxCommand::Released { sandbox, vm })?)
+                if keeps_network {
+                    self.put_to_sleep(sandbox, vm).await?
+                } else {
+                    self.release(vm).await?
+                }
+                (stages, SandboxCommand::Released { sandbox, vm })
             }
         };
         stages.end("all");

@@ -30,7 +30,7 @@ impl Executor {
     /// Nothing, unless it is a client's and has a VM.
     pub(crate) fn route(&self, sandbox: &Sandbox) -> Option<Route> {
         let vm = self.vm(sandbox.vm.filter(|_| sandbox.owner.is_client())?)?;
-        Some(Route { process: vm.process.identity.clone(), access: self.access(sandbox) })
+        Some(Route { process: vm.name.clone(), access: self.access(sandbox) })
     }
 
     /// Gives a VM its route as soon as the journal says that it runs, since a launch that a crash cuts short is
@@ -39,19 +39,22 @@ impl Executor {
         *vm.reach.lock() = Reach { sandbox: Some(sandbox), is_withdrawn: false };
         let this = self.clone();
         tokio::spawn(async move {
-            let running =
-                this.engine.until(|state| match state.sandbox(sandbox).filter(|it| it.vm == Some(vm.id)) {
-                    Some(it) => it.stays_running().then(|| this.route(it)),
+            let running = this.engine.until(|state| {
+                match state.sandbox(sandbox).filter(|it| it.vm == Some(vm.id) && vm.fate.get().is_none()) {
+                    Some(it) => it.takes_traffic().then(|| this.route(it)),
                     None => Some(None),
-                });
-            let Some(Some(route)) = running.await else { return };
-            blocking(move || {
-                let reach = vm.reach.lock();
-                if !reach.is_withdrawn && let Err(error) = this.front.dir.publish(sandbox, &route) {
-                    tracing::warn!(%sandbox, %error, "cannot write a sandbox's route, so its traffic needs the node");
                 }
-            })
-            .await;
+            });
+            let Some(Some(route)) = running.await else { return };
+            let (front, reached) = (this.front.clone(), vm.clone());
+            let publish = move || {
+                let (front, vm, route) = (front.clone(), reached.clone(), route.clone());
+                blocking(move || {
+                    let reach = vm.reach.lock();
+                    if reach.is_withdrawn { Ok(()) } else { front.dir.publish(sandbox, &route) }
+                })
+            };
+            vm.insist(this.engine.clone(), "write a sandbox's route", publish).await;
         });
     }
 
@@ -64,7 +67,9 @@ impl Executor {
 
     /// Removes the routes of an earlier node that lead to no VM of this one.
     pub(super) fn sweep_routes(&self) -> std::io::Result<()> {
-        let has_vm = |id| self.engine.state().sandbox(id).and_then(|it| self.vm(it.vm?)).is_some();
+        let has_vm = |id| {
+            self.engine.state().sandbox(id).filter(|it| !it.asleep).and_then(|it| self.vm(it.vm?)).is_some()
+        };
         self.front.dir.published()?.filter(|id| !has_vm(*id)).try_for_each(|id| self.front.dir.withdraw(id))
     }
 

@@ -15,7 +15,10 @@ use std::{
 use aenv_statemachine::{Incident, IncidentCause, Retry, SandboxCommand};
 use aenv_vmm::VmmError;
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
 
 use super::{Vm, agent};
 use crate::{blocking, engine::Handle};
@@ -28,11 +31,44 @@ pub(super) struct RunState {
     should_be_stopped: AtomicBool,
     /// Held for a whole call, also for one that nobody waits for any more.
     turn: Mutex<()>,
+    frozen: Mutex<Frozen>,
+}
+
+/// Why a VMM is stopped by a signal. It then answers no call.
+#[derive(Default)]
+struct Frozen {
+    for_egress: bool,
+    for_memory: bool,
 }
 
 impl Vm {
+    pub(super) fn should_run(&self) -> bool {
+        !self.run_state.should_be_stopped.load(SeqCst)
+    }
+
+    pub(super) fn freeze_for_egress(&self, is_needed: bool) {
+        let mut frozen = self.run_state.frozen.lock();
+        frozen.for_egress = is_needed;
+        self.process.set_frozen(is_needed || frozen.for_memory);
+    }
+
+    /// Holds the guest still for want of memory, or lets it go. One that is to be stopped is never held.
+    pub(super) fn hold(&self, is_needed: bool) {
+        let mut frozen = self.run_state.frozen.lock();
+        let is_needed = is_needed && self.should_run();
+        // One that is held is told again, since a front lets its own go when it finds the node.
+        if std::mem::replace(&mut frozen.for_memory, is_needed) || is_needed {
+            self.process.set_frozen(is_needed || frozen.for_egress);
+        }
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.run_state.frozen.lock().for_memory
+    }
+
     pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
         self.run_state.should_be_stopped.store(!running, SeqCst);
+        self.hold(false);
         self.clone().tell_run_state().await
     }
 
@@ -48,27 +84,46 @@ impl Vm {
 
     /// Has the guest run, unless it is stopped again first. The work goes on if the future is dropped.
     pub(super) fn resume(self: &Arc<Self>, engine: &Handle) -> impl Future<Output = ()> + use<> {
-        self.run_state.should_be_stopped.store(false, SeqCst);
-        let (vm, told) = (self.clone(), self.clone());
-        let resuming = tokio::spawn(self.clone().insist(engine.clone(), "resume a guest", move || {
-            let vm = vm.clone();
-            async move {
-                if !vm.run_state.should_be_stopped.load(SeqCst) {
-                    vm.clone().tell_run_state().await?;
-                    // The guest's clock stood still while it was stopped.
-                    tokio::spawn(agent::advance_clock(vm.network.clone()));
-                }
-                Ok::<_, VmmError>(())
-            }
-        }));
+        let (resuming, told) = (self.resume_after(engine, async { true }), self.clone());
         let engine = engine.clone();
         let watching = tokio::spawn(async move {
-            if timeout(RESUME_PATIENCE, resuming).await.is_err() {
+            if timeout(RESUME_PATIENCE, resuming).await.is_err() && !told.is_held() {
                 let detail = "the guest stays stopped after a capture, until its VMM can be told to run it";
                 told.report(&engine, IncidentCause::VmmUnresponsive, detail);
             }
         });
         async { drop(watching.await) }
+    }
+
+    /// The same, but only once `may_run` has said so, and with no report of a delay.
+    pub(super) fn resume_after(
+        self: &Arc<Self>,
+        engine: &Handle,
+        may_run: impl Future<Output = bool> + Send + 'static,
+    ) -> JoinHandle<()> {
+        self.run_state.should_be_stopped.store(false, SeqCst);
+        let vm = self.clone();
+        let resuming = self.clone().insist(engine.clone(), "resume a guest", move || {
+            let vm = vm.clone();
+            async move {
+                if vm.should_run() {
+                    vm.clone().tell_run_state().await?;
+                    // The guest's clock stood still while it was stopped.
+                    tokio::spawn(async move {
+                        tokio::select! {
+                            () = agent::advance_clock(&vm.network) => {}
+                            () = vm.process.ended() => {}
+                        }
+                    });
+                }
+                Ok::<_, VmmError>(())
+            }
+        });
+        tokio::spawn(async move {
+            if may_run.await {
+                resuming.await;
+            }
+        })
     }
 
     /// Repeats `call` until it succeeds, the VM is gone, or a successor has it.

@@ -7,7 +7,7 @@ use std::{
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     str::FromStr,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -20,7 +20,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{Executor, Unfinished, block::Daemon, egress, ending, routes::Reach, running::RunState};
+use super::{
+    Executor, Unfinished, block::Daemon, egress, ending, routes::Reach, running::RunState, sleep::Wiring,
+};
 use crate::{blocking, failpoint, secrets::new_id};
 
 const MANIFEST: &str = "vm.json";
@@ -101,16 +103,29 @@ pub(super) fn disk_device(vm: VmId, index: usize) -> String {
     format!("{vm}.{}", aenv_vmm::disk(index))
 }
 
+/// What the end of a VMM means. Whoever says so first is right.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fate {
+    Ends,
+    /// Its guest and its network go on without it.
+    Sleeps,
+}
+
 pub(crate) struct Vm {
     pub(super) id: VmId,
     pub(super) dir: PathBuf,
     pub(super) manifest: Manifest,
     pub(super) process: Process,
+    pub(super) fate: OnceLock<Fate>,
+    /// This and the next three are its [`Wiring`], which the VMMs of a guest that sleeps share.
+    pub(super) name: Identity,
     pub(super) network: Network,
     pub(super) firewall: Arc<Firewall>,
+    pub(super) gone: CancellationToken,
+    /// Whether an earlier VMM had that.
+    is_successor: bool,
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
-    pub(super) gone: CancellationToken,
     pub(super) run_state: RunState,
     pub(super) reach: Mutex<Reach>,
 }
@@ -124,27 +139,33 @@ impl Vm {
         network: Network,
         daemon: Arc<Daemon>,
     ) -> Arc<Self> {
-        let (dir, gone) = (executor.home.vm(id), CancellationToken::new());
-        let (front, identity) = (executor.front.clone(), process.identity.clone());
-        let tell_relay =
-            Box::new(move |policy: &_, is_needed| front.tell_relay(&identity, policy, is_needed));
-        let (firewall, reach) =
-            (Firewall::new(network.clone(), executor.host_network.clone(), tell_relay), Mutex::default());
-        let devices_lost = daemon.lost.child_token();
-        let run_state = RunState::default();
+        let Wiring { name, network, firewall, gone } = executor.wiring(id, &process.identity, network);
         Arc::new(Self {
             id,
-            dir,
+            dir: executor.home.vm(id),
             manifest,
+            is_successor: name != process.identity,
             process,
+            fate: OnceLock::new(),
+            name,
             network,
             firewall,
-            daemon,
-            devices_lost,
             gone,
-            reach,
-            run_state,
+            devices_lost: daemon.lost.child_token(),
+            daemon,
+            reach: Mutex::default(),
+            run_state: RunState::default(),
         })
+    }
+
+    pub(super) fn wiring(&self) -> Wiring {
+        let Self { name, network, firewall, gone, .. } = self;
+        Wiring {
+            name: name.clone(),
+            network: network.clone(),
+            firewall: firewall.clone(),
+            gone: gone.clone(),
+        }
     }
 
     /// Gets its guest running.
@@ -161,8 +182,10 @@ impl Vm {
     /// Ends a VM that was never watched. Its devices and directory are left for a release.
     pub(super) async fn end(&self) {
         self.daemon.end_vmm(self.id, &self.process).await;
-        self.gone.cancel();
-        egress::close(self.id, self.firewall.clone());
+        if !self.is_successor {
+            self.gone.cancel();
+            egress::close(self.id, self.firewall.clone());
+        }
     }
 }
 
@@ -185,24 +208,46 @@ impl Executor {
                 () = tokio::time::sleep(TRIM_EVERY) => ending::trim_console(&vm.dir),
             }
         };
+        if self.engine.has_ended() {
+            // A successor has the VM now, and may have put it to sleep.
+            self.vms.lock().remove(&vm.id);
+            return vm.gone.cancel();
+        }
+        if *vm.fate.get_or_init(|| Fate::Ends) == Fate::Sleeps {
+            return;
+        }
         vm.gone.cancel();
         egress::close(vm.id, vm.firewall.clone());
-        if self.engine.has_ended() {
-            // A successor has the VM now.
-            self.vms.lock().remove(&vm.id);
-        } else if self.vm(vm.id).is_some() {
+        let is_watched = || self.vm(vm.id).is_some_and(|it| Arc::ptr_eq(&it, &vm));
+        if is_watched() {
+            // If this fails, the release repeats it.
+            let _ = self.drop_network(vm.id).await;
             self.report_incidents(self.suspect(sandbox)).await;
             let devices_lost = vm.devices_lost.is_cancelled() || vm.daemon.is_lost().await;
             let (dir, process) = (vm.dir.clone(), vm.process.identity.clone());
             let (reason, detail) =
                 blocking(move || ending::explain(&dir, &process, devices_lost, status)).await;
-            tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
-            self.engine.report(SandboxCommand::VmLost { sandbox, vm: vm.id, op: new_id(), reason, detail });
+            if is_watched() {
+                tracing::warn!(%sandbox, ?reason, detail, "a VM is lost");
+                self.engine.report(SandboxCommand::VmLost {
+                    sandbox,
+                    vm: vm.id,
+                    op: new_id(),
+                    reason,
+                    detail,
+                });
+            }
         }
     }
 
     /// Removes whatever there is of a VM, in whatever state a failure or a crash has left it.
     pub(super) async fn release(&self, id: VmId) -> Result<(), Unfinished> {
+        self.remove_vmm(id).await?;
+        self.drop_network(id).await
+    }
+
+    /// The same, but for a network that it has kept.
+    pub(super) async fn remove_vmm(&self, id: VmId) -> Result<(), Unfinished> {
         let dir = self.home.vm(id);
         self.vm(id).map_or(Ok(()), |vm| self.withdraw_route(&vm))?;
         let watched = self.vms.lock().remove(&id);
@@ -216,7 +261,8 @@ impl Executor {
                 blocking(move || find_process(&dir, id)).await.map_err(Unfinished::at("look for a VMM"))?
             }
         };
-        let network = unwatched.as_ref().and_then(|it| it.network().ok()?);
+        let network =
+            unwatched.as_ref().filter(|_| self.kept(id).is_none()).and_then(|it| it.network().ok()?);
         if let Some(process) = watched.as_ref().map(|vm| &vm.process).or(unwatched.as_ref()) {
             self.block.daemon().end_vmm(id, process).await;
         }

@@ -27,7 +27,7 @@ impl Executor {
     ) -> Result<Standby, LaunchError> {
         let sandbox = twin(id);
         let Spawned { vm, plan, uplink } =
-            self.spawn_vm(sandbox, id, &template.image, self.block.daemon()).await?;
+            self.spawn_vm(sandbox, id, &template.image, self.block.daemon(), false).await?;
         let token = self.secrets.access_token(sandbox);
         let init = || agent::identity(sandbox, Some(template.id), Some(token.clone()), Default::default());
         let run = async {

@@ -9,6 +9,7 @@ use std::{
 use aenv_front::{Dir, Settings};
 use aenv_keys::Keyring;
 use aenv_proxy::{BadDomain, Certificate, Domains, Tls, TlsError};
+use aenv_vmm::Gauge;
 use tokio::net::TcpSocket;
 
 use crate::config;
@@ -36,6 +37,7 @@ pub(super) enum FrontError {
 pub(super) fn settings(
     settings: &config::Settings,
     keys: &Keyring,
+    gauge: Gauge,
 ) -> Result<(Settings, Domains), FrontError> {
     let proxy = &settings.sandbox_proxy;
     let certificate = match (&proxy.tls_cert_path, &proxy.tls_key_path) {
@@ -45,8 +47,14 @@ pub(super) fn settings(
     };
     certificate.as_ref().map(Tls::new).transpose()?;
     let (domains, patience) = (proxy.domains.clone(), Duration::from_secs(proxy.node_wait_secs.into()));
-    let front =
-        Settings { domains, certificate, keys: keys.digests(), relays: (&settings.network).into(), patience };
+    let front = Settings {
+        domains,
+        certificate,
+        keys: keys.digests(),
+        relays: (&settings.network).into(),
+        gauge,
+        patience,
+    };
     Ok((front, Domains::new(&proxy.domains)?))
 }
 

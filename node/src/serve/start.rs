@@ -69,11 +69,10 @@ impl Node {
         let ingredients = [&initramfs, words.as_bytes()];
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
-        let spare_mib = settings.orchestrator.unreserved_mib();
-        let confinement =
-            Confinement::open(&settings.confinement, home.root(), &home.run(), &host, spare_mib)?;
+        let gauge = settings.orchestrator.gauge();
+        let confinement = Confinement::open(&settings.confinement, home.root(), &home.run(), &host, gauge)?;
         let keys = open_keyring(&home.secrets(), &self.config.api_keys)?;
-        let (fronting, domains) = front::settings(settings, &keys)?;
+        let (fronting, domains) = front::settings(settings, &keys, confinement.gauge.clone())?;
         let (seed, courier) = (SharedSeed::of(settings), Courier::new(settings)?);
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
@@ -136,6 +135,7 @@ impl Node {
         let builds = builds.map_err(unwritable(&home.builds()))?;
         let mobility =
             Mobility::new(engine.clone(), executor.clone(), storage.snapshots.clone(), &secrets, courier);
+        executor.watch_memory().map_err(Cause::Runtime)?;
         let adopted = executor.adopt().await?;
         let ((tasks, owed), background) = (mpsc::unbounded_channel(), TaskTracker::new());
         let executors = Executors {
@@ -166,7 +166,6 @@ impl Node {
         chores.spawn(builder.run(readiness));
         chores.spawn(executor.clone().supervise_block_daemon());
         chores.spawn(executor.clone().watch_incidents());
-        chores.spawn(executor.clone().watch_host_memory(settings.orchestrator.clone()));
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         let listener = front.dir.listen().map_err(unwritable(&home.front()))?;
         chores.spawn(front.supervise());

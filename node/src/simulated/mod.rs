@@ -48,7 +48,7 @@ pub(crate) fn perform(effect: SandboxEffect, engine: &Handle, home: &Home, vmm: 
             }
             SandboxCommand::Captured { sandbox, op, vmm: vmm.clone() }
         }
-        SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+        SandboxEffect::Release { sandbox, vm, .. } => SandboxCommand::Released { sandbox, vm },
     }
 }
 

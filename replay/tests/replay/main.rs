@@ -72,7 +72,7 @@ impl Node {
                 SandboxEffect::Capture(Capture { sandbox, op, .. }) => {
                     SandboxCommand::Captured { sandbox, op, vmm }
                 }
-                SandboxEffect::Release { sandbox, vm } => SandboxCommand::Released { sandbox, vm },
+                SandboxEffect::Release { sandbox, vm, .. } => SandboxCommand::Released { sandbox, vm },
             };
             self.now.0 += 200;
             self.commit(&Actor::Node, report.into());

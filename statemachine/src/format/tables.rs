@@ -60,6 +60,12 @@ events! {
         "save_requested" 1: SaveRequested { sandbox, op },
         "saved" 1: Saved { sandbox, op, vmm },
         "incident" 1: Incident { sandbox, incident },
+        "sleep_requested" 1: SleepRequested { sandbox, op },
+        "sleep_captured" 1: SleepCaptured { sandbox, op, vmm },
+        "slept" 1: Slept { sandbox, op },
+        "wake_requested" 1: WakeRequested { sandbox, op },
+        "woke" 1: Woke { sandbox, op },
+        "wake_failed" 1: WakeFailed { sandbox, op, failure },
     }
     Snapshot(SnapshotEvent) {
         "snapshot_added" 1: SnapshotAdded { snapshot },
@@ -117,8 +123,7 @@ structs! {
     Sandbox {
         id, phase, template, spec, created_at, deadline, vm, checkpoint, saved, paused_at;
         0: owner, 1: loose, 2: capture_full, 3: deferred_ttl, 4: backoff, 5: pinned, 6: disk_only,
-        7: incidents,
-        8: until_restart
+        7: incidents, 8: until_restart, 9: asleep
     }
     Spec {
         metadata, env, on_timeout, secure, offline;
@@ -161,7 +166,7 @@ enums! {
         0: Creating { op, ttl }, 1: Running {}, 2: Pausing { op, captured }, 3: Paused {},
         4: Resuming { op, ttl }, 5: Snapshotting { op, name }, 6: Forking { op, children, ttl },
         7: Rewinding { op, target }, 8: Killing { op, reason, detail }, 9: Saving { op },
-        10: Moving { op, afterwards },
+        10: Moving { op, afterwards }, 11: Sleeping { op, captured }, 12: Waking { op },
     }
     OnTimeout { 0: Pause {}, 1: Kill {} }
     PauseCause { 0: Requested {}, 1: Expired {}, 2: Shutdown {}, 3: Move {} }
@@ -171,7 +176,7 @@ enums! {
     }
     IncidentCause {
         0: GuestOutOfMemory {}, 1: AgentRestarted {}, 2: IoError {}, 3: LayerDamaged {}, 4: DiskFull {},
-        5: OriginUnreachable {}, 6: VmmUnresponsive {}, 7: EgressLost {},
+        5: OriginUnreachable {}, 6: VmmUnresponsive {}, 7: EgressLost {}, 8: MemoryShort {},
     }
     Publication { 0: Pending {}, 1: Committed(repository) }
     BuildStatus { 0: Waiting {}, 1: Building {}, 2: Ready {}, 3: Failed { step, message } }

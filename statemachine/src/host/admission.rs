@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::{Command, Event, Live, Phase, SandboxCommand, SandboxEvent, State, Volatile};
 
 /// What a guest takes of the host as it starts, however large it is.
-const STARTING_MIB: u64 = 64;
+pub(super) const STARTING_MIB: u64 = 64;
 /// The same of the host's disk. A guest that boots with its writes held never comes up.
 const STARTING_DISK_MIB: u64 = 16;
 
@@ -30,6 +30,8 @@ pub enum NoRoom {
         "this node has no room for {wanted} more: its host has {spare} MiB left above reserved_memory_mib"
     )]
     Host { wanted: u64, spare: u64 },
+    #[error("this node has no room for {wanted} more: its sandboxes take turns in its memory already")]
+    Sleepers { wanted: u64 },
     #[error(
         "this node's disk has no room for {wanted} more: {free} MiB are free, and reserved_disk_mib is {reserved}{}",
         holders.as_ref().map(|it| format!(". Most of it is taken by {it}")).unwrap_or_default()
@@ -43,7 +45,9 @@ impl NoRoom {
         match *self {
             Self::Sandboxes { wanted, most, .. } if wanted <= most => Some((wanted, 0)),
             Self::Memory { wanted, most, .. } if wanted <= most => Some((1, wanted.try_into().ok()?)),
-            Self::Host { wanted, .. } | Self::Disk { wanted, .. } => Some((wanted, 0)),
+            Self::Host { wanted, .. } | Self::Sleepers { wanted } | Self::Disk { wanted, .. } => {
+                Some((wanted, 0))
+            }
             _ => None,
         }
     }
@@ -95,6 +99,8 @@ impl Volatile {
             Err(NoRoom::Memory { wanted, used: used.memory_mib, most })
         } else if let Some(spare) = self.host.spare_mib.filter(|spare| *spare < count * STARTING_MIB) {
             Err(NoRoom::Host { wanted: count, spare })
+        } else if self.turns.is_overcommitted {
+            Err(NoRoom::Sleepers { wanted: count })
         } else {
             self.has_disk(count, self.host.starting)
         }

@@ -10,6 +10,9 @@ use crate::{
 const EVICTION_SETTLE: Millis = Millis(1000);
 const EVICT_EVERY: Millis = Millis(300_000);
 
+/// Each turn of a sandbox that sleeps may save all of its memory anew, so few such layers are kept.
+const LONG_FOR_SLEEPERS: usize = 4;
+
 type Chain = (SandboxId, Part);
 
 #[derive(Clone, Debug, Default)]
@@ -40,11 +43,14 @@ impl Volatile {
     /// A flush must keep the chains that it gave out.
     fn long_stretches(&self, state: &State, id: SandboxId) -> impl Iterator<Item = Stretch> {
         let long = self.policy.long_stretch.unwrap_or(usize::MAX);
+        let long_memory = if self.turns.has(id) { long.min(LONG_FOR_SLEEPERS) } else { long };
         let lasting = state
             .sandbox(id)
             .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && it.owner != Owner::Flush);
-        let deep = lasting.filter(|it| it.checkpoint.layers().count() + it.loose.len() > long);
-        deep.into_iter().flat_map(|it| it.stretches()).filter(move |it| it.layers.len() >= long)
+        let deep = lasting.filter(|it| it.checkpoint.layers().count() + it.loose.len() > long_memory);
+        deep.into_iter()
+            .flat_map(|it| it.stretches())
+            .filter(move |it| it.layers.len() >= if it.part == Part::Memory { long_memory } else { long })
     }
 
     pub(crate) fn owed_compaction(&self, state: &State, now: Timestamp) -> Option<Owed> {

@@ -1,17 +1,21 @@
-//! The node's own state: its settings, whether it is draining or stopping, and the upkeep of its layers.
+//! The node's own state: its settings, whether it is draining or stopping, its memory, and the upkeep of its layers.
 
 mod admission;
 mod layers;
 pub(crate) mod occupancy;
+mod turns;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use admission::NoRoom;
 pub(crate) use admission::Readings;
 pub(crate) use layers::Upkeep;
+pub(crate) use turns::Turns;
+pub use turns::{Room, Usage};
 
 use crate::{
-    BuildPolicy, Decided, Decision, Finished, LayerId, Part, Round, SandboxId, State, Timestamp, Volatile,
+    BuildPolicy, Decided, Decision, Finished, LayerId, Live, OpId, Part, Round, SandboxId, State, Timestamp,
+    Volatile,
 };
 
 /// The settings that rules go by. They last for one run of the node.
@@ -37,6 +41,10 @@ pub enum HostCommand {
     SetDraining { draining: bool },
     /// The host has this much memory left for guests, of which `starting` are on their way.
     Observe { spare_mib: u64, starting: u64 },
+    /// Have guests sleep or wake, so that those which are awake fit. New IDs derive from `seed`.
+    Rebalance { room: Room, guests: BTreeMap<SandboxId, Usage>, seed: OpId },
+    /// A request or a packet waits for a sandbox that may be asleep.
+    Want { sandbox: SandboxId },
     /// The home's disk has this much left. `holders` says, for a person, what takes the rest.
     ObserveDisk { free_mib: u64, holders: Option<Arc<str>> },
     /// The node is about to stop: give up builds and moves, and begin nothing but sandboxes' steps.
@@ -74,6 +82,12 @@ impl HostCommand {
                 );
             }
             Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
+            Self::Rebalance { room, guests, seed } => {
+                return Ok(Decision::done(
+                    turns::Look { state, now, room, guests: &guests, seed }.decide(volatile),
+                ));
+            }
+            Self::Want { sandbox } => volatile.turns.want(state, sandbox),
             Self::ObserveDisk { free_mib, holders } => {
                 (volatile.host.free_disk_mib, volatile.host.disk_holders) = (Some(free_mib), holders)
             }
@@ -104,6 +118,13 @@ impl HostEvent {
             Self::DrainingSet { draining } => state.stored.draining = *draining,
         }
         None
+    }
+}
+
+impl Live {
+    /// Whether a [`HostCommand::Rebalance`] has something to do even on a host with plenty of memory.
+    pub fn has_sleepers(&self) -> bool {
+        self.volatile.turns.is_overcommitted || self.volatile.turns.has_sleepers(&self.state)
     }
 }
 

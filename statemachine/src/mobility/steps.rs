@@ -249,7 +249,7 @@ pub(crate) fn decide_timer(
         }
         (_, op, Timer::Overdue) => Ok(Decision::done([MoveEvent::MoveOverdue { sandbox, op }])),
         (_, op, Timer::GoAhead) => {
-            let runs = state.settled(sandbox)?.phase == Phase::Running;
+            let runs = state.settled(sandbox)?.has_guest();
             volatile.moves.ahead.insert(op);
             volatile.step_to(sandbox, op, Step::Ahead);
             volatile.touch_queued();

@@ -1,4 +1,4 @@
-//! Saving a guest: the step that pause, snapshot, fork and save share.
+//! Saving a guest: the step that pause, snapshot, fork, save and sleep share.
 
 use crate::{
     Failure, Finished, LayerId, Memory, OpId, Outcome, Part, Phase, Sandbox, SandboxEvent, SandboxId, State,
@@ -18,6 +18,7 @@ pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmSta
             SandboxEvent::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
         }
         Phase::Saving { .. } => SandboxEvent::Saved { sandbox, op, vmm },
+        Phase::Sleeping { .. } => SandboxEvent::SleepCaptured { sandbox, op, vmm },
         _ => SandboxEvent::PauseCaptured { sandbox, op, vmm },
     })
 }

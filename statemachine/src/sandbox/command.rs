@@ -75,7 +75,7 @@ pub enum SandboxCommand {
     Compact { sandbox: SandboxId, run: Vec<LayerId>, merged: LayerId, shared: bool },
     /// The VM's device for this disk reads the disk's present chain, and no other layer.
     Unpin { sandbox: SandboxId, vm: VmId, disk: u8 },
-    /// The VM runs, and its agent has its identity.
+    /// The VM runs, and its agent has its identity. For a wake, the guest is loaded and stopped.
     Launched { sandbox: SandboxId, vm: VmId },
     /// The VM did not start, and nothing of it remains.
     LaunchFailed { sandbox: SandboxId, vm: VmId, failure: Failure },
@@ -188,6 +188,7 @@ impl SandboxCommand {
                         op,
                         deadline: ttl.map_or(current.deadline, |ttl| now + ttl),
                     }),
+                    Phase::Waking { op } => Some(SandboxEvent::Woke { sandbox, op }),
                     _ => None,
                 })
             }
@@ -195,6 +196,7 @@ impl SandboxCommand {
                 Decision::report(match state.running_in(id, vm)?.phase {
                     Phase::Creating { op, .. } => Some(create::failed(sandbox, op, failure)),
                     Phase::Resuming { op, .. } => Some(SandboxEvent::ResumeFailed { sandbox, op, failure }),
+                    Phase::Waking { op } => Some(SandboxEvent::WakeFailed { sandbox, op, failure }),
                     _ => None,
                 })
             }
@@ -206,6 +208,7 @@ impl SandboxCommand {
                 let current = state.running_in(id, vm)?;
                 Decision::report(match &current.phase {
                     &Phase::Pausing { op, captured: true } => Some(SandboxEvent::Paused { sandbox, op }),
+                    &Phase::Sleeping { op, captured: true } => Some(SandboxEvent::Slept { sandbox, op }),
                     &Phase::Rewinding { op, .. } => Some(SandboxEvent::Rewound { sandbox, op }),
                     Phase::Killing { op, reason, detail } => {
                         Some(kill::ending(current, *op, *reason, detail.clone()))

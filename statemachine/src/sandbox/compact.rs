@@ -69,7 +69,7 @@ impl Sandbox {
 
     pub(crate) fn compact(&mut self, run: &[LayerId], merged: LayerId) {
         match merged.part {
-            Part::Disk(_) if self.vm.is_some() => self.pinned.extend(run),
+            Part::Disk(_) if self.has_devices() => self.pinned.extend(run),
             Part::Disk(_) => {}
             Part::Memory | Part::VmState => self.pin_memory(),
         }
@@ -86,7 +86,7 @@ impl Sandbox {
     /// Called before the memory chain loses layers. The VM maps the chain that it started from,
     /// which the chain includes the first time, so later times have nothing to add.
     pub(crate) fn pin_memory(&mut self) {
-        if self.vm.is_some() && !self.pinned.iter().any(|layer| layer.part == Part::Memory) {
+        if self.has_devices() && !self.pinned.iter().any(|layer| layer.part == Part::Memory) {
             self.pinned.extend(self.checkpoint.memory.iter().flat_map(|memory| &memory.layers));
         }
     }

@@ -92,6 +92,7 @@ pub(crate) fn without_vm(
         disk_only: false,
         incidents: Default::default(),
         until_restart: false,
+        asleep: false,
     }
 }
 

@@ -9,8 +9,8 @@ pub enum SandboxEffect {
     Launch(Launch),
     /// Save a VM. Report `Captured` or `CaptureFailed`.
     Capture(Capture),
-    /// Remove whatever is left of a VM. Report `Released`.
-    Release { sandbox: SandboxId, vm: VmId },
+    /// Remove whatever is left of a VM, or for a sleep, all but its network. Report `Released`.
+    Release { sandbox: SandboxId, vm: VmId, keeps_network: bool },
 }
 
 /// The details of [`SandboxEffect::Launch`].
@@ -23,6 +23,8 @@ pub struct Launch {
     pub secure: bool,
     pub env: Option<Sealed>,
     pub context: Option<Box<Context>>,
+    /// Whether the guest goes on from a sleep. It keeps its identity, and must not run before the report is journalled.
+    pub wakes: bool,
 }
 
 /// The details of [`SandboxEffect::Capture`].
@@ -56,23 +58,27 @@ impl Sandbox {
                 base: self.checkpoint.clone(),
                 loose: self.loose.clone(),
                 full: self.capture_full,
-                keep_running: !matches!(self.phase, Phase::Pausing { .. }),
+                keep_running: !matches!(self.phase, Phase::Pausing { .. } | Phase::Sleeping { .. }),
                 disk_only: self.disk_only,
             }));
         }
         match self.phase {
-            Phase::Creating { .. } | Phase::Resuming { .. } => Some(SandboxEffect::Launch(Launch {
-                sandbox: id,
-                vm,
-                image: if self.disk_only { self.disks_alone() } else { self.checkpoint.clone() },
-                template: self.template.clone(),
-                secure: self.spec.secure,
-                env: self.spec.env.clone(),
-                context: self.spec.context.clone(),
-            })),
-            Phase::Pausing { .. } | Phase::Rewinding { .. } | Phase::Killing { .. } => {
-                Some(SandboxEffect::Release { sandbox: id, vm })
+            Phase::Creating { .. } | Phase::Resuming { .. } | Phase::Waking { .. } => {
+                Some(SandboxEffect::Launch(Launch {
+                    sandbox: id,
+                    vm,
+                    image: if self.disk_only { self.disks_alone() } else { self.checkpoint.clone() },
+                    template: self.template.clone(),
+                    secure: self.spec.secure,
+                    env: self.spec.env.clone(),
+                    context: self.spec.context.clone(),
+                    wakes: self.asleep,
+                }))
             }
+            Phase::Pausing { .. } | Phase::Rewinding { .. } | Phase::Killing { .. } => {
+                Some(SandboxEffect::Release { sandbox: id, vm, keeps_network: false })
+            }
+            Phase::Sleeping { .. } => Some(SandboxEffect::Release { sandbox: id, vm, keeps_network: true }),
             _ => None,
         }
     }

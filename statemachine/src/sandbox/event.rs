@@ -1,6 +1,6 @@
 //! What happens to a sandbox, and which transition each event is.
 
-use super::{capture, create, fork, kill, pause, resume, rewind, save, snapshot};
+use super::{capture, create, fork, kill, pause, resume, rewind, save, sleep, snapshot};
 use crate::{
     Afterwards, Destination, Egress, Failure, Finished, Idempotency, Image, Incident, LayerId, OpId, Owner,
     Part, Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp,
@@ -118,9 +118,9 @@ pub enum SandboxEvent {
         #[serde(skip_serializing_if = "is_default")]
         moves: Vec<(SandboxId, Destination)>,
     },
-    /// The children exist and are starting. `vmm` is absent when the parent was paused.
+    /// The children exist and are starting. `vmm` is absent when the parent was paused or asleep.
     Forked { sandbox: SandboxId, op: OpId, children: Vec<SandboxId>, vmm: Option<VmmStamp> },
-    /// A pause, snapshot or fork failed, and the guest runs on.
+    /// A pause, snapshot, fork or sleep failed, and the guest runs on.
     CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
     /// A rewind begins.
     RewindRequested { sandbox: SandboxId, op: OpId, snapshot: SnapshotId },
@@ -156,6 +156,18 @@ pub enum SandboxEvent {
         #[serde(flatten)]
         incident: Incident,
     },
+    /// The sandbox is to give its memory back.
+    SleepRequested { sandbox: SandboxId, op: OpId },
+    /// The guest is saved. From here the sleep cannot fail.
+    SleepCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// Its VMM is gone.
+    Slept { sandbox: SandboxId, op: OpId },
+    /// A wake begins.
+    WakeRequested { sandbox: SandboxId, op: OpId },
+    /// The guest is loaded, and may run.
+    Woke { sandbox: SandboxId, op: OpId },
+    /// The sandbox stays asleep.
+    WakeFailed { sandbox: SandboxId, op: OpId, failure: Failure },
 }
 
 impl SandboxEvent {
@@ -185,6 +197,12 @@ impl SandboxEvent {
         | Self::Unpinned { sandbox, .. }
         | Self::SaveRequested { sandbox, .. }
         | Self::Incident { sandbox, .. }
+        | Self::SleepRequested { sandbox, .. }
+        | Self::SleepCaptured { sandbox, .. }
+        | Self::Slept { sandbox, .. }
+        | Self::WakeRequested { sandbox, .. }
+        | Self::Woke { sandbox, .. }
+        | Self::WakeFailed { sandbox, .. }
         | Self::Saved { sandbox, .. }) = *self;
         sandbox
     }
@@ -204,7 +222,7 @@ impl SandboxEvent {
     }
 
     pub(crate) fn is_possible(&self, state: &State) -> bool {
-        let Some(Sandbox { phase, vm, .. }) = state.sandbox(self.sandbox()) else {
+        let Some(Sandbox { phase, vm, asleep, .. }) = state.sandbox(self.sandbox()) else {
             let Self::CreateRequested { template, image, .. } = self else { return false };
             return image.is_some() || template.as_ref().is_some_and(|it| state.snapshot(it.id).is_some());
         };
@@ -220,13 +238,18 @@ impl SandboxEvent {
             | (Self::Forked { op, .. }, Phase::Forking { .. })
             | (Self::Rewound { op, .. }, Phase::Rewinding { .. })
             | (Self::Killed { op, .. }, Phase::Killing { .. })
+            | (Self::SleepCaptured { op, .. }, Phase::Sleeping { captured: false, .. })
+            | (Self::Slept { op, .. }, Phase::Sleeping { captured: true, .. })
+            | (Self::Woke { op, .. } | Self::WakeFailed { op, .. }, Phase::Waking { .. })
             | (Self::Saved { op, .. }, Phase::Saving { .. }) => of(op),
             (Self::CaptureFailed { op, .. }, _) => phase.capture() == Some(*op),
             (
-                Self::PauseRequested { .. } | Self::SnapshotRequested { .. } | Self::SaveRequested { .. },
+                Self::PauseRequested { disk_only, .. } | Self::SnapshotRequested { disk_only, .. },
                 Phase::Running,
-            )
-            | (Self::ResumeRequested { .. }, Phase::Paused) => true,
+            ) => !(*disk_only && *asleep),
+            (Self::SaveRequested { .. } | Self::SleepRequested { .. }, Phase::Running) => !asleep,
+            (Self::WakeRequested { .. }, Phase::Running) => *asleep,
+            (Self::ResumeRequested { .. }, Phase::Paused) => true,
             (Self::RewindRequested { snapshot, .. }, _) => is_settled && state.snapshot(*snapshot).is_some(),
             (Self::ForkRequested { .. } | Self::KillRequested { .. }, _)
             | (Self::RetentionSet { .. } | Self::Compacted { .. }, _) => is_settled,
@@ -254,7 +277,7 @@ impl SandboxEvent {
             Self::StartFailed { op, ref failure, .. } => create::start_failed(state, at, id, op, failure),
             Self::PauseRequested { op, disk_only, until_restart, .. } => state.amend(id, |it| {
                 (it.phase, it.disk_only, it.until_restart) =
-                    (Phase::Pausing { op, captured: false }, disk_only, until_restart)
+                    (Phase::Pausing { op, captured: it.asleep }, disk_only, until_restart)
             }),
             Self::PauseCaptured { op, ref vmm, .. } => pause::captured(state, id, op, vmm),
             Self::Paused { op, .. } => pause::paused(state, at, id, op),
@@ -294,6 +317,12 @@ impl SandboxEvent {
             }
             Self::SaveRequested { op, .. } => state.enter(id, Phase::Saving { op }),
             Self::Saved { op, ref vmm, .. } => save::saved(state, id, op, vmm),
+            Self::SleepRequested { op, .. } => state.enter(id, Phase::Sleeping { op, captured: false }),
+            Self::SleepCaptured { op, ref vmm, .. } => sleep::captured(state, id, op, vmm),
+            Self::Slept { .. } => sleep::slept(state, id),
+            Self::WakeRequested { op, .. } => state.enter(id, Phase::Waking { op }),
+            Self::Woke { .. } => state.amend(id, |it| (it.phase, it.asleep) = (Phase::Running, false)),
+            Self::WakeFailed { .. } => state.enter(id, Phase::Running),
             Self::Incident { ref incident, .. } => {
                 state.amend(id, |it| _ = it.incidents.insert(incident.cause, incident.count))
             }

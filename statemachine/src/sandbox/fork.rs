@@ -7,7 +7,7 @@ use crate::{
     State, Timestamp, VmmStamp, mobility::spread, sandbox::create,
 };
 
-/// What follows the request at once: a paused parent need not be captured.
+/// What follows the request at once: a parent that is paused or asleep need not be captured.
 pub(crate) fn decide(
     state: &State,
     sandbox: SandboxId,
@@ -22,7 +22,7 @@ pub(crate) fn decide(
     if children.is_empty() || !are_new || !moves.iter().all(|(child, _)| new.remove(child)) {
         return Err(Refusal::BadIds);
     }
-    Ok((parent.phase == Phase::Paused).then(|| SandboxEvent::Forked {
+    Ok((!parent.has_guest()).then(|| SandboxEvent::Forked {
         sandbox,
         op,
         children: children.into(),
@@ -39,13 +39,8 @@ pub(crate) fn forked(
 ) -> Finished {
     let Phase::Forking { children, ttl, .. } = state.sandbox(id)?.phase.clone() else { return None };
     let parent = state.update(id, |parent| {
-        parent.phase = match vmm {
-            Some(vmm) => {
-                parent.advance_checkpoint(op, vmm);
-                Phase::Running
-            }
-            None => Phase::Paused,
-        };
+        parent.phase = if parent.vm.is_some() { Phase::Running } else { Phase::Paused };
+        vmm.into_iter().for_each(|vmm| parent.advance_checkpoint(op, vmm));
         parent.clone()
     })?;
     for &child in &children {

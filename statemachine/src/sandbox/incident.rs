@@ -20,6 +20,8 @@ pub enum IncidentCause {
     VmmUnresponsive,
     /// It was cut off, or stopped, because its egress policy could not be loaded.
     EgressLost,
+    /// It has slept, or been held still, while the host was short of memory. Its count is in seconds.
+    MemoryShort,
 }
 
 impl IncidentCause {

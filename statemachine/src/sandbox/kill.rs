@@ -25,6 +25,9 @@ pub(crate) fn decide_lost(
     detail: Option<String>,
 ) -> Decided {
     let current = state.running_in(sandbox, vm)?;
+    if current.asleep && !matches!(current.phase, Phase::Waking { .. }) {
+        return Err(Refusal::Stale);
+    }
     if current.phase != Phase::Running {
         return Err(Refusal::Busy(sandbox));
     }

@@ -17,6 +17,7 @@ pub(crate) mod restart;
 pub(crate) mod resume;
 pub(crate) mod rewind;
 pub(crate) mod save;
+pub(crate) mod sleep;
 pub(crate) mod snapshot;
 
 use std::collections::BTreeMap;
@@ -93,7 +94,7 @@ pub struct Template {
 pub enum Phase {
     /// Its first VM is starting.
     Creating { op: OpId, ttl: Seconds },
-    /// Its VM runs.
+    /// Its VM runs, unless it is asleep.
     Running,
     /// Its guest is being saved, and once `captured`, its VM removed.
     Pausing { op: OpId, captured: bool },
@@ -113,6 +114,10 @@ pub enum Phase {
     Saving { op: OpId },
     /// It has no VM, and is held as it is until it is released to another node, or its move fails.
     Moving { op: OpId, afterwards: Afterwards },
+    /// Its guest is being saved, and once `captured`, its VMM ended.
+    Sleeping { op: OpId, captured: bool },
+    /// A VMM is loading its checkpoint, into the network that it has kept.
+    Waking { op: OpId },
 }
 
 impl Phase {
@@ -128,19 +133,23 @@ impl Phase {
             | Self::Rewinding { op, .. }
             | Self::Killing { op, .. }
             | Self::Saving { op }
+            | Self::Sleeping { op, .. }
+            | Self::Waking { op }
             | Self::Moving { op, .. } => Some(op),
         }
     }
 
-    /// Whether the sandbox's present lives in its VM, so that losing the VM loses something.
+    /// Whether the sandbox has started, and no operation has stopped it for good yet.
     pub fn is_live(&self) -> bool {
-        *self == Self::Running || self.capture().is_some()
+        matches!(self, Self::Running | Self::Sleeping { .. } | Self::Waking { .. })
+            || self.capture().is_some()
     }
 
     /// The operation that is saving the guest.
     pub(crate) fn capture(&self) -> Option<OpId> {
         match *self {
             Self::Pausing { op, captured: false }
+            | Self::Sleeping { op, captured: false }
             | Self::Snapshotting { op, .. }
             | Self::Forking { op, .. }
             | Self::Saving { op } => Some(op),
@@ -190,6 +199,9 @@ pub struct Sandbox {
     /// Whether a stop has paused it, or is pausing it, and the next start resumes it.
     #[serde(skip_serializing_if = "is_default")]
     pub until_restart: bool,
+    /// Whether its guest has not run since its checkpoint, although clients see it running.
+    #[serde(skip_serializing_if = "is_default")]
+    pub asleep: bool,
 }
 
 impl Sandbox {
@@ -236,6 +248,11 @@ impl State {
             Phase::Paused => Err(Refusal::Paused(id)),
             _ => Ok(sandbox),
         }
+    }
+
+    /// The same, if it can be saved now. Its disks alone are whole only once its guest has flushed them.
+    pub(crate) fn capturable(&self, id: SandboxId, disk_only: bool) -> Result<&Sandbox, Refusal> {
+        Some(self.running(id)?).filter(|it| !(disk_only && it.asleep)).ok_or(Refusal::Busy(id))
     }
 
     /// A sandbox that is running, and that no operation under way will stop.

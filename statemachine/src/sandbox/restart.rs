@@ -11,7 +11,9 @@ pub(crate) fn decide(state: &State, volatile: &Volatile, of: &Sandbox, op: OpId)
         (of.id, Seconds(of.time_left(of.deadline).0.div_ceil(1000).try_into().unwrap_or(u32::MAX)));
     let no_room = match volatile.has_room(state, 1, of.checkpoint.machine.memory_mib) {
         Ok(()) | Err(NoRoom::Draining) => None,
-        Err(why @ (NoRoom::Disk { .. } | NoRoom::Host { .. })) => return Err(why.into()),
+        Err(why @ (NoRoom::Disk { .. } | NoRoom::Host { .. } | NoRoom::Sleepers { .. })) => {
+            return Err(why.into());
+        }
         Err(why) => Some(why),
     };
     let failure = no_room.map(|why| Failure { kind: FailureKind::NoRoom, message: why.to_string() });

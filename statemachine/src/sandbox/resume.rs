@@ -59,13 +59,18 @@ impl Sandbox {
     pub fn stays_running(&self) -> bool {
         matches!(
             self.phase,
-            Phase::Running | Phase::Snapshotting { .. } | Phase::Forking { .. } | Phase::Saving { .. }
+            Phase::Running
+                | Phase::Snapshotting { .. }
+                | Phase::Forking { .. }
+                | Phase::Saving { .. }
+                | Phase::Sleeping { .. }
+                | Phase::Waking { .. }
         )
     }
 
     pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {
         self.phase = Phase::Resuming { op, ttl };
-        (self.vm, self.until_restart) = (Some(op.vm()), false);
+        (self.vm, self.until_restart, self.asleep) = (Some(op.vm()), false, false);
         self.incidents.clear();
     }
 

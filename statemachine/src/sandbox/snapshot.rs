@@ -13,10 +13,15 @@ pub(crate) fn decide(
     key: Option<Idempotency>,
     disk_only: bool,
 ) -> Decided {
-    if state.running(sandbox)?.owner.is_client() {
+    let source = state.capturable(sandbox, disk_only)?;
+    if source.owner.is_client() {
         name.iter().try_for_each(|name| state.refuse_built_in(name))?;
     }
-    Ok(Decision::begin(op, [SandboxEvent::SnapshotRequested { sandbox, op, name, key, disk_only }]))
+    let taken =
+        |vmm| SandboxEvent::SnapshotTaken { sandbox, op, snapshot: op.snapshot(), name: name.clone(), vmm };
+    let taken = source.sleeps_as().map(taken);
+    let requested = SandboxEvent::SnapshotRequested { sandbox, op, name, key, disk_only };
+    Ok(Decision::begin(op, [requested].into_iter().chain(taken)))
 }
 
 pub(crate) fn taken(
@@ -34,7 +39,9 @@ pub(crate) fn taken(
             sandbox.keep_sealed(op);
             return Snapshot { image: sandbox.disks_alone(), ..sandbox.checkpoint_as(id, name.clone(), at) };
         }
-        sandbox.advance_checkpoint(op, vmm);
+        if !sandbox.asleep {
+            sandbox.advance_checkpoint(op, vmm);
+        }
         sandbox.checkpoint_as(id, name.clone(), at)
     })?;
     state.insert_snapshot(snapshot);

@@ -49,6 +49,22 @@ fn new_events() -> Vec<Event> {
     ]
 }
 
+/// A sleep, a wake that fails, and one that succeeds.
+fn sleep(sandbox: SandboxId) -> [Event; 7] {
+    let (op, vmm) = (9.into(), VmmStamp { kind: "qemu".into(), version: "7.2".into(), cpu: "any".into() });
+    let failure = Failure { kind: FailureKind::DiskFull, message: "why".into() };
+    [
+        SandboxEvent::SleepRequested { sandbox, op },
+        SandboxEvent::SleepCaptured { sandbox, op, vmm },
+        SandboxEvent::Slept { sandbox, op },
+        SandboxEvent::WakeRequested { sandbox, op },
+        SandboxEvent::WakeFailed { sandbox, op, failure },
+        SandboxEvent::WakeRequested { sandbox, op },
+        SandboxEvent::Woke { sandbox, op },
+    ]
+    .map(Event::from)
+}
+
 fn incidents(sandbox: SandboxId) -> impl Iterator<Item = Event> {
     use IncidentCause::*;
     [
@@ -60,6 +76,7 @@ fn incidents(sandbox: SandboxId) -> impl Iterator<Item = Event> {
         OriginUnreachable,
         VmmUnresponsive,
         EgressLost,
+        MemoryShort,
     ]
     .map(|cause| Incident { cause, count: 2, detail: "why".into() })
     .into_iter()
@@ -70,7 +87,7 @@ pub(crate) fn records() -> Vec<Record> {
     let mut kinds = BTreeSet::new();
     let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
     let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
-    let new = new_events().into_iter().chain(incidents(1.into())).map(|event| {
+    let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into())).map(|event| {
         let owner = State::default().owner_of(&event);
         Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
     });
@@ -99,6 +116,13 @@ pub(crate) fn states() -> Vec<State> {
     let sandbox = harmed.sandboxes().next().unwrap().id;
     incidents(sandbox).for_each(|event| follow(&mut harmed, event));
     states.extend([state.clone(), harmed]);
+    let runs =
+        |state: &State| Some((state.sandboxes().find(|it| it.phase == Phase::Running)?.id, state.clone()));
+    let (sandbox, mut sleepy) = states.iter().find_map(runs).unwrap();
+    for (index, event) in sleep(sandbox).into_iter().enumerate().take(4) {
+        follow(&mut sleepy, event);
+        states.extend((index % 2 == 1).then(|| sleepy.clone()));
+    }
     // With an answer that is kept, and one that is awaited by a sandbox that a stop is pausing.
     let (sandbox, image) = (1.into(), state.snapshots().next().map(|it| Box::new(it.image.clone())));
     let (op, spec, ttl, owner, cause) =

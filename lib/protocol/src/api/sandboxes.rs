@@ -266,6 +266,9 @@ bodies! {
         #[serde(flatten)]
         pub sandbox: Sandbox,
         pub state: SandboxState,
+        /// Whether it is running and has given its memory back. Its next request wakes it.
+        #[serde(default)]
+        pub asleep: bool,
         pub started_at: Timestamp,
         pub end_at: Timestamp,
         #[serde(rename = "diskSizeMB")]

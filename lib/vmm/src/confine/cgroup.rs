@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use crate::Machine;
+use crate::{Machine, gauge};
 use aenv_fs::unless_missing;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -148,16 +148,20 @@ impl Parent {
     /// would kill some to make them fit, and so they keep the bound that they have.
     fn bound(&self) {
         let Some(most_mib) = self.most_mib else { return };
-        let stat = self.cgroup.0.iter().find_map(|dir| fs::read_to_string(dir.join("memory.stat")).ok());
-        let used = stat.unwrap_or_default().lines().find_map(|line| {
-            line.strip_prefix("anon ").or(line.strip_prefix("total_rss "))?.parse::<u64>().ok()
-        });
-        let bounded = match used.unwrap_or(0) >> 20 {
+        let bounded = match self.memory().and_then(gauge::used).unwrap_or(0) {
             used if used + used / 8 > most_mib => Err(io::Error::other(format!("they use {used} MiB"))),
             _ => self.cgroup.bound_memory(most_mib),
         };
         if let Err(error) = bounded {
             tracing::warn!(%error, "cannot hold all VMMs together to {most_mib} MiB");
+        }
+    }
+
+    /// Its directory that has the `memory` controller.
+    pub(super) fn memory(&self) -> Option<&Path> {
+        match &self.cgroup.0[..] {
+            [dir] | [_, dir, _] => Some(dir),
+            _ => None,
         }
     }
 
@@ -234,6 +238,16 @@ pub fn describe() -> io::Result<&'static str> {
         }
     }
     Ok(version)
+}
+
+/// This process's cgroup of the `memory` controller, and those above it as far as they can be seen.
+pub(crate) fn own_memory() -> Vec<PathBuf> {
+    let own = match Own::find() {
+        Ok(Own::Split(mut dirs)) => dirs.swap_remove(1),
+        Ok(Own::Unified { dir, .. }) => dir,
+        Err(_) => return Vec::new(),
+    };
+    own.ancestors().take_while(|dir| dir.join("cgroup.procs").exists()).map(PathBuf::from).collect()
 }
 
 /// Where this process's own cgroup is.

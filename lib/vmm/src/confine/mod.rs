@@ -11,6 +11,7 @@
 
 mod cgroup;
 mod filter;
+mod keeper;
 mod lend;
 mod root;
 mod spawn;
@@ -26,7 +27,9 @@ use std::{
 
 use aenv_network::Network;
 pub use cgroup::describe as describe_cgroups;
+pub(crate) use cgroup::own_memory as own_memory_cgroups;
 pub(crate) use filter::Filter;
+pub use keeper::{find_keeper, spawn_keeper};
 pub use lend::{Lent, set_mode, writable};
 use rustix::{
     process::{Pid, WaitOptions},
@@ -39,7 +42,7 @@ use self::{
     root::Root,
 };
 use crate::{
-    Host, Machine, Process,
+    Gauge, Host, Machine, Process,
     settings::{CgroupChoice, ConfinementSettings},
 };
 
@@ -47,8 +50,6 @@ use crate::{
 pub const DIRECTORY_MODE: u32 = 0o711;
 /// When the host is out of memory, a VM goes before the node, and before the host's other programs.
 const OOM_SCORE: &str = "500";
-/// What all VMMs together may take, however much is reserved. The node has to be able to build `base`.
-const LEAST_MIB: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfineError {
@@ -114,26 +115,30 @@ pub struct Confinement {
     /// With the first user's ID.
     isolation: Option<(Root, u32)>,
     cgroups: Option<Parent>,
+    pub gauge: Gauge,
 }
 
 impl Confinement {
     /// Runs the preferred VMM once, so that a host which cannot confine it is known at the start.
-    /// No VMM sees `home`, of which `run` is a directory to work in. All of them together get `spare_mib`.
+    /// No VMM sees `home`, of which `run` is a directory to work in. All of them together get the gauge's budget.
     pub fn open(
         wanted: &ConfinementSettings,
         home: &Path,
         run: &Path,
         host: &Host,
-        spare_mib: Option<u64>,
+        gauge: Gauge,
     ) -> Result<Self, ConfineError> {
-        let mut confinement = Self { isolation: None, cgroups: None };
+        let mut confinement = Self { isolation: None, cgroups: None, gauge };
         #[cfg(feature = "simulated")]
         if host.is_simulated() {
             return Ok(confinement);
         }
         if wanted.cgroups != CgroupChoice::Off {
-            match Parent::open(home, spare_mib.map(|it| it.max(LEAST_MIB))) {
-                Ok(parent) => confinement.cgroups = Some(parent),
+            match Parent::open(home, confinement.gauge.read().map(|it| it.budget)) {
+                Ok(parent) => {
+                    confinement.gauge.vmms = parent.memory().map(PathBuf::from);
+                    confinement.cgroups = Some(parent);
+                }
                 Err(error) if wanted.cgroups == CgroupChoice::Required => {
                     return Err(ConfineError::Cgroups(error));
                 }

@@ -44,7 +44,8 @@ impl Scene {
             &["/dev/null"],
         )
         .unwrap();
-        let confinement = Confinement { isolation: Some((root, FIRST_UID)), cgroups: None };
+        let confinement =
+            Confinement { isolation: Some((root, FIRST_UID)), cgroups: None, gauge: Gauge::new(None) };
         Self { _scratch: scratch, home, dir, confinement }
     }
 

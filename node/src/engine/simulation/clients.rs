@@ -165,6 +165,7 @@ fn choose_other(World { random, nodes, clients, .. }: &mut World, n: usize) -> C
         }
         (18, _) => BuildCommand::Tidy.into(),
         (19..21, _) => HostCommand::SetDraining { draining: random.u8(..6) == 0 }.into(),
+        (22, Some(sandbox)) if random.u8(..4) == 0 => HostCommand::Want { sandbox }.into(),
         (21, _) if random.bool() => {
             HostCommand::ObserveDisk { free_mib: random.u64(..200), holders: None }.into()
         }

@@ -106,7 +106,7 @@ impl Host {
         for (id, vm) in &mut self.vms {
             let owner =
                 state.sandbox(vm.sandbox).filter(|owner| owner.vm == Some(*id)).expect("a VM has no owner");
-            vm.in_use |= owner.phase.is_live();
+            vm.in_use |= owner.has_guest();
         }
     }
 
@@ -311,13 +311,12 @@ impl Host {
             .iter()
             .filter(|it| !state.needs(**it))
             .for_each(|it| drop(self.files.remove(it)));
-        self.vms
-            .retain(|_, vm| vm.alive && state.sandbox(vm.sandbox).is_some_and(|owner| owner.phase.is_live()));
+        self.vms.retain(|_, vm| vm.alive && state.sandbox(vm.sandbox).is_some_and(Sandbox::has_guest));
         let saved = state.sandboxes().map(|it| &it.checkpoint).chain(state.snapshots().map(|it| &it.image));
         for layer in saved.flat_map(Image::layers) {
             assert!(self.files.get(&layer).is_some_and(|file| file.synced), "a checkpoint is not durable");
         }
-        let live = state.sandboxes().filter(|it| it.phase.is_live()).filter_map(|it| Some((it.id, it.vm?)));
+        let live = state.sandboxes().filter(|it| it.has_guest()).filter_map(|it| Some((it.id, it.vm?)));
         live.filter(|(_, vm)| !self.vms.contains_key(vm))
             .map(|(sandbox, vm)| lost(random, sandbox, vm))
             .collect()
@@ -325,6 +324,7 @@ impl Host {
 
     pub(super) fn assert_holds_exactly(&self, state: &State) {
         let owned: BTreeSet<_> = state.sandboxes().filter_map(|sandbox| sandbox.vm).collect();
+        assert!(state.sandboxes().all(|it| !it.asleep), "a sandbox sleeps on a host with plenty of memory");
         assert_eq!(self.vms.keys().copied().collect::<BTreeSet<_>>(), owned, "VMs and their owners differ");
         assert!(self.vms.values().all(|vm| vm.alive && !vm.stopped), "a running sandbox does not run");
         assert!(

@@ -19,7 +19,7 @@ mod sandboxes;
 use std::collections::BTreeSet;
 
 use aenv_statemachine::{
-    BuildCommand, BuildEvent, Command, CommitCommand, CommitEvent, HostCommand, HostEvent, MoveCommand,
+    BuildCommand, BuildEvent, Command, CommitCommand, CommitEvent, HostCommand, HostEvent, Live, MoveCommand,
     MoveEvent, Phase, SandboxCommand, SandboxEvent, SnapshotCommand, SnapshotEvent,
 };
 use fastrand::Rng;
@@ -122,7 +122,8 @@ impl Simulation {
             128..138 => {
                 site.with(|world| world.nodes[site.n].host.run_guests(&mut world.random, &mut world.guests))
             }
-            138..188 => self.sites.iter().for_each(Site::step),
+            138..184 => self.sites.iter().for_each(Site::step),
+            184..188 => site.rebalance(false),
             188 | 189 => site.report(HostCommand::Pulled),
             190 => moves::repeat_a_delivery(&site),
             191..195 => site.node(|node| node.now.0 += self.random.u64(..20_000)),
@@ -164,6 +165,7 @@ impl Simulation {
         // Longer than any wait, but for those that the callers skip.
         let mut quiet_rounds = 0;
         for _ in 0..5000 {
+            self.sites.iter().filter(|it| it.state(Live::has_sleepers)).for_each(|it| it.rebalance(true));
             self.sites.iter().for_each(Site::step);
             (0..=2 * self.processes.len()).for_each(|_| self.advance());
             let is_quiet =

@@ -5,7 +5,7 @@ use std::mem;
 use aenv_journal::{Checkpointer, Options, Retention, sim::SimDisk};
 use aenv_statemachine::{
     Actor, BuildPolicy, Effect, Event, HostCommand, Incident, IncidentCause, Lane, Live, Policy, Record,
-    SandboxCommand, SandboxEvent, Seconds, State, Timestamp, apply,
+    Room, SandboxCommand, SandboxEvent, Seconds, State, Timestamp, Usage, apply,
 };
 use fastrand::Rng;
 
@@ -93,6 +93,7 @@ impl Node {
                 || state.due(lane, self.now).is_some_and(|at| at <= self.now)
         };
         is_empty
+            && !state.has_sleepers()
             && engine.scheduler.is_idle()
             && engine.parked.is_empty()
             && engine.waiting.is_empty()
@@ -137,6 +138,22 @@ impl Site {
                 Effect::Move(it) => self.spawn_as(Some(task), moves::perform(site, it)),
             }
         }
+    }
+
+    /// Looks at a host that has room for all of its guests, or at random.
+    pub(super) fn rebalance(&self, is_plenty: bool) {
+        let command = self.with(|World { random, nodes, .. }| {
+            let room =
+                Room { free: if is_plenty { 1 << 20 } else { random.u64(..1000) }, margin: 100, total: 1000 };
+            let mut usage = || Usage {
+                private_mib: random.u64(..300),
+                is_busy: random.bool(),
+                is_held: !is_plenty && random.bool(),
+            };
+            let guests = nodes[self.n].followed.sandboxes().map(|it| (it.id, usage())).collect();
+            HostCommand::Rebalance { room, guests, seed: random.u128(..).into() }
+        });
+        self.report(command);
     }
 
     pub(super) fn mishap(&self) {

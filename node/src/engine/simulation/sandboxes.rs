@@ -28,7 +28,7 @@ pub(super) async fn perform(site: Site, effect: SandboxEffect) -> Option<Command
                 }
                 SandboxEffect::Capture(ref capture) => node.host.capture(capture, &mut stage, fails),
                 SandboxEffect::Release { vm, .. } if stage == 0 => node.host.release(vm).and(None),
-                SandboxEffect::Release { sandbox, vm } => Some(SandboxCommand::Released { sandbox, vm }),
+                SandboxEffect::Release { sandbox, vm, .. } => Some(SandboxCommand::Released { sandbox, vm }),
             }
         });
         if let Some(report) = report {

@@ -16,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aenv_vmm::Reading;
 use parking_lot::Mutex;
 pub(super) use slot::Slot;
 pub(super) use standby::Standby;
@@ -23,8 +24,8 @@ use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::demand::Limits;
-use super::Executor;
-use crate::{config, memory::HostMemory};
+use super::{Executor, memory::room};
+use crate::config;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -70,11 +71,11 @@ enum Headroom {
 }
 
 impl Headroom {
-    fn of(memory: Option<HostMemory>) -> Self {
-        match memory.and_then(|memory| (memory.available_mib * 100).checked_div(memory.total_mib)) {
-            Some(20..) => Self::Plenty,
-            Some(10..) | None => Self::Little,
-            Some(_) => Self::None,
+    fn of(memory: Option<Reading>) -> Self {
+        match memory.map(room) {
+            Some(room) if room.is_short() => Self::None,
+            Some(room) if room.free >= 6 * room.margin => Self::Plenty,
+            _ => Self::Little,
         }
     }
 }
@@ -89,7 +90,7 @@ impl Executor {
         self.pools.tasks.spawn(async move {
             let pools = &executor.pools;
             while !pools.stopping.is_cancelled() {
-                let (now, room) = (Instant::now(), Headroom::of(HostMemory::now()));
+                let (now, room) = (Instant::now(), Headroom::of(executor.memory()));
                 executor.tend_standbys(now, room);
                 if !executor.tend_slots(now, room).await {
                     let woken = tokio::time::timeout(LOOK_EVERY, pools.changed.notified());
@@ -120,9 +121,9 @@ mod tests {
 
     #[test]
     fn pools_stop_growing_and_then_give_way_as_the_host_fills() {
-        let room = |available| Headroom::of(Some(HostMemory { total_mib: 1000, available_mib: available }));
+        let room = |room| Headroom::of(Some(Reading { budget: 3200, room, ..Reading::default() }));
         assert_eq!(
-            [200, 199, 100, 99].map(room),
+            [600, 599, 400, 399].map(room),
             [Headroom::Plenty, Headroom::Little, Headroom::Little, Headroom::None]
         );
         assert_eq!(Headroom::of(None), Headroom::Little);

@@ -38,14 +38,14 @@ pub(super) struct Slots {
 }
 
 impl Executor {
-    /// Makes the plan's directory, and returns a slot if one is ready. Its VMM then runs in that directory.
-    pub(in crate::executor) fn settle_in(&self, plan: &Plan) -> io::Result<Option<Slot>> {
+    /// Makes the plan's directory, and returns a slot if one is wanted and ready. Its VMM then runs in that directory.
+    pub(in crate::executor) fn settle_in(&self, plan: &Plan, wants_slot: bool) -> io::Result<Option<Slot>> {
         let pools = &self.pools;
         let fits = |entry: &mut ReadySlot| {
             let is_preferred = plan.installed.is_same_program(&self.host.preferred);
             entry.slot.blank.as_ref().is_none_or(|(blank, _)| is_preferred && !blank.has_exited())
         };
-        let entry = {
+        let take = || {
             let mut slots = pools.slots.lock();
             let entry = slots.ready.pop_back_if(fits);
             slots.demand.asked(Instant::now(), entry.is_some(), pools.limits);
@@ -53,7 +53,7 @@ impl Executor {
             metrics::counter!(outcome, "pool" => "network").increment(1);
             entry
         };
-        match entry {
+        match wants_slot.then(take).flatten() {
             Some(entry) if entry.slot.blank.is_some() => {
                 match fs::rename(self.home.vm(entry.id), &plan.dir) {
                     Ok(()) => Ok(Some(entry.slot)),
