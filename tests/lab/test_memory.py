@@ -1,9 +1,10 @@
-"""Free page reporting and the record of written pages, where KVM writes the guest's memory."""
+"""Free page reporting, the record of written pages and sleep, where KVM writes the guest's memory."""
 
 import pytest
 from e2b import Sandbox
 
 from harness import wait_until
+from harness.memory import Hog, events
 from harness.witness import LIFETIME
 
 #: In KiB, of all processes in the lab.
@@ -31,3 +32,16 @@ def test_freed_memory_returns_and_its_next_content_is_captured(node):
     written = run("(echo shifted; xargs cat < list) > second && md5sum second")
     copy = Sandbox.create(sandbox.create_snapshot().snapshot_id, timeout=LIFETIME)
     assert run("md5sum second", copy) == written
+
+
+def test_a_guest_sleeps_and_wakes_with_its_stream_on_a_host_that_is_short_of_memory(node):
+    hog = Hog(sandbox := Sandbox.create(timeout=LIFETIME), 4)
+    hog.await_filled()
+    limit = f"$(find /sys/fs/cgroup -name {sandbox.sandbox_id})/../memory.max"
+    cgroup = node.lab.run(f"realpath {limit}").stdout.strip()
+    usual = node.lab.run(f"cat {cgroup}; echo 150M >{cgroup}").stdout.strip()
+    try:
+        wait_until(lambda: events(node, sandbox, "slept"), "it is asleep", 600)
+    finally:
+        node.lab.run(f"echo {usual} >{cgroup}")
+    hog.check()

@@ -89,8 +89,8 @@ mod tests {
 
     const FIXTURE: &str = r#"[1,{"vm":"00000000000000000000000000000001","name":{"pid":7,"started":9,"boot_id":"b"},"keeper":{"pid":8,"started":9,"boot_id":"b"},"vmm":{"pid":9,"started":9,"boot_id":"b"}}]"#;
 
-    #[test]
-    fn file_of_version_1_reads_and_is_written_the_same() {
+    #[tokio::test]
+    async fn file_of_version_1_reads_and_is_written_the_same() {
         let home = tempfile::tempdir().unwrap();
         let (dir, path) = (Dir::create(home.path()).unwrap(), home.path().join("keepers/7-90"));
         fs::write(&path, FIXTURE).unwrap();
