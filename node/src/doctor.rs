@@ -157,7 +157,7 @@ fn cgroups(settings: &Settings) -> Judged {
 }
 
 fn memory(settings: &Settings) -> Judged {
-    let Some(Reading { total, available, reserved, .. }) = settings.orchestrator.gauge().read() else {
+    let Some(Reading { total, available, reserved, .. }) = settings.gauge().read() else {
         return warning("unknown, so admission cannot go by it");
     };
     let said = format!("{available} of {total} MiB are available, and {reserved} are kept from guests");

@@ -44,7 +44,7 @@ pub struct Live {
 impl Live {
     /// Goes on from a replayed state. Every lane is then touched, so recovery is the normal path.
     pub fn new(state: State, policy: Policy, now: Timestamp) -> Self {
-        let (moves, turns) = (mobility::Progress::of(&state, now), host::Turns::of(&state));
+        let (moves, turns) = (mobility::Progress::of(&state, now), host::Turns::of(&state, now));
         let mut live = Self { state, volatile: Volatile { policy, moves, turns, ..Volatile::default() } };
         live.state.sandboxes().for_each(|it| live.volatile.measure_chains(&live.state, it.id));
         live.touch_all();

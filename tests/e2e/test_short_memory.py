@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -132,3 +133,23 @@ def test_a_sleeping_sandbox_outlives_every_process_of_its_host(new_node):
     reader = sandbox.commands.connect(hog.command.pid, timeout=0)
     sandbox.commands.send_stdin(reader.pid, "after\n")
     assert reader.wait().stdout == "after 8\n"
+    assert "connections_lost" in {it["cause"] for it in events(node, sandbox, "incident")}
+
+
+def test_a_guest_that_is_woken_to_flush_its_disks_does_so_across_a_crash(new_node):
+    node = new_node()
+    sandbox = Sandbox.create(timeout=LIFETIME)
+    node.kill()
+    node.start(env={"AENV_FAILPOINT": "wake-journalled"})
+    sandbox.commands.run("echo buffered >note")
+    put_to_sleep(node, sandbox)
+    with ThreadPoolExecutor(1) as pool:
+        route = f"/sandboxes/{sandbox.sandbox_id}/pause"
+        pausing = pool.submit(node.request, "POST", route, {"memory": False}, timeout=300)
+        wait_until(lambda: events(node, sandbox, "incident"), "the pause has waited")
+        limit_vmms(node, PLENTY)
+        assert node.process.wait(timeout=300) == -signal.SIGKILL
+        node.start()
+        assert pausing.result().status == 204
+    assert "did not flush" not in node.log()
+    assert sandbox.connect().files.read("note") == "buffered\n"

@@ -1,6 +1,6 @@
 //! While no node runs, nobody else would hold the guests that outgrow the host's memory.
 
-use std::{num::NonZero, sync::Arc, thread};
+use std::{sync::Arc, thread};
 
 use aenv_vmm::{Brake, Gauge, Process};
 use tokio::task::spawn_blocking;
@@ -16,27 +16,21 @@ pub(crate) async fn guard_memory(dir: Dir, gauge: Gauge, node: Arc<Node>) {
 }
 
 fn hold_while_away(dir: &Dir, gauge: &Gauge, node: &Node) {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    // No VMM starts meanwhile.
-    let (mut brake, mut vmms, mut held) = (Brake::default(), Vec::new(), Vec::new());
-    let mut apply = |vmms: &[Process], holds: Vec<bool>| {
-        held.resize(vmms.len(), false);
-        for ((vmm, was), is) in vmms.iter().zip(&mut held).zip(holds) {
-            // One that is held is told again, since a node that is starting lets all go.
-            if std::mem::replace(was, is) || is {
-                vmm.set_frozen(is);
-            }
-        }
-    };
+    let (mut brake, mut held) = (Brake::default(), Vec::<Process>::new());
     while node.is_away() {
         let reading = gauge.read();
         if let Some(reading) = reading.filter(|it| brake.is_needed(*it)) {
-            if vmms.is_empty() {
-                vmms = dir.guests().flatten().flatten().collect();
-            }
-            apply(&vmms, brake.holds(reading, &Vec::from_iter(&vmms)));
+            // Listed anew, since a node that is stopping withdraws the route of a guest that it is about to save.
+            let mut vmms = Vec::from_iter(dir.guests().flatten().flatten());
+            let mut holds = brake.holds(reading, &Vec::from_iter(&vmms)).into_iter();
+            vmms.retain(|_| holds.next() == Some(true));
+            held.retain(|it| vmms.iter().all(|vmm| vmm.identity != it.identity));
+            held.iter().for_each(|it| it.set_frozen(false));
+            // One that is held is told again, since a node that is starting lets all go.
+            vmms.iter().for_each(|it| it.set_frozen(true));
+            held = vmms;
         }
-        thread::sleep(reading.unwrap_or_default().next_look(cores));
+        thread::sleep(reading.unwrap_or_default().next_look());
     }
-    apply(&vmms, vec![false; vmms.len()]);
+    held.iter().for_each(|it| it.set_frozen(false));
 }

@@ -17,6 +17,7 @@ impl Brake {
     }
 
     /// Whether each of `running` is to be held. They share half of the margin, so an idle guest still answers.
+    /// Below that, all are held.
     pub fn holds(&mut self, reading: Reading, running: &[&Process]) -> Vec<bool> {
         let sizes = running.iter().map(|it| (it.identity.clone(), it.private_kib()));
         self.judge(reading, sizes)
@@ -31,12 +32,11 @@ impl Brake {
         if reading.room >= margin {
             return vec![false; sizes.len()];
         }
-        let share =
-            if reading.room < margin / 2 { 0 } else { (margin << 10) / 2 / sizes.len().max(1) as u64 };
+        let share = (margin << 10) / 2 / sizes.len().max(1) as u64;
         let is_held = |(identity, now): (Identity, Option<u64>)| {
             let then = before.get(&identity).copied().or(now).unwrap_or(0);
             self.0.insert(identity, then);
-            now.is_none_or(|now| now > then + share)
+            reading.room < margin / 2 || now.is_none_or(|now| now > then + share)
         };
         sizes.map(is_held).collect()
     }

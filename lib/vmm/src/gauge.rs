@@ -5,12 +5,13 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    thread,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::confine::own_memory_cgroups;
+use crate::{confine::outer_cgroups, settings::CgroupChoice};
 
 /// What all VMMs together may take, however much is reserved. The node has to be able to build `base`.
 const LEAST_MIB: u64 = 512;
@@ -20,14 +21,15 @@ const LOOK_MILLIS: (u64, u64) = (10, 250);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Gauge {
-    /// The node's cgroup and those above it.
+    /// The cgroups whose limits cover the VMMs and the node alike.
     outer: Vec<PathBuf>,
     /// That of all VMMs.
     pub(crate) vmms: Option<PathBuf>,
     reserved_mib: Option<u64>,
+    cores: u64,
 }
 
-/// All in MiB.
+/// Sizes are in MiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Reading {
     /// The host's, or its container's.
@@ -39,25 +41,29 @@ pub struct Reading {
     pub budget: u64,
     /// What they may still take before one would be killed.
     pub room: u64,
+    /// Those that guests can use.
+    pub cores: u64,
 }
 
 impl Reading {
-    /// Enough for what guests take between two looks, and for the page cache that they work in.
+    /// Enough for what guests take before they are held, and for the page cache that they work in.
     pub fn margin(self) -> u64 {
-        (self.budget / 32).clamp(96, 2048)
+        let in_three_looks = 3 * LOOK_MILLIS.0 * FASTEST_MIB * self.cores;
+        (self.budget / 32).clamp(96, 2048).max(in_three_looks.min(self.budget / 8))
     }
 
     /// How long it takes guests to reach the last margin, at the least.
-    pub fn next_look(self, cores: usize) -> Duration {
-        let millis = self.room.saturating_sub(self.margin()) / (FASTEST_MIB * cores.max(1) as u64);
+    pub fn next_look(self) -> Duration {
+        let millis = self.room.saturating_sub(self.margin()) / (FASTEST_MIB * self.cores.max(1));
         Duration::from_millis(millis.clamp(LOOK_MILLIS.0, LOOK_MILLIS.1))
     }
 }
 
 impl Gauge {
     /// Without `reserved_mib`, a 16th of the memory is reserved.
-    pub fn new(reserved_mib: Option<u64>) -> Self {
-        Self { outer: own_memory_cgroups(), vmms: None, reserved_mib }
+    pub fn new(reserved_mib: Option<u64>, cgroups: CgroupChoice) -> Self {
+        let cores = thread::available_parallelism().map_or(1, |it| it.get() as u64);
+        Self { outer: outer_cgroups(cgroups), vmms: None, reserved_mib, cores }
     }
 
     pub fn read(&self) -> Option<Reading> {
@@ -82,7 +88,7 @@ impl Gauge {
         if let Some((dir, used)) = self.vmms.as_ref().and_then(|dir| Some((dir, used(dir)?))) {
             room = room.min(limit(dir).map_or(budget, |it| it.min(budget)).saturating_sub(used));
         }
-        Some(Reading { total, available, reserved, budget, room })
+        Some(Reading { total, available, reserved, budget, room, cores: self.cores })
     }
 }
 
@@ -134,9 +140,14 @@ mod tests {
     #[test]
     fn host_without_limits_has_what_is_available_but_for_half_of_the_reserve() {
         let unlimited = version_2("max", 9000, 0);
-        let gauge =
-            Gauge { outer: vec![unlimited.path().into()], vmms: Some("/missing".into()), reserved_mib: None };
-        let expected = Reading { total: 16384, available: 8192, reserved: 1024, budget: 15360, room: 7680 };
+        let gauge = Gauge {
+            outer: vec![unlimited.path().into()],
+            vmms: Some("/missing".into()),
+            reserved_mib: None,
+            cores: 2,
+        };
+        let expected =
+            Reading { total: 16384, available: 8192, reserved: 1024, budget: 15360, room: 7680, cores: 2 };
         assert_eq!((gauge.with_meminfo(HOST), gauge.with_meminfo("")), (Some(expected), None));
     }
 
@@ -149,18 +160,33 @@ mod tests {
             ("memory.stat", stat),
         ]);
         for container in [old, version_2("2147483648", 2000, 800)] {
-            let gauge = Gauge { outer: vec![container.path().into()], vmms: None, reserved_mib: None };
-            let expected = Reading { total: 2048, available: 848, reserved: 256, budget: 1792, room: 720 };
+            let gauge =
+                Gauge { outer: vec![container.path().into()], vmms: None, reserved_mib: None, cores: 2 };
+            let expected =
+                Reading { total: 2048, available: 848, reserved: 256, budget: 1792, room: 720, cores: 2 };
             assert_eq!(gauge.with_meminfo(HOST), Some(expected));
         }
+    }
+
+    #[test]
+    fn margin_grows_with_the_memory_and_with_the_processors_that_can_fill_it() {
+        let margin = |(budget, cores)| Reading { budget, cores, ..Reading::default() }.margin();
+        assert_eq!(
+            [(512, 2), (16_384, 2), (8192, 8), (8192, 64), (500_000, 96)].map(margin),
+            [96, 512, 480, 1024, 5760]
+        );
     }
 
     #[test]
     fn vmms_have_the_budget_or_the_lower_limit_that_their_cgroup_still_has() {
         for (max, room) in [("max", 1384 - 900), ("1073741824", 1024 - 900)] {
             let vmms = version_2(max, 1000, 100);
-            let gauge =
-                Gauge { outer: Vec::new(), vmms: Some(vmms.path().into()), reserved_mib: Some(15_000) };
+            let gauge = Gauge {
+                outer: Vec::new(),
+                vmms: Some(vmms.path().into()),
+                reserved_mib: Some(15_000),
+                cores: 2,
+            };
             assert_eq!(gauge.with_meminfo(HOST).unwrap().room, room);
         }
     }

@@ -88,7 +88,8 @@ async fn is_silent(view: &View, executor: &Executor, id: SandboxId) -> bool {
     view.until(id, |it, _| it.phase.op().is_none()).await;
     let Some(vm) = view.running_vm(executor, id) else { return false };
     // If we have stopped the guest meanwhile, the agent is not to blame.
-    !vm.is_healthy(HEALTH_PATIENCE).await && view.running_vm(executor, id).is_some_and(|it| !it.is_held())
+    !vm.is_healthy(HEALTH_PATIENCE).await
+        && view.running_vm(executor, id).is_some_and(|it| !it.was_held_within(HEALTH_PATIENCE))
 }
 
 /// Keeps a running sandbox alive for at least `duration`.

@@ -24,6 +24,7 @@ pub(super) struct Instance {
     engine: Handle,
     ready: watch::Receiver<Readiness>,
     layers: PathBuf,
+    gauge: aenv_vmm::Gauge,
     created: AtomicU64,
     not_created: AtomicU64,
     /// The host's busy and total processor time when it was last asked for.
@@ -38,6 +39,7 @@ impl Instance {
             cluster: parts.settings.node_identity.cluster_id.0,
             engine: parts.engine.clone(),
             ready: parts.ready.clone(),
+            gauge: parts.settings.gauge(),
             layers: parts.home.layers(),
             created: 0.into(),
             not_created: 0.into(),
@@ -111,7 +113,7 @@ fn describe(instance: &Instance) -> Node {
         };
         kind.add(sandbox.checkpoint.machine);
     }
-    let (cpu, memory) = (read("/proc/cpuinfo"), aenv_vmm::Gauge::new(None).read().unwrap_or_default());
+    let (cpu, memory) = (read("/proc/cpuinfo"), instance.gauge.read().unwrap_or_default());
     Node {
         id: instance.node.clone(),
         service_instance_id: instance.id.to_string(),

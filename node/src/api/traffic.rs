@@ -96,7 +96,10 @@ impl Traffic {
         let finding = async {
             loop {
                 match self.engine.until(|state| self.settled(state, id)).await.ok_or(Refusal::Changing)? {
-                    Found::Running(route) => return Ok(route),
+                    Found::Running(route) => {
+                        self.executor.await_wake(id).await;
+                        return Ok(route);
+                    }
                     Found::Paused(ttl) => {
                         self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?
                     }

@@ -2,7 +2,7 @@
 
 use aenv_vmm::Gauge;
 
-use super::within;
+use super::{Settings, within};
 use crate::home::Home;
 
 const MOST: u64 = u32::MAX as u64;
@@ -26,11 +26,13 @@ aenv_config::tables! {
     }
 }
 
-impl Orchestrator {
+impl Settings {
     pub(crate) fn gauge(&self) -> Gauge {
-        Gauge::new(self.reserved_memory_mib.map(u64::from))
+        Gauge::new(self.orchestrator.reserved_memory_mib.map(u64::from), self.confinement.cgroups)
     }
+}
 
+impl Orchestrator {
     /// How much of the home's disk guests may not fill.
     pub(crate) fn reserved_disk_mib(&self, home: &Home) -> u64 {
         let share =

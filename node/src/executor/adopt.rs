@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use aenv_statemachine::{EndReason, Phase, Sandbox, SandboxCommand, SandboxId, VmId};
+use aenv_statemachine::{EndReason, Phase, Sandbox, SandboxCommand, SandboxEffect, SandboxId, VmId};
 use aenv_vmm::Process;
 use futures_util::{StreamExt, stream};
 
@@ -60,9 +60,9 @@ impl Executor {
                 Ok(found) => {
                     self.watch(sandbox, found.clone());
                     // The last node may have died while it was still trying to resume the guest.
-                    let runs =
-                        self.engine.state().sandbox(sandbox).is_some_and(|it| it.phase == Phase::Running);
-                    if runs && !matches!(capture::last_marker(&found.dir), Ok(None)) {
+                    let owed = self.engine.state().sandbox(sandbox).and_then(Sandbox::owed);
+                    let op = if let Some(SandboxEffect::Capture(it)) = owed { Some(it.op) } else { None };
+                    if capture::may_be_left_stopped(&found.dir, op).map_err(Unfinished::at("adopt a VM"))? {
                         drop(found.resume(&self.engine));
                     }
                     adopted.push((sandbox, found));

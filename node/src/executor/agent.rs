@@ -94,7 +94,7 @@ pub(super) fn setup(context: Option<&Context>) -> Setup {
 pub(super) async fn flush(vm: &Vm) -> Result<(), AgentError> {
     match time::timeout(FLUSH_PATIENCE, ask(&vm.network, "/sync")).await {
         Ok(done @ (Ok(()) | Err(AgentError::TooOld(_)))) => return done,
-        Err(_) if vm.is_held() => return Err(AgentError::Held),
+        Err(_) if vm.was_held_within(FLUSH_PATIENCE) => return Err(AgentError::Held),
         _ => tracing::warn!("a guest did not flush its disks, which are saved as they are"),
     }
     Ok(())

@@ -129,8 +129,14 @@ pub(super) fn mark_stopped(dir: &Path) -> io::Result<()> {
     File::create(dir.join("capture-none")).map(drop)
 }
 
+/// Whether a guest has once been stopped, and capture `op`, which would see to it, has not begun.
+pub(super) fn may_be_left_stopped(dir: &Path, op: Option<OpId>) -> io::Result<bool> {
+    let stage = op.map(|op| Marker { dir, op }.stage()).transpose()?.flatten();
+    Ok(stage.is_none() && last_marker(dir)?.is_some())
+}
+
 /// There is none until the guest has been stopped.
-pub(super) fn last_marker(dir: &Path) -> io::Result<Option<PathBuf>> {
+fn last_marker(dir: &Path) -> io::Result<Option<PathBuf>> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
         if entry.file_name().as_encoded_bytes().starts_with(b"capture-") {

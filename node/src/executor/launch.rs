@@ -99,21 +99,13 @@ impl Executor {
             self.release(id).await?;
         }
 
-        let mut stages = Stages::of("launch");
-        let turn = self.launching.acquire().await;
-        stages.end("queue");
         let daemon = self.block.daemon();
-        let mut starting = std::pin::pin!(async {
+        let starting = async {
             let Spawned { vm, plan, uplink } =
                 self.spawn_vm(sandbox, id, &launch.image, daemon.clone(), false).await?;
             self.admit(launch, &vm, uplink, vm.load(plan)).await.map(|()| vm)
-        });
-        let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
-        drop(turn);
-        let result = match in_turn {
-            Ok(result) => result,
-            Err(_) => starting.await,
         };
+        let result = self.in_turn(starting).await;
         let error = match result {
             Ok(vm) => {
                 self.watch_first_touches(&launch.image, &vm);
@@ -130,6 +122,18 @@ impl Executor {
             return Err(ClientError::Lost.into());
         }
         Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: self.failure(kind, message) })
+    }
+
+    pub(super) async fn in_turn<T>(&self, starting: impl Future<Output = T>) -> T {
+        let (mut stages, mut starting) = (Stages::of("launch"), std::pin::pin!(starting));
+        let turn = self.launching.acquire().await;
+        stages.end("queue");
+        let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
+        drop(turn);
+        match in_turn {
+            Ok(result) => result,
+            Err(_) => starting.await,
+        }
     }
 
     /// The processors that launches leave for work that can wait.

@@ -62,7 +62,7 @@ impl Executor {
                 let holds = brake.holds(reading, &Vec::from_iter(running.iter().map(|vm| &vm.process)));
                 running.iter().zip(holds).for_each(|(vm, is_held)| vm.hold(is_held));
             }
-            thread::sleep(reading.unwrap_or_default().next_look(self.cores));
+            thread::sleep(reading.unwrap_or_default().next_look());
         }
     }
 

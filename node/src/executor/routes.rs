@@ -33,6 +33,14 @@ impl Executor {
         Some(Route { process: vm.name.clone(), access: self.access(sandbox) })
     }
 
+    /// Keeps a first request from seeing the time at which its guest fell asleep.
+    pub(crate) async fn await_wake(&self, sandbox: SandboxId) {
+        let vm = self.engine.state().sandbox(sandbox).and_then(|it| self.vm(it.vm?));
+        if let Some(vm) = vm.filter(|it| it.is_successor) {
+            vm.await_clock().await;
+        }
+    }
+
     /// Gives a VM its route as soon as the journal says that it runs, since a launch that a crash cuts short is
     /// done again. Without a route its traffic depends on the node, and that is all.
     pub(super) fn open_route(self: &Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
@@ -46,6 +54,7 @@ impl Executor {
                 }
             });
             let Some(Some(route)) = running.await else { return };
+            this.await_wake(sandbox).await;
             let (front, reached) = (this.front.clone(), vm.clone());
             let publish = move || {
                 let (front, vm, route) = (front.clone(), reached.clone(), route.clone());

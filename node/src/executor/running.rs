@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use aenv_statemachine::{Incident, IncidentCause, Retry, SandboxCommand};
@@ -19,6 +19,7 @@ use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
+use tokio_util::task::TaskTracker;
 
 use super::{Vm, agent};
 use crate::{blocking, engine::Handle};
@@ -32,6 +33,8 @@ pub(super) struct RunState {
     /// Held for a whole call, also for one that nobody waits for any more.
     turn: Mutex<()>,
     frozen: Mutex<Frozen>,
+    /// Has a token from each resume until the guest has been told the time.
+    clock_behind: TaskTracker,
 }
 
 /// Why a VMM is stopped by a signal. It then answers no call.
@@ -39,6 +42,7 @@ pub(super) struct RunState {
 struct Frozen {
     for_egress: bool,
     for_memory: bool,
+    last_held: Option<Instant>,
 }
 
 impl Vm {
@@ -56,13 +60,18 @@ impl Vm {
     pub(super) fn hold(&self, is_needed: bool) {
         let mut frozen = self.run_state.frozen.lock();
         let is_needed = is_needed && self.should_run();
+        frozen.last_held = is_needed.then(Instant::now).or(frozen.last_held);
         // One that is held is told again, since a front lets its own go when it finds the node.
         if std::mem::replace(&mut frozen.for_memory, is_needed) || is_needed {
             self.process.set_frozen(is_needed || frozen.for_egress);
         }
     }
 
-    pub(crate) fn is_held(&self) -> bool {
+    pub(crate) fn was_held_within(&self, time: Duration) -> bool {
+        self.run_state.frozen.lock().last_held.is_some_and(|at| at.elapsed() <= time)
+    }
+
+    pub(super) fn is_held(&self) -> bool {
         self.run_state.frozen.lock().for_memory
     }
 
@@ -87,7 +96,7 @@ impl Vm {
         let (resuming, told) = (self.resume_after(engine, async { true }), self.clone());
         let engine = engine.clone();
         let watching = tokio::spawn(async move {
-            if timeout(RESUME_PATIENCE, resuming).await.is_err() && !told.is_held() {
+            if timeout(RESUME_PATIENCE, resuming).await.is_err() && !told.was_held_within(RESUME_PATIENCE) {
                 let detail = "the guest stays stopped after a capture, until its VMM can be told to run it";
                 told.report(&engine, IncidentCause::VmmUnresponsive, detail);
             }
@@ -102,14 +111,15 @@ impl Vm {
         may_run: impl Future<Output = bool> + Send + 'static,
     ) -> JoinHandle<()> {
         self.run_state.should_be_stopped.store(false, SeqCst);
-        let vm = self.clone();
+        let (vm, is_behind) = (self.clone(), self.run_state.clock_behind.token());
         let resuming = self.clone().insist(engine.clone(), "resume a guest", move || {
-            let vm = vm.clone();
+            let (vm, is_behind) = (vm.clone(), is_behind.clone());
             async move {
                 if vm.should_run() {
                     vm.clone().tell_run_state().await?;
                     // The guest's clock stood still while it was stopped.
                     tokio::spawn(async move {
+                        let _is_behind = is_behind;
                         tokio::select! {
                             () = agent::advance_clock(&vm.network) => {}
                             () = vm.process.ended() => {}
@@ -124,6 +134,12 @@ impl Vm {
                 resuming.await;
             }
         })
+    }
+
+    /// Waits a little, if the guest has only just been resumed, until its clock is right.
+    pub(crate) async fn await_clock(&self) {
+        self.run_state.clock_behind.close();
+        let _ = timeout(RESUME_PATIENCE, self.run_state.clock_behind.wait()).await;
     }
 
     /// Repeats `call` until it succeeds, the VM is gone, or a successor has it.

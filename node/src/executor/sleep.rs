@@ -3,11 +3,11 @@
 //! A *keeper*, a process that does nothing, holds the network in between, so that it needs no node. If the keeper
 //! is lost too, as in a power cut, the guest wakes in a new network, and only its connections are lost.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use aenv_front::Keeping;
 use aenv_network::{Firewall, Network};
-use aenv_statemachine::{HostCommand, Launch, SandboxCommand, SandboxId, VmId};
+use aenv_statemachine::{HostCommand, IncidentCause, Launch, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::{Identity, Process, find_keeper, spawn_keeper};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -19,6 +19,9 @@ use super::{
     vm::Fate,
 };
 use crate::{blocking, failpoint};
+
+const KEEP_ATTEMPTS: u32 = 10;
+const KEEP_AGAIN: Duration = Duration::from_millis(500);
 
 /// A VM's network, with all that must last as long.
 #[derive(Clone)]
@@ -76,7 +79,15 @@ impl Executor {
                 return self.release(id).await;
             }
             let kept = self.kept.lock().entry(id).or_insert_with(|| Kept::new(vm.wiring(), None)).clone();
-            self.keep(&kept, &vm).await.map_err(Unfinished::at("keep a sleeping guest's network"))?;
+            let mut attempts = 1..KEEP_ATTEMPTS;
+            while let Err(error) = self.keep(&kept, &vm).await {
+                if attempts.next().is_none() {
+                    // Its memory is needed, and a kill must be able to follow.
+                    tracing::error!(%sandbox, %error, "cannot keep a sleeping guest's network");
+                    return self.release(id).await;
+                }
+                tokio::time::sleep(KEEP_AGAIN).await;
+            }
         }
         failpoint::reached("sleep-kept");
         self.remove_vmm(id).await?;
@@ -126,7 +137,10 @@ impl Executor {
         let (sandbox, id, _counted) = (launch.sandbox, launch.vm, self.starting.token());
         // An attempt that was left unfinished may have left something.
         self.remove_vmm(id).await?;
-        let vm = match self.load_stopped(launch).await {
+        if self.kept(id).is_some_and(|it| it.keeper.lock().as_ref().is_none_or(|it| it.has_exited())) {
+            self.drop_network(id).await?;
+        }
+        let vm = match self.in_turn(self.load_stopped(launch)).await {
             Ok(vm) => vm,
             Err(error) => {
                 let message =
@@ -141,6 +155,9 @@ impl Executor {
                 });
             }
         };
+        if !vm.is_successor {
+            vm.report(&self.engine, IncidentCause::ConnectionsLost, "its network ended while it slept");
+        }
         self.watch(sandbox, vm.clone());
         // The policy may have changed during the sleep. A failure cuts the guest off, and is repeated.
         let _ = self.enforce_on(sandbox, vm.clone()).await;
@@ -164,8 +181,10 @@ impl Executor {
             self.spawn_vm(launch.sandbox, launch.vm, &launch.image, self.block.daemon(), true).await?;
         let loading = async {
             capture::mark_stopped(&vm.dir).map_err(LaunchError::Directory)?;
-            if let Some(kept) = &kept {
-                self.keep(kept, &vm).await.map_err(LaunchError::Network)?;
+            if let Some(kept) = &kept
+                && let Err(error) = self.keep(kept, &vm).await
+            {
+                tracing::warn!(%error, "the front cannot hold a guest that has woken");
             }
             Ok(vm.load(plan).await?)
         };

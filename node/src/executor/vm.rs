@@ -123,7 +123,7 @@ pub(crate) struct Vm {
     pub(super) firewall: Arc<Firewall>,
     pub(super) gone: CancellationToken,
     /// Whether an earlier VMM had that.
-    is_successor: bool,
+    pub(super) is_successor: bool,
     pub(super) daemon: Arc<Daemon>,
     pub(super) devices_lost: CancellationToken,
     pub(super) run_state: RunState,

@@ -69,7 +69,7 @@ impl Node {
         let ingredients = [&initramfs, words.as_bytes()];
         let recipe = Recipe::new(deps.base_layer(), machine, &ingredients)
             .map_err(|cause| Cause::Read { path: deps.base_layer(), cause })?;
-        let gauge = settings.orchestrator.gauge();
+        let gauge = settings.gauge();
         let confinement = Confinement::open(&settings.confinement, home.root(), &home.run(), &host, gauge)?;
         let keys = open_keyring(&home.secrets(), &self.config.api_keys)?;
         let (fronting, domains) = front::settings(settings, &keys, confinement.gauge.clone())?;

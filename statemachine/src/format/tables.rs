@@ -177,6 +177,7 @@ enums! {
     IncidentCause {
         0: GuestOutOfMemory {}, 1: AgentRestarted {}, 2: IoError {}, 3: LayerDamaged {}, 4: DiskFull {},
         5: OriginUnreachable {}, 6: VmmUnresponsive {}, 7: EgressLost {}, 8: MemoryShort {},
+        9: ConnectionsLost {},
     }
     Publication { 0: Pending {}, 1: Committed(repository) }
     BuildStatus { 0: Waiting {}, 1: Building {}, 2: Ready {}, 3: Failed { step, message } }

@@ -21,6 +21,8 @@ use crate::{
 
 /// Within the SDKs' request timeout, for a request that the guest had taken and not answered.
 const LONGEST_SLEEP: Millis = Millis(40_000);
+/// A guest that has woken stays awake this long, unless it has to be held.
+const SHORTEST_TURN: Millis = Millis(5000);
 /// For this long after a wake, room is kept for the guest to grow back.
 const REGROWTH: Millis = Millis(10_000);
 /// A VMM that has less gives little back by sleeping.
@@ -83,9 +85,12 @@ pub(crate) struct Turns {
 }
 
 impl Turns {
-    pub(crate) fn of(state: &State) -> Self {
+    pub(crate) fn of(state: &State, since: Timestamp) -> Self {
         let resting = state.sandboxes().filter(|it| it.stays_running() && !it.takes_traffic());
-        Self { all: Arc::new(resting.map(|it| (it.id, Turn::default())).collect()), ..Self::default() }
+        Self {
+            all: Arc::new(resting.map(|it| (it.id, Turn { since, ..Turn::default() })).collect()),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn has(&self, id: SandboxId) -> bool {
@@ -146,16 +151,20 @@ impl Look<'_> {
             volatile.host.free_disk_mib.map(|it| it.saturating_sub(volatile.policy.reserved_disk_mib));
         let turns = &mut volatile.turns;
         let mut events = self.count_lost_time(turns);
-        if !volatile.is_stopping {
-            let sleeps = self.choose_sleeps(turns, disk_mib.unwrap_or(u64::MAX));
-            let wakes = self.choose_wakes(turns);
-            let mut ops = (0..).map(|n| self.seed.nth(n));
-            let sleeps = sleeps.into_iter().zip(&mut ops);
-            events.extend(sleeps.map(|(sandbox, op)| SandboxEvent::SleepRequested { sandbox, op }));
-            events.extend(
-                wakes.into_iter().zip(ops).map(|(sandbox, op)| SandboxEvent::WakeRequested { sandbox, op }),
-            );
-        }
+        // A node that is stopping only finishes the requests that it has.
+        let sleeps = if volatile.is_stopping {
+            Vec::new()
+        } else {
+            self.choose_sleeps(turns, disk_mib.unwrap_or(u64::MAX))
+        };
+        let mut wakes = self.choose_wakes(turns);
+        wakes.retain(|id| !volatile.is_stopping || turns.all[id].is_wanted);
+        let mut ops = (0..).map(|n| self.seed.nth(n));
+        let sleeps = sleeps.into_iter().zip(&mut ops);
+        events.extend(sleeps.map(|(sandbox, op)| SandboxEvent::SleepRequested { sandbox, op }));
+        events.extend(
+            wakes.into_iter().zip(ops).map(|(sandbox, op)| SandboxEvent::WakeRequested { sandbox, op }),
+        );
         events
     }
 
@@ -200,7 +209,10 @@ impl Look<'_> {
         let mut free = self.room.free + freeing;
         let is_pressed = free < 2 * self.room.margin;
         let may_sleep = |(id, usage): &(&SandboxId, &Usage)| {
-            let is_rested = turns.all.get(id).and_then(|it| it.backoff).is_none_or(|it| it.is_over(self.now));
+            let is_rested = turns.all.get(id).is_none_or(|turn| {
+                turn.backoff.is_none_or(|it| it.is_over(self.now))
+                    && (usage.is_held || self.has_passed(turn.since, SHORTEST_TURN))
+            });
             let is_settled =
                 self.state.sandbox(**id).is_some_and(|it| it.phase == Phase::Running && !it.asleep);
             is_settled && is_rested && (is_pressed || (usage.private_mib >= LARGE_MIB && !usage.is_busy))
@@ -328,7 +340,10 @@ mod tests {
         world.finish(rebalance(fits_one, 3, []));
         world.finish(rebalance(fits_one, 4, [(a, 20)]));
         assert_eq!(sleepers(&world), [b]);
-        world.finish(rebalance(MARGIN, 5, [(a, 400), (c, 300)]));
+        world.finish(rebalance(MARGIN, 5, [(a, 400)]));
+        assert_eq!(sleepers(&world), [b]);
+        world.now.0 += SHORTEST_TURN.0;
+        world.finish(rebalance(MARGIN, 6, [(a, 400), (c, 300)]));
         assert_eq!(sleepers(&world), [b, c]);
     }
 

@@ -321,7 +321,7 @@ impl SandboxEvent {
             Self::SleepCaptured { op, ref vmm, .. } => sleep::captured(state, id, op, vmm),
             Self::Slept { .. } => sleep::slept(state, id),
             Self::WakeRequested { op, .. } => state.enter(id, Phase::Waking { op }),
-            Self::Woke { .. } => state.amend(id, |it| (it.phase, it.asleep) = (Phase::Running, false)),
+            Self::Woke { .. } => sleep::woke(state, id),
             Self::WakeFailed { .. } => state.enter(id, Phase::Running),
             Self::Incident { ref incident, .. } => {
                 state.amend(id, |it| _ = it.incidents.insert(incident.cause, incident.count))

@@ -22,6 +22,8 @@ pub enum IncidentCause {
     EgressLost,
     /// It has slept, or been held still, while the host was short of memory. Its count is in seconds.
     MemoryShort,
+    /// Its network ended while it slept.
+    ConnectionsLost,
 }
 
 impl IncidentCause {

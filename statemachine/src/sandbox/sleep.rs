@@ -4,7 +4,7 @@
 //! stopped, and lets it run only once that is journalled. So while a sandbox is `asleep`, its checkpoint is
 //! its present: any VMM of it may be removed, and a pause, snapshot or fork needs no guest.
 
-use crate::{Finished, OpId, Phase, Sandbox, SandboxId, State, VmmStamp};
+use crate::{Finished, IncidentCause, OpId, Phase, Sandbox, SandboxId, State, VmmStamp};
 
 pub(crate) fn captured(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {
     state.amend(id, |sandbox| {
@@ -17,6 +17,16 @@ pub(crate) fn slept(state: &mut State, id: SandboxId) -> Finished {
     state.amend(id, |sandbox| {
         sandbox.phase = Phase::Running;
         sandbox.pinned.clear();
+    })
+}
+
+pub(crate) fn woke(state: &mut State, id: SandboxId) -> Finished {
+    state.amend(id, |sandbox| {
+        (sandbox.phase, sandbox.asleep) = (Phase::Running, false);
+        // The new VMM's console and devices count from nothing.
+        let counted_anew =
+            sandbox.incidents.iter_mut().filter(|(cause, _)| **cause != IncidentCause::MemoryShort);
+        counted_anew.for_each(|(_, count)| *count = 0);
     })
 }
 
@@ -66,6 +76,16 @@ mod tests {
         assert_eq!(world.state.snapshot(snapshot).unwrap().image, checkpoint);
         assert!(world.sandbox(children[0]).has_guest());
         assert_eq!(world.sandbox(children[0]).checkpoint, checkpoint);
+    }
+
+    #[test]
+    fn incident_after_a_wake_is_not_taken_for_one_before_it() {
+        let (mut world, sandbox) = asleep();
+        let incident = Incident { cause: IncidentCause::GuestOutOfMemory, count: 1, detail: String::new() };
+        let vm = world.sandbox(sandbox).vm.unwrap();
+        world.finish(SandboxCommand::Incident { sandbox, vm, incident: incident.clone() });
+        world.finish(rebalance(1 << 20, 2, []));
+        assert!(world.sandbox(sandbox).is_news(&incident));
     }
 
     #[test]

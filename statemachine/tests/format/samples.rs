@@ -77,6 +77,7 @@ fn incidents(sandbox: SandboxId) -> impl Iterator<Item = Event> {
         VmmUnresponsive,
         EgressLost,
         MemoryShort,
+        ConnectionsLost,
     ]
     .map(|cause| Incident { cause, count: 2, detail: "why".into() })
     .into_iter()

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Machine, gauge};
+use crate::{Machine, gauge, settings::CgroupChoice};
 use aenv_fs::unless_missing;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -112,7 +112,7 @@ impl Parent {
         let (cgroup, ancestry) = match Own::find()? {
             Own::Split(dirs) => (Cgroup(dirs.iter().map(|dir| dir.join(&name)).collect()), Vec::new()),
             Own::Unified { root, dir } => {
-                let dir = dir.parent().filter(|_| dir != root).unwrap_or(&root).join(name);
+                let dir = above(&root, &dir).join(name);
                 let ancestry = dir.ancestors().take_while(|it| it.starts_with(&root)).map(PathBuf::from);
                 (Cgroup(vec![dir.clone()]), Vec::from_iter(ancestry).into_iter().rev().collect())
             }
@@ -201,6 +201,11 @@ impl Drop for Parent {
     }
 }
 
+/// Where the VMMs' cgroup goes in version 2, for a node in `dir`.
+fn above<'a>(root: &'a Path, dir: &'a Path) -> &'a Path {
+    dir.parent().filter(|_| dir != root).unwrap_or(root)
+}
+
 /// The root of a container's cgroups holds its processes, which have to leave for it to have children.
 fn vacate(root: &Path) -> io::Result<()> {
     let leaf = root.join("aenv-node");
@@ -240,10 +245,13 @@ pub fn describe() -> io::Result<&'static str> {
     Ok(version)
 }
 
-/// This process's cgroup of the `memory` controller, and those above it as far as they can be seen.
-pub(crate) fn own_memory() -> Vec<PathBuf> {
+/// The cgroups of the `memory` controller that hold both this process and its VMMs, as far up as they can be seen.
+pub(crate) fn outer(choice: CgroupChoice) -> Vec<PathBuf> {
     let own = match Own::find() {
         Ok(Own::Split(mut dirs)) => dirs.swap_remove(1),
+        Ok(Own::Unified { root, dir }) if choice != CgroupChoice::Off && describe().is_ok() => {
+            above(&root, &dir).into()
+        }
         Ok(Own::Unified { dir, .. }) => dir,
         Err(_) => return Vec::new(),
     };

@@ -27,7 +27,7 @@ use std::{
 
 use aenv_network::Network;
 pub use cgroup::describe as describe_cgroups;
-pub(crate) use cgroup::own_memory as own_memory_cgroups;
+pub(crate) use cgroup::outer as outer_cgroups;
 pub(crate) use filter::Filter;
 pub use keeper::{find_keeper, spawn_keeper};
 pub use lend::{Lent, set_mode, writable};

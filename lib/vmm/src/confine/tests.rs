@@ -44,8 +44,11 @@ impl Scene {
             &["/dev/null"],
         )
         .unwrap();
-        let confinement =
-            Confinement { isolation: Some((root, FIRST_UID)), cgroups: None, gauge: Gauge::new(None) };
+        let confinement = Confinement {
+            isolation: Some((root, FIRST_UID)),
+            cgroups: None,
+            gauge: Gauge::new(None, CgroupChoice::Off),
+        };
         Self { _scratch: scratch, home, dir, confinement }
     }
 
