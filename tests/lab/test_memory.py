@@ -1,4 +1,4 @@
-"""Free page reporting, the record of written pages and sleep, where KVM writes the guest's memory."""
+"""Free page reporting, the record of written pages, and sleep, on KVM."""
 
 import pytest
 from e2b import Sandbox
