@@ -33,8 +33,6 @@ pub enum ServeError {
     SchedulerUrl(String),
     #[error("gateway.sandbox_proxy_domains is invalid: {0}")]
     Domains(#[from] aenv_proxy::BadDomain),
-    #[error("TLS needs both gateway.tls_cert_path and gateway.tls_key_path")]
-    HalfTls,
     #[error(transparent)]
     Tls(#[from] aenv_proxy::TlsError),
     #[error("cannot listen on {address}: {cause}")]

@@ -76,11 +76,8 @@ impl Front {
         nodes: Nodes,
         scheduler: Scheduler,
     ) -> Result<Arc<Self>, ServeError> {
-        let tls = match (&settings.tls_cert_path, &settings.tls_key_path) {
-            (Some(certificate), Some(key)) => Some(Tls::new(&Certificate::read(certificate, key)?)?),
-            (None, None) => None,
-            _ => return Err(ServeError::HalfTls),
-        };
+        let (chain, key) = (settings.tls_cert_path.as_deref(), settings.tls_key_path.as_deref());
+        let tls = Certificate::configured("gateway", chain, key)?.as_ref().map(Tls::new).transpose()?;
         Ok(Arc::new(Self {
             keys,
             domains: Domains::new(&settings.sandbox_proxy_domains)?,

@@ -1,9 +1,7 @@
 //! Requests for a guest. They go to its node as they came, and the node checks their tokens.
 
-use std::time::Duration;
-
 use aenv_protocol::cluster::{KEY_HEADER, Sought, UNSENT_HEADER};
-use aenv_proxy::{Preflight, Refusal, Replay, Route, Target, strip_hop_by_hop};
+use aenv_proxy::{Preflight, Refusal, Replay, Route, SEARCH_TURN, Target, strip_hop_by_hop};
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
@@ -13,9 +11,6 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{ApiError, Front, Result, owner::sandbox_id};
-
-/// How long a signed URL waits for its turn to be tried on every node.
-const SEARCH_TURN: Duration = Duration::from_secs(10);
 
 impl Front {
     /// `request` has its path as the client sent it.

@@ -2,14 +2,16 @@
 //!
 //! A sandbox that runs has a route. The node is asked about any other.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use aenv_keys::Keyring;
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
     cluster::{KEY_HEADER, UNSENT_HEADER},
 };
-use aenv_proxy::{Passage, Preflight, Refusal, Signature, TRAFFIC_TOKEN, Target, Upstream, masked};
+use aenv_proxy::{
+    Passage, Preflight, Refusal, SEARCH_TURN, Signature, TRAFFIC_TOKEN, Target, Upstream, masked,
+};
 use aenv_statemachine::SandboxId;
 use axum::body::Body;
 use http::{HeaderValue, Request, Response, Uri, header};
@@ -28,8 +30,6 @@ use crate::{
 
 /// The code interpreter needs the access token, to ask the agent for the sandbox's variables.
 const INTERPRETER_PORT: u16 = 49999;
-/// How long a signed URL waits for its turn to be tried against every token.
-const SEARCH_TURN: Duration = Duration::from_secs(10);
 const ACCESS_TOKEN: &str = "x-access-token";
 /// What E2B's envd serves to its orchestrator alone. Our agent has such routes on another port.
 const PRIVATE_ROUTES: [&str; 6] = ["/init", "/freeze", "/unfreeze", "/collapse", "/fsfreeze", "/fsthaw"];

@@ -29,6 +29,6 @@ pub use replay::Replay;
 pub use route::{Route, Target, route};
 pub use server::serve;
 pub use signals::Signals;
-pub use signature::Signature;
+pub use signature::{SEARCH_TURN, Signature};
 pub use tls::{Certificate, Tls, TlsError};
 pub use upstream::{Passage, Upstream};

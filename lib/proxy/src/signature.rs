@@ -1,9 +1,14 @@
 //! The signature of a `/files` URL, which clients compute from a sandbox's access token.
 
+use std::time::Duration;
+
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use http::{Method, Request};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+
+/// How long a signed URL waits for its turn to be tried against every token.
+pub const SEARCH_TURN: Duration = Duration::from_secs(10);
 
 /// A signature, ready to be tried against tokens at a cost that its URL's length does not change.
 /// Its digest opens a file, and is never printed.

@@ -32,6 +32,8 @@ const LARGEST_FILE: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
+    #[error("TLS needs both {0}.tls_cert_path and {0}.tls_key_path")]
+    HalfGiven(&'static str),
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
     #[error("{} holds no certificate in PEM form", .0.display())]
@@ -69,6 +71,19 @@ pub struct Certificate {
 impl Certificate {
     pub fn read(chain: &Path, key: &Path) -> Result<Self, TlsError> {
         Ok(Self { chain: (chain.into(), read(chain)?), key: (key.into(), read(key)?) })
+    }
+
+    /// The one that a `table` of settings names, if it names any.
+    pub fn configured(
+        table: &'static str,
+        chain: Option<&Path>,
+        key: Option<&Path>,
+    ) -> Result<Option<Self>, TlsError> {
+        match (chain, key) {
+            (Some(chain), Some(key)) => Self::read(chain, key).map(Some),
+            (None, None) => Ok(None),
+            _ => Err(TlsError::HalfGiven(table)),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use aenv_protocol::{
 };
 use aenv_statemachine::{Actor, Command, Idempotency, Millis, NoRoom, OpId, Outcome, SandboxId, Seconds};
 use axum::extract::{FromRequestParts, Path};
-use http::request::Parts;
+use http::{HeaderMap, request::Parts, uri::Authority};
 use serde::de::DeserializeOwned;
 
 use super::*;
@@ -20,6 +20,11 @@ const LONGEST_IMAGE_NAME: usize = 1024;
 /// The name of the key that a request has shown, which the route's guard adds.
 #[derive(Clone)]
 pub(super) struct KeyName(pub(super) String);
+
+/// Whether a start is refused where it would wait for room. The cluster's own can try another node.
+pub(super) fn is_hurried(headers: &HeaderMap) -> bool {
+    headers.contains_key(NO_WAIT_HEADER) || headers.contains_key(KEY_HEADER)
+}
 
 /// A client that has shown a key, and in whose name commands are submitted.
 pub(super) struct Caller {
@@ -34,8 +39,9 @@ pub(super) struct Caller {
     pub(super) op: OpId,
     /// Whether an earlier node may have carried the call out, and died before it answered.
     pub(super) is_repeat: bool,
-    /// The domain of sandboxes' host names, for this client.
-    pub(super) domain: String,
+    domains: Arc<Domains>,
+    /// The host that the client asked for.
+    host: Option<Authority>,
 }
 
 impl FromRequestParts<App> for Caller {
@@ -46,11 +52,10 @@ impl FromRequestParts<App> for Caller {
         let key = key.ok_or_else(|| ApiError::internal("a route that needs no key has no caller"))?;
         let call = parts.extensions.remove().ok_or_else(|| ApiError::internal("a call came by no front"))?;
         let Call { id, peer, is_repeat, waited_millis } = call;
-        let is_hurried = [NO_WAIT_HEADER, KEY_HEADER].iter().any(|name| parts.headers.contains_key(*name));
         let wait =
             (u64::from(app.settings.orchestrator.start_wait_secs) * 1000).saturating_sub(waited_millis);
         Ok(Self {
-            patience: (wait > 0 && !is_hurried).then_some(Millis(wait)),
+            patience: (wait > 0 && !is_hurried(&parts.headers)).then_some(Millis(wait)),
             engine: app.engine.clone(),
             view: app.view.clone(),
             secrets: app.secrets.clone(),
@@ -58,12 +63,18 @@ impl FromRequestParts<App> for Caller {
             actor: Actor::Client { key, peer },
             op: id.into(),
             is_repeat,
-            domain: app.domains.told(own_host(&parts.headers).as_ref()),
+            domains: app.domains.clone(),
+            host: own_host(&parts.headers),
         })
     }
 }
 
 impl Caller {
+    /// The domain of sandboxes' host names, for this client.
+    pub(super) fn domain(&self) -> String {
+        self.domains.told(self.host.as_ref())
+    }
+
     pub(super) async fn try_submit(&self, command: impl Into<Command>) -> Reply {
         self.engine.submit_patiently(self.actor.clone(), command, self.patience).await
     }

@@ -21,7 +21,7 @@ pub(super) async fn detail(caller: Caller, Id(id): Id) -> Result<Json<SandboxDet
 
 fn describe(caller: &Caller, sandbox: &Sandbox) -> Option<SandboxDetail> {
     let mut listed = render::listed(sandbox, Some(&caller.secrets))?;
-    listed.sandbox.domain = Some(caller.domain.clone());
+    listed.sandbox.domain = Some(caller.domain());
     let spec = &sandbox.spec;
     let on_timeout =
         if spec.on_timeout == OnTimeout::Pause { api::OnTimeout::Pause } else { api::OnTimeout::Kill };

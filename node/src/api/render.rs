@@ -37,11 +37,7 @@ pub(super) fn is_private(caller: &Caller, id: SandboxId) -> bool {
 pub(super) fn reachable(caller: &Caller, summary: Summary, was_private: bool) -> api::Sandbox {
     let (id, secrets) = (summary.id, &caller.secrets);
     let traffic_access_token = (was_private || is_private(caller, id)).then(|| secrets.traffic_token(id));
-    api::Sandbox {
-        domain: Some(caller.domain.clone()),
-        traffic_access_token,
-        ..sandbox(summary, Some(secrets))
-    }
+    api::Sandbox { domain: Some(caller.domain()), traffic_access_token, ..sandbox(summary, Some(secrets)) }
 }
 
 /// What clients see of a sandbox: its last settled state, between its start and its kill.

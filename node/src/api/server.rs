@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use aenv_front::link::{self, Call};
-use aenv_protocol::{api::reference::escape_namespace, cluster::NO_WAIT_HEADER};
+use aenv_protocol::api::reference::escape_namespace;
 use aenv_proxy::Domains;
 use axum::{Router, body::Body};
 use http::{Request, Response, StatusCode};
@@ -88,7 +88,7 @@ impl Server {
         }
         request.extensions_mut().insert(call);
         escape_namespace(&mut request);
-        let is_hurried = request.headers().contains_key(NO_WAIT_HEADER);
+        let is_hurried = is_hurried(request.headers());
         let response = self.router.call(request).await?;
         let (status, is_stopping) = (response.status(), self.requests.is_closed());
         // A stop also ends the wait of starts for room.

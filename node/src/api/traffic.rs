@@ -14,7 +14,7 @@ use aenv_front::{
     Route,
     link::{QUESTIONS_PATH, Question, Standing},
 };
-use aenv_proxy::{Refusal, Signature};
+use aenv_proxy::{Refusal, SEARCH_TURN, Signature};
 use aenv_statemachine::{HostCommand, Phase, Sandbox, SandboxId, Seconds, State};
 use axum::{
     extract::FromRequest,
@@ -32,8 +32,6 @@ const SETTLE: Duration = Duration::from_secs(30);
 const WAKE: Duration = Duration::from_secs(60);
 /// The same for one that is resuming. After a restart it may be the last of thousands.
 const RESUME: Duration = Duration::from_secs(900);
-/// How long a signed URL waits for its turn to be tried against every token.
-const SEARCH_TURN: Duration = Duration::from_secs(10);
 
 pub(super) struct Traffic {
     engine: Handle,

@@ -23,8 +23,6 @@ const RELEASE_RETRY: Duration = Duration::from_millis(5);
 pub(super) enum FrontError {
     #[error("AENV_SANDBOX_PROXY_DOMAINS is invalid: {0}")]
     Domains(#[from] BadDomain),
-    #[error("TLS needs both sandbox_proxy.tls_cert_path and sandbox_proxy.tls_key_path")]
-    HalfTls,
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error("cannot start the front, which holds the port: {0}")]
@@ -40,11 +38,8 @@ pub(super) fn settings(
     gauge: Gauge,
 ) -> Result<(Settings, Domains), FrontError> {
     let proxy = &settings.sandbox_proxy;
-    let certificate = match (&proxy.tls_cert_path, &proxy.tls_key_path) {
-        (Some(chain), Some(key)) => Some(Certificate::read(chain, key)?),
-        (None, None) => None,
-        _ => return Err(FrontError::HalfTls),
-    };
+    let (chain, key) = (proxy.tls_cert_path.as_deref(), proxy.tls_key_path.as_deref());
+    let certificate = Certificate::configured("sandbox_proxy", chain, key)?;
     certificate.as_ref().map(Tls::new).transpose()?;
     let (domains, patience) = (proxy.domains.clone(), Duration::from_secs(proxy.node_wait_secs.into()));
     let front = Settings {
