@@ -258,9 +258,13 @@ impl<C, D: Disk> Engine<C, D> {
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
         let mut batch =
             Batch { decided: Vec::with_capacity(queue.len()), records: Vec::with_capacity(queue.len()) };
+        self.starts.reconsider();
         while let Some(request) = self.starts.pop(&self.working, now).or_else(|| queue.pop_front()) {
             let (records, answer) = match self.working.decide(now, &request.actor, request.command.clone()) {
-                Ok(decided) => decided,
+                Ok(decided) => {
+                    self.starts.reconsider();
+                    decided
+                }
                 Err(Refusal::Busy(sandbox)) => {
                     self.parked.entry(sandbox).or_default().push(request);
                     continue;

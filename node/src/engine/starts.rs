@@ -8,7 +8,11 @@ use super::{Origin, Request};
 
 const MOST_WAITING: usize = 1024;
 
-pub(super) struct Starts<C>(VecDeque<(Request<C>, NoRoom)>);
+pub(super) struct Starts<C> {
+    queue: VecDeque<(Request<C>, NoRoom)>,
+    /// So many at the front are known to keep waiting, until the state or the time changes.
+    checked: usize,
+}
 
 impl<C> Request<C> {
     fn keeps_waiting(&self, why: &NoRoom, live: &Live, now: Timestamp) -> bool {
@@ -22,36 +26,45 @@ impl<C> Request<C> {
 
 impl<C> Starts<C> {
     pub(super) fn new() -> Self {
-        Self(VecDeque::new())
+        Self { queue: VecDeque::new(), checked: 0 }
     }
 
     pub(super) fn takes(&self, request: &Request<C>, why: &NoRoom, live: &Live, now: Timestamp) -> bool {
-        self.0.len() < MOST_WAITING && request.keeps_waiting(why, live, now)
+        self.queue.len() < MOST_WAITING && request.keeps_waiting(why, live, now)
     }
 
     /// One that has waited before gets its old place.
     pub(super) fn push(&mut self, request: Request<C>, why: NoRoom) {
-        let place = self.0.partition_point(|(other, _)| other.waits_until() <= request.waits_until());
-        self.0.insert(place, (request, why));
+        let place = self.queue.partition_point(|(other, _)| other.waits_until() <= request.waits_until());
+        self.queue.insert(place, (request, why));
+        self.checked += usize::from(place <= self.checked);
+    }
+
+    /// The state or the time has changed.
+    pub(super) fn reconsider(&mut self) {
+        self.checked = 0;
     }
 
     /// The first that is to be decided again.
     pub(super) fn pop(&mut self, live: &Live, now: Timestamp) -> Option<Request<C>> {
-        let place = self.0.iter().position(|(request, why)| !request.keeps_waiting(why, live, now))?;
-        self.0.remove(place).map(|(request, _)| request)
+        let unchecked = self.queue.range(self.checked..);
+        self.checked += unchecked.take_while(|(request, why)| request.keeps_waiting(why, live, now)).count();
+        self.queue.remove(self.checked).map(|(request, _)| request)
     }
 
     pub(super) fn is_due(&self, live: &Live, now: Timestamp) -> bool {
-        self.0.iter().any(|(request, why)| !request.keeps_waiting(why, live, now))
+        self.queue.iter().any(|(request, why)| !request.keeps_waiting(why, live, now))
     }
 
     pub(super) fn next_deadline(&self) -> Option<Timestamp> {
-        self.0.front()?.0.waits_until()
+        self.queue.front()?.0.waits_until()
     }
 
     /// Nobody would learn of a sandbox that was started for a caller who has left.
     pub(super) fn forget(&mut self, has_left: impl Fn(&C) -> bool) {
-        self.0.retain(|(request, _)| !matches!(&request.origin, Origin::Caller(caller) if has_left(caller)));
+        self.queue
+            .retain(|(request, _)| !matches!(&request.origin, Origin::Caller(caller) if has_left(caller)));
+        self.reconsider();
     }
 }
 
@@ -83,15 +96,14 @@ mod tests {
             full
         }
 
-        fn ask(&mut self, caller: usize, command: impl Into<Command>) -> Vec<(usize, &'static str)> {
+        fn request(&self, caller: usize, command: impl Into<Command>) -> Request<usize> {
             let actor = Actor::Client { key: String::new(), peer: String::new() };
             let patience = Some(Backoff { wait: Millis(1000), until: self.now + Millis(1000) });
-            self.run(vec![Request {
-                command: command.into(),
-                actor,
-                origin: Origin::Caller(caller),
-                patience,
-            }])
+            Request { command: command.into(), actor, origin: Origin::Caller(caller), patience }
+        }
+
+        fn ask(&mut self, caller: usize, command: impl Into<Command>) -> Vec<(usize, &'static str)> {
+            self.run(vec![self.request(caller, command)])
         }
 
         fn run(&mut self, mut requests: Vec<Request<usize>>) -> Vec<(usize, &'static str)> {
@@ -129,6 +141,17 @@ mod tests {
         );
         full.now = Timestamp(1001);
         assert_eq!(full.run(Vec::new()), [(3, "no room")]);
+    }
+
+    #[test]
+    fn room_that_a_batch_makes_goes_to_one_who_waited_before_a_later_start_of_that_batch() {
+        let mut full = Full::new();
+        let kill = full.request(9, SandboxCommand::Kill { sandbox: full.first, op: new_id() });
+        let ending = full.engine.step(full.now, new_id, vec![kill]).tasks;
+        let mut batch = vec![full.request(1, rig::create(new_id(), None))];
+        batch.extend(ending.into_iter().filter_map(rig::success));
+        batch.push(full.request(2, rig::create(new_id(), None)));
+        assert_eq!(full.run(batch), [(9, "done"), (1, "done")]);
     }
 
     #[test]

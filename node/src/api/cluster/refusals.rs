@@ -44,7 +44,12 @@ impl Refusals {
 
     fn turn(&self, claim: &str) -> Arc<Turn> {
         let mut turns = self.turns.lock();
-        turns.retain(|_, turn| turn.strong_count() > 0);
+        // Sweeping only a full table, and then leaving half of it free, costs each create a constant.
+        if turns.len() == turns.capacity() {
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let live = turns.len();
+            turns.reserve(live);
+        }
         let turn = turns.get(claim).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(claim.into(), Arc::downgrade(&turn));
         turn
