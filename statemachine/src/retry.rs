@@ -11,6 +11,8 @@ impl Retry {
     pub const STEP: Self = Self(Millis(50), Millis(5000));
     /// For work that stops or boots a guest, or rewrites layers.
     pub const COSTLY: Self = Self(Millis(1000), Millis(64_000));
+    /// For asking whether there is room, on which a client waits.
+    pub const ROOM: Self = Self(Millis(100), Millis(1000));
 
     /// The wait that follows a failure, given the one before it.
     pub fn wait(self, last: Option<Millis>) -> Millis {

@@ -45,24 +45,28 @@ impl Front {
             Operation::UploadFiles | Operation::Import => (Call::head(head), body),
             _ => (Call::head(head).with_body(body).await?, Body::empty()),
         };
-        let (tasks, is_safe) = (self.tasks.clone(), call.method.is_safe());
-        let given_up = self.closing.child_token();
-        let _when_the_client_leaves = given_up.clone().drop_guard();
+        // A client that hangs up drops this, and with it the request to a node, whose front does the same.
+        let front = self.clone();
         let routing = Box::pin(async move {
             use Operation::*;
-            let route = |call, body| self.clone().route_explained(operation, [&first, &second], call, body);
+            let route = |call, body| front.clone().route_explained(operation, [&first, &second], call, body);
             match operation {
                 CreateV1 | Create | CreateCold | ConnectV1 | Connect | Resume | Fork | ForkAny => {
-                    self.waiting.for_room(call, given_up, |call| route(call, Body::empty())).await
+                    front.start_patiently(call, |call| route(call, Body::empty())).await
                 }
                 _ => route(call, body).await,
             }
         });
-        if is_safe {
-            return routing.await;
-        }
-        // As on a node, a client that hangs up cancels nothing. What was reserved must be settled.
-        tasks.spawn(routing).await.map_err(ApiError::internal)?
+        // A kill that was dropped would leave a sandbox that nobody wants.
+        if operation == Operation::Kill { self.see_through(routing).await } else { routing.await }
+    }
+
+    /// Does `work` to its end, even if the client hangs up.
+    pub(super) async fn see_through<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.tasks.spawn(work).await.map_err(ApiError::internal)?
     }
 
     /// The gateway's own 404 for a sandbox gives way to one that names the reason.

@@ -18,8 +18,9 @@ use parking_lot::Mutex;
 use super::{
     ApiError, Call, Front, Reply, Result,
     owner::{Located, MOST_HOPS},
+    reserved::{Placed, Room},
 };
-use crate::scheduler::{Placement, Reservation, Want};
+use crate::scheduler::Want;
 
 /// Makes this gateway's requests for one sandbox take turns, so that they share one move.
 #[derive(Default)]
@@ -69,21 +70,21 @@ impl Front {
 
     /// Moves a sandbox off `from`, as it is.
     pub(super) async fn evict(&self, id: &str, from: &Address, need: Want) -> Result<Address> {
-        let (to, reservation) = self.relocate(id, from, need).await?;
-        if let Some(reservation) = reservation {
-            self.scheduler.settle(reservation, vec![(id.into(), to.clone())]);
+        let (to, room) = self.relocate(id, from, need).await?;
+        if let Some(room) = room {
+            room.settle([(id.into(), to.clone())]);
         }
         Ok(to)
     }
 
-    /// The sandbox's new owner. Without a reservation, somebody else has moved it there.
+    /// The sandbox's new owner. Without room that is kept for it, somebody else has moved it there.
     /// Of `need`, only `prefer`, `avoid` and `count` are read: with 1, it gets room even if it is paused.
     pub(super) async fn relocate(
         &self,
         id: &str,
         from: &Address,
         need: Want,
-    ) -> Result<(Address, Option<Reservation>)> {
+    ) -> Result<(Address, Option<Room>)> {
         let turn = self.move_locks.of(id);
         let _turn = turn.lock().await;
         let (mut avoid, mut refusal) = (need.avoid, None::<ApiError>);
@@ -97,16 +98,15 @@ impl Front {
             }
             let count = need.count.max((!found.paused).into());
             let want = Want { prefer: need.prefer.clone(), avoid: avoid.clone(), ..like(&found, count) };
-            let Placement { mut shares, reservation, .. } = match self.schedule(want).await {
+            let Placed { mut shares, room, .. } = match self.schedule(want).await {
                 Ok(placement) => placement,
                 Err(error) => return Err(refusal.unwrap_or(error.into())),
             };
             let to = shares.swap_remove(0).to;
             let error = match self.cluster(from, HandOver, &[id], &Move { to: to.clone() }).await {
-                Ok(()) => return Ok((to, Some(reservation))),
+                Ok(()) => return Ok((to, Some(room))),
                 Err(error) => error,
             };
-            self.scheduler.settle(reservation, Vec::new());
             refusal = Some(match error.status() {
                 StatusCode::BAD_GATEWAY => ApiError::unreachable(error),
                 StatusCode::GATEWAY_TIMEOUT => return Err(ApiError::outcome_unknown(error)),
@@ -136,7 +136,7 @@ impl Front {
                     "node {home} has no room for {count} more, and neither have the others: {error}"
                 ))
             };
-            let Placement { mut shares, reservation, .. } = self.schedule(want).await.map_err(no_room)?;
+            let Placed { mut shares, room, .. } = self.schedule(want).await.map_err(no_room)?;
             // The scheduler's word on the parent's node can be a moment old, and is not taken twice.
             if shares.iter().any(|share| share.to.node == home) {
                 refused.push(home.clone());
@@ -149,7 +149,7 @@ impl Front {
             order.headers.insert(KEY_HEADER, self.nodes.key.header());
             let answer = self.ask(&parent.owner, &order).await;
             let children: Vec<_> = answer.as_ref().ok().and_then(|it| it.parse().ok()).unwrap_or_default();
-            self.scheduler.settle(reservation, self.owners(&children).await);
+            room.settle(self.owners(&children).await);
             reply = answer?;
             // A drain may have taken the parent away meanwhile.
             if reply.is_not_found() && tracker.follow().await? {

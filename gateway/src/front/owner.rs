@@ -11,8 +11,8 @@ use aenv_protocol::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{ApiError, Call, Front, Reply, Result, link::Unanswered};
-use crate::scheduler::{Reservation, SchedulerError, Want};
+use super::{ApiError, Call, Front, Reply, Result, link::Unanswered, reserved::Room};
+use crate::scheduler::{SchedulerError, Want};
 
 /// How often one request is sent on, after a sandbox that keeps moving.
 pub(super) const MOST_HOPS: usize = 6;
@@ -45,7 +45,7 @@ pub(super) struct Tracker<'a> {
     /// The nodes that have had no room to resume it.
     refused: Vec<String>,
     /// The room that is kept for it, once it has been moved in order to resume.
-    reservation: Option<Reservation>,
+    room: Option<Room>,
 }
 
 impl Tracker<'_> {
@@ -78,20 +78,19 @@ impl Tracker<'_> {
         let (id, node) = (self.id, &self.at.node);
         self.refused.push(node.clone());
         let need = Want { count: 1, avoid: self.refused.clone(), ..Want::default() };
-        let (to, reservation) = self.front.relocate(id, &self.at, need).await.map_err(|error| {
+        let (to, room) = self.front.relocate(id, &self.at, need).await.map_err(|error| {
             ApiError::no_room(format!(
                 "node {node} is full or draining, and sandbox {id} cannot leave it: {error}"
             ))
         })?;
-        self.reservation = reservation;
+        self.room = room;
         self.go(to)
     }
 
     /// Ends the reservation that `make_room` has made, if any.
     pub(super) fn settle(&mut self, has_resumed: bool) {
-        if let Some(reservation) = self.reservation.take() {
-            let resumed = has_resumed.then(|| (self.id.into(), self.at.clone()));
-            self.front.scheduler.settle(reservation, Vec::from_iter(resumed));
+        if let Some(room) = self.room.take() {
+            room.settle(has_resumed.then(|| (self.id.into(), self.at.clone())));
         }
     }
 
@@ -115,7 +114,7 @@ impl Tracker<'_> {
 impl Front {
     pub(super) async fn find_owner<'a>(&'a self, id: &'a str) -> Result<Tracker<'a>> {
         let at = self.lookup(id, None).await?.ok_or_else(|| ApiError::no_sandbox(id))?;
-        Ok(Tracker { front: self, id, at, epoch: 0, hops: 0, refused: Vec::new(), reservation: None })
+        Ok(Tracker { front: self, id, at, epoch: 0, hops: 0, refused: Vec::new(), room: None })
     }
 
     /// Asks `first`, and then whoever is named, until a node says that it has the sandbox.

@@ -20,8 +20,8 @@ use axum::{body::Body, response::Response};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{ApiError, Call, Front, Reply, Result, gather::no_node};
-use crate::scheduler::{Placement, SchedulerError, Want};
+use super::{ApiError, Call, Front, Reply, Result, gather::no_node, reserved::Placed};
+use crate::scheduler::{SchedulerError, Want};
 
 const MOST_NODES_TRIED: usize = 10;
 const MOST_REMEMBERED: usize = 10_000;
@@ -87,7 +87,7 @@ impl Front {
             if key.is_some() {
                 asked.prefer = self.answering(&want).await.or(asked.prefer);
             }
-            let Placement { mut shares, reservation, claim } = match self.schedule(asked).await {
+            let Placed { mut shares, room, claim } = match self.schedule(asked).await {
                 Ok(placement) => placement,
                 Err(SchedulerError::NoRoom) if let Some(refusal) = self.never_fits(&want).await => {
                     return Err(refusal);
@@ -103,7 +103,7 @@ impl Front {
             }
             let answer = self.ask(&to, &call).await;
             let created = answer.as_ref().ok().and_then(|reply| reply.header(SANDBOX_ID_HEADER));
-            self.scheduler.settle(reservation, Vec::from_iter(created.map(|id| (id.into(), to.clone()))));
+            room.settle(created.map(|id| (id.into(), to.clone())));
             match answer {
                 Ok(reply) if reply.is_no_room() => want.refused.push(to.node),
                 Ok(reply) if reply.is_not_found() && self.narrow(&mut want, &to).await? => {
@@ -160,9 +160,7 @@ impl Front {
 
     /// A node, with nothing reserved on it.
     async fn choose(&self, want: Want) -> Result<Address, SchedulerError> {
-        let Placement { mut shares, reservation, .. } = self.schedule(want).await?;
-        self.scheduler.settle(reservation, Vec::new());
-        Ok(shares.swap_remove(0).to)
+        Ok(self.schedule(want).await?.shares.swap_remove(0).to)
     }
 
     /// The node where work on `subject` goes by default, so that it meets the caches of the last time.

@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::Front;
-use crate::scheduler::{Placement, SchedulerError, Want};
+use crate::scheduler::SchedulerError;
 
 /// How long the scheduler may take to hear of a node that is back.
 pub(super) const FEED_LAG: Duration = Duration::from_secs(3);
@@ -27,10 +27,6 @@ pub(super) enum Absence {
 }
 
 impl Front {
-    pub(super) async fn schedule(&self, want: Want) -> Result<Placement, SchedulerError> {
-        self.across_restarts(&want.avoid, || self.scheduler.schedule(want.clone())).await
-    }
-
     /// Asks the scheduler again for as long as a node that it counts as dead, and that is not `avoided`, is only
     /// restarting. That wait ends with the one in the node's own front.
     pub(super) async fn across_restarts<T, Asking: Future<Output = Result<T, SchedulerError>>>(

@@ -4,7 +4,7 @@
 //! node that is asked about a template takes it from the repository and holds it from then on, so
 //! only those that hold it already are asked, unless there are none.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use aenv_protocol::{
     api::{
@@ -53,9 +53,11 @@ impl Front {
         Ok(missing.mark(last))
     }
 
-    /// For a change, which every holder makes and answers alike.
-    pub(super) async fn tell_holders(&self, reference: &str, call: &Call) -> Result<Response> {
-        let Successes { mut replies, missing } = self.of_holders(reference, call).await?;
+    /// For a change, which every holder makes and answers alike. Once one is told, all are.
+    pub(super) async fn tell_holders(self: &Arc<Self>, reference: &str, call: &Call) -> Result<Response> {
+        let (holders, front, call) = (self.holders_or_any(reference).await?, self.clone(), call.clone());
+        let Successes { mut replies, missing } =
+            self.see_through(async move { front.ask_holders(holders, &call).await }).await?;
         Ok(missing.mark(Response::from(replies.swap_remove(0))))
     }
 
@@ -80,7 +82,10 @@ impl Front {
     }
 
     async fn of_holders(&self, reference: &str, call: &Call) -> Result<Successes> {
-        let (nodes, missing) = self.holders_or_any(reference).await?;
+        self.ask_holders(self.holders_or_any(reference).await?, call).await
+    }
+
+    async fn ask_holders(&self, (nodes, missing): (Vec<Address>, Missing), call: &Call) -> Result<Successes> {
         let gathered = self.ask_these(nodes, missing, call).await;
         let refusal = gathered.answers.first().map(|(_, reply)| reply.error());
         gathered.successes(|_| refusal.unwrap_or_else(no_node))

@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use aenv_protocol::cluster::NO_WAIT_HEADER;
+use aenv_statemachine::{Millis, Retry};
 use axum::response::Response;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep_until},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, Call, Result};
+use super::{ApiError, Call, Front, Result};
 
 const MOST_WAITING: usize = 1024;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Waiting {
     patience: Duration,
@@ -26,28 +24,51 @@ impl Waiting {
     pub(super) fn new(patience: Duration) -> Self {
         Self { patience, places: Semaphore::new(MOST_WAITING) }
     }
+}
 
-    /// Repeats `start` while it is refused with 429, which means that nothing was done, until `given_up`.
-    pub(super) async fn for_room<F: Future<Output = Result<Response>>>(
+/// One request's wait for room.
+pub(super) struct Wait<'a> {
+    front: &'a Front,
+    deadline: Instant,
+    pause: Option<Millis>,
+    place: Option<SemaphorePermit<'a>>,
+}
+
+impl Wait<'_> {
+    /// After a refusal: pauses, and says whether to ask again.
+    pub(super) async fn goes_on(&mut self) -> bool {
+        let Front { waiting, closing, .. } = self.front;
+        self.place = self.place.take().or_else(|| waiting.places.try_acquire().ok());
+        if self.place.is_none() || Instant::now() >= self.deadline {
+            return false;
+        }
+        let Millis(pause) = *self.pause.insert(Retry::ROOM.wait(self.pause));
+        let rest = sleep_until(self.deadline.min(Instant::now() + Duration::from_millis(pause)));
+        closing.run_until_cancelled(rest).await.is_some()
+    }
+}
+
+impl Front {
+    /// Has nodes refuse the request at once, and takes its waiting over, unless its client wants none.
+    pub(super) fn wait_for_room(&self, headers: &mut HeaderMap) -> Wait<'_> {
+        let is_hurried = headers.insert(NO_WAIT_HEADER, HeaderValue::from_static("1")).is_some();
+        let patience = if is_hurried { Duration::ZERO } else { self.waiting.patience };
+        Wait { front: self, deadline: Instant::now() + patience, pause: None, place: None }
+    }
+
+    /// Repeats `start` while it is refused with 429, which means that nothing was done.
+    pub(super) async fn start_patiently<F: Future<Output = Result<Response>>>(
         &self,
         mut call: Call,
-        given_up: CancellationToken,
         start: impl Fn(Call) -> F,
     ) -> Result<Response> {
-        let is_hurried = call.headers.insert(NO_WAIT_HEADER, HeaderValue::from_static("1")).is_some();
-        let (deadline, mut pause, mut place) = (Instant::now() + self.patience, FIRST_PAUSE, None);
+        let mut wait = self.wait_for_room(&mut call.headers);
         loop {
             let answer = start(call.clone()).await;
             let status = answer.as_ref().map_or_else(ApiError::status, Response::status);
-            if status != StatusCode::TOO_MANY_REQUESTS || is_hurried || Instant::now() >= deadline {
+            if status != StatusCode::TOO_MANY_REQUESTS || !wait.goes_on().await {
                 return answer;
             }
-            place = place.or_else(|| self.places.try_acquire().ok());
-            let rest = sleep_until(deadline.min(Instant::now() + pause));
-            if place.is_none() || given_up.run_until_cancelled(rest).await.is_none() {
-                return answer;
-            }
-            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 }

@@ -24,7 +24,7 @@ use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::CLUSTER_KEY;
@@ -42,6 +42,8 @@ pub(super) struct Node {
     /// The requests that went to the script.
     pub(super) seen: Mutex<Vec<(Parts, Bytes)>>,
     claims: Mutex<HashMap<String, Claim>>,
+    /// While this is set, requests for the script wait, as in the front of a node that restarts.
+    pub(super) holds: watch::Sender<bool>,
     /// Once cancelled, it takes connections and answers nothing.
     pub(super) frozen: CancellationToken,
     /// Once cancelled, it takes no connections, and keeps only its feeds.
@@ -70,6 +72,7 @@ impl Node {
             script: Mutex::new(Box::new(|_| ok(json!([])))),
             seen: Mutex::default(),
             claims: Mutex::default(),
+            holds: watch::Sender::new(false),
             frozen: CancellationToken::new(),
             closed: CancellationToken::new(),
         });
@@ -83,6 +86,10 @@ impl Node {
 
     pub(super) fn requests(&self) -> usize {
         self.seen.lock().len()
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.holds.receiver_count()
     }
 
     async fn serve(self: Arc<Self>, listener: TcpListener) {
@@ -119,6 +126,7 @@ impl Node {
         let mut response = match route.and_then(|route| self.cluster_route(route, &body)) {
             Some(response) => response,
             None => {
+                self.holds.subscribe().wait_for(|holds| !holds).await.unwrap();
                 let response = self.script.lock()(&head);
                 self.seen.lock().push((head, body));
                 response.ok_or("cut")?

@@ -1,5 +1,6 @@
 //! A real gateway and scheduler in front of mock nodes, for the failures that real ones give only by chance.
 
+mod hangups;
 mod mock;
 mod requests;
 mod views;
@@ -29,6 +30,7 @@ struct Cluster {
     a: Arc<Node>,
     b: Arc<Node>,
     owners: Owners,
+    front: Arc<Front>,
     url: String,
     client: Nodes,
     _tasks: JoinSet<()>,
@@ -53,8 +55,9 @@ impl Cluster {
                 .unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        tasks.spawn(async move { front.accept(listener).await });
-        Self { a, b, owners, url, client: nodes, _tasks: tasks }
+        let serving = front.clone();
+        tasks.spawn(async move { serving.accept(listener).await });
+        Self { a, b, owners, front, url, client: nodes, _tasks: tasks }
     }
 
     async fn open(
@@ -95,6 +98,15 @@ impl Reply {
     fn rows(&self) -> Vec<Value> {
         self.parse().unwrap()
     }
+}
+
+async fn until(holds: impl Fn() -> bool) {
+    let polling = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), polling).await.expect("the condition comes to hold");
 }
 
 fn failure(reply: &Reply) -> (u16, Value) {
