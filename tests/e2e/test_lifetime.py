@@ -164,3 +164,28 @@ def test_a_start_on_a_full_node_waits_for_room_unless_its_client_cannot(new_node
         first.kill()
         second = waiting.result()
     assert [it["sandboxID"] for it in node.sandboxes()] == [second.sandbox_id]
+
+
+def test_a_resume_by_traffic_on_a_full_node_waits_for_room_unless_its_client_cannot(new_node):
+    node = new_node(config="orchestrator.max_sandboxes = 1\n")
+    sleeper = Sandbox.create(timeout=900, lifecycle={"on_timeout": "pause", "auto_resume": True})
+    sleeper.pause()
+    other = Sandbox.create(timeout=900)
+    route = {"E2b-Sandbox-Id": sleeper.sandbox_id, "E2b-Sandbox-Port": "8080"}
+    with pytest.raises(TimeoutError):
+        node.request("GET", "/", headers=route, timeout=1)
+    other.pause()
+    # That request has left the queue, so the room is still there.
+    other.connect()
+    assert node.state(sleeper.sandbox_id) == "paused"
+
+    with ThreadPoolExecutor() as pool:
+        waiting = [pool.submit(sleeper.commands.run, "echo up") for _ in range(3)]
+        assert not wait(waiting, timeout=1).done
+        assert node.request("GET", "/", headers=route | {"X-Aenv-No-Wait": "1"}).status == 429
+        node.take_over()
+        assert not wait(waiting, timeout=1).done
+        other.kill()
+        assert [it.result().stdout for it in waiting] == ["up\n"] * 3
+    events = node.request("GET", f"/sandboxes/{sleeper.sandbox_id}/events").json()
+    assert [it["kind"] for it in events].count("resume_requested") == 1

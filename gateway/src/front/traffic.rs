@@ -28,7 +28,15 @@ impl Front {
             request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         address(&mut head, &target, upgrade.is_some());
-        match (self.deliver(&target.sandbox, &head, Replay::new(body)).await, preflight) {
+        let (mut wait, body) = (self.wait_for_room(&mut head.headers), Replay::new(body));
+        let delivered = loop {
+            match self.deliver(&target.sandbox, &head, &body).await {
+                Err(error)
+                    if error.is_no_room() && body.start().is_some() && Box::pin(wait.goes_on()).await => {}
+                delivered => break delivered,
+            }
+        };
+        match (delivered, preflight) {
             (Ok(response), _) => self.relay(response, upgrade),
             // The request that follows deserves to read its refusal.
             (Err(_), Some(preflight)) => preflight.response().map(Body::new),
@@ -44,7 +52,7 @@ impl Front {
         &self,
         id: &str,
         head: &Parts,
-        body: Replay<Incoming>,
+        body: &Replay<Incoming>,
     ) -> Result<http::Response<Incoming>> {
         let id = sandbox_id(id)?;
         let mut tracker = self.find_owner(&id).await?;

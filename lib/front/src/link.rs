@@ -54,8 +54,13 @@ pub enum Question {
     /// Answered with a [`Standing`].
     Standing { sandbox: SandboxId },
     /// Answered with a `Result<Route, Refusal>`, once it is known whether the sandbox takes traffic. `waking` is
-    /// the client in whose name it may be resumed.
-    Route { sandbox: SandboxId, waking: Option<SocketAddr> },
+    /// the client in whose name it may be resumed. A resume that `is_hurried` does not wait for room.
+    Route {
+        sandbox: SandboxId,
+        waking: Option<SocketAddr>,
+        #[serde(default)]
+        is_hurried: bool,
+    },
     /// Answered with a `Result<SandboxId, Refusal>`: the sandbox whose token signed this URL.
     Signer { method: String, target: String },
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aenv_keys::Keyring;
 use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
-    cluster::{KEY_HEADER, UNSENT_HEADER},
+    cluster::{KEY_HEADER, NO_WAIT_HEADER, UNSENT_HEADER},
 };
 use aenv_proxy::{
     Passage, Preflight, Refusal, SEARCH_TURN, Signature, TRAFFIC_TOKEN, Target, Upstream, masked,
@@ -124,13 +124,15 @@ impl Traffic {
         if port != ENVD_PORT && access.traffic_token.as_ref().is_some_and(is_wrong) {
             return Err(Refusal::BadTrafficToken);
         }
+        let is_hurried = request.headers_mut().remove(NO_WAIT_HEADER).is_some();
         let upstream = match upstream {
             Some(upstream) => upstream,
             None => {
                 let is_let_in = port != ENVD_PORT
                     || access.access_token.as_ref().is_none_or(|it| opens_envd(&request, it));
                 let waking = (access.resumes && is_let_in).then_some(client.address);
-                let asking = self.node.ask::<Result<_, _>>(Question::Route { sandbox: id, waking });
+                let asking =
+                    self.node.ask::<Result<_, _>>(Question::Route { sandbox: id, waking, is_hurried });
                 Box::pin(asking).await?.and_then(|route| self.open(route))?.1
             }
         };

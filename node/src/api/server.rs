@@ -33,7 +33,7 @@ impl Server {
         let (connections, requests) = (TaskTracker::new(), TaskTracker::new());
         let closing = CancellationToken::new();
         let app = App::new(parts, domains, &closing);
-        let waker = Waker::new(parts.engine.clone(), closing.clone(), requests.clone());
+        let waker = Waker::new(parts, requests.clone());
         let traffic = Arc::new(Traffic::new(parts, app.0.signers.clone(), waker));
         Self { sampler: app.0.sampler.clone(), router: router(app), closing, traffic, connections, requests }
     }

@@ -63,8 +63,8 @@ impl Traffic {
             .map(|it| it.0)
         {
             Some(Question::Standing { sandbox }) => axum::Json(self.standing(sandbox).await).into_response(),
-            Some(Question::Route { sandbox, waking }) => {
-                axum::Json(self.route(sandbox, waking).await).into_response()
+            Some(Question::Route { sandbox, waking, is_hurried }) => {
+                axum::Json(self.route(sandbox, waking, is_hurried).await).into_response()
             }
             Some(Question::Signer { method, target }) => {
                 axum::Json(self.signer(&method, target).await).into_response()
@@ -81,14 +81,19 @@ impl Traffic {
     }
 
     /// `waking` is the client in whose name the sandbox may be resumed.
-    async fn route(&self, id: SandboxId, waking: Option<SocketAddr>) -> Result<Route, Refusal> {
+    async fn route(
+        &self,
+        id: SandboxId,
+        waking: Option<SocketAddr>,
+        is_hurried: bool,
+    ) -> Result<Route, Refusal> {
         let patience = match self.engine.state().sandbox(id) {
             Some(it) if it.stays_running() && !it.takes_traffic() => {
                 self.engine.report(HostCommand::Want { sandbox: id });
                 RESUME
             }
             Some(it) if it.until_restart || matches!(it.phase, Phase::Resuming { .. }) => RESUME,
-            Some(it) if it.spec.auto_resume.is_some() => WAKE,
+            Some(it) if it.spec.auto_resume.is_some() => WAKE + self.waker.patience,
             _ => SETTLE,
         };
         let finding = async {
@@ -99,7 +104,7 @@ impl Traffic {
                         return Ok(route);
                     }
                     Found::Paused(ttl) => {
-                        self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?).await?
+                        self.waker.wake(id, ttl, waking.ok_or(Refusal::MayNotResume)?, is_hurried).await?
                     }
                     Found::Gone => return Err(Refusal::NotFound),
                 }

@@ -20,6 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{
     CLUSTER_KEY, Cluster, ID, failure,
     mock::{error, no_room, ok},
+    until,
 };
 
 const CREATE: &str = "POST /v2/sandboxes";
@@ -181,6 +182,20 @@ async fn sandbox_whose_node_has_no_room_moves_once_and_resumes() {
         assert!(replies.iter().all(|reply| reply.status == 200), "{route}");
         assert_eq!((cluster.owners.lock()[ID].clone(), cluster.b.requests()), (("b".into(), 1), 3));
     }
+}
+
+#[tokio::test]
+async fn traffic_waits_at_the_gateway_for_room_to_resume_but_a_guests_429_is_passed_on() {
+    let cluster = Cluster::start().await;
+    [&cluster.a, &cluster.b].iter().for_each(|node| node.answers(|_| no_room()));
+    let making_room = async {
+        until(|| cluster.b.requests() > 0).await;
+        cluster.a.answers(|_| Some(StatusCode::TOO_MANY_REQUESTS.into_response()));
+    };
+    let (reply, ()) = tokio::join!(cluster.send("POST /run", &TO_GUEST, "input"), making_room);
+    assert_eq!((reply.status.as_u16(), reply.body.len(), cluster.a.requests()), (429, 0, 2));
+    let (head, body) = cluster.a.seen.lock().pop().unwrap();
+    assert_eq!((head.headers.contains_key(NO_WAIT_HEADER), body), (true, "input".into()));
 }
 
 #[tokio::test]
