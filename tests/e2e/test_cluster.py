@@ -185,6 +185,25 @@ def test_a_moved_sandbox_keeps_its_snapshots_signed_urls_and_history(site, home)
 
 
 @pytest.mark.full
+def test_a_repeated_fork_or_snapshot_gets_its_first_answer_after_a_move_and_a_kill(site, home):
+    gateway, sandbox = site.gateways[0], create(home.id)
+
+    def answers():
+        bodies = {"fork": {"timeout": 900}, "snapshots": {}}
+        route = f"/sandboxes/{sandbox.sandbox_id}"
+        replies = [post(gateway, f"{route}/{it}", bodies[it], f"moved-{it}") for it in bodies]
+        assert [reply.status for reply in replies] == [201, 201]
+        return [reply.json() for reply in replies]
+
+    first = answers()
+    gateway.cli("node", "move", sandbox.sandbox_id, site.cluster.nodes[1].id)
+    assert answers() == first
+    sandbox.kill()
+    assert answers() == first
+    assert len(gateway.sandboxes()) == 1
+
+
+@pytest.mark.full
 def test_a_drain_empties_a_node_loses_nothing_and_can_be_repeated_and_undone(site, home):
     gateway, node = site.gateways[0], home
     sandboxes = [remember(create(node.id), f"word{number}") for number in range(ROOM)]

@@ -102,8 +102,10 @@ impl Front {
         use Operation::*;
         let id = || sandbox_id(first);
         match operation {
-            Kill | Pause | SetTimeout | KeepAlive | SetRetention | SetEgress | TakeSnapshot
-            | RewindSandbox => Ok(self.find_owner(&id()?).await?.ask(&call).await?.into()),
+            Kill | Pause | SetTimeout | KeepAlive | SetRetention | SetEgress | RewindSandbox => {
+                Ok(self.find_owner(&id()?).await?.ask(&call).await?.into())
+            }
+            TakeSnapshot => Ok(self.take_snapshot(&id()?, &call).await?.into()),
             CreateV1 | Create => self.with_domain(&call, self.create(&call).await?),
             CreateCold => self.with_domain(&call, self.create_cold(&call).await?),
             GetSandbox => self.with_domain(&call, self.find_owner(&id()?).await?.ask(&call).await?),

@@ -119,6 +119,9 @@ impl Front {
 
     /// Children start beside their parent, whose memory they share, unless its node has no room for all.
     pub(super) async fn fork(&self, id: &str, call: &Call, allow_paused: bool) -> Result<Reply> {
+        if let Some(reply) = self.first_answer(id, call).await? {
+            return Ok(reply);
+        }
         let mut tracker = self.find_owner(id).await?;
         let mut reply = tracker.ask(call).await?;
 

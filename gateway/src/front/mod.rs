@@ -21,6 +21,7 @@ mod liveness;
 mod mobility;
 mod owner;
 mod placement;
+mod repeats;
 mod reserved;
 mod restarts;
 mod server;

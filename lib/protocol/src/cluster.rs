@@ -213,6 +213,8 @@ messages! {
         Build { id: String },
         /// A template or snapshot, or a build of it, as a client would name it.
         Template { reference: String },
+        /// The receipt of a request that had this `Idempotency-Key`.
+        Receipt { key: String },
         /// Anything that would be lost with the node: a sandbox, a build under way, or a snapshot that
         /// the repository does not have yet.
         Unsaved,

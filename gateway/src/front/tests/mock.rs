@@ -9,7 +9,8 @@ use std::{
 
 use aenv_protocol::api::NO_ROOM;
 use aenv_protocol::cluster::{
-    Address, Claim, Feed, KEY_HEADER, Load, Move, Owned, Status, UNSENT_HEADER, VERSION, Whereabouts,
+    Address, Claim, Feed, Found, KEY_HEADER, Load, Move, Owned, Sought, Status, UNSENT_HEADER, VERSION,
+    Whereabouts,
 };
 use axum::{
     Json,
@@ -141,6 +142,14 @@ impl Node {
         match *Vec::from_iter(route.split('/')) {
             ["status"] => ok(json!(self.status())),
             ["feed"] => Some(self.feed()),
+            ["search"] => match serde_json::from_slice(body).unwrap() {
+                Sought::Receipt { key } => {
+                    let had_it =
+                        |it: &(Parts, _)| it.0.headers.get("idempotency-key").is_some_and(|it| *it == key);
+                    ok(json!(self.seen.lock().iter().any(had_it).then(Found::default)))
+                }
+                _ => None,
+            },
             ["claims"] => {
                 let (claim, mut claims) =
                     (serde_json::from_slice::<Claim>(body).unwrap(), self.claims.lock());

@@ -173,6 +173,23 @@ async fn not_found_is_believed_only_where_the_sandbox_is_or_if_it_is_nowhere() {
 }
 
 #[tokio::test]
+async fn repeated_fork_or_snapshot_goes_to_the_node_that_served_it_after_a_move_or_the_end() {
+    for route in ["fork", "snapshots"].map(|it| format!("POST /sandboxes/{ID}/{it}")) {
+        let cluster = Cluster::start().await;
+        assert_eq!(cluster.send(&route, &[KEY], "{}").await.node, "a");
+        assert_eq!(cluster.ask(&format!("POST /aenv/sandboxes/{ID}/move")).await.json()["to"], "b");
+        assert_eq!(cluster.send(&route, &[KEY], "{}").await.node, "a");
+        assert_eq!(cluster.send(&route, &[(KEY.0, "new")], "{}").await.node, "b");
+        cluster.owners.lock().clear();
+        assert_eq!(cluster.send(&route, &[KEY], "{}").await.node, "a");
+
+        cluster.owners.lock().insert(ID.into(), ("b".into(), 1));
+        cluster.a.closed.cancel();
+        assert_eq!(cluster.send(&route, &[(KEY.0, "newer")], "{}").await.node, "b");
+    }
+}
+
+#[tokio::test]
 async fn sandbox_whose_node_has_no_room_moves_once_and_resumes() {
     for (route, headers) in [(format!("POST /sandboxes/{ID}/connect"), &[][..]), ("GET /".into(), &TO_GUEST)]
     {

@@ -25,6 +25,7 @@ pub(in crate::api) async fn post(
             parse_build(&id).filter(|id| member.engine.state().build(*id).is_some()).map(|_| Found::default())
         }
         Sought::Template { reference } => template(&member.engine.state(), &reference),
+        Sought::Receipt { key } => member.engine.state().knows_key(&key).then(Found::default),
         Sought::Unsaved => unsaved(&member).map(|what| named(what.into())),
     }))
 }
