@@ -65,7 +65,7 @@ impl Relays {
         let name = order.process.clone();
         let Some((holder, network)) = self.dir.network(&name)? else { return Ok(None) };
         let (sender, policy) = watch::channel(Arc::new(order.policy.clone()));
-        let (relaying, this) = (Relay { host: self.host.clone(), network, policy }.listen()?, self.clone());
+        let (relaying, this) = (Relay::new(self.host.clone(), network, policy).listen()?, self.clone());
         self.ending.work.spawn(async move {
             let is_gone = tokio::select! {
                 () = relaying => false,

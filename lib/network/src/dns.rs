@@ -15,7 +15,10 @@ use tokio::{
     time::timeout,
 };
 
-use super::policy::{Lookups, Name, Policy};
+use super::{
+    pace::Pace,
+    policy::{Lookups, Name, Policy},
+};
 
 pub(crate) const LARGEST_DATAGRAM: usize = 4096;
 /// For each resolver. Two of them fit in the five seconds that a guest's libc waits.
@@ -62,14 +65,20 @@ impl Resolvers {
     }
 
     /// The reply to a guest's query, unless it is no query at all.
-    pub(crate) async fn answer(&self, policy: &Policy, query: &[u8], by: Transport) -> Option<Vec<u8>> {
+    pub(crate) async fn answer(
+        &self,
+        policy: &Policy,
+        query: &[u8],
+        by: Transport,
+        pace: &Pace,
+    ) -> Option<Vec<u8>> {
         let question = Question::read(query)?;
         let allowed = question.name.as_ref().filter(|name| policy.allows(name));
         let reply = match (policy.lookups, allowed) {
-            (Lookups::Any, _) => self.ask(query, by).await,
+            (Lookups::Any, _) => self.ask(query, by, pace).await,
             // The query is made anew, so that nothing the guest packed around the name gets out.
             (Lookups::AllowedDomains, Some(name)) => {
-                self.ask(&self::query(name, question.kind), by).await.and_then(|mut reply| {
+                self.ask(&self::query(name, question.kind), by, pace).await.and_then(|mut reply| {
                     reply[..2].copy_from_slice(&query[..2]);
                     reply.get_mut(HEADER..question.end)?.copy_from_slice(&query[HEADER..question.end]);
                     Some(reply)
@@ -81,18 +90,20 @@ impl Resolvers {
         Some(reply.unwrap_or_else(|| question.failure(query, SERVER_FAILURE)))
     }
 
-    pub(crate) async fn resolve(&self, name: &Name) -> Option<Vec<Ipv4Addr>> {
+    pub(crate) async fn resolve(&self, name: &Name, pace: &Pace) -> Option<Vec<Ipv4Addr>> {
         let query = query(name, ADDRESS);
-        let mut reply = self.ask(&query, Transport::Udp).await?;
+        let mut reply = self.ask(&query, Transport::Udp, pace).await?;
         if reply[2] & TRUNCATED != 0 {
-            reply = self.ask(&query, Transport::Tcp).await?;
+            reply = self.ask(&query, Transport::Tcp, pace).await?;
         }
         addresses(&reply, query.len())
     }
 
     /// The first reply, which has at least a header.
-    async fn ask(&self, query: &[u8], by: Transport) -> Option<Vec<u8>> {
+    async fn ask(&self, query: &[u8], by: Transport, pace: &Pace) -> Option<Vec<u8>> {
         for &server in &self.0 {
+            // Each exchange takes a place in the host's connection table, which no rule counts as the guest's.
+            pace.turn().await;
             if let Ok(Ok(reply)) = timeout(PATIENCE, exchange(server, query, by)).await
                 && reply.len() >= HEADER
                 && reply[..2] == query[..2]
@@ -197,6 +208,10 @@ fn addresses(reply: &[u8], mut at: usize) -> Option<Vec<Ipv4Addr>> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use tokio::{task::JoinSet, time::sleep};
+
     use super::*;
 
     fn aliased() -> (Vec<u8>, usize) {
@@ -227,6 +242,27 @@ mod tests {
                 assert!(query(&name, kind)[HEADER..].eq_ignore_ascii_case(&message[HEADER..end]));
             }
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lookups_past_a_guests_share_wait_for_their_turn_and_hold_up_no_other_guest() {
+        let resolver = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        resolver.set_nonblocking(true).unwrap();
+        let (resolvers, name) =
+            (Resolvers(vec![resolver.local_addr().unwrap()]), Name::parse("a.test").unwrap());
+        let asked_within = async |seconds, pace: &Arc<Pace>| {
+            let mut lookups = JoinSet::new();
+            for _ in 0..64 {
+                let (resolvers, name, pace) = (resolvers.clone(), name.clone(), pace.clone());
+                lookups.spawn(async move { resolvers.resolve(&name, &pace).await });
+            }
+            sleep(Duration::from_secs(seconds)).await;
+            std::iter::from_fn(|| resolver.recv(&mut [0; 512]).ok()).count()
+        };
+        let [greedy, other] = [16; 2].map(|most| Arc::new(Pace::new(most)));
+        assert_eq!(asked_within(61, &greedy).await, 16 + 32);
+        // A minute of rest earns no more than the first burst.
+        assert_eq!(asked_within(1, &other).await, 16);
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod link;
 mod namespace;
 mod netlink;
 mod nftables;
+mod pace;
 mod policy;
 mod ranges;
 mod relay;

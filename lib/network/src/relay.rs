@@ -28,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     denied,
     dns::{self, Resolvers, Transport},
+    pace::Pace,
     policy::{Name, Policy},
     ranges::Ranges,
     rules::{DNS, HTTP, HTTPS, WEB},
@@ -52,11 +53,16 @@ type Tasks = JoinSet<Option<()>>;
 pub struct RelaySettings {
     denied: Ranges,
     resolvers: Resolvers,
+    max_connections: u32,
 }
 
 impl From<&NetworkSettings> for RelaySettings {
     fn from(settings: &NetworkSettings) -> Self {
-        Self { denied: denied::addresses(settings), resolvers: settings.resolvers() }
+        Self {
+            denied: denied::addresses(settings),
+            resolvers: settings.resolvers(),
+            max_connections: settings.egress.max_connections,
+        }
     }
 }
 
@@ -64,6 +70,7 @@ impl From<&NetworkSettings> for RelaySettings {
 pub struct RelayHost {
     denied: Ranges,
     resolvers: Resolvers,
+    max_connections: u32,
     /// For the connections that are carried, each of which takes two descriptors.
     streams: Semaphore,
     /// Once it is cancelled, relays leave new connections to another process, and carry those that they have.
@@ -71,21 +78,30 @@ pub struct RelayHost {
 }
 
 impl RelayHost {
-    pub fn new(RelaySettings { denied, resolvers }: RelaySettings, retired: CancellationToken) -> Arc<Self> {
+    pub fn new(
+        RelaySettings { denied, resolvers, max_connections }: RelaySettings,
+        retired: CancellationToken,
+    ) -> Arc<Self> {
         let share = getrlimit(Resource::Nofile).current.and_then(|all| usize::try_from(all / 8).ok());
         let streams = Semaphore::new(share.unwrap_or(usize::MAX).min(MOST_STREAMS_IN_ALL));
-        Arc::new(Self { denied, resolvers, streams, retired })
+        Arc::new(Self { denied, resolvers, max_connections, streams, retired })
     }
 }
 
 #[derive(Clone)]
 pub struct Relay {
-    pub host: Arc<RelayHost>,
-    pub network: Network,
-    pub policy: watch::Receiver<Arc<Policy>>,
+    host: Arc<RelayHost>,
+    network: Network,
+    policy: watch::Receiver<Arc<Policy>>,
+    /// For its guest's lookups, and its own on that guest's behalf.
+    pace: Arc<Pace>,
 }
 
 impl Relay {
+    pub fn new(host: Arc<RelayHost>, network: Network, policy: watch::Receiver<Arc<Policy>>) -> Self {
+        Self { pace: Arc::new(Pace::new(host.max_connections)), host, network, policy }
+    }
+
     /// Listens in the namespace. The result does the work, and dropping it ends all that it carries.
     pub fn listen(self) -> io::Result<impl Future<Output = ()>> {
         let (datagrams, queries, web) = self.network.inside(|| {
@@ -105,7 +121,7 @@ impl Relay {
 
     async fn answer(&self, query: &[u8], by: Transport) -> Option<Vec<u8>> {
         let policy = self.policy.borrow().clone();
-        self.host.resolvers.answer(&policy, query, by).await
+        self.host.resolvers.answer(&policy, query, by, &self.pace).await
     }
 
     async fn answer_datagrams(&self, socket: Arc<UdpSocket>, tasks: &mut Tasks) {
@@ -174,7 +190,7 @@ impl Relay {
     }
 
     async fn connect(&self, name: &Name, dialled: SocketAddrV4) -> Option<(Ipv4Addr, TcpStream)> {
-        let mut addresses = self.host.resolvers.resolve(name).await?;
+        let mut addresses = self.host.resolvers.resolve(name, &self.pace).await?;
         addresses.retain(|&address| !self.host.denied.contains(address));
         // Answers rotate, so the guest's address may honestly be missing. It then gets one of ours.
         addresses.sort_by_key(|address| address != dialled.ip());
