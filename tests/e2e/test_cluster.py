@@ -201,6 +201,8 @@ def test_a_repeated_fork_or_snapshot_gets_its_first_answer_after_a_move_and_a_ki
     sandbox.kill()
     assert answers() == first
     assert len(gateway.sandboxes()) == 1
+    port = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "80"}
+    assert "ended as requested" in gateway.request("GET", "/", headers=port).json()["message"]
 
 
 @pytest.mark.full

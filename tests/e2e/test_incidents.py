@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
-from e2b import CommandExitException, NotFoundException, Sandbox
+from e2b import CommandExitException, NotFoundException, Sandbox, SandboxNotRunningException
 
 from harness import failpoints, wait_until
 from harness.images import output
@@ -148,6 +148,11 @@ def test_the_404_of_an_ended_sandbox_names_the_reason_which_its_events_have_by_t
         assert "ended as vm_crashed, a fault of the platform: the VMM" in refusal.json()["message"]
     with pytest.raises(NotFoundException):
         sandbox.connect()
+    told = "The sandbox was not found: it ended as vm_crashed, a fault of the platform: The sandbox"
+    for call in (sandbox.commands.run, sandbox.files.read):
+        with pytest.raises(SandboxNotRunningException, match=told):
+            call("true")
+    assert not sandbox.is_running()
 
     killed = Sandbox.create()
     killed.kill()

@@ -48,7 +48,7 @@ use self::{
 };
 use crate::{ServeError, config, nodes::Nodes, scheduler::Scheduler};
 
-/// Anyone can send a signature, and each search asks every node.
+/// Anyone can send a signature or an unknown ID, and each search for either asks every node.
 const SEARCHES_AT_ONCE: usize = 4;
 
 pub(crate) struct Front {
@@ -64,6 +64,7 @@ pub(crate) struct Front {
     /// The images and sizes that sandboxes have been created with.
     started: Mutex<HashSet<String>>,
     searching: Semaphore,
+    explaining: Semaphore,
     document: OnceCell<serde_json::Value>,
     /// Cancelled when the gateway takes no more requests.
     closing: CancellationToken,
@@ -92,6 +93,7 @@ impl Front {
             move_locks: MoveLocks::default(),
             waiting: Waiting::new(Duration::from_secs(settings.start_wait_secs.into())),
             searching: Semaphore::new(SEARCHES_AT_ONCE),
+            explaining: Semaphore::new(SEARCHES_AT_ONCE),
             document: OnceCell::new(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),

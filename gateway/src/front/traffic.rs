@@ -1,5 +1,7 @@
 //! Requests for a guest. They go to its node as they came, and the node checks their tokens.
 
+use std::time::Duration;
+
 use aenv_protocol::cluster::{KEY_HEADER, Sought, UNSENT_HEADER};
 use aenv_proxy::{Preflight, Refusal, Replay, Route, SEARCH_TURN, Target, strip_hop_by_hop};
 use axum::{
@@ -11,6 +13,9 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{ApiError, Front, Result, owner::sandbox_id};
+
+/// How long the refusal for a sandbox that no node has waits to learn why.
+const EXPLANATION: Duration = Duration::from_secs(2);
 
 impl Front {
     /// `request` has its path as the client sent it.
@@ -41,7 +46,7 @@ impl Front {
             // The request that follows deserves to read its refusal.
             (Err(_), Some(preflight)) => preflight.response().map(Body::new),
             (Err(error), _) if error.code == StatusCode::NOT_FOUND => {
-                refuse(Refusal::NotFound, Some(&target))
+                Refusal::not_found(&target, Box::pin(self.ending(&target.sandbox)).await).map(Body::new)
             }
             (Err(error), _) => for_any_origin(error),
         }
@@ -81,6 +86,16 @@ impl Front {
                 }
             }
         }
+    }
+
+    /// Why a sandbox has ended, which only its last node knows.
+    async fn ending(&self, id: &str) -> Option<String> {
+        let sought = Sought::Ending { id: sandbox_id(id).ok()? };
+        let search = async {
+            let _turn = self.explaining.acquire().await;
+            Some(self.find(&sought, "").await.ok()??.1.name)
+        };
+        tokio::time::timeout(EXPLANATION, search).await.ok()?
     }
 
     fn relay(&self, mut response: http::Response<Incoming>, upgrade: Option<OnUpgrade>) -> Response {

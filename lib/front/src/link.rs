@@ -61,6 +61,8 @@ pub enum Question {
         #[serde(default)]
         is_hurried: bool,
     },
+    /// Answered with an `Option<String>`: why the sandbox has ended, if it has.
+    Ending { sandbox: SandboxId },
     /// Answered with a `Result<SandboxId, Refusal>`: the sandbox whose token signed this URL.
     Signer { method: String, target: String },
 }

@@ -76,7 +76,7 @@ impl Traffic {
                 preflight.response().map(Body::new)
             }
             (Err(refusal), _) => {
-                let mut response = refusal.response(Some(&target)).map(Body::new);
+                let mut response = Box::pin(self.refuse(refusal, &target)).await;
                 response.headers_mut().insert(UNSENT_HEADER, HeaderValue::from_static("1"));
                 response
             }
@@ -167,10 +167,20 @@ impl Traffic {
             Err(Refusal::NotFound) if Box::pin(self.standing(id)).await.is_ok_and(|it| it.is_moving) => {
                 Refusal::NoAnswer.response(Some(target)).map(Body::new)
             }
-            Err(refusal) => refusal.response(Some(target)).map(Body::new),
+            Err(refusal) => Box::pin(self.refuse(refusal, target)).await,
         };
         response.headers_mut().remove(UNSENT_HEADER);
         Ok(response)
+    }
+
+    async fn refuse(&self, refusal: Refusal, target: &Target) -> Response<Body> {
+        let response = match (refusal, target.sandbox.parse()) {
+            (Refusal::NotFound, Ok(sandbox)) => {
+                Refusal::not_found(target, self.node.ask(Question::Ending { sandbox }).await.unwrap_or(None))
+            }
+            _ => refusal.response(Some(target)),
+        };
+        response.map(Body::new)
     }
 
     fn open(&self, Route { process, access }: Route) -> Result<(Access, Arc<Upstream>), Refusal> {

@@ -125,7 +125,7 @@ reports! {
 
     /// What a node has of a [`Sought`].
     pub struct Found {
-        /// The signer's ID, or in words what is unsaved.
+        /// The signer's ID, or in words why the sandbox ended, or what is unsaved.
         pub name: String,
         /// Whether a build of the template waits here for its files and its start.
         pub waiting: bool,
@@ -215,6 +215,8 @@ messages! {
         Template { reference: String },
         /// The receipt of a request that had this `Idempotency-Key`.
         Receipt { key: String },
+        /// The last event of a sandbox that has ended.
+        Ending { id: String },
         /// Anything that would be lost with the node: a sandbox, a build under way, or a snapshot that
         /// the repository does not have yet.
         Unsaved,

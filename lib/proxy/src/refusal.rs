@@ -58,6 +58,16 @@ pub enum Refusal {
 impl Refusal {
     /// The HTTP answer: JSON about the target, or plain text for a bad route. Any origin may read it.
     pub fn response(self, target: Option<&Target>) -> Response<Full<Bytes>> {
+        self.saying(&self.to_string(), target)
+    }
+
+    /// The answer for [`Self::NotFound`], which goes on to name the reason if the sandbox is known to have ended.
+    pub fn not_found(target: &Target, reason: Option<String>) -> Response<Full<Bytes>> {
+        let ending = reason.map(|it| format!(": it ended as {it}")).unwrap_or_default();
+        Self::NotFound.saying(&format!("{}{ending}", Self::NotFound), Some(target))
+    }
+
+    fn saying(self, message: &str, target: Option<&Target>) -> Response<Full<Bytes>> {
         let status = match self {
             Self::BadRoute(_) => StatusCode::BAD_REQUEST,
             Self::NotFound | Self::PortClosed | Self::NoAnswer => StatusCode::BAD_GATEWAY,
@@ -69,13 +79,13 @@ impl Refusal {
             Self::BadSignature => StatusCode::UNAUTHORIZED,
             Self::Busy | Self::NoRoom => StatusCode::TOO_MANY_REQUESTS,
         };
-        let mut body = serde_json::json!({ "message": self.to_string(), "code": status.as_u16() });
+        let mut body = serde_json::json!({ "message": message, "code": status.as_u16() });
         if self == Self::NoRoom {
             body["error_code"] = "sandbox_capacity_unavailable".into();
         }
         let (kind, body) = match target {
             None if matches!(self, Self::BadSignature | Self::Busy) => ("application/json", body.to_string()),
-            None => ("text/plain; charset=utf-8", self.to_string()),
+            None => ("text/plain; charset=utf-8", message.into()),
             Some(Target { sandbox, port }) => {
                 body["sandboxId"] = sandbox.as_str().into();
                 if self == Self::PortClosed {

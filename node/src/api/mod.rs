@@ -40,6 +40,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::{
+    ended::Endings,
     error::{failed, stopping},
     events::Events,
     input::*,
@@ -115,6 +116,7 @@ extractable! {
     catalog: Arc<Catalog>,
     creator: Arc<create::Creator>,
     events: Arc<Events>,
+    endings: Arc<Endings>,
     sampler: Arc<metrics::Sampler>,
     measured: Arc<prometheus::Measured>,
     instance: Arc<nodes::Instance>,
@@ -134,6 +136,7 @@ impl App {
         let engine = Arc::new(parts.engine.clone());
         // A node has one tenant, so every key sees the same.
         let view = View::new(engine.clone(), Owner::Client);
+        let events = Arc::new(Events { engine: parts.engine.clone(), history: parts.history.clone() });
         Self(Arc::new(Extractable {
             settings: parts.settings.clone(),
             limits: Limits { machine: parts.machine, short_timeout, longest_timeout },
@@ -151,7 +154,8 @@ impl App {
             closing: closing.clone(),
             catalog,
             creator: Arc::new(create::Creator::new(parts, templates, instance.clone())),
-            events: Arc::new(Events { engine: parts.engine.clone(), history: parts.history.clone() }),
+            endings: Arc::new(Endings::new(parts.executor.clone(), events.clone(), view.owner())),
+            events,
             sampler: Arc::new(metrics::Sampler::new(parts, view)),
             measured: Arc::default(),
             instance,

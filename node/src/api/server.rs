@@ -34,7 +34,7 @@ impl Server {
         let closing = CancellationToken::new();
         let app = App::new(parts, domains, &closing);
         let waker = Waker::new(parts, requests.clone());
-        let traffic = Arc::new(Traffic::new(parts, app.0.signers.clone(), waker));
+        let traffic = Arc::new(Traffic::new(parts, app.0.signers.clone(), app.0.endings.clone(), waker));
         Self { sampler: app.0.sampler.clone(), router: router(app), closing, traffic, connections, requests }
     }
 

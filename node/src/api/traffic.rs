@@ -38,7 +38,8 @@ pub(super) struct Traffic {
     executor: Arc<Executor>,
     mobility: Arc<Mobility>,
     signers: Arc<Signers>,
-    waker: Arc<Waker>,
+    endings: Arc<Endings>,
+    waker: Waker,
 }
 
 enum Found {
@@ -48,10 +49,10 @@ enum Found {
 }
 
 impl Traffic {
-    pub(super) fn new(parts: &Parts, signers: Arc<Signers>, waker: Waker) -> Self {
+    pub(super) fn new(parts: &Parts, signers: Arc<Signers>, endings: Arc<Endings>, waker: Waker) -> Self {
         let (engine, executor, mobility) =
             (parts.engine.clone(), parts.executor.clone(), parts.mobility.clone());
-        Self { engine, executor, mobility, signers, waker: Arc::new(waker) }
+        Self { engine, executor, mobility, signers, endings, waker }
     }
 
     pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -65,6 +66,9 @@ impl Traffic {
             Some(Question::Standing { sandbox }) => axum::Json(self.standing(sandbox).await).into_response(),
             Some(Question::Route { sandbox, waking, is_hurried }) => {
                 axum::Json(self.route(sandbox, waking, is_hurried).await).into_response()
+            }
+            Some(Question::Ending { sandbox }) => {
+                axum::Json(self.endings.public_reason(sandbox).await).into_response()
             }
             Some(Question::Signer { method, target }) => {
                 axum::Json(self.signer(&method, target).await).into_response()

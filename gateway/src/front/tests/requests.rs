@@ -71,6 +71,20 @@ async fn not_found_names_the_reason_that_a_node_knows() {
 }
 
 #[tokio::test]
+async fn traffic_for_a_sandbox_that_no_node_has_is_told_the_reason_that_one_knows() {
+    let (cluster, id) = (Cluster::start().await, "7".repeat(32));
+    for (found, ending) in [(json!(null), ""), (json!({ "name": "expired" }), ": it ended as expired")] {
+        cluster.a.answers(|_| ok(json!(null)));
+        cluster.b.answers(move |_| ok(found.clone()));
+        let reply = cluster.send("GET /", &[(TO_GUEST[0].0, &id), TO_GUEST[1]], "").await;
+        assert_eq!(
+            (reply.status.as_u16(), reply.error().message),
+            (502, format!("The sandbox was not found{ending}"))
+        );
+    }
+}
+
+#[tokio::test]
 async fn create_that_a_node_refuses_goes_to_another_and_its_key_with_it() {
     let cluster = Cluster::start().await;
     cluster.a.answers(|_| no_room());

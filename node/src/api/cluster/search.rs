@@ -11,6 +11,7 @@ use super::{
 pub(in crate::api) async fn post(
     InCluster(member): InCluster,
     signers: Part<Signers>,
+    endings: Part<Endings>,
     Body(sought): Body<Sought, false>,
 ) -> Result<Json<Option<Found>>> {
     let named = |name| Found { name, ..Found::default() };
@@ -26,6 +27,9 @@ pub(in crate::api) async fn post(
         }
         Sought::Template { reference } => template(&member.engine.state(), &reference),
         Sought::Receipt { key } => member.engine.state().knows_key(&key).then(Found::default),
+        Sought::Ending { id } => {
+            endings.public_reason(id.parse().map_err(|_| ApiError::no_sandbox(&id))?).await.map(named)
+        }
         Sought::Unsaved => unsaved(&member).map(|what| named(what.into())),
     }))
 }
