@@ -162,20 +162,21 @@ impl Secrets {
 
     /// What commands get.
     pub(crate) fn unseal(&self, sealed: Option<&Sealed>) -> Result<Environment, SecretsError> {
-        Ok(self.variables(sealed, false)?.all)
+        Ok(self.variables(sealed)?.all)
     }
 
     pub(crate) fn variables_of(&self, snapshot: &Snapshot) -> Result<Variables, SecretsError> {
-        self.variables(snapshot.env.as_ref(), snapshot.build.is_some())
+        self.variables(snapshot.env.as_ref())
     }
 
-    fn variables(&self, sealed: Option<&Sealed>, is_built: bool) -> Result<Variables, SecretsError> {
+    /// Version 1 does not tell an image's variables from a create's, not even in a build's result, which may
+    /// have begun from a sandbox's snapshot. So none of its variables counts as the image's.
+    fn variables(&self, sealed: Option<&Sealed>) -> Result<Variables, SecretsError> {
         let mut entries = self.decrypt(sealed)?;
         entries.remove(STARTUP);
         let of_image = entries.remove(IMAGE).map(|json| serde_json::from_str::<Environment>(&json));
-        let of_image = of_image.transpose().map_err(|_| SecretsError::Unseal)?;
-        let all = of_image.clone().into_iter().flatten().chain(entries).collect();
-        Ok(Variables::stored(all, of_image, is_built))
+        let of_image = of_image.transpose().map_err(|_| SecretsError::Unseal)?.unwrap_or_default();
+        Ok(Variables { all: of_image.clone().into_iter().chain(entries).collect(), of_image })
     }
 
     pub(crate) fn unseal_startup(&self, sealed: Option<&Sealed>) -> Result<Option<String>, SecretsError> {
@@ -264,15 +265,15 @@ mod tests {
         for of_image in ["A=image B=image", ""].map(environment) {
             let variables = Variables { all: environment("A=image B=given C=given"), of_image };
             let sealed = secrets.seal(variables.clone(), None);
-            assert_eq!(secrets.variables(sealed.as_ref(), true).unwrap(), variables);
+            assert_eq!(secrets.variables(sealed.as_ref()).unwrap(), variables);
         }
     }
 
     #[test]
-    fn older_variables_are_the_images_only_in_a_builds_result() {
+    fn no_variable_of_version_1_is_the_images() {
         let (secrets, sealed) = (with_known_keys(), Sealed(hex::decode(SEALED_V1).unwrap()));
-        let of_image = |is_built| secrets.variables(Some(&sealed), is_built).unwrap().of_image;
-        assert_eq!([of_image(true), of_image(false)], ["A=b", ""].map(environment));
+        let expected = Variables { all: environment("A=b"), of_image: Environment::new() };
+        assert_eq!(secrets.variables(Some(&sealed)).unwrap(), expected);
     }
 
     #[test]

@@ -17,13 +17,6 @@ impl Variables {
         Self { all: env.clone(), of_image: env }
     }
 
-    /// The previous release did not store `of_image`. Of what it made, only a build's result is known to
-    /// have no `envVars`.
-    pub(crate) fn stored(all: Environment, of_image: Option<Environment>, is_built: bool) -> Self {
-        let of_image = of_image.or_else(|| is_built.then(|| all.clone())).unwrap_or_default();
-        Self { all, of_image }
-    }
-
     /// After a build that began with these and ended with `all`. What it changed is its own.
     pub(crate) fn built_upon(&self, all: Environment) -> Self {
         let published = all.iter().filter_map(|(name, value)| {

@@ -21,7 +21,7 @@ pub(super) const MANIFEST: &str = "manifest.json";
 const VM_STATE: &str = "vmstate";
 /// A file of its own, so that `snapshot.json` holds no secret.
 const ENVIRONMENT: &str = "environment";
-/// Those of the variables that may be published.
+/// Those of the variables that may be published. The previous release's records have none.
 const IMAGE_ENVIRONMENT: &str = "image-environment";
 /// A template's start and ready commands, which may hold secrets too.
 const STARTUP: &str = "startup";
@@ -183,7 +183,7 @@ impl SnapshotStore {
             read.transpose().map_err(|_| lacks(&format!("valid {name}")))
         };
         if let Some(all) = environment(ENVIRONMENT)? {
-            let env = Variables::stored(all, environment(IMAGE_ENVIRONMENT)?, snapshot.build.is_some());
+            let env = Variables { all, of_image: environment(IMAGE_ENVIRONMENT)?.unwrap_or_default() };
             let startup = record.files.get(STARTUP).map(|file| String::from_utf8_lossy(file).into());
             snapshot.env = self.secrets.seal(env, startup);
         }
