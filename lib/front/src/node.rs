@@ -1,6 +1,6 @@
 //! The way to whichever node runs. A request waits while none does, and is sent again if one dies with it.
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{error::Error, io, path::Path, sync::Arc, time::Duration};
 
 use aenv_fs::socket_in;
 use aenv_proxy::{Refusal, Replay};
@@ -39,6 +39,8 @@ const MOST_ATTEMPTS: usize = 100;
 pub(crate) struct Node {
     state: watch::Sender<State>,
     pub(crate) patience: Duration,
+    /// Where large bodies are kept until they are answered.
+    spool: Arc<Path>,
     stopping: CancellationToken,
 }
 
@@ -52,7 +54,7 @@ pub(crate) enum Unanswered {
     Away {
         may_have_acted: bool,
     },
-    /// Too much of its body had gone for it to be sent again.
+    /// There was no room to keep its body.
     TooLarge,
     /// By its client's doing.
     Broken(hyper::Error),
@@ -63,6 +65,7 @@ impl Node {
         let node = Arc::new(Self {
             state: watch::Sender::new(State::AwaySince(Instant::now())),
             patience,
+            spool: dir.0.as_path().into(),
             stopping,
         });
         tokio::spawn(node.clone().stay_connected(dir));
@@ -132,7 +135,7 @@ impl Node {
         body: Body,
         patience: Duration,
     ) -> Result<Response<Body>, Unanswered> {
-        let (body, mut failed, began) = (Replay::new(body), 0, Instant::now());
+        let (body, mut failed, began) = (Replay::spooled(body, self.spool.clone()), 0, Instant::now());
         for _ in 0..MOST_ATTEMPTS {
             let reader = body.start().ok_or(Unanswered::TooLarge)?;
             let Some((number, mut sender)) = self.next(failed, patience).await else { break };

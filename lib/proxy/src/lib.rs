@@ -17,6 +17,7 @@ mod route;
 mod server;
 mod signals;
 mod signature;
+mod spool;
 mod tls;
 mod upstream;
 
