@@ -31,6 +31,10 @@ pub(super) fn of_file(file: File, bar: ProgressBar) -> Outgoing {
     StreamBody::new(pieces).boxed_unsync()
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the node ended its answer early")]
+pub(super) struct Cut;
+
 /// An answer of one JSON value a line.
 pub(super) struct Lines {
     body: Incoming,
@@ -49,9 +53,8 @@ impl Lines {
                 let line = self.unread.drain(..=end);
                 return serde_json::from_slice(line.as_slice()).context("the answer is not a node's");
             }
-            let frame = self.body.frame().await.context("the node ended its answer early")?;
-            self.unread
-                .extend(frame.context("the connection to the node broke")?.into_data().unwrap_or_default());
+            let frame = self.body.frame().await.ok_or(Cut)?;
+            self.unread.extend(frame.context(Cut)?.into_data().unwrap_or_default());
         }
     }
 }

@@ -40,9 +40,14 @@ impl Local {
         is_local.then(|| Self { path: path.into(), tag })
     }
 
+    /// A pipe cannot.
+    pub(super) fn can_be_read_again(&self) -> bool {
+        self.path.is_file() || self.path.is_dir()
+    }
+
     /// If reading fails, the receiver has the error before that breaks the request.
-    pub(super) fn read(self) -> Result<(Outgoing, oneshot::Receiver<anyhow::Error>)> {
-        let path = self.path;
+    pub(super) fn read(&self) -> Result<(Outgoing, oneshot::Receiver<anyhow::Error>)> {
+        let path = self.path.clone();
         let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         let is_dir = file.metadata()?.is_dir();
         ensure!(

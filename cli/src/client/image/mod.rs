@@ -65,15 +65,23 @@ impl Cold {
 /// Has the node pull an image, or sends it one from this machine. Returns the node's name for it.
 pub(super) async fn fetch(api: &Api, image: &str) -> Result<String> {
     let Some(local) = Local::parse(image) else {
-        let answer = api.stream(routes::Pull, &[], &in_registry(image), None).await?;
-        return layers::follow(api.stay_with(answer)).await;
+        let pull =
+            async || Ok(api.stay_with(api.stream(routes::Pull, &[], &in_registry(image), None).await?));
+        return layers::follow_through(pull).await;
     };
     let tag = ArchiveTag { tag: local.tag.clone() };
-    let (archive, mut failure) = local.read()?;
-    let answer = api.stream(routes::Import, &[], &tag, Some(archive)).await;
-    // A file that cannot be read breaks the request, and is the better reason.
-    failure.try_recv().map_or(Ok(()), Err)?;
-    layers::follow(api.stay_with(answer?)).await
+    let import = async || {
+        let (archive, mut failure) = local.read()?;
+        let answer = api.stream(routes::Import, &[], &tag, Some(archive)).await;
+        // A file that cannot be read breaks the request, and is the better reason.
+        failure.try_recv().map_or(Ok(()), Err)?;
+        Ok(api.stay_with(answer?))
+    };
+    if local.can_be_read_again() {
+        layers::follow_through(import).await
+    } else {
+        layers::follow(import().await?).await
+    }
 }
 
 fn in_registry(image: &str) -> ImageName {
@@ -84,8 +92,8 @@ pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
     match command {
         Command::Push { template, image } => {
             let template = ids::template(api, &template).await?;
-            let answer = api.stream(routes::Push, &[&template], &in_registry(&image), None).await?;
-            say!("Pushed {}", layers::follow(answer).await?)?;
+            let push = async || api.stream(routes::Push, &[&template], &in_registry(&image), None).await;
+            say!("Pushed {}", layers::follow_through(push).await?)?;
         }
         Command::Df(listing) => {
             let size =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_layerstore::pull::{LayerProgress, Progress};
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::api::{
-    ArchiveTag, DiskUse, ImageName, LONGEST_ARCHIVE_TAG, Layer, Lines, ProgressLine, Upload, word,
+    ArchiveTag, DiskUse, ImageName, LONGEST_ARCHIVE_TAG, Layer, Lines, ProgressLine, RESTARTING, Upload, word,
 };
 use futures_util::{FutureExt, StreamExt, stream};
 use http::StatusCode;
@@ -96,7 +96,10 @@ where
     let (sender, progress) = watch::channel(Progress::default());
     let work = start(sender);
     let ending = async move {
-        until_closing(&closing, work).await.map_or_else(ProgressLine::Error, ProgressLine::Image)
+        let ended = closing.run_until_cancelled(work).await.map(|it| it.map_err(ApiError::from));
+        // The front cannot repeat a call whose answer has begun, so the code tells its client to.
+        let ended = ended.unwrap_or_else(|| Err(stopping().coded(RESTARTING)));
+        ended.map_or_else(ProgressLine::Error, ProgressLine::Image)
     };
     let lines = stream::unfold(Some((ending.boxed(), progress)), |going| async {
         let (mut ending, progress) = going?;
