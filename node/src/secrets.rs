@@ -1,4 +1,4 @@
-//! The API keys, sandboxes' tokens, and the encryption of secrets in the journal.
+//! The API keys, sandboxes' tokens, and the encryption of secrets in the journal and in files.
 
 use std::{fs, io, path::Path, path::PathBuf};
 
@@ -7,6 +7,7 @@ use aenv_keys::{KeyError, KeyFile, Keyring};
 use aenv_statemachine::{SandboxId, Sealed, Snapshot};
 use chacha20poly1305::{XChaCha20Poly1305, aead::Aead};
 use hmac::{Hmac, Mac};
+use serde::{Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -155,9 +156,38 @@ impl Secrets {
         entries.retain(|name, value| of_image.get(name) != Some(value));
         entries.insert(IMAGE.into(), serde_json::to_string(&of_image).expect(IS_JSON));
         entries.extend(startup.map(|text| (STARTUP.into(), text)));
-        let (nonce, plain) = (random::<NONCE_BYTES>(), serde_json::to_vec(&entries).expect(IS_JSON));
+        Some(Sealed(self.encrypt_json(SEALED_VERSION, &entries)))
+    }
+
+    fn encrypt_json(&self, version: u8, value: &impl Serialize) -> Vec<u8> {
+        let (nonce, plain) =
+            (random::<NONCE_BYTES>(), serde_json::to_vec(value).expect("its keys are strings"));
         let secret = self.cipher.encrypt(&nonce.into(), plain.as_slice()).expect("it is far below 256 GiB");
-        Some(Sealed([&[SEALED_VERSION], nonce.as_slice(), &secret].concat()))
+        [&[version], nonce.as_slice(), &secret].concat()
+    }
+
+    /// `bytes` are those after the version.
+    fn decrypt_json<T: DeserializeOwned>(&self, bytes: &[u8]) -> Option<T> {
+        let (nonce, secret) = bytes.split_first_chunk::<NONCE_BYTES>()?;
+        serde_json::from_slice(&self.cipher.decrypt(nonce.into(), secret).ok()?).ok()
+    }
+
+    /// Writes a file in the form of [`Secrets::seal`], durably. Blocks.
+    pub(crate) fn write_sealed(&self, path: &Path, version: u8, value: &impl Serialize) -> io::Result<()> {
+        write_durably(path, &self.encrypt_json(version, value), 0o600)
+    }
+
+    /// The error for a version above `newest` is of the kind `Unsupported`. Blocks.
+    pub(crate) fn read_sealed<T: DeserializeOwned>(&self, path: &Path, newest: u8) -> io::Result<T> {
+        let refusal = |kind, why| io::Error::new(kind, format!("{} {why}", path.display()));
+        match fs::read(path)?.split_first() {
+            Some((version, _)) if *version > newest => {
+                Err(refusal(io::ErrorKind::Unsupported, "was written by a newer release: upgrade aenv"))
+            }
+            parts => parts.and_then(|(_, rest)| self.decrypt_json(rest)).ok_or_else(|| {
+                refusal(io::ErrorKind::InvalidData, "cannot be decrypted with secrets/journal-key")
+            }),
+        }
     }
 
     /// What commands get.
@@ -188,9 +218,7 @@ impl Secrets {
         let [1..=SEALED_VERSION, rest @ ..] = &bytes[..] else {
             return Err(SecretsError::Unseal);
         };
-        let parts = rest.split_first_chunk::<NONCE_BYTES>();
-        let plain = parts.and_then(|(nonce, secret)| self.cipher.decrypt(nonce.into(), secret).ok());
-        plain.and_then(|plain| serde_json::from_slice(&plain).ok()).ok_or(SecretsError::Unseal)
+        self.decrypt_json(rest).ok_or(SecretsError::Unseal)
     }
 }
 
@@ -219,7 +247,7 @@ pub(crate) fn new_id<T: From<u128>>() -> T {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
     use crate::variables::environment;
 
@@ -231,7 +259,7 @@ mod tests {
         Keyring::new("key", None).unwrap()
     }
 
-    fn with_known_keys() -> Secrets {
+    pub(crate) fn with_known_keys() -> Secrets {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("token-seed"), "01".repeat(32)).unwrap();
         fs::write(dir.path().join("journal-key"), "02".repeat(32) + "\r\n").unwrap();

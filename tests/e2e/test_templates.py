@@ -199,7 +199,7 @@ def test_javascript_sdk_and_e2b_cli_build_from_a_private_registry(node, busybox,
     assert not Template.exists("from-js")
 
 
-def test_crash_in_mid_build_fails_it_and_leaves_nothing(node, image):
+def test_crash_fails_a_build_whose_plan_is_damaged_and_leaves_nothing(node, image):
     start, status = request(node, "crash")
     steps = [{"type": "RUN", "args": ["echo under way; sleep 900"]}]
     reply = node.request("POST", start, {"fromImage": image, "steps": steps})
@@ -213,8 +213,10 @@ def test_crash_in_mid_build_fails_it_and_leaves_nothing(node, image):
     wait_until(lambda: "under way" in log(), "the step runs", 600)
     assert node.vms() and not node.sandboxes() and not node.snapshots()
     node.kill()
+    (plan,) = (node.home / "builds/plans").glob(uuid.UUID(status.split("/")[4]).hex)
+    plan.write_bytes(plan.read_bytes()[:-1])
     node.start()
-    assert "the node stopped during the build" in ended(node, status)["reason"]["message"]
+    assert "cannot be decrypted" in ended(node, status)["reason"]["message"]
     assert log(f"?logsOffset={len(log()) - 1}") == ["under way"]
     watched = node.cli("template", "watch", "crash", check=False)
     assert (watched.returncode, watched.stdout) == (1, "Build status: error\n")

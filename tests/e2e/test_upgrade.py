@@ -56,7 +56,9 @@ def test_what_the_release_left_is_whole_and_takes_new_operations(new_node, relea
     assert node.cli("journal", "export", "--output", "json").stdout.startswith(exported)
 
 
-def test_a_commit_and_a_waiting_build_go_on_and_a_running_build_fails(new_node, released):
+def test_a_commit_and_a_waiting_build_go_on_and_the_releases_running_build_fails(
+    new_node, released
+):
     def new_build(name):
         path = "/templates/{templateID}/builds/{buildID}"
         return path.format(**node.request("POST", "/v3/templates", {"name": name}).json())

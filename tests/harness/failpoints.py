@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeVar
 
 from e2b import Sandbox
 
@@ -21,14 +22,21 @@ CAPTURE_STEPS = [
 LAUNCH_STEPS = ["launch-devices", "launch-spawned", "launch-initialised"]
 
 
+T = TypeVar("T")
+
+
 def interrupted(
     node: Node | LabNode, failpoint: str, path: str, body: object, method: str = "POST"
 ) -> Reply:
+    return across(node, failpoint, lambda: node.request(method, path, body, timeout=900))
+
+
+def across(node: Node | LabNode, failpoint: str, call: Callable[[], T]) -> T:
     """Has the node die at `failpoint` during a call, which its successor answers."""
     node.kill()
     node.start(env={"AENV_FAILPOINT": failpoint})
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(node.request, method, path, body, timeout=900)
+        reply = pool.submit(call)
         wait_until(lambda: reply.done() or not node.running(), "the node is down", 900)
         assert not reply.done(), f"the node did not stop at {failpoint}: {reply.result()}"
         node.start()

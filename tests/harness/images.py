@@ -42,7 +42,7 @@ def pull(node: Api, image: str) -> dict[str, Any]:
 
 
 def upload(node: Api, layout: Path) -> str:
-    """Sends the node an image, and returns the name under which it waits for one use."""
+    """Sends the node an image, and returns the name under which it is kept."""
     archive = subprocess.run(["tar", "-cC", layout, "."], capture_output=True, check=True).stdout
     reply = node.request("POST", "/aenv/images/import", archive)
     return str(json.loads(reply.body.splitlines()[-1])["image"])

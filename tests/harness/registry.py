@@ -12,8 +12,8 @@ import subprocess
 import tarfile
 import threading
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Self
@@ -44,6 +44,8 @@ class Registry:
         #: Blob bytes served, by digest.
         self._served: dict[str, int] = {}
         self._lock = threading.Lock()
+        self._asked, self._open = threading.Event(), threading.Event()
+        self._open.set()
 
     def __enter__(self) -> Self:
         self.directory.mkdir(parents=True, exist_ok=True)
@@ -87,6 +89,16 @@ class Registry:
     def reset(self) -> None:
         with self._lock:
             self._served.clear()
+
+    @contextmanager
+    def stalled(self) -> Iterator[threading.Event]:
+        """Meanwhile no request is answered. The event is set once one waits."""
+        self._open.clear()
+        self._asked.clear()
+        try:
+            yield self._asked
+        finally:
+            self._open.set()
 
     def push(self, layout: Path, name: str, *, tag: str = "latest") -> str:
         """Copies the image `tag` of a layout to `name`, such as `a/b:1`. Returns its full name."""
@@ -168,6 +180,8 @@ class _Forward(BaseHTTPRequestHandler):
                 super().handle()
 
     def forward(self) -> None:
+        self.server.registry._asked.set()
+        self.server.registry._open.wait()
         with closing(self.server.registry._connect()) as upstream:
             upstream.putrequest(self.command, self.path, skip_host=True, skip_accept_encoding=True)
             for name, value in self.headers.items():

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::api::StartBuild;
-use aenv_statemachine::{Actor, BuildCommand, BuildStatus, Order, Snapshot, SnapshotName, is_inspects};
+use aenv_statemachine::{
+    Actor, BuildCommand, BuildId, BuildStatus, Order, Snapshot, SnapshotName, is_inspects,
+};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -13,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::{templates::inspect, *};
 use crate::{
-    build::{Basis, Origin, Plan, Resize, Work},
+    build::{Basis, Origin, Plan, Recipe, Resize, Work},
     storage::{StorageError, Wanted},
 };
 
@@ -99,25 +101,20 @@ impl OnDemand {
 
     async fn make(&self, actor: Actor, basis: Basis, name: &SnapshotName, machine: Machine) -> Result<()> {
         let engine = &self.catalog.engine;
-        // An attempt may have ended since the caller looked.
-        if engine.state().snapshot_named(name).is_some() {
-            return Ok(());
-        }
-        let work = match basis {
-            Basis::Image(image) => Work::Steps(Box::new(pulled(&self.images, &image).await?)),
-            Basis::Template(source) => {
-                let Machine { vcpus, memory_mib } = source.image.machine;
-                let refusal = |why| {
-                    ApiError::invalid(format!(
-                        "this template starts only with cpuCount {vcpus} and memoryMB {memory_mib}, since {why}"
-                    ))
-                };
-                Work::Resize(Box::new(Resize::new(*source, &self.secrets).map_err(refusal)?))
+        let order = Order::new(name.name.clone(), vec![name.tag.clone()], machine);
+        let begun = {
+            let state = engine.state();
+            // An attempt may have ended since the caller looked.
+            if state.snapshot_named(name).is_some() {
+                return Ok(());
             }
+            state.unfinished_builds().find(|it| it.order == order).map(|it| (it.id, it.status.clone()))
         };
-        let (build, order) = (new_id(), Order::new(name.name.clone(), vec![name.tag.clone()], machine));
-        engine.submit(actor.clone(), BuildCommand::Request { build, order }).await?;
-        self.builds.start(build, work, None, actor).await?;
+        // An earlier node may have begun it, for a create that is now repeated.
+        let (build, status) = begun.unwrap_or_else(|| (new_id(), BuildStatus::Waiting));
+        if status == BuildStatus::Waiting {
+            self.start(actor, basis, build, order).await?;
+        }
         let ended = engine.until(|state| match state.build(build) {
             Some(it) => it.status.has_ended().then(|| Some(it.status.clone())),
             None => Some(None),
@@ -132,6 +129,23 @@ impl OnDemand {
             None => Err(ApiError::unavailable(format!("the build of {} was stopped: ask again", name.name))),
         }
     }
+
+    async fn start(&self, actor: Actor, basis: Basis, build: BuildId, order: Order) -> Result<()> {
+        let work = match basis {
+            Basis::Image(image) => Work::Steps(Box::new(pulled(&self.images, &image).await?)),
+            Basis::Template(source) => {
+                let Machine { vcpus, memory_mib } = source.image.machine;
+                let refusal = |why| {
+                    ApiError::invalid(format!(
+                        "this template starts only with cpuCount {vcpus} and memoryMB {memory_mib}, since {why}"
+                    ))
+                };
+                Work::Resize(Box::new(Resize::new(*source, &self.secrets).map_err(refusal)?))
+            }
+        };
+        self.catalog.engine.submit(actor.clone(), BuildCommand::Request { build, order }).await?;
+        Ok(self.builds.start(build, work, None, actor).await?)
+    }
 }
 
 /// The plan of `aenv pull`. The image is fetched first, so that a wrong name leaves no failed build.
@@ -143,5 +157,6 @@ async fn pulled(images: &Arc<ImageCache>, image: &str) -> Result<Plan> {
         pulled => pulled?,
     };
     let body = StartBuild { unmodified: Some(true), ..StartBuild::default() };
-    Plan::new(Origin::Image { name, login: None }, body).map_err(ApiError::internal)
+    Plan::new(Recipe { earlier: Vec::new(), origin: Origin::Image { name, login: None }, body })
+        .map_err(ApiError::internal)
 }

@@ -18,7 +18,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 
-use crate::blocking;
+use crate::{blocking, failpoint};
 
 const DRAFT: &str = ".draft";
 const STALL: Duration = Duration::from_secs(60);
@@ -97,9 +97,12 @@ impl Uploads {
             file.write_all(&frame.map_err(|_| UploadError::BrokeOff)?.into_data().unwrap_or_default())
                 .await?;
         }
+        failpoint::reached("upload-received");
         file.flush().await?;
         file.sync_all().await?;
-        Ok(draft.persist(self.dir.join(&hash.0)).map_err(io::Error::from)?)
+        draft.persist(self.dir.join(&hash.0)).map_err(io::Error::from)?;
+        let dir = self.dir.clone();
+        Ok(blocking(move || aenv_fs::sync(&dir)).await?)
     }
 
     fn make_room(&self, length: u64) -> Result<Room, UploadError> {

@@ -31,13 +31,32 @@ impl Logs {
         self.0.join(build.to_string())
     }
 
-    /// A build goes on without its log, if that cannot be written.
-    pub(super) fn create(&self, build: BuildId) -> Log {
-        let create = File::create(self.path(build));
-        let file = create.and_then(|mut file| writeln!(file, "{VERSION_LINE}").map(|()| file));
-        let file =
-            file.inspect_err(|error| tracing::warn!(%build, %error, "cannot write a build's log")).ok();
-        Log(Mutex::new(Writer { file, step: "base".into(), written: 0, tail: VecDeque::new() }))
+    /// Goes on from what an earlier node has logged. A build does without its log, if that cannot be written.
+    pub(super) fn open(&self, build: BuildId) -> Log {
+        let opened = self.open_to_append(build);
+        let opened = opened.inspect_err(|error| tracing::warn!(%build, %error, "cannot write a build's log"));
+        let (file, written) = opened.ok().unzip();
+        let written = written.unwrap_or(0);
+        Log(Mutex::new(Writer { file, step: "base".into(), written, tail: VecDeque::new() }))
+    }
+
+    /// Cuts off what is torn, since no reader gets past that. Returns the file with its length.
+    fn open_to_append(&self, build: BuildId) -> io::Result<(File, usize)> {
+        let whole = self.lines(build)?.take_while(|line| serde_json::from_str::<BuildLogEntry>(line).is_ok());
+        let mut ends = Vec::from_iter(whole.scan(VERSION_LINE.len() + 1, |end, line| {
+            *end += line.len() + 1;
+            Some(*end)
+        }));
+        let mut file = File::options().append(true).create(true).open(self.path(build))?;
+        let stored = file.metadata()?.len();
+        // The last line may lack only its end.
+        ends.pop_if(|end| *end as u64 > stored);
+        let length = ends.pop().unwrap_or(0);
+        file.set_len(length as u64)?;
+        if length == 0 {
+            writeln!(file, "{VERSION_LINE}")?;
+        }
+        Ok((file, length))
     }
 
     /// The entries so far. Blocks.
@@ -190,10 +209,22 @@ mod tests {
     }
 
     #[test]
+    fn next_node_appends_to_the_whole_lines_wherever_the_log_was_cut() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = Logs::new(dir.path().into());
+        for cut in (0..=VERSION_1.len()).map(|length| &VERSION_1[..length]) {
+            fs::write(logs.path(1.into()), cut).unwrap();
+            logs.open(1.into()).info("again");
+            let whole = &["hello", "it failed"][..cut.matches('\n').count().saturating_sub(1)];
+            assert_eq!(messages(&logs, 0).unwrap(), [whole, &["again"]].concat());
+        }
+    }
+
+    #[test]
     fn endless_output_is_bounded_and_its_end_still_explains_the_failure() {
         let dir = tempfile::tempdir().unwrap();
         let logs = Logs::new(dir.path().into());
-        let log = logs.create(1.into());
+        let log = logs.open(1.into());
         let mut lines = Lines::default();
         lines.push(&vec![b'x'; 5 << 20], &mut |line| log.output(line));
         lines.push(b"\r\nlast words\n", &mut |line| log.output(line));

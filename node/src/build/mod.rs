@@ -19,6 +19,7 @@ mod log;
 mod on_demand;
 mod origin;
 mod plan;
+mod plans;
 mod scope;
 mod startup;
 mod steps;
@@ -35,24 +36,27 @@ use std::{
     time::Instant,
 };
 
-use aenv_statemachine::{Actor, BuildCommand, BuildEffect, BuildId, Identity, Opaque, Order, Product, Wait};
+use aenv_statemachine::{
+    Actor, BuildCommand, BuildEffect, BuildId, BuildStatus, Identity, Opaque, Order, Product, Wait,
+};
 use futures_util::FutureExt;
 
-use self::{cache::Cache, error::BuildError, log::Log};
+use self::{cache::Cache, error::BuildError, log::Log, plans::Plans};
 pub(crate) use self::{
     files::{FilesHash, UploadError, Uploads},
     log::Logs,
     on_demand::{Basis, Resize},
-    plan::{Origin, Plan},
+    plan::{Origin, Plan, Recipe},
 };
 use crate::{
     blocking,
     config::{self, Settings},
     engine::{EngineError, Handle},
     executor::Executor,
+    failpoint,
     home::Home,
     secrets::{Secrets, new_id},
-    storage::Storage,
+    storage::{Storage, StorageError},
 };
 
 pub(crate) enum Work {
@@ -80,6 +84,9 @@ pub(crate) struct Builds {
     pub(crate) uploads: Uploads,
     pub(crate) logs: Logs,
     cache: Cache,
+    plans: Plans,
+    /// Of two starts of one build, the one that the reducer takes must be the one whose plan is kept.
+    starting: tokio::sync::Mutex<()>,
     settings: config::Build,
     engine: Handle,
     executor: Arc<Executor>,
@@ -88,6 +95,7 @@ pub(crate) struct Builds {
 }
 
 impl Builds {
+    /// The engine must not have started, since its first step fails the builds that it has not been given back.
     pub(crate) fn open(
         home: &Home,
         settings: &Settings,
@@ -100,27 +108,72 @@ impl Builds {
             let dir = home.builds().join(name);
             DirBuilder::new().recursive(true).mode(0o700).create(&dir).map(|()| dir)
         };
-        Ok(Arc::new(Self {
+        let builds = Self {
             uploads: Uploads::open(dir("files")?, u64::from(settings.build.files_max_mib) << 20)?,
             logs: Logs::new(dir("logs")?),
             cache: Cache::open(home.builds().join("cache.json"))?,
+            plans: Plans::new(dir("plans")?, secrets.clone()),
+            starting: Default::default(),
             settings: settings.build.clone(),
             engine,
             executor,
             storage,
             secrets,
-        }))
+        };
+        aenv_fs::sync(&home.builds())?;
+        builds.resume().map(|()| Arc::new(builds))
+    }
+
+    fn resume(&self) -> io::Result<()> {
+        let state = self.engine.state();
+        let mut begun =
+            Vec::from_iter(state.unfinished_builds().filter(|it| it.status == BuildStatus::Building));
+        begun.sort_by_key(|it| it.updated_at);
+        for build in begun.into_iter().map(|it| it.id) {
+            self.engine.report(match self.plans.read(build, &state) {
+                Ok((work, identity)) => {
+                    let log = self.logs.open(build);
+                    log.info("The node was restarted. The build goes on from its cached steps");
+                    BuildCommand::Resume { build, job: Arc::new(Job { work, log: log.into() }), identity }
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
+                Err(error) => {
+                    let message = format!("the node stopped during the build, which cannot go on: {error}");
+                    BuildCommand::Fail { build, step: None, message }
+                }
+            });
+        }
+        Ok(())
     }
 
     /// Returns once the journal has the build as started. A caller that hangs up cancels nothing.
     pub(crate) async fn start(
-        &self,
+        self: &Arc<Self>,
         build: BuildId,
         work: Work,
         identity: Option<Identity>,
         actor: Actor,
-    ) -> Result<(), EngineError> {
-        let job: Opaque = Arc::new(Job { work, log: OnceLock::new() });
+    ) -> Result<(), StorageError> {
+        let starting = tokio::spawn(self.clone().keep_and_queue(build, work, identity, actor));
+        starting.await.unwrap_or(Err(EngineError::Stopped.into()))
+    }
+
+    async fn keep_and_queue(
+        self: Arc<Self>,
+        build: BuildId,
+        work: Work,
+        identity: Option<Identity>,
+        actor: Actor,
+    ) -> Result<(), StorageError> {
+        let (job, _alone) = (Arc::new(Job { work, log: OnceLock::new() }), self.starting.lock().await);
+        // The reducer refuses any other, and one that it has taken keeps its plan.
+        if self.engine.state().build(build).is_some_and(|it| it.status == BuildStatus::Waiting) {
+            let (builds, job) = (self.clone(), job.clone());
+            let written = blocking(move || builds.plans.write(build, &job.work, identity)).await;
+            written.map_err(|cause| StorageError::Io { step: "store the build's plan", cause })?;
+        }
+        let job: Opaque = job;
         self.engine.submit(actor, BuildCommand::Start { build, job: job.clone(), identity }).await?;
         let wait = self.engine.state().build_waits_for(build);
         match wait {
@@ -133,7 +186,7 @@ impl Builds {
 
     fn open_job<'a>(&self, build: BuildId, job: &'a Opaque) -> (&'a Work, &'a Log) {
         let Job { work, log } = job.downcast_ref().expect("`start` gave the reducer a job");
-        (work, log.get_or_init(|| self.logs.create(build)))
+        (work, log.get_or_init(|| self.logs.open(build)))
     }
 
     pub(crate) async fn perform(self: Arc<Self>, effect: BuildEffect) -> Result<BuildCommand, Infallible> {
@@ -158,6 +211,7 @@ impl Builds {
 
     async fn run(&self, build: BuildId, order: &Order, job: &Opaque) -> Result<Product, BuildError> {
         let (work, log) = self.open_job(build, job);
+        failpoint::reached("build-begun");
         let attempt = Attempt { builds: self, id: build, order, log, began: Instant::now() };
         let building = match work {
             Work::Steps(plan) => steps::build(attempt, plan).boxed(),

@@ -61,7 +61,7 @@ pub(super) fn contents(snapshot: &Snapshot) -> String {
 /// A snapshot's disks, and what brings a guest that boots from them to where the snapshot is.
 #[derive(Clone)]
 pub(crate) struct Resize {
-    source: Snapshot,
+    pub(super) source: Snapshot,
     disks: Disks,
     startup: Startup,
 }

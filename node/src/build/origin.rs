@@ -1,7 +1,7 @@
 //! What a stage starts from: an image, a template, an earlier stage or an empty disk.
 
 use aenv_protocol::api::SCRATCH;
-use aenv_statemachine::Context;
+use aenv_statemachine::{BuildId, Context, Snapshot, SnapshotId, State};
 use tokio::sync::watch;
 
 use super::{
@@ -70,9 +70,8 @@ pub(super) async fn start(
             log.info(format!("FROM the template {shown}"));
             let template = {
                 let state = builds.engine.state();
-                let retained = || state.snapshots().find(|it| build.is_some() && it.build == *build);
                 name.as_ref()
-                    .map_or_else(|| state.snapshot(*id).or_else(retained), |name| state.snapshot_named(name))
+                    .map_or_else(|| by_id(&state, *id, *build), |name| state.snapshot_named(name))
                     .cloned()
             };
             let template = template.ok_or(BuildError::NoTemplate(shown))?;
@@ -90,6 +89,11 @@ pub(super) async fn start(
     let identity = format!("{identity} {:?}", Vec::from_iter(disks.list.iter().map(|disk| disk.bytes)));
     let scope = Scope { private, origin: env.clone(), ..first_scope(plan, origin, &context, env.all) };
     Ok(Point { disks, identity, context, scope })
+}
+
+/// A result that has been retained meanwhile has another ID.
+pub(super) fn by_id(state: &State, id: SnapshotId, build: Option<BuildId>) -> Option<&Snapshot> {
+    state.snapshot(id).or_else(|| state.results(build?).next())
 }
 
 /// | Build | User | Directory |

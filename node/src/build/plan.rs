@@ -6,7 +6,7 @@ use aenv_oci::registry::Login;
 use aenv_protocol::api::{self, LARGEST_SECRET, MOST_STEPS, Mount, StartBuild};
 use aenv_statemachine::{BuildId, SnapshotId, SnapshotName};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     FilesHash,
@@ -20,9 +20,22 @@ const LONGEST_ARGUMENT: usize = (128 << 10) - 1;
 /// The SDKs' own choice for a Dockerfile's `CMD`.
 const DEFAULT_WAIT_SECS: u64 = 20;
 
+/// A build's request, with its origins looked up. It is stored, so that the next node can make the plan again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Recipe {
+    /// The origin of each of the body's stages.
+    pub(crate) earlier: Vec<Origin>,
+    pub(crate) origin: Origin,
+    pub(crate) body: StartBuild,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Origin {
     Image {
         name: String,
+        /// The plan takes it from the body.
+        #[serde(skip)]
         login: Option<Login>,
     },
     /// By name if it was asked for so, since that may move while the build waits for its turn.
@@ -37,6 +50,7 @@ pub(crate) enum Origin {
 }
 
 pub(crate) struct Plan {
+    pub(super) recipe: Recipe,
     pub(super) stages: Vec<Stage>,
     pub(super) secrets: BTreeMap<String, Vec<u8>>,
     pub(super) origin: Origin,
@@ -69,12 +83,11 @@ pub(super) enum Ready {
 }
 
 impl Plan {
-    pub(crate) fn new(origin: Origin, body: StartBuild) -> Result<Self, String> {
-        Self::staged(Vec::new(), origin, body)
-    }
-
-    /// `earlier` has the origin of each of the body's stages.
-    pub(crate) fn staged(earlier: Vec<Origin>, origin: Origin, body: StartBuild) -> Result<Self, String> {
+    pub(crate) fn new(recipe: Recipe) -> Result<Self, String> {
+        let Recipe { earlier, mut origin, body } = recipe.clone();
+        if let Origin::Image { login, .. } = &mut origin {
+            *login = body.from_image_registry.map(|it| Login::new(it.username, it.password));
+        }
         let (mut stages, mut count) = (Vec::new(), 0);
         let steps = body.stages.into_iter().flatten().map(|stage| stage.steps);
         for (origin, steps) in earlier.into_iter().zip(steps) {
@@ -113,7 +126,7 @@ impl Plan {
             return Err("stages need unmodified: true".into());
         }
         let secrets = secrets(body.secrets.unwrap_or_default())?;
-        let plan = Self { stages, secrets, origin, unmodified, force, steps, start, ready };
+        let plan = Self { recipe, stages, secrets, origin, unmodified, force, steps, start, ready };
         let missing = plan.all_steps().flat_map(|step| step.action.mounts()).find_map(|mount| match mount {
             Mount::Secret { id, .. } if !plan.secrets.contains_key(id) => Some(id.clone()),
             _ => None,
@@ -124,6 +137,11 @@ impl Plan {
 
     pub(super) fn all_steps(&self) -> impl Iterator<Item = &Step> {
         self.stages.iter().flat_map(|stage| &stage.steps).chain(&self.steps)
+    }
+
+    pub(super) fn images(&self) -> impl Iterator<Item = &str> {
+        let origins = self.recipe.earlier.iter().chain([&self.origin]);
+        origins.filter_map(|it| if let Origin::Image { name, .. } = it { Some(name.as_str()) } else { None })
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = FilesHash> {

@@ -1,4 +1,4 @@
-//! Keeping the cache of steps, the logs and the uploads within their limits.
+//! Keeping the cache of steps, the logs, the plans and the uploads within their limits.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -20,7 +20,8 @@ impl Builds {
         let keep = Duration::from_secs(settings.keep_secs.into());
         let oldest = Timestamp(now().0.saturating_sub(keep.as_secs() * 1000));
         let (mut counted, mut bytes) = (BTreeSet::new(), 0);
-        self.cache.release(|build| state().build(build).is_none_or(|it| it.status.has_ended()));
+        let has_ended = |build| state().build(build).is_none_or(|it| it.status.has_ended());
+        self.cache.release(has_ended);
         let cached = self.cache.trim(settings.cache_max_steps as usize, oldest, |id| {
             let layers = Vec::from_iter(state().snapshot(id).iter().flat_map(|it| own_layers(it)));
             let new = layers.into_iter().filter(|it| counted.insert(*it));
@@ -28,7 +29,11 @@ impl Builds {
             bytes <= u64::from(settings.cache_max_mib) << 20
         });
         let logs = self.logs.retain(|build| state().build(build).is_some());
-        if let Err(error) = logs.and(self.uploads.collect(keep)).and(self.cache.save()) {
+        let plans = self.plans.remove(has_ended);
+        let imports = self.storage.images.imports.collect(&self.plans.images());
+        if let Err(error) =
+            logs.and(plans).and(imports).and(self.uploads.collect(keep)).and(self.cache.save())
+        {
             tracing::warn!(%error, "cannot clear up builds' files");
         }
         steps.retain(|id| !cached.contains(id));

@@ -18,13 +18,17 @@ use tokio::sync::watch;
 
 use super::{
     Incoming, StorageError,
+    imports::{Imports, UPLOAD},
     layers::{Layers, USUAL_FREE, measure},
 };
-use crate::{blocking, secrets::random, variables::Environment};
+use crate::{
+    blocking, failpoint,
+    secrets::{Secrets, random},
+    variables::Environment,
+};
 
 const GIB: u64 = 1 << 30;
-const UPLOAD: &str = "upload:";
-const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
+pub(super) const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
 
 /// How large a disk is.
 #[derive(Clone, Copy, Debug)]
@@ -65,15 +69,22 @@ struct Kept {
 pub(crate) struct ImageCache {
     pub(super) layers: Arc<Layers>,
     pub(super) images: Images,
+    pub(crate) imports: Imports,
     /// Images that were pulled for a request that is yet to come.
     kept: Mutex<Vec<Kept>>,
 }
 
 impl ImageCache {
-    pub(super) fn open(layers: Arc<Layers>, access: Access) -> Result<Self, StorageError> {
+    pub(super) fn open(
+        layers: Arc<Layers>,
+        access: Access,
+        secrets: Arc<Secrets>,
+    ) -> Result<Self, StorageError> {
         let images = Images::open(&layers.home.images(), access.registries)?;
         let images = access.peers.into_iter().fold(images, Images::with_peers);
-        Ok(Self { layers, images, kept: Mutex::default() })
+        let imports = Imports::open(layers.home.images().join("imports"), secrets);
+        let imports = imports.map_err(StorageError::at("make the directory of imported images"))?;
+        Ok(Self { layers, images, imports, kept: Mutex::default() })
     }
 
     /// Pulls an image from a registry, or takes one that was kept. A caller that hangs up cancels
@@ -87,7 +98,12 @@ impl ImageCache {
         let taken = self.kept.lock().extract_if(.., |kept| kept.name == image).next();
         match taken {
             Some(kept) => Ok(kept.image),
-            None if image.starts_with(UPLOAD) => Err(StorageError::NoUpload(image.into())),
+            None if image.starts_with(UPLOAD) => {
+                let (cache, name) = (self.clone(), image.to_owned());
+                let found = blocking(move || cache.imports.get(&name)).await;
+                let found = found.map_err(StorageError::at("read the imported image"))?;
+                found.map(Arc::new).ok_or_else(|| StorageError::NoUpload(image.into()))
+            }
             None => self.fetch(ImageSource::Registry { name: image.into(), login }, None, progress).await,
         }
     }
@@ -104,7 +120,7 @@ impl ImageCache {
 
     /// Whether an image waits for its use under this name.
     pub(crate) fn keeps(&self, name: &str) -> bool {
-        self.kept.lock().iter().any(|kept| kept.name == name)
+        self.imports.find(name).is_some() || self.kept.lock().iter().any(|kept| kept.name == name)
     }
 
     /// A file for an archive, which goes when it is dropped, or else at the next start.
@@ -113,7 +129,7 @@ impl ImageCache {
         made.map_err(StorageError::at("store the archive"))
     }
 
-    /// As [`ImageCache::pull_ahead`], for an image in an archive.
+    /// Converts the image in an archive, and returns the name under which it is kept.
     pub(crate) async fn import(
         self: &Arc<Self>,
         archive: NamedTempFile,
@@ -122,7 +138,10 @@ impl ImageCache {
     ) -> Result<String, StorageError> {
         let source = ImageSource::Archive { path: archive.path().into(), tag };
         let image = self.fetch(source, Some(archive), progress).await?;
-        Ok(self.keep(format!("{UPLOAD}{}", hex::encode(random::<16>())), image))
+        let cache = self.clone();
+        blocking(move || cache.imports.keep(&image))
+            .await
+            .map_err(StorageError::at("keep the imported image"))
     }
 
     async fn fetch(
@@ -134,6 +153,7 @@ impl ImageCache {
         let cache = self.clone();
         let pulling = tokio::spawn(async move {
             let pulled = cache.images.pull(&source, progress.clone()).await;
+            failpoint::reached("image-fetched");
             count_lookups(&progress.borrow());
             blocking(move || drop(archive)).await;
             cache.layers.engine.report(HostCommand::Pulled);

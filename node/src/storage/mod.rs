@@ -19,6 +19,7 @@ mod evict;
 mod flush;
 mod identity;
 mod images;
+mod imports;
 mod incoming;
 mod layers;
 mod parcel;
@@ -71,7 +72,7 @@ pub(crate) enum StorageError {
     Secrets(#[from] SecretsError),
     #[error(transparent)]
     Peers(#[from] peers::PeersError),
-    #[error("the upload {0} has been used, or has expired: send it again")]
+    #[error("the upload {0} is unknown, or has expired: send it again")]
     NoUpload(String),
     #[error("the image {image} needs a disk of at least {least_mib} MiB")]
     DiskTooSmall { image: String, least_mib: u64 },
@@ -117,8 +118,8 @@ impl Storage {
         let (layers, access) = (Arc::new(Layers::open(home.clone(), engine.clone())?), settings.access(home));
         let is_shared = settings.shares_repository();
         let snapshots =
-            Arc::new(SnapshotStore::open(layers.clone(), secrets, &access.repository, is_shared)?);
-        let images = Arc::new(ImageCache::open(layers.clone(), access)?);
+            Arc::new(SnapshotStore::open(layers.clone(), secrets.clone(), &access.repository, is_shared)?);
+        let images = Arc::new(ImageCache::open(layers.clone(), access, secrets)?);
         let evictor = Arc::new(Evictor {
             layers: layers.clone(),
             cache: images.clone(),

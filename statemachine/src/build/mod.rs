@@ -69,7 +69,7 @@ impl Order {
 pub enum BuildStatus {
     /// Its files may be uploaded.
     Waiting,
-    /// A node is working on it, or was when it died.
+    /// It runs, or waits for its turn or for the next node.
     Building,
     /// It made its snapshots.
     Ready,
@@ -97,6 +97,9 @@ pub struct Build {
     pub created_at: Timestamp,
     /// When its status last changed.
     pub updated_at: Timestamp,
+    /// How often it has had its turn, less the turns that a node gave up in an orderly stop.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub attempts: u32,
 }
 
 /// What a build has made: the guest in a snapshot, with the settings that its steps left.
@@ -127,6 +130,8 @@ pub enum BuildCommand {
     Request { build: BuildId, order: Order },
     /// Queue a waiting build. Its executor is given `job` when it has its turn.
     Start { build: BuildId, job: Opaque, identity: Option<Identity> },
+    /// Queue a build that an earlier node started. Without this, the node's first step fails it.
+    Resume { build: BuildId, job: Opaque, identity: Option<Identity> },
     /// A build has succeeded. The IDs of its snapshots derive from `seed`.
     Finish { build: BuildId, seed: OpId, product: Product },
     /// A build has failed.
@@ -148,8 +153,12 @@ pub enum BuildCommand {
 pub enum BuildEvent {
     /// A build exists, and waits for its files.
     BuildRequested { build: BuildId, order: Box<Order> },
-    /// Work on a build begins.
+    /// A build is queued.
     BuildStarted { build: BuildId },
+    /// A build has its turn.
+    BuildAttempted { build: BuildId },
+    /// A node that is stopping leaves a running build to the next. That attempt does not count.
+    BuildSuspended { build: BuildId },
     /// A build is ready. Its snapshots were added just before.
     BuildFinished { build: BuildId },
     /// A build made nothing.
@@ -173,7 +182,12 @@ impl BuildCommand {
             Self::Start { build, job, identity } => {
                 queue::decide_start(state, volatile, build, job, identity)
             }
+            Self::Resume { build, job, identity } => {
+                queue::decide_resume(state, volatile, build, job, identity)
+            }
             Self::Finish { build, seed, product } => decide_finish(state, now, build, seed, product),
+            // The stop ends its guest, so the failure may be the stop's doing.
+            Self::Fail { .. } if volatile.is_stopping => Err(Refusal::Stopping),
             Self::Fail { build, step, message } => {
                 state.build_in(build, &BuildStatus::Building)?;
                 Ok(Decision::done([BuildEvent::BuildFailed { build, step, message }]))
@@ -251,7 +265,12 @@ impl BuildEvent {
         match self {
             Self::BuildRequested { build, .. } => state.build(*build).is_none(),
             Self::BuildStarted { build } => state.build_in(*build, &BuildStatus::Waiting).is_ok(),
-            Self::BuildFinished { build } => state.build_in(*build, &BuildStatus::Building).is_ok(),
+            Self::BuildAttempted { build } | Self::BuildFinished { build } => {
+                state.build_in(*build, &BuildStatus::Building).is_ok()
+            }
+            Self::BuildSuspended { build } => {
+                state.build_in(*build, &BuildStatus::Building).is_ok_and(|it| it.attempts > 0)
+            }
             Self::BuildFailed { build, .. } => state.index.unfinished.contains(build),
             Self::BuildsForgotten { builds } => builds.iter().all(|it| state.build(*it).is_some()),
             Self::VisibilitySet { .. } => true,
@@ -262,10 +281,17 @@ impl BuildEvent {
         match *self {
             Self::BuildRequested { build: id, ref order } => {
                 let (order, status) = ((**order).clone(), BuildStatus::Waiting);
-                state.stored.builds.insert(id, Build { id, order, status, created_at: at, updated_at: at });
+                let build = Build { id, order, status, created_at: at, updated_at: at, attempts: 0 };
+                state.stored.builds.insert(id, build);
                 state.index.unfinished.insert(id);
             }
             Self::BuildStarted { build } => state.move_build(build, BuildStatus::Building, at),
+            Self::BuildAttempted { build } => {
+                _ = state.stored.builds.entry(build).and_modify(|it| it.attempts += 1)
+            }
+            Self::BuildSuspended { build } => {
+                _ = state.stored.builds.entry(build).and_modify(|it| it.attempts -= 1)
+            }
             Self::BuildFinished { build } => state.move_build(build, BuildStatus::Ready, at),
             Self::BuildFailed { build, ref step, ref message } => {
                 state.move_build(

@@ -1,9 +1,10 @@
 //! Builds' turns and deadlines.
 //!
-//! A build is not resumed: what its client asked for has secrets, and is never journalled. So one
-//! that this run of the node did not start fails, and its next attempt reuses the steps that were done.
+//! What a client asked of a build has secrets, and is never journalled. The executor keeps it, and gives it to
+//! the next node's reducer, where the build takes its turn again. Turns are journalled, so that a build which
+//! brings its node down is found out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{decide_finish, forget};
 use crate::{
@@ -11,8 +12,10 @@ use crate::{
     Product, Refusal, Round, SnapshotEvent, SnapshotId, State, Timestamp, Volatile, lane::Chore,
 };
 
-const INTERRUPTED: &str =
-    "the node stopped during the build: start it again, and it reuses the steps that were done";
+const NO_PLAN: &str = "the node stopped during the build, and its plan was not kept: start it again";
+/// After this many crashes in its turn a build runs alone, so that it takes no other with it if it is their cause.
+const CRASHES_UNTIL_ALONE: u32 = 3;
+const MOST_CRASHES: u32 = 10;
 
 /// A step for the builds' executor.
 #[derive(Clone, Debug)]
@@ -48,6 +51,8 @@ pub enum Wait {
 pub(crate) struct Queue {
     started: BTreeMap<BuildId, Started>,
     tickets: u64,
+    /// Those whose turns a stop has ended, until that is journalled.
+    suspended: BTreeSet<BuildId>,
     pub(super) retention: Chore,
 }
 
@@ -58,6 +63,7 @@ struct Started {
     identity: Option<Identity>,
     /// An identical build that was in flight first.
     twin: Option<BuildId>,
+    runs_alone: bool,
     turn: Turn,
 }
 
@@ -66,6 +72,8 @@ enum Turn {
     ToCome,
     Until(Timestamp),
     Over,
+    /// It has had too many.
+    Denied,
 }
 
 impl Queue {
@@ -74,7 +82,26 @@ impl Queue {
     }
 
     pub(crate) fn may_go_on(&self, build: BuildId) -> bool {
-        self.started.get(&build).is_some_and(|it| it.turn != Turn::Over)
+        self.started.get(&build).is_some_and(|it| matches!(it.turn, Turn::ToCome | Turn::Until(_)))
+    }
+
+    /// Leaves every build to the next node.
+    pub(crate) fn stop(&mut self) {
+        let running = self.started.iter().filter(|(_, it)| matches!(it.turn, Turn::Until(_)));
+        self.suspended.extend(running.map(|(id, _)| *id));
+        self.started.clear();
+    }
+
+    fn twin(&self, identity: Option<Identity>) -> Option<BuildId> {
+        let alike = self.started.iter().filter(|(_, it)| identity.is_some() && it.identity == identity);
+        alike.min_by_key(|(_, it)| it.ticket).map(|(id, _)| *id)
+    }
+
+    fn push(&mut self, build: BuildId, job: Opaque, identity: Option<Identity>, crashes: u32) {
+        self.tickets += 1;
+        let (ticket, twin, runs_alone) = (self.tickets, self.twin(identity), crashes >= CRASHES_UNTIL_ALONE);
+        let turn = if crashes < MOST_CRASHES { Turn::ToCome } else { Turn::Denied };
+        self.started.insert(build, Started { ticket, job, identity, twin, runs_alone, turn });
     }
 }
 
@@ -89,30 +116,45 @@ pub(super) fn decide_start(
     if volatile.is_stopping {
         return Err(Refusal::Stopping);
     }
-    let queue = &mut volatile.builds;
-    let alike = queue.started.iter().filter(|(_, it)| identity.is_some() && it.identity == identity);
-    let twin = alike.min_by_key(|(_, it)| it.ticket).map(|(id, _)| *id);
-    if let Some(twin) = twin.filter(|_| identity.is_some_and(|it| !it.shares)) {
+    if let Some(twin) = volatile.builds.twin(identity.filter(|it| !it.shares)) {
         // It would otherwise be shown as the template's latest build, until it timed out.
         return Ok(Decision {
             answer: Answer::Refused(Refusal::IdenticalBuild(twin)),
             ..Decision::done(forget(vec![build]))
         });
     }
-    queue.tickets += 1;
-    queue.started.insert(build, Started { ticket: queue.tickets, job, identity, twin, turn: Turn::ToCome });
+    volatile.builds.push(build, job, identity, 0);
     Ok(Decision::done([BuildEvent::BuildStarted { build }]))
+}
+
+/// It makes no event, so a journal that fails cannot let the build's timer go first.
+pub(super) fn decide_resume(
+    state: &State,
+    volatile: &mut Volatile,
+    build: BuildId,
+    job: Opaque,
+    identity: Option<Identity>,
+) -> Decided {
+    let crashes = state.build_in(build, &BuildStatus::Building)?.attempts;
+    if volatile.is_stopping || volatile.builds.has(build) {
+        return Err(Refusal::Stale);
+    }
+    volatile.builds.push(build, job, identity, crashes);
+    volatile.touched.extend([Lane::Build(build), Lane::BuildQueue]);
+    Ok(Decision::noted())
 }
 
 /// The oldest build that can go on, with its twin's result if it need not run.
 pub(crate) fn next_in_queue(state: &State, volatile: &Volatile) -> Option<(BuildId, Option<Product>)> {
     let queue = &volatile.builds;
-    let taken = queue.started.values().filter(|it| it.turn != Turn::ToCome).count();
-    let has_turn = taken < volatile.policy.builds.max_concurrent as usize;
+    let taken = Vec::from_iter(queue.started.values().filter(|it| it.turn != Turn::ToCome));
     let waiting = queue
         .started
         .iter()
         .filter(|(_, it)| it.turn == Turn::ToCome && !it.twin.is_some_and(|it| queue.has(it)));
+    let (_, first) = waiting.clone().min_by_key(|(_, it)| it.ticket)?;
+    let is_alone = first.runs_alone || taken.iter().any(|it| it.runs_alone);
+    let has_turn = taken.len() < if is_alone { 1 } else { volatile.policy.builds.max_concurrent as usize };
     let ready = waiting.map(|(id, it)| (it.ticket, *id, it.twin.and_then(|twin| state.results(twin).next())));
     let (_, build, result) =
         ready.filter(|(_, _, result)| has_turn || result.is_some()).min_by_key(|it| it.0)?;
@@ -122,14 +164,16 @@ pub(crate) fn next_in_queue(state: &State, volatile: &Volatile) -> Option<(Build
 pub(crate) fn decide_queue(state: &State, volatile: &mut Volatile, now: Timestamp, seed: OpId) -> Decided {
     match next_in_queue(state, volatile).ok_or(Refusal::Stale)? {
         (build, Some(product)) => decide_finish(state, now, build, seed, product),
-        (build, None) => Ok(set_turn(volatile, build, Turn::Until(now + volatile.policy.builds.timeout))),
+        (build, None) => {
+            set_turn(volatile, build, Turn::Until(now + volatile.policy.builds.timeout));
+            Ok(Decision::done([BuildEvent::BuildAttempted { build }]))
+        }
     }
 }
 
-fn set_turn(volatile: &mut Volatile, build: BuildId, turn: Turn) -> Decision {
+fn set_turn(volatile: &mut Volatile, build: BuildId, turn: Turn) {
     volatile.builds.started.entry(build).and_modify(|it| it.turn = turn);
     volatile.touched.insert(Lane::Build(build));
-    Decision::noted()
 }
 
 pub(crate) fn owed(state: &State, volatile: &Volatile, build: BuildId) -> Option<BuildEffect> {
@@ -144,6 +188,13 @@ pub(crate) fn owed(state: &State, volatile: &Volatile, build: BuildId) -> Option
             );
             Some(BuildEffect::GiveUp { build, job, message })
         }
+        Turn::Denied => {
+            let message = format!(
+                "the node went down {MOST_CRASHES} times while this build ran, so the build may be the cause: \
+                 see the node's log"
+            );
+            Some(BuildEffect::GiveUp { build, job, message })
+        }
     }
 }
 
@@ -151,8 +202,9 @@ pub(crate) fn due(state: &State, volatile: &Volatile, id: BuildId) -> Option<Tim
     let build = state.build(id)?;
     match (&build.status, volatile.builds.started.get(&id).map(|it| it.turn)) {
         (BuildStatus::Waiting, _) => Some(build.created_at + volatile.policy.builds.waiting_timeout),
-        // Creates that wait for it are told that the node is stopping, and the next node fails it.
-        (BuildStatus::Building, None) if !volatile.is_stopping => Some(Timestamp::AT_ONCE),
+        (BuildStatus::Building, None) if !volatile.is_stopping || volatile.builds.suspended.contains(&id) => {
+            Some(Timestamp::AT_ONCE)
+        }
         (_, Some(Turn::Until(deadline))) => Some(deadline),
         _ => None,
     }
@@ -164,16 +216,24 @@ pub(crate) fn decide_timer(state: &State, volatile: &mut Volatile, build: BuildI
             let patience = volatile.policy.builds.waiting_timeout.0;
             format!("the build was not started within {patience} s ([build] waiting_timeout_secs)")
         }
-        Err(_) if volatile.builds.has(build) => return Ok(set_turn(volatile, build, Turn::Over)),
-        Err(_) => INTERRUPTED.into(),
+        Err(_) if volatile.builds.has(build) => {
+            set_turn(volatile, build, Turn::Over);
+            return Ok(Decision::noted());
+        }
+        Err(_) if volatile.builds.suspended.remove(&build) => {
+            return Ok(Decision::done([BuildEvent::BuildSuspended { build }]));
+        }
+        Err(_) => NO_PLAN.into(),
     };
     Ok(Decision::done([BuildEvent::BuildFailed { build, step: None, message }]))
 }
 
 pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
-    use BuildEvent::{BuildFailed, BuildFinished, BuildRequested, BuildStarted, BuildsForgotten};
+    use BuildEvent::{
+        BuildAttempted, BuildFailed, BuildFinished, BuildRequested, BuildStarted, BuildsForgotten,
+    };
     let (builds, have_ended) = match event {
-        Event::Build(BuildRequested { build, .. } | BuildStarted { build }) => {
+        Event::Build(BuildRequested { build, .. } | BuildStarted { build } | BuildAttempted { build }) => {
             (std::slice::from_ref(build), false)
         }
         Event::Build(BuildFinished { build } | BuildFailed { build, .. }) => {

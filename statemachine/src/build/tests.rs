@@ -91,8 +91,51 @@ fn builds_take_turns_in_order_and_their_time_counts_from_the_turn() {
     );
 }
 
+/// Starts the next node, which has the plans of `builds`, and gives out its turns.
+fn resume(world: &mut World, builds: &[BuildId]) {
+    world.restart();
+    for &build in builds {
+        world.finish(BuildCommand::Resume { build, job: Arc::new(()), identity: None });
+    }
+    while world.fire(Lane::BuildQueue) {}
+}
+
 #[test]
-fn build_fails_if_it_is_never_started_or_its_node_restarts() {
+fn next_node_ends_a_builds_guest_and_runs_it_again_however_often_nodes_stop() {
+    let mut world = World::new();
+    let build = world.start_build("app");
+    world.owner = Owner::Build(build);
+    let guest = world.create();
+    resume(&mut world, &[build]);
+    assert_eq!(world.state.due(Lane::Sandbox(guest), world.now), Some(Timestamp::AT_ONCE));
+    for _ in 0..20 {
+        world.finish(HostCommand::Stop);
+        let fail = BuildCommand::Fail { build, step: None, message: "its guest ended".into() };
+        assert_eq!(world.submit(fail).unwrap_err(), Refusal::Stopping);
+        while world.fire(Lane::Build(build)) {}
+        resume(&mut world, &[build]);
+    }
+    world.run();
+    assert_eq!(world.state.build(build).unwrap().status, BuildStatus::Ready);
+}
+
+#[test]
+fn build_that_brings_its_node_down_runs_alone_and_then_fails_without_the_others() {
+    let mut world = World::new();
+    let builds @ [guilty, innocent] = ["a", "b"].map(|name| world.start_build(name));
+    for crashes in 0..10 {
+        resume(&mut world, &builds);
+        let expected = builds.map(|it| crashes < 3 || it == guilty);
+        assert_eq!(builds.map(|it| running(&world).contains(&it)), expected);
+    }
+    resume(&mut world, &builds);
+    world.run();
+    assert!(message(&world, guilty).contains("went down 10 times"));
+    assert_eq!(world.state.build(innocent).unwrap().status, BuildStatus::Ready);
+}
+
+#[test]
+fn build_fails_if_it_is_never_started_or_the_next_node_has_no_plan_for_it() {
     let mut world = World::new();
     let (waiting, building) = (world.request_build("a"), world.start_build("b"));
     world.finish(HostCommand::Stop);

@@ -79,6 +79,8 @@ events! {
     Build(BuildEvent) {
         "build_requested" 1: BuildRequested { build, order },
         "build_started" 1: BuildStarted { build },
+        "build_attempted" 1: BuildAttempted { build },
+        "build_suspended" 1: BuildSuspended { build },
         "build_finished" 1: BuildFinished { build },
         "build_failed" 1: BuildFailed { build, step, message },
         "builds_forgotten" 1: BuildsForgotten { builds },
@@ -137,7 +139,7 @@ structs! {
     SnapshotName { name, tag }
     Snapshot { id, name, source, created_at, image, env, context, build; 0: owner, 1: network }
     Order { name, tags, machine, free_disk_mib }
-    Build { id, order, status, created_at, updated_at }
+    Build { id, order, status, created_at, updated_at; 0: attempts }
 
     Mobility { epochs, moves, parcels, last_serial, taken }
     Move { sandbox, op, to, departure }

@@ -96,7 +96,10 @@ impl HostCommand {
             }
             Self::Pulled => volatile.upkeep.eviction.poke(now),
             Self::Evicted { round } => volatile.upkeep.eviction.end(round, now),
-            Self::Stop => (volatile.is_stopping, volatile.builds) = (true, Default::default()),
+            Self::Stop => {
+                volatile.is_stopping = true;
+                volatile.builds.stop();
+            }
         }
         Ok(Decision::noted())
     }

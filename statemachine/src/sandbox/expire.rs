@@ -20,7 +20,7 @@ pub(crate) fn decide_retention(state: &State, sandbox: SandboxId, retention: Opt
 fn is_orphan(volatile: &Volatile, sandbox: &Sandbox) -> bool {
     match sandbox.owner {
         Owner::Client => false,
-        Owner::Build(build) => !volatile.builds.has(build),
+        Owner::Build(build) => !volatile.builds.has(build) || !volatile.hidden.contains(&sandbox.id),
         Owner::Base(_) | Owner::Flush => !volatile.hidden.contains(&sandbox.id),
     }
 }

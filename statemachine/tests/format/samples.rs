@@ -84,11 +84,26 @@ fn incidents(sandbox: SandboxId) -> impl Iterator<Item = Event> {
     .map(move |incident| SandboxEvent::Incident { sandbox, incident }.into())
 }
 
+/// They leave a build that has had one attempt.
+fn attempts() -> [Event; 5] {
+    let order = Order::new("tried".into(), vec!["default".into()], Machine { vcpus: 1, memory_mib: 128 });
+    let build = 9.into();
+    [
+        BuildEvent::BuildRequested { build, order: Box::new(order) },
+        BuildEvent::BuildStarted { build },
+        BuildEvent::BuildAttempted { build },
+        BuildEvent::BuildSuspended { build },
+        BuildEvent::BuildAttempted { build },
+    ]
+    .map(Event::from)
+}
+
 pub(crate) fn records() -> Vec<Record> {
     let mut kinds = BTreeSet::new();
     let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
     let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
-    let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into())).map(|event| {
+    let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into()));
+    let new = new.chain(attempts()).map(|event| {
         let owner = State::default().owner_of(&event);
         Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
     });
@@ -124,6 +139,9 @@ pub(crate) fn states() -> Vec<State> {
         follow(&mut sleepy, event);
         states.extend((index % 2 == 1).then(|| sleepy.clone()));
     }
+    let mut tried = State::default();
+    attempts().into_iter().for_each(|event| follow(&mut tried, event));
+    states.push(tried);
     // With an answer that is kept, and one that is awaited by a sandbox that a stop is pausing.
     let (sandbox, image) = (1.into(), state.snapshots().next().map(|it| Box::new(it.image.clone())));
     let (op, spec, ttl, owner, cause) =

@@ -72,6 +72,13 @@ pub struct Pulled {
     _entries: Vec<Entry>,
 }
 
+impl Pulled {
+    /// An image whose layer files the caller keeps.
+    pub fn new(name: String, layers: Vec<PathBuf>, disk_bytes: u64, config: RunConfig) -> Self {
+        Self { name, layers, disk_bytes, config, _entries: Vec::new() }
+    }
+}
+
 /// A cache of images' layers, and the means to fill it. Clones share both.
 #[derive(Clone)]
 pub struct Images {

@@ -1,6 +1,5 @@
 //! Asking for a build, and starting it.
 
-use aenv_oci::registry::Login;
 use aenv_protocol::api::{
     CPU_RANGE, MOST_ARGUMENTS, MOST_STAGES, NewBuild, RequestedBuild, Stage, StartBuild,
     reference::DEFAULT_TAG,
@@ -9,7 +8,10 @@ use aenv_statemachine::{BuildCommand, BuildId, Identity, Order, Refusal, Snapsho
 use serde_json::json;
 
 use super::{listing::summary, *};
-use crate::build::{FilesHash, Origin, Plan, Work};
+use crate::{
+    build::{FilesHash, Origin, Plan, Recipe, Work},
+    storage::StorageError,
+};
 
 /// Routes under `/templates/` have these names.
 const RESERVED: [&str; 2] = ["aliases", "tags"];
@@ -84,20 +86,22 @@ pub(in crate::api) async fn start(
     }
     let mut earlier = Vec::new();
     for Stage { from_image, from_template, from_stage, .. } in stages {
-        earlier.push(origin(&catalog, &ready, from_image, from_template, *from_stage, None).await?);
+        earlier.push(origin(&catalog, &ready, from_image, from_template, *from_stage, false).await?);
     }
-    let login = body.from_image_registry.as_ref().map(|it| Login::new(&it.username, &it.password));
+    let has_login = body.from_image_registry.is_some();
     let last =
-        origin(&catalog, &ready, &body.from_image, &body.from_template, body.from_stage, login).await?;
+        origin(&catalog, &ready, &body.from_image, &body.from_template, body.from_stage, has_login).await?;
     let order = catalog.engine.state().build(build).map(|it| it.order.clone());
     order.iter().for_each(|order| inspect::complete(&order.name, &mut body));
     let identity = order.map(|order| identity(&caller.secrets, &order, earlier.iter().chain([&last]), &body));
-    let plan = Plan::staged(earlier, last, body).map_err(ApiError::invalid)?;
+    let plan = Plan::new(Recipe { earlier, origin: last, body }).map_err(ApiError::invalid)?;
     if let Some(missing) = plan.files().find(|hash| builds.uploads.get(hash).is_err()) {
         return Err(ApiError::invalid(format!("the files with the hash {missing} have not been uploaded")));
     }
     match builds.start(build, Work::Steps(Box::new(plan)), identity, caller.actor.clone()).await {
-        Err(EngineError::Refused(Refusal::BuildMovedOn(_))) if caller.is_repeat => Ok(Empty),
+        Err(StorageError::Engine(EngineError::Refused(Refusal::BuildMovedOn(_)))) if caller.is_repeat => {
+            Ok(Empty)
+        }
         started => Ok(started.map(|()| Empty)?),
     }
 }
@@ -133,13 +137,13 @@ async fn origin(
     image: &Option<String>,
     template: &Option<String>,
     stage: Option<usize>,
-    login: Option<Login>,
+    has_login: bool,
 ) -> Result<Origin> {
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-    match (given(image), given(template), stage, login) {
-        (Some(name), None, None, login) => check_image_name(&name).map(|()| Origin::Image { name, login }),
-        (None, None, Some(index), None) => Ok(Origin::Stage(index)),
-        (None, Some(text), None, None) => {
+    match (given(image), given(template), stage, has_login) {
+        (Some(name), None, None, _) => check_image_name(&name).map(|()| Origin::Image { name, login: None }),
+        (None, None, Some(index), false) => Ok(Origin::Stage(index)),
+        (None, Some(text), None, false) => {
             let asked = name_in(&text);
             if asked.as_ref().is_some_and(|it| it.name == base::NAME) {
                 ready.borrow().clone().map_err(ApiError::unavailable)?;

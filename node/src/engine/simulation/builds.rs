@@ -1,8 +1,10 @@
 //! The builds' executor. It clears nothing up itself, so that the reducer has to.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use aenv_statemachine::{
-    Actor, BuildCommand, BuildEffect, BuildId, Command, Context, Identity, Outcome, Owner, Product, Refusal,
-    SandboxCommand, SandboxId, Seconds, SnapshotId, Source, Spec,
+    Actor, BuildCommand, BuildEffect, BuildEvent, BuildId, BuildStatus, Command, Context, Event, Identity,
+    Outcome, Owner, Product, Refusal, SandboxCommand, SandboxId, Seconds, SnapshotId, Source, Spec,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +16,33 @@ use crate::engine::EngineError;
 
 /// The builds that have been run, with their identities, and whether they are over.
 pub(super) type Running = Vec<(BuildId, Option<Identity>, CancellationToken)>;
+
+/// The plans on a node's disk.
+pub(super) type Plans = BTreeMap<BuildId, Option<Identity>>;
+
+pub(super) async fn start(site: &Site, client: Actor, build: BuildId, identity: Option<Identity>) {
+    site.node(|node| node.plans.insert(build, identity));
+    let _ = site.submit(client, BuildCommand::Start { build, job: Arc::new(identity), identity }).await;
+}
+
+/// Before a node's first step. Now and then a plan is missing, as the previous release's are.
+pub(super) fn resume(site: &Site) {
+    for (build, identity) in site.node(|node| node.plans.clone()) {
+        let is_building =
+            site.state(|it| it.build(build).is_some_and(|it| it.status == BuildStatus::Building));
+        if is_building && !site.fails(16) {
+            site.report(BuildCommand::Resume { build, job: Arc::new(identity), identity });
+        } else if site.state(|it| it.build(build).is_none_or(|it| it.status != BuildStatus::Waiting)) {
+            site.node(|node| node.plans.remove(&build));
+        }
+    }
+}
+
+pub(super) fn assert_carried_on(plans: &Plans, event: &Event) {
+    if let Event::Build(BuildEvent::BuildFailed { build, message, .. }) = event {
+        assert!(!(message.contains("node stopped") && plans.contains_key(build)), "a restart failed a build");
+    }
+}
 
 pub(super) async fn perform(site: Site, effect: BuildEffect, unwanted: CancellationToken) -> Option<Command> {
     let report = match effect {

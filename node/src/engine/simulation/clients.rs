@@ -1,9 +1,6 @@
 //! Simulated clients, which remember what they were told and hold the nodes to it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_statemachine::{
     Actor, BuildCommand, BuildEvent, Child, Command, Egress, Event, HostCommand, Idempotency, Identity,
@@ -12,7 +9,7 @@ use aenv_statemachine::{
     Timestamp,
 };
 
-use super::{World, host::Host, moves::address, node::Node, process::Site, repository};
+use super::{World, builds, host::Host, moves::address, node::Node, process::Site, repository};
 use crate::engine::{EngineError, Reply};
 
 /// Above this many sandboxes or snapshots on a node, clients mostly delete.
@@ -63,8 +60,7 @@ pub(super) async fn ask(site: Site) {
         Command::Build(BuildCommand::Request { build, order }) if !site.one_in(8) => {
             let identity =
                 site.one_in(2).then(|| Identity { fingerprint: [0; 32], shares: order.name == TEMPLATES[1] });
-            let _ =
-                site.submit(client(), BuildCommand::Start { build, job: Arc::new(identity), identity }).await;
+            builds::start(&site, client(), build, identity).await;
         }
         _ => {}
     }

@@ -34,6 +34,7 @@ pub(super) struct Node {
     followed: State,
     pub(super) host: Host,
     pub(super) builds: builds::Running,
+    pub(super) plans: builds::Plans,
 }
 
 impl Node {
@@ -60,6 +61,7 @@ impl Node {
             followed,
             host,
             builds: Default::default(),
+            plans: Default::default(),
         }
     }
 
@@ -222,6 +224,7 @@ impl Site {
             lost
         });
         lost.into_iter().for_each(|report| self.report(report));
+        builds::resume(self);
         // As in a node, this step knows of every VM that is lost before a timer can fire.
         self.step();
     }
@@ -245,6 +248,7 @@ impl World {
         }
         for record in &output.records {
             node.assert_admitted(record);
+            builds::assert_carried_on(&node.plans, &record.event);
             self.clients.follow(&node.followed, record);
             apply(&mut node.followed, record).unwrap();
             self.seen.insert(("event", record.event.kind()));
