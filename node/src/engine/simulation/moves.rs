@@ -74,6 +74,10 @@ pub(super) async fn perform(site: Site, effect: MoveEffect) -> Option<Command> {
         MoveEffect::Deliver { op, to, passport, serial, confirmed_below } => {
             let (sandbox, release) =
                 (passport.sandbox, Release { from: site.n.to_string(), serial, confirmed_below });
+            // A fork gives up waiting for a child that takes this long, which chance alone seldom brings about.
+            if matches!(passport.afterwards, Afterwards::Start(_)) && site.fails(4) {
+                site.node(|node| node.now.0 += 60_000);
+            }
             let delivery = Delivery { op, release, passport: *passport };
             site.with(|world| world.network.0.push((to.node.parse().unwrap(), delivery.clone())));
             let runs = call(&site, &to, |target| take(target, delivery)).await?;
