@@ -128,7 +128,6 @@ def test_recipe_builds_offline_plots_and_keeps_variables_across_a_fork(new_node,
     assert child.run_code("x += 1; x").text == "42"
     assert sandbox.run_code("x").text == "41"
     runs_nothing_without_the_token(child)
-    assert len(child.list_code_contexts()) == len(sandbox.list_code_contexts()) == 1
 
     other = Sandbox.create(timeout=1800, envs={"GIVEN": "yes"})
     given = other.run_code("import os; os.environ['GIVEN'], os.getcwd()")

@@ -13,7 +13,6 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import Sandbox
-from e2b_code_interpreter import Sandbox as Interpreter
 
 from harness import Node, npm_program, wait_until
 
@@ -175,21 +174,6 @@ def test_a_private_sandbox_and_its_fork_each_demand_their_own_token(node):
         seen = get(node, sandbox, 8000, **{TOKEN: sandbox.traffic_access_token}).json()
         assert TOKEN not in seen["headers"]
         assert sandbox.is_running()
-
-
-def test_the_code_interpreters_contexts_demand_the_token_that_its_sdk_sends(node, sandbox):
-    serve = (
-        "perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 49999, Listen => 9);"
-        'while ($c = $s->accept) { local $/ = "\\r\\n\\r\\n"; <$c>;'
-        'print $c "HTTP/1.0 200 OK\\r\\n\\r\\n[]"; close $c }\''
-    )
-    sandbox.commands.run(serve, background=True, timeout=0).disconnect()
-    wait_until(lambda: get(node, sandbox, 49999, "/health").status == 200, "it listens")
-    for path in ("/contexts", "/contexts?a", "//contexts/", "/contexts/id/restart"):
-        for wrong in (None, node.api_key):
-            assert get(node, sandbox, 49999, path, **{TOKEN: wrong}).status == 403
-    assert get(node, sandbox, 8000, "/contexts").status == 200
-    assert Interpreter.connect(sandbox.sandbox_id).list_code_contexts() == []
 
 
 def test_many_requests_share_one_resume_and_a_wrong_token_causes_none(node):

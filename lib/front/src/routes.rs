@@ -23,9 +23,6 @@ pub struct Access {
     pub access_token: Option<String>,
     /// What its other ports demand, if it is private.
     pub traffic_token: Option<String>,
-    /// The same token, which the code interpreter's contexts demand if it is secure.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub contexts_token: Option<String>,
     /// Whether traffic resumes it.
     pub resumes: bool,
     pub mask_host: Option<String>,

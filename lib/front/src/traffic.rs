@@ -121,14 +121,7 @@ impl Traffic {
             None => (Box::pin(self.standing(id)).await?.access.ok_or(Refusal::NotFound)?, None),
         };
         let is_wrong = |token: &String| !is(request.headers().get(TRAFFIC_TOKEN), token);
-        let demanded = match port {
-            ENVD_PORT => None,
-            INTERPRETER_PORT if is_about_contexts(&request) => {
-                access.traffic_token.as_ref().or(access.contexts_token.as_ref())
-            }
-            _ => access.traffic_token.as_ref(),
-        };
-        if demanded.is_some_and(is_wrong) {
+        if port != ENVD_PORT && access.traffic_token.as_ref().is_some_and(is_wrong) {
             return Err(Refusal::BadTrafficToken);
         }
         let is_hurried = request.headers_mut().remove(NO_WAIT_HEADER).is_some();
@@ -195,11 +188,6 @@ impl Traffic {
 
 fn is(sent: Option<&HeaderValue>, token: &str) -> bool {
     sent.is_some_and(|sent| sent.as_bytes().ct_eq(token.as_bytes()).into())
-}
-
-/// The SDKs send the traffic token on these routes, and not the access token, so the guest cannot guard them.
-fn is_about_contexts(request: &Request<Incoming>) -> bool {
-    request.uri().path().split('/').find(|it| !it.is_empty()) == Some("contexts")
 }
 
 fn opens_envd(request: &Request<Incoming>, token: &str) -> bool {

@@ -28,7 +28,7 @@ pub(super) fn running(caller: &Caller, outcome: Outcome) -> Result<Connected> {
         Outcome::Running(summary) => (false, summary),
         other => return Err(render::unexpected(&other)),
     };
-    Ok(Connected { resumed, sandbox: render::reachable(caller, summary) })
+    Ok(Connected { resumed, sandbox: render::reachable(caller, summary, false) })
 }
 
 /// The new lifetime. The size can only be the one that the sandbox has.
@@ -136,6 +136,8 @@ pub(super) struct Fork {
     pub(super) children: Vec<SandboxId>,
     pub(super) ttl: Seconds,
     key: Option<Idempotency>,
+    /// Whether the parent's ports, and so its children's, need a token.
+    is_private: bool,
 }
 
 impl Fork {
@@ -146,6 +148,7 @@ impl Fork {
             children: (0..count.map_or(1, |it| it.0)).map(|_| new_id()).collect(),
             ttl: caller.limits.timeout(timeout.map(|it| it.0), caller.limits.short_timeout, 1)?,
             key: caller.idempotency(request),
+            is_private: render::is_private(caller, sandbox),
         })
     }
 
@@ -164,10 +167,10 @@ impl Fork {
         }
     }
 
-    pub(super) fn results(caller: &Caller, slots: Vec<Child>) -> Forked {
+    pub(super) fn results(&self, caller: &Caller, slots: Vec<Child>) -> Forked {
         let error = |error: ApiError| ForkResult::Error(error.into());
         let result = |slot| match slot {
-            Child::Started(it) => ForkResult::Sandbox(render::reachable(caller, it).into()),
+            Child::Started(it) => ForkResult::Sandbox(render::reachable(caller, it, self.is_private).into()),
             Child::Failed(failure) => error(failed(failure)),
             Child::Starting(id) => error(ApiError::internal(format!("sandbox {id} is still starting"))),
         };
@@ -181,5 +184,5 @@ pub(super) async fn fork<const ALLOW_PAUSED: bool>(
     request: Keyed<NewForks>,
 ) -> Result<Forked> {
     let fork = Fork::of(&caller, sandbox, &request)?;
-    Ok(Fork::results(&caller, fork.submit(&caller, Vec::new(), ALLOW_PAUSED).await?))
+    Ok(fork.results(&caller, fork.submit(&caller, Vec::new(), ALLOW_PAUSED).await?))
 }

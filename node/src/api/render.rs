@@ -5,7 +5,8 @@ use aenv_protocol::{
     api::{self, Int, SandboxState, Size},
 };
 use aenv_statemachine::{
-    Afterwards, Image, Machine, Outcome, Phase, Sandbox, SnapshotId, SnapshotName, Summary, Timestamp,
+    Afterwards, Image, Machine, Outcome, Phase, Sandbox, SandboxId, SnapshotId, SnapshotName, Summary,
+    Timestamp,
 };
 
 use super::{ApiError, input::Caller, reference};
@@ -28,10 +29,14 @@ pub(super) fn sandbox(summary: Summary, secrets: Option<&Secrets>) -> api::Sandb
     }
 }
 
-/// With what a client needs in order to reach its ports. Only a secure one can be private.
-pub(super) fn reachable(caller: &Caller, summary: Summary) -> api::Sandbox {
-    let secrets = &caller.secrets;
-    let traffic_access_token = summary.secure.then(|| secrets.traffic_token(summary.id));
+pub(super) fn is_private(caller: &Caller, id: SandboxId) -> bool {
+    caller.view.read(id, |it| it.spec.ingress.private) == Some(true)
+}
+
+/// With what a client needs in order to reach its ports. One that may be on another node `was_private` here.
+pub(super) fn reachable(caller: &Caller, summary: Summary, was_private: bool) -> api::Sandbox {
+    let (id, secrets) = (summary.id, &caller.secrets);
+    let traffic_access_token = (was_private || is_private(caller, id)).then(|| secrets.traffic_token(id));
     api::Sandbox { domain: Some(caller.domain()), traffic_access_token, ..sandbox(summary, Some(secrets)) }
 }
 

@@ -20,7 +20,6 @@ impl Executor {
         Access {
             access_token: spec.secure.then(|| self.secrets.access_token(*id)),
             traffic_token: spec.ingress.private.then(|| self.secrets.traffic_token(*id)),
-            contexts_token: spec.secure.then(|| self.secrets.traffic_token(*id)),
             resumes: spec.auto_resume.is_some(),
             mask_host: spec.ingress.mask_host.clone(),
             https_ports: spec.ingress.https_ports.clone(),

@@ -120,7 +120,7 @@ pub(in crate::api) async fn spread(
         mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl: fork.ttl })
     });
     join_all(beginning).await;
-    Ok(Fork::results(&caller, slots))
+    Ok(fork.results(&caller, slots))
 }
 
 async fn consider(mobility: Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
