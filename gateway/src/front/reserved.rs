@@ -1,4 +1,5 @@
-//! Room that the scheduler keeps for a request. It is given back however the request ends, by a hang-up too.
+//! Room that the scheduler keeps for a request. It is given back however the request ends. If a client
+//! hangs up while a remote scheduler is being asked, the room lapses instead.
 
 use aenv_protocol::cluster::{Address, Share};
 

@@ -1,9 +1,7 @@
 //! Requests for a guest. They go to its node as they came, and the node checks their tokens.
 
-use std::time::Duration;
-
 use aenv_protocol::cluster::{KEY_HEADER, Sought, UNSENT_HEADER};
-use aenv_proxy::{Preflight, Refusal, Replay, Route, SEARCH_TURN, Target, strip_hop_by_hop};
+use aenv_proxy::{EXPLANATION, Preflight, Refusal, Replay, Route, SEARCH_TURN, Target, strip_hop_by_hop};
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
@@ -13,9 +11,6 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{ApiError, Front, Result, owner::sandbox_id};
-
-/// How long the refusal for a sandbox that no node has waits to learn why.
-const EXPLANATION: Duration = Duration::from_secs(2);
 
 impl Front {
     /// `request` has its path as the client sent it.
@@ -33,7 +28,7 @@ impl Front {
             request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         address(&mut head, &target, upgrade.is_some());
-        let (mut wait, body) = (self.wait_for_room(&mut head.headers), Replay::new(body));
+        let (mut wait, body) = (self.wait_for_room(&self.waiting.places_for_traffic, &mut head.headers), Replay::new(body));
         let delivered = loop {
             match self.deliver(&target.sandbox, &head, &body).await {
                 Err(error)

@@ -9,7 +9,7 @@ use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
     cluster::{KEY_HEADER, NO_WAIT_HEADER, UNSENT_HEADER},
 };
-use aenv_proxy::{
+use aenv_proxy::{EXPLANATION, 
     Passage, Preflight, Refusal, SEARCH_TURN, Signature, TRAFFIC_TOKEN, Target, Upstream, masked,
 };
 use aenv_statemachine::SandboxId;
@@ -169,7 +169,8 @@ impl Traffic {
     async fn refuse(&self, refusal: Refusal, target: &Target) -> Response<Body> {
         let response = match (refusal, target.sandbox.parse()) {
             (Refusal::NotFound, Ok(sandbox)) => {
-                Refusal::not_found(target, self.node.ask(Question::Ending { sandbox }).await.unwrap_or(None))
+                let ending = timeout(EXPLANATION, self.node.ask(Question::Ending { sandbox })).await;
+Refusal::not_found(target, ending.ok().and_then(Result::ok).flatten())
             }
             _ => refusal.response(Some(target)),
         };

@@ -25,7 +25,7 @@ pub use cors::Preflight;
 pub use domains::{BadDomain, Domains};
 pub use headers::{TRAFFIC_TOKEN, as_http1, forwarded, masked, strip_hop_by_hop};
 pub use port::{Port, Socket};
-pub use refusal::Refusal;
+pub use refusal::{EXPLANATION, Refusal};
 pub use replay::Replay;
 pub use route::{Route, Target, route};
 pub use server::serve;

@@ -1,10 +1,15 @@
 //! The proxy's own answers. E2B's SDKs choose their exceptions by these exact words.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::Full;
 
 use crate::Target;
+
+/// How long the refusal for a sandbox that has ended waits to learn why.
+pub const EXPLANATION: Duration = Duration::from_secs(2);
 
 /// Why a request did not reach a guest, or got no answer from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]

@@ -106,21 +106,24 @@ pub(in crate::api) async fn spread(
         let too_many = || ApiError::invalid("the shares have more children than the fork's count");
         let (rest, group) =
             staying.split_at(staying.len().checked_sub(share.count as usize).ok_or_else(too_many)?);
-        groups.push((destination(&member, &share.to)?, group));
+        groups.push((destination(&member, &share.to)?, group.to_vec()));
         staying = rest;
     }
     let moves =
         groups.iter().flat_map(|(to, group)| group.iter().map(|child| (*child, to.clone()))).collect();
-    let slots = unless_stopping(&member, fork.submit(&caller, moves, allow_paused)).await??;
-
-    // A repeat gets the first request's children, which are in none of these groups.
-    let has_started = |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
-    let beginning = groups.iter().map(|(to, group)| {
-        let sandboxes = group.iter().copied().filter(has_started).collect();
-        mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl: fork.ttl })
+    // The children's lifetimes must begin, whether or not the client is still there.
+    let forking = tokio::spawn(async move {
+        let slots = unless_stopping(&member, fork.submit(&caller, moves, allow_paused)).await??;
+        // A repeat gets the first request's children, which are in none of these groups.
+        let has_started = |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
+        let beginning = groups.iter().map(|(to, group)| {
+            let sandboxes = group.iter().copied().filter(has_started).collect();
+            mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl: fork.ttl })
+        });
+        join_all(beginning).await;
+        Ok(Fork::results(&caller, slots))
     });
-    join_all(beginning).await;
-    Ok(fork.results(&caller, slots))
+    forking.await.map_err(ApiError::internal)?
 }
 
 async fn consider(mobility: Part<Mobility>, Body(offer): Body<Offer, false>) -> Result<Json<()>> {
