@@ -14,7 +14,9 @@ impl Front {
             return Ok(None);
         }
         // A node that was drained and turned off must not fail every new request about the sandboxes that it had.
-        let Some((keeper, _)) = self.search(&Sought::Receipt { key }).await?.answers.pop() else { return Ok(None) };
+        let Some((keeper, _)) = self.search(&Sought::Receipt { key }).await?.answers.pop() else {
+            return Ok(None);
+        };
         Ok(Some(self.ask(&keeper, call).await?).filter(|reply| !reply.is_not_found()))
     }
 

@@ -28,7 +28,8 @@ impl Front {
             request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         address(&mut head, &target, upgrade.is_some());
-        let (mut wait, body) = (self.wait_for_room(&self.waiting.places_for_traffic, &mut head.headers), Replay::new(body));
+        let (mut wait, body) =
+            (self.wait_for_room(&self.waiting.places_for_traffic, &mut head.headers), Replay::new(body));
         let delivered = loop {
             match self.deliver(&target.sandbox, &head, &body).await {
                 Err(error)

@@ -24,7 +24,11 @@ pub(super) struct Waiting {
 
 impl Waiting {
     pub(super) fn new(patience: Duration) -> Self {
-        Self { patience, places: Semaphore::new(MOST_WAITING), places_for_traffic: Semaphore::new(MOST_WAITING) }
+        Self {
+            patience,
+            places: Semaphore::new(MOST_WAITING),
+            places_for_traffic: Semaphore::new(MOST_WAITING),
+        }
     }
 }
 

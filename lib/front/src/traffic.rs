@@ -9,8 +9,8 @@ use aenv_protocol::{
     agent::{CONTROL_PORT, ENVD_PORT},
     cluster::{KEY_HEADER, NO_WAIT_HEADER, UNSENT_HEADER},
 };
-use aenv_proxy::{EXPLANATION, 
-    Passage, Preflight, Refusal, SEARCH_TURN, Signature, TRAFFIC_TOKEN, Target, Upstream, masked,
+use aenv_proxy::{
+    EXPLANATION, Passage, Preflight, Refusal, SEARCH_TURN, Signature, TRAFFIC_TOKEN, Target, Upstream, masked,
 };
 use aenv_statemachine::SandboxId;
 use axum::body::Body;
@@ -170,7 +170,7 @@ impl Traffic {
         let response = match (refusal, target.sandbox.parse()) {
             (Refusal::NotFound, Ok(sandbox)) => {
                 let ending = timeout(EXPLANATION, self.node.ask(Question::Ending { sandbox })).await;
-Refusal::not_found(target, ending.ok().and_then(Result::ok).flatten())
+                Refusal::not_found(target, ending.ok().and_then(Result::ok).flatten())
             }
             _ => refusal.response(Some(target)),
         };

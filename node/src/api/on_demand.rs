@@ -87,8 +87,12 @@ impl OnDemand {
         caller.check_room(machine)?;
         let begin = || {
             let (this, actor, name) = (self.clone(), caller.actor.clone(), name.clone());
+            let is_repeat = caller.is_repeat;
             let attempt = tokio::spawn(async move {
-                let made = this.closing.run_until_cancelled(this.make(actor, basis, &name, machine)).await;
+                let made = this
+                    .closing
+                    .run_until_cancelled(this.make(actor, basis, &name, machine, is_repeat))
+                    .await;
                 this.attempts.lock().remove(&name);
                 made.unwrap_or_else(|| Err(stopping()))
             });
@@ -99,7 +103,14 @@ impl OnDemand {
         self.named(&name.to_string()).await
     }
 
-    async fn make(&self, actor: Actor, basis: Basis, name: &SnapshotName, machine: Machine) -> Result<()> {
+    async fn make(
+        &self,
+        actor: Actor,
+        basis: Basis,
+        name: &SnapshotName,
+        machine: Machine,
+        is_repeat: bool,
+    ) -> Result<()> {
         let engine = &self.catalog.engine;
         let order = Order::new(name.name.clone(), vec![name.tag.clone()], machine);
         let begun = {
@@ -108,7 +119,13 @@ impl OnDemand {
             if state.snapshot_named(name).is_some() {
                 return Ok(());
             }
-            state.unfinished_builds().find(|it| it.order == order).map(|it| (it.id, it.status.clone()))
+            // A create that has brought the node down must not begin all over.
+            let given_up = || state.builds().find(|it| is_repeat && it.order == order && it.crashes_nodes());
+            state
+                .unfinished_builds()
+                .find(|it| it.order == order)
+                .or_else(given_up)
+                .map(|it| (it.id, it.status.clone()))
         };
         // An earlier node may have begun it, for a create that is now repeated.
         let (build, status) = begun.unwrap_or_else(|| (new_id(), BuildStatus::Waiting));

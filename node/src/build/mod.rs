@@ -29,6 +29,7 @@ mod vm;
 use std::{
     convert::Infallible,
     fs::DirBuilder,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     os::unix::fs::DirBuilderExt,
     panic::AssertUnwindSafe,
@@ -86,7 +87,7 @@ pub(crate) struct Builds {
     cache: Cache,
     plans: Plans,
     /// Of two starts of one build, the one that the reducer takes must be the one whose plan is kept.
-    starting: tokio::sync::Mutex<()>,
+    starting: [tokio::sync::Mutex<()>; 32],
     settings: config::Build,
     engine: Handle,
     executor: Arc<Executor>,
@@ -166,7 +167,9 @@ impl Builds {
         identity: Option<Identity>,
         actor: Actor,
     ) -> Result<(), StorageError> {
-        let (job, _alone) = (Arc::new(Job { work, log: OnceLock::new() }), self.starting.lock().await);
+        let turn = BuildHasherDefault::<DefaultHasher>::default().hash_one(build).to_le_bytes()[0];
+        let _alone = self.starting[usize::from(turn) % self.starting.len()].lock().await;
+        let job = Arc::new(Job { work, log: OnceLock::new() });
         // The reducer refuses any other, and one that it has taken keeps its plan.
         if self.engine.state().build(build).is_some_and(|it| it.status == BuildStatus::Waiting) {
             let (builds, job) = (self.clone(), job.clone());

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{decide_finish, forget};
 use crate::{
-    Answer, BuildEvent, BuildId, BuildStatus, Decided, Decision, Event, Lane, Live, OpId, Opaque, Order,
-    Product, Refusal, Round, SnapshotEvent, SnapshotId, State, Timestamp, Volatile, lane::Chore,
+    Answer, Build, BuildEvent, BuildId, BuildStatus, Decided, Decision, Event, Lane, Live, OpId, Opaque,
+    Order, Product, Refusal, Round, SnapshotEvent, SnapshotId, State, Timestamp, Volatile, lane::Chore,
 };
 
 const NO_PLAN: &str = "the node stopped during the build, and its plan was not kept: start it again";
@@ -76,6 +76,13 @@ enum Turn {
     Denied,
 }
 
+impl Build {
+    /// Whether it has been given up for the crashes in its turn.
+    pub fn crashes_nodes(&self) -> bool {
+        self.attempts >= MOST_CRASHES && matches!(self.status, BuildStatus::Failed { .. })
+    }
+}
+
 impl Queue {
     pub(crate) fn has(&self, build: BuildId) -> bool {
         self.started.contains_key(&build)
@@ -100,7 +107,10 @@ impl Queue {
     fn push(&mut self, build: BuildId, job: Opaque, identity: Option<Identity>, crashes: u32) {
         self.tickets += 1;
         let (ticket, twin, runs_alone) = (self.tickets, self.twin(identity), crashes >= CRASHES_UNTIL_ALONE);
-        let turn = if crashes < MOST_CRASHES { Turn::ToCome } else { Turn::Denied };
+        // An identical build would only bring the node down as often again.
+        let is_denied =
+            crashes >= MOST_CRASHES || twin.is_some_and(|it| self.started[&it].turn == Turn::Denied);
+        let turn = if is_denied { Turn::Denied } else { Turn::ToCome };
         self.started.insert(build, Started { ticket, job, identity, twin, runs_alone, turn });
     }
 }

@@ -115,13 +115,14 @@ pub(in crate::api) async fn spread(
     let forking = tokio::spawn(async move {
         let slots = unless_stopping(&member, fork.submit(&caller, moves, allow_paused)).await??;
         // A repeat gets the first request's children, which are in none of these groups.
-        let has_started = |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
+        let has_started =
+            |id: &_| slots.iter().any(|slot| matches!(slot, Child::Started(it) if it.id == *id));
         let beginning = groups.iter().map(|(to, group)| {
             let sandboxes = group.iter().copied().filter(has_started).collect();
             mobility.begin_lifetimes(to, Lifetimes { sandboxes, ttl: fork.ttl })
         });
         join_all(beginning).await;
-        Ok(Fork::results(&caller, slots))
+        Ok(fork.results(&caller, slots))
     });
     forking.await.map_err(ApiError::internal)?
 }
