@@ -135,6 +135,23 @@ fn build_that_brings_its_node_down_runs_alone_and_then_fails_without_the_others(
 }
 
 #[test]
+fn twin_of_a_build_that_brings_its_node_down_fails_with_it() {
+    let mut world = World::new();
+    let builds = [(); 2].map(|()| world.request_build("a"));
+    builds.into_iter().for_each(|build| drop(world.submit(start(build, Some(true)))));
+    for _ in 0..=10 {
+        world.restart();
+        for build in builds {
+            let identity = Some(Identity { fingerprint: [7; 32], shares: true });
+            world.submit(BuildCommand::Resume { build, job: Arc::new(()), identity }).unwrap();
+        }
+        while world.fire(Lane::BuildQueue) {}
+    }
+    world.run();
+    assert!(builds.iter().all(|it| message(&world, *it).contains("went down 10 times")));
+}
+
+#[test]
 fn build_fails_if_it_is_never_started_or_the_next_node_has_no_plan_for_it() {
     let mut world = World::new();
     let (waiting, building) = (world.request_build("a"), world.start_build("b"));
