@@ -153,7 +153,7 @@ def test_running_and_waiting_builds_go_on_after_a_stop(new_node, registry, image
     assert node.cli("journal", "show").stdout.count("build_suspended") == 1
 
 
-@pytest.mark.parametrize("sizes", [[MEMORY], pytest.param([MEMORY, 320], marks=pytest.mark.full)])
+@pytest.mark.parametrize("sizes", [[MEMORY], pytest.param([288, 320], marks=pytest.mark.full)])
 def test_create_gets_the_template_that_the_last_node_began_for_it(node, image, sizes):
     template = image
     for size in sizes:
