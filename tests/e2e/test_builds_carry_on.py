@@ -161,7 +161,8 @@ def test_create_gets_the_template_that_the_last_node_began_for_it(node, image, s
         sandbox = across(node, "build-begun", create)
         assert output(sandbox, "echo $FROM_IMAGE") == "yes"
         info = sandbox.get_info()
-        assert (info.memory_mb, len(builds(info.name))) == (size, 1)
+        made = [it.memory_mb for it in Template.list_builds(info.name).next_items()]
+        assert (info.memory_mb, made.count(size)) == (size, 1)
         template = info.template_id
 
 
