@@ -11,7 +11,7 @@ RUN cargo build --release --locked --package aenv
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 tini xz-utils \
+        ca-certificates debian-archive-keyring e2fsprogs iptables kmod mmdebstrap qemu-system-x86 tini xz-utils \
     && rm -r /var/lib/apt/lists/*
 COPY --from=build /src/target/release/aenv /usr/local/bin/aenv
 

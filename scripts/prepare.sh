@@ -17,7 +17,7 @@ BUILD_PACKAGES=(build-essential libclang-dev)
 NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 xz-utils)
 RUN_PACKAGES=("${NODE_PACKAGES[@]}" iproute2 python3-venv)
 LAB_PACKAGES=(kmod procps systemd)
-TEST_PACKAGES=(busybox-static git libfaketime nftables openssl skopeo tini tmux umoci)
+TEST_PACKAGES=(busybox-static git iptables libfaketime nftables openssl skopeo tini tmux umoci)
 # Cargo's options for the binary without iroh and kube, and for building that quickly.
 LEAN=(--package aenv --no-default-features --features host)
 # shellcheck disable=SC2034
@@ -56,6 +56,8 @@ quietly() {
 
 install_packages() {
     local missing=() package
+    # Elsewhere, the compiler and `aenv doctor` say what is missing.
+    command -v apt-get >/dev/null || return 0
     for package in "$@"; do
         [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
     done

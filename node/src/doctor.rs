@@ -1,10 +1,11 @@
 //! What a host has, which backends a node would get on it, and how to get the faster ones.
 //!
-//! Nothing is made, mounted or started, so it is safe beside a running node.
+//! Nothing is mounted or started, and nothing stays, so it is safe beside a running node.
 
 use std::{fs, path::Path};
 
 use aenv_deps::Deps;
+use aenv_network::Outlook;
 use aenv_ublkd::Frontend;
 use aenv_vmm::{
     Found, Kind, Reading, check_capabilities, describe_cgroups, has_virtualisation,
@@ -69,6 +70,7 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
         ("disks", disks(settings, kind)),
         ("fuse", device("/dev/fuse", "fuse")),
         ("network", device("/dev/net/tun", "tun")),
+        ("egress", egress(settings)),
         ("confinement", confinement(settings)),
         ("cgroups", cgroups(settings)),
         ("setup", setup(&config.deps)),
@@ -136,6 +138,16 @@ fn device(path: &str, module: &str) -> Judged {
     match Path::new(path).exists() {
         true => ok(path),
         false => problem(format!("no {path}: run `modprobe {module}`, or pass it to the container")),
+    }
+}
+
+fn egress(settings: &Settings) -> Judged {
+    match aenv_network::probe(&settings.network) {
+        Ok(Outlook::Passes) => ok("the host's firewall lets sandboxes out"),
+        Ok(Outlook::NeedsRules(chains)) => ok(format!("a node lets sandboxes out, by two rules in {chains}")),
+        Ok(Outlook::NoRoute) => warning("the host has no default route, so sandboxes have no internet"),
+        Ok(Outlook::Blocked(cure)) => warning(cure),
+        Err(error) => warning(format!("cannot try it: {error}")),
     }
 }
 

@@ -13,7 +13,7 @@ from e2b import ALL_TRAFFIC, Sandbox
 
 from harness import Node, wait_until
 from harness.failpoints import unanswered
-from harness.internet import LINK, LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, TWO, Internet
+from harness.internet import LINK, LINK_LOCAL, NODE, ONE, PRIVATE, RESOLVER, ROUTER, TWO, Internet
 
 CONFIG = f"[network.egress]\nresolvers = ['{RESOLVER}']\n"
 NO_POOLS = "pool.enabled = false\n"
@@ -389,14 +389,29 @@ def test_the_hosts_own_rules_are_left_alone_and_a_flush_is_repaired(node):
     chain = "add chain inet other forward { type filter hook forward priority 0; policy drop; }"
     run("nft", f"add table inet other; {chain}")
     before = run("nft", "list table inet other")
+    # The probe is turned back before it leaves the node's host.
+    run("ip", "route", "replace", "192.0.2.99", "via", ROUTER)
     reconfigure(node, CONFIG)
     guest = Guest()
     assert run("nft", "list table inet other") == before
-    assert 'table "other" drops forwarded packets' in node.log()
+    assert "nft insert rule inet other forward" in node.log()
 
     run("nft", "flush ruleset")
     wait_until(lambda: "is loaded again" in node.log(), "the table is back")
     guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{NODE}')": REFUSED})
+
+
+@pytest.mark.parametrize("iptables", ["iptables-nft", "iptables-legacy"])
+def test_a_docker_that_starts_after_the_node_lets_guests_out(node, iptables):
+    guest = Guest()
+    try:
+        for change in ("-N DOCKER-USER", "-A FORWARD -j DOCKER-USER", "-P FORWARD DROP"):
+            run(iptables, *change.split())
+        wait_until(lambda: run(iptables, "-S", "DOCKER-USER").count("aenv+") == 2, "it has rules")
+        guest.expect({f"tcp('{ONE}')": "ok", f"tcp('{NODE}')": REFUSED})
+    finally:
+        for change in ("-P FORWARD ACCEPT", "-F", "-X"):
+            run(iptables, *change.split())
 
 
 def test_a_flush_of_the_hosts_tables_opens_none_of_its_addresses(node, internet):

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -12,6 +13,7 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from e2b import Sandbox
 
 from harness import aenv_binary, deps_path, repository
 
@@ -50,6 +52,17 @@ def test_the_package_installs_an_aenv_that_works_outside_the_checkout(
 
     subprocess.run([*dpkg, "--purge", "aenv"], check=True)
     assert not (root / "usr/bin/aenv").exists()
+
+
+@pytest.mark.full
+def test_an_exported_setup_boots_guests_on_a_host_with_no_tools(new_node, tmp_path):
+    file, other = tmp_path / "setup.tar.zst", tmp_path / "other"
+    assert aenv(tmp_path, "setup", "--export", file).returncode == 0
+    imported = aenv(tmp_path, "setup", "--import", file, PATH="", AENV_DEPS_PATH=other)
+    assert imported.returncode == 0, imported
+    new_node(env={"AENV_DEPS_PATH": str(other)})
+    assert Sandbox.create().commands.run("sudo modprobe overlay && echo ok").stdout == "ok\n"
+    shutil.rmtree(other)
 
 
 def test_doctor_foretells_the_backends_and_changes_nothing(node, tmp_path):

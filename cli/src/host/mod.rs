@@ -26,11 +26,7 @@ pub(crate) enum Command {
     /// Say what this host has, which backends a node gets, and how to get the faster ones
     Doctor(Listing),
     /// Fetch the guest kernel and build the root filesystem of `base`
-    Setup {
-        /// Also install upstream's release of Firecracker, which is used in place of one on PATH
-        #[arg(long)]
-        firecracker: bool,
-    },
+    Setup(setup::SetupArgs),
     /// Run a node
     Serve(serve::ServeArgs),
     /// Make, list and revoke a node's API keys, on its host
@@ -64,7 +60,7 @@ pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
     let config = || Config::load(file.or(Some(Path::new(USUAL_CONFIG)).filter(|usual| usual.exists())));
     match command {
         Command::Doctor(listing) => return setup::doctor(&listing, &config()?),
-        Command::Setup { firecracker } => setup::run(firecracker, &config()?)?,
+        Command::Setup(args) => setup::run(&args, &config()?)?,
         Command::Serve(args) => return serve::run(&args, config()?),
         Command::Key(command) => key::run(command, &config()?.api_keys)?,
         Command::Gateway(args) => gateway::gateway(args, file)?,

@@ -1,22 +1,37 @@
 //! `aenv setup` and `aenv doctor`: getting a host ready.
 
-use std::{process::ExitCode, time::Instant};
+use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use aenv_node::{Config, Verdict};
 use anyhow::Result;
 
 use crate::{listing::Listing, progress};
 
-pub(super) fn run(firecracker: bool, config: &Config) -> Result<()> {
+#[derive(clap::Args)]
+pub(crate) struct SetupArgs {
+    /// Also install upstream's release of Firecracker, which is used in place of one on PATH
+    #[arg(long)]
+    firecracker: bool,
+    /// Then write the result to a file, for hosts without apt or a network
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
+    /// Take what is missing from a file that another host has exported
+    #[arg(long, value_name = "FILE")]
+    import: Option<PathBuf>,
+}
+
+pub(super) fn run(SetupArgs { firecracker, export, import }: &SetupArgs, config: &Config) -> Result<()> {
     let (start, spinner) = (Instant::now(), progress::spinner("Setting up"));
-    aenv_deps::setup(&config.deps, |step| {
-        spinner.suspend(|| eprintln!("[{:3} s] {step}", start.elapsed().as_secs()));
-    })?;
+    let tell = |step: &str| spinner.suspend(|| eprintln!("[{:3} s] {step}", start.elapsed().as_secs()));
+    if let Some(file) = import {
+        aenv_deps::import(&config.deps, file, tell)?;
+    }
+    aenv_deps::setup(&config.deps, tell)?;
     drop(spinner);
     say!("The guest kernel and `base` are in {}", config.deps.display())?;
 
     let release = config.firecracker();
-    if firecracker || release.is_lacking() {
+    if *firecracker || release.is_lacking() {
         let bar = progress::bar("firecracker", "fetching");
         let installing = release.install(|done, total| {
             bar.set_length(total.unwrap_or(done));
@@ -26,6 +41,10 @@ pub(super) fn run(firecracker: bool, config: &Config) -> Result<()> {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(installing);
         bar.finish_and_clear();
         say!("Firecracker is {}", installed?.display())?;
+    }
+    if let Some(file) = export {
+        aenv_deps::export(&config.deps, file)?;
+        say!("On another host, run `aenv setup --import {}`", file.display())?;
     }
     Ok(())
 }

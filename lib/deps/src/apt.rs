@@ -3,7 +3,7 @@
 
 use std::env;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::SetupError;
@@ -23,21 +23,59 @@ pub(crate) struct Mirror {
 }
 
 impl Mirror {
-    /// apt itself reads the configuration, so both formats of source file work.
     pub(crate) fn of_host(tools: &Tools) -> Result<Self, SetupError> {
-        let mut targets = Command::new("apt-get");
-        targets.args(["indextargets", "--no-release-info", "--format"]);
-        targets.args(["$(REPO_URI) $(RELEASE)", "Component: main"]);
-        if let Some(file) = env::var_os("AENV_APT_SOURCES").map(PathBuf::from) {
-            let file = fs::canonicalize(&file).map_err(SetupError::file("read", &file))?;
-            targets.arg(format!("-oDir::Etc::SourceList={}", file.display()));
-            targets.arg("-oDir::Etc::SourceParts=-");
-        }
-        let sources = debian_sources(&tools.text(&mut targets)?)?;
+        let sources = match env::var_os("AENV_APT_SOURCES").map(PathBuf::from) {
+            Some(file) => {
+                let file = fs::canonicalize(&file).map_err(SetupError::file("read", &file))?;
+                debian_sources(&targets(tools, Some((&file, Path::new("-"))))?)?
+            }
+            None => {
+                let own = targets(tools, None)?;
+                debian_sources(&own).or_else(|_| debian_sources(&default_targets(tools)?))?
+            }
+        };
         let config = tools.text(Command::new("apt-config").args(["dump", "--no-empty"]))?;
         let options = config.lines().filter(|line| is_transport_option(line)).map(str::to_owned).collect();
         Ok(Self { sources, options })
     }
+}
+
+/// Lines of `URI SUITE`, from the host's sources or from this file and directory. apt itself reads them, so both
+/// formats work.
+fn targets(tools: &Tools, sources: Option<(&Path, &Path)>) -> Result<String, SetupError> {
+    let mut targets = Command::new("apt-get");
+    targets.args(["indextargets", "--no-release-info", "--format"]);
+    targets.args(["$(REPO_URI) $(RELEASE)", "Component: main"]);
+    if let Some((file, directory)) = sources {
+        targets.arg(format!("-oDir::Etc::SourceList={}", file.display()));
+        targets.arg(format!("-oDir::Etc::SourceParts={}", directory.display()));
+    }
+    tools.text(&mut targets)?.lines().map(|line| Ok(without_mirror_list(line)? + "\n")).collect()
+}
+
+/// Debian's cloud images name a file of mirrors, which a guest would not have. Its first is taken.
+fn without_mirror_list(target: &str) -> Result<String, SetupError> {
+    let Some((path, suite)) = target.strip_prefix("mirror+file:").and_then(|it| it.split_once(' ')) else {
+        return Ok(target.into());
+    };
+    let path = Path::new(path.trim_end_matches('/'));
+    let list = fs::read_to_string(path).map_err(SetupError::file("read", path))?;
+    let first =
+        list.lines().filter_map(|line| line.split_whitespace().next()).find(|it| !it.starts_with('#'));
+    Ok(format!("{} {suite}", first.unwrap_or_default()))
+}
+
+/// What mmdebstrap takes when it is given no mirror. It is stopped once it has written that down, before any download.
+fn default_targets(tools: &Tools) -> Result<String, SetupError> {
+    let (tree, copy) = (tools.dir.join("default-root"), tools.dir.join("default-sources"));
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "--propagation=private", "mmdebstrap", "--mode=root", "--format=directory"]);
+    command.arg("--setup-hook=cp -r \"$1/etc/apt\" \"$AENV_COPY\"; false").env("AENV_COPY", &copy);
+    let ran = tools.output(command.arg(SUITE).arg(tree));
+    if !copy.exists() {
+        ran?;
+    }
+    targets(tools, Some((&copy.join("sources.list"), &copy.join("sources.list.d"))))
 }
 
 fn is_transport_option(line: &str) -> bool {
@@ -145,6 +183,35 @@ mod tests {
     fn a_host_without_debians_archive_is_told_how_to_name_one() {
         let error = debian_sources("http://mirror.test/ubuntu/ noble-updates\n").unwrap_err();
         assert!(error.to_string().contains("AENV_APT_SOURCES"));
+    }
+
+    fn with_tools(test: impl FnOnce(&Tools)) {
+        let dir = tempfile::tempdir().unwrap();
+        test(&Tools { dir: dir.path(), lock: &tempfile::tempfile().unwrap() });
+    }
+
+    #[test]
+    fn list_of_mirrors_in_a_file_gives_way_to_its_first() {
+        with_tools(|tools| {
+            let (list, sources) = (tools.dir.join("mirrors"), tools.dir.join("debian.sources"));
+            fs::write(&list, "# Near\r\n\r\nhttp://mirror.test/debian\tpriority:1\r\nhttp://far.test\r\n")
+                .unwrap();
+            let suites = "Suites: trixie trixie-updates trixie-security\nComponents: main";
+            fs::write(&sources, format!("Types: deb\nURIs: mirror+file://{}\n{suites}\n", list.display()))
+                .unwrap();
+            let found = debian_sources(&targets(tools, Some((&sources, Path::new("-")))).unwrap()).unwrap();
+            assert!(found.iter().all(|it| it.contains("] http://mirror.test/debian bookworm")), "{found:?}");
+        });
+    }
+
+    #[test]
+    fn mmdebstraps_default_has_both_of_debians_archives() {
+        with_tools(|tools| {
+            let found = debian_sources(&default_targets(tools).unwrap()).unwrap();
+            assert!(
+                found[1].ends_with(" bookworm-security main") && found.iter().all(|it| it.contains("] http"))
+            );
+        });
     }
 
     #[test]

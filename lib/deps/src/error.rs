@@ -23,11 +23,11 @@ pub enum DepsError {
 pub enum SetupError {
     #[error("building the root filesystem of `base` needs root: run `aenv setup` with sudo")]
     NotRoot,
-    #[error("`aenv setup` needs tools that are missing: run `apt-get install {}`", packages.join(" "))]
+    #[error("`aenv setup` needs tools that are missing: run `apt-get install {}`, or on a host without apt, \
+         `aenv setup --import` with a file that another host has exported", packages.join(" "))]
     MissingTools { packages: Vec<&'static str> },
     #[error(
-        "apt's sources name no Debian {archive}: add one, or set AENV_APT_SOURCES to a \
-         .list or .sources file that does"
+        "apt's sources name no Debian {archive}: set AENV_APT_SOURCES to a .list or .sources file that does"
     )]
     NoMirror { archive: &'static str },
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -40,6 +40,8 @@ pub enum SetupError {
     UnpackKernel(String),
     #[error("cannot turn a filesystem into a layer: {0}")]
     ImportLayer(aenv_overlaybd::Error),
+    #[error("{} holds no whole setup: {cause}", path.display())]
+    Bundle { path: PathBuf, cause: DepsError },
     #[error(transparent)]
     Existing(#[from] DepsError),
 }

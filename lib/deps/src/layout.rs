@@ -101,10 +101,10 @@ fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> DepsError {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn finished_setup() -> tempfile::TempDir {
+    pub(crate) fn finished_setup() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, content) in [
             ("kernel/format", "1\n"),

@@ -16,6 +16,7 @@
 //! or absent. `modules.lsmt` is then added in the same way, also to a kernel that lacks it.
 
 mod apt;
+mod bundle;
 mod cpio;
 mod error;
 mod kernel;
@@ -25,6 +26,7 @@ mod rootfs;
 mod setup;
 mod tool;
 
+pub use bundle::{export, import};
 pub use error::{DepsError, SetupError};
 pub use layout::Deps;
 pub use setup::setup;

@@ -14,7 +14,7 @@ type Recipe = fn(&Tools, &Path, &mut dyn FnMut(&str)) -> Result<(), SetupError>;
 /// `progress` of each step. What is already there is left alone.
 ///
 /// Packages come from the Debian mirror in the host's apt configuration, or in the file that
-/// `AENV_APT_SOURCES` names. Nothing is installed on the host.
+/// `AENV_APT_SOURCES` names, or else from mmdebstrap's default. Nothing is installed on the host.
 pub fn setup(deps: &Path, mut progress: impl FnMut(&str)) -> Result<Deps, SetupError> {
     let lacks_modules = || !deps.join(KERNEL_DIR).join(MODULES_LAYER).exists();
     if !missing_parts(deps)?.is_empty() || lacks_modules() {
@@ -22,23 +22,34 @@ pub fn setup(deps: &Path, mut progress: impl FnMut(&str)) -> Result<Deps, SetupE
             return Err(SetupError::NotRoot);
         }
         tool::check_installed()?;
-        fs::create_dir_all(deps).map_err(SetupError::file("create", deps))?;
-        let deps = fs::canonicalize(deps).map_err(SetupError::file("resolve", deps))?;
-        let lock = lock(&deps.join("setup.lock"), &mut progress)?;
-        let tools = Tools { dir: &deps.join("staging"), lock: &lock };
-        for (name, recipe) in missing_parts(&deps)? {
-            staged(&tools, || make(&tools, recipe, &deps.join(name), &mut progress))?;
-        }
-        if lacks_modules() {
-            progress("kernel: making its modules into a disk");
-            staged(&tools, || modules::pack(&tools, &deps.join(KERNEL_DIR)))?;
-        }
+        locked(deps, &mut progress, |deps, tools, progress| {
+            for (name, recipe) in missing_parts(deps)? {
+                staged(tools, || make(tools, recipe, &deps.join(name), progress))?;
+            }
+            if lacks_modules() {
+                progress("kernel: making its modules into a disk");
+                staged(tools, || modules::pack(tools, &deps.join(KERNEL_DIR)))?;
+            }
+            Ok(())
+        })?;
     }
     Ok(Deps::open(deps)?)
 }
 
+/// Gives `work` the absolute path of `deps`, once no other setup works there.
+pub(crate) fn locked(
+    deps: &Path,
+    progress: &mut dyn FnMut(&str),
+    work: impl FnOnce(&Path, &Tools, &mut dyn FnMut(&str)) -> Result<(), SetupError>,
+) -> Result<(), SetupError> {
+    fs::create_dir_all(deps).map_err(SetupError::file("create", deps))?;
+    let deps = fs::canonicalize(deps).map_err(SetupError::file("resolve", deps))?;
+    let lock = lock(&deps.join("setup.lock"), progress)?;
+    work(&deps, &Tools { dir: &deps.join("staging"), lock: &lock }, progress)
+}
+
 /// Works in an empty directory, and leaves none.
-fn staged(tools: &Tools, work: impl FnOnce() -> Result<(), SetupError>) -> Result<(), SetupError> {
+pub(crate) fn staged(tools: &Tools, work: impl FnOnce() -> Result<(), SetupError>) -> Result<(), SetupError> {
     remove_tree(tools.dir)?;
     work().and(remove_tree(tools.dir))
 }
@@ -90,7 +101,7 @@ fn make(
 }
 
 /// Without this, a power cut could keep the rename and lose the files.
-fn sync_tree(dir: &Path) -> std::io::Result<()> {
+pub(crate) fn sync_tree(dir: &Path) -> std::io::Result<()> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let kind = entry.file_type()?;

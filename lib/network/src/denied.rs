@@ -80,6 +80,7 @@ mod tests {
         for (entry, named) in [
             ("10.0.0.0/8", "in [network.egress] always_denied_cidrs"),
             ("192.168.2.1", "in [network.egress] always_denied_cidrs"),
+            ("168.63.129.16", "in [network.egress] always_denied_cidrs"),
             ("10.12.0.5", "veth_cidr"),
             ("127.0.0.1", "no other host's"),
         ] {

@@ -23,6 +23,8 @@ use super::{
 pub(crate) const LARGEST_DATAGRAM: usize = 4096;
 /// For each resolver. Two of them fit in the five seconds that a guest's libc waits.
 const PATIENCE: Duration = Duration::from_secs(2);
+const STUB: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+const UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 const HEADER: usize = 12;
 const ADDRESS: [u8; 2] = [0, 1];
 const INTERNET: [u8; 2] = [0, 1];
@@ -45,9 +47,17 @@ pub(crate) struct Resolvers(Vec<SocketAddr>);
 impl Resolvers {
     pub(crate) fn new(configured: Vec<SocketAddr>) -> Self {
         if configured.is_empty() {
-            return Self::listed_in(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
+            return Self::of_host(|path| fs::read_to_string(path).unwrap_or_default());
         }
         Self(configured)
+    }
+
+    /// The kernel can take guests' queries to systemd-resolved's upstreams, and not to its stub on the loopback.
+    fn of_host(read: impl Fn(&str) -> String) -> Self {
+        let (own, upstreams) =
+            (Self::listed_in(&read("/etc/resolv.conf")), Self::listed_in(&read(UPSTREAMS)));
+        let is_stub = own.0.iter().all(|it| it.ip() == STUB);
+        if is_stub && !upstreams.first().ip().is_loopback() { upstreams } else { own }
     }
 
     fn listed_in(text: &str) -> Self {
@@ -241,6 +251,18 @@ mod tests {
             if let Some(Question { name: Some(name), kind, end }) = Question::read(&message) {
                 assert!(query(&name, kind)[HEADER..].eq_ignore_ascii_case(&message[HEADER..end]));
             }
+        }
+    }
+
+    #[test]
+    fn stub_of_systemd_resolved_gives_way_to_its_upstreams_if_it_has_any() {
+        for (own, upstreams, expected) in [
+            ("nameserver 127.0.0.53", "nameserver 192.0.2.1", "192.0.2.1:53"),
+            ("nameserver 127.0.0.53", "# No DNS servers known.", "127.0.0.53:53"),
+            ("nameserver 127.0.0.1", "nameserver 192.0.2.1", "127.0.0.1:53"),
+        ] {
+            let found = Resolvers::of_host(|path| if path == UPSTREAMS { upstreams } else { own }.into());
+            assert_eq!(found.0, [expected.parse().unwrap()]);
         }
     }
 

@@ -22,6 +22,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 /// A host that is ready to carry guests' traffic.
 pub struct HostNetwork {
+    settings: NetworkSettings,
     rules: HostRules,
     pool: Pool,
     /// Those that are closed to guests. Each sandbox's rules deny them too, since the host's can be
@@ -64,13 +65,14 @@ impl HostNetwork {
         let hash = Sha256::digest(home.as_os_str().as_bytes());
         let group = u32::from_be_bytes([0x40 | (hash[0] & 0x3f), hash[1], hash[2], hash[3]]);
         Self {
+            settings: settings.clone(),
             rules: HostRules {
                 group,
                 pool: Ranges::of([&internal]),
                 opened: denied::opened(settings),
                 max_connections: egress.max_connections,
             },
-            pool: Pool::new(internal.bounds().expect("the configuration was checked")),
+            pool: Pool::new(settings.pool()),
             own_addresses: Mutex::default(),
             denied: denied::addresses(settings),
             resolvers: settings.resolvers(),
@@ -80,7 +82,7 @@ impl HostNetwork {
     }
 
     fn prepare(&self) -> Result<Tables, EgressError> {
-        let tables = Tables::load(self.rules.clone())?;
+        let tables = Tables::load(self.rules.clone(), self.settings.clone())?;
         self.note_addresses()?;
         self.rehearse()?;
         Ok(tables)
@@ -155,7 +157,7 @@ impl HostNetwork {
             fs::write(forwarding::SYSCTL, "1")
         };
         network.inside(tune).map_err(EgressError::Forwarding)?;
-        self.pool.connect(network, self.rules.group).map_err(EgressError::Link)
+        self.pool.connect(network, self.rules.group).map(drop).map_err(EgressError::Link)
     }
 }
 
@@ -176,7 +178,7 @@ mod tests {
         let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(link::PREFIX).count();
         let measure = || {
             let host = HostNetwork::new(&NetworkSettings::default(), Path::new("/"));
-            let _tables = Tables::load(host.rules.clone()).unwrap();
+            let _tables = Tables::load(host.rules.clone(), host.settings.clone()).unwrap();
             let policy = Policy::parse(crate::Entries::default()).unwrap();
             let (mut networks, mut preparing, mut opening) = (Vec::new(), Vec::new(), Vec::new());
             for _ in 0..COUNT {

@@ -20,7 +20,9 @@ mod namespace;
 mod netlink;
 mod nftables;
 mod pace;
+mod passage;
 mod policy;
+mod probe;
 mod ranges;
 mod relay;
 mod rules;
@@ -35,6 +37,7 @@ pub use self::{
     host::HostNetwork,
     namespace::{FORKING, Network, TAP},
     policy::{Entries, Policy, PolicyError},
+    probe::{Outlook, probe},
     ranges::NotCidr,
     relay::{Relay, RelayHost, RelaySettings},
     settings::NetworkSettings,

@@ -44,7 +44,8 @@ impl Pool {
     }
 
     /// Joins a namespace to the host's, by a link in `group`. The default route comes last.
-    pub(crate) fn connect(&self, network: &Network, group: u32) -> io::Result<()> {
+    /// Returns the name of the host's end.
+    pub(crate) fn connect(&self, network: &Network, group: u32) -> io::Result<String> {
         let mut host = Socket::routing()?;
         let address = self.claim(&mut host, network, group)?;
         // A kernel without IPv6 has no such file.
@@ -66,7 +67,7 @@ impl Pool {
         inner.message(libc::RTM_NEWROUTE, NEW, &route(0, libc::RT_SCOPE_UNIVERSE, ON_LINK), |it| {
             it.bytes(libc::RTA_GATEWAY, &GATEWAY.octets()).native(libc::RTA_OIF, index);
         });
-        sandbox.request(&inner).map(drop)
+        sandbox.request(&inner).map(|_| name(address))
     }
 
     fn claim(&self, host: &mut Socket, network: &Network, group: u32) -> io::Result<Ipv4Addr> {

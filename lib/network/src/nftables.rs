@@ -29,6 +29,7 @@ const GET_RULE: u16 = SUBSYSTEM | 7;
 const DELETE_RULE: u16 = SUBSYSTEM | 8;
 const NEW_SET: u16 = SUBSYSTEM | 9;
 const NEW_ELEMENTS: u16 = SUBSYSTEM | 12;
+const GET_GENERATION: u16 = SUBSYSTEM | 16;
 const BEGIN: u16 = 16;
 const END: u16 = 17;
 const BATCH: [u8; 4] = [0, 0, 0, 10];
@@ -59,6 +60,8 @@ pub(crate) enum Stage {
     DestinationNat = -100,
     Filter = 0,
     SourceNat = 100,
+    /// After every firewall.
+    Last = 1 << 30,
 }
 
 /// A test that a packet must pass for its rule to go on, or what is then done with it.
@@ -87,6 +90,7 @@ pub(crate) enum Step<'a> {
     HasIpOptions,
     Protocol(u8),
     Port(u16),
+    Syn,
     NotSyn,
     State(u32),
     NotState(u32),
@@ -105,6 +109,10 @@ pub(crate) enum Step<'a> {
     Discard,
     Reset,
     Prohibit,
+    /// Refuses it as if its destination did not know its protocol.
+    UnknownProtocol,
+    /// Lowers the segment size that it offers to what the route can carry.
+    ClampMss,
     Redirect(SocketAddrV4),
     /// With a random port.
     Masquerade,
@@ -258,6 +266,7 @@ impl Code {
             Step::HasIpOptions => self.header(NETWORK, 0, 1).is_not(&[0x45]),
             Step::Protocol(protocol) => self.meta(16).is(&[protocol]),
             Step::Port(port) => self.header(TRANSPORT, 2, 2).is(&port.to_be_bytes()),
+            Step::Syn => self.header(TRANSPORT, 13, 1).mask([2]).is_not(&[0]),
             Step::NotSyn => self.header(TRANSPORT, 13, 1).mask([2]).is(&[0]),
             Step::State(any) => self.connection(STATE, any).is_not(&[0; 4]),
             Step::NotState(any) => self.connection(STATE, any).is(&[0; 4]),
@@ -279,6 +288,11 @@ impl Code {
             Step::Discard => self.verdict(0),
             Step::Reset => self.add("reject", |it| it.big(1, 1)),
             Step::Prohibit => self.add("reject", |it| it.big(1, 0).bytes(2, &[13])),
+            Step::UnknownProtocol => self.add("reject", |it| it.big(1, 0).bytes(2, &[2])),
+            Step::ClampMss => self
+                .add("rt", |it| it.big(1, REGISTER).big(2, 3))
+                .add("byteorder", |it| it.big(1, REGISTER).big(2, REGISTER).big(3, 1).big(4, 2).big(5, 2))
+                .add("exthdr", |it| it.bytes(2, &[2]).big(3, 2).big(4, 2).big(6, 1).big(7, REGISTER)),
             Step::Redirect(to) => self
                 .load(REGISTER, &to.ip().octets())
                 .load(SECOND_REGISTER, &to.port().to_be_bytes())
@@ -351,15 +365,33 @@ pub(crate) fn has_rules(socket: &mut Socket, table: &str) -> io::Result<bool> {
     Ok(!socket.request(&request)?.is_empty())
 }
 
-/// The tables that drop forwarded IPv4 packets unless one of their own rules accepts them.
-pub(crate) fn dropping_forwards(socket: &mut Socket) -> io::Result<Vec<String>> {
+/// It changes with every transaction in this namespace, whoever makes it.
+pub(crate) fn generation(socket: &mut Socket) -> io::Result<Option<Vec<u8>>> {
+    let mut request = Buffer::default();
+    request.message(GET_GENERATION, 0, &[0; 4], |_| {});
+    Ok(socket.request(&request)?.first().and_then(|it| Some(netlink::find(it.get(4..)?, &[1])?.to_vec())))
+}
+
+#[derive(PartialEq)]
+pub(crate) struct Chain {
+    pub(crate) family: &'static str,
+    pub(crate) table: String,
+    pub(crate) name: String,
+    /// Whether it drops what none of its rules accepts.
+    pub(crate) drops: bool,
+}
+
+/// The chains that forwarded IPv4 packets meet.
+pub(crate) fn forward_chains(socket: &mut Socket) -> io::Result<Vec<Chain>> {
     let mut request = Buffer::default();
     request.message(GET_CHAIN, DUMP, &[0; 4], |_| {});
-    let table = |chain: &Vec<u8>| {
-        let ([1 | 2, ..], attributes) = chain.split_first_chunk::<4>()? else { return None };
-        let find = |path| netlink::find(attributes, path);
-        let drops = find(&[4, 1])? == (Hook::Forward as u32).to_be_bytes() && find(&[5])? == [0; 4];
-        drops.then_some(String::from_utf8_lossy(find(&[1])?).trim_end_matches('\0').to_owned())
+    let chain = |chain: &Vec<u8>| {
+        let ([family @ (1 | 2), ..], attributes) = chain.split_first_chunk::<4>()? else { return None };
+        let find = |path: &[u16]| netlink::find(attributes, path);
+        let text = |kind| Some(String::from_utf8_lossy(find(&[kind])?).trim_end_matches('\0').to_owned());
+        let family = if *family == 1 { "inet" } else { "ip" };
+        let chain = Chain { family, table: text(1)?, name: text(3)?, drops: find(&[5])? == [0; 4] };
+        (find(&[4, 1])? == (Hook::Forward as u32).to_be_bytes()).then_some(chain)
     };
-    Ok(socket.request(&request)?.iter().filter_map(table).collect())
+    Ok(socket.request(&request)?.iter().filter_map(chain).collect())
 }

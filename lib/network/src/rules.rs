@@ -132,6 +132,10 @@ impl HostRules {
         table.chain("forward", Hook::Forward, Stage::Filter);
         table.rule(&[ToGroup(self.group), NotState(KNOWN), Discard]);
         table.rule(&[ours, State(INVALID), Discard]);
+        // Guests assume 1500 bytes, many clouds carry less, and the ICMP that would say so is often lost.
+        for way in [ours, ToGroup(self.group)] {
+            table.rule(&[way, Protocol(TCP), Syn, ClampMss]);
+        }
         // Replies to a sandbox that has ended would follow the default route.
         table.rule(&[DestinationIn(&self.pool), Zoned, NotToAny(PREFIX), Discard]);
 

@@ -9,10 +9,12 @@ use crate::{dns::Resolvers, ranges::Cidr};
 const MOST_CIDRS: usize = 1000;
 const CONNECTIONS: std::ops::RangeInclusive<u32> = 16..=1_000_000;
 const MOST_RESOLVERS: usize = 10;
-const PRIVATE: [Cidr; 7] = [
+const PRIVATE: [Cidr; 8] = [
     Cidr::v4([10, 0, 0, 0], 8),
     Cidr::v4([100, 64, 0, 0], 10),
     Cidr::v4([127, 0, 0, 0], 8),
+    // Azure's host serves each machine's configuration, with its secrets, at this public address.
+    Cidr::v4([168, 63, 129, 16], 32),
     Cidr::v4([169, 254, 0, 0], 16),
     Cidr::v4([172, 16, 0, 0], 12),
     Cidr::v4([192, 168, 0, 0], 16),
@@ -35,6 +37,8 @@ aenv_config::tables! {
         pub(crate) resolvers: Vec<Resolver>,
         /// Each sandbox's share of the host's connection table.
         pub(crate) max_connections: u32 = 8192,
+        /// Whether the node lets sandboxes through the chains that Docker and ufw keep for that.
+        pub(crate) add_firewall_rules: bool = true,
     }
 
     pub(crate) struct NetworkInternal {
@@ -60,6 +64,11 @@ impl NetworkSettings {
     /// How many addresses there are for the links of sandboxes.
     pub fn addresses(&self) -> u32 {
         self.internal.veth_cidr.bounds().map_or(0, |(first, last)| last - first + 1)
+    }
+
+    /// The first and the last of them.
+    pub(crate) fn pool(&self) -> (u32, u32) {
+        self.internal.veth_cidr.bounds().expect("the configuration was checked")
     }
 
     pub(crate) fn resolvers(&self) -> Resolvers {

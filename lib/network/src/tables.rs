@@ -6,18 +6,21 @@
 //! | [`FENCE`] | The fence between the host's links, for all of its nodes | The same |
 //! | This process's own | The guard, NAT and the fence again | As long as its socket. Nobody else can flush it |
 
-use std::io;
+use std::{io, mem};
 
 use super::{
-    EgressError,
+    EgressError, NetworkSettings, Outlook,
     forwarding::Forwarding,
     link::PREFIX,
     netlink::Socket,
-    nftables::{self, Transaction},
+    nftables::{self, Chain, Transaction},
+    passage::Backend,
     rules::HostRules,
 };
 
 const FENCE: &str = "aenv-fence";
+/// The old back end of `iptables` cannot say whether it has changed, so it is read at one check in this many.
+pub(crate) const LEGACY_EVERY: u32 = 3;
 
 pub(crate) struct Tables {
     socket: Socket,
@@ -26,17 +29,30 @@ pub(crate) struct Tables {
     own: String,
     /// What the fences were made for.
     forwarding: Option<Forwarding>,
-    /// The host's tables that have been warned of.
-    dropping: Vec<String>,
+    settings: NetworkSettings,
+    checks: u32,
+    /// What the host's own firewall was when it was last looked at.
+    generation: Option<Vec<u8>>,
+    chains: Option<Vec<Chain>>,
 }
 
 impl Tables {
-    pub(crate) fn load(rules: HostRules) -> Result<Self, EgressError> {
+    pub(crate) fn load(rules: HostRules, settings: NetworkSettings) -> Result<Self, EgressError> {
         let of_home = format!("aenv-{:08x}", rules.group);
         // During a takeover, the predecessor still has its own.
         let own = format!("{of_home}-{:08x}", getrandom::u32().unwrap_or(std::process::id()));
         let socket = Socket::netfilter().map_err(EgressError::Rules)?;
-        let mut tables = Self { socket, rules, of_home, own, forwarding: None, dropping: Vec::new() };
+        let mut tables = Self {
+            socket,
+            rules,
+            of_home,
+            own,
+            forwarding: None,
+            settings,
+            checks: 0,
+            generation: None,
+            chains: None,
+        };
         tables.load_of_home().map_err(EgressError::Rules)?;
         tables.keep().map(|()| tables)
     }
@@ -47,20 +63,39 @@ impl Tables {
         self.mend(&forwarding).map_err(EgressError::Rules)?;
         forwarding.turn_on().map_err(EgressError::Forwarding)?;
         self.forwarding = Some(forwarding);
-        self.warn_of_drops();
+        self.pass_firewall().map_err(EgressError::Rules)?;
         Ok(())
     }
 
-    /// A Docker that starts after the node adds such a table.
-    fn warn_of_drops(&mut self) {
-        let Ok(dropping) = nftables::dropping_forwards(&mut self.socket) else { return };
-        for table in dropping.iter().filter(|table| !self.dropping.contains(table)) {
-            tracing::warn!(
-                "the host's table {table:?} drops forwarded packets by default: sandboxes have no way out \
-                 unless it accepts those from and to the links {PREFIX}* (see docs/network.md)"
-            );
+    /// A firewall may start after the node, or be reloaded. What is wrong with it leaves other egress as it is.
+    fn pass_firewall(&mut self) -> io::Result<()> {
+        let generation = nftables::generation(&mut self.socket)?;
+        let has_changed = mem::replace(&mut self.generation, generation) != self.generation;
+        let due = [(Backend::Nft, has_changed), (Backend::Legacy, self.checks.is_multiple_of(LEGACY_EVERY))];
+        self.checks = self.checks.wrapping_add(1);
+        let backends =
+            due.into_iter().filter(|(_, is_due)| *is_due && self.settings.egress.add_firewall_rules);
+        for place in backends.flat_map(|(backend, _)| backend.places()) {
+            match place.open() {
+                Ok(()) => tracing::info!("let sandboxes through the host's chain {place}"),
+                Err(error) => tracing::warn!(%error, "cannot let sandboxes through the host's chain {place}"),
+            }
         }
-        self.dropping = dropping;
+        if !has_changed {
+            return Ok(());
+        }
+        let mut chains = nftables::forward_chains(&mut self.socket)?;
+        chains.retain(|it| !it.table.starts_with(PREFIX));
+        if self.chains.replace(chains) != self.chains {
+            match crate::probe(&self.settings) {
+                Ok(Outlook::Blocked(cure)) => tracing::warn!("{cure}"),
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot try whether the host's firewall lets sandboxes out")
+                }
+            }
+        }
+        Ok(())
     }
 
     fn mend(&mut self, forwarding: &Forwarding) -> io::Result<()> {
@@ -92,10 +127,10 @@ impl Tables {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::{
         fs,
-        net::UdpSocket,
+        net::{TcpListener, TcpStream, UdpSocket},
         os::fd::{AsFd, AsRawFd},
         process::Command,
     };
@@ -103,19 +138,19 @@ mod tests {
     use super::*;
     use crate::{Network, forwarding::SYSCTL, ranges::Ranges};
 
-    fn run(script: &str) {
+    pub(crate) fn run(script: &str) {
         assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
     }
 
     /// A machine on the link `ethN` of the test's host, which is 198.18.N.1 to it.
-    struct Neighbour {
+    pub(crate) struct Neighbour {
         network: Network,
         number: u8,
         socket: UdpSocket,
     }
 
     impl Neighbour {
-        fn new(number: u8) -> Self {
+        pub(crate) fn new(number: u8) -> Self {
             let network = Network::create().unwrap();
             let place = format!("/proc/{}/fd/{}", std::process::id(), network.as_fd().as_raw_fd());
             run(&format!(
@@ -150,14 +185,15 @@ mod tests {
         }
     }
 
-    fn on_a_host_of_its_own(test: impl FnOnce()) {
+    pub(crate) fn on_a_host_of_its_own(test: impl FnOnce()) {
         let host = Network::create().expect("these tests need root");
         host.inside(|| fs::write(SYSCTL, "0").map(|()| test())).unwrap();
     }
 
-    fn start_node() -> Tables {
+    pub(crate) fn start_node() -> Tables {
         let (pool, opened) = (Ranges::default(), Ranges::default());
-        Tables::load(HostRules { group: 1, pool, opened, max_connections: 16 }).unwrap()
+        Tables::load(HostRules { group: 1, pool, opened, max_connections: 16 }, NetworkSettings::default())
+            .unwrap()
     }
 
     #[test]
@@ -179,6 +215,24 @@ mod tests {
             assert!(a.reaches(&b));
             drop((node, start_node()));
             assert!(a.reaches(&b));
+        });
+    }
+
+    #[test]
+    fn guests_offer_and_are_offered_no_larger_segments_than_the_hosts_link_carries() {
+        on_a_host_of_its_own(|| {
+            let (server, guest) = (Neighbour::new(1), Network::create().unwrap());
+            let pool = crate::link::Pool::new(NetworkSettings::default().pool());
+            let _node = start_node();
+            pool.connect(&guest, 1).unwrap();
+            run("ip link set eth1 mtu 1400");
+            let listener = server.network.inside(|| TcpListener::bind("198.18.1.2:80")).unwrap();
+            let _stream = guest.inside(|| TcpStream::connect("198.18.1.2:80")).unwrap();
+            let _accepted = listener.accept().unwrap();
+            for end in [&guest, &server.network] {
+                // Less 40 bytes of headers, and 12 of time stamps.
+                end.inside(|| Ok(run("ss --tcp --info | grep -q ' mss:1348 '"))).unwrap();
+            }
         });
     }
 
