@@ -414,6 +414,17 @@ def test_a_docker_that_starts_after_the_node_lets_guests_out(node, iptables):
             run(iptables, *change.split())
 
 
+def test_doctor_exercises_the_host_beside_a_running_node_and_leaves_nothing(node):
+    guest, before = Guest(), node.processes() - set(node.vmms())
+    findings = json.loads(node.cli("doctor", "--exercise", "--url", f"http://{ONE}/").stdout)
+    steps = {it["check"]: it["verdict"] for it in findings if it["detail"].endswith(" ms")}
+    names = ["boot", "create", "command", "fetch", "fork", "pause", "resume", "crash", "stop"]
+    assert steps == dict.fromkeys(names, "ok"), findings
+    assert not (node.home / "exercise").exists()
+    assert node.processes() - set(node.vmms()) <= before
+    guest.expect({f"tcp('{ONE}')": "ok"})
+
+
 def test_a_flush_of_the_hosts_tables_opens_none_of_its_addresses(node, internet):
     guest, late = Guest(), "203.0.113.9"
     run("ip", "address", "add", late, "dev", LINK)

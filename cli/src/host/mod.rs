@@ -1,5 +1,6 @@
 //! The commands that run a node or a gateway, or work on a node's files.
 
+mod exercise;
 mod gateway;
 mod journal;
 mod key;
@@ -17,14 +18,12 @@ use aenv_node::Config;
 use anyhow::Result;
 use clap::{Subcommand, ValueEnum};
 
-use crate::listing::Listing;
-
 const USUAL_CONFIG: &str = "/etc/aenv/config.toml";
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Say what this host has, which backends a node gets, and how to get the faster ones
-    Doctor(Listing),
+    Doctor(setup::DoctorArgs),
     /// Fetch the guest kernel and build the root filesystem of `base`
     Setup(setup::SetupArgs),
     /// Run a node
@@ -59,7 +58,7 @@ pub(crate) enum Output {
 pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
     let config = || Config::load(file.or(Some(Path::new(USUAL_CONFIG)).filter(|usual| usual.exists())));
     match command {
-        Command::Doctor(listing) => return setup::doctor(&listing, &config()?),
+        Command::Doctor(args) => return setup::doctor(&args, &config()?, file),
         Command::Setup(args) => setup::run(&args, &config()?)?,
         Command::Serve(args) => return serve::run(&args, config()?),
         Command::Key(command) => key::run(command, &config()?.api_keys)?,

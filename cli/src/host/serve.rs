@@ -5,7 +5,7 @@ use std::{
     io::Read,
     net::SocketAddr,
     os::unix::process::CommandExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, ExitCode, Stdio},
     sync::Arc,
 };
@@ -31,6 +31,9 @@ pub(crate) struct ServeArgs {
     /// This is the process that is left running
     #[arg(long, hide = true)]
     detached: bool,
+    /// Run in this home, on the configured back ends, and apart from any cluster or repository
+    #[arg(long, hide = true, value_name = "HOME")]
+    throwaway: Option<PathBuf>,
 }
 
 pub(super) fn run(args: &ServeArgs, config: Config) -> Result<ExitCode> {
@@ -38,6 +41,7 @@ pub(super) fn run(args: &ServeArgs, config: Config) -> Result<ExitCode> {
         return detach();
     }
     aenv_heap::limit_spare();
+    let config = args.throwaway.iter().fold(config, |config, home| config.throwaway(home));
     super::process::run(serve(args, config)).map(|()| ExitCode::SUCCESS)
 }
 

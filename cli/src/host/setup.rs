@@ -1,8 +1,12 @@
 //! `aenv setup` and `aenv doctor`: getting a host ready.
 
-use std::{path::PathBuf, process::ExitCode, time::Instant};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Instant,
+};
 
-use aenv_node::{Config, Verdict};
+use aenv_node::{Config, Finding, Verdict};
 use anyhow::Result;
 
 use crate::{listing::Listing, progress};
@@ -49,10 +53,31 @@ pub(super) fn run(SetupArgs { firecracker, export, import }: &SetupArgs, config:
     Ok(())
 }
 
-pub(super) fn doctor(listing: &Listing, config: &Config) -> Result<ExitCode> {
-    let findings = aenv_node::diagnose(config);
+#[derive(clap::Args)]
+pub(crate) struct DoctorArgs {
+    /// Also create, fork, pause and resume a sandbox on a throwaway node, kill that node, and print the times
+    #[arg(long)]
+    exercise: bool,
+    /// What that sandbox fetches, to try its egress
+    #[arg(long, requires = "exercise", default_value = "https://example.com")]
+    url: String,
+    #[command(flatten)]
+    listing: Listing,
+}
+
+pub(super) fn doctor(
+    DoctorArgs { exercise, url, listing }: &DoctorArgs,
+    config: &Config,
+    file: Option<&Path>,
+) -> Result<ExitCode> {
+    let mut findings = aenv_node::diagnose(config);
+    let has_problem = |findings: &[Finding]| findings.iter().any(|it| it.verdict == Verdict::Problem);
+    if *exercise && !has_problem(&findings) {
+        let _spinner = progress::spinner("Exercising a throwaway node");
+        findings.extend(super::exercise::run(config, file, url)?);
+    }
     listing.print(&findings, ["CHECK", "VERDICT", "DETAIL"], |it| {
         [it.check.into(), format!("{:?}", it.verdict).to_lowercase(), it.detail.clone()]
     })?;
-    Ok(ExitCode::from(u8::from(findings.iter().any(|it| it.verdict == Verdict::Problem))))
+    Ok(ExitCode::from(u8::from(has_problem(&findings))))
 }

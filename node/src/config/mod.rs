@@ -163,6 +163,24 @@ impl Config {
         Ok(Self { home, deps, api_keys, settings })
     }
 
+    /// For a node that only tries the host: it has a home of its own, and no cluster, repository or limits.
+    pub fn throwaway(self, home: &Path) -> Self {
+        let Settings { machine, vmm, confinement, firecracker, block, envd, network, pool, .. } =
+            self.settings;
+        let settings = Settings {
+            machine,
+            vmm,
+            confinement,
+            firecracker,
+            block,
+            envd,
+            network,
+            pool,
+            ..Settings::default()
+        };
+        Self { home: home.into(), deps: self.deps, api_keys: home.join("secrets/keys.json"), settings }
+    }
+
     /// The address of the API and the proxy, unless the node is given another.
     pub fn listen_addr(&self) -> SocketAddr {
         self.settings.listen_addr
