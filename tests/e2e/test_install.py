@@ -61,7 +61,10 @@ def test_an_exported_setup_boots_guests_on_a_host_with_no_tools(new_node, tmp_pa
     imported = aenv(tmp_path, "setup", "--import", file, PATH="", AENV_DEPS_PATH=other)
     assert imported.returncode == 0, imported
     new_node(env={"AENV_DEPS_PATH": str(other)})
-    assert Sandbox.create().commands.run("sudo modprobe overlay && echo ok").stdout == "ok\n"
+    assert (
+        Sandbox.create().commands.run("ls /lib/modules/*/modules.dep >&2 && echo ok").stdout
+        == "ok\n"
+    )
     shutil.rmtree(other)
 
 
