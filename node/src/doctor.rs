@@ -143,8 +143,10 @@ fn device(path: &str, module: &str) -> Judged {
 
 fn egress(settings: &Settings) -> Judged {
     match aenv_network::probe(&settings.network) {
-        Ok(Outlook::Passes) => ok("the host's firewall lets sandboxes out"),
-        Ok(Outlook::NeedsRules(chains)) => ok(format!("a node lets sandboxes out, by two rules in {chains}")),
+        Ok(Outlook::Passes) => ok("a packet passes the host's firewall. `--exercise` also tries replies"),
+        Ok(Outlook::NeedsRules(chain)) => {
+            ok(format!("packets are dropped until a node adds its two rules to {chain}"))
+        }
         Ok(Outlook::NoRoute) => warning("the host has no default route, so sandboxes have no internet"),
         Ok(Outlook::Blocked(cure)) => warning(cure),
         Err(error) => warning(format!("cannot try it: {error}")),

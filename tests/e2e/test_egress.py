@@ -414,7 +414,7 @@ def test_a_docker_that_starts_after_the_node_lets_guests_out(node, iptables):
             run(iptables, *change.split())
 
 
-def test_doctor_exercises_the_host_beside_a_running_node_and_leaves_nothing(node):
+def test_doctor_exercises_the_host_beside_a_running_node_and_leaves_no_process(node):
     guest, before = Guest(), node.processes() - set(node.vmms())
     findings = json.loads(node.cli("doctor", "--exercise", "--url", f"http://{ONE}/").stdout)
     steps = {it["check"]: it["verdict"] for it in findings if it["detail"].endswith(" ms")}

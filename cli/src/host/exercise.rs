@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io::{Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -14,6 +15,7 @@ use std::{
 use aenv_node::{Config, Finding, Verdict};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::signal::unix::{SignalKind, signal};
 
 const START_PATIENCE: Duration = Duration::from_secs(600);
 const START_POLL: Duration = Duration::from_millis(20);
@@ -33,13 +35,19 @@ struct Throwaway<'a> {
 
 /// It stops at the first step that fails, unless that is egress to `url`.
 pub(super) fn run(config: &Config, config_file: Option<&Path>, url: &str) -> Result<Vec<Finding>> {
+    // The throwaway node must be stopped, whatever ends the exercise. Ctrl-C still fails the step under way.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        runtime.block_on(async { signal(kind).map(drop) })?;
+    }
     let home = config.home.join("exercise");
     fs::create_dir_all(&home).with_context(|| format!("cannot make {}", home.display()))?;
     let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
     let key = aenv_keys::generate();
     let mut it = Throwaway { home, config_file, address, key, node: None, findings: Vec::new() };
     let is_whole = it.exercise(url).is_some();
-    if it.node.is_some() && it.step("stop", Throwaway::stop).is_some() && is_whole {
+    let has_run = it.node.is_some() || it.findings.len() > 1;
+    if has_run && it.step("stop", Throwaway::stop).is_some() && is_whole {
         fs::remove_dir_all(&it.home).with_context(|| format!("cannot remove {}", it.home.display()))?;
     }
     Ok(it.findings)
@@ -90,8 +98,10 @@ impl Throwaway<'_> {
             (self.command()?, File::options().create(true).append(true).open(self.log())?);
         command.args(self.config_file.iter().flat_map(|it| ["--config".as_ref(), it.as_os_str()]));
         command.args(["serve", "--listen", &self.address.to_string(), "--throwaway"]).arg(&self.home);
-        let (node, began) =
-            (self.node.insert(command.stdout(log.try_clone()?).stderr(log).spawn()?), Instant::now());
+        let (node, began) = (
+            self.node.insert(command.stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?),
+            Instant::now(),
+        );
         while !is_healthy(self.address) {
             if let Some(status) = node.try_wait()? {
                 self.node = None;
@@ -111,6 +121,12 @@ impl Throwaway<'_> {
     }
 
     fn stop(&mut self) -> Result<()> {
+        if self.node.is_none() {
+            let home = self.home.display().to_string();
+            self.start().with_context(|| {
+                format!("its sandboxes run until you start and stop `aenv serve --throwaway {home}`")
+            })?;
+        }
         ensure!(self.signal(Signal::TERM)?, "the node could not pause its sandboxes, which still run");
         Ok(())
     }

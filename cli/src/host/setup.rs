@@ -72,7 +72,9 @@ pub(super) fn doctor(
 ) -> Result<ExitCode> {
     let mut findings = aenv_node::diagnose(config);
     let has_problem = |findings: &[Finding]| findings.iter().any(|it| it.verdict == Verdict::Problem);
-    if *exercise && !has_problem(&findings) {
+    if *exercise && has_problem(&findings) {
+        eprintln!("Nothing is exercised, since a node would not start");
+    } else if *exercise {
         let _spinner = progress::spinner("Exercising a throwaway node");
         findings.extend(super::exercise::run(config, file, url)?);
     }

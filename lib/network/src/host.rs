@@ -118,7 +118,7 @@ impl HostNetwork {
             tokio::time::sleep(CHECK_EVERY).await;
             let this = self.clone();
             let checked =
-                tokio::task::spawn_blocking(move || (tables.keep().and(this.note_addresses()), tables));
+                tokio::task::spawn_blocking(move || (this.note_addresses().and(tables.keep()), tables));
             let Ok((outcome, returned)) = checked.await else { return };
             if let (Err(error), false) = (&outcome, has_failed) {
                 tracing::warn!("the host's network is not as sandboxes need it: {error}");

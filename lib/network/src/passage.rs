@@ -3,12 +3,13 @@
 //! A packet has to pass every table, so no rule in ours can outvote Docker's or ufw's default of dropping it.
 //! Those chains belong to `iptables`, in either of its two back ends, so its programs are what writes to them.
 
-use std::{fs, io, process::Command};
+use std::{env, fs, io, process::Command};
 
 use crate::{FORKING, link::PREFIX};
 
-/// Docker's, and ufw's.
-const CHAINS: [&str; 2] = ["DOCKER-USER", "ufw-user-forward"];
+/// The first that exists is used. Docker's comes before ufw's in a packet's way, so a rule there would overrule ufw's.
+const CHAINS: [&str; 2] = ["ufw-user-forward", "DOCKER-USER"];
+const WAYS: [&str; 2] = ["-i", "-o"];
 
 #[derive(Clone, Copy, Debug, PartialEq, derive_more::Display)]
 pub(crate) enum Backend {
@@ -18,7 +19,7 @@ pub(crate) enum Backend {
     Legacy,
 }
 
-/// A chain for others' rules that lacks one of ours.
+/// A chain for others' rules that does not end with ours.
 #[derive(derive_more::Display)]
 #[display("{chain}")]
 pub(crate) struct Place {
@@ -26,7 +27,8 @@ pub(crate) struct Place {
     chain: &'static str,
     /// After the operator's rules, which may deny guests something.
     position: usize,
-    lacking: Vec<&'static str>,
+    /// Those of ours that it has, ahead of one of the operator's or twice.
+    misplaced: Vec<&'static str>,
 }
 
 impl Backend {
@@ -37,9 +39,13 @@ impl Backend {
     }
 
     fn run(self, arguments: &[&str]) -> io::Result<String> {
-        let mut command = Command::new(self.to_string());
+        let (mut command, mut path) =
+            (Command::new(self.to_string()), env::var_os("PATH").unwrap_or_default());
+        // `su` without a login leaves these out.
+        path.push(":/usr/sbin:/sbin");
+        command.env("PATH", path);
         command
-            .args(["--wait", "5"])
+            .args(["--wait", "1"])
             .args(arguments)
             .stdout(std::process::Stdio::piped())
             .stderr(std::process::Stdio::piped());
@@ -56,19 +62,21 @@ impl Backend {
         }
     }
 
-    /// Without the program, or the chain, there is no place.
-    pub(crate) fn places(self) -> impl Iterator<Item = Place> {
-        CHAINS.into_iter().filter(move |_| self.is_in_use()).filter_map(move |chain| {
-            let listing = self.run(&["--list-rules", chain]).ok()?;
-            let rules = Vec::from_iter(
-                listing.lines().filter_map(|line| line.strip_prefix("-A ")?.strip_prefix(chain)),
-            );
-            let is_lacking = |way: &&str| !rules.contains(&&*format!(" {way} {PREFIX}+ -j ACCEPT"));
-            let lacking = Vec::from_iter(["-i", "-o"].into_iter().filter(is_lacking));
-            // Docker before 28 ends its chain so.
-            let position = 1 + rules.iter().position(|it| *it == " -j RETURN").unwrap_or(rules.len());
-            (!lacking.is_empty()).then_some(Place { backend: self, chain, position, lacking })
-        })
+    /// A firewall that forwards by default needs none. Without the program, or such a chain, there is none.
+    pub(crate) fn place(self) -> Option<Place> {
+        let list = |chain| self.run(&["--list-rules", chain]).ok();
+        if !self.is_in_use() || !list("FORWARD")?.starts_with("-P FORWARD DROP") {
+            return None;
+        }
+        let (chain, listing) = CHAINS.into_iter().find_map(|chain| Some((chain, list(chain)?)))?;
+        let rules = listing.lines().filter_map(|line| line.strip_prefix("-A ")?.strip_prefix(chain));
+        // Docker before 28 ends its chain so.
+        let reached = rules.take_while(|it| *it != " -j RETURN");
+        let ours = |rule: &str| WAYS.into_iter().find(|way| rule == format!(" {way} {PREFIX}+ -j ACCEPT"));
+        let found = Vec::from_iter(reached.map(ours));
+        let misplaced = Vec::from_iter(found.iter().flatten().copied());
+        let is_right = found.ends_with(&WAYS.map(Some)) && misplaced.len() == WAYS.len();
+        (!is_right).then_some(Place { backend: self, chain, position: found.len() + 1, misplaced })
     }
 }
 
@@ -76,9 +84,10 @@ impl Place {
     /// What comes in unasked is still dropped, by our own table.
     pub(crate) fn open(&self) -> io::Result<()> {
         let (position, links) = (self.position.to_string(), format!("{PREFIX}+"));
-        let insert = |way: &&str| {
-            self.backend.run(&["-I", self.chain, &position, way, &links, "-j", "ACCEPT"]).map(drop)
-        };
-        self.lacking.iter().try_for_each(insert)
+        let change =
+            |how: &[&str], way| self.backend.run(&[how, &[way, &links, "-j", "ACCEPT"]].concat()).map(drop);
+        WAYS.into_iter().rev().try_for_each(|way| change(&["-I", self.chain, &position], way))?;
+        // This deletes the first that matches.
+        self.misplaced.iter().try_for_each(|way| change(&["-D", self.chain], way))
     }
 }

@@ -13,13 +13,14 @@ use crate::{
     Network, NetworkSettings,
     link::{PREFIX, Pool},
     netlink::Socket,
-    nftables::{self, Hook, Stage, Step::*, Transaction},
+    nftables::{self, Chain, Hook, Stage, Step::*, Transaction},
     passage::Backend,
     rules::source_towards,
 };
 
 /// It is kept for documentation, and is no host's.
 const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 99), 443);
+const FIREWALLD: &str = "firewalld";
 /// A new link drops packets for a moment. After that the kernel answers within the call that sends.
 const ATTEMPTS: usize = 10;
 const PATIENCE: Duration = Duration::from_millis(30);
@@ -30,7 +31,7 @@ pub enum Outlook {
     Passes,
     /// Nothing would be sent anywhere, whatever the firewall says.
     NoRoute,
-    /// It is dropped, until a node has put its rules in these chains.
+    /// It is dropped, until a node has put its rules in this chain. Whether that is enough is not known yet.
     NeedsRules(String),
     /// With what to do about it.
     Blocked(String),
@@ -45,13 +46,15 @@ pub fn probe(settings: &NetworkSettings) -> io::Result<Outlook> {
     if passes(&mut socket, &Pool::new(settings.pool()))? {
         return Ok(Outlook::Passes);
     }
-    let places = [Backend::Nft, Backend::Legacy].into_iter().flat_map(Backend::places);
-    let places =
-        Vec::from_iter(places.filter(|_| settings.egress.add_firewall_rules).map(|it| it.to_string()));
-    Ok(if places.is_empty() {
-        Outlook::Blocked(cure(&mut socket)?)
-    } else {
-        Outlook::NeedsRules(places.join(" and "))
+    let mut chains = nftables::forward_chains(&mut socket)?;
+    chains.retain(|it| !it.table.starts_with(PREFIX));
+    let has_other = chains.iter().any(|it| it.table == FIREWALLD || (it.drops && it.name != "FORWARD"));
+    let places = [Backend::Nft, Backend::Legacy]
+        .into_iter()
+        .filter(|_| settings.egress.add_firewall_rules && !has_other);
+    Ok(match places.filter_map(Backend::place).next() {
+        Some(place) => Outlook::NeedsRules(place.to_string()),
+        None => Outlook::Blocked(cure(&chains)),
     })
 }
 
@@ -79,31 +82,28 @@ fn passes(socket: &mut Socket, pool: &Pool) -> io::Result<bool> {
     crate::link::disconnect(&network).and(passed)
 }
 
-fn cure(socket: &mut Socket) -> io::Result<String> {
-    let chains = nftables::forward_chains(socket)?;
-    let iptables = |program: Backend| {
-        format!(
-            "`{program} -I FORWARD -i {PREFIX}+ -j ACCEPT` and the same with -o, and save that with your other rules"
-        )
-    };
-    let foreign = Vec::from_iter(chains.iter().filter(|it| !it.table.starts_with(PREFIX)));
-    let command = match foreign.iter().max_by_key(|it| (it.table == "firewalld", it.drops)) {
-        Some(it) if it.table == "firewalld" => {
+/// Any of the host's firewalls may be the one, and each has to let the packets pass.
+fn cure(chains: &[Chain]) -> String {
+    let iptables = |program| format!("`{program} -I FORWARD -i {PREFIX}+ -j ACCEPT` and the same with -o");
+    let command = |Chain { family, table, name, .. }: &Chain| match (&**table, &**name) {
+        (FIREWALLD, _) => {
             format!(
                 "`firewall-cmd --permanent --zone=trusted --add-interface={PREFIX}+` and `firewall-cmd --reload`"
             )
         }
-        found if Backend::Legacy.is_in_use() && !found.is_some_and(|it| it.drops) => {
-            iptables(Backend::Legacy)
-        }
-        Some(it) if it.name == "FORWARD" => iptables(Backend::Nft),
-        Some(nftables::Chain { family, table, name, .. }) => format!(
-            "`nft insert rule {family} {table} {name} iifname '\"{PREFIX}*\"' accept` and the same with oifname, and add both to \
-             its configuration"
+        ("filter", "FORWARD") => iptables(Backend::Nft),
+        _ => format!(
+            "`nft insert rule {family} {table} {name} iifname '\"{PREFIX}*\"' accept` and the same with oifname"
         ),
-        None => format!("whatever has it forward packets from and to the links {PREFIX}*"),
     };
-    Ok(format!("the host's firewall drops sandboxes' packets, so they have no internet. Run {command}"))
+    let legacy = Backend::Legacy.is_in_use().then(|| iptables(Backend::Legacy));
+    let mut commands = Vec::from_iter(chains.iter().map(command).chain(legacy));
+    commands.dedup();
+    format!(
+        "the host's firewall drops sandboxes' packets, so they have no internet. Have it forward from and to the links \
+         {PREFIX}*, and save that with your other rules: {}",
+        commands.join("; or ")
+    )
 }
 
 #[cfg(test)]
@@ -160,6 +160,23 @@ mod tests {
                 }
             });
         }
+    }
+
+    #[test]
+    fn operators_own_denials_still_bind_guests_whenever_they_are_added() {
+        let [deny, allow] =
+            ["-A", "-D"].map(|it| format!("iptables-nft {it} ufw-user-forward -d {} -j DROP", TARGET.ip()));
+        let both = "for it in DOCKER-USER ufw-user-forward; do iptables-nft -N $it; iptables-nft -A FORWARD -j $it; done";
+        behind(both, || {
+            let mut node = start_node();
+            run("test $(iptables-nft -S | grep -c aenv) = 0; iptables-nft -P FORWARD DROP");
+            for (change, passes) in [("true", true), (&deny, false), (&allow, true)] {
+                run(change);
+                node.keep().unwrap();
+                assert_eq!(outlook() == Outlook::Passes, passes, "{change}");
+            }
+            run("test $(iptables-nft -S | grep -c aenv) = 2");
+        });
     }
 
     #[test]

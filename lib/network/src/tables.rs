@@ -75,7 +75,7 @@ impl Tables {
         self.checks = self.checks.wrapping_add(1);
         let backends =
             due.into_iter().filter(|(_, is_due)| *is_due && self.settings.egress.add_firewall_rules);
-        for place in backends.flat_map(|(backend, _)| backend.places()) {
+        for place in backends.filter_map(|(backend, _)| backend.place()) {
             match place.open() {
                 Ok(()) => tracing::info!("let sandboxes through the host's chain {place}"),
                 Err(error) => tracing::warn!(%error, "cannot let sandboxes through the host's chain {place}"),
