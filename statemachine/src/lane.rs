@@ -24,6 +24,8 @@ pub enum Lane {
     Eviction,
     /// Commits to the repository, and withdrawals from it.
     Repository,
+    /// Keeping this node's pins in the repository, and collecting there.
+    Sweep,
     /// One build's steps, and its deadlines.
     Build(BuildId),
     /// Giving builds their turns.
@@ -40,8 +42,8 @@ pub enum Lane {
 
 impl Lane {
     /// Looking at these costs less than working out whether they have changed.
-    pub(crate) const CHEAP: [Self; 5] =
-        [Self::Layers, Self::Compaction, Self::Eviction, Self::Repository, Self::BuildRetention];
+    pub(crate) const CHEAP: [Self; 6] =
+        [Self::Layers, Self::Compaction, Self::Eviction, Self::Repository, Self::Sweep, Self::BuildRetention];
 }
 
 /// A step for an executor, which answers it with a command. Each must be safe to perform again.
@@ -96,6 +98,7 @@ impl Live {
             Lane::Compaction => return volatile.owed_compaction(state, now),
             Lane::Eviction => return Some(volatile.owed_eviction(now)),
             Lane::Repository => commit::owed(state, volatile)?.into(),
+            Lane::Sweep => return commit::owed_sweep(volatile, now),
             Lane::BuildRetention => return Some(build::owed_tidying(state, volatile, now)),
             Lane::Build(id) => build::owed(state, volatile, id)?.into(),
             Lane::Move(id) => mobility::owed(state, volatile, id)?.into(),
@@ -126,7 +129,12 @@ impl Live {
             Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),
             Lane::Move(id) => mobility::due(state, volatile, id),
             Lane::Offer(id) => Some(volatile.moves.offers.get(&id)?.until),
-            Lane::Layers | Lane::Compaction | Lane::Eviction | Lane::BuildRetention | Lane::Parcel(_) => None,
+            Lane::Layers
+            | Lane::Compaction
+            | Lane::Eviction
+            | Lane::Sweep
+            | Lane::BuildRetention
+            | Lane::Parcel(_) => None,
         }
     }
 
@@ -197,6 +205,10 @@ impl Chore {
             Some(due) => Owed::At(due),
             None => Owed::Now(step(self.begin(now))),
         }
+    }
+
+    pub(crate) fn has_run(&self) -> bool {
+        self.last.is_some()
     }
 
     pub(crate) fn begin(&self, began: Timestamp) -> Round {

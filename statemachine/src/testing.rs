@@ -158,7 +158,9 @@ impl World {
             (Effect::Commit(CommitEffect::Withdraw(all)), _) => {
                 CommitCommand::Withdrawn { snapshots: if has_failed { Vec::new() } else { all } }.into()
             }
-            (Effect::Commit(CommitEffect::Sweep { .. }), _) => CommitCommand::Swept { has_failed }.into(),
+            (Effect::Commit(CommitEffect::Sweep { round, .. }), None) => {
+                CommitCommand::Swept { round }.into()
+            }
             (Effect::Build(BuildEffect::Run { build, .. }), None) => self.finish_command(build).into(),
             (Effect::Build(BuildEffect::Run { build, .. }), Some(Failure { message, .. }))
             | (Effect::Build(BuildEffect::GiveUp { build, message, .. }), _) => {

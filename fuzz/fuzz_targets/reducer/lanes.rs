@@ -42,7 +42,7 @@ impl World {
             Effect::Commit(CommitEffect::Withdraw(all)) => {
                 CommitCommand::Withdrawn { snapshots: all[has_failed.into()..].into() }.into()
             }
-            Effect::Commit(CommitEffect::Sweep { .. }) => CommitCommand::Swept { has_failed }.into(),
+            Effect::Commit(CommitEffect::Sweep { round, .. }) => CommitCommand::Swept { round }.into(),
             Effect::Build(BuildEffect::Run { build, .. }) if !has_failed => {
                 let product = Product::new(
                     self.snapshots.last().copied().unwrap_or(0.into()),

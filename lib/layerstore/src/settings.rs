@@ -57,6 +57,8 @@ pub struct Bucket {
     pub access_key_secret: Option<String>,
     #[debug(skip)]
     pub security_token: Option<String>,
-    /// Whether the bucket's name goes in the host name, and not in the path.
-    pub virtual_hosted: bool,
+    /// Whether the bucket's name goes in the host name, and not in the path. By default, only if the
+    /// endpoint's service needs that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub virtual_hosted: Option<bool>,
 }

@@ -60,7 +60,7 @@ aenv_config::tables! {
         access_key_id: Option<String>,
         access_key_secret: Option<Secret>,
         security_token: Option<Secret>,
-        addressing_style: Addressing,
+        addressing_style: Option<Addressing>,
     }
 }
 
@@ -88,10 +88,9 @@ enum Kind {
     Oss,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Addressing {
-    #[default]
     Path,
     Virtual,
 }
@@ -161,7 +160,7 @@ impl From<Oss> for Bucket {
         (bucket.prefix, bucket.access_key_id) = (oss.prefix, oss.access_key_id);
         bucket.access_key_secret = oss.access_key_secret.map(|secret| secret.0);
         bucket.security_token = oss.security_token.map(|secret| secret.0);
-        bucket.virtual_hosted = oss.addressing_style == Addressing::Virtual;
+        bucket.virtual_hosted = oss.addressing_style.map(|style| style == Addressing::Virtual);
         bucket
     }
 }

@@ -117,12 +117,9 @@ impl SnapshotStore {
             return Ok(known);
         }
         let store = self.clone();
-        // `found` pins the layers until the pointers to them have been noted.
-        let (snapshot, incoming) = blocking(move || {
-            let found = found;
-            store.take_in(&found.record, |_, _| None)
-        })
-        .await?;
+        // `found` pins the layers and the snapshot, until the node's own holdings have them.
+        let ((snapshot, incoming), _found) =
+            blocking(move || store.take_in(&found.record, |_, _| None).map(|taken| (taken, found))).await?;
         let id = snapshot.id;
         // The one that has its name here has most likely been displaced by it.
         let holder =

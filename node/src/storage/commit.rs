@@ -1,13 +1,6 @@
 //! The repository's executor: commit, withdraw, pin, collect. The reducer has their order.
 
-use std::{
-    fs,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{fs, sync::Arc, time::Duration};
 
 use aenv_layerstore::repository::{Holdings, RepositoryError};
 use aenv_statemachine::{
@@ -24,22 +17,6 @@ const COMMIT_PATIENCE: Duration = Duration::from_secs(40);
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(5);
 /// Deleting from a repository starts with small writes, for which this is given up on a full disk.
 const RESERVE: usize = 512 << 10;
-
-/// What the next sweep cannot skip.
-#[derive(Default)]
-pub(super) struct Backlog {
-    /// The pins may be out of date.
-    hold: AtomicBool,
-    /// Something may have become garbage.
-    collect: AtomicBool,
-}
-
-impl Backlog {
-    fn all(&self) {
-        self.hold.store(true, SeqCst);
-        self.collect.store(true, SeqCst);
-    }
-}
 
 impl SnapshotStore {
     /// Where nodes share the repository, waits a while for a snapshot to be usable on all of them.
@@ -81,32 +58,36 @@ impl SnapshotStore {
                 CommitCommand::CommitFailed { snapshot, is_permanent }
             }
             CommitEffect::Withdraw(owed) => {
-                let withdraw = async |id| self.freeing(|| self.withdraw(id)).await.then_some(id);
+                let warn = |error: &StorageError| tracing::warn!(%error, "a withdrawal has failed, and will be tried again");
+                let withdraw =
+                    async |id| self.freeing(|| self.withdraw(id)).await.inspect_err(warn).ok().map(|()| id);
                 let tried = stream::iter(owed).map(withdraw).buffer_unordered(WITHDRAWALS_AT_ONCE);
                 CommitCommand::Withdrawn { snapshots: tried.filter_map(std::future::ready).collect().await }
             }
-            CommitEffect::Sweep { surveys } => {
-                let (is_swept, reserve) =
-                    (self.freeing(|| self.sweep(surveys)).await, self.layers.home.reserve());
-                if is_swept && !reserve.exists() {
+            CommitEffect::Sweep { round, surveys } => {
+                self.freeing(|| self.sweep(surveys)).await?;
+                let reserve = self.layers.home.reserve();
+                if !reserve.exists() {
                     let _ = fs::write(&reserve, vec![1; RESERVE]);
                 }
-                CommitCommand::Swept { has_failed: !is_swept }
+                CommitCommand::Swept { round }
             }
         })
     }
 
-    /// Whether a step that frees room succeeds, if need be with the room of the reserve.
-    async fn freeing<F: Future<Output = Result<(), StorageError>>>(&self, step: impl Fn() -> F) -> bool {
-        let mut result = step().await;
-        if result.is_err() && self.backlog.collect.load(SeqCst) {
-            // Another step may have given it up a moment ago.
-            let _ = fs::remove_file(self.layers.home.reserve());
-            result = step().await;
+    /// Takes a step that frees room, if need be with the room of the reserve.
+    async fn freeing<F>(&self, step: impl Fn() -> F) -> Result<(), StorageError>
+    where
+        F: Future<Output = Result<(), StorageError>>,
+    {
+        match step().await {
+            Err(_) if self.repository.may_have_garbage() => {
+                // Another step may have given it up a moment ago.
+                let _ = fs::remove_file(self.layers.home.reserve());
+                step().await
+            }
+            result => result,
         }
-        let Err(error) = result else { return true };
-        tracing::warn!(%error, "the snapshot repository is behind, and will be tried again");
-        false
     }
 
     async fn connect(self: &Arc<Self>) -> Result<String, StorageError> {
@@ -119,7 +100,6 @@ impl SnapshotStore {
 
     async fn commit(self: &Arc<Self>, snapshot: Snapshot) -> Result<(), StorageError> {
         failpoint::reached("commit-begun");
-        self.backlog.hold.store(true, SeqCst);
         let (store, id) = (self.clone(), snapshot.id);
         let committed = self.repository.commit(&blocking(move || store.describe(&snapshot)).await?).await;
         if matches!(committed, Err(RepositoryError::Withdrawn { .. })) {
@@ -129,7 +109,6 @@ impl SnapshotStore {
     }
 
     async fn withdraw(&self, snapshot: SnapshotId) -> Result<(), StorageError> {
-        self.backlog.all();
         self.repository.withdraw(&snapshot.to_string()).await?;
         failpoint::reached("withdraw-written");
         self.surveys.forget(snapshot);
@@ -143,11 +122,9 @@ impl SnapshotStore {
     }
 
     async fn sweep(self: &Arc<Self>, surveys: bool) -> Result<(), StorageError> {
-        let Backlog { hold, collect } = &self.backlog;
         if surveys {
             let withdrawn = self.repository.withdrawn().await?;
             self.drop_copies(withdrawn.iter().filter_map(|id| id.parse().ok()).collect()).await?;
-            self.backlog.all();
         }
         let unknown: Vec<_> = {
             let (pointers, state) = (self.layers.pointers.lock(), self.engine.state());
@@ -157,17 +134,12 @@ impl SnapshotStore {
         let is_gone = |layer: &_| self.layers.home.layer(*layer).try_exists().is_ok_and(|is| !is);
         for layer in unknown.into_iter().filter(is_gone) {
             self.layers.pointers.lock().remove(&layer);
-            self.backlog.all();
         }
-        if hold.load(SeqCst) {
-            let store = self.clone();
-            self.repository.hold(move || Ok(store.holdings())).await?;
-            hold.store(false, SeqCst);
-        }
-        if collect.load(SeqCst) {
+        let store = self.clone();
+        self.repository.hold(move || Ok(store.holdings())).await?;
+        if self.repository.may_have_garbage() {
             failpoint::reached("collect-begun");
             self.repository.collect().await?;
-            collect.store(false, SeqCst);
         }
         Ok(())
     }

@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Layers, StorageError,
     adopt::Adopting,
-    commit::Backlog,
     identity::{self, RepositoryIdFile},
     survey::Surveys,
 };
@@ -28,7 +27,6 @@ pub(crate) struct SnapshotStore {
     pub(super) repository_id: OnceLock<String>,
     pub(super) adopting: Adopting,
     pub(super) surveys: Surveys,
-    pub(super) backlog: Backlog,
     pub(super) stopping: CancellationToken,
 }
 
@@ -56,7 +54,6 @@ impl SnapshotStore {
             repository_id: OnceLock::new(),
             adopting: Adopting::default(),
             surveys: Surveys::default(),
-            backlog: Backlog::default(),
             stopping: CancellationToken::new(),
         })
     }

@@ -13,11 +13,11 @@ mod order;
 mod tests;
 
 use crate::{
-    Decided, Decision, Event, Finished, Refusal, Snapshot, SnapshotEvent, SnapshotId, State, Timestamp,
-    Volatile, state::Index,
+    Decided, Decision, Event, Finished, Refusal, Round, Snapshot, SnapshotEvent, SnapshotId, State,
+    Timestamp, Volatile, state::Index,
 };
 pub use order::CommitEffect;
-pub(crate) use order::{Progress, begin_round, due, follow, owed};
+pub(crate) use order::{Progress, begin_round, due, follow, owed, owed_sweep};
 
 /// How far a snapshot has got into the repository.
 #[derive(serde::Serialize, Clone, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ pub enum CommitCommand {
     /// These of the snapshots that were to be taken out are out. With the others that has failed.
     Withdrawn { snapshots: Vec<SnapshotId> },
     /// A [`CommitEffect::Sweep`] is over.
-    Swept { has_failed: bool },
+    Swept { round: Round },
     /// Take in a snapshot from the repository with this ID. Its layers are in place.
     Adopt { snapshot: Box<Snapshot>, repository: String },
 }
@@ -75,7 +75,7 @@ impl CommitCommand {
             Self::Committed { snapshot } => {
                 let repository =
                     state.publication(snapshot).and(progress.repository.clone()).ok_or(Refusal::Stale)?;
-                progress.committed(snapshot);
+                progress.committed(snapshot, now);
                 Ok(Decision::done([CommitEvent::SnapshotCommitted { snapshot, repository }]))
             }
             Self::CommitFailed { snapshot, is_permanent } => {
@@ -88,8 +88,8 @@ impl CommitCommand {
                 let owed = snapshots.into_iter().filter(|it| state.index.withdrawals.contains(it));
                 Ok(Decision::done(owed.map(|snapshot| CommitEvent::SnapshotWithdrawn { snapshot })))
             }
-            Self::Swept { has_failed } => {
-                progress.swept(has_failed, now);
+            Self::Swept { round } => {
+                progress.sweeps.end(round, now);
                 Ok(Decision::noted())
             }
             Self::Adopt { snapshot, repository } => decide_adopt(state, snapshot, repository),

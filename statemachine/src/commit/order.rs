@@ -4,19 +4,23 @@
 //! 1. The commits that were owed when the round began, up to a batch, and the named ones first.
 //!    Those that have failed come last, and take turns.
 //! 2. The withdrawals that were owed then. A name that has moved has its new holder by now.
-//! 3. The sweep, if it is due.
+//!
+//! Sweeps have a lane of their own, because a collection takes longer as the repository grows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Retry, Round, SandboxEvent, Snapshot,
+    Backoff, CommitEvent, Decision, Event, HostEvent, Millis, Owed, Retry, Round, SandboxEvent, Snapshot,
     SnapshotId, State, Timestamp, Volatile, lane::Chore,
 };
 
 /// Nobody waits for the node's own repository, so a snapshot's first uses have the disk to themselves.
 const SETTLE: Millis = Millis(200);
-/// How often other nodes' deletions, and what their pins have let go of, are looked for.
-const SURVEY_EVERY: Millis = Millis(30_000);
+/// A sweep rewrites the node's pins, and some buckets take one write a second to a key.
+const SETTLE_SHARED: Millis = Millis(1000);
+/// How often other nodes' deletions are looked for.
+const SWEEP_SHARED_EVERY: Millis = Millis(30_000);
+const SWEEP_EVERY: Millis = Millis(300_000);
 /// How long a snapshot whose commit failed is passed over, so that it holds up no other.
 const SKIP_TRANSIENT: Millis = Millis(2000);
 const SKIP_PERMANENT: Millis = Millis(600_000);
@@ -32,9 +36,9 @@ pub enum CommitEffect {
     Commit(Box<Snapshot>),
     /// Take snapshots out. Report `Withdrawn`.
     Withdraw(Vec<SnapshotId>),
-    /// Bring this node's pins up to date, and delete what nobody needs. With `surveys`, look first at
-    /// what other nodes have deleted, and trust nothing to be as it was. Report `Swept`.
-    Sweep { surveys: bool },
+    /// Bring this node's pins up to date and, if it has let go of anything, delete what nobody needs.
+    /// With `surveys`, look first at what other nodes have deleted. Report `Swept`.
+    Sweep { round: Round, surveys: bool },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,7 +47,7 @@ pub(crate) struct Progress {
     /// What is left of the round.
     commits: Vec<SnapshotId>,
     withdrawals: Vec<SnapshotId>,
-    sweep: Option<(Round, bool)>,
+    round: Option<Round>,
     /// Whether the round left work for the next.
     is_behind: bool,
     has_failed: bool,
@@ -53,7 +57,7 @@ pub(crate) struct Progress {
     /// The snapshots whose commit has failed, and until when each is passed over.
     skipped: BTreeMap<SnapshotId, Timestamp>,
     chore: Chore,
-    surveyed_at: Option<Timestamp>,
+    pub(super) sweeps: Chore,
 }
 
 impl Progress {
@@ -63,7 +67,8 @@ impl Progress {
         self.backoff.insert(Retry::STEP.back_off(self.backoff, now)).until
     }
 
-    pub(super) fn committed(&mut self, snapshot: SnapshotId) {
+    pub(super) fn committed(&mut self, snapshot: SnapshotId, now: Timestamp) {
+        self.extend_round(now);
         self.commits.retain(|it| *it != snapshot);
         self.skipped.remove(&snapshot);
         self.backoff = None;
@@ -77,36 +82,27 @@ impl Progress {
     }
 
     pub(super) fn withdrawn(&mut self, count: usize, now: Timestamp) {
+        self.extend_round(now);
         if count < std::mem::take(&mut self.withdrawals).len() {
             self.fail(now);
         }
     }
 
-    pub(super) fn swept(&mut self, has_failed: bool, now: Timestamp) {
-        match self.sweep.take() {
-            Some(_) if has_failed => _ = self.fail(now),
-            Some((round, surveys)) => {
-                self.chore.end(round, now);
-                self.surveyed_at = surveys.then_some(now).or(self.surveyed_at);
-            }
-            None => {}
+    /// The rest after a round is reckoned from its last step.
+    fn extend_round(&mut self, now: Timestamp) {
+        if let Some(round) = self.round {
+            self.chore.end(round, now);
         }
     }
 
     /// Whether [`owed`] has a step, without making it.
     fn is_in_round(&self, state: &State) -> bool {
         let commits = self.commits.iter().any(|id| state.snapshot(*id).is_some());
-        self.repository.is_none() || commits || !self.withdrawals.is_empty() || self.sweep.is_some()
+        self.repository.is_none() || commits || !self.withdrawals.is_empty()
     }
 
     fn queue<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Snapshot> {
         state.owed_commits().filter(|it| !self.skipped.contains_key(&it.id))
-    }
-
-    fn survey_at(&self, is_shared: bool, now: Timestamp) -> Option<Timestamp> {
-        self.surveyed_at
-            .filter(|at| *at <= now)
-            .map_or(Some(Timestamp::AT_ONCE), |at| is_shared.then(|| at + SURVEY_EVERY))
     }
 }
 
@@ -117,8 +113,18 @@ pub(crate) fn owed(state: &State, Volatile { commits: progress, .. }: &Volatile)
         None if !progress.withdrawals.is_empty() => {
             Some(CommitEffect::Withdraw(progress.withdrawals.clone()))
         }
-        None => progress.sweep.map(|(_, surveys)| CommitEffect::Sweep { surveys }),
+        None => None,
     }
+}
+
+pub(crate) fn owed_sweep(volatile: &Volatile, now: Timestamp) -> Option<Owed> {
+    let (Progress { repository, sweeps, .. }, is_shared) =
+        (&volatile.commits, volatile.policy.shares_repository);
+    let (settle, period) =
+        if is_shared { (SETTLE_SHARED, SWEEP_SHARED_EVERY) } else { (SETTLE, SWEEP_EVERY) };
+    let surveys = is_shared || !sweeps.has_run();
+    let sweep = |round| CommitEffect::Sweep { round, surveys }.into();
+    repository.is_some().then(|| sweeps.owed(settle, period, now, sweep))
 }
 
 /// When the next round begins.
@@ -132,20 +138,14 @@ pub(crate) fn due(state: &State, volatile: &Volatile, now: Timestamp) -> Option<
         }
         // Clients wait for a shared one.
         _ if (is_shared || progress.is_behind) && has_work() => Some(Timestamp::AT_ONCE),
-        _ => {
-            let regular =
-                progress.chore.due(SETTLE, now).into_iter().chain(progress.survey_at(is_shared, now));
-            regular.chain(progress.skipped.values().copied()).min()
-        }
+        _ => progress.chore.due(SETTLE, now).into_iter().chain(progress.skipped.values().copied()).min(),
     }
 }
 
 /// A commit's intent is journalled first, so that whatever reaches the repository is taken out again.
 pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp) -> Decision {
-    let (progress, is_shared) = (&mut volatile.commits, volatile.policy.shares_repository);
-    let has_come = |at: Option<Timestamp>| at.is_some_and(|at| at <= now);
-    let (has_failed, surveys) =
-        (std::mem::take(&mut progress.has_failed), has_come(progress.survey_at(is_shared, now)));
+    let progress = &mut volatile.commits;
+    let has_failed = std::mem::take(&mut progress.has_failed);
     progress.backoff.take_if(|_| !has_failed);
     progress.is_awaited = false;
     progress.skipped.retain(|id, _| state.snapshot(*id).is_some());
@@ -155,8 +155,8 @@ pub(crate) fn begin_round(state: &State, volatile: &mut Volatile, now: Timestamp
         progress.queue(state).map(|it| it.id).take(COMMITS).chain(again.take(COMMITS)).collect();
     progress.withdrawals = state.owed_withdrawals().take(WITHDRAWALS).collect();
     progress.is_behind = progress.commits.len() >= COMMITS || progress.withdrawals.len() == WITHDRAWALS;
-    let sweeps = surveys || has_failed || has_come(progress.chore.due(SETTLE, now));
-    progress.sweep = sweeps.then(|| (progress.chore.begin(now), surveys));
+    progress.round = Some(progress.chore.begin(now));
+    progress.extend_round(now);
     let new = progress.commits.iter().filter(|id| state.publication(**id).is_none());
     Decision::done(new.map(|&snapshot| CommitEvent::CommitRequested { snapshot }))
 }
@@ -172,4 +172,5 @@ pub(crate) fn follow(volatile: &mut Volatile, at: Timestamp, event: &Event) {
         _ => return,
     };
     volatile.commits.chore.poke(at);
+    volatile.commits.sweeps.poke(at);
 }

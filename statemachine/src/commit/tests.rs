@@ -82,21 +82,37 @@ fn snapshots_whose_commits_have_failed_take_turns() {
             "{owed:?}"
         );
         world.finish(CommitCommand::CommitFailed { snapshot, is_permanent: false });
-        world.finish(CommitCommand::Swept { has_failed: false });
     }
 }
 
 #[test]
-fn new_snapshot_does_not_wait_for_a_sweep_that_fails() {
-    for is_during in [false, true] {
-        let (mut world, sandbox) = shared();
-        world.now = world.now + Seconds(100);
-        world.fire(Lane::Repository);
-        let early = is_during.then(|| world.snapshot(sandbox, None));
-        world.finish(CommitCommand::Swept { has_failed: true });
-        assert!(is_during || !world.fire(Lane::Repository));
-        let snapshot = early.unwrap_or_else(|| world.snapshot(sandbox, None));
-        assert_eq!(order(&mut world), [("in", snapshot)]);
+fn commits_and_withdrawals_wait_for_no_sweep() {
+    let (mut world, sandbox) = shared();
+    world.now = world.now + Seconds(100);
+    let snapshot = world.snapshot(sandbox, None);
+    let without_sweeping = |world: &mut World| {
+        assert!(world.owed(Lane::Sweep).is_some());
+        while world.fire(Lane::Repository) || world.perform(Lane::Repository, false) {}
+        world.state.publication(snapshot).cloned()
+    };
+    assert_eq!(without_sweeping(&mut world), Some(Publication::Committed("a".into())));
+    delete(&mut world, snapshot);
+    assert_eq!(without_sweeping(&mut world), None);
+}
+
+#[test]
+fn shared_repository_is_swept_once_a_second_at_most_and_every_30_s_at_least() {
+    for (is_busy, expected) in [(true, 45..=60), (false, 2..=3)] {
+        let ((mut world, sandbox), mut sweeps) = (shared(), 0);
+        for _ in 0..240 {
+            world.now = world.now + Millis(250);
+            if is_busy {
+                world.snapshot(sandbox, Some(name("a")));
+            }
+            sweeps += usize::from(world.perform(Lane::Sweep, false));
+            world.run();
+        }
+        assert!(expected.contains(&sweeps), "{sweeps}");
     }
 }
 

@@ -10,29 +10,33 @@
 //! | a manifest or a pin that is damaged or newer       | an error, before anything is deleted  |
 //! | an object whose name is none of ours               | it is left                            |
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{collections::BTreeSet, sync::atomic::Ordering::SeqCst, time::Instant};
 
 use super::{
     Holdings, Inner,
     error::{RepositoryError, Result},
-    layout,
+    layout, pins,
+    store::DELETIONS_AT_ONCE,
     survey::{Manifests, Survey},
 };
 
 /// How many layers, and how many dead commits, one list condemns.
 const LONGEST_LIST: usize = 10_000;
-/// How many objects are deleted between two looks at the clock. S3 takes them in one request.
-const BATCH: usize = 500;
 
 impl Inner {
     pub(super) async fn collect(&self) -> Result<()> {
         let mut manifests = self.manifests.lock().await;
+        self.pins.has_let_go.store(false, SeqCst);
+        self.free(&mut manifests).await.inspect_err(|_| self.pins.has_let_go.store(true, SeqCst))
+    }
+
+    async fn free(&self, manifests: &mut Manifests) -> Result<()> {
         // A newer aenv may have upgraded the repository since this one started.
         self.read_marker().await?;
         self.remove_dead_lists().await?;
-        let mut survey = self.finish_withdrawals(&mut manifests).await?;
+        let mut survey = self.finish_withdrawals(manifests).await?;
         if self.settle_names(&survey).await? {
-            survey = self.finish_withdrawals(&mut manifests).await?;
+            survey = self.finish_withdrawals(manifests).await?;
         }
 
         let mut garbage = Holdings::default();
@@ -41,12 +45,12 @@ impl Inner {
         let digests = listed.iter().filter_map(|entry| Some(layout::parse_layer(&entry.name)?.0));
         garbage.layers.extend(digests.filter(|digest| !survey.needed.layers.contains(digest)));
         while let left @ 1.. = garbage.len() {
-            self.condemn(&mut garbage, &mut manifests).await?;
+            self.condemn(&mut garbage, manifests).await?;
             if garbage.len() == left {
                 return Err(RepositoryError::Slow);
             }
         }
-        self.store.abort_abandoned().await
+        Ok(())
     }
 
     /// Returns a survey without the snapshots that have been withdrawn.
@@ -90,42 +94,63 @@ impl Inner {
             layers: garbage.layers.iter().take(LONGEST_LIST).copied().collect(),
             snapshots: garbage.snapshots.iter().take(LONGEST_LIST).cloned().collect(),
         };
-        let (key, deadline) = (layout::scratch(layout::CONDEMNED, &self.node), self.leases.deadline());
+        let key = layout::scratch(layout::CONDEMNED, &self.node);
+        let draft = layout::draft(&key);
         let survey = async {
+            self.store.write(&draft, &list).await?;
+            let survey = self.survey(manifests, &BTreeSet::new()).await?;
+            garbage.remove(&survey.needed);
+            garbage.snapshots.retain(|id| survey.snapshots.contains_key(id) && survey.is_debris(id));
+            // What is needed after all is left out, so that nobody waits for it.
+            let layers = &list.layers & &garbage.layers;
+            let list = Holdings { layers, snapshots: &list.snapshots & &garbage.snapshots };
+            let deadline = self.leases.deadline();
             self.store.write(&key, &list).await?;
-            self.survey(manifests, &BTreeSet::new()).await
+            // These have what was committed or found since the draft, which the survey may have missed.
+            garbage.remove(&pins::read_all(&self.store).await?);
+            // Unless the draft has lapsed. Whoever takes it for dead deletes it before any pin.
+            if !self.store.exists(&draft).await? {
+                return Err(RepositoryError::Slow);
+            }
+            Ok((survey, deadline))
         };
         let outcome = match survey.await {
-            Ok(survey) => {
-                garbage.layers.retain(|digest| !survey.needed.layers.contains(digest));
-                garbage.snapshots.retain(|id| survey.snapshots.contains_key(id) && survey.is_debris(id));
+            Ok((survey, deadline)) => {
                 // A deletion that failed may yet land, so then the list stays until the next collection.
                 self.delete_layers(&list, garbage, deadline).await?;
-                for id in &list.snapshots {
-                    if Instant::now() < deadline && garbage.snapshots.remove(id) {
-                        self.store.delete(survey.snapshots[id].rest.clone()).await?;
+                for id in &list.snapshots & &garbage.snapshots {
+                    if self.delete_before(deadline, &survey.snapshots[&id].rest).await? {
+                        garbage.snapshots.remove(&id);
                     }
                 }
                 Ok(())
             }
             Err(error) => Err(error),
         };
-        outcome.and(self.store.delete(vec![key]).await)
+        outcome.and(self.store.delete(vec![key, draft]).await)
     }
 
     async fn delete_layers(&self, list: &Holdings, garbage: &mut Holdings, deadline: Instant) -> Result<()> {
-        let doomed = Vec::from_iter(&list.layers & &garbage.layers);
-        for batch in doomed.chunks(BATCH) {
-            if Instant::now() >= deadline {
-                break;
-            }
+        for batch in Vec::from_iter(&list.layers & &garbage.layers).chunks(DELETIONS_AT_ONCE) {
+            let keys = |key: fn(_) -> _| Vec::from_iter(batch.iter().copied().map(key));
             // In this order, a layer that is there has its hashes beside it.
-            self.store.delete(batch.iter().copied().map(layout::layer).collect()).await?;
-            if Instant::now() < deadline {
-                self.store.delete(batch.iter().copied().map(layout::chunks).collect()).await?;
+            if self.delete_before(deadline, &keys(layout::layer)).await?
+                && self.delete_before(deadline, &keys(layout::chunks)).await?
+            {
                 batch.iter().for_each(|digest| _ = garbage.layers.remove(digest));
             }
         }
         Ok(())
+    }
+
+    /// Sends no request after `deadline`. Returns whether all of `keys` are gone.
+    async fn delete_before(&self, deadline: Instant, keys: &[String]) -> Result<bool> {
+        for batch in keys.chunks(DELETIONS_AT_ONCE) {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            self.store.delete(batch.into()).await?;
+        }
+        Ok(true)
     }
 }

@@ -58,7 +58,7 @@ impl Inner {
         let ((manifest, needed), files) = joined(describe).await??;
         let bytes = encode(&manifest)?;
 
-        let _pin = self.protect(&Holdings { layers: manifest.stored(), ..Holdings::default() }).await?;
+        let _pin = self.protect(&manifest.holdings()).await?;
         let unsure = self.without_witnessed(needed).await?;
         if !unsure.is_empty() {
             let if_absent = |it: Needed| async move { Ok((!self.has(it.stored).await?).then_some(it)) };

@@ -1,10 +1,15 @@
 //! The lists of what collectors are about to delete, and waiting them out.
 //!
+//! A collector writes each list twice. The draft stands while it reads all snapshots, which takes longer
+//! as the repository grows, so nobody waits for a draft: whoever needs some of it keeps a pin until it is
+//! gone. The list itself stands while the collector reads the pins once more, and deletes.
+//!
 //! A list whose collector died must not block commits for ever, so it lapses. Each node times a list
 //! from when it first saw it, on its own clock, so nodes need not agree on the time.
 
 use std::{
     collections::HashMap,
+    sync::atomic::Ordering::SeqCst,
     time::{Duration, Instant},
 };
 
@@ -55,13 +60,16 @@ fn key(name: &str) -> String {
 impl Inner {
     /// Pins `wanted`. Once this returns, whatever of it is there stays there.
     pub(super) async fn protect(&self, wanted: &Holdings) -> Result<Pin> {
-        let pin = self.pins.pin(&self.store, wanted).await?;
+        let mut pin = self.pin(wanted).await?;
         // The collector of a list that comes after this listing sees the pin.
         let mut threats = Vec::new();
         for name in self.live_lists().await? {
             match self.store.read::<Holdings>(&key(&name)).await {
                 Ok(None) => {}
                 Ok(Some(list)) if list.is_apart_from(wanted) => {}
+                Ok(Some(_)) | Err(RepositoryError::Damaged { .. }) if layout::is_draft(&name) => {
+                    pin.outlast(name)
+                }
                 Ok(Some(_)) | Err(RepositoryError::Damaged { .. }) => threats.push(name),
                 Err(error) => return Err(error),
             }
@@ -77,10 +85,12 @@ impl Inner {
     }
 
     /// Removes the lists that have lapsed, and returns the others.
-    async fn live_lists(&self) -> Result<Vec<String>> {
+    pub(super) async fn live_lists(&self) -> Result<Vec<String>> {
         let names = self.store.list(layout::CONDEMNED).await?.into_iter().map(|entry| entry.name).collect();
         let (lapsed, live) = self.leases.sort(names);
         for name in lapsed {
+            // Its collector has left the work undone.
+            self.pins.has_let_go.store(true, SeqCst);
             match self.store.read::<Holdings>(&key(&name)).await {
                 Ok(_) | Err(RepositoryError::Damaged { .. }) => self.store.delete(vec![key(&name)]).await?,
                 Err(error) => return Err(error),
@@ -89,11 +99,13 @@ impl Inner {
         Ok(live)
     }
 
-    /// Removes the lists that have lapsed, and this node's own. It must not be collecting.
-    pub(super) async fn remove_dead_lists(&self) -> Result<()> {
+    /// Removes the lists that have lapsed, and this node's own, and returns the others. It must not be
+    /// collecting.
+    pub(super) async fn remove_dead_lists(&self) -> Result<Vec<String>> {
         let live = self.live_lists().await?;
-        let own = live.iter().filter(|name| layout::is_scratch_of(name, &self.node));
-        let own = own.map(|name| key(name)).collect();
-        self.store.delete(own).await
+        let (own, others): (Vec<_>, _) =
+            live.into_iter().partition(|it| layout::is_scratch_of(it, &self.node));
+        self.store.delete(own.iter().map(|name| key(name)).collect()).await?;
+        Ok(others)
     }
 }

@@ -1,6 +1,6 @@
 //! Looking a snapshot up, and turning its manifest into pointers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use aenv_oci::{
     Digest,
@@ -8,7 +8,7 @@ use aenv_oci::{
 };
 
 use super::{
-    Holdings, Inner, StoredSnapshot,
+    Inner, StoredSnapshot,
     error::{RepositoryError, Result, each},
     layout,
     pins::Pin,
@@ -57,8 +57,7 @@ impl Inner {
 
     pub(super) async fn find(&self, id: &str) -> Result<Option<Found>> {
         let Some(manifest) = Manifest::read(&self.store, id).await? else { return Ok(None) };
-        let wanted = Holdings { layers: manifest.stored(), snapshots: BTreeSet::from([id.to_owned()]) };
-        let pin = self.protect(&wanted).await?;
+        let pin = self.protect(&manifest.holdings()).await?;
         self.witness(&manifest);
         let record = self.resolve(manifest).await;
         // Only a manifest that is there after the pin shows that the layers are. It comes last

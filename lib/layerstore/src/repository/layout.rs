@@ -48,6 +48,18 @@ pub(super) fn tombstone(id: &str) -> String {
     format!("{WITHDRAWN}/{id}")
 }
 
+pub(super) fn node(node: &str) -> String {
+    format!("{NODES}/{node}")
+}
+
+pub(super) fn new_pin(node: &str) -> String {
+    format!("{NODES}/{node}/{}.pin", random_id())
+}
+
+pub(super) fn is_pin(name: &str) -> bool {
+    name.ends_with(".pin")
+}
+
 pub(super) fn active_pins(node: &str) -> String {
     format!("{NODES}/{node}/active.json")
 }
@@ -59,6 +71,15 @@ pub(super) fn held_pins(node: &str) -> String {
 /// A name in `directory` that has never been used, and that says whose it is.
 pub(super) fn scratch(directory: &str, node: &str) -> String {
     format!("{directory}/{node}.{}", random_id())
+}
+
+/// The draft of the list in [`CONDEMNED`] that has this key.
+pub(super) fn draft(list: &str) -> String {
+    format!("{list}.draft")
+}
+
+pub(super) fn is_draft(name: &str) -> bool {
+    name.ends_with(".draft")
 }
 
 /// Whether `node` made the [`scratch`] object that is listed as `name`.

@@ -10,7 +10,8 @@
 //!
 //! ```text
 //! commit, find:   write a pin        -> wait out the lists that name it -> see what is there
-//! collect:        write a list       -> read pins, then snapshots       -> delete -> remove the list
+//! collect:        write a draft      -> read pins, then snapshots
+//!                 -> write the list  -> read pins                       -> delete -> remove both
 //! ```
 
 mod blobs;
@@ -38,7 +39,7 @@ use std::{
     collections::BTreeSet,
     io,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -183,10 +184,14 @@ impl Repository {
         self.0.is_withdrawn(id).await
     }
 
-    /// The snapshots that have tombstones.
+    /// What a node asks now and then: the snapshots that have tombstones. It also keeps the time of
+    /// dead collectors' lists, and takes two requests.
     pub async fn withdrawn(&self) -> Result<BTreeSet<String>> {
-        self.recover().await?;
-        self.0.withdrawn().await
+        self.run(|inner| async move {
+            inner.live_lists().await?;
+            inner.withdrawn().await
+        })
+        .await
     }
 
     /// Deletes a snapshot, leaving a tombstone for as long as any node holds it.
@@ -200,12 +205,25 @@ impl Repository {
 
     /// Replaces this node's pins with what `holdings` returns, which may block.
     ///
-    /// The pins of earlier runs, of finished commits and of each dropped [`Found`] go with that.
+    /// The pins of earlier runs, of finished commits and of each dropped [`Found`] go with that,
+    /// unless a collection has yet to see them. Call it at most once a second, since it rewrites an object.
     pub async fn hold(&self, holdings: impl FnOnce() -> io::Result<Holdings> + Send + 'static) -> Result<()> {
-        self.run(|inner| async move { inner.pins.hold(&inner.store, holdings).await }).await
+        self.run(|inner| async move {
+            inner.hold(holdings).await?;
+            inner.store.finish_uploads().await
+        })
+        .await
     }
 
-    /// Frees the layers that no snapshot and no pin names, and whatever killed nodes left.
+    /// Whether a collection is this node's to make: it has started, withdrawn a snapshot, or let go of
+    /// something in a [`hold`](Self::hold) since its last. Each node writes that before it collects, so
+    /// the last one to let go of a layer sees that all have.
+    pub fn may_have_garbage(&self) -> bool {
+        self.0.pins.has_let_go.load(SeqCst)
+    }
+
+    /// Frees the layers that no snapshot and no pin names, and whatever killed nodes left. It lists the
+    /// whole repository, and no other call waits for that.
     pub async fn collect(&self) -> Result<()> {
         self.run(|inner| async move { inner.collect().await }).await
     }
@@ -247,9 +265,9 @@ impl Inner {
             self.store.create(layout::MARKER, document::encode(&marker).into()).await?;
         }
         let id = self.read_marker().await?;
-        self.pins.recover(&self.store).await?;
+        let lists = self.remove_dead_lists().await?;
+        self.recover_pins(lists.into_iter().filter(|name| layout::is_draft(name)).collect()).await?;
         self.store.discard_uploads().await?;
-        self.remove_dead_lists().await?;
         Ok(id)
     }
 

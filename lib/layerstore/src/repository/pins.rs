@@ -1,17 +1,23 @@
 //! What a node keeps from being collected.
 //!
-//! It has two objects. `active.json` is small, and is written by each commit and find. `held.json`
-//! may be large, and is written by `hold`. A pin moves from the first to the second, so a collector
-//! that reads them in that order cannot miss it.
+//! Each commit and find writes a pin as an object of its own, because some services take only one
+//! write a second to a key. `hold` writes `held.json`, and then deletes the pins that it covers. So a
+//! collector that reads the pins before `held.json` cannot miss one.
 //!
 //! ```text
-//! live --dropped--> released --hold begins--> covering --held.json is written--> gone
+//! live --dropped--> released --hold begins--> covered --held.json is written--> deleted
 //! ```
+//!
+//! `active.json` had these pins in version 1, whose collectors look nowhere else. A node writes it in
+//! version 2 before its first pin, and that stops them.
 
 use std::{
     collections::{BTreeSet, HashMap},
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use aenv_oci::Digest;
@@ -19,10 +25,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::{
+    Inner, document,
     error::{RepositoryError, Result, each, joined},
     layout,
     store::{AT_ONCE, Store},
 };
+
+const ACTIVE_VERSION: u32 = 2;
 
 /// What a node has of the repository's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +48,11 @@ impl Holdings {
         self.snapshots.extend(other.snapshots);
     }
 
+    pub(super) fn remove(&mut self, other: &Self) {
+        self.layers.retain(|digest| !other.layers.contains(digest));
+        self.snapshots.retain(|id| !other.snapshots.contains(id));
+    }
+
     pub(super) fn len(&self) -> usize {
         self.layers.len() + self.snapshots.len()
     }
@@ -52,39 +66,40 @@ impl Holdings {
     }
 }
 
-#[derive(Default)]
-struct Active {
-    next: u64,
-    live: HashMap<u64, Holdings>,
-    released: Holdings,
-    covering: Holdings,
+#[derive(Clone, Default)]
+struct Purpose {
+    /// The snapshot that it was for, unless it is an earlier run's.
+    snapshot: Option<String>,
+    /// It stays while any of these does: their collectors have yet to read the pins for the last time.
+    drafts: Vec<String>,
 }
 
-impl Active {
-    fn all(&self) -> Holdings {
-        let mut all = Holdings::default();
-        self.live.values().chain([&self.released, &self.covering]).for_each(|it| all.add(it.clone()));
-        all
-    }
-}
+/// The pins that have been dropped, by key.
+type Released = Arc<parking_lot::Mutex<HashMap<String, Purpose>>>;
 
 /// Stays durable until it has been dropped and a `hold` has begun and ended.
 pub(super) struct Pin {
-    active: Arc<parking_lot::Mutex<Active>>,
-    number: u64,
+    key: String,
+    purpose: Purpose,
+    released: Released,
+}
+
+impl Pin {
+    pub(super) fn outlast(&mut self, draft: String) {
+        self.purpose.drafts.push(draft);
+    }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut active = self.active.lock();
-        let pinned = active.live.remove(&self.number).expect("only this removes it");
-        active.released.add(pinned);
+        self.released.lock().insert(std::mem::take(&mut self.key), std::mem::take(&mut self.purpose));
     }
 }
 
-/// One of the two objects.
+/// `active.json` or `held.json`.
 struct PinFile {
     key: String,
+    version: u32,
     /// Unknown after a write that failed, which may yet have landed.
     content: Option<Holdings>,
 }
@@ -93,96 +108,84 @@ impl PinFile {
     async fn set(&mut self, store: &Store, content: Holdings) -> Result<()> {
         if self.content.as_ref() != Some(&content) {
             self.content = None;
-            store.write(&self.key, &content).await?;
+            store.put(&self.key, document::encode_as(self.version, &content).into()).await?;
             self.content = Some(content);
         }
         Ok(())
     }
+
+    fn is_within(&self, other: &Holdings) -> bool {
+        self.content.as_ref().is_some_and(|content| content.is_within(other))
+    }
 }
 
 pub(super) struct Pins {
-    directory: String,
-    active: Arc<parking_lot::Mutex<Active>>,
-    active_file: Mutex<PinFile>,
-    held_file: Mutex<PinFile>,
+    released: Released,
+    /// `held.json` and `active.json`, locked for the whole of a `hold`.
+    files: Mutex<[PinFile; 2]>,
+    /// Whether this node may have left garbage since its last collection began.
+    pub(super) has_let_go: AtomicBool,
 }
 
 impl Pins {
     pub(super) fn new(node: &str) -> Self {
-        let file = |key| Mutex::new(PinFile { key, content: None });
-        Self {
-            directory: format!("{}/{node}", layout::NODES),
-            active: Arc::default(),
-            active_file: file(layout::active_pins(node)),
-            held_file: file(layout::held_pins(node)),
+        let held = PinFile { key: layout::held_pins(node), version: document::VERSION, content: None };
+        let active = PinFile { key: layout::active_pins(node), version: ACTIVE_VERSION, content: None };
+        Self { released: Arc::default(), files: Mutex::new([held, active]), has_let_go: true.into() }
+    }
+}
+
+impl Inner {
+    /// Takes over the pins of earlier runs, which may have had to outlast any of `drafts`. A damaged
+    /// file, which stops every collection and so pins everything, stays until the first `hold`.
+    pub(super) async fn recover_pins(&self, drafts: Vec<String>) -> Result<()> {
+        for file in self.pins.files.lock().await.iter_mut() {
+            match read_file(&self.store, &file.key, file.version).await {
+                Ok(Some((version, content))) if version == file.version => file.content = Some(content),
+                Ok(older) => {
+                    file.content = None;
+                    file.set(&self.store, older.unwrap_or_default().1).await?;
+                }
+                Err(RepositoryError::Damaged { .. }) => {}
+                Err(error) => return Err(error),
+            }
         }
+        let (keys, purpose) = (pin_keys(&self.store, &self.node).await?, Purpose { snapshot: None, drafts });
+        self.pins.released.lock().extend(keys.into_iter().map(|key| (key, purpose.clone())));
+        self.store.sync(&layout::node(&self.node)).await
     }
 
-    /// Takes over the pins of earlier runs. A damaged file, which stops every collection and so
-    /// pins everything, stays as it is until the first `hold` replaces it.
-    pub(super) async fn recover(&self, store: &Store) -> Result<()> {
-        let (mut held, mut active) = (self.held_file.lock().await, self.active_file.lock().await);
-        match store.read(&held.key).await {
-            Ok(Some(content)) => held.content = Some(content),
-            Ok(None) => held.set(store, Holdings::default()).await?,
-            Err(RepositoryError::Damaged { .. }) => {}
-            Err(error) => return Err(error),
-        }
-        match store.read::<Holdings>(&active.key).await {
-            Ok(Some(content)) => {
-                self.active.lock().released.add(content.clone());
-                active.content = Some(content);
-            }
-            Ok(None) => active.set(store, Holdings::default()).await?,
-            // The next commit would write over it, so the other file takes on stopping collections.
-            Err(RepositoryError::Damaged { .. }) => {
-                held.content = None;
-                store.put(&held.key, "unknown until this node lists what it holds\n".into()).await?;
-            }
-            Err(error) => return Err(error),
-        }
-        store.sync(&self.directory).await
-    }
-
-    pub(super) async fn pin(&self, store: &Store, wanted: &Holdings) -> Result<Pin> {
-        let pin = {
-            let mut active = self.active.lock();
-            active.next += 1;
-            let number = active.next;
-            active.live.insert(number, wanted.clone());
-            Pin { active: self.active.clone(), number }
-        };
-        let mut file = self.active_file.lock().await;
-        // Calls that queued here share one write.
-        if !file.content.as_ref().is_some_and(|content| wanted.is_within(content)) {
-            let all = self.active.lock().all();
-            file.set(store, all).await?;
-        }
+    pub(super) async fn pin(&self, wanted: &Holdings) -> Result<Pin> {
+        let purpose = Purpose { snapshot: wanted.snapshots.first().cloned(), drafts: Vec::new() };
+        // It comes first, because a write that fails may have landed.
+        let pin = Pin { key: layout::new_pin(&self.node), purpose, released: self.pins.released.clone() };
+        self.store.write(&pin.key, wanted).await?;
         Ok(pin)
     }
 
     pub(super) async fn hold(
         &self,
-        store: &Store,
         holdings: impl FnOnce() -> io::Result<Holdings> + Send + 'static,
     ) -> Result<()> {
-        let mut held = self.held_file.lock().await;
+        let [held, active] = &mut *self.pins.files.lock().await;
         // Only a pin that was dropped before `holdings` began is sure to have its pointers seen.
-        {
-            let mut active = self.active.lock();
-            let released = std::mem::take(&mut active.released);
-            active.covering.add(released);
+        let mut covered = self.pins.released.lock().clone();
+        if covered.values().any(|pin| !pin.drafts.is_empty()) {
+            let live = self.live_lists().await?;
+            covered.retain(|_, pin| !pin.drafts.iter().any(|draft| live.contains(draft)));
         }
         let holdings = joined(tokio::task::spawn_blocking(holdings)).await?;
-        held.set(store, holdings.map_err(RepositoryError::Holdings)?).await?;
-
-        let mut file = self.active_file.lock().await;
-        let all = {
-            let mut active = self.active.lock();
-            active.covering = Holdings::default();
-            active.all()
-        };
-        file.set(store, all).await
+        let holdings = holdings.map_err(RepositoryError::Holdings)?;
+        // What was pinned for a snapshot that the node still has is let go of with that snapshot.
+        let is_kept = |pin: &Purpose| pin.snapshot.as_ref().is_some_and(|id| holdings.snapshots.contains(id));
+        if !(held.is_within(&holdings) && active.is_within(&holdings) && covered.values().all(is_kept)) {
+            self.pins.has_let_go.store(true, SeqCst);
+        }
+        held.set(&self.store, holdings).await?;
+        active.set(&self.store, Holdings::default()).await?;
+        self.store.delete(covered.keys().cloned().collect()).await?;
+        self.pins.released.lock().retain(|key, _| !covered.contains_key(key));
+        Ok(())
     }
 }
 
@@ -196,7 +199,21 @@ pub(super) async fn read_all(store: &Store) -> Result<Holdings> {
 }
 
 async fn read_node(store: &Store, node: &str) -> Result<Holdings> {
-    let mut pins: Holdings = store.read(&layout::active_pins(node)).await?.unwrap_or_default();
-    pins.add(store.read(&layout::held_pins(node)).await?.unwrap_or_default());
-    Ok(pins)
+    let (_, mut all) =
+        read_file(store, &layout::active_pins(node), ACTIVE_VERSION).await?.unwrap_or_default();
+    let keys = pin_keys(store, node).await?;
+    let pins = each(AT_ONCE, keys.iter().map(|key| store.read(key)).collect()).await?;
+    pins.into_iter().flatten().for_each(|pin| all.add(pin));
+    all.add(store.read(&layout::held_pins(node)).await?.unwrap_or_default());
+    Ok(all)
+}
+
+async fn read_file(store: &Store, key: &str, newest: u32) -> Result<Option<(u32, Holdings)>> {
+    store.get(key).await?.map(|bytes| document::decode_up_to(newest, key, &bytes)).transpose()
+}
+
+async fn pin_keys(store: &Store, node: &str) -> Result<Vec<String>> {
+    let directory = layout::node(node);
+    let pins = store.list(&directory).await?.into_iter().filter(|entry| layout::is_pin(&entry.name));
+    Ok(pins.map(|entry| format!("{directory}/{}", entry.name)).collect())
 }

@@ -6,6 +6,7 @@ use aenv_oci::{Digest, digest::ChunkHashes};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Holdings,
     error::{RepositoryError, Result},
     layout,
     store::Store,
@@ -101,6 +102,11 @@ impl Manifest {
             return Err(RepositoryError::damaged(&key, "it holds a name that is not allowed"));
         }
         Ok(Some(manifest))
+    }
+
+    /// What a commit or a find of it pins.
+    pub(super) fn holdings(&self) -> Holdings {
+        Holdings { layers: self.stored(), snapshots: BTreeSet::from([self.id.clone()]) }
     }
 
     /// The layers that it needs this repository to keep.

@@ -1,6 +1,6 @@
 //! Deleting a snapshot. Its tombstone is the deletion; a collection finishes the rest if need be.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::atomic::Ordering::SeqCst};
 
 use bytes::Bytes;
 
@@ -50,7 +50,19 @@ impl Inner {
     }
 
     async fn bury(&self, id: &str, claim: Option<Claim>) -> Result<()> {
-        self.store.put(&layout::tombstone(id), Bytes::new()).await?;
+        let outcome = self.erase(id, claim).await;
+        // Even a withdrawal that failed may have written its tombstone.
+        self.pins.has_let_go.store(true, SeqCst);
+        outcome
+    }
+
+    async fn erase(&self, id: &str, claim: Option<Claim>) -> Result<()> {
+        // A displaced snapshot is withdrawn twice in a moment, which is too often to write one key.
+        if self.is_withdrawn(id).await? {
+            self.store.sync(layout::WITHDRAWN).await?;
+        } else {
+            self.store.put(&layout::tombstone(id), Bytes::new()).await?;
+        }
         // First, so that a manifest that is there has all of its files.
         self.store.delete(vec![layout::manifest(id)]).await?;
         let files = self.store.list(&layout::snapshot(id)).await?;

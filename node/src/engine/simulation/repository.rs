@@ -53,8 +53,9 @@ pub(super) async fn perform(site: Site, effect: CommitEffect) -> Option<Command>
             (snapshot, None) => CommitCommand::CommitFailed { snapshot, is_permanent: site.fails(8) },
         },
         CommitEffect::Withdraw(all) => CommitCommand::Withdrawn { snapshots: withdraw(&site, all).await },
-        CommitEffect::Sweep { surveys } => {
-            CommitCommand::Swept { has_failed: site.fails(12) || (surveys && survey(&site).await.is_none()) }
+        CommitEffect::Sweep { round, surveys } => {
+            let has_failed = site.fails(12) || (surveys && survey(&site).await.is_none());
+            (!has_failed).then_some(CommitCommand::Swept { round })?
         }
     };
     Some(report.into())

@@ -27,6 +27,8 @@ use crate::RepositorySettings;
 const LARGEST: u64 = 256 << 20;
 /// How many small requests one call has under way.
 pub(super) const AT_ONCE: usize = 16;
+/// How many deletions are sent together.
+pub(super) const DELETIONS_AT_ONCE: usize = 64;
 
 /// An object in a listing.
 pub(super) struct Entry {

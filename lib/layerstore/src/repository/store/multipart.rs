@@ -55,12 +55,14 @@ impl Store {
         let note_key = layout::scratch(layout::UPLOADS, &self.node);
         let outcome = async {
             self.write(&note_key, &note).await?;
-            self.send_parts(s3, &note, file, size).await?;
-            self.delete(vec![note_key.clone()]).await
+            self.send_parts(s3, &note, file, size).await
         };
         let outcome = outcome.await;
-        if outcome.is_err() && self.abort(s3, &note_key, &note).await.is_err() {
-            s3.abandoned.lock().push((note_key, note));
+        if outcome.is_ok() {
+            // The note may be too new to delete, where a key takes one change a second.
+            s3.notes.lock().push((note_key, None));
+        } else if self.abort(s3, &note_key, &note).await.is_err() {
+            s3.notes.lock().push((note_key, Some(note)));
         }
         outcome
     }
@@ -99,15 +101,22 @@ impl Store {
         }
     }
 
-    /// Tries again to abort the uploads that failed in this run.
-    pub(in crate::repository) async fn abort_abandoned(&self) -> Result<()> {
+    /// Deletes the notes of this run's uploads that are over, and tries again to abort those that failed.
+    pub(in crate::repository) async fn finish_uploads(&self) -> Result<()> {
         let Backend::S3(s3) = &self.backend else { return Ok(()) };
-        loop {
-            let Some((note_key, note)) = s3.abandoned.lock().pop() else { return Ok(()) };
-            if let Err(error) = self.abort(s3, &note_key, &note).await {
-                s3.abandoned.lock().push((note_key, note));
-                return Err(error);
+        let mut notes = std::mem::take(&mut *s3.notes.lock());
+        let finish = async {
+            while let Some((note_key, failed)) = notes.last() {
+                match failed {
+                    Some(note) => self.abort(s3, note_key, note).await?,
+                    None => self.delete(vec![note_key.clone()]).await?,
+                }
+                notes.pop();
             }
-        }
+            Ok(())
+        };
+        let outcome = finish.await;
+        s3.notes.lock().extend(notes);
+        outcome
     }
 }

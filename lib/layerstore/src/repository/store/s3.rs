@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{TryStreamExt, future::join_all};
 use object_store::{
     BackoffConfig, ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
@@ -13,19 +13,22 @@ use parking_lot::Mutex;
 use reqwest::Url;
 use tokio::sync::Semaphore;
 
-use super::Entry;
 use super::multipart::{Note, PARTS_IN_MEMORY};
+use super::{DELETIONS_AT_ONCE, Entry};
 use crate::{
     Bucket,
     repository::error::{RepositoryError, Result},
 };
 
+/// The domains of Aliyun OSS and Tencent COS, which refuse a bucket's name in the path.
+const VIRTUAL_HOSTED_ONLY: [&str; 2] = [".aliyuncs.com", ".myqcloud.com"];
+
 pub(super) struct S3 {
     pub(super) client: AmazonS3,
     prefix: Path,
     pub(super) buffers: Semaphore,
-    /// The uploads that could not be aborted when they failed, with the keys of their notes.
-    pub(super) abandoned: Mutex<Vec<(String, Note)>>,
+    /// The keys of the notes of uploads that are over, with the note if it has yet to be aborted.
+    pub(super) notes: Mutex<Vec<(String, Option<Note>)>>,
 }
 
 impl S3 {
@@ -42,6 +45,8 @@ impl S3 {
             .or_else(|| builder.get_config_value(&AmazonS3ConfigKey::Endpoint))
             .map(|text| endpoint(&text, bucket).map_err(|problem| wrong(&problem)))
             .transpose()?;
+        let virtual_hosted = endpoint.as_ref().map_or(bucket.virtual_hosted == Some(true), |it| it.1);
+        let endpoint = endpoint.map(|(url, _)| url);
         let plain = endpoint.as_ref().is_some_and(|it| it.starts_with("http:"));
         for (key, value) in [
             (AmazonS3ConfigKey::S3Endpoint, &endpoint),
@@ -56,15 +61,22 @@ impl S3 {
         }
         let builder = builder
             .with_bucket_name(&bucket.name)
-            .with_virtual_hosted_style_request(bucket.virtual_hosted)
+            .with_virtual_hosted_style_request(virtual_hosted)
+            // Several services lack it, or answer it in a way that passes for success.
+            .with_disable_bulk_delete(true)
             .with_allow_http(plain)
             .with_config(
                 AmazonS3ConfigKey::Client(ClientConfigKey::Timeout),
                 format!("{}s", timeout.as_secs()),
             )
+            // The retries outlast the second for which R2 and GCS refuse another change to a key.
             .with_retry(RetryConfig {
-                backoff: BackoffConfig { max_backoff: Duration::from_secs(1), ..Default::default() },
-                max_retries: 4,
+                backoff: BackoffConfig {
+                    init_backoff: Duration::from_millis(200),
+                    max_backoff: Duration::from_secs(1),
+                    ..Default::default()
+                },
+                max_retries: 6,
                 retry_timeout: Duration::from_secs(5),
             });
         // The client refuses to start on a host without CA certificates, even for plain HTTP.
@@ -80,7 +92,7 @@ impl S3 {
         };
         let client =
             client.map_err(|error| wrong(&format!("{error} (HTTPS needs the host's CA certificates)")))?;
-        Ok(Self { client, prefix, buffers: Semaphore::new(PARTS_IN_MEMORY), abandoned: Mutex::default() })
+        Ok(Self { client, prefix, buffers: Semaphore::new(PARTS_IN_MEMORY), notes: Mutex::default() })
     }
 
     pub(super) fn path(&self, key: &str) -> io::Result<Path> {
@@ -104,11 +116,13 @@ impl S3 {
 
     pub(super) async fn delete(&self, keys: &[String]) -> io::Result<()> {
         let paths = keys.iter().map(|key| self.path(key)).collect::<io::Result<Vec<_>>>()?;
-        let mut outcomes = self.client.delete_stream(stream::iter(paths).map(Ok).boxed());
-        while let Some(outcome) = outcomes.next().await {
-            match outcome {
-                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                Err(error) => return Err(error.into()),
+        for batch in paths.chunks(DELETIONS_AT_ONCE) {
+            // None is dropped when another fails, or it might land after its caller had gone on.
+            for outcome in join_all(batch.iter().map(|path| self.client.delete(path))).await {
+                match outcome {
+                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(error.into()),
+                }
             }
         }
         Ok(())
@@ -158,8 +172,8 @@ fn check(bucket: &Bucket) -> Result<(), String> {
     Ok(())
 }
 
-/// The endpoint as the client wants it: with the bucket in its host name, if that is where it goes.
-fn endpoint(text: &str, bucket: &Bucket) -> Result<String, &'static str> {
+/// The endpoint as the client wants it, and whether that is with the bucket in its host name.
+fn endpoint(text: &str, bucket: &Bucket) -> Result<(String, bool), &'static str> {
     let url = Url::parse(&if text.contains("://") { text.into() } else { format!("https://{text}") });
     let is_bare = |url: &Url| {
         url.username().is_empty()
@@ -170,14 +184,16 @@ fn endpoint(text: &str, bucket: &Bucket) -> Result<String, &'static str> {
     let mut url = (url.ok())
         .filter(|url| matches!(url.scheme(), "http" | "https") && is_bare(url))
         .ok_or("the endpoint is not an http or https URL without a login or a query")?;
-    if bucket.virtual_hosted {
+    let needs_it = url.domain().is_some_and(|host| VIRTUAL_HOSTED_ONLY.iter().any(|it| host.ends_with(it)));
+    let virtual_hosted = bucket.virtual_hosted.unwrap_or(needs_it);
+    if virtual_hosted {
         let host = url.domain().ok_or("virtual-hosted addressing needs a host name as the endpoint")?;
         if !host.starts_with(&format!("{}.", bucket.name)) {
             let host = format!("{}.{host}", bucket.name);
             url.set_host(Some(&host)).map_err(|_| "the bucket's name cannot be part of a host name")?;
         }
     }
-    Ok(url.as_str().trim_end_matches('/').into())
+    Ok((url.as_str().trim_end_matches('/').into(), virtual_hosted))
 }
 
 /// Keeps only the code of S3's error document. The rest may repeat the request, with its key and token.
@@ -187,4 +203,28 @@ pub(super) fn without_echo(message: &str) -> String {
     };
     let code = message.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
     format!("{}{}", &message[..start], code.map_or("", |(code, _)| code))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bucket_goes_in_the_host_name_where_the_service_insists() {
+        for (given, virtual_hosted, used) in [
+            ("oss-cn-beijing.aliyuncs.com", None, "https://b.oss-cn-beijing.aliyuncs.com"),
+            (
+                "http://b.oss-cn-beijing-internal.aliyuncs.com/",
+                None,
+                "http://b.oss-cn-beijing-internal.aliyuncs.com",
+            ),
+            ("cos.ap-beijing.myqcloud.com", None, "https://b.cos.ap-beijing.myqcloud.com"),
+            ("cos.ap-beijing.myqcloud.com", Some(false), "https://cos.ap-beijing.myqcloud.com"),
+            ("store.test:9000", None, "https://store.test:9000"),
+            ("store.test:9000", Some(true), "https://b.store.test:9000"),
+        ] {
+            let bucket = Bucket { name: "b".into(), virtual_hosted, ..Bucket::default() };
+            assert_eq!(endpoint(given, &bucket), Ok((used.into(), used.contains("//b."))));
+        }
+    }
 }

@@ -70,7 +70,7 @@ async fn a_large_upload_that_fails_is_aborted(weed: &Weed) {
     fail_to_finish(&a, false).await;
     fail_to_finish(&a, true).await;
     tidy(&a).await;
-    assert_eq!(weed.unfinished_uploads().await, 0, "the next collection aborts it");
+    assert_eq!(weed.unfinished_uploads().await, 0, "the next hold aborts it");
     fail_to_finish(&a, true).await;
     let a = site.node("a").await;
     assert_eq!(weed.unfinished_uploads().await, 0, "the next start aborts it");
@@ -84,6 +84,7 @@ async fn a_large_upload_that_fails_is_aborted(weed: &Weed) {
     a.commit(&record).await.unwrap();
     let found = a.pointers("s").await.unwrap().unwrap();
     assert!(site.read(&found.record.chains["memory"][0]).await == content);
+    tidy(&a).await;
     assert_eq!(site.keys(layout::UPLOADS).await, [""; 0]);
 }
 
@@ -120,7 +121,7 @@ fn wrong_settings_are_refused_without_a_request() {
         (Bucket { prefix: "a/../b".into(), ..good.clone() }, "prefix"),
         (Bucket { endpoint: Some("http://me:hidden@127.0.0.1:1".into()), ..good.clone() }, "the endpoint"),
         (Bucket { endpoint: Some("ftp://127.0.0.1:1".into()), ..good.clone() }, "the endpoint"),
-        (Bucket { virtual_hosted: true, ..good.clone() }, "needs a host name"),
+        (Bucket { virtual_hosted: Some(true), ..good.clone() }, "needs a host name"),
         (Bucket { access_key_id: None, ..good.clone() }, "set both"),
         (Bucket { security_token: Some("hidden\n".into()), ..good.clone() }, "security_token"),
     ] {

@@ -38,7 +38,7 @@ async fn a_collection_stops_at_what_it_cannot_read(site: &Site) {
         (&pins, &kept, &other, "does not match its digest"),
         (&manifest, "}\n", "", "damaged"),
         (&manifest, "\"version\":1", "\"version\":2", "upgrade aenv"),
-        (&layout::active_pins("b"), "\"version\":1", "\"version\":2", "upgrade aenv"),
+        (&layout::active_pins("b"), "\"version\":2", "\"version\":3", "upgrade aenv"),
         (layout::MARKER, "\"version\":1", "\"version\":2", "upgrade aenv"),
     ] {
         let before = edit(site, key, from, to).await;
@@ -73,7 +73,7 @@ async fn a_damaged_snapshot_is_an_error_and_can_be_withdrawn(site: &Site) {
 
 #[tokio::test]
 async fn a_node_mends_its_own_pins_when_it_next_holds() {
-    for key in [layout::active_pins("a"), layout::held_pins("a")] {
+    for key in [layout::active_pins("a"), layout::held_pins("a"), layout::new_pin("a")] {
         let site = Site::directory();
         site.node("a").await;
         site.store.put(&key, "".into()).await.unwrap();
@@ -94,17 +94,21 @@ async fn a_newer_repository_is_refused() {
     site.assert_holds_only(&[], &[]).await;
 }
 
-/// The fixture has a line for each object: its key, a space, and its text.
-#[tokio::test]
-async fn version_1_is_read() {
-    let site = Site::directory();
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/repository-v1");
+/// A fixture has a line for each object: its key, a space, and its text.
+fn unpack(site: &Site, fixture: &str) {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(fixture);
     for line in fs::read_to_string(fixture).unwrap().lines() {
         let (key, text) = line.split_once(' ').unwrap_or((line, ""));
         let path = site.root().join(key);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
+}
+
+#[tokio::test]
+async fn version_1_is_read() {
+    let site = Site::directory();
+    unpack(&site, "repository-v1");
     let b = site.node("b").await;
     assert_eq!(b.recover().await.unwrap(), "534c28fd4333834318c987bb30e42587");
     let found = b.find(Key::Name("app:v1")).await.unwrap().unwrap();
@@ -119,4 +123,33 @@ async fn version_1_is_read() {
     assert_eq!(list.layers, [digest("held")].into());
     assert_eq!(tidy(&site.node("a").await).await, 1);
     site.assert_holds_only(&["s"], &["base", "top"]).await;
+}
+
+#[tokio::test]
+async fn pins_of_version_2_are_read() {
+    let site = Site::directory();
+    unpack(&site, "repository-v1");
+    unpack(&site, "repository-pins-v2");
+    assert_eq!(tidy(&site.node("a").await).await, 0, "node c pins the layer too");
+    assert_eq!(tidy(&site.node("c").await).await, 1);
+    site.assert_holds_only(&["s"], &["base", "top"]).await;
+}
+
+#[tokio::test]
+async fn an_upgraded_node_keeps_its_old_pins_and_stops_collectors_that_would_miss_its_new_ones() {
+    let site = Site::directory();
+    let b = site.node("b").await;
+    b.commit(&site.record("s", &["layer"])).await.unwrap();
+    b.withdraw("s").await.unwrap();
+    let (active, pins) = (layout::active_pins("a"), [digest("layer")].into());
+    site.store.write(&active, &Holdings { layers: pins, ..Holdings::default() }).await.unwrap();
+    assert_eq!(tidy(&b).await, 0);
+
+    let a = site.node("a").await;
+    for freed in [0, 1] {
+        // This is how version 1 reads it.
+        assert!(matches!(site.store.read::<Holdings>(&active).await, Err(RepositoryError::Newer { .. })));
+        assert_eq!(tidy(&b).await, freed);
+        hold(&a, &[], &[]).await;
+    }
 }

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{
     gate::Verdict,
-    site::{Site, gate, hold, owner, tidy},
+    site::{Site, digest, gate, hold, owner, tidy},
 };
-use crate::repository::{Key, Repository};
+use crate::repository::{Holdings, Key, Repository};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Call {
@@ -107,6 +107,30 @@ async fn a_withdrawal_that_is_cut_short_loses_nothing_and_leaves_nothing() {
 #[tokio::test]
 async fn a_collection_that_is_cut_short_loses_nothing_and_leaves_nothing() {
     fail_at_every_step(Call::Collect).await;
+}
+
+#[tokio::test]
+async fn a_hold_that_is_cut_short_loses_no_pin_and_leaves_none() {
+    for fault in [Fault::Kill, Fault::Refusal, Fault::LostReply] {
+        for step in 0.. {
+            let site = Site::directory();
+            let (a, b) = (site.node("a").await, site.node("b").await);
+            a.commit(&site.record("s", &["layer"])).await.unwrap();
+            a.withdraw("s").await.unwrap();
+            inject(&a, fault, step);
+            let holdings = Holdings { layers: [digest("layer")].into(), ..Holdings::default() };
+            let outcome = a.hold(|| Ok(holdings)).await;
+            gate(&a).open();
+            assert_eq!(tidy(&b).await, 0);
+            let a = if let Fault::Kill = fault { site.node("a").await } else { a };
+            assert_eq!(tidy(&a).await, 1);
+            assert_eq!(site.keys("nodes/a").await, ["active.json", "held.json"]);
+            if outcome.is_ok() {
+                assert!(step > 1);
+                break;
+            }
+        }
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! A promise that holds on both backends is a function of a [`Site`](site::Site), which [`bucket`] calls too.
 
 mod bucket;
+mod cost;
 mod damage;
 mod directory;
 mod gate;

@@ -103,6 +103,63 @@ async fn a_collection_never_takes_what_a_commit_counts_on() {
 }
 
 #[tokio::test]
+async fn a_collector_whose_draft_has_lapsed_deletes_nothing() {
+    let site = Site::directory();
+    let (a, b) = (site.node("a").await, site.node("b").await);
+    a.commit(&site.record("gone", &["shared"])).await.unwrap();
+    a.withdraw("gone").await.unwrap();
+    hold(&a, &[], &[]).await;
+    *a.0.leases.length.lock() = Duration::ZERO;
+    // The commit comes just too late for the survey.
+    let (record, listings) = (site.record("new", &["shared"]), AtomicUsize::new(0));
+    gate(&b).set(move |request| {
+        let is_late = request == "list names" && listings.fetch_add(1, Ordering::Relaxed) == 1;
+        let (a, record) = (a.clone(), record.clone());
+        async move {
+            if is_late {
+                a.commit(&record).await.unwrap();
+                hold(&a, &[], &[]).await;
+            }
+            Verdict::Pass
+        }
+    });
+    assert!(matches!(b.collect().await, Err(RepositoryError::Slow)));
+    assert_eq!(site.look_up(&b, Key::Id("new")).await.unwrap(), ["shared"]);
+}
+
+#[tokio::test]
+async fn a_restart_does_not_hide_a_commit_from_a_collection() {
+    at_every_step!(site, a, b,
+        {
+            a.commit(&site.record("gone", &["shared"])).await.unwrap();
+            a.withdraw("gone").await.unwrap();
+            hold(&a, &[], &[]).await
+        },
+        {
+            a.commit(&site.record("new", &["shared"])).await.unwrap();
+            hold(&site.node("a").await, &[], &[]).await
+        },
+        b.collect().await.unwrap(),
+        _ => assert_eq!(site.look_up(&b, Key::Id("new")).await.unwrap(), ["shared"])
+    );
+}
+
+#[tokio::test]
+async fn a_collection_sees_a_pin_on_its_way_into_what_the_node_holds() {
+    at_every_step!(site, a, b,
+        {
+            b.commit(&site.record("s", &["layer"])).await.unwrap();
+            a.find(Key::Id("s")).await.unwrap().unwrap();
+            b.withdraw("s").await.unwrap();
+            hold(&b, &[], &[]).await
+        },
+        hold(&a, &[], &["layer"]).await,
+        b.collect().await.unwrap(),
+        _ => assert_eq!(b.usage().await.unwrap().layers, 1)
+    );
+}
+
+#[tokio::test]
 async fn what_is_found_stays_readable_whenever_it_is_withdrawn() {
     at_every_step!(site, a, b,
         {
@@ -232,6 +289,8 @@ pub(super) async fn shuffle(site: &Site, seed: u64) {
         hold(node, &[], &[]).await;
     };
     tokio::join!(run(0), run(1));
+    // Some of its pins may have had to outlast the other's collection.
+    hold(&nodes[1], &[], &[]).await;
     tidy(&nodes[0]).await;
     site.assert_holds_only(&[], &[]).await;
 }
