@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import tarfile
 import threading
@@ -29,16 +30,24 @@ _OCI = "application/vnd.oci.image"
 class Registry:
     """Runs `docker-registry` in `directory`, behind a proxy that counts what it serves.
 
-    With `login`, it wants `USERNAME` and `PASSWORD`.
+    With `login`, it wants `USERNAME` and `PASSWORD`. With `tls`, a certificate and its key, it
+    speaks HTTPS.
     """
 
     def __init__(
-        self, directory: Path, *, login: bool = False, address: str = "127.0.0.1", port: int = 0
+        self,
+        directory: Path,
+        *,
+        login: bool = False,
+        address: str = "127.0.0.1",
+        port: int = 0,
+        tls: tuple[Path, Path] | None = None,
     ) -> None:
         self.address = address
         self.port = port
         self.directory = directory.resolve()
         self.login = login
+        self.tls = tls
         #: `ADDRESS:PORT`, once entered. It is the first part of an image's name.
         self.host = ""
         #: Blob bytes served, by digest.
@@ -163,6 +172,12 @@ class _Proxy(ThreadingHTTPServer):
     def __init__(self, registry: Registry) -> None:
         super().__init__((registry.address, registry.port), _Forward)
         self.registry = registry
+        if registry.tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*registry.tls)
+            self.socket = context.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
 
 
 class _Forward(BaseHTTPRequestHandler):
@@ -171,9 +186,9 @@ class _Forward(BaseHTTPRequestHandler):
     server: _Proxy
 
     def handle(self) -> None:
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             # Clients try TLS first, and its hello need not hold the newline that ends a request.
-            if self.connection.recv(1, socket.MSG_PEEK) == b"\x16":
+            if not self.server.registry.tls and self.connection.recv(1, socket.MSG_PEEK) == b"\x16":
                 self.connection.recv(1 << 16)
                 self.wfile.write(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n")
             else:

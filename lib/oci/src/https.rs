@@ -3,12 +3,17 @@
 use std::error::Error;
 
 use reqwest::{Client, ClientBuilder};
+use rustls::crypto::CryptoProvider;
 
 /// Must precede the making of any TLS client.
 pub fn install_cryptography() {
     // This fails only if a provider is installed already.
+    let _ = cryptography().install_default();
+}
+
+pub(crate) fn cryptography() -> CryptoProvider {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is slow to build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    rustls::crypto::ring::default_provider()
 }
 
 /// A client that trusts the system's roots. On a host without any, it can still speak plain HTTP.

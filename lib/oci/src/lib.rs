@@ -1,4 +1,4 @@
-//! OCI images, as others publish them. Nothing here keeps state on disk.
+//! OCI images, as others publish them. Only manifests and configs are kept on disk here.
 //!
 //! [`registry`] speaks to registries. [`image`] finds an image's config and layers in a registry or an
 //! archive. [`convert`] turns its tar layers into overlaybd layers.

@@ -49,6 +49,7 @@ pub(super) async fn start(
         Origin::Image { name, login } => {
             log.info(format!("FROM {name}"));
             let image = builds.storage.images.pull(name, login.clone(), watch::Sender::default()).await?;
+            image.warning.iter().for_each(|warning| log.warn(warning));
             log.info(format!("Pulled {}", image.name));
             if plan.unmodified && has_steps && !image.config.on_build.is_empty() {
                 let advice = "copy them into the Dockerfile, and start from that image's own base";

@@ -1,6 +1,6 @@
 //! Settings for images, the caches and the snapshot repository, under AgentENV's names.
 
-use std::{env, path::PathBuf};
+use std::{collections::BTreeMap, env, path::PathBuf};
 
 use aenv_layerstore::{Access, Bucket, RepositorySettings};
 use serde::Deserialize;
@@ -19,6 +19,7 @@ aenv_config::tables! {
         search_registries: Vec<String>,
         allowed_registries: Option<Vec<String>>,
         insecure_registries: Vec<String>,
+        mirrors: BTreeMap<String, Vec<String>>,
         try_referrers_overlaybd_prefixes: Option<Vec<String>>,
     }
 
@@ -126,7 +127,11 @@ impl super::Settings {
     pub(crate) fn access(&self, home: &crate::home::Home) -> Access {
         let mut access = Access::default();
         let (resolver, registries) = (self.image.resolver.clone(), &mut access.registries);
-        registries.docker_config = docker_config();
+        let docker = docker_dir();
+        registries.docker_config = docker.as_ref().map(|dir| dir.join("config.json"));
+        let dirs = docker.into_iter().chain(["/etc/docker".into()]);
+        registries.certs_dirs = dirs.map(|dir| dir.join("certs.d")).collect();
+        registries.mirrors = resolver.mirrors;
         registries.search = resolver.search_registries;
         registries.allowed = resolver.allowed_registries;
         registries.insecure = resolver.insecure_registries;
@@ -147,10 +152,10 @@ impl super::Settings {
     }
 }
 
-fn docker_config() -> Option<PathBuf> {
+fn docker_dir() -> Option<PathBuf> {
     let chosen = aenv_config::variable("DOCKER_CONFIG").map(PathBuf::from);
     let dir = chosen.or_else(|| Some(env::home_dir()?.join(".docker")))?;
-    std::path::absolute(dir.join("config.json")).ok()
+    std::path::absolute(dir).ok()
 }
 
 impl From<Oss> for Bucket {

@@ -33,7 +33,7 @@ mod usage;
 use std::{io, sync::Arc};
 
 use aenv_layerstore::repository::{Repository, RepositoryError};
-use aenv_oci::image::PullError;
+use aenv_oci::{image::PullError, registry::Client};
 use aenv_peers::Peers;
 
 pub(crate) use self::{
@@ -104,7 +104,9 @@ impl Storage {
     /// Refuses settings that `open` would, and touches nothing.
     pub(crate) fn check_settings(home: &Home, settings: &Settings) -> Result<(), StorageError> {
         peers::check(settings)?;
-        Ok(Repository::new(&settings.access(home).repository, "any").map(drop)?)
+        let access = settings.access(home);
+        Client::new(access.registries).map_err(PullError::from)?;
+        Ok(Repository::new(&access.repository, "any").map(drop)?)
     }
 
     /// The journal's lock must be held.

@@ -141,7 +141,7 @@ impl Origins {
         let read: futures_util::future::BoxFuture<'static, _> = match pointer.origin.clone() {
             Origin::Registry(name) => {
                 let client = get_or_make(registries, || Client::new(self.registries.clone()));
-                let client = client.map_err(|error| Fault::of(error, true))?.clone();
+                let client = client.map_err(|error| Fault::of(error, true))?.briefly();
                 Box::pin(async move {
                     let read = client.read_range(&name, digest, range).await;
                     read.map_err(|error| Fault::of(&error, error.is_permanent()))

@@ -42,6 +42,8 @@ use crate::{
 /// How many layers of one image are transferred at once.
 const TRANSFERS: usize = 3;
 const MOST_CONVERSIONS: usize = 8;
+/// Another format gets another directory.
+const MANIFESTS: &str = "manifests-v1";
 
 #[derive(Clone, Debug)]
 pub enum ImageSource {
@@ -64,6 +66,8 @@ pub enum ImageSource {
 pub struct Pulled {
     /// The image's full name, ending in the digest of its manifest.
     pub name: String,
+    /// Set if its registry was out of reach, so that its tag may have moved.
+    pub warning: Option<String>,
     /// Layer files or [pointers](crate::Pointer), lowest first, synced.
     pub layers: Vec<PathBuf>,
     /// The size of the disk that they make.
@@ -75,7 +79,7 @@ pub struct Pulled {
 impl Pulled {
     /// An image whose layer files the caller keeps.
     pub fn new(name: String, layers: Vec<PathBuf>, disk_bytes: u64, config: RunConfig) -> Self {
-        Self { name, layers, disk_bytes, config, _entries: Vec::new() }
+        Self { name, warning: None, layers, disk_bytes, config, _entries: Vec::new() }
     }
 }
 
@@ -96,7 +100,7 @@ impl Images {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             cache: Arc::new(Cache::open(dir)?),
-            client: Client::new(registries)?,
+            client: Client::new(registries)?.with_cache(dir.join(MANIFESTS)),
             conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
             sizes: Arc::new(Memo::new(1 << 16)),
             peer_client: None,
@@ -122,6 +126,9 @@ impl Images {
                 Image::in_archive(path, self.cache.scratch(), tag.as_deref()).await?
             }
         };
+        if let Some(warning) = &image.warning {
+            tracing::warn!("{warning}");
+        }
         let streamed = async {
             let Some(referrer) = image.overlaybd_referrer().await? else { return Ok(None) };
             self.layers(&referrer, &progress).await.map(Some)
@@ -135,7 +142,8 @@ impl Images {
             None => self.layers(&image, &progress).await?,
         };
         let layers = entries.iter().map(|entry| entry.path.clone()).collect();
-        Ok(Pulled { name: image.name, layers, disk_bytes, config: image.config, _entries: entries })
+        let Image { name, warning, config, .. } = image;
+        Ok(Pulled { name, warning, layers, disk_bytes, config, _entries: entries })
     }
 
     async fn layers(

@@ -9,11 +9,17 @@ use serde_json::json;
 use crate::{layout::*, mock::*, real::*, *};
 
 const NAME: &str = "AENV_TEST_PULL";
+const INSECURE: &str = "AENV_TEST_INSECURE";
 
 /// In the child, pulls and prints the outcome.
 async fn is_child() -> bool {
     let Ok(name) = env::var(NAME) else { return false };
-    let settings = RegistrySettings { docker_config: Some("config.json".into()), ..Default::default() };
+    let settings = RegistrySettings {
+        docker_config: Some("config.json".into()),
+        certs_dirs: vec!["certs.d".into()],
+        insecure: env::var(INSECURE).into_iter().collect(),
+        ..Default::default()
+    };
     let images = Images::open(Path::new("."), settings).unwrap();
     match images.pull(&named(name), watch::Sender::default()).await {
         Ok(pulled) => println!("pulled {}", pulled.name),
@@ -87,24 +93,97 @@ async fn loopback_needs_no_certificates_and_no_proxy_and_a_helper_gives_the_logi
     assert_eq!(proxy.connections(), 0);
 }
 
+const NEW_CERTIFICATE: &str = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
+const NAMES: &str = "-addext subjectAltName=DNS:registry.test";
+
+/// A real registry with an image, which is known as `registry.test` behind a proxy.
+struct Remote {
+    layout: Layout,
+    registry: Registry,
+    proxy: String,
+}
+
+impl Remote {
+    /// With `certificates`, it speaks HTTPS. That script makes `crt` and `key`, and may make the client's.
+    fn start(certificates: Option<&str>) -> Self {
+        let layout = Layout::new();
+        layout.tag("v", layout.image(&[layer("a")]));
+        let dir = layout.0.path();
+        sh(dir, &format!("mkdir client; {}", certificates.unwrap_or_default()));
+        let clients = Vec::from_iter(Some(dir.join("client/a.cert")).filter(|it| it.exists()));
+        let tls = json!({"certificate": dir.join("crt"), "key": dir.join("key"), "clientcas": clients});
+        let registry = Registry::start(false, certificates.map(|_| tls));
+        sh(dir, &format!("{COPY} --dest-cert-dir client oci:.:v docker://{}/a", registry.host));
+        Self { layout, registry, proxy: crate::proxy::start() }
+    }
+
+    fn host(&self) -> String {
+        self.registry.host.replace("127.0.0.1", "registry.test")
+    }
+
+    fn add_to_certs(&self, from: &str, to: &str) {
+        sh(self.layout.0.path(), &format!("install -D {from} certs.d/{}/{to}", self.host()));
+    }
+
+    /// With nothing cached.
+    fn pull(&self) -> Command {
+        sh(self.layout.0.path(), "rm -rf entries manifests-v1");
+        let mut command = child(self.layout.0.path(), &format!("{}/a", self.host()));
+        let proxy = format!("http://user:secret@{}", self.proxy);
+        command
+            .env("HTTPS_PROXY", &proxy)
+            .env("HTTP_PROXY", proxy)
+            .env_remove("NO_PROXY")
+            .env_remove("no_proxy");
+        command
+    }
+}
+
 #[tokio::test]
-async fn https_is_used_when_the_certificate_is_trusted_and_fails_clearly_when_it_is_not() {
+async fn a_certificate_made_as_dockers_manual_says_works_once_it_is_trusted_or_the_registry_is_insecure() {
     if is_child().await {
         return;
     }
-    let layout = Layout::new();
-    layout.tag("v", layout.image(&[layer("a")]));
-    let dir = layout.0.path();
-    let new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
-    let leaf = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    sh(dir, &format!("{new} -subj /CN=ca -keyout ca.key -out ca.crt"));
-    sh(dir, &format!("{new} -subj /CN=registry -CA ca.crt -CAkey ca.key {leaf} -keyout key -out crt"));
-    let registry =
-        Registry::start(false, Some(json!({"certificate": dir.join("crt"), "key": dir.join("key")})));
-    let name = format!("{}/a", registry.host);
-    sh(dir, &format!("{COPY} oci:.:v docker://{name}"));
-    assert_says(child(dir, &name).env("SSL_CERT_FILE", "ca.crt"), "pulled ");
-    assert_says(&mut child(dir, &name), "add the registry's CA");
+    let recipe = format!(
+        "openssl req -newkey rsa:2048 -nodes -sha256 -keyout key {NAMES} -x509 -days 365 -out crt -subj /CN=r
+        openssl x509 -in crt -text | grep CA:TRUE"
+    );
+    let remote = Remote::start(Some(&recipe));
+    assert_says(&mut remote.pull(), &format!("CA as /etc/docker/certs.d/{}/ca.crt", remote.host()));
+    assert_says(remote.pull().env(INSECURE, remote.host()), "pulled ");
+    assert_says(remote.pull().env("SSL_CERT_FILE", "crt"), "pulled ");
+    assert_says(remote.pull().env(NAME, format!("{}/a", remote.registry.host)), "pulled ");
+    remote.add_to_certs("crt", "ca.crt");
+    assert_says(&mut remote.pull(), "pulled ");
+}
+
+#[tokio::test]
+async fn a_private_ca_and_a_client_certificate_come_from_certs_d() {
+    if is_child().await {
+        return;
+    }
+    let leaf = "-addext basicConstraints=critical,CA:FALSE";
+    let remote = Remote::start(Some(&format!(
+        "{NEW_CERTIFICATE} -subj /CN=ca -keyout ca.key -out ca.crt
+        {NEW_CERTIFICATE} -subj /CN=registry -CA ca.crt -CAkey ca.key {NAMES} {leaf} -keyout key -out crt
+        {NEW_CERTIFICATE} -subj /CN=client {leaf} -keyout client/a.key -out client/a.cert"
+    )));
+    remote.add_to_certs("ca.crt", "ca.crt");
+    remote.add_to_certs("client/a.cert", "client.cert");
+    assert_says(&mut remote.pull(), "client.cert has no .key beside it");
+    remote.add_to_certs("client/a.key", "client.key");
+    assert_says(&mut remote.pull(), "pulled ");
+}
+
+#[tokio::test]
+async fn plain_http_goes_through_a_proxy_and_only_to_an_insecure_registry() {
+    if is_child().await {
+        return;
+    }
+    let remote = Remote::start(None);
+    assert_says(&mut remote.pull(), "list it as insecure");
+    assert_says(remote.pull().env(INSECURE, remote.host()), "pulled ");
+    assert_says(remote.pull().env("HTTPS_PROXY", format!("http://{}", remote.proxy)), "the proxy's login");
 }
 
 #[tokio::test]

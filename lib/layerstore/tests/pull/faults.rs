@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{layout::*, mock::*, *};
 
 /// `user:secret`.
-const BASIC: &str = "Basic dXNlcjpzZWNyZXQ=";
+pub(crate) const BASIC: &str = "Basic dXNlcjpzZWNyZXQ=";
 
 /// A registry with the image `v`, and the digest of its one layer.
 fn serving() -> (Layout, Mock, String) {
@@ -131,14 +131,24 @@ async fn a_busy_registry_is_given_the_time_that_it_asks_for_within_reason() {
     node.pull(&named(mock.name("v"))).await;
     assert!(start.elapsed() >= Duration::from_secs(1));
     mock.hook(|_, _| Reply::new(429, "").with("Retry-After", u64::MAX.to_string()));
-    node.refuses(&named(mock.name("v")), Unreachable, "try again in").await;
+    Node::new().refuses(&named(mock.name("v")), Unreachable, "try again in").await;
 }
 
 #[tokio::test]
-async fn a_registry_that_keeps_failing_is_given_up_on() {
+async fn an_outage_of_more_than_a_few_attempts_is_waited_out() {
     let (_layout, mock, _) = serving();
+    let mut failures = 0..6;
+    mock.hook(move |_, reply| failures.next().map_or(reply, |_| Reply::new(503, "")));
+    Node::new().pull(&named(mock.name("v"))).await;
+}
+
+#[tokio::test]
+async fn a_reader_that_asks_again_by_itself_gives_up_sooner() {
+    let (_layout, mock, layer) = serving();
     mock.hook(|_, _| Reply::new(500, r#"{"errors": [{"message": "out of \u001bluck"}]}"#));
-    Node::new().refuses(&named(mock.name("v")), Unreachable, "out of luck").await;
+    let client = aenv_oci::registry::Client::new(RegistrySettings::default()).unwrap().briefly();
+    let read = client.read_range(&format!("{}/team/image", mock.host), layer.parse().unwrap(), 0..1).await;
+    assert!(read.is_err_and(|error| !error.is_permanent() && error.to_string().contains("out of luck")));
     assert_eq!(mock.requests("").len(), 6);
 }
 
@@ -213,4 +223,13 @@ async fn a_bare_name_is_sought_in_order_and_only_where_allowed() {
     let node = Node::with(|it| it.allowed = Some(vec![empty.host.clone()]));
     node.refuses(&named(mock.name("v")), Denied, "not among the registries").await;
     assert_eq!(mock.requests("").len(), asked);
+}
+
+#[tokio::test]
+async fn a_gateways_error_does_not_settle_that_a_registry_speaks_plain_http() {
+    let (_layout, mock, _) = serving();
+    let mut failures = vec![Reply::new(502, "")];
+    mock.hook(move |_, reply| failures.pop().unwrap_or(reply));
+    Node::new().pull(&named(mock.name("v"))).await;
+    assert_eq!(mock.handshakes(), 2);
 }

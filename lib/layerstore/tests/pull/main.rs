@@ -4,11 +4,15 @@ mod archives;
 mod cache;
 mod environment;
 mod faults;
+mod hosted;
 mod layout;
 mod manifests;
+mod mirrors;
 mod mock;
 mod native;
 mod peers;
+mod proxy;
+mod quota;
 mod real;
 
 use std::{

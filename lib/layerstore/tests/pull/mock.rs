@@ -17,6 +17,7 @@ use crate::layout::{Layout, digest};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
+    pub(crate) method: String,
     pub(crate) path: String,
     pub(crate) headers: HashMap<String, String>,
     pub(crate) body: String,
@@ -57,6 +58,7 @@ struct State {
     hook: Hook,
     log: Vec<(Request, usize)>,
     connections: usize,
+    handshakes: usize,
 }
 
 pub(crate) struct Mock {
@@ -69,7 +71,8 @@ impl Mock {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let host = listener.local_addr().unwrap().to_string();
         let (layout, hook) = (layout.0.path().into(), Box::new(|_: &Request, reply| reply));
-        let state = Arc::new(Mutex::new(State { layout, hook, log: Vec::new(), connections: 0 }));
+        let state =
+            Arc::new(Mutex::new(State { layout, hook, log: Vec::new(), connections: 0, handshakes: 0 }));
         let weak = Arc::downgrade(&state);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -94,6 +97,11 @@ impl Mock {
         self.state.lock().log.iter().map(|it| it.0.clone()).filter(|it| it.path.contains(part)).collect()
     }
 
+    /// The methods of the requests so far, which are then forgotten.
+    pub(crate) fn take_methods(&self) -> Vec<String> {
+        self.state.lock().log.drain(..).map(|it| it.0.method).collect()
+    }
+
     pub(crate) fn bytes_served(&self, part: &str) -> usize {
         self.state.lock().log.iter().filter(|it| it.0.path.contains(part)).map(|it| it.1).sum()
     }
@@ -101,12 +109,18 @@ impl Mock {
     pub(crate) fn connections(&self) -> usize {
         self.state.lock().connections
     }
+
+    /// How often TLS was tried.
+    pub(crate) fn handshakes(&self) -> usize {
+        self.state.lock().handshakes
+    }
 }
 
 fn serve(mut stream: TcpStream, state: &Weak<Mutex<State>>) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let mut input = BufReader::new(stream.try_clone()?);
     if input.fill_buf()?.first() == Some(&0x16) {
+        state.upgrade().inspect(|it| it.lock().handshakes += 1);
         return stream.write_all(b"HTTP/1.1 400 This is not TLS\r\n\r\n");
     }
     state.upgrade().inspect(|it| it.lock().connections += 1);
@@ -118,23 +132,23 @@ fn serve(mut stream: TcpStream, state: &Weak<Mutex<State>>) -> io::Result<()> {
         };
         let headers = headers.iter().filter_map(|it| it.split_once(": "));
         let headers = headers.map(|(name, value)| (name.to_lowercase(), value.into())).collect();
-        let mut request =
-            Request { path: first.split(' ').nth(1).unwrap().into(), headers, body: String::new() };
+        let [method, path] = [0, 1].map(|word| first.split(' ').nth(word).unwrap().into());
+        let mut request = Request { method, path, headers, body: String::new() };
         let len = request.header("content-length").parse().unwrap_or(0);
         (&mut input).take(len).read_to_string(&mut request.body)?;
-        let reply = {
+        let (reply, sent) = {
             let mut state = state.lock();
             let right = answer(&state.layout, &request).unwrap_or_else(|| Reply::new(404, ""));
             let reply = (state.hook)(&request, right);
-            state.log.push((request, reply.cut.unwrap_or(reply.body.len())));
-            reply
+            let sent = if request.method == "HEAD" { 0 } else { reply.cut.unwrap_or(reply.body.len()) };
+            state.log.push((request, sent));
+            (reply, sent)
         };
         let headers: String =
             reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let head =
             format!("HTTP/1.1 {} X\r\nContent-Length: {}\r\n{headers}\r\n", reply.status, reply.body.len());
-        stream
-            .write_all(&[head.as_bytes(), &reply.body[..reply.cut.unwrap_or(reply.body.len())]].concat())?;
+        stream.write_all(&[head.as_bytes(), &reply.body[..sent]].concat())?;
         if reply.cut.is_some() {
             return if reply.stall { input.fill_buf().map(drop) } else { Ok(()) };
         }

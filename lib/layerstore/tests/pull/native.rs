@@ -104,3 +104,19 @@ async fn a_referrer_is_used_where_the_operator_consents_and_it_works() {
     fs::remove_file(layout.path_of(&blob)).unwrap();
     assert_eq!(trusting(&mock.host).stages(&source).await, [Done]);
 }
+
+#[tokio::test]
+async fn a_referrer_still_stands_in_during_an_outage() {
+    let layout = Layout::new();
+    layout.tag("v", layout.image(&[layer("a")]));
+    let mut referrer = layout.manifest(&config(&[]), &[layout.native_blob(&[1; 512])]);
+    referrer["artifactType"] = "application/vnd.containerd.overlaybd.native.v1+json".into();
+    let (index, mock) = (fs::read(layout.path_of(&layout.index(&[referrer]))).unwrap(), Mock::new(&layout));
+    mock.hook(
+        move |it, reply| if it.path.contains("/referrers/") { Reply::new(200, &*index) } else { reply },
+    );
+    let node = Node::with(|it| it.referrer_prefixes = Some(vec![mock.host.clone()]));
+    assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
+    mock.hook(|_, _| Reply::new(503, "").with("Retry-After", "3600"));
+    assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
+}

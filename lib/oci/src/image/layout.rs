@@ -100,6 +100,7 @@ fn load_saved(archive: Arc<Archive>, tag: Option<&str>) -> Result<Image, PullErr
     }
     Ok(Image {
         name: name(&archive, id),
+        warning: None,
         store: Store::Archive(archive),
         stays_readable: false,
         manifest: id,

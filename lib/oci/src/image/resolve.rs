@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Digest,
     digest::ChunkHashes,
-    registry::{Client, LARGEST_MANIFEST, Login, Reference, RegistryError, Repository, Version},
+    registry::{Client, LARGEST_MANIFEST, Login, Reference, RegistryError, Repository},
 };
 
 const MOST_LAYERS: usize = 512;
@@ -55,6 +55,8 @@ pub enum Layers {
 pub struct Image {
     /// Its full name, ending in a digest.
     pub name: String,
+    /// Set if its registry was out of reach, so that its tag may have moved.
+    pub warning: Option<String>,
     pub store: Store,
     /// Whether the block daemon could read the store later, without the caller.
     pub stays_readable: bool,
@@ -67,7 +69,7 @@ pub struct Image {
 impl Store {
     pub(super) async fn manifest(&self, digest: Digest) -> Result<Bytes, PullError> {
         match self {
-            Self::Registry(client, place) => Ok(client.manifest(&place.at(Version::Digest(digest))).await?),
+            Self::Registry(client, place) => Ok(client.manifest(place, digest).await?),
             Self::Archive(_) => self.small_blob(digest, LARGEST_MANIFEST).await,
         }
     }
@@ -83,32 +85,13 @@ impl Store {
 impl Image {
     /// Looks for `name` in each registry that it may mean.
     pub async fn in_registry(client: &Client, name: &str, login: &Option<Login>) -> Result<Self, PullError> {
-        let mut candidates = Reference::candidates(name, client.settings())?;
-        if login.is_some() {
-            // A login is for one registry, and is not offered around.
-            let host = candidates[0].repository.host.clone();
-            candidates.retain(|it| it.repository.host == host);
-        }
-        let client = client.with_login(login.clone());
-        let mut failure = None;
-        for reference in candidates {
-            match client.manifest(&reference).await.map_err(PullError::from) {
-                Ok(manifest) => {
-                    let name = format!("{}@{}", reference.repository, Digest::of(&manifest));
-                    let image =
-                        Self::load(Store::Registry(client, reference.repository), name, manifest).await?;
-                    return Ok(Self { stays_readable: login.is_none(), ..image });
-                }
-                // Many registries deny access to what they do not have.
-                Err(error) if matches!(error.kind(), PullErrorKind::NotFound | PullErrorKind::Denied) => {
-                    failure =
-                        failure.filter(|it: &PullError| it.kind() == PullErrorKind::Denied).or(Some(error));
-                }
-                // An outage must not change which image a name means.
-                Err(error) => return Err(error),
-            }
-        }
-        Err(failure.expect("there is a candidate"))
+        let candidates = Reference::candidates(name, client.settings())?;
+        let (client, repository, root) = client.look_up(candidates, login).await?;
+        let full = format!("{repository}@{}", Digest::of(&root.bytes));
+        let warning =
+            root.outage.map(|error| format!("{name} is taken for {full}, which it last meant: {error}"));
+        let image = Self::load(Store::Registry(client, repository), full, root.bytes).await?;
+        Ok(Self { stays_readable: login.is_none(), warning, ..image })
     }
 
     /// The image that `tag` chooses in an archive, which is unpacked in `scratch` if it is compressed.
@@ -188,7 +171,15 @@ impl Image {
             return Err(invalid("it mixes overlaybd layers with ordinary ones".into()));
         };
         let config = config.into_run_config();
-        Ok(Self { name: name.into(), store: store.clone(), stays_readable: false, manifest, config, layers })
+        Ok(Self {
+            name: name.into(),
+            warning: None,
+            store: store.clone(),
+            stays_readable: false,
+            manifest,
+            config,
+            layers,
+        })
     }
 
     /// The same image in overlaybd's format, if somebody has attached one to it. Nothing ties its layers to

@@ -19,6 +19,7 @@ use super::{
     login::{self, Credential},
     transport::{Body, Request, collect, success},
 };
+use crate::Digest;
 
 const LARGEST_TOKEN_REPLY: usize = 1 << 20;
 const MOST_GRANTS: usize = 4096;
@@ -44,6 +45,8 @@ impl Scope {
 }
 
 struct Grant {
+    /// What it answers.
+    challenge: Challenge,
     header: HeaderValue,
     expires: Instant,
 }
@@ -52,15 +55,15 @@ struct Grant {
 type Slot = Arc<tokio::sync::Mutex<Option<Grant>>>;
 
 #[derive(Default)]
-pub(super) struct Grants(Mutex<HashMap<Scope, Slot>>);
+pub(super) struct Grants(Mutex<HashMap<(Digest, Scope), Slot>>);
 
 impl Grants {
-    fn slot(&self, scope: &Scope) -> Slot {
+    fn slot(&self, caller: Digest, scope: &Scope) -> Slot {
         let mut slots = self.0.lock();
         if slots.len() >= MOST_GRANTS {
             slots.retain(|_, slot| Arc::strong_count(slot) > 1);
         }
-        slots.entry(scope.clone()).or_default().clone()
+        slots.entry((caller, scope.clone())).or_default().clone()
     }
 }
 
@@ -77,16 +80,21 @@ impl Client {
         if Url::parse(&request.target).is_ok_and(|url| !is_registry(&url)) {
             return success(self.transport.send(host, request, None).await?, what).await;
         }
-        let slot = self.grants.slot(scope);
+        let slot = self.grants.slot(self.caller, scope);
         let used = valid(&*slot.lock().await);
         let reply = self.transport.send(host, request, used.as_ref()).await?;
         // A host that we were redirected to does not get to ask for the registry's login.
-        let challenged = reply.status() == StatusCode::UNAUTHORIZED && is_registry(reply.url());
-        let Some(challenge) = Challenge::of(&reply).filter(|_| challenged) else {
-            return success(reply, what).await;
+        let challenge = match Challenge::of(&reply).filter(|_| reply.status() == StatusCode::UNAUTHORIZED) {
+            _ if !is_registry(reply.url()) => None,
+            bearer @ Some(Challenge::Bearer { .. }) => bearer,
+            _ if used.is_some() && may_have_expired(reply.status(), request) => {
+                slot.lock().await.as_ref().map(|grant| grant.challenge.clone())
+            }
+            other => other,
         };
+        let Some(challenge) = challenge else { return success(reply, what).await };
         // Reading the body frees the connection for the next request.
-        let _ = success(reply, what).await;
+        let refusal = success(reply, what).await;
         let header = {
             let mut grant = slot.lock().await;
             match valid(&grant).filter(|it| Some(it) != used.as_ref()) {
@@ -94,6 +102,10 @@ impl Client {
                 None => grant.insert(self.answer(&challenge, scope, what).await?).header.clone(),
             }
         };
+        // Some registries lock an account after a few wrong passwords.
+        if challenge == Challenge::Basic && Some(&header) == used.as_ref() {
+            return refusal;
+        }
         success(self.transport.send(host, request, Some(&header)).await?, what).await
     }
 
@@ -108,14 +120,15 @@ impl Client {
                 return Err(RegistryError::Denied { what: what.into(), problem: "it needs a login".into() });
             };
             let expires = Instant::now() + Duration::from_secs(LONGEST_LIFE);
-            return Ok(Grant { header: basic(&login), expires });
+            return Ok(Grant { challenge: challenge.clone(), header: basic(&login), expires });
         };
         let credential = credential.unwrap_or_else(|error| {
             // A config copied from a desktop names a helper that is absent. Public images still work.
             tracing::warn!(%error, "asking for a token without a login");
             None
         });
-        self.token(realm, service.as_deref(), credential, scope, what).await
+        let (header, expires) = self.token(realm, service.as_deref(), credential, scope, what).await?;
+        Ok(Grant { challenge: challenge.clone(), header, expires })
     }
 
     async fn token(
@@ -125,7 +138,7 @@ impl Client {
         credential: Option<Credential>,
         scope: &Scope,
         what: &str,
-    ) -> Result<Grant, RegistryError> {
+    ) -> Result<(HeaderValue, Instant), RegistryError> {
         let mut url = realm.clone();
         let service = service.map(|it| ("service", it));
         let request = if let Some(Credential::Identity(token)) = &credential {
@@ -157,7 +170,17 @@ impl Client {
         let header =
             header.ok_or_else(|| RegistryError::unreachable(what, "the token service gave no token"))?;
         let life = Duration::from_secs(body["expires_in"].as_u64().unwrap_or(60).min(LONGEST_LIFE));
-        Ok(Grant { header, expires: asked + life * 9 / 10 })
+        Ok((header, asked + life * 9 / 10))
+    }
+}
+
+/// Not all registries meet a grant that is no longer good with the challenge that it answered. Harbor
+/// sends 401 and asks for Basic, ECR and GHCR send a bare 403, and ECR Public a bare 400.
+fn may_have_expired(status: StatusCode, request: &Request<'_>) -> bool {
+    match status {
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => true,
+        StatusCode::BAD_REQUEST => matches!(request.body, Body::None),
+        _ => false,
     }
 }
 
@@ -172,7 +195,7 @@ fn basic(login: &Login) -> HeaderValue {
     secret(format!("Basic {pair}")).expect("base64 is valid in a header")
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Challenge {
     Basic,
     Bearer { realm: Url, service: Option<String> },

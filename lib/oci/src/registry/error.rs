@@ -1,9 +1,9 @@
 //! Why a registry did not give or take what was asked.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 /// `what` names a manifest or a blob. It is never a URL, which may be signed.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error("{name:?} is not an image's name: {problem}")]
     Name { name: String, problem: &'static str },
@@ -18,14 +18,14 @@ pub enum RegistryError {
     /// Asking again would end the same way.
     #[error("cannot transfer {what}: {problem}")]
     Refused { what: String, problem: String },
-    /// Asking again may help.
+    /// Asking again may help. If it `is_lasting`, that is most likely once somebody has changed a setting.
     #[error("cannot transfer {what}: {problem}")]
-    Unreachable { what: String, problem: String, retry_after: Option<Duration> },
+    Unreachable { what: String, problem: String, retry_after: Option<Duration>, is_lasting: bool },
     #[error("{what} is damaged: what the registry sent does not have that digest and size")]
     Mismatch { what: String },
     #[error("cannot use the local copy of {what}: {error}")]
-    Disk { what: String, error: std::io::Error },
-    #[error("cannot set up an HTTP client: {0}")]
+    Disk { what: String, error: Arc<std::io::Error> },
+    #[error("the settings for registries are wrong: {0}")]
     Setup(String),
 }
 
@@ -36,7 +36,11 @@ impl RegistryError {
     }
 
     pub(super) fn unreachable(what: &str, problem: impl Into<String>) -> Self {
-        Self::Unreachable { what: what.into(), problem: problem.into(), retry_after: None }
+        Self::Unreachable { what: what.into(), problem: problem.into(), retry_after: None, is_lasting: false }
+    }
+
+    pub(super) fn lasting(what: &str, problem: impl Into<String>) -> Self {
+        Self::Unreachable { what: what.into(), problem: problem.into(), retry_after: None, is_lasting: true }
     }
 
     pub(super) fn refused(what: &str, problem: impl Into<String>) -> Self {

@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, io, path::Path, process::Stdio, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     RegistryError,
     reference::{HUB, canonical_host},
 };
+use crate::Digest;
 
 const LARGEST: u64 = 4 << 20;
 const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,6 +29,10 @@ impl Login {
     pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
         Self { username: username.into(), password: password.into() }
     }
+
+    pub(super) fn fingerprint(&self) -> Digest {
+        digest_of(&(&self.username, &self.password))
+    }
 }
 
 pub(super) enum Credential {
@@ -44,7 +49,7 @@ pub(super) struct Config {
     creds_store: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 struct Entry {
     auth: Option<String>,
@@ -53,23 +58,37 @@ struct Entry {
     identitytoken: Option<String>,
 }
 
+async fn read(config: &Path) -> Result<Config, String> {
+    let mut bytes = Vec::new();
+    match async { tokio::fs::File::open(config).await?.take(LARGEST + 1).read_to_end(&mut bytes).await }.await
+    {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Config::default()),
+        Err(error) => Err(error.to_string()),
+        Ok(len) if len as u64 > LARGEST => Err("it is larger than 4 MiB".into()),
+        Ok(_) if bytes.trim_ascii().is_empty() => Ok(Config::default()),
+        Ok(_) => parse(&bytes),
+    }
+}
+
+fn digest_of(value: &impl Serialize) -> Digest {
+    Digest::of(&serde_json::to_vec(value).expect("it is plain data"))
+}
+
+/// A digest of what the file says of `host`, if anything. A helper's passwords come and go, so its name
+/// stands for them.
+pub(super) async fn fingerprint(config: &Path, host: &str) -> Option<Digest> {
+    let config = read(config).await.ok()?;
+    let (helper, entry) = (config.helper(host), for_host(&config.auths, host));
+    (helper.is_some() || entry.is_some()).then(|| digest_of(&(helper, entry)))
+}
+
 /// The file is read at each challenge, so a changed login needs no restart.
 pub(super) async fn find(config: &Path, host: &str) -> Result<Option<Credential>, RegistryError> {
     let failed = |problem| RegistryError::Login { host: host.into(), problem };
     let in_file = |problem: String| failed(format!("{}: {problem}", config.display()));
-    let mut bytes = Vec::new();
-    match async { tokio::fs::File::open(config).await?.take(LARGEST + 1).read_to_end(&mut bytes).await }.await
-    {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(in_file(error.to_string())),
-        Ok(len) if len as u64 > LARGEST => return Err(in_file("it is larger than 4 MiB".into())),
-        Ok(_) if bytes.trim_ascii().is_empty() => return Ok(None),
-        Ok(_) => {}
-    }
-    let config: Config = parse(&bytes).map_err(in_file)?;
-    let helper = for_host(&config.cred_helpers, host).or(config.creds_store.as_ref());
+    let config = read(config).await.map_err(in_file)?;
     let mut helper_error = None;
-    if let Some(helper) = helper.filter(|it| !it.is_empty()) {
+    if let Some(helper) = config.helper(host) {
         match ask_helper(helper, if host == HUB { HUB_KEY } else { host }).await {
             Ok(Some(credential)) => return Ok(Some(credential)),
             Ok(None) => {}
@@ -99,6 +118,10 @@ fn for_host<'a, T>(map: &'a Option<BTreeMap<String, T>>, host: &str) -> Option<&
 }
 
 impl Config {
+    fn helper(&self, host: &str) -> Option<&String> {
+        for_host(&self.cred_helpers, host).or(self.creds_store.as_ref()).filter(|it| !it.is_empty())
+    }
+
     /// The login that the file itself holds for `host`.
     pub(super) fn stored(&self, host: &str) -> Result<Option<Credential>, String> {
         for_host(&self.auths, host).map_or(Ok(None), Entry::credential)

@@ -9,7 +9,6 @@ use reqwest::{Method, Response, StatusCode, Url, header};
 use super::{
     Client, RegistryError, Repository,
     auth::Scope,
-    retry::retry,
     transport::{Request, next, success, text},
 };
 use crate::Digest;
@@ -41,16 +40,15 @@ impl Client {
             return Ok(Bytes::new());
         }
         let what = format!("bytes {}..{} of {repository}@{digest}", range.start, range.end);
-        retry(|| async {
-            let read = async {
-                let mut window = self.window(&repository, digest, range.clone(), &what).await?;
-                let mut bytes = Vec::with_capacity(window.left.min(16 << 20) as usize);
-                while let Some(piece) = window.next(&what).await? {
-                    bytes.extend_from_slice(&piece);
-                }
-                Ok(bytes.into())
-            };
-            read.await.inspect_err(|_| drop(self.targets.0.lock().remove(&(repository.clone(), digest))))
+        self.retry(|| async {
+            let mut window = self.window(&repository, digest, range.clone(), &what).await?;
+            let mut bytes = Vec::with_capacity(window.left.min(16 << 20) as usize);
+            while let Some(piece) =
+                window.next(&what).await.inspect_err(|_| self.suspect(&repository, digest))?
+            {
+                bytes.extend_from_slice(&piece);
+            }
+            Ok(bytes.into())
         })
         .await
     }
@@ -62,11 +60,29 @@ impl Client {
         window.reply.status() == StatusCode::PARTIAL_CONTENT && window.next(&what).await.is_ok()
     }
 
+    /// Has the next attempt at a blob go another way, after a reply that began well.
+    pub(super) fn suspect(&self, repository: &Repository, digest: Digest) {
+        self.mirrors.suspect(repository);
+        self.targets.0.lock().remove(&(repository.clone(), digest));
+    }
+
     pub(super) async fn window(
         &self,
         repository: &Repository,
         digest: Digest,
         range: Range<u64>,
+        what: &str,
+    ) -> Result<Window, RegistryError> {
+        let range = &range;
+        let ask = |client: Self, place| async move { client.window_at(&place, digest, range, what).await };
+        self.ask_around(repository, ask).await
+    }
+
+    async fn window_at(
+        &self,
+        repository: &Repository,
+        digest: Digest,
+        range: &Range<u64>,
         what: &str,
     ) -> Result<Window, RegistryError> {
         let request = |target: String| {
@@ -78,8 +94,9 @@ impl Client {
         if let Some(url) = known {
             if let Ok(reply) = self.transport.send(&repository.host, &request(url.into()), None).await
                 && let Ok(reply) = success(reply, what).await
+                && let Ok(window) = Window::new(reply, range, what)
             {
-                return Window::new(reply, &range, what);
+                return Ok(window);
             }
             self.targets.0.lock().remove(&key);
         }
@@ -92,7 +109,7 @@ impl Client {
             }
             targets.insert(key, reply.url().clone());
         }
-        Window::new(reply, &range, what)
+        Window::new(reply, range, what)
     }
 }
 

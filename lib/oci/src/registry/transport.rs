@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use reqwest::{
     Method, Response, StatusCode, Url,
@@ -19,16 +20,18 @@ use reqwest::{
 use serde_json::Value;
 
 use super::{
-    RegistryError,
+    RegistryError, RegistrySettings,
+    pool::{Pool, Route},
     reference::{HUB, HUB_API, canonical_host},
 };
-use crate::https::{self, explain};
+use crate::https::explain;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(30);
 /// A registry may hash and move a whole blob before it answers an upload.
 const UPLOAD_STALL: Duration = Duration::from_secs(300);
+const PROXY_ADVICE: &str = "; give the proxy's login in HTTPS_PROXY and HTTP_PROXY";
 const MOST_REDIRECTS: usize = 10;
+const MOST_HOSTS: usize = 4096;
 const LARGEST_ERROR: usize = 16 << 10;
 
 pub(super) struct Request<'a> {
@@ -61,27 +64,21 @@ impl<'a> Request<'a> {
 }
 
 pub(super) struct Transport {
-    direct: reqwest::Client,
-    proxied: reqwest::Client,
+    pool: Pool,
     insecure: Vec<String>,
-    /// The registries that have turned out to speak plain HTTP.
+    /// The registries that are known to speak plain HTTP.
     plain: Mutex<HashSet<String>>,
+    /// Those that have been reached, so that their names are right.
+    answered: Mutex<HashSet<String>>,
 }
 
 impl Transport {
-    pub(super) fn new(insecure: &[String]) -> Result<Self, RegistryError> {
-        let build = |direct: bool| {
-            let builder = || {
-                let builder = reqwest::Client::builder()
-                    .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
-                    .redirect(reqwest::redirect::Policy::none())
-                    .connect_timeout(CONNECT_TIMEOUT);
-                if direct { builder.no_proxy() } else { builder }
-            };
-            https::client(builder).map_err(|error| RegistryError::Setup(explain(error)))
-        };
-        let insecure = insecure.iter().map(|it| canonical_host(it)).collect();
-        Ok(Self { direct: build(true)?, proxied: build(false)?, insecure, plain: Mutex::default() })
+    pub(super) fn new(settings: &RegistrySettings, plain: HashSet<String>) -> Self {
+        let bare =
+            |it: &str| canonical_host(it.split_once("://").map_or(it, |it| it.1).trim_end_matches('/'));
+        let insecure = settings.insecure.iter().chain(&plain).map(|it| bare(it)).collect();
+        let pool = Pool::new(settings.certs_dirs.clone());
+        Self { pool, insecure, plain: plain.into(), answered: Mutex::default() }
     }
 
     /// Where the registry `host` is, as far as is known.
@@ -101,7 +98,7 @@ impl Transport {
     ) -> Result<Response, RegistryError> {
         let what = request.what;
         let base = self.base(host, what)?;
-        let may_be_plain = is_loopback(&base) || self.insecure.iter().any(|it| it == host);
+        let may_be_plain = is_loopback(&base) || self.is_insecure(host);
         let follow = |from: &Url, to: &str| {
             let url =
                 from.join(to).map_err(|_| RegistryError::refused(what, "the registry gave a bad URL"))?;
@@ -111,24 +108,27 @@ impl Transport {
             }
         };
         let mut url = follow(&base, &request.target)?;
-        let mut outcome = self.exchange(&url, request, authorization).await;
+        let mut outcome = self.exchange(host, &url, request, authorization).await;
         let probing = may_be_plain && url.scheme() == "https" && request.target.starts_with('/');
         if probing && let Err(Failure::Connect(over_tls)) = &outcome {
             let over_tls = over_tls.clone();
             url = follow(&base, &format!("http://{host}{}", request.target))?;
-            outcome = self.exchange(&url, request, authorization).await;
+            outcome = self.exchange(host, &url, request, authorization).await;
             match &outcome {
                 // This is how a TLS server answers plain HTTP, so the first failure is the real one.
                 Ok(reply) if reply.status() == StatusCode::BAD_REQUEST => {
                     outcome = Err(Failure::Connect(over_tls));
                 }
+                // This may be a proxy's answer, for a registry that speaks HTTPS and is down.
+                Ok(reply) if matches!(reply.status().as_u16(), 403 | 407 | 500..) => {}
                 Ok(_) => drop(self.plain.lock().insert(host.into())),
                 Err(_) => {}
             }
         }
         let origin = url.origin();
         for _ in 0..=MOST_REDIRECTS {
-            let reply = outcome.map_err(|failure| failure.into_error(what))?;
+            let reply =
+                outcome.map_err(|it| it.into_error(what, host, self.answered.lock().contains(host)))?;
             let location = text(&reply, header::LOCATION).filter(|_| reply.status().is_redirection());
             let Some(location) = location else { return Ok(reply) };
             url = follow(&url, location)?;
@@ -136,32 +136,42 @@ impl Transport {
             if !at_home && matches!(request.body, Body::Secret(_)) {
                 return Err(RegistryError::refused(what, "its token service redirects to another host"));
             }
-            outcome = self.exchange(&url, request, authorization.filter(|_| at_home)).await;
+            outcome = self.exchange(host, &url, request, authorization.filter(|_| at_home)).await;
         }
         Err(RegistryError::refused(what, "the registry redirects more than 10 times"))
     }
 
     /// Why the registry at `base` may not send us to `url`.
     fn objection(&self, base: &Url, may_be_plain: bool, url: &Url) -> Option<String> {
-        let host = url.host_str().unwrap_or_default();
-        let address = url.port().map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"));
+        let address = address(url);
         match url.scheme() {
             _ if is_loopback(url) && !is_loopback(base) => {
                 Some(format!("the registry points to {address}, which is this host"))
             }
             "https" => None,
-            "http" if may_be_plain || self.insecure.contains(&address) => None,
+            "http" if may_be_plain || self.is_insecure(&address) => None,
             _ => Some(format!("the registry points to {address} without HTTPS: list that as insecure")),
         }
     }
 
+    /// Whether `address`, a `host[:port]`, is listed. A range covers addresses, and no name.
+    fn is_insecure(&self, address: &str) -> bool {
+        let ip = Url::parse(&format!("http://{address}")).ok().and_then(|url| ip(&url));
+        let covers =
+            |entry: &str| entry.parse::<IpNet>().is_ok_and(|net| ip.is_some_and(|ip| net.contains(&ip)));
+        self.insecure.iter().any(|entry| entry == address || covers(entry))
+    }
+
     async fn exchange(
         &self,
+        registry: &str,
         url: &Url,
         request: &Request<'_>,
         authorization: Option<&HeaderValue>,
     ) -> Result<Response, Failure> {
-        let client = if is_loopback(url) { &self.direct } else { &self.proxied };
+        let verifies = !(is_loopback(url) || self.is_insecure(registry) || self.is_insecure(&address(url)));
+        let route = Route { registry: registry.into(), verifies, may_use_proxy: !is_loopback(url) };
+        let client = self.pool.client(route).map_err(Failure::Setup)?;
         let mut builder = client.request(request.method.clone(), url.clone());
         for (name, value) in &request.headers {
             builder = builder.header(name, value);
@@ -179,7 +189,13 @@ impl Transport {
         loop {
             let before = sent.load(Ordering::Relaxed);
             match tokio::time::timeout(stall, &mut reply).await {
-                Ok(Ok(reply)) => return Ok(reply),
+                Ok(Ok(reply)) => {
+                    let mut answered = self.answered.lock();
+                    if answered.len() < MOST_HOSTS && !answered.contains(registry) {
+                        answered.insert(registry.into());
+                    }
+                    return Ok(reply);
+                }
                 Ok(Err(error)) if error.is_connect() => return Err(Failure::Connect(explain(error))),
                 Ok(Err(error)) => return Err(Failure::Other(explain(error))),
                 Err(_) if sent.load(Ordering::Relaxed) != before => {}
@@ -190,28 +206,47 @@ impl Transport {
 }
 
 enum Failure {
+    Setup(String),
     Connect(String),
     Other(String),
 }
 
 impl Failure {
-    fn into_error(self, what: &str) -> RegistryError {
-        let (Self::Connect(problem) | Self::Other(problem)) = self;
-        let advice = if problem.contains("corrupt message") {
-            "; if the registry speaks plain HTTP, list it as insecure"
-        } else if problem.contains("certificate") {
-            "; add the registry's CA to the system's certificates"
-        } else {
-            ""
+    fn into_error(self, what: &str, host: &str, has_answered: bool) -> RegistryError {
+        let problem = match self {
+            Self::Setup(problem) => return RegistryError::lasting(what, problem),
+            Self::Connect(problem) | Self::Other(problem) => problem,
         };
-        RegistryError::unreachable(what, problem + advice)
+        let certs = format!("/etc/docker/certs.d/{host}");
+        let advice = if problem.contains("corrupt message") {
+            "; if the registry speaks plain HTTP, list it as insecure".into()
+        } else if problem.contains("invalid peer certificate") {
+            format!("; add the registry's CA as {certs}/ca.crt")
+        } else if problem.contains("Certificate") {
+            format!("; give it a client.cert and a client.key in {certs}")
+        } else if problem.contains("proxy authorization required") {
+            PROXY_ADVICE.into()
+        } else if problem.contains("dns error") && !has_answered {
+            "; check the registry's name".into()
+        } else {
+            return RegistryError::unreachable(what, problem);
+        };
+        RegistryError::lasting(what, problem + &advice)
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
+/// `host[:port]`.
+fn address(url: &Url) -> String {
     let host = url.host_str().unwrap_or_default();
-    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-    host == "localhost" || address.is_ok_and(|it| it.to_canonical().is_loopback())
+    url.port().map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"))
+}
+
+fn ip(url: &Url) -> Option<IpAddr> {
+    url.host_str()?.trim_matches(['[', ']']).parse::<IpAddr>().ok().map(|it| it.to_canonical())
+}
+
+fn is_loopback(url: &Url) -> bool {
+    url.host_str() == Some("localhost") || ip(url).is_some_and(|it| it.is_loopback())
 }
 
 pub(super) fn text(reply: &Response, name: HeaderName) -> Option<&str> {
@@ -256,11 +291,16 @@ pub(super) async fn success(reply: Response, what: &str) -> Result<Response, Reg
     if let Some(wait) = retry_after {
         problem += &format!("; try again in {} s", wait.as_secs());
     }
+    if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        problem += PROXY_ADVICE;
+    }
     let what = what.into();
     Err(match status.as_u16() {
         401 | 403 => RegistryError::Denied { what, problem },
         404 => RegistryError::NotFound { what, problem },
-        408 | 429 | 500 | 502.. => RegistryError::Unreachable { what, problem, retry_after },
+        408 | 429 | 500 | 502.. => {
+            RegistryError::Unreachable { what, problem, retry_after, is_lasting: false }
+        }
         _ => RegistryError::Refused { what, problem },
     })
 }
@@ -269,9 +309,34 @@ pub(super) async fn success(reply: Response, what: &str) -> Result<Response, Reg
 mod tests {
     use super::*;
 
+    fn transport(insecure: &[&str]) -> Transport {
+        let insecure = insecure.iter().map(|&it| it.into()).collect();
+        Transport::new(&RegistrySettings { insecure, ..RegistrySettings::default() }, HashSet::new())
+    }
+
+    #[test]
+    fn an_insecure_registry_is_listed_as_for_docker() {
+        let transport = transport(&["http://A.test:5000/", "192.0.2.0/24", "2001:db8::/32"]);
+        for address in ["a.test:5000", "192.0.2.7", "192.0.2.7:5000", "[2001:db8::1]:5000"] {
+            assert!(transport.is_insecure(address), "{address}");
+        }
+        for address in ["a.test", "a.test:5001", "198.51.100.1:5000", "192.0.2.7.a.test"] {
+            assert!(!transport.is_insecure(address), "{address}");
+        }
+    }
+
+    #[test]
+    fn a_name_that_has_never_resolved_is_not_waited_for() {
+        let is_lasting = |has_answered| {
+            let error = Failure::Connect("dns error: no such name".into()).into_error("", "", has_answered);
+            matches!(error, RegistryError::Unreachable { is_lasting: true, .. })
+        };
+        assert!(is_lasting(false) && !is_lasting(true));
+    }
+
     #[test]
     fn a_remote_registry_cannot_point_to_plain_http_or_to_this_host() {
-        let transport = Transport::new(&["store.test:9000".into()]).unwrap();
+        let transport = transport(&["store.test:9000"]);
         let base = transport.base("registry.test", "").unwrap();
         let may_go = |url: &str| transport.objection(&base, false, &url.parse().unwrap()).is_none();
         assert!(may_go("https://cdn.test/a") && may_go("http://store.test:9000/a"));

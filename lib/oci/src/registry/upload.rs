@@ -17,7 +17,6 @@ use super::{
     Client, Reference, RegistryError, Repository,
     auth::Scope,
     media,
-    retry::retry,
     transport::{Body, Request, text},
 };
 use crate::Digest;
@@ -29,7 +28,7 @@ impl Client {
         let what = format!("{target}@{digest}");
         let request = Request::new(&what, Method::HEAD, format!("/v2/{}/blobs/{digest}", target.path));
         let scope = Scope::push(target, None);
-        match retry(|| self.call(&scope, &request)).await {
+        match self.retry(|| self.call(&scope, &request)).await {
             Ok(_) => Ok(true),
             Err(RegistryError::NotFound { .. }) => Ok(false),
             Err(error) => Err(error),
@@ -66,7 +65,7 @@ impl Client {
                 read_piece(file.clone(), offset, size)
             }))
         };
-        retry(|| async {
+        self.retry(|| async {
             let start = Request::new(&what, Method::POST, format!("/v2/{}/blobs/uploads/", target.path));
             let reply = self.call(&scope, &start.header(header::CONTENT_LENGTH, 0)).await?;
             let mut url = text(&reply, header::LOCATION)
@@ -88,7 +87,7 @@ impl Client {
         let request = Request { body: Body::Bytes(manifest), ..Request::new(&what, Method::PUT, path) }
             .header(header::CONTENT_TYPE, media::OCI_MANIFEST);
         let scope = Scope::push(&target.repository, None);
-        retry(|| self.call(&scope, &request)).await.map(drop)
+        self.retry(|| self.call(&scope, &request)).await.map(drop)
     }
 }
 
