@@ -5,6 +5,7 @@ disk, and reading the files into the page cache. The guest gets no new identity,
 """
 
 import ctypes
+import fcntl
 import http.client
 import json
 import os
@@ -176,18 +177,23 @@ class BareQemu(BareVm):
         self.spawner = ThreadPoolExecutor(1)
         self.spawner.submit(lambda: checked(LIBC.setns(self.namespace, CLONE_NEWNET))).result()
         self.spawner.submit(punch_no_holes).result()
+        reader, writer = os.pipe()
+        #: Newer QEMUs take a state from a pipe, and not from a plain file.
+        self.state = os.fdopen(reader, "rb")
+        with os.fdopen(writer, "wb") as pipe:
+            state = (self.snapshot.directory / "vmstate").read_bytes()
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, len(state))
+            pipe.write(state)
 
     def end(self) -> None:
         super().end()
         self.spawner.shutdown()
+        self.state.close()
         if self.replies is not None:
             self.replies.close()
 
     def _start(self) -> None:
-        with (
-            socket.socket(socket.AF_UNIX) as listener,
-            (self.snapshot.directory / "vmstate").open("rb") as state,
-        ):
+        with socket.socket(socket.AF_UNIX) as listener, self.state as state:
             listener.bind(str(self.directory / "qmp"))
             listener.listen()
             self.process = self.spawner.submit(

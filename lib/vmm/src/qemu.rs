@@ -4,11 +4,17 @@
 //! the pages are read from its process. The devices below are part of every saved guest: a
 //! release that changes them must keep this set for the guests saved with it, and say in the
 //! stamp which set a guest has, as for the balloon and the modules.
+//!
+//! `microvm` has no versions, and QEMU does not promise that a later release loads its state. Each device
+//! does read its earlier formats, and refuses one that it cannot, so a later release is left to try.
 
 use std::{
     fs::File,
     io,
-    os::unix::{fs::FileTypeExt, net::UnixListener},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::FileTypeExt, net::UnixListener},
+    },
     path::Path,
     time::{Duration, Instant},
 };
@@ -34,6 +40,7 @@ pub(crate) const EMULATED_CPU: &str = "Westmere";
 /// not to. Programs still see it in `cpuid`, as x86-64-v2 demands.
 const AVOID_CMPXCHG16B: &str = " clearcpuid=cx16";
 
+const PIPE_BYTES: usize = 256 << 10;
 const LOAD_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Qemu;
@@ -91,7 +98,7 @@ impl Vmm for Qemu {
         let state = match &plan.start {
             Start::Restore { vm_state, .. } => {
                 option("-incoming", "fd:1");
-                File::open(vm_state)?
+                piped(File::open(vm_state)?)?
             }
             Start::Boot { .. } => {
                 let mut arguments = format!("{BOOT_ARGUMENTS} reboot=t");
@@ -104,7 +111,7 @@ impl Vmm for Qemu {
                 option("-kernel", KERNEL);
                 option("-initrd", INITRAMFS);
                 option("-append", &arguments);
-                File::open("/dev/null")?
+                File::open("/dev/null")?.into()
             }
         };
         program.arguments.extend(["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into));
@@ -145,6 +152,17 @@ impl Vmm for Qemu {
         Qmp::connect(&save.dir)?.execute("xen-save-devices-state", arguments)?;
         pages::save_changed(save)
     }
+}
+
+/// A pipe that gives a file's contents. Of the ways to give QEMU a state, this alone suits every release:
+/// those before 8.2 lack `file:`, and those from 11.0 on refuse a plain file as `fd:`.
+fn piped(mut file: File) -> io::Result<OwnedFd> {
+    let (reader, mut writer) = io::pipe()?;
+    // With room for all of it, the two need not take turns.
+    let _ = rustix::pipe::fcntl_setpipe_size(&writer, PIPE_BYTES);
+    // It ends with the file, or with QEMU, which fails on a state that is cut short.
+    std::thread::Builder::new().name("vmstate".into()).spawn(move || io::copy(&mut file, &mut writer))?;
+    Ok(reader.into())
 }
 
 /// A drive's options. QEMU's bucket holds a second's worth of the highest rate.
