@@ -1,4 +1,4 @@
-//! The processes that a node starts from its own executable, and that outlive it.
+//! The processes that a node starts from its own executable.
 
 use std::{path::Path, process::Command};
 
@@ -8,6 +8,8 @@ pub enum DaemonKind {
     Block,
     /// Its command must call `aenv_front::run`.
     Front,
+    /// Its command must call [`crate::try_ublk`], and ends when that returns.
+    UblkTrial,
 }
 
 /// Gives the command that runs a daemon in a directory.

@@ -18,6 +18,7 @@ use crate::{Config, config::Settings, executor::Frontends};
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
 /// From here on, FUSE requests outlive the block daemon's server.
 const BEST_KERNEL: (u32, u32) = (6, 9);
+const UDEV_RULE: &str = "59-aenv-ublk.rules";
 const LITTLE_DISK: u64 = 10 << 30;
 
 /// How a part of the host bears on a node.
@@ -67,7 +68,7 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
         ("kernel", kernel(&rustix::system::uname().release().to_string_lossy())),
         ("accelerator", accelerator(settings, found.as_ref().ok())),
         ("vmm", found.map_or_else(problem, |found| vmm(settings, found))),
-        ("disks", disks(settings, kind)),
+        ("disks", disks(settings, kind, &config.home)),
         ("fuse", device("/dev/fuse", "fuse")),
         ("network", device("/dev/net/tun", "tun")),
         ("egress", egress(settings)),
@@ -125,9 +126,15 @@ fn vmm(settings: &Settings, found: Found) -> Judged {
     warning(format!("{named}. Firecracker is smaller: run `aenv setup --firecracker`"))
 }
 
-fn disks(settings: &Settings, kind: Kind) -> Judged {
-    match Frontends::choose(&settings.block, kind) {
-        Ok(Frontends { disks: Frontend::Ublk, .. }) => ok("ublk"),
+fn disks(settings: &Settings, kind: Kind, home: &Path) -> Judged {
+    let has_rule = |dir| Path::new(dir).join("udev/rules.d").join(UDEV_RULE).exists();
+    let is_probed = Path::new("/run/udev/control").exists() && !["/etc", "/lib"].into_iter().any(has_rule);
+    match Frontends::choose(&settings.block, kind, home) {
+        Ok((Frontends { disks: Frontend::Ublk, .. }, _)) if is_probed => warning(format!(
+            "ublk. udev may parse guests' disks: copy deploy/host/{UDEV_RULE} to /etc/udev/rules.d"
+        )),
+        Ok((Frontends { disks: Frontend::Ublk, .. }, _)) => ok("ublk"),
+        Ok((_, Some(hazard))) => warning(format!("fuse, since {hazard}")),
         Ok(_) if aenv_ublkd::ublk_available() => warning("fuse. For ublk, remove [block] disks"),
         Ok(_) => warning("fuse. For ublk, run `modprobe ublk_drv`, on a kernel that has it"),
         Err(error) => problem(error),

@@ -30,6 +30,7 @@ mod serve;
 pub mod simulated;
 mod storage;
 mod takeover;
+mod ublk_trial;
 mod variables;
 
 use blocking::blocking;
@@ -37,3 +38,4 @@ pub use config::{Config, ConfigError, EtcdMembership};
 pub use daemons::{DaemonKind, SpawnDaemon};
 pub use doctor::{Finding, Verdict, diagnose};
 pub use serve::{Node, ServeError};
+pub use ublk_trial::try_ublk;

@@ -78,6 +78,7 @@ def test_the_service_takes_over_on_reload_adopts_after_a_crash_and_pauses_on_sto
     try:
         install = "env AENV_BIN=/lab/aenv PREFIX=/data/prefix /lab/source/scripts/install"
         assert "The node is running" in systemd.run(install).stdout
+        node.lab.run("test -f /etc/udev/rules.d/59-aenv-ublk.rules")
         wait_until(node.healthy, "the service is healthy", PATIENCE)
         sandbox = Sandbox.create(timeout=900)
         sandbox.files.write("/dev/shm/word", "kept")

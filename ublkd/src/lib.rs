@@ -37,7 +37,7 @@ pub use client::{Client, ClientError};
 pub use error::Error;
 pub use faults::{Fault, FaultKind};
 pub use spec::{DeviceSpec, Frontend, Role};
-pub use ublk::ublk_available;
+pub use ublk::{add_and_remove_ublk, ublk_available};
 
 /// Runs the daemon for `dir` until it is shut down, after clearing what a dead one left there.
 ///

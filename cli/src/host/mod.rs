@@ -46,6 +46,9 @@ pub(crate) enum Command {
     /// Hold a node's port. The node starts this itself
     #[command(hide = true)]
     Front { dir: PathBuf },
+    /// Find out whether this kernel survives a ublk device. The node starts this itself
+    #[command(hide = true)]
+    UblkTrial { home: PathBuf },
 }
 
 #[derive(ValueEnum, Clone, Copy)]
@@ -68,6 +71,7 @@ pub(crate) fn run(command: Command, file: Option<&Path>) -> Result<ExitCode> {
         Command::Layer(command) => layer::run(command)?,
         Command::BlockDaemon { dir } => aenv_ublkd::run(&dir)?,
         Command::Front { dir } => aenv_front::run(&dir)?,
+        Command::UblkTrial { home } => aenv_node::try_ublk(&home)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -87,6 +87,7 @@ fn daemon(kind: DaemonKind, dir: &Path) -> Command {
     let name = match kind {
         DaemonKind::Block => "block-daemon",
         DaemonKind::Front => "front",
+        DaemonKind::UblkTrial => "ublk-trial",
     };
     command.arg(name).arg(dir).env_remove("AENV_API_KEY").env_remove("AENV_CONFIG_PATH");
     command.env_remove("AENV_CLUSTER_KEY").env_remove("AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED");

@@ -11,53 +11,17 @@ use std::{
 use aenv_layerstore::{Access, lazy::Lazy};
 use aenv_statemachine::VmId;
 use aenv_ublkd::{Client, ClientError, DeviceSpec, Frontend};
-use aenv_vmm::{Kind, Process};
+use aenv_vmm::Process;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    DaemonKind, SpawnDaemon,
-    config::{self, FrontendChoice},
-};
+use super::Frontends;
+use crate::{DaemonKind, SpawnDaemon};
 
 const ATTACH_RETRY: Duration = Duration::from_secs(1);
 const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BlockError {
-    #[error("no /dev/ublk-control: load ublk_drv, or set [block] {0} = \"fuse\"")]
-    NoUblk(&'static str),
-    #[error("Firecracker takes no block device as memory: set [block] memory = \"fuse\"")]
-    FirecrackerOnUblk,
-    #[error(transparent)]
-    Attach(#[from] ClientError),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Frontends {
-    pub(crate) disks: Frontend,
-    pub(crate) memory: Frontend,
-}
-
-impl Frontends {
-    pub(crate) fn choose(config: &config::Block, vmm: Kind) -> Result<Self, BlockError> {
-        let choose = |key, choice, prefer_ublk| match (choice, aenv_ublkd::ublk_available()) {
-            (FrontendChoice::Ublk, false) => Err(BlockError::NoUblk(key)),
-            (FrontendChoice::Ublk, true) => Ok(Frontend::Ublk),
-            (FrontendChoice::Auto, true) if prefer_ublk => Ok(Frontend::Ublk),
-            _ => Ok(Frontend::Fuse),
-        };
-        if (config.memory, vmm) == (FrontendChoice::Ublk, Kind::Firecracker) {
-            return Err(BlockError::FirecrackerOnUblk);
-        }
-        Ok(Self {
-            disks: choose("disks", config.disks, true)?,
-            memory: choose("memory", config.memory, false)?,
-        })
-    }
-}
 
 pub(crate) struct Block {
     pub(super) frontends: Frontends,
@@ -76,7 +40,7 @@ impl Block {
         spawn: SpawnDaemon,
         frontends: Frontends,
         access: Option<Access>,
-    ) -> Result<Self, BlockError> {
+    ) -> Result<Self, ClientError> {
         let daemon = watch::Sender::new(Daemon::attach(&dir, spawn, access.as_ref()).await?);
         let lazy = Arc::new(Lazy::reading(access.clone().unwrap_or_default()));
         Ok(Self { frontends, dir, lazy, access, spawn, daemon })
@@ -178,7 +142,17 @@ impl Daemon {
     pub(super) async fn open(&self, vm: VmId, spec: DeviceSpec) -> Result<PathBuf, ClientError> {
         let _turn = self.turn(&spec.name).await;
         self.hold(vm, &spec.name);
-        self.client.open(&spec).await
+        match self.client.open(&spec).await {
+            // The kernel may allow no more of them. What is refused for another reason is refused again.
+            Err(ClientError::Refused(why)) if spec.frontend == Frontend::Ublk => {
+                let spec = DeviceSpec { frontend: Frontend::Fuse, ..spec };
+                let file = self.client.open(&spec).await?;
+                tracing::warn!(%vm, device = spec.name, why, "a device is on FUSE, and not on ublk");
+                metrics::counter!("aenv_ublk_fallbacks_total").increment(1);
+                Ok(file)
+            }
+            opened => opened,
+        }
     }
 
     /// Closes a device unless another VM uses it.

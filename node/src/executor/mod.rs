@@ -8,6 +8,7 @@ mod drain;
 mod egress;
 mod ending;
 pub(crate) mod envd;
+mod frontends;
 mod incidents;
 mod launch;
 mod memory;
@@ -30,8 +31,9 @@ use aenv_statemachine::{Failure, FailureKind, HostCommand, LayerId, SandboxComma
 use aenv_telemetry::Stages;
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
-pub(crate) use block::{Block, BlockError, Frontends};
+pub(crate) use block::Block;
 pub(crate) use egress::policy;
+pub(crate) use frontends::{FrontendError, Frontends};
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 pub(crate) use stamp::platform;

@@ -23,7 +23,7 @@ use crate::{
     api::{Parts, Server},
     blocking,
     engine::RecoverError,
-    executor::{BlockError, Unfinished},
+    executor::{FrontendError, Unfinished},
     secrets::SecretsError,
     takeover::TakeoverListener,
 };
@@ -56,7 +56,9 @@ enum Cause {
     #[error(transparent)]
     Host(#[from] HostError),
     #[error(transparent)]
-    Block(#[from] BlockError),
+    Frontends(#[from] FrontendError),
+    #[error(transparent)]
+    Block(#[from] aenv_ublkd::ClientError),
     #[error(transparent)]
     Confine(#[from] ConfineError),
     #[error(transparent)]

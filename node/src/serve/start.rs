@@ -61,7 +61,7 @@ impl Node {
         }
         let host = Host::probe(&settings.vmm, &settings.firecracker, home.vmms(), made_modules.is_some())?;
         let vmm = &host.preferred;
-        let frontends = Frontends::choose(&settings.block, vmm.kind)?;
+        let frontends = Frontends::prove(&settings.block, vmm.kind, home.root(), self.daemons).await?;
         let has_two_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
         let vcpus = settings.machine.vcpu_count.unwrap_or(if vmm.kvm && has_two_cores { 2 } else { 1 });
         let machine = Machine { vcpus, memory_mib: settings.machine.mem_size_mib };

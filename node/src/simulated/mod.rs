@@ -28,6 +28,7 @@ pub fn node(mut config: Config, daemons: SpawnDaemon) -> io::Result<Node> {
         empty_layer(&deps.join("base/rootfs.lsmt"), DISK_BYTES)?;
     }
     config.settings.vmm.simulated = true;
+    config.settings.block.disks = crate::config::FrontendChoice::Fuse;
     config.settings.pool.enabled = false;
     Ok(Node::new(config, &[], daemons))
 }

@@ -14,13 +14,17 @@ use aenv_daemon::log;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::{BufDescList, UblkDev, UblkQueue};
 use libublk::{UblkError, UblkFlags, sys};
+use parking_lot::RwLock;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use self::queue::Responder;
-use crate::Error;
-use crate::device::Device;
+use crate::device::{Content, Device};
+use crate::{DeviceSpec, Error, Frontend, Role};
 
 const CONTROL: &str = "/dev/ublk-control";
+const LIMIT: &str = "/sys/module/ublk_drv/parameters/ublks_max";
+/// As many as there are minor numbers.
+const HIGHEST_LIMIT: u32 = 1 << 20;
 const QUEUE_DEPTH: u16 = 16;
 const LONGEST_TRANSFER: u32 = 256 << 10;
 const LONGEST_DISCARD_SECTORS: u32 = 1 << 21;
@@ -70,12 +74,28 @@ pub(crate) fn add(owner: u64, device: Arc<Device>) -> Result<u32, Error> {
     if !Path::new(CONTROL).exists() {
         return Err(Error::NoUblk);
     }
-    let added = builder().ctrl_target_flags(owner).dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV).build();
+    let add = || builder().ctrl_target_flags(owner).dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV).build();
+    let added = add().or_else(|error| if raises_limit(&error) { add() } else { Err(error) });
     let control = added.map_err(failed("add"))?;
     control.disown();
     let id = control.dev_info().dev_id;
     start(&control, device).map_err(failed("start")).inspect_err(|_| remove(id).unwrap_or_else(log))?;
     Ok(id)
+}
+
+/// Up to Linux 6.14 the driver allows 64 devices. Later its limit is on those of other users, which is why it is
+/// raised only once it is met. Before 6.7 it is read-only.
+fn raises_limit(error: &UblkError) -> bool {
+    matches!(error, UblkError::UringIOError(code) if *code == -libc::EACCES)
+        && fs::write(LIMIT, HIGHEST_LIMIT.to_string()).is_ok()
+}
+
+/// Puts an empty device through its life, which some kernels do not survive.
+pub fn add_and_remove_ublk() -> Result<(), Error> {
+    let (name, lowers) = ("trial".into(), Vec::new());
+    let spec =
+        DeviceSpec { name, size: 1 << 20, lowers, upper: None, frontend: Frontend::Ublk, role: Role::Disk };
+    add(0, Device::new(spec, 0, Content::ReadOnly(RwLock::default())).into()).and_then(remove)
 }
 
 /// Takes over the device of a dead server.
