@@ -16,7 +16,7 @@ export PATH=$target/venv/bin:$PWD/tests/node_modules/.bin:$PATH:$target/seaweedf
 BUILD_PACKAGES=(build-essential libclang-dev)
 NODE_PACKAGES=(ca-certificates debian-archive-keyring e2fsprogs kmod mmdebstrap qemu-system-x86 xz-utils)
 RUN_PACKAGES=("${NODE_PACKAGES[@]}" iproute2 python3-venv)
-LAB_PACKAGES=(kmod procps systemd)
+LAB_PACKAGES=(kmod procps systemd udev)
 TEST_PACKAGES=(busybox-static git iptables libfaketime nftables openssl skopeo tini tmux umoci)
 # Cargo's options for the binary without iroh and kube, and for building that quickly.
 LEAN=(--package aenv --no-default-features --features host)
@@ -98,6 +98,45 @@ unpack() {
         dpkg-deb --extract "$package"_*.deb .
         rm "$package"_*.deb
     )
+}
+
+# unpack_from SUITE FOLDER FUNCTION: runs FUNCTION in target/FOLDER, with options in `apt` that name only that suite
+# of this host's Debian 12 archive. On another system it does nothing, and the scripts say what they leave out.
+unpack_from() {
+    local suite=$1 place=$target/$2 archive apt
+    # shellcheck disable=SC2016
+    archive=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm-updates' | sed -n 1p)
+    [[ ! -d $place && -n $archive ]] || return 0
+    announce "Unpacking $2 from $suite"
+    rm -rf "$place.new"
+    mkdir -p "$place.new/apt/lists/partial"
+    pushd "$place.new" >/dev/null
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $archive $suite main" >apt/sources.list
+    apt=(-o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o Dir::Etc::SourceParts=- -o "Dir::State::Lists=$PWD/apt/lists")
+    apt+=(-o "Dir::Cache=$PWD/apt" -o Dir::State::status=/dev/null -o APT::Sandbox::User=root)
+    quietly apt-get "${apt[@]}" update --error-on=any
+    "$3"
+    rm -r apt ./*.deb
+    popd >/dev/null
+    mv "$place.new" "$place"
+}
+
+# It runs on the libraries and the firmware of the QEMU that is installed.
+unpack_qemu() {
+    quietly apt-get "${apt[@]}" download qemu-system-x86
+    dpkg-deb --fsys-tarfile ./*.deb | tar --extract --strip-components=2 ./usr/bin/qemu-system-x86_64
+}
+
+# Debian's stock kernel, with the modules that the lab could need.
+unpack_kernel() {
+    quietly apt-get "${apt[@]}" download "$(apt-cache "${apt[@]}" depends linux-image-amd64 | awk '/Depends/ { print $2 }')"
+    local wanted=(arch crypto lib net virt fs/{ext4,fuse,jbd2,mbcache.ko})
+    wanted+=(drivers/{block,crypto/ccp,virtio,net/{net_failover,tun,veth,virtio_net}.ko})
+    dpkg-deb --fsys-tarfile ./*.deb |
+        tar --extract --wildcards './boot/vmlinuz-*' './lib/modules/*/modules.*' "${wanted[@]/#/./lib/modules/*/kernel/}"
+    mv boot/vmlinuz-* vmlinuz
+    mv lib/modules modules
+    rmdir boot lib
 }
 
 # install_from_conda PROGRAM FOLDER PACKAGE...: what Debian lacks comes from conda-forge, where that
@@ -196,6 +235,7 @@ install_for_tests() {
     unpack docker-registry docker-registry
     unpack etcd etcd-server
     unpack etcdctl etcd-client
+    unpack_from bookworm-backports newer-qemu unpack_qemu
     install_from_conda "${AENV_WEED:-weed}" seaweedfs seaweedfs
     install_from_conda kube-apiserver kubernetes kubernetes-server kubernetes-client
     # Only a slow test needs it.

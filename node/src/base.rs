@@ -87,7 +87,7 @@ impl Builder {
         let memory = image
             .filter(|image| image.machine == self.recipe.machine)
             .and_then(|image| image.memory.as_ref());
-        let restorer = memory.and_then(|memory| self.executor.restorer(&memory.vmm));
+        let restorer = memory.and_then(|memory| self.executor.restorer(&memory.vmm).ok());
         let preferred = &self.executor.host.preferred;
         let usable = restorer.is_some_and(|it| (it.kind, it.kvm) == (preferred.kind, preferred.kvm));
         if usable { Ok(()) } else { Err("the template base is being built".into()) }

@@ -120,6 +120,9 @@ fn vmm(settings: &Settings, found: Found) -> Judged {
     let (binary, version) = found.firecracker.or(found.qemu).unwrap_or_default();
     let named =
         format!("{} {version} at {}", if is_firecracker { "firecracker" } else { "qemu" }, binary.display());
+    if let Some(why) = found.passed_over {
+        return warning(format!("{named}. {why}"));
+    }
     if is_firecracker || found.kvm_cpu.is_none() || settings.vmm.kind == VmmChoice::Qemu {
         return ok(named);
     }

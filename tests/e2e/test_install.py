@@ -41,6 +41,7 @@ def test_the_package_installs_an_aenv_that_works_outside_the_checkout(
     dpkg = ["dpkg", f"--root={root}", "--log=/dev/null", "--force-depends,script-chrootless"]
     subprocess.run([*dpkg, "--install", built.stdout.splitlines()[-1]], check=True)
     assert "ExecStart=/usr/bin/aenv" in (root / "lib/systemd/system/aenv.service").read_text()
+    assert "ublkb*" in (root / "lib/udev/rules.d/59-aenv-ublk.rules").read_text()
 
     example = (repository() / "examples/01_pause_and_fork.py").read_text()
     monkeypatch.chdir(root)
@@ -86,8 +87,8 @@ def test_doctor_foretells_the_backends_and_changes_nothing(node, tmp_path):
 def release(tmp_path):
     """The URL and checksum of a mock of upstream's archive, whose program only has a version."""
     with tarfile.open(tmp_path / "release.tgz", "w:gz") as archive:
-        for ending, text in [(".debug", b"symbols"), ("", b"#!/bin/sh\necho Firecracker v1.15.1")]:
-            entry = tarfile.TarInfo(f"release-v1.15.1-x86_64/firecracker-v1.15.1-x86_64{ending}")
+        for ending, text in [(".debug", b"symbols"), ("", b"#!/bin/sh\necho Firecracker v1.16.1")]:
+            entry = tarfile.TarInfo(f"release-v1.16.1-x86_64/firecracker-v1.16.1-x86_64{ending}")
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text))
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
@@ -106,15 +107,17 @@ def test_setup_installs_firecracker_only_if_its_checksum_matches(tmp_path, relea
         config = "".join(f"firecracker.{key} = '{value}'\n" for key, value in keys.items())
         return aenv(tmp_path, "setup", "--firecracker", config=config)
 
-    assert f"has the checksum {checksum}, and not d4a32ab2" in setup(url=url).stderr
+    assert f"has the checksum {checksum}, and not 382a02a8" in setup(url=url).stderr
     assert "set [firecracker] sha256" in setup(url=url, version="1.99.0").stderr
     missing = setup(url=f"{url}x?token=hunter2", sha256=checksum).stderr
     assert "404" in missing and "hunter2" not in missing
-    assert "holds no firecracker-v1.16" in setup(url=url, sha256=checksum, version="1.16.1").stderr
+    assert "holds no firecracker-v1.15" in setup(url=url, sha256=checksum, version="1.15.1").stderr
     assert not installed.exists()
 
+    installed.write_text("#!/bin/sh\necho Firecracker v1.15.1")
+    installed.chmod(0o755)
     assert setup(url=url, sha256=checksum.upper()).returncode == 0
-    assert subprocess.check_output(installed) == b"Firecracker v1.15.1\n"
+    assert subprocess.check_output(installed) == b"Firecracker v1.16.1\n"
     assert setup(url="http://127.0.0.1:1/").returncode == 0, "it is not fetched again"
 
 

@@ -1,12 +1,11 @@
 """The released commit, whose homes and live nodes this one must take over."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from .api import Api
 from .cluster import KEY_HEADER
-from .paths import repository
+from .paths import repository, target
 
 COMMIT = (repository() / "tests/released/commit").read_text().strip()
 #: A home that it wrote, and beside that `said.json`, its answers about that home.
@@ -18,8 +17,7 @@ CLUSTER = {KEY_HEADER: ENV["AENV_CLUSTER_KEY"]}
 
 
 def released_binary() -> Path:
-    target = Path(os.environ.get("CARGO_TARGET_DIR") or repository() / "target").absolute()
-    path = target / "released" / COMMIT / "aenv"
+    path = target() / "released" / COMMIT / "aenv"
     if not path.exists():
         raise FileNotFoundError(f"UPGRADING WAS NOT TESTED: no {path}: run scripts/build-released")
     return path

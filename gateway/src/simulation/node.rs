@@ -126,7 +126,7 @@ impl SimulatedNode {
     /// Comes to hold a template.
     pub fn hold(&self, name: &str) {
         let (id, name) = (Uuid::new_v4().simple().to_string(), Some(format!("{name}:default")));
-        let template = Template { id, name, memory_mib: MEMORY_MIB, platform: None };
+        let template = Template { id, name, memory_mib: MEMORY_MIB, ..Template::default() };
         self.tell(Feed { templates: vec![template], ..Feed::default() });
     }
 

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::platform::Platform;
+
 pub const VERSION: u32 = 1;
 /// Carries the secret that a cluster's nodes, gateways and schedulers share.
 pub const KEY_HEADER: &str = "x-aenv-cluster-key";
@@ -21,11 +23,6 @@ pub const NO_WAIT_HEADER: &str = "x-aenv-no-wait";
 pub const POSITION_HEADER: &str = "x-aenv-position";
 /// On `GET /snapshots`, asks for each row's `cursor`, by which the pages of several nodes merge.
 pub const CURSORS_HEADER: &str = "x-aenv-cursors";
-
-/// A VMM, in the terms that decide whether one node can restore what another saved.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Platform(pub String);
 
 /// Makes each item a message of JSON, with its names in camel case.
 macro_rules! messages {
@@ -58,6 +55,9 @@ reports! {
         pub memory_mib: u64,
         /// What its memory needs. Without one, it boots anywhere.
         pub platform: Option<Platform>,
+        /// Whether a node that cannot restore its memory boots it from its disks.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub boots: bool,
     }
 
     pub struct Status {

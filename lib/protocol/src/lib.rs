@@ -10,6 +10,8 @@ pub mod envd;
 #[cfg(feature = "cluster")]
 pub mod etcd;
 pub mod expand;
+#[cfg(feature = "api")]
+pub mod platform;
 #[cfg(feature = "cluster")]
 pub mod scheduler;
 pub mod step;

@@ -108,10 +108,14 @@ fn boot(api: &mut Api, plan: &Plan) -> Result<(), VmmError> {
     let size =
         json!({ "vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib, "track_dirty_pages": true });
     api.call("PUT /machine-config", &size)?;
+    if let Some(template) = &plan.installed.cpu_template {
+        api.call("PUT /cpu-config", &template.json)?;
+    }
     let source = json!({
         "kernel_image_path": KERNEL,
         "initrd_path": INITRAMFS,
-        "boot_args": format!("{BOOT_ARGUMENTS} reboot=k pci=off"),
+        // Firecracker does not save the registers of a shadow stack.
+        "boot_args": format!("{BOOT_ARGUMENTS} reboot=k pci=off nousershstk"),
     });
     api.call("PUT /boot-source", &source)?;
     for name in (0..plan.disks).map(disk) {

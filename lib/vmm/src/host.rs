@@ -1,168 +1,69 @@
-//! Which VMMs this host has, which one new guests get, and which saved guests it can run.
+//! Which VMM new guests get on this host, and which saved guests it can run.
 
 use std::{
     collections::BTreeSet,
-    env, fs, io,
+    fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::Command,
+    sync::Arc,
 };
 
 use aenv_fs::write_durably;
-use aenv_protocol::cluster::Platform;
-use serde::{Deserialize, Serialize};
+use aenv_protocol::platform::{Mismatch, Platform, Processor};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::{Kind, qemu::EMULATED_CPU};
-use crate::settings::{AcceleratorChoice, FirecrackerSettings, VmmChoice, VmmSettings};
+use crate::{
+    Found, HostError, Installed, Kind, KvmCpu, Stamp,
+    cpu_template::CpuTemplate,
+    features, found,
+    qemu::EMULATED_CPU,
+    settings::{FirecrackerSettings, VmmSettings},
+    stamp::{WITH_BALLOON, WITH_MODULES},
+};
 
 pub(crate) const FIRECRACKER: &str = "firecracker";
 const QEMU_KVM: &str = "qemu-kvm";
 const QEMU_EMULATED: &str = "qemu-emulated";
-/// Ends the kind of a QEMU guest that has a balloon. QEMU restores a guest only into the devices
-/// that it was saved with.
-const WITH_BALLOON: &str = "-balloon";
-/// In the kind of a guest that has the disk of its kernel's modules.
-const WITH_MODULES: &str = "-modules";
-/// Before this, diff snapshots of guests above 3 GiB were corrupt.
-const OLDEST_FIRECRACKER: (u32, u32) = (1, 15);
 
-#[derive(Debug, thiserror::Error)]
-pub enum HostError {
-    #[error("cannot open /dev/kvm ({0}): load the kvm module, or set [vmm] accelerator = \"emulated\"")]
-    NoKvm(io::Error),
-    #[error(
-        "Firecracker needs KVM, which this host lacks or [vmm] accelerator turns off: set [vmm] kind = \"qemu\""
-    )]
-    FirecrackerNeedsKvm,
-    #[error(
-        "no Firecracker: run `aenv setup --firecracker`, put it on PATH, or set [firecracker] binary_path"
-    )]
-    NoFirecracker,
-    #[error("no qemu-system-x86_64 on PATH: install qemu-system-x86")]
-    NoQemu,
-    #[error("cannot use {}: {cause}", binary.display())]
-    Unusable { binary: PathBuf, cause: io::Error },
-    #[error("Firecracker {0} is too old: use 1.15 or later")]
-    OldFirecracker(String),
-    #[error("Firecracker is {0}, and not the one in [firecracker] version: run `aenv setup`")]
-    OtherFirecracker(String),
+/// Why a host cannot restore a guest.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("it was saved by {} {} on {}, and {why}", saved.kind, saved.version, model(saved))]
+pub struct Incompatible {
+    saved: Stamp,
+    why: String,
 }
 
-/// What runs a guest, and so where that guest can be restored once it is saved.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
-    /// The VMM, its accelerator and its optional devices, such as `qemu-kvm-balloon`.
-    pub kind: String,
-    pub version: String,
-    /// The processor that the guest sees.
-    pub cpu: String,
-}
-
-impl Stamp {
-    pub fn has_modules(&self) -> bool {
-        self.kind.contains(WITH_MODULES)
-    }
-
-    /// As much of a stamp as [`Host::restorer`] goes by.
-    pub fn platform(&self) -> Platform {
-        let Self { kind, version, cpu } = self;
-        Platform(match series(version).filter(|_| !kind.starts_with(FIRECRACKER)) {
-            Some((major, minor)) => format!("{kind}/{major}.{minor}/{cpu}"),
-            None => format!("{kind}/{version}/{cpu}"),
-        })
+impl Incompatible {
+    pub fn new(saved: &Stamp, why: impl Into<String>) -> Self {
+        Self { saved: saved.clone(), why: why.into() }
     }
 }
 
-/// A VMM that can be run here.
-#[derive(Clone, Debug)]
-pub struct Installed {
-    pub kind: Kind,
-    pub kvm: bool,
-    /// What the guests that it saves are marked with.
-    pub stamp: Stamp,
-    pub(crate) binary: PathBuf,
-}
-
-impl Installed {
-    /// Whether a process of the one will do for the other, before it has been given any device.
-    pub fn is_same_program(&self, other: &Self) -> bool {
-        (self.kind, self.kvm, &self.binary) == (other.kind, other.kvm, &other.binary)
-    }
-
-    /// Whether QEMU is to have a balloon. Firecracker finds its devices in the saved state.
-    pub(crate) fn has_balloon(&self) -> bool {
-        self.stamp.kind.ends_with(WITH_BALLOON)
-    }
-
-    fn with_balloon(mut self) -> Self {
-        self.stamp.kind += WITH_BALLOON;
-        self
-    }
-
-    /// The balloon stays last in the kind.
-    fn with_modules(mut self) -> Self {
-        let place = self.stamp.kind.strip_suffix(WITH_BALLOON).unwrap_or(&self.stamp.kind).len();
-        self.stamp.kind.insert_str(place, WITH_MODULES);
-        self
-    }
+fn model(stamp: &Stamp) -> &str {
+    stamp.cpu.split(',').next().unwrap_or_default()
 }
 
 pub struct Host {
-    /// What guests boot in. A saved guest goes back into the VMM that saved it.
+    /// What guests boot in, as the node found it. A saved guest goes back into the kind of VMM that saved it.
     pub preferred: Installed,
-    /// Its binary and version.
-    pub(crate) qemu: Option<(PathBuf, String)>,
-    /// The processor's model, if KVM may be used.
-    pub(crate) kvm_cpu: Option<String>,
+    pub(crate) qemu: Option<PathBuf>,
+    /// A package manager replaces QEMU under a running node.
+    qemu_version: Mutex<(Option<FileId>, String)>,
+    /// If KVM may be used.
+    pub(crate) kvm_cpu: Option<KvmCpu>,
     kept: PathBuf,
+    /// The versions of Firecracker that are there.
+    kept_versions: Vec<String>,
+    /// With the version of QEMU that they are for.
+    platforms: Mutex<Option<(String, Vec<Platform>)>>,
 }
 
-/// What there is to run guests with. Looking changes nothing.
-pub struct Found {
-    /// The processor's model, if KVM may be used.
-    pub kvm_cpu: Option<String>,
-    /// Its binary and version.
-    pub qemu: Option<(PathBuf, String)>,
-    /// The same, if new guests are to get it.
-    pub firecracker: Option<(PathBuf, String)>,
-}
+/// An inode and its time of change.
+type FileId = (u64, i64, i64);
 
-impl Found {
-    /// Fails if there is nothing that the settings allow.
-    pub fn on_this_host(settings: &VmmSettings, wanted: &FirecrackerSettings) -> Result<Self, HostError> {
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let open_kvm = || fs::File::options().read(true).write(true).open("/dev/kvm");
-        let kvm = match settings.accelerator {
-            AcceleratorChoice::Emulated => false,
-            AcceleratorChoice::Kvm => open_kvm().map(|_| true).map_err(HostError::NoKvm)?,
-            // A /dev/kvm without either flag is PVM, which may need a guest kernel of its own.
-            AcceleratorChoice::Auto => has_virtualisation(&cpuinfo) && open_kvm().is_ok(),
-        };
-        let kvm_cpu =
-            kvm.then(|| ["vendor_id", "cpu family", "model"].map(|name| cpu_field(&cpuinfo, name)).join(" "));
-        let firecracker = match (settings.kind, wanted.binary(), kvm) {
-            (VmmChoice::Firecracker, _, false) => return Err(HostError::FirecrackerNeedsKvm),
-            (VmmChoice::Firecracker, None, _) => return Err(HostError::NoFirecracker),
-            (VmmChoice::Firecracker | VmmChoice::Auto, binary, true) => binary,
-            _ => None,
-        };
-        let with_version = |binary: PathBuf| version(&binary).map(|found| (binary, found));
-        let (qemu, firecracker) =
-            (on_path("qemu-system-x86_64").map(with_version), firecracker.map(with_version));
-        match (qemu.transpose()?, firecracker.transpose()?) {
-            (_, Some((_, release))) if series(&release) < Some(OLDEST_FIRECRACKER) => {
-                Err(HostError::OldFirecracker(release))
-            }
-            (_, Some((_, release))) if !wanted.accepts(&release) => Err(HostError::OtherFirecracker(release)),
-            (None, None) => Err(HostError::NoQemu),
-            (qemu, firecracker) => Ok(Self { kvm_cpu, qemu, firecracker }),
-        }
-    }
-}
-
-/// Whether `/proc/cpuinfo` shows VT-x or AMD-V.
-pub fn has_virtualisation(cpuinfo: &str) -> bool {
-    cpu_field(cpuinfo, "flags").split(' ').any(|flag| ["vmx", "svm"].contains(&flag))
+fn file_id(path: &Path) -> Option<FileId> {
+    path.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
 }
 
 impl Host {
@@ -177,15 +78,30 @@ impl Host {
         #[cfg(feature = "simulated")]
         if settings.simulated {
             let qemu = (PathBuf::new(), "0.0.simulated".into());
-            return Ok(Self { preferred: qemu_on(&qemu, None), qemu: Some(qemu), kvm_cpu: None, kept });
+            return Ok(Self::new(qemu_on(&qemu, None), Some(qemu), None, kept));
         }
-        let Found { kvm_cpu, qemu, firecracker } = Found::on_this_host(settings, firecracker)?;
+        let Found { kvm_cpu, qemu, firecracker, passed_over, cpu_template } =
+            Found::on_this_host(settings, firecracker)?;
+        passed_over.inspect(|why| tracing::warn!("guests run in QEMU. {why}"));
         let preferred = match firecracker.zip(kvm_cpu.as_ref()) {
-            Some((firecracker, cpu)) => kept_firecracker(&kept, &keep(&firecracker, &kept)?, cpu),
-            _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_deref()).with_balloon(),
+            Some((firecracker, cpu)) => booting(&kept, &keep(&firecracker, &kept)?, cpu, cpu_template),
+            _ => qemu_on(qemu.as_ref().ok_or(HostError::NoQemu)?, kvm_cpu.as_ref()),
         };
-        let preferred = if has_modules { preferred.with_modules() } else { preferred };
-        Ok(Self { preferred, qemu, kvm_cpu, kept })
+        Ok(Self::new(preferred.with_devices(has_modules, true), qemu, kvm_cpu, kept))
+    }
+
+    fn new(
+        preferred: Installed,
+        qemu: Option<(PathBuf, String)>,
+        kvm: Option<KvmCpu>,
+        kept: PathBuf,
+    ) -> Self {
+        let (qemu, version) = qemu.unzip();
+        let qemu_version = Mutex::new((qemu.as_deref().and_then(file_id), version.unwrap_or_default()));
+        let entries = fs::read_dir(&kept).into_iter().flatten().flatten();
+        let whole = entries.filter(|it| it.path().join(FIRECRACKER).exists());
+        let kept_versions = whole.filter_map(|it| it.file_name().into_string().ok()).collect();
+        Self { preferred, qemu, qemu_version, kvm_cpu: kvm, kept, kept_versions, platforms: Mutex::default() }
     }
 
     /// Whether there are no guests at all.
@@ -194,55 +110,123 @@ impl Host {
         self.preferred.binary.as_os_str().is_empty()
     }
 
-    /// The VMM that can restore a guest saved under `saved`.
-    pub fn restorer(&self, saved: &Stamp) -> Option<Installed> {
-        if saved.has_modules() {
-            let without = Stamp { kind: saved.kind.replace(WITH_MODULES, ""), ..saved.clone() };
-            return self.restorer(&without).map(Installed::with_modules);
+    /// QEMU's binary, and the version that it has now.
+    fn current_qemu(&self) -> Option<(PathBuf, String)> {
+        let binary = self.qemu.clone()?;
+        let (file, mut known) = (file_id(&binary), self.qemu_version.lock());
+        // Halfway through an upgrade it may not run, and is asked again the next time.
+        if file != known.0
+            && let Ok(version) = found::version(&binary)
+        {
+            *known = (file, version);
         }
-        if let Some(kind @ (QEMU_EMULATED | QEMU_KVM)) = saved.kind.strip_suffix(WITH_BALLOON) {
-            let without = Stamp { kind: kind.into(), ..saved.clone() };
-            return self.restorer(&without).map(Installed::with_balloon);
+        Some((binary, known.1.clone()))
+    }
+
+    /// What a guest that boots now gets.
+    pub fn booter(&self) -> Installed {
+        let mut booter = self.preferred.clone();
+        if let Some((_, version)) = self.current_qemu().filter(|_| booter.kind == Kind::Qemu) {
+            booter.stamp.version = version;
         }
-        let kvm_cpu = self.kvm_cpu.as_deref().filter(|cpu| *cpu == saved.cpu);
-        // The `microvm` machine has no versions, so only QEMU's own patch releases are interchangeable.
-        let qemu = self.qemu.as_ref().filter(|(_, version)| series(version) == series(&saved.version));
-        match saved.kind.as_str() {
-            QEMU_EMULATED if saved.cpu == EMULATED_CPU => Some(qemu_on(qemu?, None)),
-            QEMU_KVM => Some(qemu_on(qemu?, Some(kvm_cpu?))),
-            FIRECRACKER => {
-                Some(kept_firecracker(&self.kept, &saved.version, kvm_cpu?)).filter(|it| it.binary.exists())
+        booter
+    }
+
+    /// The VMM of a kind that names no devices, stamped with all that it can restore. Only Firecracker
+    /// has several versions.
+    fn offer(&self, kind: &str, version: &str) -> Option<Installed> {
+        match kind {
+            QEMU_EMULATED => Some(qemu_on(&self.current_qemu()?, None)),
+            QEMU_KVM => Some(qemu_on(&self.current_qemu()?, Some(self.kvm_cpu.as_ref()?))),
+            FIRECRACKER if self.kept_versions.iter().any(|it| it == version) => {
+                let cpu = self.kvm_cpu.as_ref()?;
+                let lost = cpu.lost_by(version);
+                let processor = Processor {
+                    features: Some(cpu.features & !lost),
+                    template: self.preferred.cpu_template.as_ref().map(|it| &*it.hash),
+                    is_strict: lost != 0,
+                    ..cpu.processor()
+                };
+                Some(kept_firecracker(&self.kept, version, processor))
             }
             _ => None,
         }
     }
 
-    /// The [`Stamp::platform`] of every stamp that has a [`Host::restorer`].
+    /// The VMM that can restore a guest saved under `saved`, with the stamp that the guest has from then on.
+    pub fn restorer(&self, saved: &Stamp) -> Result<Installed, Incompatible> {
+        let bare = saved.kind.replace(WITH_MODULES, "").replace(WITH_BALLOON, "");
+        let lacking = || Incompatible::new(saved, "this host cannot run that VMM");
+        let offer = self.offer(&bare, &saved.version).ok_or_else(lacking)?;
+        let mut offer = offer.with_devices(saved.has_modules(), saved.kind.ends_with(WITH_BALLOON));
+        if let Err(mismatch) = offer.stamp.platform().check(&saved.platform().0) {
+            return Err(Incompatible::new(saved, self.explain(mismatch, &offer)));
+        }
+        // QEMU shows a restored guest all that the host has. Firecracker shows it what it had.
+        if let Some(cpu) = self.kvm_cpu.as_ref().filter(|_| offer.kind == Kind::Firecracker) {
+            let had = Processor::parse(&saved.cpu).unwrap_or_default();
+            let features = had.features.or(Some(cpu.features));
+            offer.stamp.cpu = Processor { features, template: had.template, ..cpu.processor() }.to_string();
+        }
+        Ok(offer)
+    }
+
+    fn explain(&self, mismatch: Mismatch, offer: &Installed) -> String {
+        let is_lost = |lacking| self.kvm_cpu.as_ref().is_some_and(|cpu| lacking & !cpu.features == 0);
+        match mismatch {
+            Mismatch::Vmm => format!("this host has {} {}", offer.stamp.kind, offer.stamp.version),
+            Mismatch::Model => {
+                format!("this host has {}, and no CPU template in common", model(&offer.stamp))
+            }
+            Mismatch::Kernel((major, minor)) => format!("needs a host with Linux {major}.{minor} or later"),
+            Mismatch::Features(lacking) if !is_lost(lacking) => {
+                format!("this host gives guests no {}", features::names(lacking))
+            }
+            Mismatch::Features(_) | Mismatch::UnknownFeatures => {
+                "that release does not save CET, which this host gives guests".into()
+            }
+        }
+    }
+
+    /// One of these passes [`Platform::check`] exactly for the stamps that have a [`Host::restorer`].
     pub fn platforms(&self) -> Vec<Platform> {
-        let kvm_cpu = self.kvm_cpu.as_deref();
-        let qemus = self.qemu.iter().flat_map(|qemu| [qemu_on(qemu, None), qemu_on(qemu, kvm_cpu)]);
-        let qemus = qemus.flat_map(|qemu| [qemu.clone().with_balloon(), qemu]);
-        let firecrackers = fs::read_dir(&self.kept).into_iter().flatten().filter_map(|kept| {
-            Some(kept_firecracker(&self.kept, kept.ok()?.file_name().to_str()?, kvm_cpu?))
+        let (qemu, mut known) = (self.current_qemu().unwrap_or_default().1, self.platforms.lock());
+        known.take_if(|(version, _)| *version != qemu);
+        known.get_or_insert_with(|| (qemu, self.list_platforms())).1.clone()
+    }
+
+    fn list_platforms(&self) -> Vec<Platform> {
+        let firecrackers = self.kept_versions.iter().map(|version| (FIRECRACKER, &**version));
+        let vmms = [(QEMU_EMULATED, ""), (QEMU_KVM, "")].into_iter().chain(firecrackers);
+        let offers = vmms.filter_map(|(kind, version)| self.offer(kind, version)).flat_map(|offer| {
+            let devices = [(false, false), (false, true), (true, false), (true, true)];
+            devices.map(|(modules, balloon)| offer.clone().with_devices(modules, balloon))
         });
-        let usable = qemus
-            .chain(firecrackers)
-            .flat_map(|it| [it.clone().with_modules(), it])
-            .filter(|it| self.restorer(&it.stamp).is_some());
-        let names = BTreeSet::from_iter(usable.map(|it| it.stamp.platform().0));
-        names.into_iter().map(Platform).collect()
+        BTreeSet::from_iter(offers.map(|it| it.stamp.platform().0)).into_iter().map(Platform).collect()
     }
 }
 
-fn qemu_on((binary, version): &(PathBuf, String), kvm_cpu: Option<&str>) -> Installed {
-    let (kind, cpu) = kvm_cpu.map_or((QEMU_EMULATED, EMULATED_CPU), |cpu| (QEMU_KVM, cpu));
-    let stamp = Stamp { kind: kind.into(), version: version.clone(), cpu: cpu.into() };
-    Installed { kind: Kind::Qemu, kvm: kvm_cpu.is_some(), stamp, binary: binary.clone() }
+fn qemu_on((binary, version): &(PathBuf, String), kvm_cpu: Option<&KvmCpu>) -> Installed {
+    let (kind, cpu) = match kvm_cpu {
+        Some(cpu) => (QEMU_KVM, cpu.processor().to_string()),
+        None => (QEMU_EMULATED, EMULATED_CPU.into()),
+    };
+    let stamp = Stamp { kind: kind.into(), version: version.clone(), cpu };
+    Installed { kind: Kind::Qemu, kvm: kvm_cpu.is_some(), stamp, binary: binary.clone(), cpu_template: None }
 }
 
-fn kept_firecracker(kept: &Path, version: &str, cpu: &str) -> Installed {
-    let stamp = Stamp { kind: FIRECRACKER.into(), version: version.into(), cpu: cpu.into() };
-    Installed { kind: Kind::Firecracker, kvm: true, stamp, binary: kept.join(version).join(FIRECRACKER) }
+fn kept_firecracker(kept: &Path, version: &str, processor: Processor) -> Installed {
+    let stamp = Stamp { kind: FIRECRACKER.into(), version: version.into(), cpu: processor.to_string() };
+    let binary = kept.join(version).join(FIRECRACKER);
+    Installed { kind: Kind::Firecracker, kvm: true, stamp, binary, cpu_template: None }
+}
+
+/// The Firecracker that guests boot in.
+fn booting(kept: &Path, version: &str, cpu: &KvmCpu, cpu_template: Option<Arc<CpuTemplate>>) -> Installed {
+    let (template, hidden) = cpu_template.as_ref().map(|it| (&*it.hash, it.hidden)).unzip();
+    let features = Some(cpu.features & !hidden.unwrap_or(0));
+    let installed = kept_firecracker(kept, version, Processor { features, template, ..cpu.processor() });
+    Installed { cpu_template, ..installed }
 }
 
 /// Copies Firecracker into the home, since its snapshot format changes with most releases.
@@ -262,69 +246,5 @@ fn keep((binary, release): &(PathBuf, String), kept: &Path) -> Result<String, Ho
     copy().map_err(|cause| HostError::Unusable { binary: binary.into(), cause })
 }
 
-pub(crate) fn version(binary: &Path) -> Result<String, HostError> {
-    let parse = |output: std::process::Output| {
-        let text = String::from_utf8_lossy(&output.stdout);
-        let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
-        let version = words.find(|word| series(word).is_some()).map(str::to_owned);
-        version.ok_or_else(|| io::Error::other("it prints no version"))
-    };
-    let output = Command::new(binary).arg("--version").output();
-    output.and_then(parse).map_err(|cause| HostError::Unusable { binary: binary.into(), cause })
-}
-
-/// The major and minor numbers of a version.
-fn series(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    numbers.next()?.zip(numbers.next()?)
-}
-
-pub fn cpu_field<'a>(cpuinfo: &'a str, name: &str) -> &'a str {
-    let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
-}
-
-/// Without links, which a confined VMM could not follow.
-pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
-    let found =
-        env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())?;
-    found.canonicalize().ok()
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn saved_guest_runs_only_on_its_own_vmm_series_and_processor() {
-        let qemu = (PathBuf::from("qemu"), "7.2.19".to_owned());
-        let kept = tempfile::tempdir().unwrap();
-        fs::create_dir(kept.path().join("1.15.0+aa")).unwrap();
-        fs::write(kept.path().join("1.15.0+aa/firecracker"), "").unwrap();
-        let preferred = qemu_on(&qemu, Some("amd"));
-        let host =
-            Host { preferred, qemu: Some(qemu), kvm_cpu: Some("amd".into()), kept: kept.path().into() };
-        for (kind, version, cpu, runs) in [
-            (QEMU_EMULATED, "7.2.1", EMULATED_CPU, true),
-            (QEMU_KVM, "7.2.19", "amd", true),
-            ("qemu-emulated-balloon", "7.2.1", EMULATED_CPU, true),
-            ("qemu-kvm-balloon", "7.2.19", "amd", true),
-            ("qemu-kvm-balloon", "7.2.19", "intel", false),
-            ("qemu-kvm-modules-balloon", "7.2.19", "amd", true),
-            ("firecracker-modules", "1.15.0+aa", "amd", true),
-            ("firecracker-modules", "1.15.0+bb", "amd", false),
-            ("firecracker-balloon", "1.15.0+aa", "amd", false),
-            (QEMU_KVM, "8.0.0", "amd", false),
-            (QEMU_KVM, "7.2.19", "intel", false),
-            (FIRECRACKER, "1.15.0+aa", "amd", true),
-            (FIRECRACKER, "1.16.0+bb", "amd", false),
-            ("another", "7.2.19", "amd", false),
-        ] {
-            let saved = Stamp { kind: kind.into(), version: version.into(), cpu: cpu.into() };
-            assert_eq!(host.platforms().contains(&saved.platform()), runs, "{saved:?}");
-            // Later captures are stamped by the restorer, so a guest keeps its devices for good.
-            let restored_as = host.restorer(&saved).map(|restorer| restorer.stamp.kind);
-            assert_eq!(restored_as.as_deref(), runs.then_some(kind), "{saved:?}");
-        }
-    }
-}
+mod tests;

@@ -6,7 +6,10 @@
 
 mod brake;
 mod confine;
+mod cpu_template;
+mod features;
 mod firecracker;
+mod found;
 mod gauge;
 mod host;
 mod inject;
@@ -17,6 +20,7 @@ mod qemu;
 mod qmp;
 mod release;
 pub mod settings;
+mod stamp;
 mod tracking;
 
 use std::{
@@ -38,11 +42,13 @@ pub use self::{
         Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
         find_keeper, set_mode, spawn_keeper, writable,
     },
+    found::{Found, HostError, KvmCpu, cpu_field, has_virtualisation},
     gauge::{Gauge, Reading},
-    host::{Found, Host, HostError, Installed, Stamp, cpu_field, has_virtualisation},
+    host::{Host, Incompatible},
     mapping::touched,
     process::{Identity, Process},
     release::InstallError,
+    stamp::{Installed, Stamp},
 };
 
 /// The link to a guest's memory, in its directory.

@@ -12,12 +12,12 @@ use aenv_oci::https;
 use flate2::read::GzDecoder;
 use sha2::{Digest, Sha256};
 
-use crate::{host, settings::FirecrackerSettings};
+use crate::{found, settings::FirecrackerSettings};
 
 /// The checksums of upstream's archives for x86-64. The first is the default.
 const PINNED: [(&str, &str); 2] = [
-    ("1.15.1", "d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a"),
     ("1.16.1", "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6"),
+    ("1.15.1", "d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a"),
 ];
 const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
 const LARGEST: u64 = 128 << 20;
@@ -43,7 +43,7 @@ pub enum InstallError {
 impl FirecrackerSettings {
     /// Whether the configuration names a release, and a node would not find it.
     pub fn is_lacking(&self) -> bool {
-        let found = self.binary().and_then(|binary| host::version(&binary).ok());
+        let found = self.binary().and_then(|binary| found::version(&binary).ok());
         (self.version().is_some() || self.url.is_some()) && !found.is_some_and(|it| self.accepts(&it))
     }
 
@@ -51,7 +51,7 @@ impl FirecrackerSettings {
     /// of the bytes so far, and in all.
     pub async fn install(&self, progress: impl FnMut(u64, Option<u64>)) -> Result<PathBuf, InstallError> {
         let (path, version) = (&self.installed, self.version().unwrap_or(PINNED[0].0));
-        if host::version(path).is_ok_and(|found| found == version) {
+        if found::version(path).is_ok_and(|found| found == version) {
             return Ok(path.into());
         }
         let pinned = PINNED.iter().find(|(known, _)| *known == version).map(|(_, sum)| *sum);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::host::{FIRECRACKER, on_path};
+use crate::{found::on_path, host::FIRECRACKER};
 
 aenv_config::tables! {
     /// For each disk of each sandbox. A rate of 0 is no limit.
@@ -26,6 +26,7 @@ aenv_config::tables! {
 
     pub struct FirecrackerSettings {
         pub binary_path: Option<PathBuf>,
+        pub cpu_template: Option<PathBuf>,
         /// The release that `aenv setup` installs, from `url` if its checksum is `sha256`.
         pub version: Option<String>,
         pub url: Option<String>,

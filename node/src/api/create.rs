@@ -106,7 +106,7 @@ impl Creator {
         }
     }
 
-    /// The template that the body names, or one that is made of the image or to the size that it names.
+    /// The template that the body names, or one that is made: of its image, to its size, or for this node's VMM.
     /// `check` can refuse the request before anything is made.
     async fn template(
         &self,
@@ -121,7 +121,7 @@ impl Creator {
         } else {
             let template = self.templates.named(template_id).await?;
             let machine = size(template.image.machine)?;
-            if machine == template.image.machine {
+            if machine == template.image.machine && self.templates.starts_as_it_is(&template).await? {
                 return Ok(template);
             }
             (Basis::Template(Box::new(template)), machine)

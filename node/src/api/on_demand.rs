@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use aenv_oci::image::PullErrorKind;
 use aenv_protocol::api::StartBuild;
 use aenv_statemachine::{
-    Actor, BuildCommand, BuildId, BuildStatus, Order, Snapshot, SnapshotName, is_inspects,
+    Actor, BuildCommand, BuildId, BuildStatus, Failure, FailureKind, Order, Snapshot, SnapshotName,
+    is_inspects,
 };
 use futures_util::{
     FutureExt,
@@ -28,6 +29,7 @@ pub(super) struct OnDemand {
     catalog: Arc<Catalog>,
     images: Arc<ImageCache>,
     builds: Arc<Builds>,
+    executor: Arc<Executor>,
     secrets: Arc<Secrets>,
     ready: watch::Receiver<Readiness>,
     closing: CancellationToken,
@@ -40,6 +42,7 @@ impl OnDemand {
             catalog,
             images: parts.storage.images.clone(),
             builds: parts.builds.clone(),
+            executor: parts.executor.clone(),
             secrets: parts.secrets.clone(),
             ready: parts.ready.clone(),
             closing: closing.clone(),
@@ -65,6 +68,18 @@ impl OnDemand {
         found.cloned().map_err(|error| ApiError::not_found(format!("{error}. {hint}")))
     }
 
+    /// Whether its memory runs here. One whose memory does not is refused, unless its disks boot to the same guest.
+    pub(super) async fn starts_as_it_is(&self, template: &Snapshot) -> Result<bool> {
+        let boots = || Resize::check(template, &self.secrets);
+        let Err(unfit) = self.executor.check_memory(template, || boots().is_ok()).await else {
+            return Ok(true);
+        };
+        boots().map(|()| false).map_err(|why| {
+            let message = format!("cannot start the sandbox: {unfit}. Nor can it be booted, since {why}");
+            failed(Failure { kind: FailureKind::Incompatible, message })
+        })
+    }
+
     async fn await_base(&self) -> Result<()> {
         let _ = tokio::time::timeout(BASE_PATIENCE, self.ready.clone().wait_for(Result::is_ok)).await;
         self.ready.borrow().clone().map_err(ApiError::unavailable)
@@ -78,9 +93,8 @@ impl OnDemand {
         machine: Machine,
     ) -> Result<Snapshot> {
         self.await_base().await?;
-        let Catalog { engine, snapshots } = &*self.catalog;
-        let name = basis.name(&engine.state(), machine);
-        if snapshots.locate(Wanted::Name(name.clone())).await?.is_some() {
+        let name = basis.name(&self.executor.preferred_stamp(), machine);
+        if self.catalog.snapshots.locate(Wanted::Name(name.clone())).await?.is_some() {
             return self.named(&name.to_string()).await;
         }
         // A node that is full makes nothing, since the sandbox may well start on another.

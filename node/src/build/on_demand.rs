@@ -1,9 +1,10 @@
-//! Templates that the node makes because a create needs them: of an image, or of a template at another size.
+//! Templates that the node makes because a create needs them: of an image, of a template at another size, or of
+//! one whose memory cannot run here.
 //!
 //! They are built, listed and shared as any other. Their names follow from what went into them, so
 //! the name is the cache. The reducer drops them with their source, or after `keep_secs`.
 
-use aenv_statemachine::{IMAGE_PREFIX, Machine, Product, RESIZED_PREFIX, Snapshot, SnapshotName, State};
+use aenv_statemachine::{IMAGE_PREFIX, Machine, Product, RESIZED_PREFIX, Snapshot, SnapshotName, VmmStamp};
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     startup::Startup,
     vm::{BuildVm, Disks},
 };
-use crate::{base, secrets::Secrets};
+use crate::secrets::Secrets;
 
 const LONGEST_HINT: usize = 60;
 
@@ -24,7 +25,8 @@ pub(crate) enum Basis {
 }
 
 impl Basis {
-    pub(crate) fn name(&self, state: &State, machine: Machine) -> SnapshotName {
+    /// `vmm` is what this node will save it under.
+    pub(crate) fn name(&self, vmm: &VmmStamp, machine: Machine) -> SnapshotName {
         let name = match self {
             Self::Image(image) => {
                 let called = image.rsplit('/').next().unwrap_or_default();
@@ -36,8 +38,6 @@ impl Basis {
             }
         };
         // Nodes that share a repository may be unable to restore each other's guests.
-        let vmm =
-            state.snapshot_named(&base::name()).and_then(|it| it.image.memory.as_ref()).map(|it| &it.vmm);
         let platform = hash(&serde_json::json!(vmm).to_string(), 4);
         SnapshotName { name, tag: format!("{}cpu-{}mb-{platform}", machine.vcpus, machine.memory_mib) }
     }
@@ -67,28 +67,37 @@ pub(crate) struct Resize {
 }
 
 impl Resize {
-    /// The error says why the snapshot has only the size that it was taken at.
+    /// The error says why the snapshot starts only from its memory.
     pub(crate) fn new(source: Snapshot, secrets: &Secrets) -> Result<Self, String> {
-        let startup = match Startup::of(&source, secrets)? {
-            Some(startup) => startup,
-            None if source.build.is_some() => {
-                return Err("the release that built it did not keep its start command: build it again".into());
-            }
-            None if source.image.memory.is_some() && source.owner.is_client() => {
-                return Err(
-                    "its running processes would be lost: take the snapshot with memory: false".into()
-                );
-            }
-            None => Startup::default(),
-        };
+        let startup = Self::startup_of(&source, secrets)?;
         let disks = Disks::saved(startup.disks_before(source.image.disks.clone()), None);
         Ok(Self { source, disks, startup })
+    }
+
+    /// Fails as [`Resize::new`] would.
+    pub(crate) fn check(source: &Snapshot, secrets: &Secrets) -> Result<(), String> {
+        Self::startup_of(source, secrets).map(drop)
+    }
+
+    fn startup_of(source: &Snapshot, secrets: &Secrets) -> Result<Startup, String> {
+        match Startup::of(source, secrets)? {
+            Some(startup) => Ok(startup),
+            None if source.build.is_some() => {
+                Err("the release that built it did not keep its start command: build it again".into())
+            }
+            None if source.image.memory.is_some() && source.owner.is_client() => {
+                Err("its running processes would be lost: take the snapshot with memory: false".into())
+            }
+            None => Ok(Startup::default()),
+        }
     }
 
     pub(super) async fn run(&self, attempt: Attempt<'_>) -> Result<Product, BuildError> {
         let (Self { source, disks, startup }, Attempt { builds, log, .. }) = (self.clone(), attempt);
         let shown = source.name.as_ref().map_or(source.id.to_string(), ToString::to_string);
-        log.info(format!("FROM the template {shown}, at another size"));
+        let why =
+            if source.image.machine == attempt.order.machine { "for this host" } else { "at another size" };
+        log.info(format!("FROM the template {shown}, {why}"));
         let context = source.context.as_deref().cloned().unwrap_or_default();
         let (user, workdir) = (context.user.clone(), context.workdir.clone());
         let scope = Scope { user, workdir, ..Scope::default() };

@@ -153,6 +153,8 @@ impl Config {
         settings.firecracker.installed = deps.join("firecracker");
         settings.firecracker.binary_path =
             resolve("AENV_FIRECRACKER", settings.firecracker.binary_path.take());
+        settings.firecracker.cpu_template =
+            resolve("AENV_FIRECRACKER_CPU_TEMPLATE", settings.firecracker.cpu_template.take());
         let store = &mut settings.backend.posix_fs.snapshot_store;
         *store = resolve("AENV_SNAPSHOT_STORE", store.take());
         settings.sandbox_proxy.resolve(resolve);

@@ -43,7 +43,7 @@ impl super::Settings {
         within("confinement.first_uid", self.confinement.first_uid, 1 << 16..=HIGHEST_FIRST_UID)?;
         let FirecrackerSettings { version, sha256, .. } = &self.firecracker;
         if version.iter().flat_map(|it| it.chars()).any(|c| !c.is_ascii_alphanumeric() && !".-".contains(c)) {
-            return Err("firecracker.version must look like 1.15.1".into());
+            return Err("firecracker.version must look like 1.16.1".into());
         }
         if sha256.iter().any(|it| hex::decode(it).map(|bytes| bytes.len()) != Ok(32)) {
             return Err("firecracker.sha256 must be 64 hexadecimal digits".into());

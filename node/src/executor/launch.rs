@@ -7,12 +7,10 @@ use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
 
 use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
-use aenv_statemachine::{
-    FailureKind, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId, VmmStamp,
-};
+use aenv_statemachine::{FailureKind, Image, Launch, LayerId, Memory, SandboxCommand, SandboxId, VmId};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
-use aenv_vmm::{self, Kind, Machine, Plan, Start, VmmError};
+use aenv_vmm::{self, Incompatible, Kind, Machine, Plan, Start, VmmError};
 use futures_util::future::join_all;
 use http::StatusCode;
 use sha2::{Digest, Sha256};
@@ -33,8 +31,8 @@ pub(super) const TURNS_PER_CORE: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum LaunchError {
-    #[error("it was saved by {} {} on {}, which this host cannot run", .0.kind, .0.version, .0.cpu)]
-    Incompatible(VmmStamp),
+    #[error(transparent)]
+    Incompatible(#[from] Incompatible),
     #[error(transparent)]
     Secrets(#[from] SecretsError),
     #[error("cannot write the VM's directory: {0}")]
@@ -111,7 +109,7 @@ impl Executor {
                 self.watch_first_touches(&launch.image, &vm);
                 return launched(vm);
             }
-            Err(error) => error,
+            Err(error) => self.blame_platform(&launch.image, error),
         };
         let is_held = matches!(error, LaunchError::TimedOut(_)) && self.is_short_of_disk();
         let kind = if is_held { FailureKind::DiskFull } else { error.kind() };
@@ -227,11 +225,11 @@ impl Executor {
     fn plan(&self, id: VmId, image: &Image, is_stopped: bool) -> Result<Plan, LaunchError> {
         let (installed, start) = match &image.memory {
             Some(memory) => (
-                self.restorer(&memory.vmm).ok_or_else(|| LaunchError::Incompatible(memory.vmm.clone()))?,
+                self.restorer(&memory.vmm)?,
                 Start::Restore { vm_state: self.home.layer(memory.vm_state), is_stopped },
             ),
             None => (
-                self.host.preferred.clone(),
+                self.host.booter(),
                 Start::Boot { kernel: self.boot.kernel.clone(), initramfs: self.boot.initramfs.clone() },
             ),
         };

@@ -143,6 +143,7 @@ impl Executor {
         let vm = match self.in_turn(self.load_stopped(launch)).await {
             Ok(vm) => vm,
             Err(error) => {
+                let error = self.blame_platform(&launch.image, error);
                 let message =
                     format!("cannot wake the sandbox: {error}{}", ending::last_words(&self.home.vm(id)));
                 tracing::warn!(%sandbox, "{message}");

@@ -67,10 +67,7 @@ impl Mobility {
                 "its tokens would be void here: give both nodes one AENV_SANDBOX_ACCESS_TOKEN_HASH_SEED",
             ));
         }
-        if let Some(vmm) = offer.vmm.as_ref().filter(|vmm| self.executor.restorer(vmm).is_none()) {
-            let saver = format!("{} {} on {}", vmm.kind, vmm.version, vmm.cpu);
-            return Err(incompatible(format!("it was saved by {saver}, which this host cannot run")));
-        }
+        offer.vmm.as_ref().map(|vmm| self.executor.restorer(vmm)).transpose().map_err(incompatible)?;
         if machine.memory_mib > host_mib {
             return Err(incompatible(format!("it has {} MiB, and this host {host_mib}", machine.memory_mib)));
         }

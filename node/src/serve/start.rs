@@ -98,7 +98,7 @@ impl Node {
             inherited = self.take_over(&home, address).await?;
         }
         let mut engine = self.recover(&home).await?;
-        let membership = Membership::open(settings, &host, &mut engine);
+        let membership = Membership::open(settings, &mut engine);
         let (port, dir) =
             blocking(move || (inherited.map_or_else(|| front::port(&dir, address), Ok), dir)).await;
         let port = port.map_err(|cause| Cause::Listen { address, cause })?;

@@ -32,7 +32,9 @@ impl<'a> Needs<'a> {
             let Some(member) = members.get(*slot) else { continue };
             held[slot.index()] = Some(&**template);
             if let (Some(published), Some(repository)) = (&mut published, &member.status.repository)
-                && !published.iter().any(|(it, kind)| it == repository && kind.platform == template.platform)
+                && !published.iter().any(|(it, kind)| {
+                    it == repository && (&kind.platform, kind.boots) == (&template.platform, template.boots)
+                })
             {
                 published.push((repository, template));
             }
@@ -55,7 +57,8 @@ impl<'a> Needs<'a> {
             return None;
         }
         let held = self.held.get(node.index()).copied().flatten();
-        let starts = |it: &&Template| restores(status, it.platform.as_ref().map(|platform| &platform.0));
+        let starts =
+            |it: &&Template| it.boots || restores(status, it.platform.as_ref().map(|platform| &platform.0));
         let template = match &self.published {
             None => held,
             Some(published) => Some(held.filter(starts).or_else(|| {
@@ -74,5 +77,5 @@ impl<'a> Needs<'a> {
 }
 
 fn restores(status: &Status, platform: Option<&String>) -> bool {
-    platform.is_none_or(|platform| status.platforms.iter().any(|it| it.0 == *platform))
+    platform.is_none_or(|platform| status.platforms.iter().any(|it| it.check(platform).is_ok()))
 }

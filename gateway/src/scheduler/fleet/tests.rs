@@ -46,7 +46,7 @@ fn fleet_of<const N: usize>(nodes: [(&str, Status); N]) -> Fleet {
 
 fn hold(fleet: &Fleet, node: &str, name: &str) {
     let (id, platform) = (format!("{:032x}", 0xab), Some(Platform("kvm".into())));
-    let template = Template { id, name: Some(name.into()), memory_mib: 100, platform };
+    let template = Template { id, name: Some(name.into()), memory_mib: 100, platform, boots: false };
     fleet.apply(&at(node), Feed { templates: vec![template], ..Feed::default() });
 }
 
@@ -172,6 +172,21 @@ fn template_goes_only_where_it_can_be_had_and_restored_but_base_goes_anywhere() 
         "abcdef".chars().filter(|node| used.contains(*node)).collect::<String>()
     };
     assert_eq!([reach("a", "web"), reach("e", "web"), reach("e", "base")], ["ab", "e", "abcdef"]);
+}
+
+#[test]
+fn snapshot_goes_to_a_newer_qemu_and_a_template_that_boots_goes_to_any() {
+    let platform = |version| Platform::new("qemu-kvm", version, "cpu");
+    let reach = |boots| {
+        let with = |version| Status { platforms: vec![platform(version)], ..status() };
+        let fleet = fleet_of([("a", with("7.2.0")), ("b", with("8.2.0")), ("c", with("10.0.0"))]);
+        let (name, platform) = (Some("web:default".into()), Some(platform("8.2.0")));
+        let template = Template { id: "id".into(), name, memory_mib: 100, platform, boots };
+        fleet.apply(&at("b"), Feed { templates: vec![template], ..Feed::default() });
+        let used = fill(&fleet, Strategy::LeastLoaded, &of("web"));
+        "abc".chars().filter(|node| used.contains(*node)).collect::<String>()
+    };
+    assert_eq!([reach(false), reach(true)], ["bc", "abc"]);
 }
 
 #[test]

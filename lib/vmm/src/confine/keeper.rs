@@ -5,7 +5,7 @@ use std::{fs::File, io, path::Path};
 use aenv_network::Network;
 
 use super::{Program, cgroup::Entrance, on_own_thread, spawn::spawn};
-use crate::{Process, host::on_path};
+use crate::{Process, found::on_path};
 
 const PROGRAM: [&str; 2] = ["sleep", "infinity"];
 

@@ -39,9 +39,7 @@ pub(super) struct Root(File);
 impl Root {
     pub(super) fn create(home: &Path, run: &Path, host: &Host) -> io::Result<Self> {
         let mut shown = PROGRAMS.map(PathBuf::from).to_vec();
-        if let Some((qemu, _)) =
-            host.qemu.as_ref().filter(|it| !shown.iter().any(|dir| it.0.starts_with(dir)))
-        {
+        if let Some(qemu) = host.qemu.as_ref().filter(|it| !shown.iter().any(|dir| it.starts_with(dir))) {
             let prefix = qemu.parent().filter(|dir| dir.ends_with("bin")).and_then(Path::parent);
             shown.extend(
                 prefix.map_or(vec![qemu.into()], |prefix| IN_PREFIX.map(|it| prefix.join(it)).into()),

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::*;
 use crate::{
+    build::Resize,
     engine::{Changes, listed_epoch},
     executor::platform,
 };
@@ -60,7 +61,9 @@ impl Reader {
             let (mut line, status) = {
                 let state = self.member.engine.state();
                 let status = status::of(&self.member, &state);
-                (holdings(&state, &self.member.membership.changes, self.seen), status)
+                let boots =
+                    |it: &Snapshot| it.build.is_some() && Resize::check(it, &self.member.secrets).is_ok();
+                (holdings(&state, &self.member.membership.changes, self.seen, boots), status)
             };
             self.seen = Some(Lsn(line.position));
             line.status = (self.told.as_ref() != Some(&status)).then(|| self.told.insert(status).clone());
@@ -73,7 +76,8 @@ impl Reader {
 }
 
 /// What a reader that has `seen` some position lacks of the sandboxes and templates in `state`.
-fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>) -> Feed {
+fn holdings(state: &State, changes: &Changes, seen: Option<Lsn>, boots: impl Fn(&Snapshot) -> bool) -> Feed {
+    let template = |snapshot| template(snapshot, &boots);
     let mut line = Feed { position: changes.position().0, ..Feed::default() };
     let Some(changed) = seen.and_then(|seen| changes.since(seen)) else {
         line.reset = true;
@@ -103,12 +107,13 @@ fn owned(state: &State, sandbox: &Sandbox) -> Option<Owned> {
     listed_epoch(state, sandbox).map(|epoch| Owned { id: sandbox.id.to_string(), epoch })
 }
 
-fn template(snapshot: &Snapshot) -> Option<Template> {
+fn template(snapshot: &Snapshot, boots: impl Fn(&Snapshot) -> bool) -> Option<Template> {
     snapshot.is_template().then(|| Template {
         id: snapshot.id.to_string(),
         name: snapshot.name.as_ref().map(ToString::to_string),
         memory_mib: snapshot.image.machine.memory_mib.into(),
         platform: snapshot.image.memory.as_ref().map(|memory| platform(&memory.vmm)),
+        boots: boots(snapshot),
     })
 }
 
@@ -123,7 +128,7 @@ mod tests {
     };
 
     fn after(rig: &Rig, seen: Option<&Feed>) -> Feed {
-        holdings(rig.state(), &rig.changes, seen.map(|line| Lsn(line.position)))
+        holdings(rig.state(), &rig.changes, seen.map(|line| Lsn(line.position)), |_| false)
     }
 
     fn first_life(id: SandboxId) -> [Owned; 1] {

@@ -13,7 +13,6 @@ use super::{
     *,
 };
 use crate::{
-    executor::platform,
     history::Direction,
     mobility::{Confirmation, Courier, Delivery, Lifetimes, Message, Offer, Retraction},
 };
@@ -43,11 +42,7 @@ pub(in crate::api) async fn whereabouts(
             epoch: state.epoch(id),
             paused: sandbox.is_at_rest(),
             memory_mib: sandbox.checkpoint.machine.memory_mib.into(),
-            platform: match &sandbox.checkpoint.memory {
-                Some(memory) => Some(platform(&memory.vmm)),
-                // A guest that was booted is about to be saved by the VMM that booted it.
-                None => sandbox.vm.map(|_| platform(&executor.preferred_stamp())),
-            },
+            platform: executor.platform_of(sandbox),
         },
         (None, Some((Destination { node, url }, departure))) => Whereabouts::Leaving {
             epoch: departure.passport.epoch,

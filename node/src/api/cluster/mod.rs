@@ -10,7 +10,6 @@ pub(super) mod status;
 
 use aenv_journal::Disk;
 use aenv_protocol::cluster::{KEY_HEADER, Status};
-use aenv_vmm::Host;
 use axum::extract::{FromRequestParts, Request};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -37,17 +36,13 @@ pub(crate) struct Membership {
 
 impl Membership {
     /// Nothing, for a node without a cluster key. The journal's lock must be held.
-    pub(crate) fn open<C, D: Disk>(
-        settings: &Settings,
-        host: &Host,
-        engine: &mut Engine<C, D>,
-    ) -> Option<Arc<Self>> {
+    pub(crate) fn open<C, D: Disk>(settings: &Settings, engine: &mut Engine<C, D>) -> Option<Arc<Self>> {
         let key = settings.cluster.key.as_ref()?;
         Some(Arc::new(Self {
             key_hash: Sha256::digest(key.expose()).into(),
             run: hex::encode(crate::secrets::random::<16>()),
             changes: engine.keep_changes(CHANGES_KEPT),
-            fixed: status::fixed(settings, host),
+            fixed: status::fixed(settings),
             claims: Mutex::default(),
         }))
     }
@@ -57,6 +52,8 @@ impl Membership {
 pub(super) struct Member {
     membership: Arc<Membership>,
     engine: Handle,
+    executor: Arc<Executor>,
+    secrets: Arc<Secrets>,
     storage: Arc<Storage>,
     ready: watch::Receiver<Readiness>,
     closing: CancellationToken,
@@ -69,6 +66,8 @@ impl Member {
         Some(Self {
             membership: parts.membership.clone()?,
             engine: parts.engine.clone(),
+            executor: parts.executor.clone(),
+            secrets: parts.secrets.clone(),
             storage: parts.storage.clone(),
             ready: parts.ready.clone(),
             closing: closing.clone(),

@@ -2,7 +2,6 @@
 
 use aenv_protocol::cluster::{Draining, Load, Status, VERSION};
 use aenv_statemachine::{HostCommand, State};
-use aenv_vmm::Host;
 
 use super::*;
 
@@ -10,11 +9,11 @@ use super::*;
 const OVERCOMMIT: u64 = 10;
 
 /// What does not change while the node runs.
-pub(super) fn fixed(settings: &Settings, host: &Host) -> Status {
+pub(super) fn fixed(settings: &Settings) -> Status {
     let (limits, (smallest, host_mib)) = (&settings.orchestrator, memory_range().into_inner());
     let memory_mib = limits.max_memory_mib.map_or(u64::from(host_mib) * OVERCOMMIT, u64::from);
     let sandboxes = limits.max_sandboxes.map_or(memory_mib / u64::from(smallest), u64::from);
-    Status { capacity: Load { sandboxes, memory_mib }, platforms: host.platforms(), ..Status::default() }
+    Status { capacity: Load { sandboxes, memory_mib }, ..Status::default() }
 }
 
 pub(super) fn of(member: &Member, state: &State) -> Status {
@@ -29,6 +28,7 @@ pub(super) fn of(member: &Member, state: &State) -> Status {
         paused: occupancy.paused,
         releasing: state.moves().any(|it| state.departure(it.sandbox).is_some()),
         default_memory_mib: member.default_memory_mib,
+        platforms: member.executor.host.platforms(),
         repository: member.storage.snapshots.shared_repository_id().map(String::from),
         peer: member.storage.peers.as_ref().map(|peers| peers.address().to_string()),
         ..member.membership.fixed.clone()

@@ -10,6 +10,7 @@
 mod demand;
 mod slot;
 mod standby;
+mod trial;
 
 use std::{
     sync::Arc,
@@ -34,6 +35,7 @@ pub(super) struct Pools {
     limits: Limits,
     slots: Mutex<slot::Slots>,
     standbys: Mutex<standby::Standbys>,
+    trials: Mutex<trial::Trials>,
     /// Something was used, made or lost.
     changed: Notify,
     stopping: CancellationToken,
@@ -53,6 +55,7 @@ impl Pools {
             settings: pool,
             slots: Mutex::default(),
             standbys: Mutex::default(),
+            trials: Mutex::default(),
             changed: Notify::new(),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),

@@ -232,9 +232,16 @@ impl Executor {
                 false
             }
         };
-        while !is_taken && self.release(id).await.is_err() && !self.pools.stopping.is_cancelled() {
-            tokio::time::sleep(REMOVE_AGAIN).await;
+        if !is_taken {
+            self.remove_unused(id).await;
         }
         self.pools.standbys.lock().entries.remove(&id).inspect(|entry| entry.gone.cancel());
+    }
+
+    /// Removes a VM that the journal has never heard of.
+    pub(super) async fn remove_unused(&self, id: VmId) {
+        while self.release(id).await.is_err() && !self.pools.stopping.is_cancelled() {
+            tokio::time::sleep(REMOVE_AGAIN).await;
+        }
     }
 }

@@ -1,0 +1,70 @@
+//! Whether a template's memory runs here. One from another platform is tried out, as a standby that nobody gets,
+//! so that no create has to fail to find that out.
+
+use std::{collections::HashMap, sync::Arc};
+
+use aenv_protocol::cluster::Platform;
+use aenv_statemachine::{LayerId, Snapshot};
+use aenv_vmm::Incompatible;
+use tokio::sync::OnceCell;
+
+use crate::{
+    executor::{Executor, ending, launch::LaunchError, platform},
+    secrets::new_id,
+};
+
+type Verdict = Result<(), Incompatible>;
+
+/// By the saved state, and the platform that it was tried on.
+pub(super) type Trials = HashMap<(LayerId, Platform), Arc<OnceCell<Verdict>>>;
+
+impl Executor {
+    /// Only a template that `can_boot` in place of its memory is worth a trial. Any other is left to its creates.
+    pub(crate) async fn check_memory(
+        self: &Arc<Self>,
+        template: &Snapshot,
+        can_boot: impl Fn() -> bool,
+    ) -> Verdict {
+        let Some(memory) = &template.image.memory else { return Ok(()) };
+        let here = self.restorer(&memory.vmm)?.stamp.platform();
+        if here == platform(&memory.vmm) || !can_boot() {
+            return Ok(());
+        }
+        let trial = self.pools.trials.lock().entry((memory.vm_state, here)).or_default().clone();
+        if let Some(verdict) = trial.get() {
+            return verdict.clone();
+        }
+        let (executor, template) = (self.clone(), template.clone());
+        // In a task of its own, since a client that hangs up must leave no VM behind.
+        let tried = self
+            .pools
+            .tasks
+            .spawn(async move { trial.get_or_try_init(|| executor.try_out(&template)).await.ok().cloned() });
+        // A trial that failed for another reason leaves it to the create to say why.
+        tried.await.ok().flatten().unwrap_or(Ok(()))
+    }
+
+    async fn try_out(&self, template: &Snapshot) -> Result<Verdict, LaunchError> {
+        if self.pools.stopping.is_cancelled() {
+            return Err(LaunchError::Dismissed);
+        }
+        let (id, daemon) = (new_id(), self.block.daemon());
+        let verdict = match self.in_turn(self.warm_up(id, template, &self.pools.stopping)).await {
+            Ok(standby) => {
+                standby.vm.end().await;
+                Ok(Ok(()))
+            }
+            Err(error) if daemon.is_lost().await => Err(error),
+            Err(error) => match self.blame_platform(&template.image, error) {
+                LaunchError::Incompatible(why) => {
+                    let said = ending::last_words(&self.home.vm(id));
+                    tracing::warn!(template = %template.id, "a template will be booted from its disks: {why}{said}");
+                    Ok(Err(why))
+                }
+                other => Err(other),
+            },
+        };
+        self.remove_unused(id).await;
+        verdict
+    }
+}
