@@ -28,7 +28,9 @@ def assert_confined(run: Shell, pid: int, home: str, *, vcpus: int, memory_mib: 
     assert run(f"cat /proc/{pid}/environ") == ""
 
     root = f"/proc/{pid}/root"
-    assert set(run(f"ls {root}").split()) <= {"bin", "dev", "etc", "lib", "lib64", "usr", "vm"}
+    # A QEMU that is installed elsewhere is shown its own prefix.
+    own = run(f"readlink /proc/{pid}/exe").split("/")[1]
+    assert set(run(f"ls {root}").split()) <= {"bin", "dev", "etc", "lib", "lib64", "usr", "vm", own}
     assert set(run(f"ls {root}/dev").split()) <= {"kvm", "net", "null", "urandom"}
     assert run(f"stat -c %a {root}/vm; ls {root}{home} 2>/dev/null || true") == "711\n"
     points = [line.split() for line in run(f"cat /proc/{pid}/mounts").splitlines()]

@@ -25,19 +25,35 @@ NODE_PORT = 8000
 VIRTIOFSD_PATH = "/usr/libexec:/usr/lib/qemu"
 #: A limit on hangs. Everything is slow under two layers of emulation.
 PATIENCE = 600
+EARLY_INIT = """#!/busybox sh
+for module in /*.ko; do [ ! -e $module ] || /busybox insmod $module; done
+/busybox mount -t virtiofs root /root
+exec /busybox switch_root /root /lab/init
+"""
 
 
 class Lab:
     """One emulated host. As a context manager, it is booted on entry and switched off on exit."""
 
     def __init__(
-        self, directory: Path, memory_mib: int = 3072, *, shared: Sequence[Path] = ()
+        self,
+        directory: Path,
+        memory_mib: int = 3072,
+        *,
+        shared: Sequence[Path] = (),
+        kernel: Path | None = None,
+        cores: int = 1,
     ) -> None:
         """The lab sees the `shared` directories of this host at their own paths, read-only."""
         self.directory = directory.resolve()
         #: The lab's `/`. What the lab writes here can be read from outside at once.
         self.root = self.directory / "root"
         self.memory_mib = memory_mib
+        #: A directory with `vmlinuz` and `modules/`. It and the next two apply at each boot.
+        self.kernel = kernel or deps_path() / "kernel"
+        #: A model of QEMU's, and features to add or remove.
+        self.processor = "EPYC"
+        self.cores = cores
         self._shared = shared
         #: The port on loopback that reaches the lab's `NODE_PORT`.
         self.port = free_port()
@@ -61,6 +77,7 @@ class Lab:
 
     def boot(self) -> None:
         assert not self._processes, "the lab is already on"
+        self._install_kernel()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._share_root()
@@ -115,9 +132,26 @@ class Lab:
         shutil.copy(aenv_binary(), lab / "aenv")
         if firecracker := os.environ.get("AENV_FIRECRACKER"):
             shutil.copy(firecracker, lab / "firecracker")
-        (modules,) = (deps_path() / "kernel/modules").iterdir()
-        shutil.copytree(modules, lab / "lib/modules" / modules.name)
-        subprocess.run(["depmod", "--basedir", lab, modules.name], check=True)
+
+    def _install_kernel(self) -> None:
+        """Its modules, and an initramfs with those that it needs in order to mount its root."""
+        lab, tree = self.root / "lab", self.directory / "initramfs"
+        (modules,) = (self.kernel / "modules").iterdir()
+        if not (lab / "lib/modules" / modules.name).exists():
+            shutil.copytree(modules, lab / "lib/modules" / modules.name)
+            subprocess.run(["depmod", "--basedir", lab, modules.name], check=True)
+        ask = ["modprobe", "--dirname", str(lab), "--set-version", modules.name, "--show-depends"]
+        steps = subprocess.check_output([*ask, "--all", "virtio_pci", "virtiofs"], text=True)
+        needed = [line.split()[1] for line in steps.splitlines() if line.startswith("insmod")]
+        shutil.rmtree(tree, ignore_errors=True)
+        (tree / "root").mkdir(parents=True)
+        for number, module in enumerate(dict.fromkeys(needed)):
+            shutil.copy(module, tree / f"{number:02}.ko")
+        shutil.copy("/bin/busybox", tree)
+        (tree / "init").write_text(EARLY_INIT)
+        (tree / "init").chmod(0o755)
+        pack = "find . | ./busybox cpio -o -H newc >../initramfs.cpio"
+        subprocess.run(pack, shell=True, cwd=tree, check=True, capture_output=True)
 
     def _share_root(self) -> None:
         virtiofsd = shutil.which("virtiofsd", path=VIRTIOFSD_PATH)
@@ -143,12 +177,13 @@ class Lab:
 
     def _qemu(self, serial_fd: int) -> list[str]:
         kernel_options = (
-            "root=root rootfstype=virtiofs rw init=/lab/init console=ttyS0 quiet panic=-1 "
+            "console=ttyS0 quiet panic=-1 "
             # See AVOID_CMPXCHG16B in lib/vmm/src/qemu.rs.
             "mitigations=off init_on_alloc=0 clearcpuid=cx16"
         )
         options = f"""
-            -M q35,memory-backend=ram -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m {self.memory_mib}
+            -M q35,memory-backend=ram -accel tcg -cpu {self.processor},+svm,+npt
+            -smp {self.cores} -m {self.memory_mib} -initrd initramfs.cpio
             -object memory-backend-memfd,id=ram,size={self.memory_mib}M,share=on
             -nodefaults -display none -no-reboot -serial stdio
             -chardev socket,id=commands,fd={serial_fd} -serial chardev:commands
@@ -158,7 +193,7 @@ class Lab:
             -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.port}-:{NODE_PORT}
             -device virtio-net-pci,netdev=net,romfile=
         """
-        kernel = str(deps_path() / "kernel/vmlinuz")
+        kernel = str(self.kernel / "vmlinuz")
         return [
             "qemu-system-x86_64",
             *options.split(),
@@ -185,10 +220,13 @@ class Lab:
 class LabNode(Api):
     """Runs `aenv serve` in the lab, on KVM and ublk, any number of times on one home.
 
-    `vmm` is `qemu` or `firecracker`. A lab has room for one running node.
+    `vmm` is `qemu` or `firecracker`. A lab has room for one running node. Without `vcpus`,
+    guests get the default number.
     """
 
-    def __init__(self, lab: Lab, vmm: str, *, name: str = "node", config: str = "") -> None:
+    def __init__(
+        self, lab: Lab, vmm: str, *, name: str = "node", config: str = "", vcpus: int | None = 1
+    ) -> None:
         super().__init__(lab.port)
         self.lab = lab
         #: A path in the lab.
@@ -199,7 +237,7 @@ class LabNode(Api):
             [vmm]
             kind = "{vmm}"
             [machine]
-            vcpu_count = 1
+            {f"vcpu_count = {vcpus}" if vcpus else ""}
             mem_size_mib = 256
             [envd]
             init_timeout_secs = {PATIENCE}

@@ -11,7 +11,9 @@ ln -s /proc/self/fd /dev/fd
 mount -t tmpfs tmpfs /run
 mount -t tmpfs tmpfs /tmp
 
-modprobe --dirname /lab --all virtio_blk virtio_net tun kvm_amd ublk_drv
+modprobe --dirname /lab --all virtio_blk virtio_net ext4 fuse tun kvm_amd
+# Debian 12's own kernel has none.
+modprobe --dirname /lab --quiet ublk_drv || true
 modprobe --dirname /lab --all veth nf_tables nf_conntrack nf_conntrack_netlink \
     nft_ct nft_chain_nat nft_nat nft_masq nft_fib_ipv4 nft_reject_ipv4 nft_limit nft_connlimit
 mount -t ext4 /dev/vda /data
