@@ -7,6 +7,7 @@ disk that survives a power cut. Only the node runs inside; clients reach it by a
 
 import base64
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -30,6 +31,12 @@ for module in /*.ko; do [ ! -e $module ] || /busybox insmod $module; done
 /busybox mount -t virtiofs root /root
 exec /busybox switch_root /root /lab/init
 """
+
+
+def tsc_khz() -> int:
+    """The rate of this host's time stamp counter. Linux reports twice that as its BogoMIPS."""
+    bogomips = re.findall(r"bogomips\s*: (\S+)", Path("/proc/cpuinfo").read_text())[0]
+    return round(float(bogomips) * 500)
 
 
 class Lab:
@@ -179,7 +186,10 @@ class Lab:
         kernel_options = (
             "console=ttyS0 quiet panic=-1 "
             # See AVOID_CMPXCHG16B in lib/vmm/src/qemu.rs.
-            "mitigations=off init_on_alloc=0 clearcpuid=cx16"
+            "mitigations=off init_on_alloc=0 clearcpuid=cx16 "
+            # Its own measure differs from boot to boot on a busy host, and the emulated KVM cannot
+            # restore a guest at another rate.
+            f"tsc_early_khz={tsc_khz()}"
         )
         options = f"""
             -M q35,memory-backend=ram -accel tcg -cpu {self.processor},+svm,+npt
