@@ -1,4 +1,4 @@
-"""Hosts and ublk: a kernel that does not survive it, the limit on devices, and udev."""
+"""Hosts and ublk: a kernel that does not survive it, a device that is refused, and udev."""
 
 import json
 import shutil
@@ -9,7 +9,6 @@ from e2b import Sandbox
 from harness import repository
 from harness.witness import LIFETIME
 
-LIMIT = "/sys/module/ublk_drv/parameters/ublks_max"
 RULE = "59-aenv-ublk.rules"
 
 
@@ -35,24 +34,20 @@ def test_a_kernel_that_went_down_at_its_first_device_is_not_given_another(node):
     assert "disks=ublk" in node.backends()
 
 
-def test_the_limit_on_devices_is_raised_and_where_it_cannot_be_a_disk_is_on_fuse(node):
-    node.lab.run(f"echo 0 >{LIMIT}")
-    first = Sandbox.create(timeout=LIFETIME)
-    assert disk(node, first).startswith("/dev/ublkb")
-
-    # Before Linux 6.7 it is read-only.
-    node.lab.run(f"echo 1 >{LIMIT}; mount --bind -o ro {LIMIT} {LIMIT}")
+def test_a_disk_that_cannot_be_had_on_ublk_is_on_fuse(node):
+    # This kernel has the later rule, by which `ublks_max` does not bind root.
+    node.lab.run("mv /dev/ublk-control /dev/hidden")
     try:
-        second = Sandbox.create(timeout=LIFETIME)
-        assert disk(node, second).startswith(f"{node.home}/block/mnt/")
-        second.commands.run("echo kept >file; sync")
-        second.pause()
+        sandbox = Sandbox.create(timeout=LIFETIME)
+        assert disk(node, sandbox).startswith(f"{node.home}/block/mnt/")
+        sandbox.commands.run("echo kept >file; sync")
+        sandbox.pause()
     finally:
-        node.lab.run(f"umount {LIMIT}")
-    second.connect()
-    assert disk(node, second).startswith("/dev/ublkb")
+        node.lab.run("mv /dev/hidden /dev/ublk-control")
+    sandbox.connect()
+    assert disk(node, sandbox).startswith("/dev/ublkb")
     reread = "echo 3 >/proc/sys/vm/drop_caches; cat /home/user/file"
-    assert second.commands.run(reread, user="root").stdout == "kept\n"
+    assert sandbox.commands.run(reread, user="root").stdout == "kept\n"
 
 
 def test_udev_does_not_parse_a_guests_disk(node):
