@@ -40,6 +40,9 @@ pub struct Processor<'a> {
     pub linux: Option<Series>,
     /// A bit for each feature in the table of `aenv_vmm`.
     pub features: Option<u128>,
+    /// Roughly the rate of the time stamp counter. Most processors can scale theirs, so it rules nothing out,
+    /// but a restore at another rate is one that may fail.
+    pub tsc_mhz: Option<u32>,
     /// The hash of a CPU template, which makes a vendor's models look alike.
     pub template: Option<&'a str>,
     /// In an offer: a guest whose features are not known is refused.
@@ -55,6 +58,7 @@ impl<'a> Processor<'a> {
             match part.split_once('=') {
                 Some(("linux", value)) => processor.linux = Some(series(value)?),
                 Some(("features", value)) => processor.features = Some(u128::from_str_radix(value, 16).ok()?),
+                Some(("tsc", value)) => processor.tsc_mhz = Some(value.parse().ok()?),
                 Some(("template", value)) => processor.template = Some(value),
                 None if part == "strict" => processor.is_strict = true,
                 _ => return None,
@@ -83,6 +87,7 @@ impl fmt::Display for Processor<'_> {
         f.write_str(self.model)?;
         self.linux.map_or(Ok(()), |(major, minor)| write!(f, ",linux={major}.{minor}"))?;
         self.features.map_or(Ok(()), |features| write!(f, ",features={features:x}"))?;
+        self.tsc_mhz.map_or(Ok(()), |mhz| write!(f, ",tsc={mhz}"))?;
         self.template.map_or(Ok(()), |template| write!(f, ",template={template}"))?;
         f.write_str(if self.is_strict { ",strict" } else { "" })
     }
@@ -143,12 +148,13 @@ mod tests {
 
     #[test]
     fn guest_needs_its_features_a_kernel_as_new_and_its_model_or_its_template() {
-        let host = "Intel 6 85,linux=6.12,features=7,template=aa";
+        let host = "Intel 6 85,linux=6.12,features=7,tsc=2500,template=aa";
         assert_eq!(Processor::parse(host).unwrap().to_string(), host);
         for (saved, expected) in [
             ("Intel 6 85", Ok(())),
             ("Intel 6 106", Err(Model)),
             ("Intel 6 85,linux=6.8,features=3", Ok(())),
+            ("Intel 6 85,linux=6.12,features=3,tsc=3100", Ok(())),
             ("Intel 6 85,linux=6.18,features=3", Err(Kernel((6, 18)))),
             ("Intel 6 85,linux=6.12,features=1b", Err(Features(0x18))),
             ("Intel 6 106,linux=6.12,features=3", Err(Model)),

@@ -56,6 +56,7 @@ pub struct KvmCpu {
     pub(crate) model: String,
     pub(crate) linux: Option<Series>,
     pub(crate) features: u128,
+    pub(crate) tsc_mhz: Option<u32>,
 }
 
 impl KvmCpu {
@@ -64,12 +65,13 @@ impl KvmCpu {
             model: ["vendor_id", "cpu family", "model"].map(|name| cpu_field(cpuinfo, name)).join(" "),
             linux: series(&rustix::system::uname().release().to_string_lossy()),
             features: features::of_kvm()?,
+            tsc_mhz: tsc_mhz(cpuinfo),
         })
     }
 
     pub(crate) fn processor(&self) -> Processor<'_> {
-        let Self { ref model, linux, features } = *self;
-        Processor { model, linux, features: Some(features), ..Processor::default() }
+        let Self { ref model, linux, features, tsc_mhz } = *self;
+        Processor { model, linux, features: Some(features), tsc_mhz, ..Processor::default() }
     }
 
     /// The features of this host that a version of Firecracker would not save.
@@ -142,6 +144,13 @@ impl Found {
     }
 }
 
+/// Linux reports twice the counter's rate as its BogoMIPS. Each boot measures it a little differently, and
+/// processors are sold in steps of 50 MHz.
+fn tsc_mhz(cpuinfo: &str) -> Option<u32> {
+    let bogomips: u32 = cpu_field(cpuinfo, "bogomips").split('.').next()?.parse().ok()?;
+    Some((bogomips + 50) / 100 * 50)
+}
+
 /// Whether `/proc/cpuinfo` shows VT-x or AMD-V.
 pub fn has_virtualisation(cpuinfo: &str) -> bool {
     cpu_field(cpuinfo, "flags").split(' ').any(|flag| ["vmx", "svm"].contains(&flag))
@@ -175,10 +184,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn counters_rate_is_the_same_at_each_boot() {
+        let rates =
+            ["4890.86", "4899.99", "4900.01", "5200.00"].map(|it| tsc_mhz(&format!("bogomips\t: {it}")));
+        assert_eq!(rates, [2450, 2450, 2450, 2600].map(Some));
+    }
+
+    #[test]
     fn firecracker_that_would_lose_cet_gives_way_to_qemu_or_is_refused() {
         let choose = |kind, release: &str, features| {
             let found = Found {
-                kvm_cpu: Some(KvmCpu { model: "cpu".into(), linux: Some((6, 18)), features }),
+                kvm_cpu: Some(KvmCpu { model: "cpu".into(), linux: Some((6, 18)), features, tsc_mhz: None }),
                 qemu: Some(Default::default()),
                 firecracker: Some((PathBuf::new(), release.into())),
                 passed_over: None,

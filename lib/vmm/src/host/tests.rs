@@ -10,7 +10,12 @@ fn host(model: &str, linux: (u32, u32), features: &[&str], hidden: &[&str]) -> H
         fs::create_dir(kept.path().join(version)).unwrap();
         fs::write(kept.path().join(version).join(FIRECRACKER), "").unwrap();
     }
-    let cpu = KvmCpu { model: model.into(), linux: Some(linux), features: features::named(features) };
+    let cpu = KvmCpu {
+        model: model.into(),
+        linux: Some(linux),
+        features: features::named(features),
+        tsc_mhz: None,
+    };
     let template = CpuTemplate { json: ().into(), hash: hidden.concat(), hidden: features::named(hidden) };
     let preferred = booting(kept.path(), NEW, &cpu, (!hidden.is_empty()).then(|| template.into()));
     Host::new(preferred, Some(("/no/qemu".into(), "8.2.2".into())), Some(cpu), kept.path().into())
