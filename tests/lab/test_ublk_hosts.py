@@ -12,8 +12,9 @@ from harness.witness import LIFETIME
 RULE = "59-aenv-ublk.rules"
 
 
-def disk(node, sandbox):
-    return node.lab.run(f"readlink {node.home}/vms/{sandbox.sandbox_id}/disk0").stdout.strip()
+def disk(node):
+    """Of its only VM."""
+    return node.lab.run(f"readlink {node.home}/vms/*/disk0").stdout.strip()
 
 
 def test_a_kernel_that_went_down_at_its_first_device_is_not_given_another(node):
@@ -39,13 +40,13 @@ def test_a_disk_that_cannot_be_had_on_ublk_is_on_fuse(node):
     node.lab.run("mv /dev/ublk-control /dev/hidden")
     try:
         sandbox = Sandbox.create(timeout=LIFETIME)
-        assert disk(node, sandbox).startswith(f"{node.home}/block/mnt/")
+        assert disk(node).startswith(f"{node.home}/block/mnt/")
         sandbox.commands.run("echo kept >file; sync")
         sandbox.pause()
     finally:
         node.lab.run("mv /dev/hidden /dev/ublk-control")
     sandbox.connect()
-    assert disk(node, sandbox).startswith("/dev/ublkb")
+    assert disk(node).startswith("/dev/ublkb")
     reread = "echo 3 >/proc/sys/vm/drop_caches; cat /home/user/file"
     assert sandbox.commands.run(reread, user="root").stdout == "kept\n"
 
@@ -58,7 +59,8 @@ def test_udev_does_not_parse_a_guests_disk(node):
         text = Path("/usr/lib/udev/rules.d", name).read_text()
         (rules / name).write_text(text.replace("loop*|", "ublkb*|loop*|"))
     shutil.copy(repository() / "deploy/host" / RULE, rules)
-    device = Path(disk(node, Sandbox.create(timeout=LIFETIME))).name
+    Sandbox.create(timeout=LIFETIME)
+    device = Path(disk(node)).name
 
     def found(pattern):
         script = f"""
