@@ -231,7 +231,11 @@ pub(crate) mod tests {
             let _accepted = listener.accept().unwrap();
             for end in [&guest, &server.network] {
                 // Less 40 bytes of headers, and 12 of time stamps.
-                end.inside(|| Ok(run("ss --tcp --info | grep -q ' mss:1348 '"))).unwrap();
+                let clamped = || {
+                    run("ss --tcp --info | grep -q ' mss:1348 '");
+                    Ok(())
+                };
+                end.inside(clamped).unwrap();
             }
         });
     }
