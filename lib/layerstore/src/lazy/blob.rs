@@ -124,7 +124,10 @@ impl Blob {
                 FaultKind::Outage => {
                     started.elapsed().max(origins.outage(&self.pointer.origin)) >= self.shared.outage_patience
                 }
-                FaultKind::Wrong => started.elapsed() >= origins.patience / 4,
+                FaultKind::Wrong => {
+                    origins.suspect(&self.pointer);
+                    started.elapsed() >= origins.patience / 4
+                }
                 FaultKind::Refusal => true,
             };
             if hopeless {

@@ -126,6 +126,15 @@ impl Origins {
         }
     }
 
+    /// Has the next read go another way, as past a mirror, after one whose bytes were wrong.
+    pub(super) fn suspect(&self, pointer: &Pointer) {
+        if let (Origin::Registry(name), Some(client)) = (&pointer.origin, &self.started.lock().registries)
+            && let Ok(repository) = aenv_oci::registry::Repository::parse(name)
+        {
+            client.suspect(&repository, pointer.digest);
+        }
+    }
+
     fn ask(
         &self,
         pointer: &Pointer,

@@ -23,9 +23,8 @@ use std::{
 };
 
 use aenv_oci::{
-    Digest,
     image::{Blob, Image, Layers, Member, PullError, RunConfig, Store, blocking},
-    registry::{Client, Login, RegistrySettings, Repository},
+    registry::{Client, Login, RegistrySettings},
 };
 use tokio::sync::{Semaphore, watch};
 
@@ -34,10 +33,7 @@ use self::{
     cache::{Cache, Entry},
     progress::Meter,
 };
-use crate::{
-    memo::Memo,
-    peers::{self, PeerClient, PeerSettings},
-};
+use crate::peers::{self, PeerClient, PeerSettings};
 
 /// How many layers of one image are transferred at once.
 const TRANSFERS: usize = 3;
@@ -89,8 +85,6 @@ pub struct Images {
     cache: Arc<Cache>,
     client: Client,
     conversions: Arc<Semaphore>,
-    /// The disk size that each remote layer states, so that pulling it again reads none of it.
-    sizes: Arc<Memo<(Repository, Digest), u64>>,
     peer_client: Option<Arc<PeerClient>>,
 }
 
@@ -102,7 +96,6 @@ impl Images {
             cache: Arc::new(Cache::open(dir)?),
             client: Client::new(registries)?.with_cache(dir.join(MANIFESTS)),
             conversions: Arc::new(Semaphore::new((cores / 2).clamp(2, MOST_CONVERSIONS))),
-            sizes: Arc::new(Memo::new(1 << 16)),
             peer_client: None,
         })
     }

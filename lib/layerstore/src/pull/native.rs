@@ -11,7 +11,7 @@ use std::{
 use aenv_oci::{
     Digest,
     digest::ChunkHashes,
-    image::{Blob, Hashing, Image, Member, PullError, Store, blocking},
+    image::{Blob, Hashing, Image, Member, PullError, PullErrorKind, Store, blocking},
     registry::{Client, RegistryError, Repository},
 };
 use aenv_overlaybd::{Layer, Source};
@@ -119,18 +119,31 @@ impl Images {
         .await
     }
 
-    /// Reads a remote layer's headers and index, which also shows that it is one.
     async fn remote_size(
         &self,
         client: &Client,
         repository: &Repository,
         blob: &Blob,
     ) -> Result<u64, PullError> {
+        let learn = async {
+            let size = match self.probe(client, repository, blob).await {
+                // What was read may have been a mirror's.
+                Err(error) if error.kind() == PullErrorKind::Invalid => {
+                    client.suspect(repository, blob.digest);
+                    self.probe(client, repository, blob).await
+                }
+                size => size,
+            };
+            size.map(|it| Bytes::from(it.to_string()))
+        };
+        let note =
+            client.noted(repository, format!("the size of the disk in {}", blob.digest), learn).await?;
+        serde_json::from_slice(&note).map_err(|error| not_a_layer(blob.digest, error))
+    }
+
+    /// Reads a remote layer's headers and index, which also shows that it is one.
+    async fn probe(&self, client: &Client, repository: &Repository, blob: &Blob) -> Result<u64, PullError> {
         let digest = blob.digest;
-        let key = (repository.clone(), digest);
-        if let Some(size) = self.sizes.get(&key) {
-            return Ok(size);
-        }
         let failure = Arc::new(Mutex::new(None));
         let source = Probe {
             runtime: Handle::current(),
@@ -140,13 +153,11 @@ impl Images {
             last: Mutex::default(),
             failure: failure.clone(),
         };
-        let size = blocking(move || match Layer::from_source("it", source) {
+        blocking(move || match Layer::from_source("it", source) {
             Ok(layer) => Ok(layer.size()),
             Err(error) => Err(failure.lock().take().map_or_else(|| not_a_layer(digest, error), Into::into)),
-        });
-        let size = size.await?;
-        self.sizes.insert(key, size, 1);
-        Ok(size)
+        })
+        .await
     }
 }
 

@@ -22,12 +22,21 @@ use super::{
 
 /// How many layers, and how many dead commits, one list condemns.
 const LONGEST_LIST: usize = 10_000;
+/// Each lists the repository. So one that keeps failing is left until the node next lets go of something.
+const REPEATS: u32 = 16;
 
 impl Inner {
     pub(super) async fn collect(&self) -> Result<()> {
         let mut manifests = self.manifests.lock().await;
         self.pins.has_let_go.store(false, SeqCst);
-        self.free(&mut manifests).await.inspect_err(|_| self.pins.has_let_go.store(true, SeqCst))
+        let outcome = self.free(&mut manifests).await;
+        match &outcome {
+            Ok(()) => self.pins.failed_collections.store(0, SeqCst),
+            Err(error)
+                if error.is_permanent() || self.pins.failed_collections.fetch_add(1, SeqCst) >= REPEATS => {}
+            Err(_) => self.pins.has_let_go.store(true, SeqCst),
+        }
+        outcome
     }
 
     async fn free(&self, manifests: &mut Manifests) -> Result<()> {

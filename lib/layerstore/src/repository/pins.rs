@@ -16,7 +16,7 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     },
 };
 
@@ -125,13 +125,19 @@ pub(super) struct Pins {
     files: Mutex<[PinFile; 2]>,
     /// Whether this node may have left garbage since its last collection began.
     pub(super) has_let_go: AtomicBool,
+    pub(super) failed_collections: AtomicU32,
 }
 
 impl Pins {
     pub(super) fn new(node: &str) -> Self {
         let held = PinFile { key: layout::held_pins(node), version: document::VERSION, content: None };
         let active = PinFile { key: layout::active_pins(node), version: ACTIVE_VERSION, content: None };
-        Self { released: Arc::default(), files: Mutex::new([held, active]), has_let_go: true.into() }
+        Self {
+            released: Arc::default(),
+            files: Mutex::new([held, active]),
+            has_let_go: true.into(),
+            failed_collections: 0.into(),
+        }
     }
 }
 
@@ -151,6 +157,12 @@ impl Inner {
             }
         }
         let (keys, purpose) = (pin_keys(&self.store, &self.node).await?, Purpose { snapshot: None, drafts });
+        for key in &keys {
+            match self.store.read::<Holdings>(key).await {
+                Ok(_) | Err(RepositoryError::Damaged { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
         self.pins.released.lock().extend(keys.into_iter().map(|key| (key, purpose.clone())));
         self.store.sync(&layout::node(&self.node)).await
     }

@@ -32,6 +32,7 @@ use tokio::sync::watch;
 /// An image cache in a directory of its own.
 struct Node {
     dir: TempDir,
+    settings: RegistrySettings,
     images: Images,
 }
 
@@ -43,11 +44,11 @@ impl Node {
     fn with(change: impl FnOnce(&mut RegistrySettings)) -> Self {
         let (dir, mut settings) = (TempDir::new().unwrap(), RegistrySettings::default());
         change(&mut settings);
-        Self { images: Images::open(dir.path(), settings).unwrap(), dir }
+        Self { images: Images::open(dir.path(), settings.clone()).unwrap(), settings, dir }
     }
 
     fn restart(&mut self) {
-        self.images = Images::open(self.dir.path(), RegistrySettings::default()).unwrap();
+        self.images = Images::open(self.dir.path(), self.settings.clone()).unwrap();
     }
 
     async fn try_pull(&self, source: &ImageSource) -> Result<(Pulled, Vec<Stage>), PullError> {

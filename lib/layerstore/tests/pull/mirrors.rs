@@ -46,12 +46,38 @@ async fn a_mirror_that_fails_in_any_way_is_passed_over() {
 }
 
 #[tokio::test]
-async fn a_mirror_that_failed_once_still_serves_where_the_registry_is_out_of_reach() {
+async fn a_mirror_that_failed_once_still_serves_what_the_registry_does_not() {
+    for (status, part) in [(503, "/manifests/"), (401, "/blobs/"), (404, "/blobs/")] {
+        let (_layout, registry, mirror) = serving();
+        let mut failures = vec![Reply::new(503, "")];
+        mirror.hook(move |it, reply| failures.pop_if(|_| it.path.contains(part)).unwrap_or(reply));
+        registry.hook(move |_, _| Reply::new(status, ""));
+        mirrored(&registry, &[&mirror]).pull(&named(registry.name("v"))).await;
+    }
+}
+
+#[tokio::test]
+async fn a_failing_mirror_does_not_hide_that_a_tag_is_unknown() {
     let (_layout, registry, mirror) = serving();
-    let mut failures = vec![Reply::new(503, "")];
-    mirror.hook(move |_, reply| failures.pop().unwrap_or(reply));
-    registry.hook(|_, _| Reply::new(503, ""));
-    mirrored(&registry, &[&mirror]).pull(&named(registry.name("v"))).await;
+    mirror.hook(|_, _| Reply::new(503, ""));
+    let node = mirrored(&registry, &[&mirror]);
+    node.pull(&named(registry.name("v"))).await;
+    node.refuses(&named(registry.name("typo")), PullErrorKind::NotFound, "typo").await;
+}
+
+#[tokio::test]
+async fn a_mirror_with_wrong_bytes_for_a_lazy_layer_is_passed_over() {
+    let (layout, registry, mirror) = serving();
+    let blob = layout.native_blob(&[1; 512]);
+    layout.tag("lazy", layout.manifest(&config(&[]), std::slice::from_ref(&blob)));
+    mirror.hook(move |it, reply| match it.path.contains(blob["digest"].as_str().unwrap()) {
+        true => Reply { body: vec![0; reply.body.len()], ..reply },
+        false => reply,
+    });
+    assert_eq!(
+        mirrored(&registry, &[&mirror]).pull(&named(registry.name("lazy"))).await.disk_bytes,
+        DISK_BYTES
+    );
 }
 
 #[tokio::test]

@@ -106,17 +106,23 @@ async fn a_referrer_is_used_where_the_operator_consents_and_it_works() {
 }
 
 #[tokio::test]
-async fn a_referrer_still_stands_in_during_an_outage() {
-    let layout = Layout::new();
-    layout.tag("v", layout.image(&[layer("a")]));
-    let mut referrer = layout.manifest(&config(&[]), &[layout.native_blob(&[1; 512])]);
-    referrer["artifactType"] = "application/vnd.containerd.overlaybd.native.v1+json".into();
-    let (index, mock) = (fs::read(layout.path_of(&layout.index(&[referrer]))).unwrap(), Mock::new(&layout));
-    mock.hook(
-        move |it, reply| if it.path.contains("/referrers/") { Reply::new(200, &*index) } else { reply },
-    );
-    let node = Node::with(|it| it.referrer_prefixes = Some(vec![mock.host.clone()]));
-    assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
-    mock.hook(|_, _| Reply::new(503, "").with("Retry-After", "3600"));
-    assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
+async fn a_referrer_still_stands_in_after_a_restart_in_an_outage() {
+    for has_api in [true, false] {
+        let layout = Layout::new();
+        let subject = layout.tag("v", layout.image(&[layer("a")]));
+        let mut referrer = layout.manifest(&config(&[]), &[layout.native_blob(&[1; 512])]);
+        referrer["artifactType"] = "application/vnd.containerd.overlaybd.native.v1+json".into();
+        let index =
+            layout.tag(&subject["digest"].as_str().unwrap().replace(':', "-"), layout.index(&[referrer]));
+        let (index, mock) = (fs::read(layout.path_of(&index)).unwrap(), Mock::new(&layout));
+        mock.hook(move |it, reply| match has_api && it.path.contains("/referrers/") {
+            true => Reply::new(200, &*index),
+            false => reply,
+        });
+        let mut node = Node::with(|it| it.referrer_prefixes = Some(vec![mock.host.clone()]));
+        assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
+        node.restart();
+        mock.hook(|_, _| Reply::new(503, "").with("Retry-After", "3600"));
+        assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
+    }
 }

@@ -14,7 +14,7 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use super::{
     Client, Reference, RegistryError, Repository, Version,
     auth::Scope,
-    cache::Name,
+    cache::{Meaning, Name},
     transport::{Request, collect, text},
 };
 use crate::Digest;
@@ -44,7 +44,11 @@ fn stated_digest(reply: &Response) -> Option<Digest> {
 
 impl Client {
     /// What `reference` names, if a HEAD tells. If it is refused, a GET has the reason, or succeeds.
-    pub(super) async fn digest_of(&self, reference: &Reference) -> Result<Option<Digest>, RegistryError> {
+    pub(super) async fn digest_of(
+        &self,
+        reference: &Reference,
+        is_known: bool,
+    ) -> Result<Option<Digest>, RegistryError> {
         let (Reference { repository, version }, what) = (reference, &reference.to_string());
         let ask = |client: Self, place: Repository| async move {
             let (scope, request) =
@@ -54,7 +58,7 @@ impl Client {
             reply.map_err(|_| RegistryError::unreachable(what, "no answer in 5 s"))?
         };
         let fits = |digest: &Digest| !matches!(version, Version::Digest(wanted) if wanted != digest);
-        match self.retry(|| self.ask_around(repository, ask)).await {
+        match self.retry(|| self.ask_around(repository, is_known, ask)).await {
             Ok(reply) => Ok(stated_digest(&reply).filter(fits)),
             Err(error) if error.is_permanent() => Ok(None),
             Err(error) => Err(error),
@@ -82,7 +86,7 @@ impl Client {
             }
             Ok(bytes)
         };
-        self.retry(|| self.ask_around(repository, ask)).await
+        self.retry(|| self.ask_around(repository, matches!(version, Version::Digest(_)), ask)).await
     }
 
     /// The index of what refers to a manifest. The API is asked once, as an image works without it.
@@ -103,7 +107,11 @@ impl Client {
             Ok(index)
         };
         let index = match self.or_last(name, ask).await {
-            Err(error) if error.is_permanent() => {
+            Err(error)
+                if error.is_permanent()
+                    || matches!(self.last_meaning(name.clone()).await, Some(Meaning::Absent)) =>
+            {
+                self.remember(name.clone(), None).await;
                 // The operator trusts those who push to the registry, and has said nothing of its mirrors.
                 let client = Self { asks_mirrors: false, ..self.briefly() };
                 client
@@ -130,7 +138,7 @@ impl Client {
             }
             Ok(bytes)
         };
-        self.retry(|| self.ask_around(repository, ask)).await
+        self.retry(|| self.ask_around(repository, true, ask)).await
     }
 
     /// Writes a blob to `path`, going on from where it was whenever a connection breaks.

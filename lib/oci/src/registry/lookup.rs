@@ -176,8 +176,9 @@ impl Client {
     /// Asks the registry, and notes its answer.
     async fn current(&self, reference: &Reference) -> Result<Bytes, RegistryError> {
         let (name, repository) = (self.name(reference), reference.repository.clone());
+        let is_known = matches!(self.last_meaning(name.clone()).await, Some(Meaning::Document(_)));
         if self.cached(move |cache| cache.has_documents(&repository)).await
-            && let Some(digest) = self.digest_of(reference).await?
+            && let Some(digest) = self.digest_of(reference, is_known).await?
         {
             self.remember_image(&name, digest).await;
             if let Some(bytes) = self.cached_document(&name.repository, digest, LARGEST_MANIFEST).await {
@@ -217,6 +218,23 @@ impl Client {
         self.part(repository, digest, limit, self.fetch_small_blob(repository, digest, limit)).await
     }
 
+    /// Something that was learnt of a blob, and so stays true. `learn` is called only if this caller has no note of it.
+    pub async fn noted<E>(
+        &self,
+        repository: &Repository,
+        subject: String,
+        learn: impl Future<Output = Result<Bytes, E>>,
+    ) -> Result<Bytes, E> {
+        let name = Name { caller: self.caller, repository: repository.clone(), text: subject };
+        if let Some(Meaning::Document(note)) = self.last_meaning(name.clone()).await {
+            return Ok(note);
+        }
+        let note = learn.await?;
+        self.add_document(repository, &note).await;
+        self.remember(name, Some(Digest::of(&note))).await;
+        Ok(note)
+    }
+
     async fn part(
         &self,
         repository: &Repository,
@@ -247,7 +265,7 @@ impl Client {
         Some(bytes)
     }
 
-    async fn last_meaning(&self, name: Name) -> Option<Meaning> {
+    pub(super) async fn last_meaning(&self, name: Name) -> Option<Meaning> {
         self.cached(move |cache| cache.meaning(&name, LARGEST_MANIFEST)).await
     }
 

@@ -72,7 +72,7 @@ impl Mirrors {
         self.of(repository).iter().for_each(|place| self.demote(place.to_string()));
     }
 
-    fn demote(&self, key: String) {
+    pub(super) fn demote(&self, key: String) {
         let mut failures = self.failures.lock();
         failures.retain(|_, at| at.elapsed() < DEMOTED_FOR);
         failures.insert(key, Instant::now());
@@ -86,10 +86,12 @@ impl Mirrors {
 }
 
 impl Client {
-    /// Asks each mirror of `repository` once, and then the registry, whose error is the one that counts.
+    /// Asks each mirror of `repository` once, and the registry, whose error is the one that counts. But if what is
+    /// sought `is_known` to exist, a mirror that is away may be the only one that has it.
     pub(super) async fn ask_around<T, F>(
         &self,
         repository: &Repository,
+        is_known: bool,
         ask: impl Fn(Self, Repository) -> F,
     ) -> Result<T, RegistryError>
     where
@@ -98,17 +100,18 @@ impl Client {
         let mirrors = if self.asks_mirrors { self.mirrors.of(repository) } else { Vec::new() };
         let (demoted, sound): (Vec<_>, Vec<_>) =
             mirrors.into_iter().partition(|it| self.mirrors.is_demoted(it));
-        let mut failure = None;
+        let (mut failure, mut outage) = (None, None);
         for place in sound.into_iter().map(Some).chain([None]).chain(demoted.into_iter().map(Some)) {
             let Some(place) = place else {
                 match ask(self.clone(), repository.clone()).await {
-                    Err(error) if !error.is_permanent() => failure = Some(error),
-                    outcome => return outcome,
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => failure = Some(error),
                 }
                 continue;
             };
             // The caller's login is for the registry alone.
-            match ask(Self { login: None, ..self.clone() }, place.clone()).await {
+            let client = Self { login: None, transport: self.mirror_transport.clone(), ..self.clone() };
+            match ask(client, place.clone()).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) if error.is_permanent() => {
                     tracing::debug!(mirror = place.host, %error, "a mirror is passed over");
@@ -118,11 +121,17 @@ impl Client {
                     if !self.mirrors.is_demoted(&place) {
                         tracing::warn!(mirror = place.host, %error, "a mirror is failing");
                     }
+                    outage = is_known.then(|| format!("the mirror {} is failing ({error})", place.host));
                     self.mirrors.demote(place.host);
                 }
             }
         }
-        Err(failure.expect("the registry has been asked"))
+        Err(match (failure.expect("the registry has been asked"), outage) {
+            (refusal, Some(outage)) if refusal.is_permanent() => {
+                RegistryError::lasting(&repository.to_string(), format!("{outage}, and {refusal}"))
+            }
+            (failure, _) => failure,
+        })
     }
 }
 

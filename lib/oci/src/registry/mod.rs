@@ -65,6 +65,8 @@ pub struct RegistrySettings {
 #[derive(Clone)]
 pub struct Client {
     transport: Arc<transport::Transport>,
+    /// A mirror that is given with `http://` makes its host insecure as a mirror, and not as a registry.
+    mirror_transport: Arc<transport::Transport>,
     settings: Arc<RegistrySettings>,
     login: Option<Login>,
     /// In a pull, a digest of its logins. What the registry has told one caller is not told to another.
@@ -83,7 +85,8 @@ impl Client {
     pub fn new(settings: RegistrySettings) -> Result<Self, RegistryError> {
         let mirrors = mirror::Mirrors::new(&settings.mirrors)?;
         Ok(Self {
-            transport: Arc::new(transport::Transport::new(&settings, mirrors.plain().collect())),
+            transport: Arc::new(transport::Transport::new(&settings, Default::default())),
+            mirror_transport: Arc::new(transport::Transport::new(&settings, mirrors.plain().collect())),
             settings: Arc::new(settings),
             login: None,
             caller: Digest::of(b""),

@@ -61,7 +61,7 @@ impl Client {
     }
 
     /// Has the next attempt at a blob go another way, after a reply that began well.
-    pub(super) fn suspect(&self, repository: &Repository, digest: Digest) {
+    pub fn suspect(&self, repository: &Repository, digest: Digest) {
         self.mirrors.suspect(repository);
         self.targets.0.lock().remove(&(repository.clone(), digest));
     }
@@ -74,8 +74,15 @@ impl Client {
         what: &str,
     ) -> Result<Window, RegistryError> {
         let range = &range;
-        let ask = |client: Self, place| async move { client.window_at(&place, digest, range, what).await };
-        self.ask_around(repository, ask).await
+        let ask = |client: Self, place: Repository| async move {
+            let window = client.window_at(&place, digest, range, what).await?;
+            // A mirror that sends the whole blob for each piece is the last resort.
+            if window.skip > 0 && place != *repository {
+                client.mirrors.demote(place.to_string());
+            }
+            Ok(window)
+        };
+        self.ask_around(repository, true, ask).await
     }
 
     async fn window_at(

@@ -113,6 +113,15 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
+fn lacks_only_an_issuer(flaw: &CertificateError) -> bool {
+    match flaw {
+        CertificateError::Other(cause) => {
+            matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
+        }
+        other => *other == CertificateError::UnknownIssuer,
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -132,9 +141,7 @@ impl ServerCertVerifier for Verifier {
                 self.algorithms.all,
             ) {
                 // Its dates have been checked by then.
-                Err(Error::InvalidCertificate(CertificateError::Other(cause)))
-                    if matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
-                {
+                Err(Error::InvalidCertificate(flaw)) if lacks_only_an_issuer(&flaw) => {
                     if !certificates.iter().any(|it| it[..] == shown[..]) {
                         return Err(CertificateError::UnknownIssuer.into());
                     }

@@ -45,6 +45,7 @@ async fn a_collection_stops_at_what_it_cannot_read(site: &Site) {
         let error = a.collect().await.unwrap_err().to_string();
         assert!(error.contains(key) && error.contains(problem), "{error}");
         assert_eq!(a.usage().await.unwrap().layers, 2);
+        assert!(!a.may_have_garbage(), "an idle node would list the repository without end");
         site.store.put(key, before).await.unwrap();
     }
     assert_eq!(tidy(&a).await, 1);
