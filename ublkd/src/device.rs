@@ -38,13 +38,14 @@ pub(crate) struct Device {
     is_ready: AtomicBool,
     is_closed: AtomicBool,
     pub(crate) held: Held,
+    pub(crate) rounds: Arc<write_back::Rounds>,
     pub(crate) faults: Faults,
 }
 
 impl Device {
     pub(crate) fn new(spec: DeviceSpec, inode: u64, content: Content) -> Self {
-        let (deferred, is_closed, held, faults) = Default::default();
-        Self { spec, inode, content, deferred, is_ready: true.into(), is_closed, held, faults }
+        let (deferred, is_closed, held, rounds, faults) = Default::default();
+        Self { spec, inode, content, deferred, is_ready: true.into(), is_closed, held, rounds, faults }
     }
 
     pub(crate) fn deferring(self, open: Option<OpenLowers>) -> Self {
@@ -89,7 +90,7 @@ impl Device {
     }
 
     /// Fails the requests that wait, for room or for an origin, so that their VMM can exit.
-    pub(crate) fn close(&self) {
+    pub(crate) fn close(self: &Arc<Self>) {
         self.is_closed.store(true, Ordering::SeqCst);
         self.retry_held();
     }
@@ -111,10 +112,22 @@ impl Device {
             }
     }
 
-    /// Whether a write would now wait for the host's disk or an origin.
-    pub(crate) fn writes_wait(&self) -> bool {
-        !self.is_ready()
-            || matches!(&self.content, Content::Writable(disk) if write_back::is_behind(disk, self.spec.role))
+    /// The same for a write. One that fails is left to [`write`](Self::write), which says why.
+    pub(crate) fn try_write(self: &Arc<Self>, data: &[u8], offset: u64) -> bool {
+        let Ok(disk) = self.disk(offset, data.len() as u64) else { return false };
+        let is_written = self.spec.role == Role::Disk
+            && self.is_ready()
+            && !write_back::is_behind(disk)
+            && self.has_room(data)
+            && disk.try_write_at(data, offset);
+        if is_written {
+            self.after_write(disk);
+        }
+        is_written
+    }
+
+    fn has_room(&self, data: &[u8]) -> bool {
+        self.spec.upper.as_ref().is_none_or(|upper| self.held.has_room(upper, data.len() as u64))
     }
 
     pub(crate) fn read(&self, buf: &mut [u8], offset: u64) -> Result<(), Errno> {
@@ -130,16 +143,16 @@ impl Device {
     }
 
     /// May answer [`HELD`].
-    pub(crate) fn write(&self, data: &[u8], offset: u64) -> Result<(), Errno> {
-        let (disk, len) = (self.disk(offset, data.len() as u64)?, data.len() as u64);
+    pub(crate) fn write(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<(), Errno> {
+        let disk = self.disk(offset, data.len() as u64)?;
         if self.spec.role == Role::Capture {
-            return self.perform(|| disk.write_sparse(data, offset));
+            return self.perform(|| disk.write_sparse(data, offset)).inspect(|()| self.after_write(disk));
         }
-        if !self.spec.upper.as_ref().is_none_or(|upper| self.held.has_room(upper, len)) {
+        if !self.has_room(data) {
             return Err(self.without_room());
         }
-        write_back::before_write(disk, self.spec.role);
-        self.perform(|| disk.write_at(data, offset))
+        write_back::before_write(disk);
+        self.perform(|| disk.write_at(data, offset)).inspect(|()| self.after_write(disk))
     }
 
     /// May answer [`HELD`].

@@ -11,6 +11,7 @@
 
 use std::collections::VecDeque;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -35,7 +36,7 @@ pub(crate) fn set_reserve(bytes: u64) {
 }
 
 /// Tries a request again. Returns whether it has been answered.
-type Retry = Box<dyn FnMut(&Device) -> bool + Send>;
+type Retry = Box<dyn FnMut(&Arc<Device>) -> bool + Send>;
 
 #[derive(Default)]
 pub(crate) struct Held {
@@ -47,6 +48,10 @@ pub(crate) struct Held {
 }
 
 impl Held {
+    pub(crate) fn has_requests(&self) -> bool {
+        !self.requests.lock().is_empty()
+    }
+
     /// Whether `len` more bytes may be written to `upper`.
     pub(crate) fn has_room(&self, upper: &Path, len: u64) -> bool {
         if self.credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(len)).is_ok() {
@@ -62,15 +67,16 @@ impl Held {
 }
 
 impl Device {
-    pub(crate) fn hold(&self, retry: impl FnMut(&Self) -> bool + Send + 'static) {
+    pub(crate) fn hold(self: &Arc<Self>, retry: impl FnMut(&Arc<Self>) -> bool + Send + 'static) {
         self.held.requests.lock().push_back((Instant::now(), Box::new(retry)));
+        self.start_rounds();
         if self.is_closed() {
             self.retry_held();
         }
     }
 
     /// Tries the held requests in order, up to the first that stays held. Returns whether none did.
-    pub(crate) fn retry_held(&self) -> bool {
+    pub(crate) fn retry_held(self: &Arc<Self>) -> bool {
         let requests = &self.held.requests;
         // Only those that are there now, so that a busy guest cannot keep this thread.
         let count = requests.lock().len();
@@ -82,6 +88,8 @@ impl Device {
                 self.note(FaultKind::DiskFull, "the host's disk is full, and writes wait for room");
             }
             requests.lock().push_front((since, retry));
+            // A round may have found none while a drain had this one.
+            self.start_rounds();
             // A close that came just now has not seen this request.
             return self.is_closed() && self.retry_held();
         }
@@ -89,7 +97,7 @@ impl Device {
     }
 
     /// Lets the writes that are held now use the reserve, since a VMM stops only once it has no request under way.
-    pub(crate) fn drain(&self) -> Result<(), Error> {
+    pub(crate) fn drain(self: &Arc<Self>) -> Result<(), Error> {
         self.held.drains.fetch_add(1, SeqCst);
         let is_drained = self.retry_held();
         self.held.drains.fetch_sub(1, SeqCst);

@@ -44,7 +44,7 @@ pub(crate) fn run(shared: Shared, supervisor: Link) -> Result<(), Error> {
     server.spawn(|server| {
         server.stop(fuse::serve(&server.shared.fuse, &server.devices));
     })?;
-    server.spawn(|server| write_back::run(&server.devices))?;
+    server.spawn(|_| write_back::run())?;
     server.spawn(|_| keep_heap_trimmed())?;
     server.devices.recover_ublk();
 

@@ -100,10 +100,21 @@ impl Disk {
         self.backlog() + self.durability.unflushed.load(Ordering::Relaxed)
     }
 
+    /// Whether [`write_back`](Self::write_back) has anything to do.
+    pub fn needs_write_back(&self) -> bool {
+        self.backlog() >= WRITE_BACK_THRESHOLD
+    }
+
+    /// Whether [`flush_in_lull`](Self::flush_in_lull) has, now or once the writes end.
+    pub fn needs_lull(&self) -> bool {
+        self.durability.unflushed.load(Ordering::Relaxed) >= FLUSH_THRESHOLD
+            || self.durability.waiting.try_lock().is_none_or(|flow| flow.was_busy || flow.is_stream)
+    }
+
     /// Starts writing recent data to the host's disk, so that a later fsync is short.
     /// Call it now and then from a thread that may block; it costs nothing on an idle disk.
     pub fn write_back(&self) {
-        if self.backlog() >= WRITE_BACK_THRESHOLD {
+        if self.needs_write_back() {
             let started = self.durability.backlog.swap(0, Ordering::Relaxed);
             self.durability.unflushed.fetch_add(started, Ordering::Relaxed);
             let files = self.state.lock().files.clone();

@@ -11,6 +11,7 @@ mod files;
 mod layout;
 mod log;
 
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -133,7 +134,7 @@ impl Disk {
         self.read(buf, offset, Wait::Yes)
     }
 
-    /// Like [`Stack::try_read_at`]. It does wait for a seal, and for changes to the same blocks.
+    /// Like [`Stack::try_read_at`]. Nor does it wait for a seal, or for a change to the same blocks.
     pub fn try_read_at(&self, buf: &mut [u8], offset: u64) -> bool {
         self.read(buf, offset, Wait::No).is_ok()
     }
@@ -150,6 +151,18 @@ impl Disk {
             sectors[in_memory(offset - start)..][..data.len()].copy_from_slice(data);
             self.write_sectors(&sectors, start)
         })
+    }
+
+    /// Writes if that takes no read, no wait for another request or a seal, and no compaction of the log.
+    /// Returns whether it did. If not, [`write_at`](Self::write_at) does it, or has the error.
+    pub fn try_write_at(&self, data: &[u8], offset: u64) -> bool {
+        let Ok(Some(range)) = self.check(offset, data.len() as u64) else { return false };
+        (range.start | range.end).is_multiple_of(SECTOR)
+            && !self.state.lock().log_is_bloated()
+            && self
+                .claims
+                .try_claim(&range, Access::Exclusive)
+                .is_some_and(|_claim| self.write_sectors(data, offset).is_ok())
     }
 
     /// Like [`write_at`](Self::write_at), but 4 KiB blocks of zeros are recorded, not stored.
@@ -244,7 +257,13 @@ impl Disk {
             return lowers.read_layers(buf, offset, wait);
         }
         drop(state);
-        let claim = self.claims.claim(&range, Access::Shared);
+        let claim = match wait {
+            Wait::Yes => self.claims.claim(&range, Access::Shared),
+            Wait::No => self
+                .claims
+                .try_claim(&range, Access::Shared)
+                .ok_or_else(|| Error::read(&self.paths.data, offset)(io::ErrorKind::WouldBlock.into()))?,
+        };
         let gaps = self.read_upper(buf, offset, wait)?;
         drop(claim);
         gaps.fill(buf, offset, wait)
@@ -347,5 +366,26 @@ impl Disk {
             (state.files, state.log_end) = (Arc::new(files), log_end);
         }
         state.log_base = state.log_end;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_attempt_declines_whatever_would_take_a_wait() {
+        let dir = tempfile::tempdir().unwrap();
+        let disk = Disk::create(Arc::default(), &dir.path().join("upper"), 1 << 20).unwrap();
+        let mut found = [0; 4096];
+        assert!(disk.try_write_at(&[1; 4096], 0) && !disk.try_write_at(&[2; 100], 0));
+        let claim = disk.claims.claim(&(0..512), Access::Exclusive);
+        assert!(!disk.try_write_at(&[2; 512], 512) && !disk.try_read_at(&mut found, 0));
+        assert!(disk.try_write_at(&[2; 4096], 4096));
+        drop(claim);
+        disk.state.lock().log_end += 2 * LOG_SLACK;
+        assert!(!disk.try_write_at(&[2; 4096], 0));
+        disk.read_at(&mut found, 0).unwrap();
+        assert_eq!(found, [1; 4096]);
     }
 }

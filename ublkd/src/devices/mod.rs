@@ -32,6 +32,8 @@ struct Table {
     by_name: BTreeMap<String, Entry>,
     /// The devices served through FUSE.
     by_inode: HashMap<u64, Arc<Device>>,
+    /// The name of the device that has each upper layer.
+    by_upper: HashMap<PathBuf, String>,
 }
 
 #[derive(Default)]
@@ -68,10 +70,10 @@ impl Devices {
         for path in spec.lowers.iter().chain(&spec.upper) {
             self.check_path(&name, path)?;
         }
-        if spec.upper.is_some()
-            && let Some(other) = self.all().iter().find(|other| other.spec.upper == spec.upper)
+        if let Some(other) =
+            spec.upper.as_ref().and_then(|upper| self.table.read().by_upper.get(upper).cloned())
         {
-            let problem = format!("its upper layer belongs to {:?}", other.spec.name);
+            let problem = format!("its upper layer belongs to {other:?}");
             return Err(Error::refused(&name, problem));
         }
 
@@ -206,6 +208,7 @@ impl Devices {
         let mut table = self.table.write();
         table.by_name.remove(name);
         table.by_inode.remove(&device.inode);
+        device.spec.upper.as_ref().and_then(|upper| table.by_upper.remove(upper));
         drop(table);
         device.close();
         self.dismantle(&record)?;
@@ -244,7 +247,9 @@ impl Devices {
         if entry.device.spec.frontend == Frontend::Fuse {
             table.by_inode.insert(entry.device.inode, entry.device.clone());
         }
-        table.by_name.insert(entry.device.spec.name.clone(), entry.clone());
+        let DeviceSpec { name, upper, .. } = &entry.device.spec;
+        table.by_upper.extend(upper.clone().map(|upper| (upper, name.clone())));
+        table.by_name.insert(name.clone(), entry.clone());
         entry
     }
 

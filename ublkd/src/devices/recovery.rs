@@ -16,6 +16,8 @@ use crate::record::{self, DeviceRecord};
 use crate::remote::Remote;
 use crate::{Error, hold, ublk};
 
+const RECOVERING_THREADS: usize = 256;
+
 impl Devices {
     /// Reopens what the last server had open. A device that fails to does not hold up the others.
     pub(crate) fn recover(shared: Arc<Shared>) -> Result<Self, Error> {
@@ -65,11 +67,12 @@ impl Devices {
     pub(crate) fn recover_ublk(&self) {
         let mut orphans = ublk::owned_by(self.shared.lock.owner_tag());
         let entries: Vec<Entry> = self.table.read().by_name.values().cloned().collect();
+        let wanted = entries.iter().filter_map(|entry| Some((entry, orphans.take(&entry.record.ublk_id?))));
+        let wanted = Vec::from_iter(wanted);
+        // Each is mostly a wait for the kernel.
         thread::scope(|scope| {
-            for entry in &entries {
-                let Some(id) = entry.record.ublk_id else { continue };
-                let exists = orphans.remove(&id);
-                scope.spawn(move || self.recover_ublk_device(entry, exists.then_some(id)));
+            for share in wanted.chunks(wanted.len().div_ceil(RECOVERING_THREADS).max(1)) {
+                scope.spawn(|| share.iter().for_each(|(entry, id)| self.recover_ublk_device(entry, *id)));
             }
         });
         for id in orphans {

@@ -28,11 +28,14 @@ pub(super) fn answer(
     let reply = match request.opcode {
         opcode::READ => return read(&*device()?, body, out, before_waiting),
         opcode::WRITE => {
-            let device = device()?;
-            if device.writes_wait() {
+            let (device, data, offset) = (device()?, body.rest(40)?, body.u64(8)?);
+            // A capture is one stream of writes that never wait, from a guest that is stopped.
+            if device.spec.role == Role::Capture {
+                device.write(data, offset)?;
+            } else if !device.try_write(data, offset) {
                 before_waiting();
+                device.write(data, offset)?;
             }
-            device.write(body.rest(40)?, body.u64(8)?)?;
             done.u32(body.u32(16)?).zeros(4)
         }
         opcode::FSYNC => {

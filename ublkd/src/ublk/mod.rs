@@ -1,23 +1,23 @@
-//! The ublk frontend: one queue and one thread for each device.
+//! The ublk frontend: one queue for each device, on threads that all share.
 //!
 //! Control commands run on the caller's thread. The devices outlive the process: the kernel holds
 //! their requests until a new server takes over or someone removes them.
 
 mod queue;
+mod ring;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::{fs, io, thread};
 
 use aenv_daemon::log;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
-use libublk::io::{BufDescList, UblkDev, UblkQueue};
+use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
 use parking_lot::RwLock;
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use self::queue::Responder;
+use self::queue::Queue;
 use crate::device::{Content, Device};
 use crate::{DeviceSpec, Error, Frontend, Role};
 
@@ -28,12 +28,15 @@ const HIGHEST_LIMIT: u32 = 1 << 20;
 const QUEUE_DEPTH: u16 = 16;
 const LONGEST_TRANSFER: u32 = 256 << 10;
 const LONGEST_DISCARD_SECTORS: u32 = 1 << 21;
+/// Without `REISSUE`, the requests in flight when a server dies would fail. Without `USER_COPY`, which came with
+/// Linux 6.5, each device would need buffers of its own.
+const FEATURES: u32 = sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE | sys::UBLK_F_USER_COPY;
 
-/// Whether this process can make ublk devices: the driver is loaded, and io_uring is allowed.
+/// Whether this process can make ublk devices: the driver is loaded and new enough, and io_uring is allowed.
 pub fn ublk_available() -> bool {
     // On a thread of its own, since libublk leaves a ring behind on the thread that calls it.
     let probe = || thread::Builder::new().spawn(UblkCtrl::get_features).ok()?.join().ok()?;
-    Path::new(CONTROL).exists() && probe().is_some()
+    Path::new(CONTROL).exists() && probe().is_some_and(|has| u64::from(FEATURES) & !has == 0)
 }
 
 pub(crate) fn path(id: u32) -> PathBuf {
@@ -59,14 +62,12 @@ fn checked(outcome: Result<i32, UblkError>) -> Result<(), UblkError> {
 }
 
 fn builder() -> UblkCtrlBuilder<'static> {
-    // Without REISSUE, the requests in flight when a server dies would fail.
-    let recovery = sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE;
     UblkCtrlBuilder::default()
         .name("aenv")
         .nr_queues(1)
         .depth(QUEUE_DEPTH)
         .io_buf_bytes(LONGEST_TRANSFER)
-        .ctrl_flags(recovery.into())
+        .ctrl_flags(FEATURES.into())
 }
 
 /// Makes a block device, marked with `owner`, and returns its ID.
@@ -75,8 +76,7 @@ pub(crate) fn add(owner: u64, device: Arc<Device>) -> Result<u32, Error> {
         return Err(Error::NoUblk);
     }
     let add = || builder().ctrl_target_flags(owner).dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV).build();
-    let added = add().or_else(|error| if raises_limit(&error) { add() } else { Err(error) });
-    let control = added.map_err(failed("add"))?;
+    let control = past_limit(LIMIT.as_ref(), add).map_err(failed("add"))?;
     control.disown();
     let id = control.dev_info().dev_id;
     start(&control, device).map_err(failed("start")).inspect_err(|_| remove(id).unwrap_or_else(log))?;
@@ -85,9 +85,11 @@ pub(crate) fn add(owner: u64, device: Arc<Device>) -> Result<u32, Error> {
 
 /// Up to Linux 6.14 the driver allows 64 devices. Later its limit is on those of other users, which is why it is
 /// raised only once it is met. Before 6.7 it is read-only.
-fn raises_limit(error: &UblkError) -> bool {
-    matches!(error, UblkError::UringIOError(code) if *code == -libc::EACCES)
-        && fs::write(LIMIT, HIGHEST_LIMIT.to_string()).is_ok()
+fn past_limit<T>(limit: &Path, add: impl Fn() -> Result<T, UblkError>) -> Result<T, UblkError> {
+    add().or_else(|error| {
+        let is_met = matches!(error, UblkError::UringIOError(code) if code == -libc::EACCES);
+        if is_met && fs::write(limit, HIGHEST_LIMIT.to_string()).is_ok() { add() } else { Err(error) }
+    })
 }
 
 /// Puts an empty device through its life, which some kernels do not survive.
@@ -105,7 +107,7 @@ pub(crate) fn recover(id: u32, device: Arc<Device>) -> Result<(), Error> {
     checked(control.start_user_recover()).and_then(|()| start(&control, device)).map_err(failed("recover"))
 }
 
-/// Removes a device, served or not. Its queue's thread ends, and its users get errors.
+/// Removes a device, served or not. Its users get errors.
 pub(crate) fn remove(id: u32) -> Result<(), Error> {
     let control = UblkCtrl::new_simple(id.cast_signed()).map_err(failed("find"))?;
     // Once the ID is free, libublk's file for it may be the next device's.
@@ -130,29 +132,11 @@ pub(crate) fn owned_by(owner: u64) -> BTreeSet<u32> {
 fn start(control: &UblkCtrl, device: Arc<Device>) -> Result<(), UblkError> {
     let describe = |target: &mut UblkDev| {
         target.set_default_params(device.spec.size);
-        // A request for each tag, and one for the responder.
-        (target.tgt.sq_depth, target.tgt.cq_depth) = (2 * QUEUE_DEPTH, 2 * QUEUE_DEPTH);
         set_abilities(&mut target.tgt.params, device.spec.upper.is_some());
         Ok(())
     };
     let target = Arc::new(UblkDev::new(control.get_name(), describe, control)?);
-    let (ready, readiness) = mpsc::channel();
-    let (served, responder) = (target.clone(), Responder::new(device)?);
-    thread::Builder::new().name("ublk".into()).spawn(move || {
-        let thread_id = UblkCtrl::init_queue_thread();
-        forgo_partition_scan();
-        let buffers = served.alloc_queue_io_bufs();
-        let queue = UblkQueue::new(0, &served)
-            .and_then(|queue| queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers))));
-        match queue {
-            Ok(queue) => {
-                let _ = ready.send(Ok(thread_id));
-                responder.serve(&queue, buffers);
-            }
-            Err(error) => drop(ready.send(Err(error))),
-        }
-    })?;
-    let thread_id = readiness.recv().expect("the thread reports before it ends")?;
+    let thread_id = ring::serve(Queue::new(target.clone(), device)?)?;
     control.configure_queue(&target, 0, thread_id)?;
     checked(control.start_dev(&target))
 }
@@ -172,14 +156,19 @@ fn set_abilities(params: &mut sys::ublk_params, writable: bool) {
     };
 }
 
-/// The host must not parse what a guest wrote. The kernel reads no partition table from a device
-/// whose queue is served by a thread without CAP_SYS_ADMIN.
-fn forgo_partition_scan() {
-    let dropped = capabilities(None).and_then(|mut sets| {
-        sets.effective.remove(CapabilitySet::SYS_ADMIN);
-        set_capabilities(None, sets)
-    });
-    if let Err(errno) = dropped {
-        log(format_args!("cannot drop CAP_SYS_ADMIN on a ublk queue: {errno}"));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn limit_is_raised_by_the_device_that_meets_it_and_by_no_other() {
+        let dir = tempfile::tempdir().unwrap();
+        let limit = dir.path().join("ublks_max");
+        fs::write(&limit, "64").unwrap();
+        let allowed = || fs::read_to_string(&limit).unwrap().parse::<u32>().unwrap();
+        let add = |nth| if nth <= allowed() { Ok(()) } else { Err(UblkError::UringIOError(-libc::EACCES)) };
+        assert!(past_limit(&limit, || add(64)).is_ok() && allowed() == 64);
+        assert!(past_limit(dir.path(), || add(65)).is_err(), "it cannot be written");
+        assert!(past_limit(&limit, || add(65)).is_ok() && add(5000).is_ok());
     }
 }

@@ -104,6 +104,12 @@ impl Host {
         Pid::from_raw(text.trim().parse().unwrap()).unwrap()
     }
 
+    /// A number in the server's `/proc/PID/status`.
+    pub(crate) fn status(&self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid("server"))).unwrap();
+        status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     /// Kills the `"server"` or the `"supervisor"`, and waits until another one has started.
     pub(crate) fn kill(&self, part: &str) {
         let pid = self.pid(part);

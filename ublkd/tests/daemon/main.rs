@@ -8,3 +8,4 @@ mod recovery;
 mod remote;
 mod sys;
 mod ublk;
+mod write_back;

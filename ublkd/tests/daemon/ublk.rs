@@ -76,3 +76,27 @@ fn users_of_a_lost_ublk_disk_get_errors() {
     host.runtime.block_on(host.client.lost());
     assert!(disk.write_all_at(&[2; PAGE], 0).and_then(|()| disk.sync_all()).is_err());
 }
+
+#[test]
+#[ignore = "needs /dev/ublk-control"]
+fn ublk_disks_share_threads_and_buffers_and_keep_their_own_data_across_a_kill() {
+    let host = Host::start();
+    let open = |index: u8| {
+        let disk = host.open(&on_ublk(host.spec(&format!("disk{index}"), Role::Disk, &[])));
+        disk.write_all_at(&vec![index; SIZE / 4], 0).and_then(|()| disk.sync_all()).unwrap();
+        disk
+    };
+    let mut disks = Vec::from_iter((1..=10).map(open));
+    let (threads, kib) = (host.status("Threads:"), host.status("RssAnon:"));
+    disks.extend((11..=70).map(open));
+    let per_core = 4 * std::thread::available_parallelism().unwrap().get();
+    wait_until(|| host.status("Threads:") <= threads + per_core);
+    wait_until(|| host.status("RssAnon:") <= kib + 60 * 64 + per_core * 512);
+
+    host.kill("server");
+    host.close("disk1");
+    for (disk, index) in disks.iter().zip(1..).skip(1) {
+        rustix::fs::fadvise(disk, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        assert_eq!([0, SIZE / 4 / PAGE].map(|at| page(disk, at)), [index, 0]);
+    }
+}
