@@ -2,6 +2,8 @@
 //!
 //! Nothing is mounted or started, and nothing stays, so it is safe beside a running node.
 
+mod production;
+
 use std::{fs, path::Path};
 
 use aenv_deps::Deps;
@@ -78,7 +80,8 @@ pub fn diagnose(config: &Config) -> Vec<Finding> {
         ("memory", memory(settings)),
         ("home", home(&config.home)),
     ];
-    findings.into_iter().map(|(check, (verdict, detail))| Finding { check, verdict, detail }).collect()
+    let findings = findings.into_iter().chain(production::checks(Path::new("/")));
+    findings.map(|(check, (verdict, detail))| Finding { check, verdict, detail }).collect()
 }
 
 fn setup(deps: &Path) -> Judged {
@@ -139,7 +142,7 @@ fn disks(settings: &Settings, kind: Kind, home: &Path) -> Judged {
         Ok((Frontends { disks: Frontend::Ublk, .. }, _)) => ok("ublk"),
         Ok((_, Some(hazard))) => warning(format!("fuse, since {hazard}")),
         Ok(_) if aenv_ublkd::ublk_available() => warning("fuse. For ublk, remove [block] disks"),
-        Ok(_) => warning("fuse. For ublk, run `modprobe ublk_drv`, on a kernel that has it"),
+        Ok(_) => warning("fuse. For ublk, run `modprobe ublk_drv`, on Linux 6.5 or later"),
         Err(error) => problem(error),
     }
 }
