@@ -8,6 +8,7 @@
 //! |---|---|
 //! | Is missing, or names another kernel | This one is untried |
 //! | Begins with `trying` | The device never came: ublk is left alone until the kernel changes |
+//! | Begins with `refused` | The kernel gave no device: the next start asks again |
 //! | Begins with `survived` | ublk is safe |
 
 use std::{
@@ -24,6 +25,7 @@ use crate::{DaemonKind, SpawnDaemon, blocking, failpoint};
 const MARKER: &str = "ublk-trial";
 const TRYING: &str = "trying";
 const SURVIVED: &str = "survived";
+const REFUSED: &str = "refused";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -86,9 +88,10 @@ pub fn try_ublk(home: &Path) -> io::Result<()> {
     let mark = |stage| write_durably(&home.join(MARKER), marked(stage).as_bytes(), 0o644);
     mark(TRYING)?;
     failpoint::reached("ublk-trying");
-    // A kernel that refuses the device has survived it.
-    let added = aenv_ublkd::add_and_remove_ublk();
-    mark(SURVIVED).and(added.map_err(io::Error::other))
+    match aenv_ublkd::add_and_remove_ublk() {
+        Ok(()) => mark(SURVIVED),
+        Err(refusal) => mark(REFUSED).and(Err(io::Error::other(refusal))),
+    }
 }
 
 #[cfg(test)]
@@ -117,7 +120,10 @@ mod tests {
             fs::write(home.path().join(MARKER), marker).unwrap();
             is_tried(home.path()).ok()
         };
-        assert_eq!([with(&marked(TRYING)), with(&marked(SURVIVED))], [None, Some(true)]);
+        assert_eq!(
+            [TRYING, REFUSED, SURVIVED].map(|stage| with(&marked(stage))),
+            [None, Some(false), Some(true)]
+        );
         assert_eq!([with("trying 0.1 #1\n"), with("survived 0.1 #1\n")], [Some(false); 2]);
     }
 }

@@ -15,6 +15,7 @@ THE_REST = [
     *("concurrent_resume", "fork_16", "fork_stall", "exec", "pause", "snapshot_64m"),
     *("snapshot_1gdisk", "snapshot_1gmem", "idle_memory", "overcommit", "soak", "overhead"),
     *("restart", "control_10k", "device", "cluster_schedule", "gateway_exec"),
+    *("many_slots", "many_devices"),
 ]
 
 

@@ -11,6 +11,7 @@ from e2b import Sandbox
 
 from harness import Node, procfs, wait_until
 from harness.confinement import assert_confined
+from harness.memory import outgrow
 
 MIB = 1 << 20
 
@@ -43,6 +44,20 @@ def test_each_vmm_is_confined_on_its_own_also_after_a_crash_of_its_node(node, sa
     child.files.write("kept", "by an adopted VM")
     child.pause()
     assert child.connect().files.read("kept") == "by an adopted VM"
+
+
+@pytest.mark.full
+def test_a_guest_that_fills_its_memory_evicts_no_page_that_it_shares(node, sandbox):
+    outgrow([sandbox], sandbox.get_info().memory_mb * 3 // 4)
+    (cgroup,) = (
+        it
+        for it in node.cgroups()
+        if it.name == sandbox.sandbox_id and (it / "memory.stat").exists()
+    )
+    if (cgroup / "memory.events").exists():
+        assert "max 0" in (cgroup / "memory.events").read_text()
+    else:
+        assert (cgroup / "memory.failcnt").read_text() == "0\n"
 
 
 def test_a_fork_bomb_stays_in_its_guest(node, neighbour, sandbox):

@@ -8,6 +8,7 @@ import pytest
 from e2b import GuestUnresponsiveException, Sandbox, SandboxNotRunningException
 
 from harness import wait_until
+from harness.memory import events
 
 RESUMES_ON_TRAFFIC = {"on_timeout": "pause", "auto_resume": True}
 
@@ -198,3 +199,27 @@ def test_an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong(node, sa
     assert kernel_uses_it == ("accelerator=kvm" in node.backends())
     loader = sandbox.commands.run("/lib64/ld-linux-x86-64.so.2 --help").stdout
     assert "x86-64-v2 (supported" in loader
+
+
+def test_a_mass_expiry_saves_a_few_at_a_time_and_holds_up_no_client(node, sandbox):
+    count = len(os.sched_getaffinity(0)) // 2 + 5
+    abandoned = sandbox.fork(count=count, timeout=900)
+    pids = [node.vm_pid(it.sandbox_id) for it in abandoned]
+    try:
+        for it, pid in zip(abandoned, pids, strict=True):
+            # Its capture then lasts for as long as the test likes.
+            os.kill(pid, signal.SIGSTOP)
+            it.set_timeout(0)
+        wait_until(
+            lambda: all(events(node, it, "pause_requested") for it in abandoned), "all expire"
+        )
+        sandbox.pause()
+        # A client that comes back for the last in the queue does not wait for the others.
+        os.kill(pids.pop(), signal.SIGCONT)
+        abandoned.pop().kill()
+        assert 0 < len(list(node.home.glob("vms/*/capture-*.begun"))) < len(pids)
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: not node.vms(), "all are paused")
+    assert abandoned[-1].connect().commands.run("echo back").stdout == "back\n"

@@ -38,6 +38,6 @@ def assert_confined(run: Shell, pid: int, home: str, *, vcpus: int, memory_mib: 
 
     assert limits(run, pid) == {
         "cpu": vcpus * 100_000 + 50_000,
-        "memory": (memory_mib + memory_mib // 32 + 256) << 20,
+        "memory": (2 * memory_mib + memory_mib // 32 + 256) << 20,
         "pids": vcpus + 128,
     }

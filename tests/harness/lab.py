@@ -189,7 +189,9 @@ class Lab:
             "mitigations=off init_on_alloc=0 clearcpuid=cx16 "
             # Its own measure differs from boot to boot on a busy host, and the emulated KVM cannot
             # restore a guest at another rate.
-            f"tsc_early_khz={tsc_khz()}"
+            f"tsc_early_khz={tsc_khz()} "
+            # With two cores it would distrust the counter, and KVM would let a guest's two drift apart.
+            "tsc=reliable"
         )
         options = f"""
             -M q35,memory-backend=ram -accel tcg -cpu {self.processor},+svm,+npt

@@ -170,34 +170,24 @@ mod tests {
     use super::*;
 
     #[test]
-    #[ignore = "needs root, and prints the figures of docs/network.md"]
+    #[ignore = "slow"]
     fn thousands_of_sandboxes_each_get_a_link_that_ends_with_its_namespace() {
         const COUNT: usize = 2000;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(4096), maximum: Some(4096) })
             .unwrap();
         let links = || fs::read_to_string("/proc/thread-self/net/dev").unwrap().matches(link::PREFIX).count();
-        let measure = || {
+        let fill = || {
             let host = HostNetwork::new(&NetworkSettings::default(), Path::new("/"));
             let _tables = Tables::load(host.rules.clone(), host.settings.clone()).unwrap();
             let policy = Policy::parse(crate::Entries::default()).unwrap();
-            let (mut networks, mut preparing, mut opening) = (Vec::new(), Vec::new(), Vec::new());
+            let mut networks = Vec::new();
             for _ in 0..COUNT {
-                let (network, start) = (Network::create()?, Instant::now());
+                let network = Network::create()?;
                 let mut socket = network.inside(Socket::netfilter)?;
                 rules::sandbox(&host.routing(&policy), true).commit(&mut socket)?;
                 host.connect(&network).unwrap();
-                preparing.push(start.elapsed());
-                let start = Instant::now();
                 rules::open_gate().commit(&mut socket)?;
-                opening.push(start.elapsed());
                 networks.push(network);
-            }
-            for (step, times) in [("prepare", preparing), ("open", opening)] {
-                for (which, part) in [("first", &times[..200]), ("last", &times[COUNT - 200..])] {
-                    let mut part = part.to_vec();
-                    part.sort();
-                    println!("{step}, {which} 200: median {:?}, p95 {:?}", part[100], part[190]);
-                }
             }
             assert_eq!(links(), COUNT);
             drop(networks);
@@ -209,6 +199,6 @@ mod tests {
             Ok(())
         };
         // A namespace of the test's own stands for the host's.
-        Network::create().unwrap().inside(measure).unwrap();
+        Network::create().unwrap().inside(fill).unwrap();
     }
 }

@@ -35,7 +35,7 @@ pub use self::{
     error::EgressError,
     firewall::{Firewall, Gate, TellRelay, Uplink},
     host::HostNetwork,
-    namespace::{FORKING, Network, TAP},
+    namespace::{Network, TAP},
     policy::{Entries, Policy, PolicyError},
     probe::{Outlook, probe},
     ranges::NotCidr,

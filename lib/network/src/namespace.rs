@@ -11,6 +11,8 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
 use aenv_protocol::agent::{GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LEN};
@@ -27,9 +29,9 @@ use tokio::{
 /// The name of every guest's device.
 pub const TAP: &str = "tap0";
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
-
-/// Read-locked from a fork until its exec, while the child has a copy of every descriptor.
-pub static FORKING: parking_lot::RwLock<()> = parking_lot::RwLock::new(());
+/// How long a tap that seems taken is waited for. A forked child has a copy of every descriptor until its exec.
+const TAP_PATIENCE: Duration = Duration::from_millis(500);
+const TAP_PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Clone, derive_more::From)]
 #[from(File)]
@@ -93,20 +95,20 @@ impl Network {
 
     /// Has the tap, which no VMM may have meanwhile, until a packet for the guest arrives. That is then lost.
     pub async fn await_packet(&self) -> io::Result<()> {
-        struct Closing;
-        impl Drop for Closing {
-            fn drop(&mut self) {
-                // A child that was forked meanwhile has the tap until its exec.
-                drop(FORKING.write());
+        // Not on another thread, where it could take the tap after this future was dropped.
+        let since = Instant::now();
+        let tap = loop {
+            match self.inside(try_tap) {
+                Err(error) if is_worth_a_wait(&error, since) => tokio::time::sleep(TAP_PAUSE).await,
+                tap => break tap?,
             }
-        }
-        let _closing = Closing;
+        };
         // SAFETY: the `AsyncFd` owns the descriptor, and nothing here closes or replaces it.
-        let tap = unsafe { AsyncFd::register_with_interest(self.open_tap()?, Interest::READABLE) }?;
+        let tap = unsafe { AsyncFd::register_with_interest(tap, Interest::READABLE) }?;
         tap.readable().await.map(drop)
     }
 
-    /// Lets a user without capabilities open the tap.
+    /// Lets a user without capabilities open the tap, which is free once this returns.
     pub fn give_tap(&self, user: u32) -> io::Result<()> {
         self.inside(|| set_on_tap(libc::TUNSETOWNER, user))
     }
@@ -122,19 +124,40 @@ fn flags(flags: i32) -> Value {
     Value { ifru_flags: i16::try_from(flags).unwrap_or_default() }
 }
 
-fn open_tap() -> io::Result<File> {
+fn try_tap() -> io::Result<File> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
     configure(&tun, libc::TUNSETIFF, flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR))?;
     Ok(tun)
 }
 
+fn is_worth_a_wait(error: &io::Error, since: Instant) -> bool {
+    error.kind() == io::ErrorKind::ResourceBusy && since.elapsed() < TAP_PATIENCE
+}
+
+fn open_tap() -> io::Result<File> {
+    let since = Instant::now();
+    loop {
+        match try_tap() {
+            Err(error) if is_worth_a_wait(&error, since) => thread::sleep(TAP_PAUSE),
+            tap => return tap,
+        }
+    }
+}
+
 /// Makes a request that takes a number, and leaves the tap free to be opened.
 fn set_on_tap(request: libc::Ioctl, value: u32) -> io::Result<()> {
-    // A child forked now would hold `tun` until its exec, and the VMM could not open the tap meanwhile.
-    let _no_forks = FORKING.write();
-    let tun = open_tap()?;
-    // SAFETY: the callers' requests take an integer, and touch no memory of ours.
-    check(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) })
+    // On a thread with descriptors of its own, or a child forked meanwhile would keep the tap from its VMM.
+    let set = move || {
+        // SAFETY: this thread uses no descriptor but the standard ones, and the one that it opens.
+        let unshared =
+            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        check(unshared.try_into().unwrap_or(-1))?;
+        let tun = open_tap()?;
+        // SAFETY: the callers' requests take an integer, and touch no memory of ours.
+        check(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) })
+    };
+    let setting = thread::Builder::new().name("tap".into()).spawn(set)?;
+    setting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn create_tap() -> io::Result<()> {
@@ -181,4 +204,45 @@ fn internet(address: Ipv4Addr) -> libc::sockaddr {
 
 fn c_chars<const N: usize>(bytes: &[u8]) -> [libc::c_char; N] {
     std::array::from_fn(|index| bytes.get(index).map_or(0, |byte| byte.cast_signed()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::process::CommandExt,
+        process::Command,
+        sync::atomic::{AtomicBool, Ordering},
+    };
+
+    use super::*;
+
+    #[test]
+    fn taps_are_made_and_left_free_beside_children_that_are_slow_to_exec() {
+        let is_over = AtomicBool::new(false);
+        let fork = || {
+            while !is_over.load(Ordering::Relaxed) {
+                let linger = || {
+                    thread::sleep(Duration::from_millis(20));
+                    Ok(())
+                };
+                let mut command = Command::new("true");
+                // SAFETY: sleeping takes no lock, and allocates nothing.
+                unsafe { command.pre_exec(linger) }.status().unwrap();
+            }
+        };
+        let use_tap = |_| {
+            let network = Network::create()?;
+            drop(network.open_tap()?);
+            network.give_tap(1)?;
+            // As a VMM does, which has no patience.
+            network.inside(try_tap).map(drop)
+        };
+        let used = thread::scope(|scope| {
+            (0..8).for_each(|_| drop(scope.spawn(fork)));
+            let used = (0..40).try_for_each(use_tap);
+            is_over.store(true, Ordering::Relaxed);
+            used
+        });
+        used.unwrap();
+    }
 }

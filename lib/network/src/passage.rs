@@ -5,7 +5,7 @@
 
 use std::{env, fs, io, process::Command};
 
-use crate::{FORKING, link::PREFIX};
+use crate::link::PREFIX;
 
 /// The first that exists is used. Docker's comes before ufw's in a packet's way, so a rule there would overrule ufw's.
 const CHAINS: [&str; 2] = ["ufw-user-forward", "DOCKER-USER"];
@@ -44,16 +44,7 @@ impl Backend {
         // `su` without a login leaves these out.
         path.push(":/usr/sbin:/sbin");
         command.env("PATH", path);
-        command
-            .args(["--wait", "1"])
-            .args(arguments)
-            .stdout(std::process::Stdio::piped())
-            .stderr(std::process::Stdio::piped());
-        let child = {
-            let _forking = FORKING.read();
-            command.spawn()?
-        };
-        let output = child.wait_with_output()?;
+        let output = command.args(["--wait", "1"]).args(arguments).output()?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         if output.status.success() {
             Ok(text(&output.stdout))

@@ -18,7 +18,6 @@ pub enum Mismatch {
     Kernel(Series),
     /// The guest may be using these.
     Features(u128),
-    UnknownFeatures,
 }
 
 /// The major and minor numbers of a version.
@@ -45,8 +44,6 @@ pub struct Processor<'a> {
     pub tsc_mhz: Option<u32>,
     /// The hash of a CPU template, which makes a vendor's models look alike.
     pub template: Option<&'a str>,
-    /// In an offer: a guest whose features are not known is refused.
-    pub is_strict: bool,
 }
 
 impl<'a> Processor<'a> {
@@ -60,7 +57,6 @@ impl<'a> Processor<'a> {
                 Some(("features", value)) => processor.features = Some(u128::from_str_radix(value, 16).ok()?),
                 Some(("tsc", value)) => processor.tsc_mhz = Some(value.parse().ok()?),
                 Some(("template", value)) => processor.template = Some(value),
-                None if part == "strict" => processor.is_strict = true,
                 _ => return None,
             }
         }
@@ -76,7 +72,6 @@ impl<'a> Processor<'a> {
             _ if saved.model != self.model && !looks_alike => Err(Mismatch::Model),
             Some(needed) if saved.linux > self.linux => Err(Mismatch::Kernel(needed)),
             _ if lacking != 0 => Err(Mismatch::Features(lacking)),
-            _ if self.is_strict && saved.features.is_none() => Err(Mismatch::UnknownFeatures),
             _ => Ok(()),
         }
     }
@@ -88,8 +83,7 @@ impl fmt::Display for Processor<'_> {
         self.linux.map_or(Ok(()), |(major, minor)| write!(f, ",linux={major}.{minor}"))?;
         self.features.map_or(Ok(()), |features| write!(f, ",features={features:x}"))?;
         self.tsc_mhz.map_or(Ok(()), |mhz| write!(f, ",tsc={mhz}"))?;
-        self.template.map_or(Ok(()), |template| write!(f, ",template={template}"))?;
-        f.write_str(if self.is_strict { ",strict" } else { "" })
+        self.template.map_or(Ok(()), |template| write!(f, ",template={template}"))
     }
 }
 

@@ -140,11 +140,9 @@ impl Host {
             QEMU_KVM => Some(qemu_on(&self.current_qemu()?, Some(self.kvm_cpu.as_ref()?))),
             FIRECRACKER if self.kept_versions.iter().any(|it| it == version) => {
                 let cpu = self.kvm_cpu.as_ref()?;
-                let lost = cpu.lost_by(version);
                 let processor = Processor {
-                    features: Some(cpu.features & !lost),
+                    features: Some(cpu.features & !cpu.lost_by(version)),
                     template: self.preferred.cpu_template.as_ref().map(|it| &*it.hash),
-                    is_strict: lost != 0,
                     ..cpu.processor()
                 };
                 Some(kept_firecracker(&self.kept, version, processor))
@@ -165,7 +163,8 @@ impl Host {
         // QEMU shows a restored guest all that the host has. Firecracker shows it what it had.
         if let Some(cpu) = self.kvm_cpu.as_ref().filter(|_| offer.kind == Kind::Firecracker) {
             let had = Processor::parse(&saved.cpu).unwrap_or_default();
-            let features = had.features.or(Some(cpu.features));
+            // One of the first release has nothing that its Firecracker loses, or its own start would have faulted.
+            let features = had.features.or(Some(cpu.features & !cpu.lost_by(&saved.version)));
             offer.stamp.cpu = Processor { features, template: had.template, ..cpu.processor() }.to_string();
         }
         Ok(offer)
@@ -182,9 +181,7 @@ impl Host {
             Mismatch::Features(lacking) if !is_lost(lacking) => {
                 format!("this host gives guests no {}", features::names(lacking))
             }
-            Mismatch::Features(_) | Mismatch::UnknownFeatures => {
-                "that release does not save CET, which this host gives guests".into()
-            }
+            Mismatch::Features(_) => "that release does not save CET, which this host gives guests".into(),
         }
     }
 
@@ -224,7 +221,8 @@ fn kept_firecracker(kept: &Path, version: &str, processor: Processor) -> Install
 /// The Firecracker that guests boot in.
 fn booting(kept: &Path, version: &str, cpu: &KvmCpu, cpu_template: Option<Arc<CpuTemplate>>) -> Installed {
     let (template, hidden) = cpu_template.as_ref().map(|it| (&*it.hash, it.hidden)).unzip();
-    let features = Some(cpu.features & !hidden.unwrap_or(0));
+    let never_shown = features::named(&["waitpkg"]);
+    let features = Some(cpu.features & !hidden.unwrap_or(0) & !never_shown);
     let installed = kept_firecracker(kept, version, Processor { features, template, ..cpu.processor() });
     Installed { cpu_template, ..installed }
 }

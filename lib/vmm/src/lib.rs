@@ -92,6 +92,13 @@ pub enum VmmError {
 }
 
 impl VmmError {
+    /// Whether the VMM has turned down what it was given, and not for want of something that may come back.
+    pub fn is_final_refusal(&self) -> bool {
+        let shortages = ["Cannot allocate memory", "Too many open files", "Device or resource busy"];
+        matches!(self, Self::Refused { message, .. } if !shortages.iter().any(|it| message.contains(it)))
+            && !self.is_disk_full()
+    }
+
     /// Whether the host's disk is full.
     pub fn is_disk_full(&self) -> bool {
         match self {

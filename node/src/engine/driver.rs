@@ -250,7 +250,7 @@ impl Handle {
     /// owed, and is tried again.
     pub(crate) fn spawn<R: Into<Command>, E: Display>(
         &self,
-        Task { lane, failures, unwanted }: Task,
+        Task { lane, failures, unwanted, .. }: Task,
         work: impl Future<Output = Result<R, E>> + Send + 'static,
     ) {
         let mut ending = Ending(self.messages.clone(), Some(Message::Unfinished(lane)));

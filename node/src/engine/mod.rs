@@ -247,12 +247,13 @@ impl<C, D: Disk> Engine<C, D> {
             }
         }
         self.hold.take_if(|_| self.held.is_empty());
-        Output {
-            replies,
-            tasks: self.scheduler.plan(&self.working, now),
-            records,
-            checkpoint: self.checkpoint(),
+        let tasks = self.scheduler.plan(&self.working, now);
+        for (task, _) in &tasks {
+            if matches!(task.lane, Lane::Sandbox(sandbox) if self.parked.contains_key(&sandbox)) {
+                task.awaited.cancel();
+            }
         }
+        Output { replies, tasks, records, checkpoint: self.checkpoint() }
     }
 
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {
@@ -267,6 +268,7 @@ impl<C, D: Disk> Engine<C, D> {
                 }
                 Err(Refusal::Busy(sandbox)) => {
                     self.parked.entry(sandbox).or_default().push(request);
+                    self.scheduler.hurry(Lane::Sandbox(sandbox));
                     continue;
                 }
                 Err(Refusal::NoRoom(why)) if self.starts.takes(&request, &why, &self.working, now) => {

@@ -16,11 +16,14 @@ pub(crate) struct Task {
     pub(crate) failures: u32,
     /// Cancelled when the state no longer wants the step.
     pub(crate) unwanted: CancellationToken,
+    /// Cancelled when a request has to wait for the step's end.
+    pub(crate) awaited: CancellationToken,
 }
 
 #[derive(Default)]
 struct Slot {
     step: Option<CancellationToken>,
+    awaited: CancellationToken,
     /// Whether that step winds up work that was cut short, and so is not cut short itself.
     winds_up: bool,
     step_failed: Option<(u32, Backoff)>,
@@ -43,6 +46,11 @@ pub(super) struct Scheduler {
 impl Scheduler {
     pub(super) fn touch(&mut self, mut lanes: BTreeSet<Lane>) {
         self.touched.append(&mut lanes);
+    }
+
+    /// Tells the lane's step that a request waits for it.
+    pub(super) fn hurry(&self, lane: Lane) {
+        self.slots.get(&lane).inspect(|slot| slot.awaited.cancel());
     }
 
     pub(super) fn next_alarm(&self) -> Option<Timestamp> {
@@ -103,7 +111,9 @@ impl Scheduler {
                     (Some(Owed::At(at)), _) => again = Some(at),
                     (Some(Owed::Now(effect)), _) => {
                         let unwanted = slot.step.insert(CancellationToken::new()).clone();
-                        tasks.push((Task { lane, failures: failed.map_or(0, |it| it.0), unwanted }, effect));
+                        slot.awaited = CancellationToken::new();
+                        let (failures, awaited) = (failed.map_or(0, |it| it.0), slot.awaited.clone());
+                        tasks.push((Task { lane, failures, unwanted, awaited }, effect));
                         (slot.winds_up, self.steps) = (!live.wants(lane), self.steps + 1);
                     }
                 },

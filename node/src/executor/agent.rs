@@ -10,6 +10,7 @@ use aenv_protocol::agent::{CONTROL_PORT, Drive, ENVD_PORT, Init, Metrics, Setup,
 use aenv_protocol::templates::INIT_LABEL;
 use aenv_statemachine::{Context, SandboxId, SnapshotId};
 use bytes::Bytes;
+use futures_util::future::select_all;
 use http::{Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
@@ -18,8 +19,10 @@ use tokio::{net::TcpStream, time};
 use super::Vm;
 use crate::{secrets::random, variables::Environment};
 
-/// A lost SYN is sent again only after a second. Starting afresh is quicker.
+/// A lost SYN is sent again only after a second. Another attempt is quicker.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(250);
+/// Earlier ones stay open, since a guest may only be slow.
+const OPEN_ATTEMPTS: usize = 16;
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
 /// A guest that wakes on a host with little memory is slow, and its clock far behind.
 const CLOCK_PATIENCE: Duration = Duration::from_secs(60);
@@ -137,12 +140,21 @@ impl Vm {
 }
 
 async fn connect(network: &Network) -> Result<TcpStream, AgentError> {
+    first_to_connect(|| network.clone().connect(CONTROL_PORT)).await.map_err(AgentError::Connect)
+}
+
+async fn first_to_connect<T, F: Future<Output = io::Result<T>>>(attempt: impl Fn() -> F) -> io::Result<T> {
+    let mut open = Vec::new();
     loop {
-        match time::timeout(CONNECT_ATTEMPT, network.clone().connect(CONTROL_PORT)).await {
-            Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(error)) if NOT_UP_YET.contains(&error.kind()) => time::sleep(CONNECT_PAUSE).await,
-            Ok(Err(error)) => return Err(AgentError::Connect(error)),
-            Err(_elapsed) => {}
+        open.insert(0, Box::pin(attempt()));
+        open.truncate(OPEN_ATTEMPTS);
+        let Ok((ended, index, _)) = time::timeout(CONNECT_ATTEMPT, select_all(&mut open)).await else {
+            continue;
+        };
+        drop(open.remove(index));
+        match ended {
+            Err(error) if NOT_UP_YET.contains(&error.kind()) => time::sleep(CONNECT_PAUSE).await,
+            ended => return ended,
         }
     }
 }
@@ -191,6 +203,15 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn guest_that_is_slower_than_the_attempts_come_is_reached() {
+        let slow = async || {
+            time::sleep(8 * CONNECT_ATTEMPT).await;
+            Ok(())
+        };
+        time::timeout(9 * CONNECT_ATTEMPT, first_to_connect(slow)).await.unwrap().unwrap();
+    }
 
     #[tokio::test]
     async fn what_an_agent_is_too_old_for_is_refused_and_says_what_to_do() {

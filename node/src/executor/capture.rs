@@ -29,9 +29,10 @@ use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
 use futures_util::future::join_all;
+use tokio_util::sync::CancellationToken;
 
 use super::{Executor, Unfinished, Vm, agent, stamp, vm::disk_device};
-use crate::{blocking, failpoint};
+use crate::{blocking, engine::now, failpoint};
 
 /// Registers and devices take some tens of KiB for each processor.
 const LARGEST_STATE: u64 = 16 << 20;
@@ -147,6 +148,23 @@ fn last_marker(dir: &Path) -> io::Result<Option<PathBuf>> {
 }
 
 impl Executor {
+    pub(super) async fn capture_in_turn(
+        self: &Arc<Self>,
+        capture: &Capture,
+        awaited: &CancellationToken,
+    ) -> Result<SandboxCommand, Unfinished> {
+        let work = self.capture_routed(capture);
+        let deadline = self.engine.state().sandbox(capture.sandbox).map(|it| it.deadline);
+        // One that is repeated has had its turn, and its guest may be standing still.
+        if matches!(Marker { dir: &self.home.vm(capture.vm), op: capture.op }.stage(), Ok(Some(_))) {
+            work.await
+        } else if !capture.keep_running && deadline.is_some_and(|it| it <= now()) {
+            self.expiring.take_unless(awaited, &self.capturing, work).await
+        } else {
+            self.capturing.take(work).await
+        }
+    }
+
     pub(super) async fn capture(&self, capture: &Capture) -> Result<SandboxCommand, Unfinished> {
         let Capture { sandbox, op, .. } = *capture;
         let result = match self.vm(capture.vm) {

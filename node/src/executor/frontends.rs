@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum FrontendError {
-    #[error("no /dev/ublk-control: load ublk_drv, or set [block] {0} = \"fuse\"")]
+    #[error("no /dev/ublk-control of Linux 6.5 or later: load ublk_drv, or set [block] {0} = \"fuse\"")]
     NoUblk(&'static str),
     #[error("Firecracker takes no block device as memory: set [block] memory = \"fuse\"")]
     FirecrackerOnUblk,

@@ -25,9 +25,7 @@ use super::{
 };
 use crate::{blocking, failpoint, secrets::SecretsError};
 
-/// After this a launch lets the next one in, so that guests which never answer hold up nobody.
-const LONGEST_TURN: Duration = Duration::from_secs(2);
-pub(super) const TURNS_PER_CORE: usize = 4;
+const EXIT_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum LaunchError {
@@ -53,6 +51,8 @@ pub(super) enum LaunchError {
     Exited(String),
     #[error("the guest did not answer within {} s ([envd] init_timeout_secs)", .0.as_secs())]
     TimedOut(Duration),
+    #[error("the guest answered, but did not run a first program within {} s", .0.as_secs())]
+    SlowRehearsal(Duration),
     #[error("it is no longer wanted")]
     Dismissed,
 }
@@ -103,13 +103,13 @@ impl Executor {
                 self.spawn_vm(sandbox, id, &launch.image, daemon.clone(), false).await?;
             self.admit(launch, &vm, uplink, vm.load(plan)).await.map(|()| vm)
         };
-        let result = self.in_turn(starting).await;
+        let result = self.launching.take(starting).await;
         let error = match result {
             Ok(vm) => {
                 self.watch_first_touches(&launch.image, &vm);
                 return launched(vm);
             }
-            Err(error) => self.blame_platform(&launch.image, error),
+            Err(error) => self.blame_platform(&launch.image, error, false),
         };
         let is_held = matches!(error, LaunchError::TimedOut(_)) && self.is_short_of_disk();
         let kind = if is_held { FailureKind::DiskFull } else { error.kind() };
@@ -122,21 +122,9 @@ impl Executor {
         Ok(SandboxCommand::LaunchFailed { sandbox, vm: id, failure: self.failure(kind, message) })
     }
 
-    pub(super) async fn in_turn<T>(&self, starting: impl Future<Output = T>) -> T {
-        let (mut stages, mut starting) = (Stages::of("launch"), std::pin::pin!(starting));
-        let turn = self.launching.acquire().await;
-        stages.end("queue");
-        let in_turn = tokio::time::timeout(LONGEST_TURN, &mut starting).await;
-        drop(turn);
-        match in_turn {
-            Ok(result) => result,
-            Err(_) => starting.await,
-        }
-    }
-
-    /// The processors that launches leave for work that can wait.
+    /// The processors that launches leave for work that can wait, which gets half of all at most.
     pub(super) fn idle_cores(&self) -> usize {
-        self.cores.saturating_sub(self.cores * TURNS_PER_CORE - self.launching.available_permits())
+        self.cores.saturating_sub(self.launching.taken()).min(self.cores.div_ceil(2))
     }
 
     /// A guest that `wakes` is loaded stopped, and into the network that it has kept.
@@ -216,10 +204,16 @@ impl Executor {
             status = vm.process.exited() => Err(LaunchError::Exited(status.unwrap_or_else(|| "exited".into()))),
             () = tokio::time::sleep(self.boot.timeout) => Err(LaunchError::TimedOut(self.boot.timeout)),
         };
-        if result.is_err() {
-            vm.end().await;
-        }
-        result
+        let Err(error) = result else { return result };
+        // A VMM that ends closes its socket first, and its status says more.
+        let ended = match error {
+            LaunchError::Vmm(VmmError::Io(_)) => {
+                tokio::time::timeout(EXIT_LAG, vm.process.exited()).await.ok()
+            }
+            _ => None,
+        };
+        vm.end().await;
+        Err(ended.flatten().map_or(error, LaunchError::Exited))
     }
 
     fn plan(&self, id: VmId, image: &Image, is_stopped: bool) -> Result<Plan, LaunchError> {

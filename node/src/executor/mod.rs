@@ -19,6 +19,7 @@ mod routes;
 mod running;
 mod sleep;
 mod stamp;
+mod turns;
 mod vm;
 mod warm_up;
 
@@ -37,10 +38,10 @@ pub(crate) use frontends::{FrontendError, Frontends};
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 pub(crate) use stamp::platform;
-use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) use vm::Vm;
 
+use self::turns::Turns;
 use crate::{blocking, config::Settings, engine::Handle, home::Home, secrets::Secrets};
 
 /// Why a step has neither succeeded nor failed, and is still owed.
@@ -82,8 +83,9 @@ pub(crate) struct Executor {
     host_network: Option<Arc<HostNetwork>>,
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
     kept: Mutex<HashMap<VmId, Arc<sleep::Kept>>>,
-    /// Starting a VM is bound by the processor, so a burst goes no faster for being let in all at once.
-    launching: Semaphore,
+    launching: Turns,
+    capturing: Turns,
+    expiring: Turns,
     /// Counts the launches under way, those that wait for a turn included.
     starting: TaskTracker,
     cores: usize,
@@ -118,7 +120,9 @@ impl Executor {
             host_network,
             vms: Mutex::default(),
             kept: Mutex::default(),
-            launching: Semaphore::new(cores * launch::TURNS_PER_CORE),
+            launching: Turns::of_launches(cores),
+            capturing: Turns::of_captures(cores),
+            expiring: Turns::of_expiries(cores),
             starting: TaskTracker::new(),
             cores,
             pools: pool::Pools::new(settings),
@@ -152,6 +156,7 @@ impl Executor {
     pub(crate) async fn perform(
         self: Arc<Self>,
         effect: SandboxEffect,
+        awaited: CancellationToken,
     ) -> Result<SandboxCommand, Unfinished> {
         #[cfg(feature = "simulated")]
         if self.host.is_simulated() {
@@ -160,7 +165,9 @@ impl Executor {
         let (mut stages, report) = match effect {
             SandboxEffect::Launch(launch) if launch.wakes => (Stages::of("wake"), self.wake(&launch).await?),
             SandboxEffect::Launch(launch) => (Stages::of("launch"), self.launch(&launch).await?),
-            SandboxEffect::Capture(capture) => (Stages::of("capture"), self.capture_routed(&capture).await?),
+            SandboxEffect::Capture(capture) => {
+                (Stages::of("capture"), self.capture_in_turn(&capture, &awaited).await?)
+            }
             SandboxEffect::Release { sandbox, vm, keeps_network } => {
                 let stages = Stages::of("release");
                 self.report_incidents(self.suspect(sandbox)).await;

@@ -140,10 +140,10 @@ impl Executor {
         if self.kept(id).is_some_and(|it| it.keeper.lock().as_ref().is_none_or(|it| it.has_exited())) {
             self.drop_network(id).await?;
         }
-        let vm = match self.in_turn(self.load_stopped(launch)).await {
+        let vm = match self.launching.take(self.load_stopped(launch)).await {
             Ok(vm) => vm,
             Err(error) => {
-                let error = self.blame_platform(&launch.image, error);
+                let error = self.blame_platform(&launch.image, error, false);
                 let message =
                     format!("cannot wake the sandbox: {error}{}", ending::last_words(&self.home.vm(id)));
                 tracing::warn!(%sandbox, "{message}");

@@ -38,11 +38,17 @@ impl Executor {
     }
 
     /// Neither VMM promises to load what was saved on another platform, such as an older QEMU or kernel.
-    /// So if one gives up on such a guest, that is taken for the cause.
-    pub(super) fn blame_platform(&self, image: &Image, error: LaunchError) -> LaunchError {
+    /// So if one gives up on such a guest, that is taken for the cause. So is a guest's silence, if `silence_counts`.
+    pub(super) fn blame_platform(
+        &self,
+        image: &Image,
+        error: LaunchError,
+        silence_counts: bool,
+    ) -> LaunchError {
         let has_given_up = match &error {
-            LaunchError::Vmm(cause) => !cause.is_disk_full(),
+            LaunchError::Vmm(cause) => cause.is_final_refusal(),
             LaunchError::Exited(status) => !status.contains("signal 9"),
+            LaunchError::TimedOut(_) => silence_counts,
             _ => false,
         };
         let Some(saved) = image.memory.as_ref().filter(|_| has_given_up).map(|it| live(it.vmm.clone()))

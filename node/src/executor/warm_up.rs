@@ -59,6 +59,6 @@ async fn rehearse(vm: &Arc<Vm>, token: String) -> Result<(), LaunchError> {
     };
     tokio::time::timeout(LONGEST_REHEARSAL, run)
         .await
-        .map_err(|_| LaunchError::TimedOut(LONGEST_REHEARSAL))?;
+        .map_err(|_| LaunchError::SlowRehearsal(LONGEST_REHEARSAL))?;
     Ok(agent::ask(&vm.network, "/forget-rehearsal").await?)
 }

@@ -29,7 +29,10 @@ impl Executors {
         let Self { sandboxes, storage, builds, moves, background } = self;
         while let Some((task, effect)) = tasks.recv().await {
             match effect {
-                Effect::Sandbox(it) => engine.spawn(task, sandboxes.clone().perform(it)),
+                Effect::Sandbox(it) => {
+                    let performing = sandboxes.clone().perform(it, task.awaited.clone());
+                    engine.spawn(task, performing)
+                }
                 Effect::Unlink(it) => engine.spawn(task, sandboxes.clone().unlink(it)),
                 Effect::Compact(sandbox, stretch) => {
                     let compacting =

@@ -12,6 +12,8 @@ use crate::scheduler::{SchedulerError, Strategy, Want};
 
 /// A holder of the template is preferred until it is fuller than another node by this much of its capacity.
 const HOLDER_LEAD: f64 = 0.25;
+/// A node that would have to boot the template is chosen only when the others are full.
+const RESTORER_LEAD: f64 = 2.0;
 
 /// Why work was not placed.
 #[derive(Debug, PartialEq)]
@@ -65,6 +67,8 @@ impl Choice<'_> {
             if rank < best_rank
                 && let Some(part) = self.offer(slot, member, pending)
                 && taken.iter().all(|part| part.node != slot)
+                && let rank = rank + if self.needs.must_boot(member) { RESTORER_LEAD } else { 0.0 }
+                && rank < best_rank
             {
                 (best, best_rank) = (Some(part), rank);
             }

@@ -47,6 +47,12 @@ impl<'a> Needs<'a> {
         self.published.is_some() && self.held[node.index()].is_none()
     }
 
+    /// Whether the node could start the template only by booting it.
+    pub(super) fn must_boot(&self, member: &Member) -> bool {
+        let mut kinds = self.published.iter().flatten().map(|(_, template)| template).peekable();
+        kinds.peek().is_some() && kinds.all(|it| it.boots && !runs_memory(&member.status, it))
+    }
+
     /// The memory of one sandbox on this node, or `None` if the node is incompatible.
     pub(super) fn memory_on(&self, node: Slot, member: &Member) -> Option<u64> {
         let status = &member.status;
@@ -57,8 +63,7 @@ impl<'a> Needs<'a> {
             return None;
         }
         let held = self.held.get(node.index()).copied().flatten();
-        let starts =
-            |it: &&Template| it.boots || restores(status, it.platform.as_ref().map(|platform| &platform.0));
+        let starts = |it: &&Template| it.boots || runs_memory(status, it);
         let template = match &self.published {
             None => held,
             Some(published) => Some(held.filter(starts).or_else(|| {
@@ -78,4 +83,8 @@ impl<'a> Needs<'a> {
 
 fn restores(status: &Status, platform: Option<&String>) -> bool {
     platform.is_none_or(|platform| status.platforms.iter().any(|it| it.check(platform).is_ok()))
+}
+
+fn runs_memory(status: &Status, template: &Template) -> bool {
+    restores(status, template.platform.as_ref().map(|platform| &platform.0))
 }

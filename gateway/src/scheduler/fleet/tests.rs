@@ -175,7 +175,7 @@ fn template_goes_only_where_it_can_be_had_and_restored_but_base_goes_anywhere() 
 }
 
 #[test]
-fn snapshot_goes_to_a_newer_qemu_and_a_template_that_boots_goes_to_any() {
+fn snapshot_goes_to_a_newer_qemu_and_a_template_that_boots_goes_to_any_other_last() {
     let platform = |version| Platform::new("qemu-kvm", version, "cpu");
     let reach = |boots| {
         let with = |version| Status { platforms: vec![platform(version)], ..status() };
@@ -184,6 +184,7 @@ fn snapshot_goes_to_a_newer_qemu_and_a_template_that_boots_goes_to_any() {
         let template = Template { id: "id".into(), name, memory_mib: 100, platform, boots };
         fleet.apply(&at("b"), Feed { templates: vec![template], ..Feed::default() });
         let used = fill(&fleet, Strategy::LeastLoaded, &of("web"));
+        assert!(!used.trim_end_matches(['a', ' ']).contains('a'), "{used}");
         "abc".chars().filter(|node| used.contains(*node)).collect::<String>()
     };
     assert_eq!([reach(false), reach(true)], ["bc", "abc"]);

@@ -24,7 +24,7 @@ use super::failed;
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 /// The kernel's default, in microseconds.
 const PERIOD: u64 = 100_000;
-/// For the VMM's own code and heap, its translated code, and the pages that it has only read.
+/// For the VMM's own code and heap, and its translated code.
 const OVERHEAD_MIB: u64 = 256;
 /// QEMU has up to 64 for its disks.
 const SPARE_THREADS: u32 = 128;
@@ -57,9 +57,10 @@ impl Cgroup {
             _ => return Ok(()),
         };
         set(pids, "pids.max", machine.vcpus + SPARE_THREADS)?;
-        // Page tables, and KVM's own, grow with the guest.
+        // A page that siblings share is charged to whichever reads it first, and so is its copy once written.
+        // Without room for both, one guest's growth would evict them for all. Page tables grow with the guest too.
         let guest = u64::from(machine.memory_mib);
-        self.bound_memory(guest + guest / 32 + OVERHEAD_MIB)
+        self.bound_memory(2 * guest + guest / 32 + OVERHEAD_MIB)
     }
 
     fn bound_memory(&self, mib: u64) -> io::Result<()> {

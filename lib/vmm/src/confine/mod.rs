@@ -196,7 +196,9 @@ impl Confinement {
         // This fails only if it has exited, which its watcher finds out.
         let _ = fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_pid()), OOM_SCORE);
         let user = self.isolation.as_ref().map(|(_, first_uid)| spawn::user_of(pid, *first_uid));
-        user.filter(|_| opens_tap).map_or(Ok(()), |user| network.give_tap(user))?;
+        if opens_tap {
+            network.give_tap(user.unwrap_or_else(|| rustix::process::geteuid().as_raw()))?;
+        }
         Ok((process, Cell { user, cgroup }))
     }
 

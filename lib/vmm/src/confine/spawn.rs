@@ -15,7 +15,6 @@ use std::{
     ptr,
 };
 
-use aenv_network::FORKING;
 use rustix::{
     io::Errno,
     process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions},
@@ -72,11 +71,8 @@ pub(super) fn spawn(program: Program, entrance: &Entrance, first_uid: Option<u32
         Entrance::Tasks(_) => None,
     };
     let mut failure = None;
-    let pid = {
-        let _forking = FORKING.read();
-        // SAFETY: `exec` makes system calls and nothing else.
-        unsafe { aenv_vfork::vfork(STACK_BYTES, cgroup, &mut || failure = child.exec().err()) }?
-    };
+    // SAFETY: `exec` makes system calls and nothing else.
+    let pid = unsafe { aenv_vfork::vfork(STACK_BYTES, cgroup, &mut || failure = child.exec().err()) }?;
     let Some((step, errno)) = failure else { return Ok(pid) };
     rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(pid), WaitOptions::empty()))?;
     Err(io::Error::new(errno.kind(), format!("cannot {step}: {errno}")))

@@ -58,15 +58,19 @@ fn released_stamps_open_on_their_vmm_or_a_newer_qemu_and_keep_their_devices() {
 
 #[test]
 fn guest_goes_to_a_newer_kernel_and_more_features_and_is_told_why_not_back() {
-    let (older, newer) = (host("amd", (6, 1), &["avx2"], &[]), host("amd", (6, 12), &["avx2", "rtm"], &[]));
+    let (older, newer) =
+        (host("amd", (6, 1), &["avx2"], &[]), host("amd", (6, 12), &["avx2", "amx_tile"], &[]));
     let moved = restore(&newer, &older.booter().stamp).unwrap();
     assert_eq!(restore(&older, &moved).unwrap_err(), "needs a host with Linux 6.12 or later");
 
-    let without_rtm = host("amd", (6, 12), &["avx2"], &[]);
-    assert!(restore(&without_rtm, &moved).is_ok(), "Firecracker has not shown it the feature");
-    assert_eq!(restore(&without_rtm, &newer.booter().stamp).unwrap_err(), "this host gives guests no rtm");
+    let without_amx_tile = host("amd", (6, 12), &["avx2"], &[]);
+    assert!(restore(&without_amx_tile, &moved).is_ok(), "Firecracker has not shown it the feature");
+    assert_eq!(
+        restore(&without_amx_tile, &newer.booter().stamp).unwrap_err(),
+        "this host gives guests no amx_tile"
+    );
     let in_qemu = restore(&newer, &older.offer(QEMU_KVM, "").unwrap().stamp).unwrap();
-    assert!(restore(&without_rtm, &in_qemu).is_err(), "QEMU has");
+    assert!(restore(&without_amx_tile, &in_qemu).is_err(), "QEMU has");
 }
 
 #[test]
@@ -82,15 +86,15 @@ fn cpu_template_lets_two_models_share_guests_and_removing_it_strands_none() {
 }
 
 #[test]
-fn kept_firecracker_that_loses_cet_restores_only_guests_that_are_known_to_lack_it() {
+fn kept_firecracker_that_loses_cet_restores_only_guests_that_lack_it() {
     let (before, with_cet) = (host("amd", (6, 12), &[], &[]), host("amd", (6, 18), &["shstk"], &[]));
     let by = |version: &str, cpu: &str| {
         restore(&with_cet, &Stamp { kind: FIRECRACKER.into(), version: version.into(), cpu: cpu.into() })
     };
-    for cpu in ["amd", &with_cet.booter().stamp.cpu] {
-        assert!(by(OLD, cpu).unwrap_err().contains("does not save CET"));
-        assert!(by(NEW, cpu).is_ok());
+    let has_it = with_cet.booter().stamp.cpu;
+    assert!(by(OLD, &has_it).unwrap_err().contains("does not save CET") && by(NEW, &has_it).is_ok());
+    for cpu in ["amd", &before.booter().stamp.cpu] {
+        let resumed = by(OLD, cpu).unwrap();
+        assert_eq!(restore(&with_cet, &resumed), Ok(resumed));
     }
-    let resumed = by(OLD, &before.booter().stamp.cpu).unwrap();
-    assert_eq!(restore(&with_cet, &resumed), Ok(resumed));
 }

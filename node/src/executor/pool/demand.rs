@@ -40,9 +40,16 @@ impl Demand {
         self.rest = None;
     }
 
+    /// Entries that were made side by side fail together, which counts once.
     pub(super) fn failed(&mut self, now: Instant) {
-        let rest = self.rest.map_or(FIRST_REST, |(rest, _)| LONGEST_REST.min(rest * 2));
-        self.rest = Some((rest, now));
+        if !self.is_resting(now) {
+            let rest = self.rest.map_or(FIRST_REST, |(rest, _)| LONGEST_REST.min(rest * 2));
+            self.rest = Some((rest, now));
+        }
+    }
+
+    fn is_resting(&self, now: Instant) -> bool {
+        self.rest.is_some_and(|(rest, since)| now < since + rest)
     }
 
     pub(super) fn is_current(&self, now: Instant, limits: Limits) -> bool {
@@ -51,8 +58,11 @@ impl Demand {
 
     /// How many to make, when there are `present` already.
     pub(super) fn lacks(&self, present: usize, now: Instant, limits: Limits) -> usize {
-        let is_resting = self.rest.is_some_and(|(rest, since)| now < since + rest);
-        if is_resting || !self.is_current(now, limits) { 0 } else { self.target.saturating_sub(present) }
+        if self.is_resting(now) || !self.is_current(now, limits) {
+            0
+        } else {
+            self.target.saturating_sub(present)
+        }
     }
 }
 
@@ -88,10 +98,10 @@ mod tests {
     }
 
     #[test]
-    fn each_failure_doubles_the_rest() {
+    fn each_failure_after_a_rest_doubles_it() {
         let now = Instant::now();
         let mut demand = after_misses(2, now);
-        (0..3).for_each(|_| demand.failed(now));
-        assert_eq!([3, 4].map(|secs| demand.lacks(0, now + Duration::from_secs(secs), LIMITS)), [0, 2]);
+        [0, 0, 0, 1, 2, 3].into_iter().for_each(|secs| demand.failed(now + Duration::from_secs(secs)));
+        assert_eq!([6, 7].map(|secs| demand.lacks(0, now + Duration::from_secs(secs), LIMITS)), [0, 2]);
     }
 }

@@ -39,7 +39,7 @@ pub(super) struct Pools {
     /// Something was used, made or lost.
     changed: Notify,
     stopping: CancellationToken,
-    /// Each standby has a task, which ends only once its VM is handed over or removed.
+    /// Each standby has a task, which ends only once its VM is handed over or removed. So has a slot that comes or goes.
     tasks: TaskTracker,
 }
 
@@ -95,12 +95,11 @@ impl Executor {
             while !pools.stopping.is_cancelled() {
                 let (now, room) = (Instant::now(), Headroom::of(executor.memory()));
                 executor.tend_standbys(now, room);
-                if !executor.tend_slots(now, room).await {
-                    let woken = tokio::time::timeout(LOOK_EVERY, pools.changed.notified());
-                    pools.stopping.run_until_cancelled(woken).await;
-                }
+                executor.tend_slots(now, room);
+                let woken = tokio::time::timeout(LOOK_EVERY, pools.changed.notified());
+                pools.stopping.run_until_cancelled(woken).await;
             }
-            executor.drop_slots().await;
+            executor.drop_slots();
         });
     }
 

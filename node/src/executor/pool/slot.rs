@@ -1,12 +1,15 @@
 //! The part of a VM that does not depend on its guest.
 
-use std::{collections::VecDeque, fs, io, time::Instant};
+use std::{collections::VecDeque, fs, io, sync::Arc, time::Instant};
 
 use aenv_network::{Network, Uplink};
 use aenv_statemachine::VmId;
 use aenv_vmm::{Cell, DIRECTORY_MODE, Plan, Process, set_mode};
 
-use super::{Headroom, demand::Demand};
+use super::{
+    Headroom,
+    demand::{Demand, Limits},
+};
 use crate::{
     blocking,
     executor::{
@@ -34,7 +37,18 @@ pub(super) struct ReadySlot {
 #[derive(Default)]
 pub(super) struct Slots {
     pub(super) ready: VecDeque<ReadySlot>,
+    coming: usize,
     demand: Demand,
+}
+
+impl Slots {
+    /// How many more to begin, which count as coming from now on.
+    fn begin(&mut self, idle_cores: usize, now: Instant, limits: Limits) -> usize {
+        let lacking = self.demand.lacks(self.ready.len() + self.coming, now, limits);
+        let count = lacking.min(idle_cores.saturating_sub(self.coming));
+        self.coming += count;
+        count
+    }
 }
 
 impl Executor {
@@ -75,46 +89,46 @@ impl Executor {
         self.pools.changed.notify_one();
     }
 
-    /// Makes or removes one slot, and returns whether it did.
-    pub(super) async fn tend_slots(&self, now: Instant, room: Headroom) -> bool {
+    /// Begins to remove the slots that are surplus, and to make those that lack, side by side.
+    pub(super) fn tend_slots(self: &Arc<Self>, now: Instant, room: Headroom) {
         let pools = &self.pools;
-        let (surplus, lacking) = {
-            let Slots { ready, demand } = &mut *pools.slots.lock();
-            let is_surplus = |entry: &ReadySlot| {
-                room == Headroom::None
-                    || now >= entry.made_at + pools.limits.idle
-                    || entry.slot.blank.as_ref().is_some_and(|(blank, _)| blank.has_exited())
-            };
-            let surplus = ready.iter().position(is_surplus).and_then(|index| ready.remove(index));
-            surplus.iter().for_each(|_| demand.went_unused(pools.limits));
-            (surplus, demand.lacks(ready.len(), now, pools.limits))
+        let slots = &mut *pools.slots.lock();
+        let is_surplus = |entry: &ReadySlot| {
+            room == Headroom::None
+                || now >= entry.made_at + pools.limits.idle
+                || entry.slot.blank.as_ref().is_some_and(|(blank, _)| blank.has_exited())
         };
-        if let Some(entry) = surplus {
-            self.drop_slot(entry).await;
-            return true;
+        let surplus: VecDeque<_>;
+        (surplus, slots.ready) = slots.ready.drain(..).partition(is_surplus);
+        for entry in surplus {
+            slots.demand.went_unused(pools.limits);
+            self.drop_slot(entry);
         }
-        if lacking == 0
-            || room != Headroom::Plenty
-            || !pools.settings.network.enabled
-            || self.idle_cores() == 0
-        {
-            return false;
+        if room == Headroom::Plenty && pools.settings.network.enabled {
+            for _ in 0..slots.begin(self.idle_cores(), now, pools.limits) {
+                pools.tasks.spawn(self.clone().add_slot());
+            }
         }
+    }
+
+    async fn add_slot(self: Arc<Self>) {
         let id = new_id();
         let made = self.make_slot(id).await;
         if let Err(error) = &made {
             tracing::warn!(%error, "cannot ready a network ahead of its sandbox");
             let _ = self.release(id).await;
         }
-        let Slots { ready, demand } = &mut *pools.slots.lock();
-        match made {
-            Ok(slot) => {
+        let Slots { ready, coming, demand } = &mut *self.pools.slots.lock();
+        *coming -= 1;
+        match made.map(|slot| ReadySlot { slot, id, made_at: Instant::now() }) {
+            Ok(entry) if self.pools.stopping.is_cancelled() => self.drop_slot(entry),
+            Ok(entry) => {
                 demand.made();
-                ready.push_back(ReadySlot { slot, id, made_at: Instant::now() });
+                ready.push_back(entry);
             }
             Err(_) => demand.failed(Instant::now()),
         }
-        true
+        self.top_up();
     }
 
     async fn make_slot(&self, id: VmId) -> io::Result<Slot> {
@@ -137,18 +151,35 @@ impl Executor {
         .await
     }
 
-    async fn drop_slot(&self, entry: ReadySlot) {
-        if let Some((blank, _)) = &entry.slot.blank {
-            blank.kill();
-            blank.exited().await;
-            // What this leaves is a stray, which the next start removes.
-            let _ = self.release(entry.id).await;
-        }
-        blocking(move || drop(entry)).await;
+    fn drop_slot(self: &Arc<Self>, entry: ReadySlot) {
+        let executor = self.clone();
+        self.pools.tasks.spawn(async move {
+            if let Some((blank, _)) = &entry.slot.blank {
+                blank.kill();
+                blank.exited().await;
+                // What this leaves is a stray, which the next start removes.
+                let _ = executor.release(entry.id).await;
+            }
+            blocking(move || drop(entry)).await;
+        });
     }
 
-    pub(super) async fn drop_slots(&self) {
-        let ready = std::mem::take(&mut self.pools.slots.lock().ready);
-        futures_util::future::join_all(ready.into_iter().map(|entry| self.drop_slot(entry))).await;
+    pub(super) fn drop_slots(self: &Arc<Self>) {
+        self.pools.slots.lock().ready.drain(..).for_each(|entry| self.drop_slot(entry));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn each_idle_core_makes_a_slot_until_enough_are_coming() {
+        let (mut slots, now) = (Slots::default(), Instant::now());
+        let limits = Limits { low: 2, high: 10, idle: Duration::from_secs(60) };
+        (0..99).for_each(|_| slots.demand.asked(now, false, limits));
+        assert_eq!([0, 4, 4, 6, 64, 64].map(|idle| slots.begin(idle, now, limits)), [0, 4, 0, 2, 4, 0]);
     }
 }

@@ -139,6 +139,7 @@ impl Executor {
 
     /// Removes the standbys that read any of these layers, which the journal has released.
     pub(in crate::executor) async fn dismiss_readers_of(&self, layers: &[LayerId]) {
+        self.pools.trials.lock().retain(|(state, _), _| !layers.contains(state));
         let leaving: Vec<_> = {
             let mut standbys = self.pools.standbys.lock();
             let reads = |entry: &&mut Entry| entry.image.layers().any(|layer| layers.contains(&layer));
@@ -164,7 +165,7 @@ impl Executor {
         }
         // Making one is work for an idle processor, so real launches always come first.
         let warming = entries.values().filter(|entry| entry.stage == Stage::Warming).count();
-        let turns = self.idle_cores().min(self.cores.div_ceil(2)).saturating_sub(warming);
+        let turns = self.idle_cores().saturating_sub(warming);
         let turns = turns.min(limits.high.saturating_sub(entries.len()));
         for _ in 0..if room == Headroom::Plenty { turns } else { 0 } {
             let present = |template| {

@@ -15,8 +15,8 @@ use crate::{
 
 type Verdict = Result<(), Incompatible>;
 
-/// By the saved state, and the platform that it was tried on.
-pub(super) type Trials = HashMap<(LayerId, Platform), Arc<OnceCell<Verdict>>>;
+/// By the saved state, and the platform that it was tried on. One that fails for another reason has no verdict.
+pub(super) type Trials = HashMap<(LayerId, Platform), Arc<OnceCell<Option<Verdict>>>>;
 
 impl Executor {
     /// Only a template that `can_boot` in place of its memory is worth a trial. Any other is left to its creates.
@@ -30,16 +30,18 @@ impl Executor {
         if here == platform(&memory.vmm) || !can_boot() {
             return Ok(());
         }
-        let trial = self.pools.trials.lock().entry((memory.vm_state, here)).or_default().clone();
-        if let Some(verdict) = trial.get() {
+        let key = (memory.vm_state, here);
+        let trial = self.pools.trials.lock().entry(key.clone()).or_default().clone();
+        if let Some(Some(verdict)) = trial.get() {
             return verdict.clone();
         }
         let (executor, template) = (self.clone(), template.clone());
         // In a task of its own, since a client that hangs up must leave no VM behind.
-        let tried = self
-            .pools
-            .tasks
-            .spawn(async move { trial.get_or_try_init(|| executor.try_out(&template)).await.ok().cloned() });
+        let tried = self.pools.tasks.spawn(async move {
+            let verdict = trial.get_or_init(async || executor.try_out(&template).await.ok()).await.clone();
+            executor.pools.trials.lock().retain(|it, cell| *it != key || !matches!(cell.get(), Some(None)));
+            verdict
+        });
         // A trial that failed for another reason leaves it to the create to say why.
         tried.await.ok().flatten().unwrap_or(Ok(()))
     }
@@ -49,13 +51,14 @@ impl Executor {
             return Err(LaunchError::Dismissed);
         }
         let (id, daemon) = (new_id(), self.block.daemon());
-        let verdict = match self.in_turn(self.warm_up(id, template, &self.pools.stopping)).await {
+        let verdict = match self.launching.take(self.warm_up(id, template, &self.pools.stopping)).await {
             Ok(standby) => {
                 standby.vm.end().await;
                 Ok(Ok(()))
             }
             Err(error) if daemon.is_lost().await => Err(error),
-            Err(error) => match self.blame_platform(&template.image, error) {
+            Err(LaunchError::SlowRehearsal(_)) => Ok(Ok(())),
+            Err(error) => match self.blame_platform(&template.image, error, !self.is_short_of_disk()) {
                 LaunchError::Incompatible(why) => {
                     let said = ending::last_words(&self.home.vm(id));
                     tracing::warn!(template = %template.id, "a template will be booted from its disks: {why}{said}");
