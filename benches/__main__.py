@@ -49,6 +49,11 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         for row in ("layer_read", "layer_write", "layer_zstd", "device")
     }
     | {"device_in_lab": lab.device_in_lab},
+    "scale": {
+        "many_slots": program("network", "many_slots"),
+        "many_devices": program("storage", "many_devices"),
+        "many_devices_in_lab": lab.many_devices_in_lab,
+    },
     "cluster": {
         "cluster_schedule": program("cluster", "cluster_schedule"),
         "cluster_lookup": program("cluster", "cluster_lookup"),

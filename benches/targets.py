@@ -42,6 +42,8 @@ TARGETS: dict[str, Target | None] = {
     # Its baseline leaves everything in the page cache, where `snapshot_1gdisk` forbids aenv to.
     "device/*_stream": None,
     "device/*": Target(1.2),
+    "many_slots/parallel": Target(1),
+    "many_*": Target(2),
     "soak/*_memory": Target(1.1),
     "soak/*_descriptors": Target(1),
     "cluster_*": Target(2),

@@ -15,7 +15,7 @@ use tokio::runtime::{self, Runtime};
 pub(crate) const FLAG: &str = "--daemon";
 const NAME: &str = "disk";
 
-/// Serves one device at a time, and is shut down when this is dropped.
+/// It is shut down when this is dropped.
 pub(crate) struct Daemon {
     client: Client,
     runtime: Runtime,
@@ -57,6 +57,23 @@ impl Daemon {
         // The daemon would free it later, during the baseline's sample.
         upper.set_len(0)?;
         outcome
+    }
+
+    /// Opens an empty disk, which stays until it is closed.
+    pub(crate) fn open(&self, name: &str, frontend: Frontend, size: u64) -> Result<PathBuf> {
+        let (upper, role) = (Some(self.upper.with_file_name(format!("{name}.upper"))), Role::Disk);
+        let spec = DeviceSpec { name: name.into(), size, lowers: Vec::new(), upper, frontend, role };
+        Ok(self.runtime.block_on(self.client.open(&spec))?)
+    }
+
+    pub(crate) fn close(&self, name: &str) -> Result<()> {
+        Ok(self.runtime.block_on(self.client.close(name))?)
+    }
+
+    /// The server's directory in `/proc`.
+    pub(crate) fn process(&self) -> Result<PathBuf> {
+        let pid = std::fs::read_to_string(self.upper.with_file_name("daemon/server.pid"))?;
+        Ok(Path::new("/proc").join(pid.trim()))
     }
 
     pub(crate) fn seal(&self, layer: &Path) -> Result<()> {

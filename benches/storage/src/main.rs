@@ -7,6 +7,7 @@ mod device;
 mod image;
 mod layers;
 mod load;
+mod many;
 mod passthrough;
 mod snapshot;
 
@@ -19,11 +20,12 @@ use crate::image::Image;
 const USAGE: &str = "usage: aenv-bench-storage SCRATCH_DIR [ROW[/START_OF_CASE]...]";
 
 type Run = fn(&Bench) -> Result<()>;
-const ROWS: [(&str, Run); 4] = [
+const ROWS: [(&str, Run); 5] = [
     ("layer_read", layers::reads),
     ("layer_write", layers::writes),
     ("layer_zstd", compressed::reads),
     ("device", device::run),
+    ("many_devices", many::run),
 ];
 /// It runs only when it is named.
 const EXTRA: (&str, Run) = ("layer_snapshot", snapshot::run);
