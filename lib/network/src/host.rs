@@ -1,6 +1,6 @@
 //! The host's part: forwarding, the node's tables, and what the operator denies to every guest.
 
-use std::{fs, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
+use std::{io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -8,12 +8,12 @@ use sha2::{Digest, Sha256};
 use super::{
     EgressError, denied,
     dns::Resolvers,
-    forwarding,
     link::{self, Pool},
     netlink::{Socket, discard},
     policy::{Lookups, Policy},
     ranges::Ranges,
     rules::{self, DNS, HostRules, Routing},
+    sysctl::Sysctl,
     tables::Tables,
 };
 use crate::{NetworkSettings, namespace::Network};
@@ -150,11 +150,12 @@ impl HostNetwork {
     /// Gives a namespace, whose rules are in place, its link to the host.
     pub(crate) fn connect(&self, network: &Network) -> Result<(), EgressError> {
         let tune = || {
+            let sysctl = Sysctl::open()?;
             // Refusals must come at once, however many there are.
-            fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
+            sysctl.set("ipv4/icmp_ratemask", "0")?;
             // The two ends judge sequence numbers. A tracker that has missed a packet cannot.
-            fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1")?;
-            fs::write(forwarding::SYSCTL, "1")
+            sysctl.set("netfilter/nf_conntrack_tcp_be_liberal", "1")?;
+            sysctl.set("ipv4/ip_forward", "1")
         };
         network.inside(tune).map_err(EgressError::Forwarding)?;
         self.pool.connect(network, self.rules.group).map(drop).map_err(EgressError::Link)
@@ -163,7 +164,7 @@ impl HostNetwork {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
+    use std::{fs, time::Instant};
 
     use rustix::process::{Resource, Rlimit};
 

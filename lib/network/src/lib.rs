@@ -28,6 +28,7 @@ mod relay;
 mod rules;
 mod server_name;
 mod settings;
+mod sysctl;
 mod tables;
 
 pub use self::{

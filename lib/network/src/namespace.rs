@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io, mem,
     net::{Ipv4Addr, SocketAddr},
     os::fd::{AsFd, AsRawFd, BorrowedFd},
@@ -25,6 +25,8 @@ use tokio::{
     io::{Interest, unix::AsyncFd},
     net::{TcpSocket, TcpStream},
 };
+
+use crate::sysctl::Sysctl;
 
 /// The name of every guest's device.
 pub const TAP: &str = "tap0";
@@ -66,13 +68,14 @@ impl Network {
         let _return = Return(File::open(THIS_THREAD)?);
         // SAFETY: only unsharing the descriptor table is unsound, and this unshares the network alone.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        let sysctl = Sysctl::open()?;
         // Router solicitations would only wake the guest. A kernel without IPv6 has no such file.
-        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        let _ = sysctl.set("ipv6/conf/default/disable_ipv6", "1");
         create_tap()?;
         // Each sender of an ARP request that is answered enters a table of neighbours that all namespaces
         // share, and that a guest could fill. This answers the link's own addresses only. Where it cannot
         // be set, neither can egress be set up.
-        let _ = fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/arp_ignore"), "2");
+        let _ = sysctl.set(&format!("ipv4/conf/{TAP}/arp_ignore"), "2");
         File::open(THIS_THREAD).map(Self::from)
     }
 
