@@ -190,7 +190,7 @@ class Lab:
             # Its own measure differs from boot to boot on a busy host, and the emulated KVM cannot
             # restore a guest at another rate.
             f"tsc_early_khz={tsc_khz()} "
-            # With two cores it would distrust the counter, and KVM would let a guest's two drift apart.
+            # On two cores it would distrust the counter, and let a guest's two drift apart.
             "tsc=reliable"
         )
         options = f"""

@@ -1,4 +1,4 @@
-"""Debian 12's stock kernel, which has no ublk, on two cores and with the default settings."""
+"""Debian 12's stock kernel, which has no ublk, and guests with two processors."""
 
 import pytest
 from e2b import Sandbox
@@ -30,16 +30,15 @@ def assert_whole(sandbox):
 
 @pytest.fixture(scope="module")
 def node(vmm, tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab"), kernel=older_kernel(), cores=2) as lab:
-        node = LabNode(lab, vmm, config="pool.enabled = false", vcpus=None)
+    # With two emulated cores, the lab's own kernel often stalls under Firecracker.
+    with Lab(tmp_path_factory.mktemp("lab"), kernel=older_kernel()) as lab:
+        node = LabNode(lab, vmm, config="pool.enabled = false", vcpus=2)
         node.start()
-        node.use()
         yield node
 
 
-def test_a_guest_with_two_processors_and_its_disk_on_fuse_pauses_and_is_copied(node, vmm):
-    assert node.lab.run("uname -r").stdout.startswith("6.1.")
-    assert node.backends() == f"backends: vmm={vmm} accelerator=kvm disks=fuse memory=fuse"
+def pause_and_copy_a_guest_with_two_processors(node):
+    node.use()
     sandbox = Sandbox.create(timeout=LIFETIME, request_timeout=600)
     assert run(sandbox, f"nproc; {ON_BOTH}") == ["2"]
     sandbox.pause(request_timeout=600)
@@ -54,6 +53,20 @@ def test_a_guest_with_two_processors_and_its_disk_on_fuse_pauses_and_is_copied(n
 
 
 @pytest.mark.full
+def test_on_two_cores_a_guest_has_two_processors_by_default(tmp_path):
+    with Lab(tmp_path, kernel=older_kernel(), cores=2) as lab:
+        node = LabNode(lab, "qemu", config="pool.enabled = false", vcpus=None)
+        node.start()
+        pause_and_copy_a_guest_with_two_processors(node)
+
+
+def test_a_guest_with_two_processors_and_its_disk_on_fuse_pauses_and_is_copied(node, vmm):
+    assert node.lab.run("uname -r").stdout.startswith("6.1.")
+    assert node.backends() == f"backends: vmm={vmm} accelerator=kvm disks=fuse memory=fuse"
+    pause_and_copy_a_guest_with_two_processors(node)
+
+
+@pytest.mark.full
 def test_a_paused_sandbox_goes_on_after_an_upgrade_of_the_host_and_waits_out_a_downgrade(node):
     def reboot(kernel):
         node.stop()
@@ -62,6 +75,7 @@ def test_a_paused_sandbox_goes_on_after_an_upgrade_of_the_host_and_waits_out_a_d
         node.lab.boot()
         node.start(env={"PATH": "/lab/bin:/usr/sbin:/usr/bin"})
 
+    node.use()
     sandbox = Sandbox.create(timeout=LIFETIME, request_timeout=600)
     run(sandbox, f"echo kept >/dev/shm/word; {ON_BOTH}")
     sandbox.pause(request_timeout=600)
