@@ -85,9 +85,7 @@ impl Dir {
     /// Removes every trace of the devices and of the daemon, except its log.
     pub(crate) fn clear(&self, lock: &Lock) -> Result<(), Error> {
         // Whoever still waits on a ublk device gets an error from here on.
-        for id in ublk::owned_by(lock.owner_tag()) {
-            ublk::remove(id).unwrap_or_else(log);
-        }
+        ublk::at_once(ublk::owned_by(lock.owner_tag()), |id| ublk::remove(*id).unwrap_or_else(log));
         while unmount(self.mount(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
         for record in record::load(self)? {
             record.remove(self)?;

@@ -195,9 +195,7 @@ impl Devices {
         turns.stopping = true;
         self.turn_ended.wait_while(&mut turns, |turns| !turns.taken.is_empty());
         drop(turns);
-        for name in self.names() {
-            self.close_in_turn(&name).map(drop).unwrap_or_else(log);
-        }
+        ublk::at_once(self.names(), |name| self.close_in_turn(name).map(drop).unwrap_or_else(log));
     }
 
     fn close_in_turn(&self, name: &str) -> Result<Option<Arc<Device>>, Error> {

@@ -1,7 +1,6 @@
 //! How a new server brings back the devices of a dead one.
 
 use std::sync::Arc;
-use std::thread;
 
 use aenv_daemon::log;
 use aenv_overlaybd::Disk;
@@ -15,8 +14,6 @@ use crate::link::Shared;
 use crate::record::{self, DeviceRecord};
 use crate::remote::Remote;
 use crate::{Error, hold, ublk};
-
-const RECOVERING_THREADS: usize = 256;
 
 impl Devices {
     /// Reopens what the last server had open. A device that fails to does not hold up the others.
@@ -68,16 +65,8 @@ impl Devices {
         let mut orphans = ublk::owned_by(self.shared.lock.owner_tag());
         let entries: Vec<Entry> = self.table.read().by_name.values().cloned().collect();
         let wanted = entries.iter().filter_map(|entry| Some((entry, orphans.take(&entry.record.ublk_id?))));
-        let wanted = Vec::from_iter(wanted);
-        // Each is mostly a wait for the kernel.
-        thread::scope(|scope| {
-            for share in wanted.chunks(wanted.len().div_ceil(RECOVERING_THREADS).max(1)) {
-                scope.spawn(|| share.iter().for_each(|(entry, id)| self.recover_ublk_device(entry, *id)));
-            }
-        });
-        for id in orphans {
-            ublk::remove(id).unwrap_or_else(log);
-        }
+        ublk::at_once(wanted, |(entry, id)| self.recover_ublk_device(entry, *id));
+        ublk::at_once(orphans, |id| ublk::remove(*id).unwrap_or_else(log));
     }
 
     fn recover_ublk_device(&self, Entry { record, device }: &Entry, id: Option<u32>) {

@@ -25,6 +25,7 @@ const CONTROL: &str = "/dev/ublk-control";
 const LIMIT: &str = "/sys/module/ublk_drv/parameters/ublks_max";
 /// As many as there are minor numbers.
 const HIGHEST_LIMIT: u32 = 1 << 20;
+const WAITING_THREADS: usize = 256;
 const QUEUE_DEPTH: u16 = 16;
 const LONGEST_TRANSFER: u32 = 256 << 10;
 const LONGEST_DISCARD_SECTORS: u32 = 1 << 21;
@@ -115,6 +116,16 @@ pub(crate) fn remove(id: u32) -> Result<(), Error> {
     checked(control.kill_dev()).map_err(failed("stop"))?;
     // The plain deletion waits until the device's last user closes it. Old kernels have no other.
     checked(control.del_dev_async().or_else(|_| control.del_dev())).map_err(failed("delete"))
+}
+
+/// For work on many devices, which is mostly a wait for the kernel: some tens of milliseconds each.
+pub(crate) fn at_once<T: Sync>(devices: impl IntoIterator<Item = T>, work: impl Fn(&T) + Sync) {
+    let devices = Vec::from_iter(devices);
+    thread::scope(|scope| {
+        for share in devices.chunks(devices.len().div_ceil(WAITING_THREADS).max(1)) {
+            scope.spawn(|| share.iter().for_each(&work));
+        }
+    });
 }
 
 /// The devices that were added with this `owner`.
