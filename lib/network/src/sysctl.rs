@@ -3,7 +3,7 @@
 use std::{fs::File, io, os::fd::OwnedFd};
 
 use rustix::{
-    fs::{Mode, OFlags},
+    fs::{Mode, OFlags, StatVfsMountFlags, statvfs},
     mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
 };
 
@@ -13,12 +13,18 @@ pub(crate) struct Sysctl(OwnedFd);
 
 impl Sysctl {
     pub(crate) fn open() -> io::Result<Self> {
-        let own = fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC).and_then(|proc| {
+        let own = || {
+            let proc = fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
             fsconfig_create(&proc)?;
             fsmount(&proc, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-        });
-        // A container may forbid it.
-        own.or_else(|_| File::open("/proc").map(OwnedFd::from)).map(Self)
+        };
+        // A container may forbid the mount. If it has made the settings read-only, they are to stay so.
+        let is_writable =
+            statvfs("/proc/sys/net").is_ok_and(|it| !it.f_flag.contains(StatVfsMountFlags::RDONLY));
+        match is_writable.then(own) {
+            Some(Ok(proc)) => Ok(Self(proc)),
+            _ => Ok(Self(File::open("/proc")?.into())),
+        }
     }
 
     /// Sets one of `/proc/sys/net`, in the calling thread's namespace.
