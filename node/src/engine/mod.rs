@@ -249,11 +249,20 @@ impl<C, D: Disk> Engine<C, D> {
         self.hold.take_if(|_| self.held.is_empty());
         let tasks = self.scheduler.plan(&self.working, now);
         for (task, _) in &tasks {
-            if matches!(task.lane, Lane::Sandbox(sandbox) if self.parked.contains_key(&sandbox)) {
+            if matches!(task.lane, Lane::Sandbox(sandbox) if self.is_awaited(sandbox)) {
                 task.awaited.cancel();
             }
         }
+        if self.is_finishing {
+            self.scheduler.hurry_all();
+        }
         Output { replies, tasks, records, checkpoint: self.checkpoint() }
+    }
+
+    /// Whether a request waits for its operation, or behind it.
+    fn is_awaited(&self, sandbox: SandboxId) -> bool {
+        let op = self.working.sandbox(sandbox).and_then(|it| it.phase.op());
+        self.parked.contains_key(&sandbox) || op.is_some_and(|op| self.waiting.contains_key(&op))
     }
 
     fn decide_all(&mut self, now: Timestamp, mut queue: VecDeque<Request<C>>) -> Batch<C> {

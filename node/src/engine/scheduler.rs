@@ -16,7 +16,7 @@ pub(crate) struct Task {
     pub(crate) failures: u32,
     /// Cancelled when the state no longer wants the step.
     pub(crate) unwanted: CancellationToken,
-    /// Cancelled when a request has to wait for the step's end.
+    /// Cancelled when a request, or the node's end, has to wait for the step's end.
     pub(crate) awaited: CancellationToken,
 }
 
@@ -51,6 +51,10 @@ impl Scheduler {
     /// Tells the lane's step that a request waits for it.
     pub(super) fn hurry(&self, lane: Lane) {
         self.slots.get(&lane).inspect(|slot| slot.awaited.cancel());
+    }
+
+    pub(super) fn hurry_all(&self) {
+        self.slots.values().for_each(|slot| slot.awaited.cancel());
     }
 
     pub(super) fn next_alarm(&self) -> Option<Timestamp> {
@@ -154,5 +158,39 @@ impl Slot {
     fn timer(&self, live: &Live, lane: Lane, now: Timestamp) -> Option<Timestamp> {
         let due = live.due(lane, now).filter(|_| !self.is_firing)?;
         Some(self.timer_failed.map_or(due, |it| it.end(now).max(due)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aenv_statemachine::{OnTimeout, PauseCause, SandboxCommand};
+
+    use super::{
+        super::{Origin, Request, rig},
+        *,
+    };
+    use crate::secrets::new_id;
+
+    #[test]
+    fn an_expiry_is_awaited_only_by_the_nodes_end_and_an_overdue_pause_by_its_caller() {
+        let (mut rig, asked, abandoned) = (rig::Rig::new(), new_id(), new_id());
+        for sandbox in [asked, abandoned] {
+            let mut create = rig::create(sandbox, None);
+            if let SandboxCommand::Create { spec, .. } = &mut create {
+                spec.on_timeout = OnTimeout::Pause;
+            }
+            rig.ask(create).unwrap();
+        }
+        let (op, cause, late) = (new_id(), PauseCause::Requested, Timestamp(1 << 20));
+        let pause = SandboxCommand::Pause { sandbox: asked, op, cause, disk_only: false };
+        let tasks =
+            rig.engine.step(late, new_id, vec![Request::of_node(Origin::Caller(()), pause.into())]).tasks;
+        let is_awaited = |sandbox| {
+            tasks.iter().find(|(it, _)| it.lane == Lane::Sandbox(sandbox)).unwrap().0.awaited.is_cancelled()
+        };
+        assert!(is_awaited(asked) && !is_awaited(abandoned));
+        rig.engine.is_finishing = true;
+        rig.tick(late);
+        assert!(is_awaited(abandoned));
     }
 }
