@@ -57,12 +57,14 @@ async fn a_mirror_that_failed_once_still_serves_what_the_registry_does_not() {
 }
 
 #[tokio::test]
-async fn a_failing_mirror_does_not_hide_that_a_tag_is_unknown() {
+async fn a_failing_mirror_does_not_hide_that_a_name_is_unknown() {
     let (_layout, registry, mirror) = serving();
     mirror.hook(|_, _| Reply::new(503, ""));
     let node = mirrored(&registry, &[&mirror]);
     node.pull(&named(registry.name("v"))).await;
     node.refuses(&named(registry.name("typo")), PullErrorKind::NotFound, "typo").await;
+    let digest = format!("@sha256:{}", "0".repeat(64));
+    node.refuses(&named(registry.name("v").replace(":v", &digest)), PullErrorKind::NotFound, &digest).await;
 }
 
 #[tokio::test]

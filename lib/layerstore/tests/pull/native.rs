@@ -107,6 +107,16 @@ async fn a_referrer_is_used_where_the_operator_consents_and_it_works() {
 
 #[tokio::test]
 async fn a_referrer_still_stands_in_after_a_restart_in_an_outage() {
+    referrer_stands_in_while(|| Reply::new(503, "").with("Retry-After", "3600")).await;
+}
+
+#[tokio::test]
+#[ignore = "waits out a silent registry"]
+async fn a_referrer_still_stands_in_while_the_registry_is_silent() {
+    referrer_stands_in_while(|| Reply { cut: Some(0), stall: true, ..Reply::new(200, "{}") }).await;
+}
+
+async fn referrer_stands_in_while(outage: fn() -> Reply) {
     for has_api in [true, false] {
         let layout = Layout::new();
         let subject = layout.tag("v", layout.image(&[layer("a")]));
@@ -122,7 +132,7 @@ async fn a_referrer_still_stands_in_after_a_restart_in_an_outage() {
         let mut node = Node::with(|it| it.referrer_prefixes = Some(vec![mock.host.clone()]));
         assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
         node.restart();
-        mock.hook(|_, _| Reply::new(503, "").with("Retry-After", "3600"));
+        mock.hook(move |_, _| outage());
         assert_eq!(node.stages(&named(mock.name("v"))).await, [Remote]);
     }
 }

@@ -24,6 +24,8 @@ pub(crate) const LARGEST_MANIFEST: usize = 4 << 20;
 
 /// A mirror that is silent must leave the registry time to answer, before an older answer is used.
 const MIRROR_PATIENCE: Duration = Duration::from_secs(5);
+/// Likewise a registry that had no API for referrers must leave time for the tag that stands in for it.
+const MISSING_API_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) mod media {
     pub(crate) const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -66,7 +68,11 @@ impl Client {
     }
 
     /// A manifest or an index.
-    pub(super) async fn fetch_manifest(&self, reference: &Reference) -> Result<Bytes, RegistryError> {
+    pub(super) async fn fetch_manifest(
+        &self,
+        reference: &Reference,
+        is_known: bool,
+    ) -> Result<Bytes, RegistryError> {
         let (Reference { repository, version }, what) = (reference, &reference.to_string());
         let ask = |client: Self, place: Repository| async move {
             let request = manifest_request(what, Method::GET, &place, version);
@@ -86,7 +92,7 @@ impl Client {
             }
             Ok(bytes)
         };
-        self.retry(|| self.ask_around(repository, matches!(version, Version::Digest(_)), ask)).await
+        self.retry(|| self.ask_around(repository, is_known, ask)).await
     }
 
     /// The index of what refers to a manifest. The API is asked once, as an image works without it.
@@ -106,11 +112,12 @@ impl Client {
             client.remember(name.clone(), Some(Digest::of(&index))).await;
             Ok(index)
         };
-        let index = match self.or_last(name, ask).await {
-            Err(error)
-                if error.is_permanent()
-                    || matches!(self.last_meaning(name.clone()).await, Some(Meaning::Absent)) =>
-            {
+        let had_no_api = matches!(self.last_meaning(name.clone()).await, Some(Meaning::Absent));
+        let patience = if had_no_api { MISSING_API_PATIENCE } else { Duration::MAX };
+        let index = tokio::time::timeout(patience, self.or_last(name, ask)).await;
+        let index = match index.unwrap_or_else(|_| Err(RegistryError::unreachable(&what, "no answer in 3 s")))
+        {
+            Err(error) if error.is_permanent() || had_no_api => {
                 self.remember(name.clone(), None).await;
                 // The operator trusts those who push to the registry, and has said nothing of its mirrors.
                 let client = Self { asks_mirrors: false, ..self.briefly() };

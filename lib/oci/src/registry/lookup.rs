@@ -185,7 +185,7 @@ impl Client {
                 return Ok(bytes);
             }
         }
-        let outcome = self.fetch_manifest(reference).await;
+        let outcome = self.fetch_manifest(reference, is_known).await;
         match &outcome {
             Ok(bytes) => {
                 self.add_document(&name.repository, bytes).await;
@@ -205,7 +205,7 @@ impl Client {
         digest: Digest,
     ) -> Result<Bytes, RegistryError> {
         let reference = repository.at(Version::Digest(digest));
-        self.part(repository, digest, LARGEST_MANIFEST, self.fetch_manifest(&reference)).await
+        self.part(repository, digest, LARGEST_MANIFEST, self.fetch_manifest(&reference, true)).await
     }
 
     /// A blob of at most `limit` bytes, which a manifest names.
