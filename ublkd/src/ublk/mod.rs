@@ -123,7 +123,10 @@ pub(crate) fn at_once<T: Sync>(devices: impl IntoIterator<Item = T>, work: impl 
     let devices = Vec::from_iter(devices);
     thread::scope(|scope| {
         for share in devices.chunks(devices.len().div_ceil(WAITING_THREADS).max(1)) {
-            scope.spawn(|| share.iter().for_each(&work));
+            let work = || share.iter().for_each(&work);
+            if thread::Builder::new().spawn_scoped(scope, work).is_err() {
+                work();
+            }
         }
     });
 }
