@@ -144,8 +144,11 @@ def test_a_paused_sandbox_leaves_a_full_node_on_connect_and_on_traffic(site, hom
     woken = remember(create(home, lifecycle={"on_timeout": "pause", "auto_resume": True}), "woken")
     connected.pause()
     woken.pause()
+    # The gateway counts a new sandbox twice for a moment, and could send the last one away.
     for _ in range(ROOM):
-        assert gateway.owner(create(home).sandbox_id) == home
+        body = {"templateID": "base", "timeout": 900}
+        assert site.node(home).request("POST", "/sandboxes", body).status == 201
+    wait_until(lambda: gateway.fleet()[home]["running"] == ROOM, "the gateway knows it to be full")
 
     assert recall(connected.connect()) == "connected"
     assert output(woken, "cat /dev/shm/word") == "woken"

@@ -24,6 +24,7 @@ strategy = "round_robin"
 #: These look at a node's host, start a node of their own, or expect a cluster of one.
 OF_ONE_NODE = {
     "test_a_paused_sandbox_has_no_vm_and_takes_no_commands",
+    "test_a_mass_expiry_saves_a_few_at_a_time_and_holds_up_no_client",
     "test_a_strict_pause_leaves_a_silent_guest_running",
     "test_an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong",
     "test_a_config_key_makes_killing_the_default",
