@@ -28,11 +28,6 @@ def javascript_loop():
     assert loop.returncode == 0
 
 
-def kill_server(node):
-    os.kill(server := node.front_pid("server"), signal.SIGKILL)
-    wait_until(lambda: node.front_pid("server") not in (server, None), "it has another server")
-
-
 def test_sdk_loops_see_no_error_across_kills_and_takeovers(new_node):
     node = new_node()
     make_template(node)
@@ -92,7 +87,7 @@ def test_a_front_that_dies_resets_its_streams_and_keeps_its_port(node, sandbox):
     with socket.create_connection((node.address, node.port), timeout=60) as client:
         client.sendall(b"GET /health HTTP/1.1\r\nHost: node\r\n\r\n")
         assert b" 204 " in client.recv(4096)
-        kill_server(node)
+        node.kill_front_server()
         with pytest.raises(ConnectionResetError):
             client.recv(1)
     sandbox.commands.run("touch go; until [ -e said ]; do sleep .1; done")
@@ -103,7 +98,7 @@ def test_a_front_that_dies_resets_its_streams_and_keeps_its_port(node, sandbox):
     os.kill(supervisor := node.front_pid("supervisor"), signal.SIGKILL)
     wait_until(lambda: node.front_pid("supervisor") not in (supervisor, None), "it has another")
     node.kill()
-    kill_server(node)
+    node.kill_front_server()
     assert sandbox.commands.run("echo alone").stdout == "alone\n"
     node.start()
     node.kill_front()
@@ -148,7 +143,7 @@ def test_a_takeover_cuts_no_stream_while_an_import_is_slow(node, sandbox):
 def test_idle_connections_make_way_and_harm_no_guest(node, sandbox):
     supervisor = node.front_pid("supervisor")
     resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (256, 256))
-    kill_server(node)
+    node.kill_front_server()
     stream = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
     with ExitStack() as idle:
         for number in range(300):

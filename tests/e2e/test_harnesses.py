@@ -1,9 +1,7 @@
 """Harbor, verifiers and Inspect, unchanged, with warm pools and room for two sandboxes."""
 
 import json
-import os
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -67,7 +65,7 @@ def test_harbor_trial_scores_1_across_a_kill(service, api, tmp_path, victim):
                 node.kill()
                 node.start()
             else:
-                os.kill(node.front_pid("server"), signal.SIGKILL)
+                node.kill_front_server()
         assert wait_until(api.healthy, "the port is served") and sandbox.is_running()
         sandbox.files.write("/go", "", user="root")
         assert trial.result() == [1]

@@ -121,6 +121,13 @@ class Node(Api):
                     os.kill(pid, it)
         wait_until(lambda: not any(map(procfs.alive, pids)), "the front has ended")
 
+    def kill_front_server(self) -> None:
+        """`kill -9` of the newest front's server, which its supervisor then replaces."""
+        server = self.front_pid("server")
+        assert server is not None
+        os.kill(server, signal.SIGKILL)
+        wait_until(lambda: self.front_pid("server") not in (server, None), "it has another server")
+
     def vanish(self) -> None:
         """Kills the node and its front, so that the port is closed. Its VMs run on."""
         self.kill()
