@@ -57,7 +57,7 @@ quietly() {
 install_packages() {
     local missing=() package
     # Elsewhere, the compiler and `aenv doctor` say what is missing.
-    command -v apt-get >/dev/null || return 0
+    [[ -d /var/lib/dpkg && -x /usr/bin/apt-get ]] || return 0
     for package in "$@"; do
         [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
     done
