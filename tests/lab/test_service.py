@@ -106,5 +106,6 @@ def test_the_service_takes_over_on_reload_adopts_after_a_crash_and_pauses_on_sto
         assert systemd.run("ps -eo comm=").stdout.split() == ["systemd", "ps"]
     finally:
         systemd.end()
+        node.lab.run("rm -rf /etc/udev/rules.d")
         node.start()
     assert sandbox.files.read("/dev/shm/word") == "kept"
