@@ -84,7 +84,7 @@ struct Attempt<'a> {
 pub(crate) struct Builds {
     pub(crate) uploads: Uploads,
     pub(crate) logs: Logs,
-    cache: Cache,
+    cache: Arc<Cache>,
     plans: Plans,
     /// Of two starts of one build, the one that the reducer takes must be the one whose plan is kept.
     starting: [tokio::sync::Mutex<()>; 32],
@@ -112,7 +112,7 @@ impl Builds {
         let builds = Self {
             uploads: Uploads::open(dir("files")?, u64::from(settings.build.files_max_mib) << 20)?,
             logs: Logs::new(dir("logs")?),
-            cache: Cache::open(home.builds().join("cache.json"))?,
+            cache: Cache::open(home.builds().join("cache.json"))?.into(),
             plans: Plans::new(dir("plans")?, secrets.clone()),
             starting: Default::default(),
             settings: settings.build.clone(),

@@ -21,7 +21,7 @@ use super::{
     scope::{Scope, account},
     vm::{Attachment, BuildVm, Disks},
 };
-use crate::engine::now;
+use crate::{blocking, engine::now};
 
 /// Raised when a step's result changes, so that what older releases cached is not used.
 const REVISION: u32 = 2;
@@ -277,7 +277,9 @@ impl Builder<'_> {
         self.parent = snapshot.to_string();
         let builds = self.vm.attempt.builds;
         builds.cache.put(key, Layer { snapshot, disk: 0, home: self.scope.home.clone() }, now());
-        // That also writes the index.
+        // Before the next step begins, so that a crash repeats at most one. A failure is the tidying's to report.
+        let cache = builds.cache.clone();
+        let _ = blocking(move || cache.save()).await;
         builds.engine.report(BuildCommand::Tidy);
         Ok(())
     }
