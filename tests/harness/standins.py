@@ -23,6 +23,7 @@ PACKAGES = {
     "docker": ["docker.io", "docker-cli", "docker-compose", "docker-buildx", "kmod", "sudo"],
     "postgres": ["postgresql"],
     "systemd": ["systemd", "systemd-sysv", "dbus", "udev", "procps"],
+    "workload": ["git", "python3", "libpython3.11-testsuite"],
 }
 #: Those that are not of `SUITE`. Compose v2 came with Debian 13.
 _SUITES = {"docker": "trixie"}
