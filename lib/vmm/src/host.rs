@@ -19,7 +19,7 @@ use crate::{
     features, found,
     qemu::EMULATED_CPU,
     settings::{FirecrackerSettings, VmmSettings},
-    stamp::{WITH_BALLOON, WITH_MODULES},
+    stamp::{PREBOOTED, WITH_BALLOON, WITH_MODULES},
 };
 
 pub(crate) const FIRECRACKER: &str = "firecracker";
@@ -153,7 +153,7 @@ impl Host {
 
     /// The VMM that can restore a guest saved under `saved`, with the stamp that the guest has from then on.
     pub fn restorer(&self, saved: &Stamp) -> Result<Installed, Incompatible> {
-        let bare = saved.kind.replace(WITH_MODULES, "").replace(WITH_BALLOON, "");
+        let bare = saved.kind.replace(WITH_MODULES, "").replace(PREBOOTED, "").replace(WITH_BALLOON, "");
         let lacking = || Incompatible::new(saved, "this host cannot run that VMM");
         let offer = self.offer(&bare, &saved.version).ok_or_else(lacking)?;
         let mut offer = offer.with_devices(saved.has_modules(), saved.kind.ends_with(WITH_BALLOON));
@@ -167,7 +167,7 @@ impl Host {
             let features = had.features.or(Some(cpu.features & !cpu.lost_by(&saved.version)));
             offer.stamp.cpu = Processor { features, template: had.template, ..cpu.processor() }.to_string();
         }
-        Ok(offer)
+        Ok(if saved.is_prebooted() { offer.prebooted() } else { offer })
     }
 
     fn explain(&self, mismatch: Mismatch, offer: &Installed) -> String {

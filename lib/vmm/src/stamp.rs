@@ -12,6 +12,8 @@ use crate::{Kind, cpu_template::CpuTemplate};
 pub(crate) const WITH_BALLOON: &str = "-balloon";
 /// In the kind of a guest that has the disk of its kernel's modules.
 pub(crate) const WITH_MODULES: &str = "-modules";
+/// In the kind of a guest that began as a saved kernel. It says what the memory's layers are, and asks nothing of a VMM.
+pub(crate) const PREBOOTED: &str = "-prebooted";
 
 /// What runs a guest, and so where that guest can be restored once it is saved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,9 +30,13 @@ impl Stamp {
         self.kind.contains(WITH_MODULES)
     }
 
+    pub fn is_prebooted(&self) -> bool {
+        self.kind.contains(PREBOOTED)
+    }
+
     /// As much of a stamp as decides who can restore it.
     pub fn platform(&self) -> Platform {
-        Platform::new(&self.kind, &self.version, &self.cpu)
+        Platform::new(&self.kind.replace(PREBOOTED, ""), &self.version, &self.cpu)
     }
 }
 
@@ -55,6 +61,13 @@ impl Installed {
     /// Whether QEMU is to have a balloon. Firecracker finds its devices in the saved state.
     pub(crate) fn has_balloon(&self) -> bool {
         self.stamp.kind.ends_with(WITH_BALLOON)
+    }
+
+    /// For a guest that begins as a saved kernel, or once did.
+    pub fn prebooted(mut self) -> Self {
+        let balloon = if self.has_balloon() { WITH_BALLOON.len() } else { 0 };
+        self.stamp.kind.insert_str(self.stamp.kind.len() - balloon, PREBOOTED);
+        self
     }
 
     /// With the optional devices that are wanted, of those that its kind can name.

@@ -1,10 +1,13 @@
-//! The disk of a guest's kernel modules.
+//! The layers that a guest has from its node: the disk of its kernel's modules, and its saved kernel's pages.
 //!
-//! A booting VM links the node's layer into its own directory, where a later `aenv setup` cannot
-//! change it. The first capture of its memory links it into `layers/`, and from then on the journal
-//! holds it. Restored VMs share one read-only device.
+//! A VM that has no saved memory links the node's files into its own directory, where neither a later `aenv setup`
+//! nor a collection can change them. The first capture of its memory links them into `layers/`, and from then on
+//! the journal holds them. Restored VMs share one read-only device of the modules.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use aenv_deps::Deps;
 use aenv_fs::{link_or_copy, unless_missing};
@@ -15,7 +18,8 @@ use aenv_vmm::Plan;
 use super::{Executor, Vm};
 use crate::blocking;
 
-const BOOTED_WITH: &str = "modules.layer";
+pub(super) const BOOTED_WITH: &str = "modules.layer";
+pub(super) const KERNEL_PAGES: &str = "kernel.layer";
 
 impl Executor {
     /// The device, if the guest is to have one.
@@ -46,20 +50,35 @@ impl Executor {
         }))
     }
 
-    /// Gives the layer its name, if this capture is the one to. Making that durable is up to the caller.
-    pub(super) async fn place_modules(&self, vm: &Vm, capture: &Capture) -> io::Result<()> {
-        if capture.base.memory.is_some() || !vm.manifest.stamp.has_modules() {
-            return Ok(());
+    /// The layers that a capture's pages will lie on.
+    #[allow(dead_code)]
+    pub(super) fn pages_below(&self, vm: &Vm, capture: &Capture) -> Vec<PathBuf> {
+        match &capture.base.memory {
+            Some(memory) => self.home.chain(memory.pages()),
+            None => Vec::from_iter(vm.manifest.stamp.is_prebooted().then(|| vm.dir.join(KERNEL_PAGES))),
         }
-        let (from, to) = (vm.dir.join(BOOTED_WITH), self.home.layer(capture.op.modules_layer()));
-        blocking(move || link_or_copy(&from, &to)).await
+    }
+
+    /// Gives the layers their names, if this capture is the one to. Making that durable is up to the caller.
+    pub(super) async fn place_modules(&self, vm: &Vm, capture: &Capture) -> io::Result<()> {
+        let (stamp, op) = (&vm.manifest.stamp, capture.op);
+        let layers = [
+            (stamp.has_modules(), BOOTED_WITH, op.modules_layer()),
+            (stamp.is_prebooted(), KERNEL_PAGES, op.kernel_layer()),
+        ];
+        for (_, name, layer) in layers.into_iter().filter(|(has, ..)| *has && capture.base.memory.is_none()) {
+            let (from, to) = (vm.dir.join(name), self.home.layer(layer));
+            blocking(move || link_or_copy(&from, &to)).await?;
+        }
+        Ok(())
     }
 
     /// What the captures that were to write `garbage` may have placed, and the journal never named.
     pub(super) fn orphaned_modules(&self, garbage: &[LayerId]) -> Vec<LayerId> {
         let state = self.engine.state();
         let captures = garbage.iter().filter(|layer| layer.part == Part::Memory);
-        captures.map(|layer| layer.op.modules_layer()).filter(|layer| !state.needs(*layer)).collect()
+        let placed = captures.flat_map(|layer| [layer.op.modules_layer(), layer.op.kernel_layer()]);
+        placed.filter(|layer| !state.needs(*layer)).collect()
     }
 }
 
