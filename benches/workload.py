@@ -56,9 +56,11 @@ def _rounds(task: str, choices: random.Random) -> Iterator[str]:
         yield f"sed -n {line},+80p {choices.choice([module, 'tests.py'])}"
         # A copy of some of the library's own text, as a comment in the middle of the module.
         source = f"{LIBRARY}/{choices.choice(TASKS)}.py"
+        lines = f"{choices.randrange(1, 80)},+{choices.randrange(5, 30)}"
         yield (
-            f"sed -n '{choices.randrange(1, 80)},+{choices.randrange(5, 30)}s/^/# /p' {source} >patch;"
-            f"at=$(grep -nE '^(def|class) ' {module} | cut -d: -f1 | shuf --random-source=patch -n1);"
+            f"sed -n '{lines}s/^/# /p' {source} >patch;"
+            f"at=$(grep -nE '^(def|class) ' {module} | cut -d: -f1 |"
+            "shuf --random-source=patch -n1);"
             f'sed -i "$((at - 1))r patch" {module}; rm patch; git diff --stat'
         )
         yield "python3 -m unittest -q tests 2>&1"

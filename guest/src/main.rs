@@ -23,6 +23,7 @@ mod identity;
 mod init;
 mod metrics;
 mod modules;
+mod probe;
 mod process;
 mod rpc;
 mod server;

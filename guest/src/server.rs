@@ -60,6 +60,7 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
         });
         if agent.settings.in_guest {
             crate::init::state::seal().context("cannot protect the agent's state")?;
+            crate::probe::serve(agent.settings.control).context("cannot listen for the node's probes")?;
         } else {
             println!("envd {} control {}", envd.local_addr()?, control.local_addr()?);
         }

@@ -198,3 +198,18 @@ def test_guests_of_the_release_keep_their_devices(new_node, released):
         assert saved_memory(node, ballast.sandbox_id)["vmm"]["kind"] == kind
         command = Path(f"/proc/{node.vm_pid(ballast.sandbox_id)}/cmdline").read_text()
         assert ("virtio-balloon" in command) == kind.endswith("-balloon")
+
+
+def test_snapshot_leaves_out_pages_freed_just_before_it_and_keeps_those_between_them(node, sandbox):
+    def run(of, script):
+        return of.commands.run(f"cd /dev/shm; {script}", user="root").stdout
+
+    # Fragments of this size are never reported.
+    sums = run(sandbox, "head -c 48M /dev/urandom | split -b 256K -d -a 3; md5sum x??[05]")
+    run(sandbox, "rm x??[!05]")
+    snapshot = sandbox.create_snapshot()
+    layer = node.home / "layers" / saved_memory(node, sandbox.sandbox_id)["layers"][-1]
+    assert 9 * MIB < layer.stat().st_size < 22 * MIB
+    copy = Sandbox.create(snapshot.snapshot_id)
+    for guest in (sandbox, copy):
+        assert run(guest, "head -c 48M /dev/zero >new; md5sum x*") == sums

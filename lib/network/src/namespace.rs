@@ -23,7 +23,7 @@ use rustix::{
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    net::{TcpSocket, TcpStream},
+    net::{TcpSocket, TcpStream, UdpSocket},
 };
 
 use crate::sysctl::Sysctl;
@@ -120,6 +120,12 @@ impl Network {
         let stream = self.inside(TcpSocket::new_v4)?.connect(SocketAddr::from((GUEST_ADDRESS, port))).await?;
         stream.set_nodelay(true)?;
         Ok(stream)
+    }
+
+    pub fn datagrams(&self, port: u16) -> io::Result<UdpSocket> {
+        let socket = self.inside(|| std::net::UdpSocket::bind((HOST_ADDRESS, 0)))?;
+        socket.connect((GUEST_ADDRESS, port)).and_then(|()| socket.set_nonblocking(true))?;
+        UdpSocket::from_std(socket)
     }
 }
 

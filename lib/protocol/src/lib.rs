@@ -12,6 +12,7 @@ pub mod etcd;
 pub mod expand;
 #[cfg(feature = "api")]
 pub mod platform;
+pub mod probe;
 #[cfg(feature = "cluster")]
 pub mod scheduler;
 pub mod step;

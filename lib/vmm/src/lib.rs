@@ -5,11 +5,13 @@
 //! and blocks, so a restarted node controls an adopted VM exactly as it does a new one.
 
 mod brake;
+mod clock;
 mod confine;
 mod cpu_template;
 mod features;
 mod firecracker;
 mod found;
+mod free_pages;
 mod gauge;
 mod host;
 mod inject;
@@ -38,11 +40,13 @@ use serde::{Deserialize, Serialize};
 use self::settings::DiskRateLimit;
 pub use self::{
     brake::Brake,
+    clock::{Slept, move_clock},
     confine::{
         Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
         find_keeper, set_mode, spawn_keeper, writable,
     },
     found::{Found, HostError, KvmCpu, cpu_field, has_virtualisation},
+    free_pages::Descriptors,
     gauge::{Gauge, Reading},
     host::{Host, Incompatible},
     mapping::touched,
@@ -232,6 +236,8 @@ pub struct Save {
     pub full: bool,
     /// Whether the guest is to go on, and so may be saved again.
     pub runs_on: bool,
+    /// By which its free pages are left out.
+    pub descriptors: Option<Descriptors>,
 }
 
 /// Gives the command of a VMM that has no guest yet, for a directory and a name as in a [`Plan`].

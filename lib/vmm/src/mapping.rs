@@ -59,16 +59,19 @@ impl Mapping {
     /// What has been written since the mapping was made, and not given back since. A page turns
     /// anonymous at its first write. Nothing is reset by looking.
     pub(crate) fn private_runs(&self) -> io::Result<Vec<Run>> {
-        self.runs(|entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0)
+        self.private_in(&self.pagemap()?, 0..self.bytes)
+    }
+
+    pub(crate) fn private_in(&self, pagemap: &File, within: Run) -> io::Result<Vec<Run>> {
+        self.runs(pagemap, within, |entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0)
     }
 
     /// The pages whose entries in `pagemap` are wanted.
-    fn runs(&self, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Run>> {
-        let (pagemap, page) = (self.pagemap()?, PAGE as u64);
-        let mut buffer = vec![0; STRIDE / PAGE * 8];
+    fn runs(&self, pagemap: &File, within: Run, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Run>> {
+        let (mut buffer, page) = (vec![0; length(&within).min(STRIDE) / PAGE * 8], PAGE as u64);
         let mut runs: Vec<Run> = Vec::new();
-        for start in (0..self.bytes).step_by(STRIDE) {
-            let part = start..self.bytes.min(start + STRIDE as u64);
+        for start in within.clone().step_by(STRIDE) {
+            let part = start..within.end.min(start + STRIDE as u64);
             let entries = &mut buffer[..length(&part) / PAGE * 8];
             pagemap.read_exact_at(entries, (self.address + start) / page * 8)?;
             for (entry, offset) in entries.as_chunks().0.iter().zip(part.step_by(PAGE)) {
@@ -108,7 +111,7 @@ impl Mapping {
 pub fn touched(pid: i32, file: &Path) -> io::Result<Vec<Range<u64>>> {
     let mut touched = Vec::new();
     for (offset, part) in Mapping::parts(pid, file)? {
-        let runs = part.runs(|entry| entry & PRESENT != 0)?;
+        let runs = part.runs(&part.pagemap()?, 0..part.bytes, |entry| entry & PRESENT != 0)?;
         touched.extend(runs.into_iter().map(|run| offset + run.start..offset + run.end));
     }
     Ok(touched)

@@ -7,6 +7,7 @@
 //!
 //! A page that the guest has reported free is in neither set until it is written again. Meanwhile
 //! the chain may hold other bytes for it than the guest would read, which a free page is allowed.
+//! For the same reason, a changed page that its kernel holds free is saved as zeros.
 
 use std::{
     num::NonZero,
@@ -40,8 +41,10 @@ pub(crate) fn save_changed(save: &Save) -> Result<(), VmmError> {
         Some(runs) => (runs, None),
         None => (mapping.private_runs().map_err(VmmError::ReadMemory)?, Some(Chain::open(save)?)),
     };
+    let free = save.descriptors.as_ref().map(|it| it.free_near(&mapping, &runs));
+    let free = free.transpose().map_err(VmmError::ReadMemory)?.unwrap_or_default();
     let layer = LayerWriter::create(save.dir.join(SAVED_MEMORY), save.memory_bytes)?;
-    Ok(copy(&mapping, &batches(runs), chain.as_ref(), layer)?.finish()?)
+    Ok(copy(&mapping, &batches(runs), &free, chain.as_ref(), layer)?.finish()?)
 }
 
 /// Leaves the record empty, so that it is true of the chain once this capture has joined it.
@@ -94,6 +97,7 @@ fn batches(runs: Vec<Run>) -> Vec<Vec<Run>> {
 fn copy(
     mapping: &Mapping,
     batches: &[Vec<Run>],
+    free: &[Run],
     chain: Option<&Chain>,
     layer: LayerWriter,
 ) -> Result<LayerWriter, VmmError> {
@@ -105,7 +109,7 @@ fn copy(
         loop {
             let index = taken.fetch_add(1, Ordering::Relaxed);
             let Some(runs) = batches.get(index) else { return };
-            let read = batch.read(mapping, runs, chain);
+            let read = batch.read(mapping, runs, free, chain);
             let mut output = output.lock();
             turn_passed.wait_while(&mut output, |(turn, layer)| *turn != index && layer.is_ok());
             let (turn, Ok(layer)) = &mut *output else { return };
@@ -136,7 +140,13 @@ struct Batch {
 }
 
 impl Batch {
-    fn read(&mut self, mapping: &Mapping, runs: &[Run], chain: Option<&Chain>) -> Result<(), VmmError> {
+    fn read(
+        &mut self,
+        mapping: &Mapping,
+        runs: &[Run],
+        free: &[Run],
+        chain: Option<&Chain>,
+    ) -> Result<(), VmmError> {
         self.now.resize(runs.iter().map(length).sum(), 0);
         mapping.read(runs, &mut self.now).map_err(VmmError::ReadMemory)?;
         self.changes.clear();
@@ -147,6 +157,10 @@ impl Batch {
                 chain.stack.read_at(&mut self.then[..length(run)], run.start)?;
             }
             for (offset, (now, position)) in run.clone().step_by(PAGE).zip(&mut pages) {
+                let is_free = free
+                    .get(free.partition_point(|it| it.end <= offset))
+                    .is_some_and(|it| it.start <= offset);
+                let now = if is_free { &ZEROS } else { now };
                 let is_zero = now == ZEROS;
                 // Zeros in a part of the chain may be a gap in it.
                 let can_compare = chain.is_some_and(|chain| chain.is_whole || !is_zero);

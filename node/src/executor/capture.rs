@@ -27,7 +27,7 @@ use aenv_fs::{is_full, unless_missing};
 use aenv_statemachine::{Capture, FailureKind, IncidentCause, LayerId, Memory, OpId, Part, SandboxCommand};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
-use aenv_vmm::{self, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
+use aenv_vmm::{self, Descriptors, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
 use futures_util::future::join_all;
 use tokio_util::sync::CancellationToken;
 
@@ -197,20 +197,18 @@ impl Executor {
         let marker = Marker { dir: &vm.dir, op: capture.op };
         let unmarked = Unfinished::at("note a capture's progress");
         let stage = marker.stage().map_err(&unmarked)?;
-        if stage.is_none()
-            && let Err(error) = self.prepare(vm, capture).await
-        {
-            return Ok(Err(error));
-        }
         let mut result = match stage {
             Some(Stage::Saved) => Ok(()),
             Some(Stage::Failed) => Err(CaptureError::FailedEarlier),
             Some(Stage::Unsound) => Err(CaptureError::Unsound),
-            Some(Stage::Begun) => self.save(vm, capture, true).await,
-            None => match marker.set(Stage::Begun) {
-                Ok(()) => self.save(vm, capture, capture.full).await,
-                Err(error) => return Ok(Err(CaptureError::Marker(error))),
-            },
+            Some(Stage::Begun) => self.save(vm, capture, true, None).await,
+            None => {
+                let begin = |it| marker.set(Stage::Begun).map(|()| it).map_err(CaptureError::Marker);
+                match self.prepare(vm, capture).await.and_then(begin) {
+                    Ok(descriptors) => self.save(vm, capture, capture.full, descriptors).await,
+                    Err(error) => return Ok(Err(error)),
+                }
+            }
         };
         // The daemon may yet carry out this seal, so the guest stays stopped until it has answered.
         if let Err(CaptureError::SealDisk(unknown @ (ClientError::TimedOut(_) | ClientError::Protocol(_)))) =
@@ -244,7 +242,7 @@ impl Executor {
     }
 
     /// A failure here leaves the guest running.
-    async fn prepare(&self, vm: &Vm, capture: &Capture) -> Result<(), CaptureError> {
+    async fn prepare(&self, vm: &Vm, capture: &Capture) -> Result<Option<Descriptors>, CaptureError> {
         let disks = capture.base.disks.len();
         if self.is_short_of_disk() {
             vm.drain(disks).await.map_err(CaptureError::Held)?;
@@ -252,10 +250,17 @@ impl Executor {
         if capture.disk_only {
             vm.draining(disks, agent::flush(vm)).await.map_err(CaptureError::Held)??;
         }
-        Ok(())
+        let reads_pages = !capture.disk_only && !vm.manifest.vmm.saves_raw_memory();
+        Ok(if reads_pages { vm.page_descriptors(memory_bytes(capture)).await } else { None })
     }
 
-    async fn save(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
+    async fn save(
+        &self,
+        vm: &Arc<Vm>,
+        capture: &Capture,
+        full: bool,
+        descriptors: Option<Descriptors>,
+    ) -> Result<(), CaptureError> {
         failpoint::reached("capture-begun");
         let (mut stages, disks) = (Stages::of("capture"), capture.base.disks.len());
         vm.draining(disks, vm.set_running(false))
@@ -281,7 +286,11 @@ impl Executor {
             vm.draining(buffered.len(), flush()).await.map_err(CaptureError::Held)??;
         }
         let mut saving = std::pin::pin!(async {
-            let saved = if capture.disk_only { Ok(()) } else { self.save_memory(vm, capture, full).await };
+            let saved = if capture.disk_only {
+                Ok(())
+            } else {
+                self.save_memory(vm, capture, full, descriptors).await
+            };
             flush().await.and(saved)
         });
         loop {
@@ -300,16 +309,23 @@ impl Executor {
         Ok(())
     }
 
-    async fn save_memory(&self, vm: &Arc<Vm>, capture: &Capture, full: bool) -> Result<(), CaptureError> {
+    async fn save_memory(
+        &self,
+        vm: &Arc<Vm>,
+        capture: &Capture,
+        full: bool,
+        descriptors: Option<Descriptors>,
+    ) -> Result<(), CaptureError> {
         let kind = vm.manifest.vmm;
         let save = Save {
             dir: vm.dir.clone(),
             pid: vm.process.identity.pid,
-            memory_bytes: u64::from(capture.base.machine.memory_mib) << 20,
+            memory_bytes: memory_bytes(capture),
             below: self.home.chain(capture.base.memory.as_ref().map_or(&[], Memory::pages)),
             lazy: self.block.lazy.clone(),
             full,
             runs_on: capture.keep_running,
+            descriptors,
         };
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
         discard_partial(vm).await?;
@@ -365,6 +381,10 @@ impl Executor {
         let (disks, rest) = tokio::join!(disks, sync_all(rest, CaptureError::Sync));
         disks.and(rest)
     }
+}
+
+fn memory_bytes(capture: &Capture) -> u64 {
+    u64::from(capture.base.machine.memory_mib) << 20
 }
 
 fn disk_layers(capture: &Capture) -> impl Iterator<Item = LayerId> {

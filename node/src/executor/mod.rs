@@ -15,6 +15,7 @@ mod memory;
 mod modules;
 mod pool;
 mod prefetch;
+mod probe;
 mod routes;
 mod running;
 mod sleep;

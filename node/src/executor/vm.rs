@@ -21,7 +21,8 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Executor, Unfinished, block::Daemon, egress, ending, routes::Reach, running::RunState, sleep::Wiring,
+    Executor, Unfinished, block::Daemon, egress, ending, probe::Vmcoreinfo, routes::Reach, running::RunState,
+    sleep::Wiring,
 };
 use crate::{blocking, failpoint, secrets::new_id};
 
@@ -128,6 +129,7 @@ pub(crate) struct Vm {
     pub(super) devices_lost: CancellationToken,
     pub(super) run_state: RunState,
     pub(super) reach: Mutex<Reach>,
+    pub(super) vmcoreinfo: Vmcoreinfo,
 }
 
 impl Vm {
@@ -154,6 +156,7 @@ impl Vm {
             devices_lost: daemon.lost.child_token(),
             daemon,
             reach: Mutex::default(),
+            vmcoreinfo: OnceLock::new(),
             run_state: RunState::default(),
         })
     }

@@ -68,6 +68,7 @@ impl Guest {
             below: self.chain.clone(),
             lazy: Arc::new(Lazy::reading(Default::default())),
             full,
+            descriptors: None,
             runs_on: true,
         };
         save_changed(&save).unwrap();
