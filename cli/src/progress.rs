@@ -12,6 +12,15 @@ pub(crate) fn bar(name: &str, stage: &str) -> ProgressBar {
     bar.with_prefix(name.to_owned()).with_message(stage.to_owned()).with_finish(ProgressFinish::Abandon)
 }
 
+/// Bytes, of a total that is not known.
+pub(crate) fn counter(stage: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg:11} {bytes:>10}").expect("the template is valid");
+    ProgressBar::no_length()
+        .with_style(style)
+        .with_message(stage.to_owned())
+        .with_finish(ProgressFinish::Abandon)
+}
+
 /// For work of unknown length. It leaves no trace.
 pub(crate) fn spinner(doing: &str) -> ProgressBar {
     let style =

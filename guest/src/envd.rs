@@ -52,6 +52,9 @@ async fn dispatch(services: Services, request: Request) -> Result<Response, Http
         ("GET", path) if let Some(name) = path.strip_prefix("/aenv/commands/") => {
             history::read(&agent.history, name, request.uri().query().unwrap_or_default()).await
         }
+        // Lets a client find out whether it can send an archive.
+        ("HEAD", "/aenv/archive") => Ok(web::no_content()),
+        ("GET" | "POST", "/aenv/archive") => files::archive(agent, request).await,
         ("POST", "/files/compose") => files::compose(agent, request).await,
         ("POST", _) => call(services, request).await,
         _ => Err(HttpError::no_route(&request)),

@@ -4,7 +4,11 @@ import os
 import random
 import subprocess
 
-from harness.images import tree
+import pytest
+from e2b import Sandbox
+
+from harness.images import start_cold, tree
+from harness.registry import build_layout
 
 
 def test_files_and_directories_go_there_and_back(node, sandbox, tmp_path, monkeypatch):
@@ -36,26 +40,89 @@ def test_files_and_directories_go_there_and_back(node, sandbox, tmp_path, monkey
     assert [(tmp_path / "copy" / name).read_text() for name in ("a", "own")] == ["one", "stays"]
 
 
-def test_links_and_misplaced_directories_are_refused_before_anything_is_copied(
+def test_special_files_and_misplaced_directories_are_refused_before_anything_is_copied(
     node, sandbox, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    tree(tmp_path, {"linked/a": "", "plain/a": ""})
-    os.symlink("a", "linked/link")
+    tree(tmp_path, {"piped/a": "", "plain/a": ""})
+    os.mkfifo("piped/pipe")
     os.symlink(tmp_path / "plain", "d")
-    sandbox.commands.run("cd /tmp; mkdir d l p; touch {d,l,p}/new; ln -s new l/k; mkfifo p/ipe")
+    sandbox.commands.run("cd /tmp; mkdir d p; touch {d,p}/new; mkfifo p/ipe")
     for args, words in [
-        (("upload", "linked", "/tmp/"), "link or a special file"),
+        (("upload", "piped", "/tmp/"), "is a special file"),
         (("upload", "plain", "relative"), "absolute"),
         (("upload", "plain", "/tmp", "--user", "root"), "single files"),
         (("upload", "absent", "/tmp"), "cannot read absent"),
         (("upload", "plain/a", "a", "--user", "nobody-here"), "nobody-here"),
-        (("download", "/tmp/l"), "link or a special file"),
-        (("download", "/tmp/p"), "link or a special file"),
+        (("upload", "plain", "/tmp/d/new"), "/tmp/d/new is no directory"),
+        (("download", "/tmp/p"), "/tmp/p/ipe is a special file"),
+        (("download", "/tmp/p", "plain"), "is a special file"),
+        (("download", "/tmp/p/ipe"), "is a special file"),
         (("download", "/tmp/d", "--force"), "in the way"),
         (("download", "/tmp/absent"), "there is no /tmp/absent"),
     ]:
         result = node.cli(args[0], sandbox.sandbox_id, *args[1:], check=False)
         assert (result.returncode, words in result.stderr) == (1, True), result
-    assert (sorted(os.listdir()), os.listdir("plain")) == (["d", "linked", "plain"], ["a"])
-    assert not sandbox.files.exists("/tmp/linked")
+    assert (sorted(os.listdir()), os.listdir("plain")) == (["d", "piped", "plain"], ["a"])
+    assert not sandbox.files.exists("/tmp/piped")
+
+
+def described(root):
+    """Each name's mode, number of names, and contents or target."""
+    listing = ["find", ".", "-printf", r"%p %M %n %l\n", "-type", "f", "-exec", "md5sum", "{}", "+"]
+    return sorted(subprocess.check_output(listing, cwd=root).splitlines())
+
+
+def test_modes_and_links_are_kept_in_an_image_with_no_programs(builder, registry, tmp_path):
+    deep = "/".join(["long" * 20] * 3)
+    source = tree(tmp_path / "src", {"run": "", "secret": "s", "sealed/a": "a", f"{deep}/b": "b"})
+    (source / os.fsdecode(b"not\xffutf-8\n")).write_text("c")
+    for name, mode in {"run": 0o775, "secret": 0o600, "sealed": 0o555, ".": 0o750}.items():
+        (source / name).chmod(mode)
+    for name, target in {"near": "./run", "far": "/etc", "broken": f"{deep}/c", "up": ".."}.items():
+        (source / name).symlink_to(target)
+    os.link(source / deep / "b", source / "twin")
+    os.utime(source / "run", (1, 1))
+    layout = build_layout(tmp_path / "layout", [tree(tmp_path / "image", {"a": ""})], user="7:8")
+    sandbox = start_cold(builder, registry.push(layout, "no-programs:1"))
+
+    # The second time, everything is there already.
+    for _ in range(2):
+        builder.cli("upload", sandbox.sandbox_id, str(source), "/new/")
+        builder.cli("download", sandbox.sandbox_id, "/new/src", f"{tmp_path}/out/", "--force")
+        assert described(tmp_path / "out/src") == described(source)
+    assert os.listdir(tmp_path / "out") == ["src"]
+    for name in ("/new", "/new/src", "/new/src/near", "/new/src/run"):
+        found = sandbox.files.get_info(name)
+        assert (found.owner, found.group, found.modified_time.year > 1970) == ("7", "8", True)
+
+    # A link that is named itself is followed.
+    builder.cli("upload", sandbox.sandbox_id, str(source / "near"), "/new")
+    builder.cli("download", sandbox.sandbox_id, "/new/src/near", str(tmp_path))
+    assert sandbox.files.get_info("/new/near").permissions == "-rwxrwxr-x"
+    assert (tmp_path / "near").lstat().st_mode == (source / "run").stat().st_mode
+
+
+@pytest.mark.full
+def test_the_agent_of_the_release_is_sent_a_file_at_a_time(new_node, released, tmp_path):
+    with released():
+        node = new_node()
+        sandbox = Sandbox.create(timeout=900)
+    node.kill()
+    node.start()
+    source = tree(tmp_path / "src", {"a": "one", "deep/b": "two"})
+    (source / "empty").mkdir()
+    assert (
+        "modes are not kept" in node.cli("upload", sandbox.sandbox_id, str(source), "/tmp").stderr
+    )
+    sandbox.commands.run("chmod 700 /tmp/src/a")
+    (source / "a").chmod(0o700)
+    node.cli("download", sandbox.sandbox_id, "/tmp/src", str(tmp_path / "copy"))
+    assert described(tmp_path / "copy") == described(source)
+
+    (source / "link").symlink_to("a")
+    sandbox.commands.run("ln -s a /tmp/src/link")
+    for verb, *paths in [("upload", source, "/tmp/no"), ("download", "/tmp/src", tmp_path / "no")]:
+        refused = node.cli(verb, sandbox.sandbox_id, *map(str, paths), check=False)
+        assert "build its template again" in refused.stderr
+    assert not sandbox.files.exists("/tmp/no") and not (tmp_path / "no").exists()

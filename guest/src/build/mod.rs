@@ -18,6 +18,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::thread::UnshareFlags;
 
 use self::input::Part;
+pub(crate) use self::unpack::Target;
 use crate::accounts::{Accounts, User};
 use crate::filesystem::create_directories;
 use crate::sys::namespace::unshare;

@@ -1,4 +1,4 @@
-//! Writes a tar archive's entries at a COPY's target.
+//! Writes a tar archive's entries at the target of a COPY, or of an upload.
 //!
 //! | The archive holds | Which goes |
 //! |---|---|
@@ -10,7 +10,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use aenv_context::Chmod;
@@ -21,7 +21,7 @@ use tar::{Entry, EntryType};
 
 const BUFFER: usize = 64 << 10;
 
-pub(super) struct Target {
+pub(crate) struct Target {
     path: PathBuf,
     is_directory: bool,
     /// The path or pattern that the entries matched.
@@ -30,13 +30,15 @@ pub(super) struct Target {
     mode: Option<Chmod>,
     as_docker: bool,
     replaces: bool,
+    keeps_times: bool,
 }
 
 /// What a file has besides its contents.
 struct Attributes {
     owner: (u32, u32),
     mode: u32,
-    modified: Timespec,
+    /// In seconds.
+    modified: Option<i64>,
     extended: Vec<(Vec<u8>, Vec<u8>)>,
     /// Whether they are for a new directory only.
     are_implied: bool,
@@ -70,18 +72,35 @@ impl Target {
             mode: job.mode.as_deref().map(str::parse).transpose().map_err(|why: String| anyhow!(why))?,
             as_docker: job.as_docker,
             replaces: job.replaces,
+            keeps_times: true,
         })
     }
 
     /// A directory that takes the entries as they are.
     pub(super) fn plain(path: &Path) -> Self {
         let (path, source) = (path.into(), PathBuf::new());
-        Self { path, is_directory: true, source, owner: None, mode: None, as_docker: true, replaces: false }
+        Self {
+            path,
+            is_directory: true,
+            source,
+            owner: None,
+            mode: None,
+            as_docker: true,
+            replaces: false,
+            keeps_times: true,
+        }
     }
 
-    pub(super) fn unpack(mut self, archive: impl Read) -> Result<()> {
+    /// A directory that takes the entries as new files of `owner`'s. An old time would make `make` pass one over.
+    pub(crate) fn upload(path: &Path, owner: (u32, u32)) -> Self {
+        let mode = "a-st".parse().ok();
+        Self { owner: Some(owner), mode, as_docker: false, keeps_times: false, ..Self::plain(path) }
+    }
+
+    pub(crate) fn unpack(mut self, archive: impl Read) -> Result<()> {
         const UNREADABLE: &str = "cannot read the uploaded files";
         let (mut archive, mut is_empty, mut directories) = (tar::Archive::new(archive), true, Vec::new());
+        let mut buffer = vec![0; BUFFER];
         for entry in archive.entries().context(UNREADABLE)? {
             let mut entry = entry.context(UNREADABLE)?;
             let kind = entry.header().entry_type();
@@ -94,15 +113,26 @@ impl Target {
             }
             let attributes = self.attributes(&mut entry).context(UNREADABLE)?;
             let path = self.place(&name, kind.is_dir())?;
-            let is_kept = attributes.are_implied && path.is_dir();
-            let has_attributes = !is_kept
-                && self
-                    .write(&mut entry, &path)
-                    .with_context(|| format!("cannot write {}", path.display()))?;
-            match (has_attributes, kind.is_dir()) {
-                (true, true) => directories.push((path, attributes)),
-                (true, false) => attributes.set(&path)?,
-                (false, _) => {}
+            if attributes.are_implied && path.is_dir() {
+                continue;
+            }
+            let failed = || format!("cannot write {}", path.display());
+            self.clear(&path, kind.is_dir()).with_context(failed)?;
+            match kind {
+                EntryType::Directory => {
+                    if self.write_directory(&path).with_context(failed)? {
+                        directories.push((path, attributes));
+                    }
+                }
+                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                    let file = self.write_file(&mut entry, &path, &mut buffer).with_context(failed)?;
+                    attributes.set(&path, Some(&file))?;
+                }
+                EntryType::Link => self.write_node(&entry, &path).with_context(failed)?,
+                _ => self
+                    .write_node(&entry, &path)
+                    .with_context(failed)
+                    .and_then(|()| attributes.set(&path, None))?,
             }
         }
         if is_empty {
@@ -111,7 +141,7 @@ impl Target {
                 .with_context(|| format!("cannot make {}", self.path.display()))?;
         }
         // Last, since each new entry changes its directory's time.
-        directories.iter().try_for_each(|(path, attributes)| attributes.set(path))
+        directories.iter().try_for_each(|(path, attributes)| attributes.set(path, None))
     }
 
     fn place(&self, name: &Path, is_directory: bool) -> Result<PathBuf> {
@@ -132,7 +162,7 @@ impl Target {
         let mut attributes = Attributes {
             owner: self.owner.unwrap_or((id(header.uid()), id(header.gid()))),
             mode: self.mode.as_ref().map_or(mode, |it| it.apply(mode, header.entry_type().is_dir())),
-            modified: Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 },
+            modified: self.keeps_times.then(|| header.mtime().unwrap_or(0).cast_signed()),
             extended: Vec::new(),
             are_implied: false,
         };
@@ -142,8 +172,8 @@ impl Target {
                 attributes.extended.push((name.into(), record.value_bytes().into()));
             } else if record.key_bytes() == aenv_context::IMPLIED.as_bytes() {
                 attributes.are_implied = true;
-            } else if record.key_bytes() == b"mtime" {
-                attributes.modified.tv_sec = record.value()?.split('.').next().unwrap_or_default().parse()?;
+            } else if record.key_bytes() == b"mtime" && self.keeps_times {
+                attributes.modified = Some(record.value()?.split('.').next().unwrap_or_default().parse()?);
             } else if record.key_bytes().starts_with(b"GNU.sparse.") {
                 bail!("a file is sparse in the PAX format: pack it without --sparse, or with --format=gnu");
             }
@@ -171,56 +201,81 @@ impl Target {
         })
     }
 
-    /// Returns whether the file is to have the entry's attributes.
-    fn write(&self, entry: &mut Entry<impl Read>, path: &Path) -> Result<bool> {
-        let kind = entry.header().entry_type();
-        if self.replaces && path != self.path {
-            match path.symlink_metadata().map(|it| it.is_dir()) {
-                Ok(true) if !kind.is_dir() => fs::remove_dir_all(path)?,
-                Ok(false) => fs::remove_file(path)?,
-                _ => {}
-            }
+    /// Returns whether the directory is to have the entry's attributes.
+    fn write_directory(&self, path: &Path) -> io::Result<bool> {
+        let is_new = !path.is_dir();
+        self.make_directories(path)?;
+        Ok(!path.is_symlink() && if self.as_docker { path != self.path } else { is_new })
+    }
+
+    /// Removes what an entry of another kind could not be written over.
+    fn clear(&self, path: &Path, is_directory: bool) -> io::Result<()> {
+        match (self.replaces && path != self.path).then(|| path.symlink_metadata().map(|it| it.is_dir())) {
+            Some(Ok(true)) if !is_directory => fs::remove_dir_all(path),
+            Some(Ok(false)) => fs::remove_file(path),
+            _ => Ok(()),
         }
-        if kind.is_dir() {
-            let is_new = !path.is_dir();
-            self.make_directories(path)?;
-            return Ok(!path.is_symlink() && if self.as_docker { path != self.path } else { is_new });
+    }
+
+    /// Most files are new, and in a directory that is there, so that is tried first.
+    fn create<T>(&self, path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        create().or_else(|_| {
+            self.make_directories(path.parent().unwrap_or(path))?;
+            // Writing in place would change where a link leads, and the file's other names.
+            aenv_fs::unless_missing(fs::remove_file(path))?;
+            create()
+        })
+    }
+
+    fn write_file(&self, entry: &mut Entry<impl Read>, path: &Path, buffer: &mut [u8]) -> Result<File> {
+        let mut file =
+            self.create(path, || File::options().write(true).create_new(true).mode(0o600).open(path))?;
+        let mut left = entry.size();
+        while left > 0 {
+            let piece = &mut buffer[..usize::try_from(left).map_or(BUFFER, |left| left.min(BUFFER))];
+            entry.read_exact(piece).map_err(|error| match error.kind() {
+                ErrorKind::UnexpectedEof => anyhow!("the uploaded archive ends in the middle of it"),
+                _ => error.into(),
+            })?;
+            file.write_all(piece)?;
+            left -= piece.len() as u64;
         }
-        self.make_directories(path.parent().unwrap_or(path))?;
-        // Writing in place would change where a link leads, and the file's other names.
-        aenv_fs::unless_missing(fs::remove_file(path))?;
+        Ok(file)
+    }
+
+    /// For what has no contents: links, pipes and devices.
+    fn write_node(&self, entry: &Entry<impl Read>, path: &Path) -> Result<()> {
         let original = PathBuf::from(OsStr::from_bytes(&entry.link_name_bytes().unwrap_or_default()));
-        let node = |kind| -> Result<()> {
-            let header = entry.header();
+        let header = entry.header();
+        let node = |kind| {
             let number = |number: io::Result<Option<u32>>| number.ok().flatten().unwrap_or(0);
             let device = rustix::fs::makedev(number(header.device_major()), number(header.device_minor()));
-            Ok(rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?)
+            self.create(path, || Ok(rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?))
         };
-        match kind {
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let mut file = io::BufWriter::with_capacity(BUFFER, File::create_new(path)?);
-                let written = io::copy(entry, &mut file)?;
-                file.flush()?;
-                ensure!(written == entry.size(), "the uploaded archive ends in the middle of it");
+        Ok(match header.entry_type() {
+            EntryType::Symlink => self.create(path, || symlink(&original, path)),
+            EntryType::Link => {
+                let original = self.place(&relative(&original), false)?;
+                self.create(path, || fs::hard_link(&original, path))
             }
-            EntryType::Symlink => symlink(original, path)?,
-            EntryType::Link => fs::hard_link(self.place(&relative(&original), false)?, path)?,
-            EntryType::Fifo => node(FileType::Fifo)?,
-            EntryType::Char => node(FileType::CharacterDevice)?,
-            EntryType::Block => node(FileType::BlockDevice)?,
+            EntryType::Fifo => node(FileType::Fifo),
+            EntryType::Char => node(FileType::CharacterDevice),
+            EntryType::Block => node(FileType::BlockDevice),
             _ => bail!("its entry in the archive is of an unknown kind"),
-        }
-        Ok(kind != EntryType::Link)
+        }?)
     }
 }
 
 impl Attributes {
-    /// The owner is first, since a change of it clears the set-user-ID bit and capabilities.
-    fn set(&self, path: &Path) -> Result<()> {
+    /// The owner is first, since a change of it clears the set-user-ID bit and capabilities. If the file is `open`,
+    /// its path need not be looked up again.
+    fn set(&self, path: &Path, open: Option<&File>) -> Result<()> {
         let set = || -> io::Result<()> {
-            lchown(path, Some(self.owner.0), Some(self.owner.1))?;
-            if !path.is_symlink() {
-                fs::set_permissions(path, Permissions::from_mode(self.mode))?;
+            let ((uid, gid), mode) = (self.owner, Permissions::from_mode(self.mode));
+            match open {
+                Some(file) => fchown(file, Some(uid), Some(gid)).and_then(|()| file.set_permissions(mode))?,
+                None if path.is_symlink() => lchown(path, Some(uid), Some(gid))?,
+                None => lchown(path, Some(uid), Some(gid)).and_then(|()| fs::set_permissions(path, mode))?,
             }
             for (name, value) in &self.extended {
                 // An archive from another system has kinds that Linux does not.
@@ -229,8 +284,13 @@ impl Attributes {
                     Err(error) => return Err(error.into()),
                 }
             }
-            let times = Timestamps { last_access: self.modified, last_modification: self.modified };
-            Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+            let Some(modified) = self.modified else { return Ok(()) };
+            let time = Timespec { tv_sec: modified, tv_nsec: 0 };
+            let times = Timestamps { last_access: time, last_modification: time };
+            Ok(match open {
+                Some(file) => rustix::fs::futimens(file, &times),
+                None => rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW),
+            }?)
         };
         set().with_context(|| format!("cannot set the owner, mode and time of {}", path.display()))
     }

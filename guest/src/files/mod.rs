@@ -1,5 +1,6 @@
-//! `/files`: file contents in and out, of any size, in bounded memory.
+//! `/files` and `/aenv/archive`: file contents in and out, of any size, in bounded memory.
 
+mod archive;
 mod compose;
 mod download;
 mod multipart;
@@ -8,7 +9,7 @@ mod upload;
 
 use std::sync::Arc;
 
-use http::StatusCode;
+use http::{Method, StatusCode};
 
 use self::query::Query;
 use crate::agent::{Agent, blocking};
@@ -35,8 +36,21 @@ pub(crate) async fn post(agent: Arc<Agent>, identity: &Identity, request: Reques
     let query = Query::authorize(&request, identity, "write")?;
     blocking(move || {
         let (user, _) = agent.user(query.username.as_deref())?;
-        let written = upload::receive(request, query.path.as_deref(), &user)?;
+        let written = upload::receive(request, query.path.as_deref(), query.mode()?, &user)?;
         Ok(web::json(StatusCode::OK, &written))
+    })
+    .await
+}
+
+pub(crate) async fn archive(agent: Arc<Agent>, request: Request) -> Result<Response> {
+    let query = Query::parse(&request);
+    blocking(move || {
+        let (user, _) = agent.user(query.username.as_deref())?;
+        let path = user.resolve(&query.path.ok_or_else(|| bad_request("name the directory with ?path="))?)?;
+        match *request.method() {
+            Method::GET => archive::send(path),
+            _ => archive::receive(request.into_body(), &path, &user),
+        }
     })
     .await
 }

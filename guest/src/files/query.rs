@@ -16,31 +16,46 @@ use crate::web::{HttpError, Request, bad_request};
 pub(super) struct Query {
     pub(super) path: Option<String>,
     pub(super) username: Option<String>,
+    mode: Option<String>,
     signature: Option<String>,
     expiration: Option<String>,
 }
 
 impl Query {
-    /// Parses the query of a request that may perform `operation`, which is `read` or `write`.
-    pub(super) fn authorize(request: &Request, identity: &Identity, operation: &str) -> Result<Self> {
+    pub(super) fn parse(request: &Request) -> Self {
         let mut query = Self::default();
         for (name, value) in form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()) {
             let field = match &*name {
                 "path" => &mut query.path,
                 "username" => &mut query.username,
+                "mode" => &mut query.mode,
                 "signature" => &mut query.signature,
                 "signature_expiration" => &mut query.expiration,
                 _ => continue,
             };
             *field = Some(value.into_owned()).filter(|value| !value.is_empty());
         }
-        match (&identity.access_token, &query.signature) {
+        query
+    }
+
+    /// Parses the query of a request that may perform `operation`, which is `read` or `write`.
+    pub(super) fn authorize(request: &Request, identity: &Identity, operation: &str) -> Result<Self> {
+        let query = Self::parse(request);
+        // No signature covers a mode.
+        match (&identity.access_token, query.signature.as_ref().filter(|_| query.mode.is_none())) {
             (Some(token), Some(signature)) if !request.headers().contains_key(TOKEN_HEADER) => {
                 query.verify(signature, token, operation)?;
             }
             _ => identity.check_token(request.headers())?,
         }
         Ok(query)
+    }
+
+    /// The permissions that an upload is to have.
+    pub(super) fn mode(&self) -> Result<Option<u32>> {
+        let parse = |text| u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o777);
+        let invalid = || bad_request("mode must be octal, and at most 777");
+        self.mode.as_deref().map(|text| parse(text).ok_or_else(invalid)).transpose()
     }
 
     fn verify(&self, signature: &str, token: &str, operation: &str) -> Result<()> {

@@ -1,9 +1,9 @@
 //! `POST /files`. An upload is a pipeline of blocking readers: body, gzip, multipart, file.
 
 use std::collections::HashSet;
-use std::fs::{File, OpenOptions};
+use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, Bytes};
@@ -39,10 +39,15 @@ impl Written {
     }
 }
 
-pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Result<Vec<Written>> {
+pub(super) fn receive(
+    request: Request,
+    path: Option<&str>,
+    mode: Option<u32>,
+    user: &User,
+) -> Result<Vec<Written>> {
     let (head, body) = request.into_parts();
     let metadata = metadata::from_headers(&head.headers)?;
-    let body = BodyReader { body, piece: Bytes::new() };
+    let body = BodyReader::new(body);
     let coding = web::header(&head.headers, CONTENT_ENCODING).unwrap_or("identity");
     let mut content: Box<dyn BufRead> = match &*coding.to_ascii_lowercase() {
         "identity" => Box::new(body),
@@ -56,13 +61,13 @@ pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Resu
     match &*web::media_type(&head.headers) {
         "application/octet-stream" => {
             let path = path.ok_or_else(|| bad_request("name the file with ?path="))?;
-            Ok(vec![store(&user.resolve(path)?, &mut content, user, &metadata)?])
+            Ok(vec![store(&user.resolve(path)?, &mut content, mode, user, &metadata)?])
         }
         "multipart/form-data" => {
             let boundary =
                 web::header(&head.headers, CONTENT_TYPE).and_then(|value| parameter(value, "boundary"));
             let form = Multipart::new(content, &boundary.unwrap_or_default()).map_err(unreadable)?;
-            store_parts(form, path, user, &metadata)
+            store_parts(form, path, mode, user, &metadata)
         }
         other => Err(bad_request(format!(
             "unsupported Content-Type {other:?}: send multipart/form-data or application/octet-stream"
@@ -73,6 +78,7 @@ pub(super) fn receive(request: Request, path: Option<&str>, user: &User) -> Resu
 fn store_parts(
     mut form: Multipart<impl BufRead>,
     path: Option<&str>,
+    mode: Option<u32>,
     user: &User,
     metadata: &Metadata,
 ) -> Result<Vec<Written>> {
@@ -91,7 +97,7 @@ fn store_parts(
         if seen.len() > MAX_FILES {
             return Err(bad_request(format!("a request can hold at most {MAX_FILES} files")));
         }
-        written.push(store(&path, &mut form, user, metadata)?);
+        written.push(store(&path, &mut form, mode, user, metadata)?);
     }
     if written.is_empty() {
         return Err(bad_request("the form has no part named \"file\""));
@@ -99,11 +105,22 @@ fn store_parts(
     Ok(written)
 }
 
-fn store(path: &Path, content: &mut impl BufRead, user: &User, metadata: &Metadata) -> Result<Written> {
+fn store(
+    path: &Path,
+    content: &mut impl BufRead,
+    mode: Option<u32>,
+    user: &User,
+    metadata: &Metadata,
+) -> Result<Written> {
     let unwritable = |error| unwritable(path, &error);
     // Content that is wrong from its first byte leaves the old file alone.
     content.fill_buf().map_err(unreadable)?;
     let mut file = create(path, user).map_err(unwritable)?;
+    match mode.map(|mode| file.set_permissions(Permissions::from_mode(mode))) {
+        // Kernel settings under /proc keep theirs.
+        Some(Err(error)) if error.kind() != ErrorKind::PermissionDenied => return Err(unwritable(error)),
+        _ => {}
+    }
     metadata::replace(&file, metadata).map_err(unwritable)?;
     while let piece @ [_, ..] = content.fill_buf().map_err(unreadable)? {
         file.write_all(piece).map_err(unwritable)?;
@@ -158,9 +175,15 @@ fn unreadable(error: io::Error) -> HttpError {
 }
 
 /// Reads a request's body from a blocking thread.
-struct BodyReader {
+pub(super) struct BodyReader {
     body: RequestBody,
     piece: Bytes,
+}
+
+impl BodyReader {
+    pub(super) fn new(body: RequestBody) -> Self {
+        Self { body, piece: Bytes::new() }
+    }
 }
 
 impl BufRead for BodyReader {

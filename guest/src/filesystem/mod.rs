@@ -108,7 +108,7 @@ fn describe(path: &Path, accounts: &Accounts) -> Result<EntryInfo, Error> {
     entry::read(path, accounts).map_err(|error| lookup_failure("stat", path, &error))
 }
 
-fn require_directory(path: &Path, action: &str) -> Result<(), Error> {
+pub(crate) fn require_directory(path: &Path, action: &str) -> Result<(), Error> {
     if path.metadata().map_err(|error| lookup_failure(action, path, &error))?.is_dir() {
         return Ok(());
     }

@@ -238,3 +238,19 @@ async fn parts_are_composed_in_order_and_removed_only_on_success() {
     );
     assert!(!server.home("a").exists() && !server.home("b").exists());
 }
+
+#[tokio::test]
+async fn archives_and_modes_need_the_token_and_a_signature_will_not_do() {
+    let server = Server::start(Codec::Json).await;
+    let stranger = raw(&server.envd.without("x-access-token"));
+    let signature = BASE64_STANDARD_NO_PAD.encode(Sha256::digest(format!("a:write::{TOKEN}")));
+    let query = format!("path=a&signature=v1_{signature}");
+    for route in ["/aenv/archive?", "/files?mode=755&"] {
+        assert_eq!(stranger.post(&format!("{route}{query}"), "").await.status(), 401);
+    }
+    assert_eq!(stranger.get("/aenv/archive?path=.").await.status(), 401);
+    assert_eq!(stranger.post(&format!("/files?{query}"), "").await.status(), 200);
+    assert_eq!(raw(&server.envd).post("/files?path=a&mode=4755", "").await.status(), 400);
+    assert_eq!(server.envd.post("/aenv/archive?path=b", "no tar".repeat(200)).await.status(), 400);
+    assert_eq!(server.envd.get("/aenv/archive?path=a").await.status(), 400);
+}

@@ -1,103 +1,112 @@
-//! From a sandbox to this machine. The guest chooses the names, and none may lead out of the target.
+//! From a sandbox to this machine.
 
 use std::{
-    fs::{self, Permissions},
-    io::Write,
-    os::unix::fs::PermissionsExt,
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
 use aenv_protocol::envd::filesystem::{EntryInfo, FileType, ListDirRequest, ListDirResponse};
 use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
 use http::Method;
 use http_body_util::BodyExt;
 use indicatif::ProgressBar;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Item, bar, check_directory, file_route, inside, stat};
-use crate::client::{body::whole, envd::Envd};
-
-const MOST_ENTRIES: usize = 1_000_000;
-const LONGEST_PATH: usize = 4096;
+use super::drafts::{Drafts, MOST_ENTRIES, plain};
+use super::{ARCHIVE, FILES, OLD_AGENT, archive, check_directory, inside, route, stat};
+use crate::client::{
+    api::if_found,
+    body::{PIECE, whole},
+    envd::Envd,
+};
+use crate::progress;
 
 /// Returns where the copy is.
 pub(super) async fn run(envd: Envd<'_>, remote: &str, local: &Path, force: bool) -> Result<PathBuf> {
     let top = stat(envd, remote).await?.with_context(|| format!("there is no {remote} in the sandbox"))?;
-    if top.r#type() == FileType::Directory {
+    let is_directory = top.r#type() == FileType::Directory;
+    if is_directory {
         check_directory(envd, remote)?;
     }
+    let name = remote.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     let local = match local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        true => local.join(plain(remote.trim_end_matches('/').rsplit('/').next().unwrap_or_default())?),
+        true => local.join(plain(name.as_bytes())?),
         false => local.into(),
     };
-    let items = walk(envd, top, local.clone(), remote.into()).await?;
-    for Item { local, bytes, .. } in &items {
-        let Ok(found) = local.symlink_metadata() else { continue };
-        let is_alike = if bytes.is_some() { found.is_file() } else { found.is_dir() };
-        ensure!(is_alike, "{local:?} is in the way: it is a link, or another kind of file");
-        ensure!(force || found.is_dir(), "{local:?} exists: --force replaces it");
-    }
-    let bar = bar(&items, "fetching");
-    for item in &items {
-        let fetched = match item.bytes {
-            Some(_) => fetch(envd, item, force, &bar).await,
-            None => fs::create_dir_all(&item.local).map_err(Into::into),
-        };
-        fetched.with_context(|| format!("cannot download {:?} to {:?}", item.remote, item.local))?;
-    }
+    let mut drafts = Drafts::new(&local, force);
+    let fetched = async {
+        if is_directory {
+            return fetch_directory(envd, remote, top, drafts).await?.commit();
+        }
+        let bar = progress::bar("1 file", "fetching");
+        bar.set_length(top.size.unsigned_abs());
+        fetch_file(envd, remote, &top, "", &mut drafts, &bar).await?;
+        drafts.commit()
+    };
+    fetched.await.with_context(|| format!("cannot download {remote:?} to {local:?}"))?;
     Ok(local)
 }
 
-fn plain(name: &str) -> Result<&str> {
-    ensure!(
-        !["", ".", ".."].contains(&name) && !name.contains(['/', '\0']),
-        "{name:?} cannot be a file's name here"
-    );
-    Ok(name)
+async fn fetch_directory(envd: Envd<'_>, remote: &str, top: EntryInfo, mut drafts: Drafts) -> Result<Drafts> {
+    let bar = progress::counter("fetching");
+    let request = envd.request(Method::GET, &route(envd, ARCHIVE, remote));
+    let Some(answer) = if_found(envd.api.send(request, whole("")).await)? else {
+        return fetch_each(envd, remote, top, &mut drafts, &bar).await.map(|()| drafts);
+    };
+    let pieces = answer.into_body().into_data_stream().inspect_ok(move |it| bar.inc(it.len() as u64));
+    let pieces = pieces.map_err(|error| io::Error::other(format!("it was cut off: {error}")));
+    let reader = SyncIoBridge::new(StreamReader::new(pieces));
+    let reader = io::BufReader::with_capacity(PIECE, reader);
+    tokio::task::spawn_blocking(move || archive::unpack(reader, &mut drafts).map(|()| drafts)).await?
 }
 
-/// Directories come before what they hold.
-async fn walk(envd: Envd<'_>, top: EntryInfo, local: PathBuf, remote: String) -> Result<Vec<Item>> {
-    let (mut items, mut unseen) = (Vec::new(), vec![(top, local, remote)]);
-    while let Some((entry, local, remote)) = unseen.pop() {
-        // A mode starts with a letter for its kind: a link, a device, a pipe or a socket.
-        let is_special = entry.is_symlink || entry.permissions.starts_with(['L', 'D', 'p', 'S']);
-        ensure!(!is_special, "{remote:?} is a link or a special file: make a tar in the sandbox instead");
-        ensure!(remote.len() <= LONGEST_PATH, "a path in the sandbox is longer than {LONGEST_PATH} bytes");
-        let is_directory = entry.r#type() == FileType::Directory;
-        if is_directory {
-            let request = ListDirRequest { path: remote.clone(), depth: 1 };
-            let listed: ListDirResponse = envd.call("filesystem.Filesystem/ListDir", &request).await?;
-            for entry in listed.entries {
-                let (here, there) = (local.join(plain(&entry.name)?), inside(&remote, &entry.name));
-                unseen.push((entry, here, there));
-            }
+/// For an agent that makes no archives.
+async fn fetch_each(
+    envd: Envd<'_>,
+    top_path: &str,
+    top: EntryInfo,
+    drafts: &mut Drafts,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let mut unseen = vec![(top, top_path.to_owned(), String::new())];
+    while let Some((entry, remote, name)) = unseen.pop() {
+        if entry.r#type() != FileType::Directory {
+            fetch_file(envd, &remote, &entry, &name, drafts, bar).await?;
+            continue;
         }
-        ensure!(items.len() + unseen.len() < MOST_ENTRIES, "there are over {MOST_ENTRIES} files");
-        items.push(Item { local, remote, bytes: (!is_directory).then(|| entry.size.unsigned_abs()) });
+        drafts.directory(name.as_bytes(), entry.mode)?;
+        let request = ListDirRequest { path: remote.clone(), depth: 1 };
+        let listed: ListDirResponse = envd.call("filesystem.Filesystem/ListDir", &request).await?;
+        for entry in listed.entries {
+            plain(entry.name.as_bytes())?;
+            let there = inside(&remote, &entry.name);
+            ensure!(!entry.is_symlink, "{there:?} is a link, {OLD_AGENT}");
+            let here = if name.is_empty() { entry.name.clone() } else { inside(&name, &entry.name) };
+            unseen.push((entry, there, here));
+        }
+        ensure!(unseen.len() < MOST_ENTRIES, "there are over {MOST_ENTRIES} files");
     }
-    Ok(items)
+    Ok(())
 }
 
-async fn fetch(envd: Envd<'_>, item: &Item, force: bool, bar: &ProgressBar) -> Result<()> {
-    let request = envd.request(Method::GET, &file_route(envd, &item.remote));
+async fn fetch_file(
+    envd: Envd<'_>,
+    remote: &str,
+    entry: &EntryInfo,
+    name: &str,
+    drafts: &mut Drafts,
+    bar: &ProgressBar,
+) -> Result<()> {
+    // A mode starts with a letter for its kind: a device, a pipe or a socket.
+    ensure!(!entry.permissions.starts_with(['D', 'p', 'S']), "{remote:?} is a special file");
+    let mut draft = drafts.file(name.as_bytes(), entry.mode)?;
+    let request = envd.request(Method::GET, &route(envd, FILES, remote));
     let mut body = envd.api.send(request, whole("")).await?.into_body();
-    let dir = item.local.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
-    fs::create_dir_all(dir)?;
-    let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;
     while let Some(frame) = body.frame().await {
         let piece = frame.context("it was cut off")?.into_data().unwrap_or_default();
         draft.write_all(&piece)?;
         bar.inc(piece.len() as u64);
     }
-    if force { draft.persist(&item.local) } else { draft.persist_noclobber(&item.local) }?;
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn name_from_a_guest_stays_in_its_directory() {
-        assert!(["", ".", "..", "../a", "/etc", "a\0"].into_iter().all(|name| super::plain(name).is_err()));
-        assert!(super::plain("..a b").is_ok());
-    }
 }

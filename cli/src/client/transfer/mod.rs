@@ -1,8 +1,11 @@
-//! `aenv upload` and `aenv download`: files and directories, without their modes, owners or times.
+//! `aenv upload` and `aenv download`: files, directories and links, with their modes but not their owners or times.
 //!
-//! Each first lists all that it would copy, so a link or a file in the way stops it before it has begun.
+//! A directory goes as one archive. A snapshot keeps the agent that it was made with, so if that has no route for
+//! archives, it goes a file at a time.
 
+mod archive;
 mod download;
+mod drafts;
 mod upload;
 
 use std::path::PathBuf;
@@ -11,7 +14,6 @@ use aenv_protocol::api::{SandboxState, routes::escape};
 use aenv_protocol::envd::filesystem::{EntryInfo, StatRequest, StatResponse};
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use indicatif::ProgressBar;
 
 use super::{
     api::{Api, if_found},
@@ -19,7 +21,12 @@ use super::{
     envd::Envd,
     ids, sandbox,
 };
-use crate::progress;
+
+const FILES: &str = "/files";
+const ARCHIVE: &str = "/aenv/archive";
+/// The bits of a mode that are kept. The others would lend the powers of an owner that the file did not have.
+const PERMISSIONS: u32 = 0o777;
+const OLD_AGENT: &str = "which the sandbox's agent is too old to copy: build its template again, or use tar";
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -50,14 +57,6 @@ pub(crate) enum Command {
         #[arg(long)]
         force: bool,
     },
-}
-
-/// One file or directory to copy.
-struct Item {
-    local: PathBuf,
-    remote: String,
-    /// Absent for a directory.
-    bytes: Option<u64>,
 }
 
 pub(super) async fn run(api: &Api, command: Command) -> Result<()> {
@@ -97,15 +96,7 @@ fn inside(directory: &str, name: &str) -> String {
     format!("{}/{name}", directory.trim_end_matches('/'))
 }
 
-fn file_route(envd: Envd, path: &str) -> String {
+fn route(envd: Envd, service: &str, path: &str) -> String {
     let user = envd.user.map(|user| format!("&username={}", escape(user)));
-    format!("/files?path={}{}", escape(path), user.unwrap_or_default())
-}
-
-fn bar(items: &[Item], stage: &str) -> ProgressBar {
-    let sizes = Vec::from_iter(items.iter().filter_map(|item| item.bytes));
-    let bar =
-        progress::bar(&format!("{} file{}", sizes.len(), if sizes.len() == 1 { "" } else { "s" }), stage);
-    bar.set_length(sizes.into_iter().fold(0, u64::saturating_add));
-    bar
+    format!("{service}?path={}{}", escape(path), user.unwrap_or_default())
 }
