@@ -70,6 +70,34 @@ impl Source for Vec<u8> {
     }
 }
 
+impl<T: Source> Source for Arc<T> {
+    fn size(&self) -> io::Result<u64> {
+        T::size(self)
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        T::read_into(self, buf, offset)
+    }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        T::try_read_into(self, buf, offset)
+    }
+
+    fn forget(&self, offset: u64, len: u64) -> bool {
+        T::forget(self, offset, len)
+    }
+}
+
+impl Source for Blob {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len)
+    }
+
+    fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_at(buf, offset).map_err(io::Error::other)
+    }
+}
+
 impl Wait {
     pub(crate) fn read(self, source: &dyn Source, buf: &mut [u8], offset: u64) -> io::Result<()> {
         match self {

@@ -1,6 +1,7 @@
 //! What a layer file consists of, for people.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Serialize;
 use uuid::Uuid;
@@ -8,7 +9,7 @@ use uuid::Uuid;
 use crate::blob::Blob;
 use crate::extent::{Extent, in_memory};
 use crate::lsmt::{self, LABEL_LEN, Label};
-use crate::{Codec, Error, tar, zfile};
+use crate::{Codec, Error, Source, tar, zfile};
 
 /// The wrappers and the index of a layer. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -45,7 +46,15 @@ pub struct Compression {
 impl Description {
     /// Describes the layer at `path`, after checking its structures and every compressed block.
     pub fn of(path: &Path) -> Result<Self, Error> {
-        let file = Blob::open(path)?;
+        Self::of_blob(Blob::open(path)?)
+    }
+
+    /// Like [`Description::of`], for bytes kept elsewhere. Errors use `name`.
+    pub fn of_source(name: &Path, source: impl Source + 'static) -> Result<Self, Error> {
+        Self::of_blob(Blob::new(name, Arc::new(source))?)
+    }
+
+    fn of_blob(file: Blob) -> Result<Self, Error> {
         let size = file.len;
         let payload = tar::unwrap(file)?;
         let tar = payload.len != size;

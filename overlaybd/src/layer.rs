@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::blob::{Blob, REREADS, Source, open_file};
-use crate::extent::{Extent, SECTOR, push_joined};
+use crate::extent::{BLOCK, Extent, SECTOR, push_joined};
 use crate::lsmt::{LABEL_LEN, Label};
 use crate::{Error, lsmt, raw, tar, zfile};
 
@@ -65,9 +65,22 @@ impl Layer {
         self.size
     }
 
+    /// The whole 4 KiB blocks that it has data for: each one's offset on the disk, and in the LSMT file.
+    pub fn blocks(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.extents.iter().filter(|it| !it.is_zeroed()).flat_map(|it| {
+            let blocks = it.start.div_ceil(BLOCK)..it.end / BLOCK;
+            blocks.map(move |block| (block * BLOCK, it.position + (block * BLOCK - it.start)))
+        })
+    }
+
     fn parse(blob: Blob) -> Result<Self, Error> {
         let (blob, _) = zfile::unwrap(tar::unwrap(blob)?)?;
         let (size, extents) = lsmt::read_index(&blob)?;
         Ok(Self { blob, size, extents })
     }
+}
+
+/// The LSMT file inside any ZFile and tar. Its index is not read. Errors use `name`.
+pub fn unwrap(name: &Path, source: impl Source + 'static) -> Result<Box<dyn Source>, Error> {
+    Ok(Box::new(zfile::unwrap(tar::unwrap(Blob::new(name, Arc::new(source))?)?)?.0))
 }

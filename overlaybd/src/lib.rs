@@ -36,7 +36,7 @@ pub use config::{Download, ImageConfig, Lower, Upper, UpperMode};
 pub use describe::{Compression, Description};
 pub use disk::Disk;
 pub use error::Error;
-pub use layer::Layer;
+pub use layer::{Layer, unwrap};
 pub use merge::merge;
 pub use pack::{Packing, pack};
 pub use raw::import_raw;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::blob::Wait;
-use crate::extent::{self, Extent, in_memory};
+use crate::extent::{self, BLOCK, Extent, in_memory};
 use crate::streams::Streams;
 use crate::{Error, Layer, raw};
 
@@ -50,6 +50,17 @@ impl Stack {
     /// The size of the image in bytes: that of the highest layer which states one.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// How much data shows through, which is what a merge of its layers would hold.
+    pub fn data_bytes(&self) -> u64 {
+        self.extents.iter().map(Extent::len).sum()
+    }
+
+    /// Which layer has all of the 4 KiB at `offset`, and where in its LSMT file.
+    pub fn locate_block(&self, offset: u64) -> Option<(usize, u64)> {
+        let extent = extent::overlapping(&self.extents, offset..offset + BLOCK).next()?;
+        (extent.len() == BLOCK).then_some((extent.layer, extent.position))
     }
 
     /// Fills `buf` from any offset. What no layer covers, or lies past the end, is zeros.

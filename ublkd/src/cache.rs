@@ -1,7 +1,7 @@
 //! Shares open layers and merged indexes between devices, for as long as any device uses them.
 //!
 //! Files are told apart by inode, since a path may come to name another file at any moment: a
-//! pointer in place of its layer, or a merged layer in place of its top. An open layer keeps its
+//! pointer or a packed file in place of its layer, or a merged layer in place of its top. An open layer keeps its
 //! inode from being used again. Stacks are told apart by the layers that they hold.
 
 use std::collections::HashMap;
@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use aenv_layerstore::lazy::LayerFile;
+use aenv_layerstore::{lazy::LayerFile, packed::Remotes};
 use aenv_overlaybd::{Layer, Stack};
 use parking_lot::Mutex;
 
@@ -73,7 +73,7 @@ impl<K: Hash + Eq, V> WeakMap<K, V> {
 }
 
 pub(crate) struct Cache {
-    pub(crate) remote: Remote,
+    pub(crate) remote: Arc<Remote>,
     layers: WeakMap<FileId, Layer>,
     stacks: WeakMap<StackHint, Stack>,
 }
@@ -94,7 +94,7 @@ impl Chain {
 
 impl Cache {
     pub(crate) fn new(remote: Remote) -> Self {
-        Self { remote, layers: WeakMap(Mutex::default()), stacks: WeakMap(Mutex::default()) }
+        Self { remote: remote.into(), layers: WeakMap(Mutex::default()), stacks: WeakMap(Mutex::default()) }
     }
 
     /// The stack of `paths`, for the device `name`.
@@ -140,7 +140,11 @@ impl Cache {
         self.layers.settle(id, |present| match present {
             Some(layer) => Ok(layer),
             None if file.is_pointer() => Ok(self.remote.lazy(&file.path)?.layer_in(file)?.into()),
-            None => Ok(file.into_local_layer()?.into()),
+            None => {
+                let remote = self.remote.clone();
+                let remotes = Remotes::new(move |base| remote.lazy(base).map_err(std::io::Error::other));
+                Ok(file.into_local_layer(remotes)?.into())
+            }
         })
     }
 

@@ -139,6 +139,13 @@ impl Client {
         self.command(Call::Rebase { name: name.into(), lowers }).await
     }
 
+    /// Has the devices that read these paths let go of the files that were there before.
+    /// A daemon that cannot read packed layers refuses the call, even without a path.
+    pub async fn reopen(&self, layers: &[PathBuf]) -> Result<(), ClientError> {
+        let layers = layers.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?;
+        self.command(Call::Reopen { layers }).await
+    }
+
     /// Carries out the device's writes that are held for want of room, with the room of the reserve.
     /// A daemon of the first release holds none, and refuses the call.
     pub async fn drain(&self, name: &str) -> Result<(), ClientError> {

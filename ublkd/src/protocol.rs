@@ -59,6 +59,10 @@ pub(crate) enum Call {
     Faults {
         names: Vec<String>,
     },
+    /// Every daemon that knows this call reads packed layers.
+    Reopen {
+        layers: Vec<PathBuf>,
+    },
 }
 
 impl Call {

@@ -100,6 +100,7 @@ impl Server {
                 Call::Fetching => Ok(Answer::Names(self.devices.fetching())),
                 Call::Drain { name } => self.devices.drain(&name).map(|()| Answer::Done),
                 Call::Faults { names } => Ok(Answer::Faults(self.devices.faults(&names))),
+                Call::Reopen { layers } => self.devices.reopen_layers(&layers).map(|()| Answer::Done),
                 Call::Shutdown => self.stop("a client asked for it"),
             },
         };

@@ -2,10 +2,11 @@
 //!
 //! [`pull`] fills a cache with the layers of OCI images, and pushes images. [`repository`] keeps
 //! snapshots. [`lazy`] reads the layers that stay in a registry or the repository, for which a
-//! [`Pointer`] stands, and asks [`peers`] first.
+//! [`Pointer`] stands, and asks [`peers`] first. [`packed`] makes captured layers small.
 
 pub mod lazy;
 mod memo;
+pub mod packed;
 pub mod peers;
 mod pointer;
 pub mod pull;
@@ -16,7 +17,7 @@ mod settings;
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub mod fuzz {
-    pub use crate::{lazy::fuzz::*, repository::fuzz::*};
+    pub use crate::{lazy::fuzz::*, packed::fuzz::*, repository::fuzz::*};
 }
 
 pub use pointer::Pointer;

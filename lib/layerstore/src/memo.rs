@@ -20,6 +20,12 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
         self.state.lock().0.get(key).cloned()
     }
 
+    /// For entries that all have this `weight`.
+    pub(crate) fn remove_if(&self, is_dead: impl Fn(&K) -> bool, weight: u64) {
+        let mut state = self.state.lock();
+        state.1 -= state.0.extract_if(|key, _| is_dead(key)).count() as u64 * weight;
+    }
+
     pub(crate) fn insert(&self, key: K, value: V, weight: u64) {
         let mut state = self.state.lock();
         if state.1 + weight > self.capacity {

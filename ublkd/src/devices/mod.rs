@@ -143,6 +143,28 @@ impl Devices {
         Ok(())
     }
 
+    /// A device that fails to keeps its files, and holds up no other.
+    pub(crate) fn reopen_layers(&self, layers: &[PathBuf]) -> Result<(), Error> {
+        let reads = |Entry { record, device }: &Entry| {
+            !matches!(device.content, Content::Broken)
+                && record.spec.lowers.iter().chain(&record.sealed).any(|it| layers.contains(it))
+        };
+        let names: Vec<_> = self
+            .table
+            .read()
+            .by_name
+            .iter()
+            .filter(|(_, it)| reads(it))
+            .map(|(name, _)| name.clone())
+            .collect();
+        let reopen = |name: &String| {
+            let _turn = self.turn(name)?;
+            let Some(Entry { record, device }) = self.entry(name).filter(reads) else { return Ok(()) };
+            self.cache.stack(name, &record.lowers()).map(|stack| device.rebase(stack))
+        };
+        names.iter().map(reopen).fold(Ok(()), Result::and)
+    }
+
     pub(crate) fn configure(&self, access: Access) -> Result<(), Error> {
         if !self.is_usable(&access.cache_dir) {
             let cause = io::Error::other("it is relative, or inside the daemon's own mount");

@@ -3,7 +3,10 @@
 use std::path::Path;
 use std::{fmt, io};
 
-use aenv_layerstore::lazy::LayerFile;
+use aenv_layerstore::{
+    lazy::LayerFile,
+    packed::{Packed, Remotes},
+};
 use aenv_oci::Digest;
 use aenv_overlaybd::{Description, ImageConfig};
 use anyhow::{Context, Result};
@@ -24,6 +27,9 @@ enum Content {
         digest: Digest,
         #[serde(flatten)]
         layer: Description,
+        /// If it is there, all else is about the file that the packed one reads as.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        packed: Option<Packing>,
     },
     Pointer {
         digest: Digest,
@@ -37,6 +43,12 @@ enum Content {
     },
 }
 
+#[derive(Serialize)]
+struct Packing {
+    size: u64,
+    bases: Vec<String>,
+}
+
 impl Report {
     pub(super) fn of(path: &Path) -> Result<Self> {
         let file = LayerFile::open(path)?;
@@ -48,13 +60,21 @@ impl Report {
                 registry: stored["origin"]["registry"].as_str().map(String::from),
                 chunk_hashes: !stored["chunks"].is_null(),
             }
+        } else if file.is_packed {
+            let (size, mut hasher) = (file.file.metadata()?.len(), Sha256::new());
+            let packed = Packed::open(path, file.file, Remotes::none())?;
+            io::copy(&mut packed.reader(), &mut hasher)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            let packing = Packing { size, bases: packed.bases().into() };
+            let layer = Description::of_source(path, packed)?;
+            Content::Layer { digest: hasher.into(), layer, packed: Some(packing) }
         } else if let Some(config) = ImageConfig::read(path)? {
             Content::ImageConfig { config }
         } else {
             let (layer, mut hasher, mut file) = (Description::of(path)?, Sha256::new(), &file.file);
             let hashed = io::Seek::rewind(&mut file).and_then(|()| io::copy(&mut file, &mut hasher));
             hashed.with_context(|| format!("cannot read {}", path.display()))?;
-            Content::Layer { digest: hasher.into(), layer }
+            Content::Layer { digest: hasher.into(), layer, packed: None }
         };
         Ok(Self { path: path.display().to_string(), content })
     }
@@ -65,7 +85,7 @@ impl fmt::Display for Report {
         writeln!(f, "{}", self.path)?;
         let mut row = |name: &str, value: &dyn fmt::Display| writeln!(f, "  {name:<14}{value}");
         match &self.content {
-            Content::Layer { digest, layer } => {
+            Content::Layer { digest, layer, packed } => {
                 let wrappers = [layer.tar.then_some("tar > "), layer.zfile.map(|_| "ZFile > "), Some("LSMT")];
                 row("format", &wrappers.into_iter().flatten().collect::<String>())?;
                 row("digest", digest)?;
@@ -75,7 +95,11 @@ impl fmt::Display for Report {
                     let blocks = format!("{} blocks of {} bytes", zfile.blocks, zfile.block_size);
                     row("compression", &format_args!("{codec}, {blocks}"))?;
                 }
-                let summed = layer.zfile.is_some_and(|zfile| zfile.checksums);
+                if let Some(Packing { size, bases }) = packed {
+                    row("packed", &format_args!("into {size} bytes"))?;
+                    bases.iter().try_for_each(|base| row("base", base))?;
+                }
+                let summed = packed.is_some() || layer.zfile.is_some_and(|zfile| zfile.checksums);
                 let sums =
                     if summed { "all are right" } else { "none: only the digest can show damaged data" };
                 row("checksums", &sums)?;

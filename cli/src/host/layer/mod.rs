@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_layerstore::lazy::LayerFile;
+use aenv_layerstore::{lazy::LayerFile, packed::Remotes};
 use aenv_overlaybd::{Codec, ImageConfig, Layer, Packing, Stack};
 use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, ValueEnum};
@@ -81,7 +81,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
 fn local_layer(path: &Path) -> Result<Layer> {
     let file = LayerFile::open(path)?;
     ensure!(!file.is_pointer(), "{} only points to a remote layer: fetch the layer itself", path.display());
-    Ok(file.into_local_layer()?)
+    Ok(file.into_local_layer(Remotes::none())?)
 }
 
 fn flatten(paths: &[PathBuf], output: &Path) -> Result<()> {

@@ -38,12 +38,16 @@ use std::{
 };
 
 use aenv_oci::Digest;
-use aenv_overlaybd::{Error, Layer, Stack};
+use aenv_overlaybd::{Error, Layer, Source, Stack};
 use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
 
 pub use self::keeper::Keeper;
 use self::{cache::Cache, flight::Flights, memory::Memory, origins::Origins, remote::Remote};
-use crate::{Access, Pointer, peers::PeerClient};
+use crate::{
+    Access, Pointer,
+    packed::{self, Packed, Remotes},
+    peers::PeerClient,
+};
 
 /// How long a read waits for an origin that is out of reach, before it fails as `HostUnreachable`.
 /// One that gets other bytes than the layer's fails as `InvalidData`.
@@ -150,11 +154,16 @@ impl Lazy {
     }
 
     /// Like [`Lazy::layer`]. The layer keeps the file open, be it a pointer or not.
-    pub fn layer_in(&self, LayerFile { path, file, pointer }: LayerFile) -> Result<Layer, Error> {
-        match pointer {
-            Some(pointer) => Layer::from_source(path, Remote::open(&self.0, pointer, file)),
-            None => Layer::from_source(path, file),
+    pub fn layer_in(&self, mut file: LayerFile) -> Result<Layer, Error> {
+        match file.pointer.take() {
+            Some(pointer) => Layer::from_source(file.path, self.remote(pointer, file.file)),
+            None => file.into_local_layer(self.clone().into()),
         }
+    }
+
+    /// The bytes that `pointer`, which is in `file`, stands for.
+    pub(crate) fn remote(&self, pointer: Pointer, file: File) -> impl Source + use<> {
+        Remote::open(&self.0, pointer, file)
     }
 
     /// The layers at `paths`, lowest first. Remote ones are opened in parallel.
@@ -172,15 +181,17 @@ pub struct LayerFile {
     pub file: File,
     /// What the file holds, unless that is the layer itself.
     pub pointer: Option<Pointer>,
+    pub is_packed: bool,
 }
 
 impl LayerFile {
     /// Opens the file, and reads it if it is a pointer. It fetches nothing.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = aenv_overlaybd::open_file(path)?;
-        let pointer =
-            Pointer::from_reader(&file).map_err(|cause| Error::Open { path: path.into(), cause })?;
-        Ok(Self { path: path.into(), file, pointer })
+        let failed = |cause| Error::Open { path: path.into(), cause };
+        let pointer = Pointer::from_reader(&file).map_err(failed)?;
+        let is_packed = packed::unpacked_size(&file).map_err(failed)?.is_some();
+        Ok(Self { path: path.into(), file, pointer, is_packed })
     }
 
     /// Whether the layer's bytes are elsewhere.
@@ -188,9 +199,15 @@ impl LayerFile {
         self.pointer.is_some()
     }
 
-    /// The layer in the file itself, which fails for a pointer.
-    pub fn into_local_layer(self) -> Result<Layer, Error> {
-        Layer::from_source(self.path, self.file)
+    /// The layer in the file itself, which fails for a pointer. `remotes` is for a packed one's bases.
+    pub fn into_local_layer(self, remotes: Remotes) -> Result<Layer, Error> {
+        if !self.is_packed {
+            return Layer::from_source(self.path, self.file);
+        }
+        match Packed::open(&self.path, self.file, remotes) {
+            Ok(packed) => Layer::from_source(self.path, packed),
+            Err(cause) => Err(Error::Open { path: self.path, cause }),
+        }
     }
 
     /// Applies `open` to each of `files`, on as many threads as their pointers make worthwhile.

@@ -15,16 +15,17 @@ use super::{
     layout,
     names::Claim,
     snapshot::{LARGEST_FILE, Layer, Manifest, Stored},
+    source::Upload,
     store::AT_ONCE,
 };
 
 const UPLOADS_AT_ONCE: usize = 4;
 
 /// A layer that the repository has to have, and the path that it may be uploaded from.
-struct Needed {
-    stored: Stored,
-    path: PathBuf,
-    chunks: Option<ChunkHashes>,
+pub(super) struct Needed {
+    pub(super) stored: Stored,
+    pub(super) path: PathBuf,
+    pub(super) chunks: Option<ChunkHashes>,
 }
 
 impl Inner {
@@ -85,7 +86,7 @@ impl Inner {
         for (name, paths) in &record.chains {
             let mut chain = Vec::new();
             for path in paths {
-                let source = self.sources.read(path);
+                let source = self.sources.read(path, &self.packing);
                 let source = source.map_err(|cause| RepositoryError::Layer { path: path.clone(), cause })?;
                 if let Layer::Stored(stored) = source.layer {
                     needed
@@ -127,21 +128,25 @@ impl Inner {
     }
 
     async fn has(&self, stored: Stored) -> Result<bool> {
-        Ok(self.store.size(&layout::layer(stored.digest)).await? == Some(stored.size))
+        let size = self.store.size(&layout::layer(stored.digest)).await?;
+        Ok(size.is_some_and(|size| size == stored.size || self.packing.is_own()))
     }
 
-    async fn upload(self: &Arc<Self>, Needed { stored, path, chunks }: Needed) -> Result<()> {
+    pub(super) async fn upload(self: &Arc<Self>, Needed { stored, path, chunks }: Needed) -> Result<()> {
         let inner = self.clone();
         let reopen = tokio::task::spawn_blocking(move || {
             inner
                 .sources
-                .reopen(&path, stored, chunks)
+                .reopen(&path, stored, chunks, &inner.packing)
                 .map_err(|cause| RepositoryError::Layer { path, cause })
         });
         let key = layout::layer(stored.digest);
         match joined(reopen).await?? {
             // In this order, a layer that is there has its hashes beside it.
-            Some((file, chunks)) => {
+            Some(Upload { file, chunks, is_packed }) => {
+                if is_packed {
+                    self.mark_packed().await?;
+                }
                 self.store.write(&layout::chunks(stored.digest), &chunks).await?;
                 self.store.put_file(&key, Arc::new(file), stored.size).await
             }

@@ -23,6 +23,10 @@ pub enum RepositoryError {
     Withdrawn { id: String },
     #[error("the snapshot repository is not the one with the ID {id}: it is not mounted, or was emptied")]
     Replaced { id: String },
+    #[error(
+        "the snapshot repository was node {node}'s own: start that node with it first, to unpack its layers"
+    )]
+    Packed { node: String },
     #[error("cannot read the layer {}: {cause}", path.display())]
     Layer { path: PathBuf, cause: io::Error },
     #[error("cannot list the layers and snapshots that this node holds: {0}")]
@@ -39,6 +43,7 @@ impl RepositoryError {
         match self {
             Self::Request { .. }
             | Self::Holdings(_)
+            | Self::Packed { .. }
             | Self::Slow
             | Self::Stopping
             | Self::Replaced { .. } => false,

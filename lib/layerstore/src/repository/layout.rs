@@ -5,6 +5,8 @@ use aenv_oci::Digest;
 use super::error::{RepositoryError, Result};
 
 pub(super) const MARKER: &str = "repository.json";
+/// Names the node whose packed files are among the layers.
+pub(super) const PACKED: &str = "packed.json";
 pub(super) const LAYERS: &str = "layers/sha256";
 pub(super) const SNAPSHOTS: &str = "snapshots";
 pub(super) const NAMES: &str = "names";

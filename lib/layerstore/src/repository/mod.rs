@@ -26,6 +26,7 @@ pub(crate) mod fuzz;
 mod layout;
 mod listing;
 mod names;
+mod packed;
 mod pins;
 mod snapshot;
 mod source;
@@ -80,6 +81,7 @@ struct Inner {
     pins: Pins,
     leases: Leases,
     sources: Sources,
+    packing: packed::Packing,
     /// For each layer, a snapshot that named it.
     witnesses: Memo<Digest, Arc<str>>,
     /// By the digest that manifests give them.
@@ -107,6 +109,7 @@ impl Repository {
             pins: Pins::new(node),
             leases: Leases::default(),
             sources: Sources(Memo::new(1 << 16)),
+            packing: packed::Packing::default(),
             witnesses: Memo::new(1 << 16),
             chunk_hashes: Memo::new(32 << 20),
             manifests: Mutex::default(),

@@ -1,7 +1,7 @@
 //! What a path in a commit holds, with each file hashed once.
 //!
 //! A file's digest is kept in an extended attribute, which follows its hard links and outlives the
-//! node. Where the filesystem has none, it is kept in memory.
+//! node. Where the filesystem has none, it is kept in memory. A packed file counts as what it reads as.
 
 use std::{
     fs::{File, Metadata},
@@ -14,8 +14,15 @@ use std::{
 use aenv_oci::digest::{ChunkHashes, measure};
 use rustix::fs::XattrFlags;
 
-use super::snapshot::{Layer, Stored, digest_of};
-use crate::{Pointer, memo::Memo};
+use super::{
+    packed::Packing,
+    snapshot::{Layer, Stored, digest_of},
+};
+use crate::{
+    Pointer,
+    memo::Memo,
+    packed::{Packed, unpacked_size},
+};
 
 /// `1 SIZE SECONDS.NANOSECONDS DIGEST CHUNKS_DIGEST`, with the time of the last write.
 pub(super) const ATTRIBUTE: &str = "user.aenv.digest";
@@ -29,12 +36,19 @@ pub(super) struct Source {
     pub(super) chunks: Option<ChunkHashes>,
 }
 
+/// What is stored for a layer.
+pub(super) struct Upload {
+    pub(super) file: File,
+    pub(super) chunks: ChunkHashes,
+    pub(super) is_packed: bool,
+}
+
 /// By device, inode and [`stamp`].
 pub(super) struct Sources(pub(super) Memo<(u64, u64, String), Stored>);
 
 impl Sources {
     /// Blocks.
-    pub(super) fn read(&self, path: &Path) -> io::Result<Source> {
+    pub(super) fn read(&self, path: &Path, packing: &Packing) -> io::Result<Source> {
         let file = File::open(path)?;
         Ok(match Pointer::from_reader(&file)? {
             Some(pointer) if pointer.is_in_repository() => {
@@ -46,7 +60,7 @@ impl Sources {
             None => match self.recall(&file)? {
                 Some(stored) => Source { layer: Layer::Stored(stored), chunks: None },
                 None => {
-                    let (stored, chunks) = self.hash(&file)?;
+                    let (stored, chunks) = self.hash(path, &file, packing)?;
                     Source { layer: Layer::Stored(stored), chunks: Some(chunks) }
                 }
             },
@@ -59,20 +73,27 @@ impl Sources {
         path: &Path,
         stored: Stored,
         chunks: Option<ChunkHashes>,
-    ) -> io::Result<Option<(File, ChunkHashes)>> {
+        packing: &Packing,
+    ) -> io::Result<Option<Upload>> {
         let mut file = File::open(path)?;
         if Pointer::from_reader(&file)?.is_some() {
             return Ok(None);
         }
         let (found, chunks) = match (self.recall(&file)?, chunks) {
             (Some(found), Some(chunks)) => (found, chunks),
-            _ => self.hash(&file)?,
+            _ => self.hash(path, &file, packing)?,
         };
         if found != stored {
             return Err(io::Error::other("it has changed since it was hashed"));
         }
+        let is_packed = unpacked_size(&file)?.is_some();
+        if is_packed && !packing.is_own() {
+            let packed = Packed::open(path, file, packing.remotes())?;
+            file = tempfile::tempfile_in(path.parent().ok_or(io::ErrorKind::InvalidFilename)?)?;
+            io::copy(&mut io::BufReader::with_capacity(1 << 20, packed.reader()), &mut file)?;
+        }
         file.rewind()?;
-        Ok(Some((file, chunks)))
+        Ok(Some(Upload { file, chunks, is_packed: is_packed && packing.is_own() }))
     }
 
     fn recall(&self, file: &File) -> io::Result<Option<Stored>> {
@@ -84,17 +105,20 @@ impl Sources {
             let (digest, chunks) = digests.split_once(' ')?;
             Some(Stored {
                 digest: digest.parse().ok()?,
-                size: stat.len(),
+                size: unpacked_size(file).ok()?.unwrap_or(stat.len()),
                 chunks: Some(chunks.parse().ok()?),
             })
         };
         Ok(from_attribute().or_else(|| self.0.get(&(stat.dev(), stat.ino(), stamp(&stat)))))
     }
 
-    fn hash(&self, mut file: &File) -> io::Result<(Stored, ChunkHashes)> {
+    fn hash(&self, path: &Path, mut file: &File, packing: &Packing) -> io::Result<(Stored, ChunkHashes)> {
         let stat = file.metadata()?;
         file.rewind()?;
-        let blob = measure(file)?;
+        let blob = match unpacked_size(file)? {
+            Some(_) => measure(Packed::open(path, file.try_clone()?, packing.remotes())?.reader())?,
+            None => measure(file)?,
+        };
         if stamp(&file.metadata()?) != stamp(&stat) {
             return Err(io::Error::other("it changed while it was being hashed"));
         }
