@@ -7,8 +7,10 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use aenv_protocol::agent::{Drive, MAX_DRIVES};
+use http::StatusCode;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -17,6 +19,24 @@ use crate::sys::ext4;
 use crate::web::{HttpError, bad_request, failed};
 
 pub(crate) const ROOT_DEVICE: &str = "/dev/vda";
+const SIZE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A guest is saved ahead of its image with disks of no size. The VMM has announced the real ones, but
+/// the kernel takes that in on a thread of its own.
+pub(crate) fn await_sizes() -> Result<(), HttpError> {
+    let deadline = Instant::now() + SIZE_PATIENCE;
+    for disk in fs::read_dir("/sys/block").map_err(failed("list the disks"))?.flatten() {
+        let is_virtio = disk.file_name().as_encoded_bytes().starts_with(b"vd");
+        while is_virtio && fs::read(disk.path().join("size")).map_err(failed("measure a disk"))? == b"0\n" {
+            if Instant::now() > deadline {
+                let message = format!("the disk {} has no size", disk.file_name().display());
+                return Err(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, message));
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    Ok(())
+}
 
 pub(crate) fn mount_ext4(device: &Path, target: &Path, read_only: bool) -> io::Result<()> {
     // Access times and the lazy zeroing of inode tables would make every clone write to its disk.

@@ -1,15 +1,14 @@
 //! The part of `/init` that touches disks. An ordinary resume needs none of it.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use aenv_protocol::agent::Setup;
 
 use crate::accounts::{Accounts, User};
 use crate::agent::{Agent, blocking};
-use crate::disks::{self, ROOT_DEVICE};
+use crate::disks;
 use crate::filesystem::create_directories;
-use crate::init::handover;
+use crate::init::{enter_image, handover};
 use crate::systemd::Systemd;
 use crate::web::{HttpError, bad_request, failed};
 
@@ -29,10 +28,14 @@ pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup
     let (agent, is_first) = (agent.clone(), previous.is_none());
     blocking(move || {
         let is_boot = is_first && agent.settings.in_guest;
+        if is_boot {
+            disks::await_sizes()?;
+            enter_image().map_err(|error| format!("{error:#}")).map_err(failed("use the image"))?;
+        }
         // Before the drives and the working directory, since they may be in `/run`.
         let systemd = Systemd::prepare(wanted.init.as_deref().filter(|_| is_boot))?;
         if is_first {
-            prepare_disks(&agent, &wanted)?;
+            mount_drives(&agent, &wanted)?;
         }
         // After the drives, since it may be on one.
         create_workdir(&agent, &wanted)?;
@@ -46,12 +49,7 @@ pub(crate) async fn apply(agent: &Arc<Agent>, mut wanted: Setup) -> Result<Setup
     .await
 }
 
-fn prepare_disks(agent: &Agent, setup: &Setup) -> Result<(), HttpError> {
-    if agent.settings.in_guest {
-        // PID 1 has tried already, before its first write, but had nobody to tell of a failure.
-        disks::grow(Path::new(ROOT_DEVICE), Path::new("/"))
-            .map_err(failed(format_args!("grow the root filesystem to fill {ROOT_DEVICE}")))?;
-    }
+fn mount_drives(agent: &Agent, setup: &Setup) -> Result<(), HttpError> {
     match &agent.settings.devices {
         Some(devices) => disks::mount_drives(devices, &setup.drives),
         None if setup.drives.is_empty() => Ok(()),

@@ -100,6 +100,8 @@ layout! {
     vmms = "vmm",
     /// The node's own socket, the initramfs and the kernel's modules.
     run = "run",
+    /// Guests that were saved before they had an image.
+    kernels = "run/kernels",
     /// A little space, which is given up so that snapshots can be deleted from a full disk.
     reserve = "run/reserve",
     /// The claims of idempotency keys under which the node has refused a create.

@@ -205,6 +205,7 @@ def test_twenty_templates_share_their_base(new_node, registry, busybox, tmp_path
         node.cli("pull", name, "--name", f"t{index}", "--memory", "128")
     wait_until(lambda: all(detail(node, f"t{n}")["committed"] for n in range(20)), "all are in")
     saved = [node.home / "layers" / name for name in node.layers() - others if ".disk" not in name]
+    saved += node.home.glob("run/kernels/*.128.*/*.disk254")
     memory = sum(path.stat().st_blocks * 512 for path in saved)
     disks = node.disk_use(*parts) - before - memory
     print(f"images {size // MIB} MiB, disks {disks // MIB} MiB, memory {memory // MIB} MiB")

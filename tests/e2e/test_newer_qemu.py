@@ -107,7 +107,8 @@ def test_paused_and_sleeping_guests_and_snapshots_go_on_after_an_upgrade(new_nod
 
     Sandbox.pause(witness.sandbox_id)
     qemu.install(qemu.older)
-    assert "saved by qemu-emulated-modules-balloon 10." in refusal(resume(node, witness.sandbox_id))
+    refused = refusal(resume(node, witness.sandbox_id))
+    assert "saved by qemu-emulated-modules-prebooted-balloon 10." in refused
     qemu.install(newer_qemu())
     Sandbox.connect(witness.sandbox_id, timeout=LIFETIME)
     witness.check()

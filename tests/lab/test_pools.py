@@ -4,7 +4,9 @@ import pytest
 from e2b import Sandbox
 
 from harness import wait_until
+from harness.images import output, start_cold, upload
 from harness.pools import demand
+from harness.registry import build_layout, busybox_layer
 
 POOL = "pool = { low_watermark = 1, high_watermark = 1, idle_secs = 900 }"
 
@@ -31,6 +33,35 @@ def test_a_sandbox_from_a_standby_pauses_and_resumes_into_a_slot(node, vmm):
         if waiting:
             own = node.lab.run(f"grep -h {ready} {node.home}/vms/*/vm.json").stdout
             assert own.split('"pid":')[1].split(",")[0] == waiting.split('"pid":')[1].split(",")[0]
+    finally:
+        node.stop()
+        node.config = plain
+        node.start()
+
+
+@pytest.mark.full
+def test_an_image_is_given_to_a_saved_kernel_and_to_its_standby(node, tmp_path):
+    plain = node.config
+    node.stop()
+    node.config = plain.replace("pool.enabled = false", POOL)
+    node.start()
+    try:
+        image = upload(node, build_layout(tmp_path / "layout", [busybox_layer(tmp_path / "root")]))
+        for size in (1024, 2048):
+            sandbox = start_cold(node, image, memoryMB=128, diskSizeMB=size)
+            assert output(sandbox, "blockdev --getsize64 /dev/vda") == str(size << 20)
+            sandbox.kill()
+        wait_until(lambda: "a kernel's standby is ready" in node.log(), "a kernel waits", 300)
+        ready = node.log().rpartition("a kernel's standby is ready vm=")[2].split()[0]
+        sandbox = start_cold(node, image, memoryMB=128)
+        assert ready in node.lab.run(f"cat {node.home}/vms/{sandbox.sandbox_id}/vm.json").stdout
+
+        output(sandbox, "echo in memory >/dev/shm/note; echo on disk >/note; sync")
+        sandbox.pause()
+        read = "echo 3 >/proc/sys/vm/drop_caches; cat /dev/shm/note /note"
+        assert output(sandbox.connect(), read) == "in memory\non disk"
+        assert "cannot start from a saved kernel" not in node.log()
+        assert "cannot save a booted kernel" not in node.log()
     finally:
         node.stop()
         node.config = plain

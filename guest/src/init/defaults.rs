@@ -29,13 +29,12 @@ const SYSCTLS: [(&str, &str); 9] = [
     ("fs/inotify/max_user_watches", "524288"),
 ];
 
-const LINKS: [(&str, &str); 6] = [
+const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/core", "/proc/kcore"),
-    ("/etc/mtab", "/proc/mounts"),
 ];
 
 /// udev's modes and groups. A name that ends in `*` is a prefix.
@@ -60,10 +59,19 @@ pub(super) fn apply() {
     for (name, value) in SYSCTLS {
         warn(format_args!("set {name}"), fs::write(Path::new("/proc/sys").join(name), value));
     }
-    for (link, target) in LINKS.into_iter().filter(|(link, _)| fs::symlink_metadata(link).is_err()) {
+    LINKS.into_iter().for_each(link_unless_present);
+}
+
+/// The part that needs the image's `/etc`.
+pub(super) fn apply_to_image() {
+    link_unless_present(("/etc/mtab", "/proc/mounts"));
+    warn("set the devices' permissions", set_permissions());
+}
+
+fn link_unless_present((link, target): (&str, &str)) {
+    if fs::symlink_metadata(link).is_err() {
         warn(format_args!("create {link}"), symlink(target, link));
     }
-    warn("set the devices' permissions", set_permissions());
 }
 
 /// Makes the devices whose drivers are not loaded yet. Scripts name a loop device without asking for one.

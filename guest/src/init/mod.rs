@@ -1,4 +1,7 @@
 //! PID 1: brings the machine up, then reaps orphans and keeps the server running.
+//!
+//! A boot reads no disk but the modules', so a guest that has only booted can be saved and given any image. The server
+//! does the rest, in [`enter_image`].
 
 mod defaults;
 pub(crate) mod handover;
@@ -46,7 +49,7 @@ pub(crate) fn run() -> ! {
 
 fn boot() -> Result<()> {
     root::load_modules()?;
-    root::switch()?;
+    root::enter_empty()?;
     root::mount_kernel_filesystems()?;
     state::create()?;
     if modules::mount()? {
@@ -54,11 +57,18 @@ fn boot() -> Result<()> {
     }
     network::configure()?;
     defaults::apply();
-    prepare_files();
     // The server inherits this; the commands it starts are reset to 0.
     warn("set the OOM score", fs::write(OOM_SCORE, "-1000"));
     let files = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
     rustix::process::setrlimit(Resource::Nofile, files).context("cannot raise the open file limit")
+}
+
+/// Makes the first disk the root of every process. The clock and the random generator have been set by now.
+pub(crate) fn enter_image() -> Result<()> {
+    root::switch()?;
+    prepare_files();
+    defaults::apply_to_image();
+    Ok(())
 }
 
 /// What every boot sees to on the root disk.

@@ -1,19 +1,23 @@
-//! From the initramfs to the image's root, with the kernel's filesystems mounted on it.
+//! From the initramfs to an empty root, and later to the image's, with the kernel's filesystems mounted on it.
 
 use std::ffi::CStr;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chroot};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountFlags, mount_move};
+use rustix::fs::CWD;
+use rustix::mount::{MountFlags, MoveMountFlags, UnmountFlags, mount_move, move_mount, unmount};
+use rustix::process::pivot_root;
 
 use crate::disks::{self, ROOT_DEVICE};
 use crate::modules::load::insert;
 
 const MODULES: &str = "/modules";
 const NEW_ROOT: &str = "/sysroot";
+/// Every mount of a boot is at or below one of these.
+const KERNEL_TREES: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Loads the initramfs's modules in name order, and frees the memory that their files take.
 pub(super) fn load_modules() -> Result<()> {
@@ -31,27 +35,43 @@ pub(super) fn load_modules() -> Result<()> {
     fs::remove_dir_all(MODULES).with_context(|| format!("cannot remove {MODULES}"))
 }
 
-/// Mounts the disk and makes it the root.
-pub(super) fn switch() -> Result<()> {
+/// Covers the initramfs, which cannot be pivoted away from, with an empty root that can.
+pub(super) fn enter_empty() -> Result<()> {
+    mount("tmpfs", NEW_ROOT, "tmpfs", MountFlags::empty(), c"mode=755")?;
+    let enter = || -> io::Result<()> {
+        std::env::set_current_dir(NEW_ROOT)?;
+        mount_move(".", "/")?;
+        chroot(".")?;
+        std::env::set_current_dir("/")
+    };
+    enter().context("cannot leave the initramfs")?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
-    super::await_device(ROOT_DEVICE, "virtio_blk")?;
+    super::await_device(ROOT_DEVICE, "virtio_blk")
+}
+
+/// Mounts the disk in place of the empty root, and takes the kernel's filesystems along.
+pub(super) fn switch() -> Result<()> {
     let (device, root) = (Path::new(ROOT_DEVICE), Path::new(NEW_ROOT));
     make_directory(NEW_ROOT)
         .and_then(|()| disks::mount_ext4(device, root, false))
-        .with_context(|| format!("cannot mount {ROOT_DEVICE} (ext4) on {NEW_ROOT}"))?;
-    // A converted image may have no room even for a directory. The first init reports a failure.
-    super::warn("grow the root filesystem", disks::grow(device, root));
+        .with_context(|| format!("cannot mount {ROOT_DEVICE} (ext4) as the root"))?;
+    // A converted image may have no room even for a directory.
+    disks::grow(device, root)
+        .with_context(|| format!("cannot grow the root filesystem to fill {ROOT_DEVICE}"))?;
     let enter = || -> io::Result<()> {
+        let mounts: Vec<_> = KERNEL_TREES.iter().map(File::open).collect::<Result<_, _>>()?;
         std::env::set_current_dir(NEW_ROOT)?;
-        // Until the root has changed, a link here would lead into the initramfs.
-        if Path::new("dev").is_symlink() {
-            fs::remove_file("dev")?;
+        // The empty root then lies on top of the new one, where no path leads to it.
+        pivot_root(".", ".")?;
+        if Path::new("/dev").is_symlink() {
+            fs::remove_file("/dev")?;
         }
-        make_directory("dev")?;
-        mount_move("/dev", "dev")?;
-        // An initramfs cannot be pivoted away from, only covered.
-        mount_move(".", "/")?;
-        chroot(".")?;
+        for (mount, place) in mounts.iter().zip(KERNEL_TREES) {
+            make_directory(place)?;
+            let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+            move_mount(mount, "", CWD, place, flags)?;
+        }
+        unmount(".", UnmountFlags::DETACH)?;
         std::env::set_current_dir("/")
     };
     enter().with_context(|| format!("cannot make {ROOT_DEVICE} the root"))

@@ -76,6 +76,13 @@ impl Vmm for Firecracker {
         Api(connect(dir)?).call("PATCH /vm", &json!({ "state": if running { "Resumed" } else { "Paused" } }))
     }
 
+    fn replace_disks(&self, dir: &Path, sizes: &[u64]) -> Result<(), VmmError> {
+        let mut api = Api(connect(dir)?);
+        (0..sizes.len()).map(disk).try_for_each(|name| {
+            api.call(&format!("PATCH /drives/{name}"), &json!({ "drive_id": name, "path_on_host": name }))
+        })
+    }
+
     fn save(&self, save: &Save) -> Result<(), VmmError> {
         let kind = if save.full { "Full" } else { "Diff" };
         let create =

@@ -264,6 +264,10 @@ pub trait Vmm: Sync {
     /// Stops the guest's processors, or lets them go on. Either may be repeated.
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;
 
+    /// Has a guest that runs use the disks that are linked in `dir` now, and tells it their sizes. It must not have
+    /// read those that it had.
+    fn replace_disks(&self, dir: &Path, sizes: &[u64]) -> Result<(), VmmError>;
+
     /// Writes [`SAVED_STATE`] and [`SAVED_MEMORY`].
     fn save(&self, save: &Save) -> Result<(), VmmError>;
 }

@@ -75,7 +75,7 @@ impl Vmm for Qemu {
         for name in (0..plan.disks).map(disk) {
             // A FUSE disk has no page cache anyway. Flushing buys nothing, as a running VM's disk
             // does not outlive the host, and it would lengthen every stop.
-            let is_device = plan.dir.join(&name).metadata()?.file_type().is_block_device();
+            let is_device = is_block_device(&plan.dir.join(&name))?;
             let cache = format!("cache.no-flush=on,cache.direct={}", if is_device { "on" } else { "off" });
             // On a full host disk the default would stop the guest, and nothing would start it again.
             let options = "if=none,format=raw,discard=unmap,file.locking=off,werror=report";
@@ -146,12 +146,40 @@ impl Vmm for Qemu {
         Qmp::connect(dir)?.execute(if running { "cont" } else { "stop" }, json!({}))
     }
 
+    fn replace_disks(&self, dir: &Path, sizes: &[u64]) -> Result<(), VmmError> {
+        let mut qmp = Qmp::connect(dir)?;
+        let drives = qmp.query("query-block", json!({}))?;
+        for (name, size) in (0..).map(disk).zip(sizes) {
+            let (node, is_device) = (format!("{name}-image"), is_block_device(&dir.join(&name))?);
+            let driver = if is_device { "host_device" } else { "file" };
+            // As on the command line. The limits and the policy for errors are the drive's, and stay.
+            let options = json!({
+                "node-name": node,
+                "driver": "raw",
+                "discard": "unmap",
+                "cache": { "no-flush": true, "direct": is_device },
+                "file": { "driver": driver, "filename": name, "locking": "off" },
+            });
+            qmp.execute("blockdev-add", options)?;
+            let drive = drives.as_array().into_iter().flatten().find(|drive| drive["device"] == name);
+            let device = drive.map(|drive| &drive["qdev"]);
+            qmp.execute("qom-set", json!({ "path": device, "property": "drive", "value": node }))?;
+            // To the size that it has: this changes nothing, and is what makes QEMU tell the guest.
+            qmp.execute("block_resize", json!({ "node-name": node, "size": size }))?;
+        }
+        Ok(())
+    }
+
     fn save(&self, save: &Save) -> Result<(), VmmError> {
         // Despite its name, this needs no Xen. It is the only command that leaves memory out.
         let arguments = json!({ "filename": SAVED_STATE, "live": false });
         Qmp::connect(&save.dir)?.execute("xen-save-devices-state", arguments)?;
         pages::save_changed(save)
     }
+}
+
+fn is_block_device(path: &Path) -> io::Result<bool> {
+    Ok(path.metadata()?.file_type().is_block_device())
 }
 
 /// A pipe that gives a file's contents. Of the ways to give QEMU a state, this alone suits every release:

@@ -14,6 +14,8 @@ aenv_config::tables! {
         pub(crate) vcpu_count: Option<u32>,
         pub(crate) mem_size_mib: u32 = 1024,
         pub(crate) disk_rate_limit: DiskRateLimit,
+        /// Whether a guest that has no saved memory is restored from a saved kernel, in place of a boot.
+        pub(crate) preboot: bool = true,
     }
 
     pub(crate) struct Block {

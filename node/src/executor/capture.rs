@@ -24,7 +24,7 @@ use std::{
 };
 
 use aenv_fs::{is_full, unless_missing};
-use aenv_statemachine::{Capture, FailureKind, IncidentCause, LayerId, Memory, OpId, Part, SandboxCommand};
+use aenv_statemachine::{Capture, FailureKind, IncidentCause, LayerId, OpId, Part, SandboxCommand};
 use aenv_telemetry::Stages;
 use aenv_ublkd::{ClientError, DeviceSpec, Frontend, Role};
 use aenv_vmm::{self, Descriptors, Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError, writable};
@@ -38,7 +38,7 @@ use crate::{blocking, engine::now, failpoint};
 const LARGEST_STATE: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
-enum CaptureError {
+pub(super) enum CaptureError {
     #[error("its VM is gone")]
     Gone,
     #[error("it failed just before the node restarted")]
@@ -316,17 +316,27 @@ impl Executor {
         full: bool,
         descriptors: Option<Descriptors>,
     ) -> Result<(), CaptureError> {
-        let kind = vm.manifest.vmm;
         let save = Save {
             dir: vm.dir.clone(),
             pid: vm.process.identity.pid,
             memory_bytes: memory_bytes(capture),
-            below: self.home.chain(capture.base.memory.as_ref().map_or(&[], Memory::pages)),
+            below: self.pages_below(vm, capture),
             lazy: self.block.lazy.clone(),
             full,
             runs_on: capture.keep_running,
             descriptors,
         };
+        Self::write_memory(vm, save).await?;
+        self.place_modules(vm, capture).await.map_err(CaptureError::Place)?;
+        let place = |from, part| fs::rename(vm.dir.join(from), self.home.layer(capture.op.layer(part)));
+        place(SAVED_MEMORY, Part::Memory)
+            .and_then(|()| place(SAVED_STATE, Part::VmState))
+            .map_err(CaptureError::Place)
+    }
+
+    /// Leaves a stopped guest's [`SAVED_MEMORY`], as a layer, and its [`SAVED_STATE`] in its directory.
+    pub(super) async fn write_memory(vm: &Arc<Vm>, save: Save) -> Result<(), CaptureError> {
+        let kind = vm.manifest.vmm;
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
         discard_partial(vm).await?;
         if kind.saves_raw_memory() {
@@ -357,11 +367,7 @@ impl Executor {
             vm.daemon.client.seal(&device, &pages).await.map_err(CaptureError::MemoryDevice)?;
             vm.daemon.let_go(vm.id, &device).await.map_err(CaptureError::MemoryDevice)?;
         }
-        self.place_modules(vm, capture).await.map_err(CaptureError::Place)?;
-        let place = |from, part| fs::rename(vm.dir.join(from), self.home.layer(capture.op.layer(part)));
-        place(SAVED_MEMORY, Part::Memory)
-            .and_then(|()| place(SAVED_STATE, Part::VmState))
-            .map_err(CaptureError::Place)
+        Ok(())
     }
 
     async fn make_durable(&self, capture: &Capture) -> Result<(), CaptureError> {

@@ -3,7 +3,7 @@
 //! No traffic reaches the guest before the launch is journalled, so a launch that a crash cut
 //! short is removed and done again.
 
-use std::{io, os::unix::fs::symlink, sync::Arc, time::Duration};
+use std::{io, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 
 use aenv_fs::is_full;
 use aenv_network::{EgressError, Network, Uplink};
@@ -19,6 +19,7 @@ use super::{
     Executor, Unfinished, Vm,
     agent::{self, AgentError},
     block::Daemon,
+    capture::CaptureError,
     ending,
     pool::{Slot, Standby},
     vm::{Manifest, disk_device, process_name},
@@ -53,6 +54,12 @@ pub(super) enum LaunchError {
     TimedOut(Duration),
     #[error("the guest answered, but did not run a first program within {} s", .0.as_secs())]
     SlowRehearsal(Duration),
+    #[error("the saved kernel did not answer within {} s", .0.as_secs())]
+    SilentKernel(Duration),
+    #[error(transparent)]
+    Save(#[from] CaptureError),
+    #[error("cannot store the saved kernel: {0}")]
+    Store(io::Error),
     #[error("it is no longer wanted")]
     Dismissed,
 }
@@ -101,14 +108,12 @@ impl Executor {
         let starting = async {
             let Spawned { vm, plan, uplink } =
                 self.spawn_vm(sandbox, id, &launch.image, daemon.clone(), false).await?;
-            self.admit(launch, &vm, uplink, vm.load(plan)).await.map(|()| vm)
+            self.admit(launch, &vm, uplink, vm.load(plan)).await?;
+            self.watch_first_touches(&launch.image, &vm);
+            Ok(vm)
         };
-        let result = self.launching.take(starting).await;
-        let error = match result {
-            Ok(vm) => {
-                self.watch_first_touches(&launch.image, &vm);
-                return launched(vm);
-            }
+        let error = match self.on_saved_kernel_or(launch, self.launching.take(starting)).await? {
+            Ok(vm) => return launched(vm),
             Err(error) => self.blame_platform(&launch.image, error, false),
         };
         let is_held = matches!(error, LaunchError::TimedOut(_)) && self.is_short_of_disk();
@@ -136,8 +141,22 @@ impl Executor {
         daemon: Arc<Daemon>,
         wakes: bool,
     ) -> Result<Spawned, LaunchError> {
-        let (plan, mut stages) = (self.plan(id, image, wakes)?, Stages::of("launch"));
-        let slot = self.settle_in(&plan, !wakes).map_err(LaunchError::Directory)?;
+        let layers = self.home.layers();
+        let plan = self.plan(id, image, &layers, wakes)?;
+        self.spawn_planned((sandbox, id), (image, &layers), plan, daemon, !wakes).await
+    }
+
+    /// The files of the image's memory are in `layers`.
+    pub(super) async fn spawn_planned(
+        &self,
+        (sandbox, id): (SandboxId, VmId),
+        (image, layers): (&Image, &Path),
+        plan: Plan,
+        daemon: Arc<Daemon>,
+        wants_slot: bool,
+    ) -> Result<Spawned, LaunchError> {
+        let mut stages = Stages::of("launch");
+        let slot = self.settle_in(&plan, wants_slot).map_err(LaunchError::Directory)?;
         let slot = async {
             let bare = |network| Slot { network, uplink: None, blank: None };
             match slot.or_else(|| self.kept(id).map(|it| bare(it.wiring.network.clone()))) {
@@ -145,7 +164,7 @@ impl Executor {
                 None => blocking(Network::create).await.map(bare),
             }
         };
-        let (devices, slot) = tokio::join!(self.link_devices(&daemon, id, image, &plan), slot);
+        let (devices, slot) = tokio::join!(self.link_devices(&daemon, id, image, layers, &plan), slot);
         let Slot { network, uplink, blank } = slot.map_err(LaunchError::Network)?;
         devices?;
         failpoint::reached("launch-devices");
@@ -165,7 +184,7 @@ impl Executor {
     }
 
     /// Makes a guest the sandbox's, once `running` has got it running.
-    async fn admit(
+    pub(super) async fn admit(
         &self,
         launch: &Launch,
         vm: &Arc<Vm>,
@@ -216,11 +235,17 @@ impl Executor {
         Err(ended.flatten().map_or(error, LaunchError::Exited))
     }
 
-    fn plan(&self, id: VmId, image: &Image, is_stopped: bool) -> Result<Plan, LaunchError> {
+    pub(super) fn plan(
+        &self,
+        id: VmId,
+        image: &Image,
+        layers: &Path,
+        is_stopped: bool,
+    ) -> Result<Plan, LaunchError> {
         let (installed, start) = match &image.memory {
             Some(memory) => (
                 self.restorer(&memory.vmm)?,
-                Start::Restore { vm_state: self.home.layer(memory.vm_state), is_stopped },
+                Start::Restore { vm_state: layers.join(memory.vm_state.to_string()), is_stopped },
             ),
             None => (
                 self.host.booter(),
@@ -244,43 +269,63 @@ impl Executor {
         daemon: &Daemon,
         vm: VmId,
         image: &Image,
+        layers: &Path,
         plan: &Plan,
     ) -> Result<(), LaunchError> {
-        let frontends = self.block.frontends;
-        let disks = image.disks.iter().enumerate().map(|(index, disk)| {
+        let pages = image.memory.as_ref().map_or(&[][..], Memory::pages);
+        let frontend = if plan.installed.kind == Kind::Firecracker {
+            Frontend::Fuse
+        } else {
+            self.block.frontends.memory
+        };
+        let memory = DeviceSpec {
+            name: memory_device(vm, pages, frontend),
+            size: u64::from(image.machine.memory_mib) << 20,
+            lowers: pages.iter().map(|layer| layers.join(layer.to_string())).collect(),
+            upper: None,
+            frontend,
+            role: Role::Memory,
+        };
+        let modules = self.modules_device(vm, image, layers, plan).await.map_err(LaunchError::Directory)?;
+        let modules = modules.map(|spec| (aenv_vmm::MODULES.to_owned(), spec));
+        let devices =
+            self.disk_devices(vm, image).chain(modules).chain([(aenv_vmm::MEMORY.to_owned(), memory)]);
+        open_and_link(daemon, vm, &plan.dir, devices.collect()).await
+    }
+
+    /// Each with the name of its link.
+    pub(super) fn disk_devices(&self, vm: VmId, image: &Image) -> impl Iterator<Item = (String, DeviceSpec)> {
+        image.disks.iter().enumerate().map(move |(index, disk)| {
             let link = aenv_vmm::disk(index);
             let spec = DeviceSpec {
                 name: disk_device(vm, index),
                 size: disk.bytes,
                 lowers: self.home.chain(&disk.layers),
-                upper: Some(plan.dir.join(&link).with_extension("upper")),
-                frontend: frontends.disks,
+                upper: Some(self.home.vm(vm).join(&link).with_extension("upper")),
+                frontend: self.block.frontends.disks,
                 role: Role::Disk,
             };
             (link, spec)
-        });
-        let pages = image.memory.as_ref().map_or(&[][..], Memory::pages);
-        let frontend =
-            if plan.installed.kind == Kind::Firecracker { Frontend::Fuse } else { frontends.memory };
-        let memory = DeviceSpec {
-            name: memory_device(vm, pages, frontend),
-            size: u64::from(image.machine.memory_mib) << 20,
-            lowers: self.home.chain(pages),
-            upper: None,
-            frontend,
-            role: Role::Memory,
-        };
-        let modules = self.modules_device(vm, image, plan).await.map_err(LaunchError::Directory)?;
-        let modules = modules.map(|spec| (aenv_vmm::MODULES.to_owned(), spec));
-        let opening = disks.chain(modules).chain([(aenv_vmm::MEMORY.to_owned(), memory)]).map(
-            |(link, spec)| async move {
-                let device = daemon.open(vm, spec).await?;
-                symlink(device, plan.dir.join(link)).map_err(LaunchError::Directory)
-            },
-        );
-        // Every call runs to its end, so that a clean-up cannot overtake one.
-        join_all(opening).await.into_iter().collect()
+        })
     }
+}
+
+/// A disk of no size stands in for one that comes later, and is an empty file.
+pub(super) async fn open_and_link(
+    daemon: &Daemon,
+    vm: VmId,
+    dir: &Path,
+    devices: Vec<(String, DeviceSpec)>,
+) -> Result<(), LaunchError> {
+    let opening = devices.into_iter().map(|(link, spec)| async move {
+        if spec.size == 0 {
+            return aenv_vmm::writable(dir, &link).map(drop).map_err(LaunchError::Directory);
+        }
+        let device = daemon.open(vm, spec).await?;
+        symlink(device, dir.join(link)).map_err(LaunchError::Directory)
+    });
+    // Every call runs to its end, so that a clean-up cannot overtake one.
+    join_all(opening).await.into_iter().collect()
 }
 
 /// VMs from one snapshot name the same device. After a compaction two chains may end in the same

@@ -10,10 +10,12 @@ mod ending;
 pub(crate) mod envd;
 mod frontends;
 mod incidents;
+mod kernels;
 mod launch;
 mod memory;
 mod modules;
 mod pool;
+mod preboot;
 mod prefetch;
 mod probe;
 mod routes;
@@ -36,6 +38,7 @@ use aenv_vmm::{Confinement, Host, settings::DiskRateLimit};
 pub(crate) use block::Block;
 pub(crate) use egress::policy;
 pub(crate) use frontends::{FrontendError, Frontends};
+pub(crate) use kernels::kernel_recipe;
 pub(crate) use modules::import_modules;
 use parking_lot::Mutex;
 pub(crate) use stamp::platform;
@@ -66,6 +69,8 @@ pub(crate) struct Boot {
     pub(crate) initramfs: PathBuf,
     /// The layer of the kernel's modules, if the deps have one.
     pub(crate) modules: Option<PathBuf>,
+    /// Has a fingerprint of all of that. Without it, no kernel is saved.
+    pub(crate) recipe: Option<[u8; 32]>,
     /// How long a boot or a restore may take.
     pub(crate) timeout: Duration,
 }
@@ -90,6 +95,7 @@ pub(crate) struct Executor {
     /// Counts the launches under way, those that wait for a turn included.
     starting: TaskTracker,
     cores: usize,
+    kernels: kernels::Kernels,
     pools: pool::Pools,
     prefetch: prefetch::Prefetch,
 }
@@ -109,6 +115,7 @@ impl Executor {
         let host_network =
             HostNetwork::open(&settings.network, &home.vms(), async move { watched.ended().await });
         Self {
+            kernels: kernels::Kernels::open(home.kernels()),
             home,
             host,
             block,

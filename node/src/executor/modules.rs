@@ -22,15 +22,16 @@ pub(super) const BOOTED_WITH: &str = "modules.layer";
 pub(super) const KERNEL_PAGES: &str = "kernel.layer";
 
 impl Executor {
-    /// The device, if the guest is to have one.
+    /// The device, if the guest is to have one. The files of the image's memory are in `layers`.
     pub(super) async fn modules_device(
         &self,
         vm: VmId,
         image: &Image,
+        layers: &Path,
         plan: &Plan,
     ) -> io::Result<Option<DeviceSpec>> {
         let (name, layer) = match (image.memory.as_ref().map(Memory::modules), &self.boot.modules) {
-            (Some(Some(layer)), _) => (format!("{layer}.modules"), self.home.layer(layer)),
+            (Some(Some(layer)), _) => (format!("{layer}.modules"), layers.join(layer.to_string())),
             (None, Some(installed)) => {
                 let own = plan.dir.join(BOOTED_WITH);
                 let (from, to) = (installed.clone(), own.clone());
@@ -51,7 +52,6 @@ impl Executor {
     }
 
     /// The layers that a capture's pages will lie on.
-    #[allow(dead_code)]
     pub(super) fn pages_below(&self, vm: &Vm, capture: &Capture) -> Vec<PathBuf> {
         match &capture.base.memory {
             Some(memory) => self.home.chain(memory.pages()),

@@ -31,19 +31,24 @@ impl Executor {
         let token = self.secrets.access_token(sandbox);
         let init = || agent::identity(sandbox, Some(template.id), Some(token.clone()), Default::default());
         let run = async {
-            let (host_network, network) =
-                (self.host_network.clone().filter(|_| uplink.is_none()), vm.network.clone());
-            let wired =
-                blocking(move || host_network.map(|it| Uplink::usual(&it, &network)).transpose()).await?;
+            let uplink = self.wire(&vm, uplink).await?;
             vm.load(plan).await?;
             agent::initialise(&vm.network, init, agent::setup(template.context.as_deref())).await?;
             rehearse(&vm, token.clone()).await?;
             vm.set_running(false).await?;
-            Ok(uplink.or(wired))
+            Ok(uplink)
         };
         let run = async { dismiss.run_until_cancelled(run).await.unwrap_or(Err(LaunchError::Dismissed)) };
         let uplink = self.attend(&vm, run).await?;
         Ok(Standby { vm, uplink })
+    }
+
+    /// Gives a standby its link to the host, unless its slot had one.
+    pub(super) async fn wire(&self, vm: &Vm, uplink: Option<Uplink>) -> Result<Option<Uplink>, LaunchError> {
+        let (host_network, network) =
+            (self.host_network.clone().filter(|_| uplink.is_none()), vm.network.clone());
+        let wired = blocking(move || host_network.map(|it| Uplink::usual(&it, &network)).transpose()).await?;
+        Ok(uplink.or(wired))
     }
 }
 

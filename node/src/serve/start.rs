@@ -35,7 +35,7 @@ use crate::{
     blocking,
     build::Builds,
     engine::{Engine, RecoverError, now},
-    executor::{Block, Boot, Executor, Frontends, import_modules},
+    executor::{Block, Boot, Executor, Frontends, import_modules, kernel_recipe},
     history::History,
     home::Home,
     mobility::{Courier, Mobility},
@@ -77,7 +77,16 @@ impl Node {
 
         let timeout = Duration::from_secs(settings.envd.init_timeout_secs.into());
         let modules = made_modules.as_ref().map(|_| home.run().join("modules"));
-        let boot = Boot { kernel: deps.kernel(), initramfs: home.run().join("initramfs"), modules, timeout };
+        let kernel = deps.kernel();
+        let saved = kernel_recipe(&initramfs, [&kernel].into_iter().chain(&made_modules))
+            .map_err(|cause| Cause::Read { path: kernel.clone(), cause })?;
+        let boot = Boot {
+            kernel,
+            initramfs: home.run().join("initramfs"),
+            modules,
+            recipe: settings.machine.preboot.then_some(saved),
+            timeout,
+        };
         let prepare = async |access| -> Result<Block, Cause> {
             // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
             if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
@@ -166,6 +175,7 @@ impl Node {
         chores.spawn(builder.run(readiness));
         chores.spawn(executor.clone().supervise_block_daemon());
         chores.spawn(executor.clone().watch_incidents());
+        chores.spawn(executor.clone().collect_kernels());
         let door = TakeoverListener::open(&home).map_err(unwritable(&home.run()))?;
         let listener = front.dir.listen().map_err(unwritable(&home.front()))?;
         chores.spawn(front.supervise());

@@ -9,6 +9,8 @@
 //! A standby has the ID of the sandbox that it will be, and the create that reserves it takes that
 //! ID. So its directory, devices and process are named as any VM's, and nothing is renamed. It has
 //! had no traffic, and gets its environment, the time and fresh entropy like any restored guest.
+//!
+//! A saved kernel counts as a template here. Its standbys serve launches that have an ID already, and are renamed.
 
 use std::{
     collections::HashMap,
@@ -24,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Headroom, demand::Demand};
 use crate::{
-    executor::{Executor, Vm, vm::twin},
+    executor::{Executor, Vm, kernels::SavedKernel, vm::twin},
     secrets::new_id,
 };
 
@@ -35,6 +37,12 @@ const REMOVE_AGAIN: Duration = Duration::from_secs(1);
 pub(in crate::executor) struct Standby {
     pub(in crate::executor) vm: Arc<Vm>,
     pub(in crate::executor) uplink: Option<Uplink>,
+}
+
+/// What a standby is restored from.
+enum Origin {
+    Template(Box<Snapshot>),
+    Kernel(Arc<SavedKernel>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -157,9 +165,12 @@ impl Executor {
         let Standbys { entries, demands } = &mut *pools.standbys.lock();
         // Held to the end, so that a template's layers are not unlinked before its standby is listed.
         let state = self.engine.state();
-        demands.retain(|id, demand| demand.is_current(now, limits) && state.snapshot(*id).is_some());
+        let kernels = self.kernels.usable();
+        let kernel = |id| kernels.iter().find(|it| it.template() == id);
+        let image_of = |id| state.snapshot(id).map(|it| &it.image).or_else(|| kernel(id).map(|it| &it.image));
+        demands.retain(|id, demand| demand.is_current(now, limits) && image_of(*id).is_some());
         for entry in entries.values_mut().filter(|entry| matches!(entry.stage, Stage::Ready(_))) {
-            if room == Headroom::None || state.snapshot(entry.template).is_none() {
+            if room == Headroom::None || image_of(entry.template).is_none() {
                 entry.dismiss();
             }
         }
@@ -173,15 +184,19 @@ impl Executor {
                 entries.values().filter(is_coming).filter(|it| it.template == template).count()
             };
             let wanted = demands.iter().filter_map(|(id, demand)| {
-                let snapshot = state.snapshot(*id).filter(|it| it.image.memory.is_some())?;
-                let (count, size) = (entries.len() as u64 + 1, snapshot.image.machine.memory_mib);
+                let image = image_of(*id).filter(|it| it.memory.is_some())?;
+                let (count, size) = (entries.len() as u64 + 1, image.machine.memory_mib);
                 let fits = state.has_room(count, size).is_ok();
-                (fits && demand.lacks(present(*id), now, limits) > 0).then_some(snapshot)
+                (fits && demand.lacks(present(*id), now, limits) > 0).then_some((*id, image))
             });
-            let Some(snapshot) = wanted.min_by_key(|snapshot| present(snapshot.id)) else { break };
-            let (id, template, image) = (new_id(), snapshot.id, snapshot.image.clone());
+            let Some((template, image)) = wanted.min_by_key(|(id, _)| present(*id)) else { break };
+            let origin = state.snapshot(template).map(|it| Origin::Template(Box::new(it.clone())));
+            let Some(origin) = origin.or_else(|| kernel(template).cloned().map(Origin::Kernel)) else {
+                break;
+            };
+            let (id, image) = (new_id(), image.clone());
             let ((claim, claimed), dismiss) = (oneshot::channel(), pools.stopping.child_token());
-            pools.tasks.spawn(self.clone().keep_standby(id, snapshot.clone(), claimed, dismiss.clone()));
+            pools.tasks.spawn(self.clone().keep_standby(id, template, origin, claimed, dismiss.clone()));
             let (stage, gone) = (Stage::Warming, CancellationToken::new());
             entries.insert(id, Entry { template, image, stage, claim: Some(claim), dismiss, gone });
         }
@@ -190,7 +205,8 @@ impl Executor {
     async fn keep_standby(
         self: Arc<Self>,
         id: VmId,
-        template: Snapshot,
+        template: SnapshotId,
+        origin: Origin,
         claimed: oneshot::Receiver<oneshot::Sender<Standby>>,
         dismiss: CancellationToken,
     ) {
@@ -199,13 +215,17 @@ impl Executor {
             let Standbys { entries, demands } = &mut *self.pools.standbys.lock();
             let entry = entries.get_mut(&id).filter(|entry| entry.stage != Stage::Leaving);
             entry.into_iter().for_each(|entry| entry.stage = stage);
-            demands.get_mut(&template.id).into_iter().for_each(tell);
+            demands.get_mut(&template).into_iter().for_each(tell);
             self.top_up();
         };
         let failed = |demand: &mut Demand| demand.failed(Instant::now());
-        let is_taken = match self.warm_up(id, &template, &dismiss).await {
+        let (warmed, what) = match &origin {
+            Origin::Template(template) => (self.warm_up(id, template, &dismiss).await, "a standby"),
+            Origin::Kernel(kernel) => (self.warm_up_kernel(id, kernel, &dismiss).await, "a kernel's standby"),
+        };
+        let is_taken = match warmed {
             Ok(standby) => {
-                tracing::info!(vm = %id, template = %template.id, "a standby is ready");
+                tracing::info!(vm = %id, %template, "{what} is ready");
                 note(Stage::Ready(Instant::now()), &Demand::made);
                 let vm = standby.vm.clone();
                 let is_taken = tokio::select! {
@@ -227,7 +247,7 @@ impl Executor {
             }
             Err(error) => {
                 if !dismiss.is_cancelled() {
-                    tracing::warn!(template = %template.id, %error, "cannot restore a guest ahead of its create");
+                    tracing::warn!(%template, %error, "cannot restore a guest ahead of its create");
                 }
                 note(Stage::Leaving, &failed);
                 false
@@ -240,7 +260,7 @@ impl Executor {
     }
 
     /// Removes a VM that the journal has never heard of.
-    pub(super) async fn remove_unused(&self, id: VmId) {
+    pub(in crate::executor) async fn remove_unused(&self, id: VmId) {
         while self.release(id).await.is_err() && !self.pools.stopping.is_cancelled() {
             tokio::time::sleep(REMOVE_AGAIN).await;
         }
