@@ -52,9 +52,8 @@ def test_an_image_is_given_to_a_saved_kernel_and_to_its_standby(node, tmp_path):
             assert output(sandbox, "blockdev --getsize64 /dev/vda") == str(size << 20)
             sandbox.kill()
         wait_until(lambda: "a kernel's standby is ready" in node.log(), "a kernel waits", 300)
-        ready = node.log().rpartition("a kernel's standby is ready vm=")[2].split()[0]
         sandbox = start_cold(node, image, memoryMB=128)
-        assert ready in node.lab.run(f"cat {node.home}/vms/{sandbox.sandbox_id}/vm.json").stdout
+        assert b'aenv_pool_hits_total{pool="sandbox"} 1' in node.request("GET", "/metrics").body
 
         output(sandbox, "echo in memory >/dev/shm/note; echo on disk >/note; sync")
         sandbox.pause()
