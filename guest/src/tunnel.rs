@@ -2,6 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use aenv_protocol::agent::{GUEST_ADDRESS, TUNNEL_PROTOCOL};
@@ -9,8 +11,9 @@ use http::header::{CONNECTION, UPGRADE};
 use http::{HeaderValue, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
+use tokio::net::tcp::ReadHalf;
 
 use crate::agent::Agent;
 use crate::web::{self, HttpError, Request, Response, bad_request, reset_on_close};
@@ -61,6 +64,24 @@ async fn connect(port: u16, in_guest: bool) -> Option<TcpStream> {
     None
 }
 
+/// Acknowledges a short read at once. Linux would wait 40 ms for data to send with that, and a server that uses
+/// Nagle's algorithm would hold back its next write for as long.
+struct Acknowledging<'a>(ReadHalf<'a>);
+
+impl AsyncRead for Acknowledging<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.0).poll_read(context, buffer))?;
+        if buffer.remaining() > 0 {
+            let _ = self.0.as_ref().set_quickack(true);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
 async fn carry(upgrade: OnUpgrade, mut server: TcpStream, replaced: impl Future<Output = ()>) {
     let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<TcpStream>>()) else {
         return;
@@ -69,6 +90,8 @@ async fn carry(upgrade: OnUpgrade, mut server: TcpStream, replaced: impl Future<
     let copy = async {
         server.write_all(&early).await?;
         drop(early);
+        let (reader, writer) = server.split();
+        let mut server = tokio::io::join(Acknowledging(reader), writer);
         copy_bidirectional_with_sizes(&mut node, &mut server, BUFFER_LEN, BUFFER_LEN).await
     };
     let outcome = tokio::select! {

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_protocol::agent::ENVD_PORT;
 use http::{Uri, uri::Scheme};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
@@ -84,7 +85,8 @@ impl tower_service::Service<Uri> for Connector {
             let in_time = this.gone.run_until_cancelled(connecting).await.ok_or(Refusal::NotFound)?;
             let stream = in_time.map_err(|_| Refusal::Silent)??;
             let gone = Box::pin(this.gone.cancelled_owned());
-            Ok(TokioIo::new(Breakable { stream, gone, exchange: Arc::default() }))
+            let may_use_nagle = uri.port_u16() != Some(ENVD_PORT);
+            Ok(TokioIo::new(Breakable { stream, gone, exchange: Arc::default(), may_use_nagle }))
         })
     }
 }
@@ -93,9 +95,21 @@ pub(crate) struct Breakable {
     stream: Stream,
     gone: Pin<Box<WaitForCancellationFutureOwned>>,
     exchange: Arc<Exchange>,
+    /// The agent does not, and is spared the extra packet.
+    may_use_nagle: bool,
 }
 
 impl Breakable {
+    /// On a kept connection Linux delays an acknowledgement by 40 ms, in the hope of a next request to carry it.
+    /// A server that has written an answer's head, and uses Nagle's algorithm, holds the body back for as long.
+    fn acknowledge(&self) {
+        let socket = match &self.stream {
+            Either::Left(plain) => plain,
+            Either::Right(secured) => secured.get_ref().0,
+        };
+        let _ = socket.set_quickack(true);
+    }
+
     /// Turns a wait that would never end into a reset. What has already arrived is still delivered.
     fn unless_gone<T>(&mut self, cx: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if poll.is_pending() && self.gone.as_mut().poll(cx).is_ready() {
@@ -123,8 +137,8 @@ impl AsyncRead for Breakable {
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             poll => poll,
         };
-        if buf.filled().len() > filled {
-            self.exchange.note_read();
+        if buf.filled().len() > filled && self.exchange.note_read() && self.may_use_nagle {
+            self.acknowledge();
         }
         self.unless_gone(cx, poll)
     }

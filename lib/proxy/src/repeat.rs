@@ -32,9 +32,10 @@ impl Exchange {
         self.awaits_answer.store(true, Relaxed);
     }
 
-    pub(crate) fn note_read(&self) {
+    /// Returns whether these are the first bytes since a write.
+    pub(crate) fn note_read(&self) -> bool {
         self.has_answered.store(true, Relaxed);
-        self.awaits_answer.store(false, Relaxed);
+        self.awaits_answer.swap(false, Relaxed)
     }
 }
 
