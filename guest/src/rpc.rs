@@ -106,6 +106,8 @@ impl Inbound {
 pub(crate) struct Outbound<M> {
     pub(crate) messages: BoxStream<'static, Result<M, Error>>,
     pub(crate) keepalive: M,
+    /// [`Codec::frame`], or a faster way to the same bytes.
+    pub(crate) frame: fn(Codec, &M) -> Result<Bytes, Error>,
 }
 
 pub(crate) async fn unary<S, In: Message, Out: Message>(
@@ -207,7 +209,7 @@ impl<M: Message> Reply<M> {
         });
         let next = within(deadline, timeout(self.idle, message)).await?;
         match next {
-            Ok(Some(message)) => self.codec.frame(&message?).map(Some),
+            Ok(Some(message)) => (self.outbound.frame)(self.codec, &message?).map(Some),
             Ok(None) => Ok(None),
             Err(_idle) => self.codec.frame(&self.outbound.keepalive).map(Some),
         }

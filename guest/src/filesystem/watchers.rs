@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aenv_protocol::connect::{Code, Error};
+use aenv_protocol::connect::{Code, Codec, Error};
 use aenv_protocol::envd::filesystem::watch_dir_response::{Event, KeepAlive, StartEvent};
 use aenv_protocol::envd::filesystem::{
     CreateWatcherRequest, CreateWatcherResponse, GetWatcherEventsRequest, GetWatcherEventsResponse,
@@ -42,6 +42,7 @@ pub(crate) async fn watch_dir(
     Ok(Outbound {
         messages: start.chain(batches.try_flatten()).map_ok(wrap).boxed(),
         keepalive: wrap(Event::Keepalive(KeepAlive {})),
+        frame: Codec::frame,
     })
 }
 

@@ -164,7 +164,7 @@ impl State {
 }
 
 /// The index of a chunk's tail, and its bytes.
-fn stream_of(chunk: &Output) -> (usize, &Bytes) {
+pub(crate) fn stream_of(chunk: &Output) -> (usize, &Bytes) {
     match chunk {
         Output::Stdout(bytes) => (0, bytes),
         Output::Stderr(bytes) => (1, bytes),

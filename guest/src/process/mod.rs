@@ -5,6 +5,7 @@
 
 mod cgroup;
 mod child;
+mod frame;
 mod launch;
 mod oom;
 mod output;
@@ -18,8 +19,8 @@ use aenv_protocol::connect::{Code, Error};
 use aenv_protocol::envd::process::process_event::{DataEvent, Event, KeepAlive, StartEvent};
 use aenv_protocol::envd::process::process_selector::Selector;
 use aenv_protocol::envd::process::{
-    CloseStdinRequest, CloseStdinResponse, ConnectRequest, ConnectResponse, ListRequest, ListResponse,
-    ProcessConfig, ProcessEvent, ProcessSelector, SendInputRequest, SendInputResponse, SendSignalRequest,
+    CloseStdinRequest, CloseStdinResponse, ConnectRequest, ListRequest, ListResponse, ProcessConfig,
+    ProcessEvent, ProcessSelector, SendInputRequest, SendInputResponse, SendSignalRequest,
     SendSignalResponse, Signal, StartRequest, StartResponse, StreamInputRequest, StreamInputResponse,
     UpdateRequest, UpdateResponse, stream_input_request,
 };
@@ -114,7 +115,7 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
         processes.table.lock().push(process.clone());
         let agent = call.agent.clone();
         tokio::spawn(supervisor::supervise(call, process, sources, oom_mark));
-        Ok(events(agent, pid, cursor, live, |event| StartResponse { event }))
+        Ok(events(agent, pid, cursor, live))
     })
     .await
 }
@@ -122,7 +123,7 @@ pub(crate) async fn start(call: Call, request: StartRequest) -> Result<Outbound<
 /// Gives the output that no reader was sent, then what follows.
 ///
 /// Supervisors share this thread, so no output can come between the two.
-pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbound<ConnectResponse>, Error> {
+pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbound<StartResponse>, Error> {
     let history = &call.agent.history;
     let (id, pid, live) = match call.service.live(request.process.clone()) {
         Ok(process) => (process.id, process.info.pid, listen(&process)),
@@ -134,7 +135,7 @@ pub(crate) async fn connect(call: Call, request: ConnectRequest) -> Result<Outbo
     };
     let (cursor, unsent) = history.unsent(id)?;
     let unsent = stream::iter(unsent).map(|chunk| Ok(Event::Data(DataEvent { output: Some(chunk) })));
-    Ok(events(call.agent, pid, cursor, unsent.chain(live).boxed(), |event| ConnectResponse { event }))
+    Ok(events(call.agent, pid, cursor, unsent.chain(live).boxed()))
 }
 
 type Events = BoxStream<'static, Result<Event, Error>>;
@@ -144,14 +145,9 @@ fn listen(process: &Process) -> Events {
         .boxed()
 }
 
-fn events<M: 'static>(
-    agent: Arc<Agent>,
-    pid: u32,
-    mut cursor: Cursor,
-    rest: Events,
-    reply: fn(Option<ProcessEvent>) -> M,
-) -> Outbound<M> {
-    let wrap = move |event| reply(Some(ProcessEvent { event: Some(event) }));
+/// `Connect` answers with a message of the same fields.
+fn events(agent: Arc<Agent>, pid: u32, mut cursor: Cursor, rest: Events) -> Outbound<StartResponse> {
+    let wrap = |event| StartResponse { event: Some(ProcessEvent { event: Some(event) }) };
     let start = stream::iter([Ok(Event::Start(StartEvent { pid }))]);
     let rest = rest.inspect(move |event| {
         if let Ok(Event::Data(DataEvent { output: Some(chunk) })) = event {
@@ -161,6 +157,7 @@ fn events<M: 'static>(
     Outbound {
         messages: start.chain(rest).map(move |event| event.map(wrap)).boxed(),
         keepalive: wrap(Event::Keepalive(KeepAlive {})),
+        frame: frame::frame,
     }
 }
 

@@ -11,6 +11,7 @@
 //! A listener never sees a gap: if it loses output, its stream ends with an error.
 
 use std::collections::VecDeque;
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,9 @@ use aenv_protocol::envd::process::process_event::{DataEvent, EndEvent, Event};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
+
+use super::supervisor::CHUNK_LEN;
+use crate::history::stream_of;
 
 const WINDOW: usize = 256 << 10;
 /// What is held for a listener that has stopped, before the process waits to see if it resumes.
@@ -58,6 +62,29 @@ struct Queue {
 
 fn cost(chunk: &Output) -> usize {
     chunk.encoded_len() + CHUNK_OVERHEAD
+}
+
+impl Queue {
+    /// Small chunks of one stream that have piled up are joined, since a reader pays for each message.
+    fn pop(&mut self) -> Option<Output> {
+        let (kind, mut len) = (discriminant(self.chunks.front()?), 0);
+        let fits = |chunk: &&Output| {
+            len += stream_of(chunk).1.len();
+            discriminant(*chunk) == kind && len <= CHUNK_LEN
+        };
+        let count = self.chunks.iter().take_while(fits).count().max(1);
+        let mut chunks = Vec::from_iter(self.chunks.drain(..count));
+        self.backlog -= chunks.iter().map(cost).sum::<usize>();
+        let joined =
+            (count > 1).then(|| Vec::from_iter(chunks.iter().map(|it| &stream_of(it).1[..])).concat());
+        let mut chunk = chunks.pop()?;
+        if let (Some(joined), Output::Stdout(bytes) | Output::Stderr(bytes) | Output::Pty(bytes)) =
+            (joined, &mut chunk)
+        {
+            *bytes = joined.into();
+        }
+        Some(chunk)
+    }
 }
 
 impl Broadcast {
@@ -150,10 +177,9 @@ impl Listener {
             );
             return Some(Err(Error::new(Code::DataLoss, message)));
         };
-        let Some(chunk) = queue.chunks.pop_front() else {
+        let Some(chunk) = queue.pop() else {
             return state.end.as_ref().map(|end| Ok(Event::End(end.clone())));
         };
-        queue.backlog -= cost(&chunk);
         queue.progressed = Instant::now();
         self.shared.consumed.notify_one();
         Some(Ok(Event::Data(DataEvent { output: Some(chunk) })))
@@ -164,5 +190,22 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.shared.state.lock().queues.retain(|queue| queue.id != self.id);
         self.shared.consumed.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_that_pile_up_are_joined_within_a_stream_and_keep_their_order() {
+        let (out, err) = (|it: &str| Output::Stdout(it.to_owned().into()), Output::Stderr("c".into()));
+        let (broadcast, full) = (Broadcast::default(), out(&"e".repeat(CHUNK_LEN)));
+        let listener = broadcast.listen();
+        [out("a"), out("b"), err.clone(), out("d"), full.clone()].iter().for_each(|it| broadcast.publish(it));
+        let wanted =
+            [out("ab"), err, out("d"), full].map(|it| Ok(Event::Data(DataEvent { output: Some(it) })));
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| listener.take())), wanted);
+        assert_eq!(broadcast.0.state.lock().queues[0].backlog, 0);
     }
 }

@@ -17,15 +17,19 @@ use aenv_protocol::envd::process::process_event::EndEvent;
 use aenv_protocol::envd::process::process_event::data_event::Output;
 use bytes::Bytes;
 use rustix::io::Errno;
+use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
 use rustix::process::{Signal, WaitIdStatus};
 use tokio::time::{Instant, sleep_until};
 
 use super::Call;
 use super::child::{Channel, Process};
 use super::oom::Mark;
+use crate::history::stream_of;
 
 /// The capacity of a pipe, unless its user has enlarged it.
-const CHUNK_LEN: usize = 64 << 10;
+pub(super) const CHUNK_LEN: usize = 64 << 10;
+/// What a pipe is enlarged to once it has been found full, so that the writer and the agent take turns less often.
+const BUSY_PIPE_LEN: usize = 512 << 10;
 /// Enough reads to empty the largest pipe, yet finite against a child that goes on writing.
 const FINAL_READS: usize = 32;
 
@@ -33,11 +37,12 @@ const FINAL_READS: usize = 32;
 pub(super) struct Source {
     channel: Channel,
     label: fn(Bytes) -> Output,
+    is_enlarged: bool,
 }
 
 impl Source {
     pub(super) fn new(channel: Channel, label: fn(Bytes) -> Output) -> Self {
-        Self { channel, label }
+        Self { channel, label, is_enlarged: false }
     }
 
     /// `Ready(None)` at end of file, which a terminal reports as an error.
@@ -47,6 +52,14 @@ impl Source {
             Err(Errno::AGAIN) => Poll::Pending,
             Ok(([], _)) | Err(_) => Poll::Ready(None),
             Ok((bytes, _)) => Poll::Ready(Some((self.label)(Bytes::copy_from_slice(bytes)))),
+        }
+    }
+
+    /// It stays as it is if its user has made it larger, or there is no memory.
+    fn enlarge(&mut self) {
+        self.is_enlarged = true;
+        if fcntl_getpipe_size(&self.channel).is_ok_and(|len| len < BUSY_PIPE_LEN) {
+            let _ = fcntl_setpipe_size(&self.channel, BUSY_PIPE_LEN);
         }
     }
 
@@ -69,9 +82,12 @@ impl Source {
 async fn read_any(sources: &mut Vec<Source>) -> Option<Output> {
     poll_fn(|context| {
         let mut index = 0;
-        while let Some(source) = sources.get(index) {
+        while let Some(source) = sources.get_mut(index) {
             match source.poll_read(context) {
                 Poll::Ready(Some(chunk)) => {
+                    if !source.is_enlarged && stream_of(&chunk).1.len() == CHUNK_LEN {
+                        source.enlarge();
+                    }
                     sources.rotate_left(index + 1);
                     return Poll::Ready(Some(chunk));
                 }

@@ -79,6 +79,14 @@ impl Codec {
     }
 }
 
+/// Writes one message of a stream, whose `len` bytes the caller encodes in place.
+pub fn frame_with(len: usize, encode: impl FnOnce(&mut [u8])) -> Result<Bytes, Error> {
+    check_len(len)?;
+    let mut frame = vec![0; HEADER_LEN + len];
+    encode(&mut frame[HEADER_LEN..]);
+    Ok(seal(FLAG_MESSAGE, frame))
+}
+
 /// Writes the frame that closes a reply stream. It is JSON whatever the codec.
 pub fn end_frame(outcome: Result<(), Error>) -> Bytes {
     let mut frame = vec![0; HEADER_LEN];
