@@ -1,6 +1,6 @@
 //! The start of an ID stands for the whole, as long as only one starts so.
 
-use aenv_protocol::api::{reference, routes};
+use aenv_protocol::api::{SandboxFilter, reference, routes};
 use anyhow::{Result, bail, ensure};
 
 use super::api::Api;
@@ -23,7 +23,9 @@ pub(super) async fn sandboxes(api: &Api, texts: &[String]) -> Result<Vec<String>
     if !texts.iter().any(|text| is_prefix(text)) {
         return Ok(texts.into());
     }
-    let rows = api.list(routes::ListSandboxes, &<_>::default()).await?;
+    // An older node lists them all.
+    let id_prefix = if let [only] = texts { Some(only.to_ascii_lowercase()) } else { None };
+    let rows = api.list(routes::ListSandboxes, &SandboxFilter { id_prefix, ..<_>::default() }).await?;
     ensure_whole(api)?;
     texts.iter().map(|text| expand(text, rows.iter().map(|it| &*it.sandbox.sandbox_id))).collect()
 }

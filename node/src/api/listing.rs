@@ -1,6 +1,7 @@
 //! Reading sandboxes: one, or a filtered page.
 
 use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::RangeInclusive;
 
 use aenv_protocol::api::{
     self, Lifecycle, ListedSandbox, MetadataFilter, PauseMode, SandboxDetail, SandboxFilter, SandboxState,
@@ -42,7 +43,7 @@ pub(super) async fn running(
     Query(query): Query<MetadataFilter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
     let (metadata, states) = (metadata(query.metadata)?, Some(vec![SandboxState::Running]));
-    let filter = Filter { metadata, states, template: None, started_after: None };
+    let filter = Filter { metadata, states, template: None, started_after: None, ids: None };
     let rows =
         caller.view.list(&filter.facets(), (Unbounded, Unbounded), false, usize::MAX, |it| filter.row(it));
     Ok(Json(rows))
@@ -55,6 +56,7 @@ pub(super) async fn page(caller: Caller, Query(query): Query<SandboxFilter>) -> 
         states: query.state.map(|it| it.0),
         template: template.transpose()?,
         started_after: query.started_after,
+        ids: query.id_prefix.as_deref().map(ids_starting),
     };
     let cursor = parse_cursor(&query.next_token)?.map_or(Unbounded, |(at, id)| Excluded((Timestamp(at), id)));
     let (limit, is_ascending) = (Limit::or_most(query.limit), query.order == Some(SortOrder::Asc));
@@ -74,6 +76,15 @@ struct Filter {
     states: Option<Vec<SandboxState>>,
     template: Option<Reference>,
     started_after: Option<jiff::Timestamp>,
+    ids: Option<RangeInclusive<SandboxId>>,
+}
+
+/// None, if no ID can start so.
+fn ids_starting(prefix: &str) -> RangeInclusive<SandboxId> {
+    match (format!("{prefix:0<32}").parse(), format!("{prefix:f<32}").parse()) {
+        (Ok(first), Ok(last)) => first..=last,
+        _ => 1.into()..=0.into(),
+    }
 }
 
 impl Filter {
@@ -103,7 +114,8 @@ impl Filter {
         let is_from = |wanted: &Reference| {
             sandbox.template.as_ref().is_some_and(|it| wanted.covers(it.id, it.name.as_ref()))
         };
-        let matches = self.states.as_ref().is_none_or(|states| states.contains(&state))
+        let matches = self.ids.as_ref().is_none_or(|ids| ids.contains(&sandbox.id))
+            && self.states.as_ref().is_none_or(|states| states.contains(&state))
             && self.metadata.iter().all(|(key, value)| sandbox.spec.metadata.get(key) == Some(value))
             && self.template.as_ref().is_none_or(is_from)
             && self.started_after.is_none_or(|after| render::time(sandbox.created_at) >= after);
@@ -126,6 +138,15 @@ fn parse_metadata(form: &str) -> Option<Vec<(String, String)>> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn id_prefix_matches_the_ids_that_start_with_it() {
+        let id = super::SandboxId::from(0xab12 << 112 | 7);
+        let (whole, longer) = (format!("{id}"), format!("{id}0"));
+        let prefixes = ["", "a", "ab1", &whole, "ab11", "ab2", "ab-", "é", &longer];
+        let found = prefixes.map(|prefix| super::ids_starting(prefix).contains(&id));
+        assert_eq!(found, [true, true, true, true, false, false, false, false, false]);
+    }
+
     #[test]
     fn metadata_filter_is_decoded_twice_after_the_query() {
         let expected = vec![("k y".into(), "a&b=100%".into()), ("n".into(), String::new())];

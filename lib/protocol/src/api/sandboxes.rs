@@ -222,6 +222,8 @@ queries! {
         #[schemars(with = "Option<form::Reference>")]
         pub template: Option<String>,
         pub started_after: Option<Timestamp>,
+        /// Only those whose ID starts so. aenv's own.
+        pub id_prefix: Option<String>,
         #[schemars(extend("default" = "desc"))]
         pub order: Option<SortOrder>,
         pub limit: Option<Limit>,
