@@ -99,7 +99,10 @@ mod tests {
 
     fn names(root: &Path) -> Vec<String> {
         let mut names = Vec::new();
-        let visit = |name: &Path, _: &Path, _: &_| Ok(names.push(name.display().to_string()));
+        let visit = |name: &Path, _: &Path, _: &_| {
+            names.push(name.display().to_string());
+            Ok(())
+        };
         aenv_context::walk_tree(root, visit).unwrap();
         names.sort();
         names
