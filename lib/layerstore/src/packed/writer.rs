@@ -4,9 +4,10 @@ use std::{
     collections::HashMap,
     fs::File,
     io::{self, Read, Seek},
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use aenv_overlaybd::{Layer, Source, Stack};
@@ -40,9 +41,12 @@ pub struct Bases {
 /// A base's pages, as their checksums and numbers, sorted.
 type Catalog = Arc<[(u32, u32)]>;
 
-/// Packs files. It remembers the pages of bases by their paths, so a path must not come to read otherwise.
+/// A file's device, inode, size and time. An image's layer has another name in each chain.
+type Stamp = (u64, u64, u64, SystemTime);
+
+/// Packs files, and remembers what their bases hold.
 pub struct Packer {
-    catalogs: Memo<PathBuf, Catalog>,
+    catalogs: Memo<Stamp, Catalog>,
     remotes: Remotes,
 }
 
@@ -75,8 +79,10 @@ impl Packer {
         for (place, path) in bases.below.iter().chain(&bases.others).enumerate().take(MOST_BASES) {
             let file = LayerFile::open(path).map_err(io::Error::other)?;
             if !file.is_pointer() {
+                let stat = file.file.metadata()?;
+                let stamp = (stat.dev(), stat.ino(), stat.len(), stat.modified()?);
                 let (name, base) = (name_of(path)?, Base::open(file, &self.remotes)?);
-                let catalog = self.catalog(path, &base, size, is_wanted)?;
+                let catalog = self.catalog(stamp, &base, size, is_wanted)?;
                 if place < bases.below.len() {
                     below.push(Arc::new(Layer::from_source(path, base.clone()).map_err(io::Error::other)?));
                 }
@@ -109,12 +115,12 @@ impl Packer {
     /// Leaves out copies, since their originals are found, and pages that are too deep to refer to.
     fn catalog(
         &self,
-        path: &Path,
+        stamp: Stamp,
         base: &Base,
         size: u64,
         is_wanted: &dyn Fn() -> bool,
     ) -> io::Result<Catalog> {
-        if let Some(known) = self.catalogs.get(&path.into()) {
+        if let Some(known) = self.catalogs.get(&stamp) {
             return Ok(known);
         }
         let (mut pages, len) = (Vec::new(), base.size()?);
@@ -134,7 +140,7 @@ impl Packer {
         pages.sort_unstable();
         pages.dedup_by_key(|(crc, _)| *crc);
         let catalog = Catalog::from(pages);
-        self.catalogs.insert(path.into(), catalog.clone(), size_of_val(&*catalog) as u64 + 256);
+        self.catalogs.insert(stamp, catalog.clone(), size_of_val(&*catalog) as u64 + 256);
         Ok(catalog)
     }
 }
