@@ -2,11 +2,15 @@
 
 import os
 import random
+import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
 
+from harness import aenv_binary
 from harness.images import start_cold, tree
 from harness.registry import build_layout
 
@@ -101,6 +105,19 @@ def test_modes_and_links_are_kept_in_an_image_with_no_programs(builder, registry
     builder.cli("download", sandbox.sandbox_id, "/new/src/near", str(tmp_path))
     assert sandbox.files.get_info("/new/near").permissions == "-rwxrwxr-x"
     assert (tmp_path / "near").lstat().st_mode == (source / "run").stat().st_mode
+
+
+def test_a_user_s_umask_applies_and_a_read_only_directory_is_downloaded_again(node, sandbox):
+    sandbox.commands.run("mkdir -p /tmp/t/sealed; cd /tmp/t; >sealed/a; chmod 777 */a; chmod 555 *")
+    with tempfile.TemporaryDirectory() as out:
+        os.chown(out, 7, 7)
+        program = shutil.copy(aenv_binary(), out)
+        command = [program, "download", sandbox.sandbox_id, "/tmp/t", out, "--force"]
+        env = {**node.client_env(), "HOME": out}
+        for _ in range(2):
+            subprocess.run(command, env=env, user=7, umask=0o027, check=True)
+            modes = {it.name: it.stat().st_mode & 0o777 for it in Path(out, "t").rglob("*")}
+            assert modes == {"sealed": 0o550, "a": 0o750}
 
 
 @pytest.mark.full

@@ -15,6 +15,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Mode;
+use rustix::process::{geteuid, umask};
 use tempfile::TempPath;
 
 use super::PERMISSIONS;
@@ -32,6 +34,10 @@ pub(super) struct Drafts {
     drafts: Vec<(TempPath, PathBuf)>,
     /// The new directories, parents first. A mode may forbid writing, so it is set last.
     modes: Vec<(PathBuf, u32)>,
+    /// The read-only directories that were there, which are writable for now, with their modes.
+    opened: Vec<(PathBuf, Permissions)>,
+    /// The bits of a mode that the guest may set.
+    allowed: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,12 +56,24 @@ pub(super) fn plain(name: &[u8]) -> Result<&OsStr> {
 
 impl Drafts {
     pub(super) fn new(target: &Path, force: bool) -> Self {
-        Self { target: target.into(), force, places: HashMap::new(), drafts: Vec::new(), modes: Vec::new() }
+        // Only setting it tells what it was.
+        let mask = umask(Mode::RWXG | Mode::RWXO);
+        umask(mask);
+        #[allow(clippy::useless_conversion, reason = "the type is narrower on macOS")]
+        let allowed = if geteuid().is_root() { PERMISSIONS } else { PERMISSIONS & !u32::from(mask.bits()) };
+        let (drafts, modes, opened) = Default::default();
+        Self { target: target.into(), force, places: HashMap::new(), drafts, modes, opened, allowed }
     }
 
     pub(super) fn directory(&mut self, name: &[u8], mode: u32) -> Result<()> {
         let (path, is_new) = self.place(name)?;
-        if !is_new && path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+        if !is_new && let Some(found) = path.symlink_metadata().ok().filter(|found| found.is_dir()) {
+            // An earlier download may have made it read-only.
+            let old = found.permissions();
+            let writable = Permissions::from_mode(old.mode() | 0o700);
+            if self.force && old != writable && fs::set_permissions(&path, writable).is_ok() {
+                self.opened.push((path.clone(), old));
+            }
             self.places.insert(name.into(), (path, Kind::OldDirectory));
             return Ok(());
         }
@@ -68,7 +86,7 @@ impl Drafts {
         let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
         let file = self.make(name, Kind::File, create)?;
         // Some filesystems have no modes, and refuse them.
-        let _ = file.set_permissions(Permissions::from_mode(mode & PERMISSIONS));
+        let _ = file.set_permissions(Permissions::from_mode(mode & self.allowed));
         Ok(file)
     }
 
@@ -87,7 +105,7 @@ impl Drafts {
     pub(super) fn commit(mut self) -> Result<()> {
         ensure!(!self.places.is_empty(), "the sandbox sent nothing");
         for (path, mode) in self.modes.iter().rev() {
-            let _ = fs::set_permissions(path, Permissions::from_mode(mode & PERMISSIONS));
+            let _ = fs::set_permissions(path, Permissions::from_mode(mode & self.allowed));
         }
         while let Some((draft, path)) = self.drafts.pop() {
             // Not every filesystem can move a directory without replacing, and it can replace only an empty one.
@@ -155,8 +173,14 @@ impl Drafts {
 impl Drop for Drafts {
     /// A draft that is no directory removes itself.
     fn drop(&mut self) {
-        for (draft, _) in &self.drafts {
-            let _ = fs::remove_dir_all(draft);
+        for (path, _) in self.modes.iter().filter(|_| !self.drafts.is_empty()) {
+            let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
+        }
+        for (draft, _) in self.drafts.drain(..) {
+            let _ = fs::remove_dir_all(&draft);
+        }
+        for (path, old) in self.opened.drain(..).rev() {
+            let _ = fs::set_permissions(path, old);
         }
     }
 }
