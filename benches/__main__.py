@@ -9,7 +9,7 @@ from pathlib import Path
 
 import harness
 
-from . import density, gateway, lab, lifecycle, running, snapshots, soak
+from . import density, gateway, lab, lifecycle, running, snapshots, soak, waiting
 from .measure import Row
 from .programs import program
 from .targets import target_of
@@ -22,6 +22,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "create_warm": lifecycle.create_warm,
         "create_unpooled": lifecycle.create_unpooled,
         "resume": lifecycle.resume,
+        "wake": waiting.wake,
         "resume_cold": lifecycle.resume_cold,
         "resume_deep": lifecycle.resume_deep,
         "concurrent_resume": lifecycle.concurrent_resume,
@@ -38,6 +39,8 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
     "density": {
         "idle_memory": density.idle_memory,
         "overcommit": density.overcommit,
+        "waiting": waiting.waiting,
+        "crowd": waiting.crowd,
         "soak": soak.soak,
     },
     "control": {

@@ -50,6 +50,7 @@ async fn init(agent: &Arc<Agent>, request: Request) -> Result<(), HttpError> {
 async fn advance_clock(agent: &Agent, request: Request) -> Result<(), HttpError> {
     let nanos = serde_json::from_slice(&request.into_body().collect(MAX_INIT_LEN).await?);
     let now = Duration::from_nanos(nanos.map_err(|error| bad_request(format!("malformed time: {error}")))?);
+    crate::probe::rearm_timers();
     let is_in_a_guest = agent.generator.is_some();
     if is_in_a_guest && UNIX_EPOCH + now > SystemTime::now() { set_clock(now) } else { Ok(()) }
 }

@@ -39,8 +39,9 @@ pub(crate) fn run(mut settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .enable_time()
-        // The thread that `/warm` creates is still there for a clone's first command.
-        .thread_keep_alive(Duration::from_secs(24 * 3600))
+        // The thread that `/warm` creates is still there for a clone's first command, and has no timer that would
+        // count as a program's.
+        .thread_keep_alive(Duration::from_secs(100 * 365 * 24 * 3600))
         .build()
         .context("cannot start the runtime")?;
     runtime.block_on(async {

@@ -20,6 +20,7 @@ impl State {
             require(sandbox.owed().is_none() == settled, "exactly the unsettled sandboxes owe a step")?;
             require(!paused || sandbox.pinned.is_empty(), "only a VM pins layers")?;
             let is_saved = sandbox.checkpoint.memory.is_some() && sandbox.loose.is_empty() && !paused;
+            require(sandbox.asleep || sandbox.idle.is_none(), "only a sleeping sandbox is idle")?;
             require(!sandbox.asleep || is_saved, "a sleeping sandbox is all in its checkpoint")?;
             require(!sandbox.asleep || sandbox.phase.capture().is_none(), "only a guest is captured")?;
             require(!(settled && sandbox.disk_only), "memory is waived for one operation")?;

@@ -5,7 +5,7 @@
 
 use crate::{
     BuildEffect, BuildId, CommitEffect, Decided, LayerId, Live, Millis, MoveEffect, OpId, Refusal,
-    SandboxEffect, SandboxId, Stretch, Timestamp, build, commit, mobility, sandbox::expire,
+    SandboxEffect, SandboxId, Stretch, Timestamp, build, commit, host::idle, mobility, sandbox::expire,
 };
 
 /// The most files in one [`Effect::Unlink`], which bounds the size of its event.
@@ -14,7 +14,7 @@ const UNLINK_BATCH: usize = 1024;
 /// Work that is done one step at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
-    /// A sandbox's VM, and its deadline.
+    /// A sandbox's VM, its deadline, and the end of its sleep.
     Sandbox(SandboxId),
     /// Deleting the files that nothing needs.
     Layers,
@@ -123,7 +123,10 @@ impl Live {
     pub fn due(&self, lane: Lane, now: Timestamp) -> Option<Timestamp> {
         let (state, volatile) = (&self.state, &self.volatile);
         match lane {
-            Lane::Sandbox(id) => expire::due(volatile, state.sandbox(id)?, now),
+            Lane::Sandbox(id) => {
+                let sandbox = state.sandbox(id)?;
+                [expire::due, idle::wake_due].into_iter().filter_map(|due| due(volatile, sandbox, now)).min()
+            }
             Lane::Repository => commit::due(state, volatile, now),
             Lane::Build(id) => build::due(state, volatile, id),
             Lane::BuildQueue => build::next_in_queue(state, volatile).map(|_| Timestamp::AT_ONCE),
@@ -141,7 +144,11 @@ impl Live {
     pub(crate) fn decide_timer(&mut self, now: Timestamp, lane: Lane, seed: OpId) -> Decided {
         self.due(lane, now).filter(|due| *due <= now).ok_or(Refusal::Stale)?;
         let (state, volatile) = (&self.state, &mut self.volatile);
+        let wakes = |id| {
+            state.sandbox(id).and_then(|it| idle::wake_due(volatile, it, now)).is_some_and(|at| at <= now)
+        };
         match lane {
+            Lane::Sandbox(id) if wakes(id) => idle::decide_wake(state, volatile, id, seed),
             Lane::Sandbox(id) => expire::decide(state, volatile, id, seed),
             Lane::Repository => Ok(commit::begin_round(state, volatile, now)),
             Lane::Build(id) => build::decide_timer(state, volatile, id),

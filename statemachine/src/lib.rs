@@ -60,7 +60,7 @@ pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication};
 pub use context::{Context, Drive};
 pub use event::{Actor, Event, Record};
 pub use format::{DecodeError, Decoded, Envelope};
-pub use host::{HostCommand, HostEvent, NoRoom, Policy, Room, Usage, occupancy::Occupancy};
+pub use host::{HostCommand, HostEvent, Lull, NoRoom, Policy, Room, Usage, occupancy::Occupancy};
 pub use ids::{BadId, BuildId, Millis, OpId, RecipeId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
 pub use lane::{Effect, Lane, Owed, Round};
@@ -84,6 +84,7 @@ pub use sandbox::{
     event::{EndReason, PauseCause, SandboxEvent},
     incident::{Incident, IncidentCause},
     network::{Egress, Ingress, NetworkPolicy},
+    sleep::Idle,
 };
 pub use snapshot::{Snapshot, SnapshotCommand, SnapshotEvent, SnapshotName};
 pub use state::State;

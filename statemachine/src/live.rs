@@ -80,7 +80,7 @@ impl Live {
                 && self.state.sandbox(sandbox).is_some_and(|it| it.phase == Phase::Running)
             {
                 // No operation holds it, so it is its guest that is needed.
-                self.volatile.turns.want(&self.state, sandbox);
+                self.volatile.want(&self.state, sandbox);
             }
         })?;
         if actor.is_client() {

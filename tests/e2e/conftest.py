@@ -1,6 +1,8 @@
 """Nodes for the end-to-end tests."""
 
+import os
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import pytest
 from e2b import Sandbox
@@ -9,12 +11,35 @@ from harness import Node
 from harness.registry import Registry, busybox_layer
 from harness.released import released_binary
 
+#: These look at VMMs, count them or their events, or need guests to run while no node does.
+AWAKE = {
+    *("cluster", "cluster_faults", "cluster_sdk", "confinement", "egress", "errors", "front"),
+    *("full_disk", "history", "incidents", "lazy", "membership", "memory", "mobility", "pause"),
+    *("newer_qemu", "pools", "recovery", "recovery_faults", "short_memory", "upgrade"),
+}
+SLEEP = "AENV_IDLE_SLEEP_SECS"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def idle_sleep(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.stem.removeprefix("test_") in AWAKE:
+            patch.setenv(SLEEP, "0")
+        yield os.environ.get(SLEEP, "")
+
 
 @pytest.fixture(scope="session")
-def shared_node(tmp_path_factory):
+def shared_nodes(tmp_path_factory):
+    with ExitStack() as nodes:
+        yield cache(
+            lambda it: nodes.enter_context(Node(tmp_path_factory.mktemp("shared"), env={SLEEP: it}))
+        )
+
+
+@pytest.fixture(scope="module")
+def shared_node(shared_nodes, idle_sleep):
     """A fresh home costs a cold boot, so tests that leave the node running share one."""
-    with Node(tmp_path_factory.mktemp("shared")) as node:
-        yield node
+    return shared_nodes(idle_sleep)
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_changing_memory_survives_snapshots_frees_pauses_and_forks(node):
 
 
 def unsaved_pages(ballast, chain, scratch):
-    """The private pages of a stopped guest that differ from the chain."""
+    """A stopped guest's private pages that the chain has other data for. Free ones are zeros."""
     node, pid = ballast.node, ballast.node.vm_pid(ballast.sandbox_id)
     layers = (str(node.home / "layers" / layer) for layer in chain)
     node.cli("layer", "flatten", "--output", str(scratch), *layers)
@@ -148,7 +148,8 @@ def unsaved_pages(ballast, chain, scratch):
         return [
             at
             for at in present_and_anonymous
-            if os.pread(memory.fileno(), PAGE, start + at) != os.pread(saved.fileno(), PAGE, at)
+            if os.pread(saved.fileno(), PAGE, at)
+            not in (bytes(PAGE), os.pread(memory.fileno(), PAGE, start + at))
         ]
 
 

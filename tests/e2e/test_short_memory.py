@@ -10,15 +10,11 @@ import pytest
 from e2b import Sandbox
 
 from harness import procfs, wait_until
-from harness.memory import Hog, contained, crowd, events, limit_vmms, outgrow
+from harness.memory import Hog, contained, crowd, events, is_asleep, limit_vmms, outgrow
 from harness.witness import LIFETIME
 
 #: In MiB. The first is above what one of these guests has, and leaves it no room to wake in.
 SCANT, PLENTY = 150, 4096
-
-
-def is_asleep(node, sandbox):
-    return node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["asleep"]
 
 
 def put_to_sleep(node, sandbox):

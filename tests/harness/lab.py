@@ -323,6 +323,8 @@ class LabNode(Api):
             "AENV_CONFIG_PATH": "/run/config.toml",
             "AENV_DEPS_PATH": "/deps",
             "AENV_HOME_PATH": self.home,
+            # Any step takes longer here than a guest waits before it sleeps.
+            "AENV_IDLE_SLEEP_SECS": "0",
         }
         if (self.lab.root / "lab/firecracker").exists():
             variables["AENV_FIRECRACKER"] = "/lab/firecracker"

@@ -1,7 +1,9 @@
 """Making memory short for one node, inside cgroups of its own."""
 
 import os
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,10 +59,10 @@ class ContainedNode(Node):
 
 
 @contextmanager
-def contained(directory: Path, mib: int) -> Iterator[Node]:
+def contained(directory: Path, mib: int, config: str = "") -> Iterator[ContainedNode]:
     members = (line.split(":", 2) for line in procfs.read(os.getpid(), "cgroup").splitlines())
     own = {names: Path("/sys/fs/cgroup", names, path.lstrip("/")) for _, names, path in members}
-    node = ContainedNode(directory)
+    node = ContainedNode(directory, config=config)
     node.container = own.get("memory", own.get("", Path()).parent) / f"test-{node.cgroup_name}"
     (node.container / "node").mkdir(parents=True)
     try:
@@ -69,7 +71,7 @@ def contained(directory: Path, mib: int) -> Iterator[Node]:
             node.use()
             yield node
     finally:
-        print(node.log()[-4000:])
+        print(node.log()[-4000:], file=sys.stderr)
         for it in (node.container / "node", node.container):
             wait_until(lambda it=it: not remains(it), "the container is gone")  # type: ignore[misc]
 
@@ -107,3 +109,35 @@ def crowd(count: int) -> list[Sandbox]:
 def events(node: Api, sandbox: Sandbox, kind: str) -> list[Any]:
     reply = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}/events")
     return [it for it in reply.json() if it["kind"] == kind]
+
+
+def is_asleep(node: Api, sandbox: Sandbox) -> bool:
+    return bool(node.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["asleep"])
+
+
+def await_sleep(node: Api, sandbox: Sandbox) -> None:
+    """Until its VMM is gone, and it is not about to be woken again."""
+
+    def rests() -> bool:
+        history = node.request("GET", f"/sandboxes/{sandbox.sandbox_id}/events").json()
+        steps = [it for it in history if it["kind"].startswith(("sleep", "slept", "wake", "woke"))]
+        return bool(steps) and steps[-1]["kind"] == "slept" and "idle" in steps[-2]
+
+    wait_until(rests, "it is asleep", 600)
+
+
+def check_timers(node: Api, sandbox: Sandbox, seconds: int, meanwhile: Callable[[], None]) -> None:
+    """A timer in the background wakes its guest, whose clocks have run on as the host's has."""
+    clocks = "echo $(date +%s.%N) $(cut -d' ' -f1 /proc/uptime)"
+    script = f"({clocks}; sleep {seconds}; {clocks}) >times 2>&1 &"
+    sandbox.commands.run(script, timeout=0)
+    await_sleep(node, sandbox)
+    wakes = len(events(node, sandbox, "woke"))
+    meanwhile()
+    wait_until(lambda: len(events(node, sandbox, "woke")) > wakes, "its timer wakes it", 600)
+    await_sleep(node, sandbox)
+    began, up_then, ended, up_later = map(float, sandbox.files.read("times").split())
+    # Had its clock stood still, it would be late by most of its length.
+    assert seconds <= up_later - up_then <= ended - began + 0.1 < 1.4 * seconds
+    before, guest = time.time(), float(sandbox.commands.run("date +%s.%N", timeout=0).stdout)
+    assert before - 1 < guest < time.time() + 1

@@ -4,7 +4,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import wait_until
-from harness.memory import Hog, events
+from harness.memory import Hog, check_timers, events
 from harness.witness import LIFETIME
 
 #: In KiB, of all processes in the lab.
@@ -45,3 +45,14 @@ def test_a_guest_sleeps_and_wakes_with_its_stream_on_a_host_that_is_short_of_mem
     finally:
         node.lab.run(f"echo {usual} >{cgroup}")
     hog.check()
+
+
+@pytest.mark.full
+def test_an_idle_guest_sleeps_and_its_clocks_run_on(node):
+    node.kill()
+    node.start(env={"AENV_IDLE_SLEEP_SECS": "2"})
+    try:
+        check_timers(node, Sandbox.create(timeout=LIFETIME), 45, lambda: None)
+    finally:
+        node.kill()
+        node.start()

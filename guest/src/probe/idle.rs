@@ -12,13 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::timers;
+use super::{clock, timers};
 
 /// A guest with more is hardly idle, and looking at them would take too long.
 const MOST_THREADS: usize = 2000;
-const CLOCKS: &str = "/sys/devices/system/clocksource/clocksource0";
-/// The one clock that KVM can move on by the time that a guest has slept.
-const KVM_CLOCK: &str = "kvm-clock";
 /// The calls that wait on the socket in their first argument, for as long as its own options say.
 const SOCKET_CALLS: [libc::c_long; 13] = [
     libc::SYS_read,
@@ -41,7 +38,7 @@ type Threads = BTreeMap<PathBuf, (Pid, u64)>;
 
 /// The milliseconds until the next timer, or why the guest is not idle.
 pub(super) fn look() -> Result<u64> {
-    use_kvm_clock().context("its clock would stand still")?;
+    clock::use_kvm_clock().context("its clock would stand still")?;
     let threads = waiting_threads()?;
     let mut networks = BTreeMap::new();
     for (dir, (process, _)) in &threads {
@@ -63,14 +60,6 @@ pub(super) fn look() -> Result<u64> {
     ensure!(kernel_rests()?, "the kernel is at work");
     ensure!(waiting_threads()? == threads, "a program has just run");
     Ok(next)
-}
-
-fn use_kvm_clock() -> Result<()> {
-    let (read, current) = (|name| fs::read_to_string(Path::new(CLOCKS).join(name)), "current_clocksource");
-    if read("available_clocksource")?.contains(KVM_CLOCK) && read(current)?.trim() != KVM_CLOCK {
-        fs::write(Path::new(CLOCKS).join(current), KVM_CLOCK)?;
-    }
-    Ok(())
 }
 
 /// All but the kernel's, and this one.

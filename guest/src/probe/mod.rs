@@ -2,6 +2,7 @@
 //!
 //! It has a thread of its own, so that the server's threads are looked at as any program's are.
 
+mod clock;
 mod idle;
 mod timers;
 
@@ -11,11 +12,13 @@ use std::{fs, io, thread};
 use aenv_protocol::agent::HOST_ADDRESS;
 use aenv_protocol::probe::{Activity, Answer, LONGEST, Question};
 
+pub(crate) use self::clock::rearm_timers;
+
 /// Below this, the cache is not worth reading again.
 const LEAST_TRIM_KIB: u64 = 32 << 10;
 
 pub(crate) fn serve(address: SocketAddrV4) -> io::Result<()> {
-    let (socket, vmcoreinfo) = (UdpSocket::bind(address)?, vmcoreinfo());
+    let (socket, vmcoreinfo, mut inactive_kib) = (UdpSocket::bind(address)?, vmcoreinfo(), 0);
     let answer = move || -> io::Result<()> {
         let mut datagram = [0; LONGEST];
         let (length, peer) = socket.recv_from(&mut datagram)?;
@@ -25,7 +28,7 @@ pub(crate) fn serve(address: SocketAddrV4) -> io::Result<()> {
         let Question { idle, trim } = serde_json::from_slice(&datagram[..length])?;
         let look = || idle::look().map_or_else(|why| Activity::Busy(why.to_string()), Activity::Idle);
         socket.send_to(&serde_json::to_vec(&Answer { vmcoreinfo, activity: idle.then(look) })?, peer)?;
-        if trim { trim_cache() } else { Ok(()) }
+        if trim { trim_cache(&mut inactive_kib) } else { Ok(()) }
     };
     let thread = thread::Builder::new().name("aenv-probe".into());
     // The node takes silence for a guest that is busy.
@@ -37,15 +40,15 @@ fn vmcoreinfo() -> Option<u64> {
     u64::from_str_radix(text.split(' ').next()?.trim_start_matches("0x"), 16).ok()
 }
 
-/// Has the kernel drop as much as it has of files' pages that were used only once, or not for long. It spares those
-/// that have been used since it last looked.
-fn trim_cache() -> io::Result<()> {
+/// Has the kernel drop its oldest pages of files, as many as were inactive the last time too.
+fn trim_cache(inactive_before: &mut u64) -> io::Result<()> {
     let meminfo = fs::read_to_string("/proc/meminfo")?;
     let inactive = meminfo.lines().find_map(|line| line.strip_prefix("Inactive(file):"));
-    match inactive.and_then(|it| it.trim_end_matches("kB").trim().parse::<u64>().ok()) {
-        Some(kib @ LEAST_TRIM_KIB..) => {
-            fs::write("/sys/fs/cgroup/memory.reclaim", format!("{kib}K swappiness=0"))
-        }
-        _ => Ok(()),
+    let inactive: u64 = inactive.and_then(|it| it.trim_end_matches("kB").trim().parse().ok()).unwrap_or(0);
+    let cold = inactive.min(std::mem::replace(inactive_before, inactive));
+    if cold < LEAST_TRIM_KIB {
+        return Ok(());
     }
+    *inactive_before -= cold;
+    fs::write("/sys/fs/cgroup/memory.reclaim", format!("{cold}K swappiness=0"))
 }

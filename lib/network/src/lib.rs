@@ -11,6 +11,7 @@
 mod cut;
 mod denied;
 mod dns;
+mod doorbell;
 mod error;
 mod firewall;
 mod forwarding;
@@ -33,6 +34,7 @@ mod tables;
 
 pub use self::{
     denied::{AlwaysDenied, check_allowed},
+    doorbell::{Doorbell, Missed},
     error::EgressError,
     firewall::{Firewall, Gate, TellRelay, Uplink},
     host::HostNetwork,

@@ -21,10 +21,7 @@ use rustix::{
     net::{AddressFamily, SocketFlags, SocketType},
     thread::{LinkNameSpaceType, UnshareFlags},
 };
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    net::{TcpSocket, TcpStream, UdpSocket},
-};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
 use crate::sysctl::Sysctl;
 
@@ -96,19 +93,15 @@ impl Network {
         self.inside(open_tap)
     }
 
-    /// Has the tap, which no VMM may have meanwhile, until a packet for the guest arrives. That is then lost.
-    pub async fn await_packet(&self) -> io::Result<()> {
-        // Not on another thread, where it could take the tap after this future was dropped.
+    /// Not on another thread, where it could take the tap after this future was dropped.
+    pub(crate) async fn await_tap(&self) -> io::Result<File> {
         let since = Instant::now();
-        let tap = loop {
+        loop {
             match self.inside(try_tap) {
                 Err(error) if is_worth_a_wait(&error, since) => tokio::time::sleep(TAP_PAUSE).await,
-                tap => break tap?,
+                tap => return tap.and_then(|tap| Ok(rustix::io::ioctl_fionbio(&tap, true).map(|()| tap)?)),
             }
-        };
-        // SAFETY: the `AsyncFd` owns the descriptor, and nothing here closes or replaces it.
-        let tap = unsafe { AsyncFd::register_with_interest(tap, Interest::READABLE) }?;
-        tap.readable().await.map(drop)
+        }
     }
 
     /// Lets a user without capabilities open the tap, which is free once this returns.
@@ -197,7 +190,7 @@ fn configure(fd: &impl AsRawFd, request: libc::Ioctl, value: Value) -> io::Resul
     check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub(crate) fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 

@@ -15,7 +15,7 @@ pub const LONGEST: usize = 512;
 pub struct Question {
     /// Whether to find out if the guest is idle.
     pub idle: bool,
-    /// Whether to give back the page cache that is not in use, after answering.
+    /// Whether to give back the page cache that has not been used since the last such question, after answering.
     pub trim: bool,
 }
 

@@ -8,7 +8,7 @@
 
 use std::{fs, io, time::Duration};
 
-use crate::{Installed, Kind};
+use crate::{Kind, Stamp};
 
 /// A section of QEMU's state begins with its name's length, its name, its instance and its version.
 const TIMER: &[u8] = b"\x05timer\0\0\0\0\0\0\0\x02";
@@ -16,30 +16,28 @@ const KVM_CLOCK: &[u8] = b"\x08kvmclock\0\0\0\0\0\0\0\x01";
 /// Unless this is set, QEMU works the time out from the guest's memory instead.
 const KVM_CLOCK_COUNTS: &[u8] = b"kvmclock/clock_is_reliable\0\0\0\x01";
 
-/// What a guest that wakes has missed.
-#[derive(Clone, Copy, Debug)]
-pub struct Slept {
-    /// No more than up to its next timer. Two that went off at once might do so in the wrong order.
-    pub time: Duration,
-    /// Whether it has slept well past that.
-    pub is_late: bool,
+const NO_CLOCK: &str = "the guest's saved state has no clock that can be moved on";
+
+/// Whether a VMM has failed to load a guest only because its clock was to be moved on.
+pub fn is_about_the_clock(error: &str) -> bool {
+    error.contains(NO_CLOCK) || error.contains("clock_realtime")
 }
 
-impl Installed {
+impl Kind {
     /// Whether the clock of a guest that it has saved can be moved on.
-    pub fn moves_clocks(&self) -> bool {
+    pub fn moves_clocks(self, stamp: &Stamp) -> bool {
         let has_steady_counter = || {
             let source =
                 fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
             source.is_ok_and(|it| it.contains("tsc"))
         };
-        let release = Vec::from_iter(self.stamp.version.split('.').map_while(|it| it.parse::<u32>().ok()));
-        self.kind == Kind::Qemu || (release >= vec![1, 16] && has_steady_counter())
+        let release = Vec::from_iter(stamp.version.split('.').map_while(|it| it.parse::<u32>().ok()));
+        self == Self::Qemu || (release >= vec![1, 16] && has_steady_counter())
     }
 }
 
 /// Changes the state that QEMU has saved. `tsc_khz` is the rate of an emulated guest's counter.
-pub fn move_clock(state: &mut [u8], time: Duration, tsc_khz: Option<u128>) -> io::Result<()> {
+pub(crate) fn move_clock(state: &mut [u8], time: Duration, tsc_khz: Option<u128>) -> io::Result<()> {
     fn add(field: &mut [u8; 8], amount: u128) {
         *field = u64::from_be_bytes(*field).wrapping_add(amount.try_into().unwrap_or(0)).to_be_bytes();
     }
@@ -61,7 +59,7 @@ fn fields<'a, const WIDTH: usize, const COUNT: usize>(
 ) -> io::Result<&'a mut [[u8; WIDTH]; COUNT]> {
     let start = state.windows(header.len()).position(|it| it == header);
     let found = start.and_then(|start| state[start + header.len()..].as_chunks_mut().0.first_chunk_mut());
-    found.ok_or_else(|| io::Error::other("the guest's saved state has no clock that can be moved on"))
+    found.ok_or_else(|| io::Error::other(NO_CLOCK))
 }
 
 #[cfg(test)]

@@ -56,12 +56,15 @@ impl Vmm for Firecracker {
         match &plan.start {
             Start::Boot { .. } => boot(&mut api, plan),
             Start::Restore { is_stopped, .. } => {
-                let load = json!({
+                let mut load = json!({
                     "snapshot_path": VM_STATE,
                     "mem_backend": { "backend_type": "File", "backend_path": MEMORY },
                     "track_dirty_pages": true,
                     "resume_vm": !is_stopped,
                 });
+                if plan.slept.is_some() && plan.installed.kind.moves_clocks(&plan.installed.stamp) {
+                    load["clock_realtime"] = true.into();
+                }
                 api.call("PUT /snapshot/load", &load)?;
                 // The saved state has the limit of the node that saved it.
                 (0..plan.disks).map(disk).try_for_each(|name| {

@@ -40,7 +40,7 @@ use serde::{Deserialize, Serialize};
 use self::settings::DiskRateLimit;
 pub use self::{
     brake::Brake,
-    clock::{Slept, move_clock},
+    clock::is_about_the_clock,
     confine::{
         Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
         find_keeper, set_mode, spawn_keeper, writable,
@@ -161,6 +161,8 @@ pub struct Plan {
     /// For each of them.
     pub disk_rate_limit: Option<DiskRateLimit>,
     pub start: Start,
+    /// How far the clocks of a guest that is restored are moved on.
+    pub slept: Option<Duration>,
 }
 
 impl Plan {

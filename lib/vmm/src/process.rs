@@ -142,6 +142,13 @@ impl Process {
         Some(resident.saturating_sub(shared) * (crate::mapping::PAGE as u64 >> 10))
     }
 
+    /// How many packets have been read from the tap in its network.
+    pub fn packets_taken(&self) -> Option<u64> {
+        let devices = fs::read_to_string(format!("/proc/{}/net/dev", self.identity.pid)).ok()?;
+        let (_, counts) = devices.split_once(&format!("{}:", aenv_network::TAP))?;
+        counts.split_whitespace().nth(9)?.parse().ok()
+    }
+
     /// How long its threads have run.
     pub fn cpu_time(&self) -> Option<Duration> {
         stat(self.identity.pid, [14, 15]).ok().map(|[user, system]| ticks(user + system))

@@ -42,6 +42,7 @@ const AVOID_CMPXCHG16B: &str = " clearcpuid=cx16";
 
 const PIPE_BYTES: usize = 256 << 10;
 const LOAD_POLL: Duration = Duration::from_millis(1);
+static TSC_KHZ: std::sync::LazyLock<u128> = std::sync::LazyLock::new(tsc_khz);
 
 pub(crate) struct Qemu;
 
@@ -98,14 +99,18 @@ impl Vmm for Qemu {
         let state = match &plan.start {
             Start::Restore { vm_state, .. } => {
                 option("-incoming", "fd:1");
-                piped(File::open(vm_state)?)?
+                let mut state = std::fs::read(vm_state)?;
+                if let Some(slept) = plan.slept {
+                    crate::clock::move_clock(&mut state, slept, (!kvm).then(|| *TSC_KHZ))?;
+                }
+                piped(state)?
             }
             Start::Boot { .. } => {
                 let mut arguments = format!("{BOOT_ARGUMENTS} reboot=t");
                 if !kvm {
                     // An emulated guest cannot calibrate its clock reliably, and has no speculation to mitigate.
                     arguments +=
-                        &format!(" mitigations=off no_timer_check tsc=reliable tsc_early_khz={}", tsc_khz());
+                        &format!(" mitigations=off no_timer_check tsc=reliable tsc_early_khz={}", *TSC_KHZ);
                     arguments += AVOID_CMPXCHG16B;
                 }
                 option("-kernel", KERNEL);
@@ -182,14 +187,16 @@ fn is_block_device(path: &Path) -> io::Result<bool> {
     Ok(path.metadata()?.file_type().is_block_device())
 }
 
-/// A pipe that gives a file's contents. Of the ways to give QEMU a state, this alone suits every release:
+/// A pipe that gives a state. Of the ways to give QEMU a state, this alone suits every release:
 /// those before 8.2 lack `file:`, and those from 11.0 on refuse a plain file as `fd:`.
-fn piped(mut file: File) -> io::Result<OwnedFd> {
+fn piped(state: Vec<u8>) -> io::Result<OwnedFd> {
     let (reader, mut writer) = io::pipe()?;
     // With room for all of it, the two need not take turns.
     let _ = rustix::pipe::fcntl_setpipe_size(&writer, PIPE_BYTES);
-    // It ends with the file, or with QEMU, which fails on a state that is cut short.
-    std::thread::Builder::new().name("vmstate".into()).spawn(move || io::copy(&mut file, &mut writer))?;
+    // It ends with the state, or with QEMU, which fails on a state that is cut short.
+    std::thread::Builder::new()
+        .name("vmstate".into())
+        .spawn(move || io::Write::write_all(&mut writer, &state))?;
     Ok(reader.into())
 }
 

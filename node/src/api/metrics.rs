@@ -1,6 +1,6 @@
 //! What guests use, sampled from their agents and kept in memory for a while.
 //!
-//! A sample wakes its guest, so the node takes twenty a second at most, however many sandboxes it
+//! A sample is work for its guest, so the node takes twenty a second at most, however many sandboxes it
 //! has, and asks an idle one ever less often. A client that asks gets a fresh sample.
 
 use std::{
@@ -79,6 +79,17 @@ impl Series {
         is_stale
     }
 
+    /// A guest that sleeps has what it had, as far as that is known, and uses no processor.
+    fn repeat(&mut self, machine: Machine, disk_bytes: u64, second: i64) {
+        if self.claim() {
+            let unknown = Metrics { mem_total: u64::MAX, disk_total: u64::MAX, ..Metrics::default() };
+            let blank @ Sample { timestamp, timestamp_unix, cpu_used_pct, .. } =
+                capped(unknown, machine, disk_bytes, second);
+            let again = |last: &Sample| Sample { timestamp, timestamp_unix, cpu_used_pct, ..*last };
+            self.record(Some(self.samples.back().map_or(blank, again)));
+        }
+    }
+
     fn record(&mut self, sample: Option<Sample>) {
         let is_busy = sample.is_some_and(|sample| sample.cpu_used_pct >= IDLE_PERCENT);
         let Schedule { interval, most_samples, .. } = self.schedule;
@@ -140,19 +151,29 @@ impl Sampler {
             for id in self.samples.due(&running, Timestamp::now().as_second()) {
                 let sampler = self.clone();
                 tokio::spawn(async move { sampler.sample(id).await });
-                sleep(PACE).await;
+                if !self.is_asleep(id) {
+                    sleep(PACE).await;
+                }
             }
         }
+    }
+
+    fn is_asleep(&self, id: SandboxId) -> bool {
+        self.view.read(id, |it| it.asleep) == Some(true)
     }
 
     /// Takes a sample, unless the sandbox does not run or has a fresh one.
     async fn sample(&self, id: SandboxId) {
         let size = self.view.read(id, |it| (it.checkpoint.machine, render::root_bytes(&it.checkpoint)));
-        let vm = self.view.running_vm(&self.executor, id);
-        let Some(((machine, disk_bytes), vm)) = size.zip(vm) else { return };
+        let Some((machine, disk_bytes)) = size else { return };
+        if self.is_asleep(id) {
+            return self.samples.with(id, |it| it.repeat(machine, disk_bytes, Timestamp::now().as_second()));
+        }
+        let Some(vm) = self.view.running_vm(&self.executor, id) else { return };
         if !self.samples.with(id, Series::claim) {
             return;
         }
+        vm.note_own_call();
         let told = vm.metrics(PATIENCE).await;
         let sample = told.map(|told| capped(told, machine, disk_bytes, Timestamp::now().as_second()));
         self.samples.with(id, |series| series.record(sample));

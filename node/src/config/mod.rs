@@ -160,6 +160,7 @@ impl Config {
         settings.sandbox_proxy.resolve(resolve);
         settings.cluster.resolve(resolve)?;
         settings.sandbox.resolve()?;
+        settings.orchestrator.resolve()?;
         settings.pool.resolve()?;
         settings.p2p.resolve()?;
         Ok(Self { home, deps, api_keys, settings })

@@ -2,7 +2,7 @@
 
 use aenv_vmm::Gauge;
 
-use super::{Settings, within};
+use super::{ConfigError, Settings, parsed, within};
 use crate::home::Home;
 
 const MOST: u64 = u32::MAX as u64;
@@ -21,6 +21,8 @@ aenv_config::tables! {
         reserved_disk_mib: Option<u32>,
         /// Half of the SDKs' request timeout, which leaves the other half for the start itself.
         pub(crate) start_wait_secs: u32 = 30,
+        /// With 0, a guest sleeps only when memory is short.
+        pub(crate) idle_sleep_secs: u32 = 10,
         pub(crate) metrics_interval_secs: u32 = 5,
         pub(crate) metrics_retention_secs: u32 = 3600,
     }
@@ -33,6 +35,11 @@ impl Settings {
 }
 
 impl Orchestrator {
+    pub(super) fn resolve(&mut self) -> Result<(), ConfigError> {
+        self.idle_sleep_secs = parsed("AENV_IDLE_SLEEP_SECS", "seconds")?.unwrap_or(self.idle_sleep_secs);
+        Ok(())
+    }
+
     /// How much of the home's disk guests may not fill.
     pub(crate) fn reserved_disk_mib(&self, home: &Home) -> u64 {
         let share =
@@ -48,6 +55,7 @@ impl Orchestrator {
         within("orchestrator.max_sandboxes", self.max_sandboxes.unwrap_or(1), 1..=MOST)?;
         within("orchestrator.max_memory_mib", self.max_memory_mib.unwrap_or(128), 128..=MOST)?;
         within("orchestrator.start_wait_secs", self.start_wait_secs, 0..=3600)?;
+        within("orchestrator.idle_sleep_secs", self.idle_sleep_secs, 0..=86_400)?;
         within("orchestrator.metrics_interval_secs", self.metrics_interval_secs, 1..=3600)?;
         within("orchestrator.metrics_retention_secs", self.metrics_retention_secs, 1..=86_400)
     }

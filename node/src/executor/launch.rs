@@ -142,7 +142,7 @@ impl Executor {
         wakes: bool,
     ) -> Result<Spawned, LaunchError> {
         let layers = self.home.layers();
-        let plan = self.plan(id, image, &layers, wakes)?;
+        let plan = Plan { slept: self.time_slept(sandbox), ..self.plan(id, image, &layers, wakes)? };
         self.spawn_planned((sandbox, id), (image, &layers), plan, daemon, !wakes).await
     }
 
@@ -260,6 +260,7 @@ impl Executor {
             disks: image.disks.len(),
             disk_rate_limit: self.disk_rate_limit,
             start,
+            slept: None,
         })
     }
 

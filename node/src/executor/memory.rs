@@ -71,6 +71,7 @@ impl Executor {
         while !self.engine.has_ended() {
             if let Some(reading) = self.memory() {
                 let room = room(reading);
+                *self.idling.room.lock() = Some(room);
                 let spare_mib = reading.available.saturating_sub(reading.reserved).min(room.spare());
                 self.engine.report(HostCommand::Observe { spare_mib, starting: self.starting.len() as u64 });
                 if room.is_short() || self.engine.state().has_sleepers() {

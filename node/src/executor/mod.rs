@@ -9,6 +9,7 @@ mod egress;
 mod ending;
 pub(crate) mod envd;
 mod frontends;
+mod idle;
 mod incidents;
 mod kernels;
 mod launch;
@@ -89,6 +90,7 @@ pub(crate) struct Executor {
     host_network: Option<Arc<HostNetwork>>,
     vms: Mutex<HashMap<VmId, Arc<Vm>>>,
     kept: Mutex<HashMap<VmId, Arc<sleep::Kept>>>,
+    idling: idle::Idling,
     launching: Turns,
     capturing: Turns,
     expiring: Turns,
@@ -128,6 +130,7 @@ impl Executor {
             host_network,
             vms: Mutex::default(),
             kept: Mutex::default(),
+            idling: Default::default(),
             launching: Turns::of_launches(cores),
             capturing: Turns::of_captures(cores),
             expiring: Turns::of_expiries(cores),

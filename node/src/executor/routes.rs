@@ -92,9 +92,14 @@ impl Executor {
         };
         self.withdraw_route(&vm)?;
         let report = self.capture(capture).await?;
-        if matches!(report, SandboxCommand::CaptureFailed { .. }) {
+        let SandboxCommand::Captured { sandbox, op, vmm } = report else {
             self.open_route(capture.sandbox, vm);
-        }
-        Ok(report)
+            return Ok(report);
+        };
+        let sleeps = self.engine.state().sandbox(sandbox).is_some_and(|it| it.stays_running());
+        Ok(match vm.idleness().filter(|_| sleeps) {
+            Some(idle) => SandboxCommand::CapturedIdle { sandbox, op, vmm, idle },
+            None => SandboxCommand::Captured { sandbox, op, vmm },
+        })
     }
 }

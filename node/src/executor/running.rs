@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_statemachine::{Incident, IncidentCause, Retry, SandboxCommand};
+use aenv_statemachine::{Incident, IncidentCause, Retry, SandboxCommand, Timestamp};
 use aenv_vmm::VmmError;
 use parking_lot::Mutex;
 use tokio::{
@@ -22,7 +22,10 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use super::{Vm, agent};
-use crate::{blocking, engine::Handle};
+use crate::{
+    blocking,
+    engine::{Handle, now},
+};
 
 /// How long a capture waits for its guest to run. After that, a kill must be able to get through.
 const RESUME_PATIENCE: Duration = Duration::from_secs(5);
@@ -33,6 +36,7 @@ pub(super) struct RunState {
     /// Held for a whole call, also for one that nobody waits for any more.
     turn: Mutex<()>,
     frozen: Mutex<Frozen>,
+    stopped_at: Mutex<Option<Timestamp>>,
     /// Has a token from each resume until the guest has been told the time.
     clock_behind: TaskTracker,
 }
@@ -78,7 +82,13 @@ impl Vm {
     pub(super) async fn set_running(self: &Arc<Self>, running: bool) -> Result<(), VmmError> {
         self.run_state.should_be_stopped.store(!running, SeqCst);
         self.hold(false);
-        self.clone().tell_run_state().await
+        self.clone().tell_run_state().await?;
+        *self.run_state.stopped_at.lock() = (!running).then(now);
+        Ok(())
+    }
+
+    pub(super) fn stopped_at(&self) -> Option<Timestamp> {
+        self.run_state.stopped_at.lock().filter(|_| !self.should_run())
     }
 
     /// Says what is wanted when its turn comes, so that no late call undoes a newer one.

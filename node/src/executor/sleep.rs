@@ -3,10 +3,14 @@
 //! A *keeper*, a process that does nothing, holds the network in between, so that it needs no node. If the keeper
 //! is lost too, as in a power cut, the guest wakes in a new network, and only its connections are lost.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use aenv_front::Keeping;
-use aenv_network::{Firewall, Network};
+use aenv_network::{Doorbell, Firewall, Missed, Network};
 use aenv_statemachine::{HostCommand, IncidentCause, Launch, SandboxCommand, SandboxId, VmId};
 use aenv_vmm::{Identity, Process, find_keeper, spawn_keeper};
 use parking_lot::Mutex;
@@ -39,11 +43,13 @@ pub(super) struct Kept {
     keeper: Mutex<Option<Arc<Process>>>,
     /// Has the tap while no VMM does.
     listener: Mutex<Option<JoinHandle<()>>>,
+    missed: Arc<Mutex<Missed>>,
 }
 
 impl Kept {
     fn new(wiring: Wiring, keeper: Option<Process>) -> Arc<Self> {
-        Arc::new(Self { wiring, keeper: Mutex::new(keeper.map(Arc::new)), listener: Mutex::default() })
+        let keeper = Mutex::new(keeper.map(Arc::new));
+        Arc::new(Self { wiring, keeper, listener: Mutex::default(), missed: Arc::default() })
     }
 
     async fn stop_listening(&self) {
@@ -115,22 +121,32 @@ impl Executor {
         .await
     }
 
-    /// Has a packet wake the guest. Its sender repeats it.
+    /// Has a packet wake the guest.
     pub(super) fn listen(&self, sandbox: SandboxId, id: VmId) {
         let Some(kept) = self.kept(id) else { return };
-        let (network, engine) = (kept.wiring.network.clone(), self.engine.clone());
-        kept.listener.lock().get_or_insert_with(|| {
-            tokio::spawn(async move {
-                tokio::select! {
-                    // A successor needs the tap.
-                    () = engine.ended() => {}
-                    heard = network.await_packet() => match heard {
-                        Ok(()) => engine.report(HostCommand::Want { sandbox }),
-                        Err(error) => tracing::warn!(%sandbox, %error, "a sleeping guest's packets wait for its turn"),
-                    },
+        let (network, missed, engine) =
+            (kept.wiring.network.clone(), kept.missed.clone(), self.engine.clone());
+        let listening = async move {
+            let answer = async {
+                let (doorbell, mut has_room, mut is_wanted) = (Doorbell::open(&network).await?, true, false);
+                while has_room {
+                    let wakes = doorbell.ring(|frame| has_room = missed.lock().push(frame)).await?;
+                    if wakes && !std::mem::replace(&mut is_wanted, true) {
+                        engine.report(HostCommand::Want { sandbox });
+                    }
                 }
-            })
-        });
+                io::Result::Ok(())
+            };
+            tokio::select! {
+                // A successor needs the tap.
+                () = engine.ended() => {}
+                ended = answer => {
+                    let _ = ended.inspect_err(|error| tracing::warn!(%sandbox, %error, "cannot hear a sleeping guest's packets"));
+                    engine.report(HostCommand::Want { sandbox });
+                }
+            }
+        };
+        kept.listener.lock().get_or_insert_with(|| tokio::spawn(listening));
     }
 
     pub(super) async fn wake(self: &Arc<Self>, launch: &Launch) -> Result<SandboxCommand, Unfinished> {
@@ -143,7 +159,10 @@ impl Executor {
         let vm = match self.launching.take(self.load_stopped(launch)).await {
             Ok(vm) => vm,
             Err(error) => {
-                let error = self.blame_platform(&launch.image, error, false);
+                let refuses_clock = aenv_vmm::is_about_the_clock(&error.to_string());
+                self.idling.clocks_stand_still.fetch_or(refuses_clock, Ordering::Relaxed);
+                let error =
+                    if refuses_clock { error } else { self.blame_platform(&launch.image, error, false) };
                 let message =
                     format!("cannot wake the sandbox: {error}{}", ending::last_words(&self.home.vm(id)));
                 tracing::warn!(%sandbox, "{message}");
@@ -162,6 +181,16 @@ impl Executor {
         self.watch(sandbox, vm.clone());
         // The policy may have changed during the sleep. A failure cuts the guest off, and is repeated.
         let _ = self.enforce_on(sandbox, vm.clone()).await;
+        if let Some(kept) = self.kept(id) {
+            let missed = std::mem::take(&mut *kept.missed.lock());
+            tokio::task::spawn_blocking(move || {
+                let handed = missed.hand_over(&kept.wiring.network);
+                handed.inspect_err(
+                    |error| tracing::warn!(%sandbox, %error, "a guest has missed packets in its sleep"),
+                )
+            });
+        }
+        self.report_lateness(sandbox, &vm);
         failpoint::reached("wake-loaded");
         let engine = self.engine.clone();
         vm.resume_after(&self.engine, async move {

@@ -16,13 +16,14 @@ use aenv_network::{Firewall, Network};
 use aenv_statemachine::{BadId, SandboxCommand, SandboxId, VmId};
 use aenv_ublkd::ClientError;
 use aenv_vmm::{Cell, Identity, Installed, Kind, Plan, Process, Stamp, VmmError};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Executor, Unfinished, block::Daemon, egress, ending, probe::Vmcoreinfo, routes::Reach, running::RunState,
-    sleep::Wiring,
+    Executor, Unfinished, block::Daemon, egress, ending, idle::Quiet, probe::Vmcoreinfo, routes::Reach,
+    running::RunState, sleep::Wiring,
 };
 use crate::{blocking, failpoint, secrets::new_id};
 
@@ -130,6 +131,7 @@ pub(crate) struct Vm {
     pub(super) run_state: RunState,
     pub(super) reach: Mutex<Reach>,
     pub(super) vmcoreinfo: Vmcoreinfo,
+    pub(super) quiet: Quiet,
 }
 
 impl Vm {
@@ -157,6 +159,7 @@ impl Vm {
             daemon,
             reach: Mutex::default(),
             vmcoreinfo: OnceLock::new(),
+            quiet: Quiet::default(),
             run_state: RunState::default(),
         })
     }
@@ -201,8 +204,10 @@ impl Executor {
     }
 
     async fn await_end(self: Arc<Self>, sandbox: SandboxId, vm: Arc<Vm>) {
+        let mut lulls = Box::pin(self.report_lulls(sandbox, &vm).fuse());
         let status = loop {
             tokio::select! {
+                () = &mut lulls => {}
                 status = vm.process.exited() => break status,
                 () = vm.devices_lost.cancelled() => {
                     vm.process.kill();

@@ -225,6 +225,7 @@ impl Node {
             max_sandboxes: limits.max_sandboxes,
             max_memory_mib: limits.max_memory_mib,
             reserved_disk_mib: limits.reserved_disk_mib(home),
+            idle_sleep: Some(limits.idle_sleep_secs).filter(|it| *it > 0).map(aenv_statemachine::Seconds),
             long_stretch: Some(storage::LONG),
             shares_repository: settings.shares_repository(),
             builds: settings.build.policy(),

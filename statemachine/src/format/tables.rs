@@ -61,7 +61,7 @@ events! {
         "saved" 1: Saved { sandbox, op, vmm },
         "incident" 1: Incident { sandbox, incident },
         "sleep_requested" 1: SleepRequested { sandbox, op },
-        "sleep_captured" 1: SleepCaptured { sandbox, op, vmm },
+        "sleep_captured" 1: SleepCaptured { sandbox, op, vmm; 0: idle },
         "slept" 1: Slept { sandbox, op },
         "wake_requested" 1: WakeRequested { sandbox, op },
         "woke" 1: Woke { sandbox, op },
@@ -125,12 +125,13 @@ structs! {
     Sandbox {
         id, phase, template, spec, created_at, deadline, vm, checkpoint, saved, paused_at;
         0: owner, 1: loose, 2: capture_full, 3: deferred_ttl, 4: backoff, 5: pinned, 6: disk_only,
-        7: incidents, 8: until_restart, 9: asleep
+        7: incidents, 8: until_restart, 9: asleep, 10: idle, 11: last_sleep
     }
     Spec {
         metadata, env, on_timeout, secure, offline;
         0: context, 1: egress, 2: ingress, 3: auto_resume, 4: expires_to_disk, 5: retention
     }
+    Idle { since, until }
     Incident { cause, count, detail }
     Egress { allow, deny, dns_servers }
     Ingress { private, mask_host, https_ports, hide_loopback }

@@ -74,7 +74,12 @@ impl Readings {
         self.take(starting);
     }
 
-    fn take(&mut self, guests: u64) {
+    /// Whether one more guest fits.
+    pub(super) fn has_spare(&self) -> bool {
+        self.spare_mib.is_some_and(|spare| spare >= STARTING_MIB)
+    }
+
+    pub(super) fn take(&mut self, guests: u64) {
         if let Some(spare) = &mut self.spare_mib {
             *spare = spare.saturating_sub(guests.saturating_mul(STARTING_MIB));
             self.starting = self.starting.saturating_add(guests);

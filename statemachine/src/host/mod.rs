@@ -1,6 +1,7 @@
 //! The node's own state: its settings, whether it is draining or stopping, its memory, and the upkeep of its layers.
 
 mod admission;
+pub(crate) mod idle;
 mod layers;
 pub(crate) mod occupancy;
 mod turns;
@@ -9,13 +10,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use admission::NoRoom;
 pub(crate) use admission::Readings;
+pub use idle::Lull;
 pub(crate) use layers::Upkeep;
 pub(crate) use turns::Turns;
 pub use turns::{Room, Usage};
 
 use crate::{
-    BuildPolicy, Decided, Decision, Finished, LayerId, Live, OpId, Part, Round, SandboxId, State, Timestamp,
-    Volatile,
+    BuildPolicy, Decided, Decision, Finished, Lane, LayerId, Live, OpId, Part, Round, SandboxId, Seconds,
+    State, Timestamp, Volatile,
 };
 
 /// The settings that rules go by. They last for one run of the node.
@@ -27,6 +29,8 @@ pub struct Policy {
     pub max_memory_mib: Option<u32>,
     /// How much of the disk is kept for captures and for the node's own records.
     pub reserved_disk_mib: u64,
+    /// How long a guest is idle before it sleeps, if it ever does for that.
+    pub idle_sleep: Option<Seconds>,
     /// How many layers make a stretch one that is compacted.
     pub long_stretch: Option<usize>,
     /// Whether other nodes may be using the repository.
@@ -43,6 +47,8 @@ pub enum HostCommand {
     Observe { spare_mib: u64, starting: u64 },
     /// Have guests sleep or wake, so that those which are awake fit. New IDs derive from `seed`.
     Rebalance { room: Room, guests: BTreeMap<SandboxId, Usage>, seed: OpId },
+    /// Have a guest sleep, if that is worth while.
+    Idle { lull: Lull, op: OpId },
     /// A request or a packet waits for a sandbox that may be asleep.
     Want { sandbox: SandboxId },
     /// The home's disk has this much left. `holders` says, for a person, what takes the rest.
@@ -81,13 +87,17 @@ impl HostCommand {
                     (!layers.is_empty()).then_some(HostEvent::LayersUnlinked { layers }),
                 );
             }
-            Self::Observe { spare_mib, starting } => volatile.host.observe(spare_mib, starting),
+            Self::Observe { spare_mib, starting } => {
+                volatile.host.observe(spare_mib, starting);
+                volatile.touched.extend(volatile.turns.wanted().map(Lane::Sandbox));
+            }
             Self::Rebalance { room, guests, seed } => {
                 return Ok(Decision::done(
                     turns::Look { state, now, room, guests: &guests, seed }.decide(volatile),
                 ));
             }
-            Self::Want { sandbox } => volatile.turns.want(state, sandbox),
+            Self::Idle { lull, op } => return idle::decide_sleep(state, volatile, now, lull, op),
+            Self::Want { sandbox } => volatile.want(state, sandbox),
             Self::ObserveDisk { free_mib, holders } => {
                 (volatile.host.free_disk_mib, volatile.host.disk_holders) = (Some(free_mib), holders)
             }

@@ -9,14 +9,15 @@
 //! | Under 2 | Starts wait. Busy guests sleep too, those first that have been awake longest |
 //! | Under 1 | Guests that grow are held still. That cannot wait for a journal, so it is no rule of ours |
 //!
-//! A sleeper wakes when there is room for what it had, when it is needed, or after [`LONGEST_SLEEP`].
+//! A sleeper wakes when there is room for what it had, when it is needed, or after [`LONGEST_SLEEP`]. One that is
+//! [idle](super::idle) has no turn to wait for until it is needed.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use super::admission::STARTING_MIB;
 use crate::{
-    Backoff, Event, Incident, IncidentCause, Millis, OpId, Phase, Retry, SandboxEvent, SandboxId, State,
-    Timestamp, Volatile,
+    Backoff, Event, Incident, IncidentCause, Lane, Millis, OpId, Phase, Retry, Sandbox, SandboxEvent,
+    SandboxId, State, Timestamp, Volatile,
 };
 
 /// Within the SDKs' request timeout, for a request that the guest had taken and not answered.
@@ -26,7 +27,7 @@ const SHORTEST_TURN: Millis = Millis(5000);
 /// For this long after a wake, room is kept for the guest to grow back.
 const REGROWTH: Millis = Millis(10_000);
 /// A VMM that has less gives little back by sleeping.
-const LARGE_MIB: u64 = 96;
+pub(super) const LARGE_MIB: u64 = 96;
 /// Starts wait while the sleepers need this many times the memory that there is.
 const MOST_OVERCOMMIT: u64 = 4;
 /// A guest that has lost this much time has an incident.
@@ -71,14 +72,34 @@ struct Turn {
     had_mib: u64,
     need_mib: u64,
     is_wanted: bool,
+    /// Whether it began to sleep for being idle, which costs it no time.
+    is_voluntary: bool,
     /// After a sleep or a wake that failed.
     backoff: Option<Backoff>,
     lost_millis: u64,
 }
 
+impl Turn {
+    /// Whether its sandbox stands still, and would run if it could.
+    fn waits(&self, of: &Sandbox) -> bool {
+        !of.takes_traffic() && (self.is_wanted || of.idle.is_none())
+    }
+}
+
+impl Volatile {
+    /// Has a sandbox woken as soon as it can be, if it sleeps or is about to.
+    pub(crate) fn want(&mut self, state: &State, id: SandboxId) {
+        if let Some(sandbox) = state.sandbox(id).filter(|it| it.stays_running() && !it.takes_traffic()) {
+            let turn = self.turns.turn(id);
+            (turn.is_wanted, turn.is_voluntary) = (true, turn.is_voluntary || sandbox.idle.is_some());
+            self.touched.insert(Lane::Sandbox(id));
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Turns {
-    /// Of the sandboxes that have slept or been held. Every commit copies this, and few change it.
+    /// Of the sandboxes that have slept or been held, but for most that sleep idle. Every commit copies this, and few change it.
     all: Arc<BTreeMap<SandboxId, Turn>>,
     looked_at: Timestamp,
     pub(super) is_overcommitted: bool,
@@ -86,38 +107,62 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub(crate) fn of(state: &State, since: Timestamp) -> Self {
-        let resting = state.sandboxes().filter(|it| it.stays_running() && !it.takes_traffic());
+        let resting = state.sandboxes().filter(|it| it.stays_running() && Turn::default().waits(it));
         Self {
             all: Arc::new(resting.map(|it| (it.id, Turn { since, ..Turn::default() })).collect()),
             ..Self::default()
         }
     }
 
+    /// Whether it takes turns for want of memory.
     pub(crate) fn has(&self, id: SandboxId) -> bool {
-        self.all.contains_key(&id)
+        self.all.get(&id).is_some_and(|it| !it.is_voluntary)
     }
 
     fn turn(&mut self, id: SandboxId) -> &mut Turn {
         Arc::make_mut(&mut self.all).entry(id).or_default()
     }
 
-    /// Has a sandbox woken as soon as it can be, if it sleeps or is about to.
-    pub(crate) fn want(&mut self, state: &State, id: SandboxId) {
-        if self.has(id) && state.sandbox(id).is_some_and(|it| !it.takes_traffic()) {
-            self.turn(id).is_wanted = true;
+    /// Notes that an idle guest is to sleep, unless that has failed too lately.
+    pub(super) fn volunteer(&mut self, id: SandboxId, had_mib: u64, now: Timestamp) -> bool {
+        let turn = self.turn(id);
+        let may = turn.backoff.is_none_or(|it| it.is_over(now));
+        if may {
+            *turn = Turn { since: now, had_mib, need_mib: 0, is_wanted: false, is_voluntary: true, ..*turn };
         }
+        may
+    }
+
+    /// What the guests that are being saved for a sleep had.
+    pub(super) fn falling_mib(&self, state: &State) -> u64 {
+        let falls = |id| state.sandbox(id).is_some_and(|it| matches!(it.phase, Phase::Sleeping { .. }));
+        self.all.iter().filter(|(id, _)| falls(**id)).map(|(_, turn)| turn.had_mib).sum()
+    }
+
+    pub(super) fn wanted(&self) -> impl Iterator<Item = SandboxId> {
+        self.all.iter().filter_map(|(id, turn)| turn.is_wanted.then_some(*id))
+    }
+
+    /// When a sandbox that is wanted may next be woken.
+    pub(super) fn wanted_from(&self, id: SandboxId, now: Timestamp) -> Option<Timestamp> {
+        let turn = self.all.get(&id).filter(|it| it.is_wanted)?;
+        Some(turn.backoff.map_or(Timestamp::AT_ONCE, |it| it.end(now)))
     }
 
     /// Takes note of an event that is about to be applied to `state`.
     pub(crate) fn follow(&mut self, state: &State, at: Timestamp, event: &Event) {
-        use SandboxEvent::{CaptureFailed, Killed, Paused, Rewound, WakeFailed, Woke};
+        use SandboxEvent::{CaptureFailed, Killed, Paused, Rewound, SleepCaptured, WakeFailed, Woke};
         let Event::Sandbox(event) = event else { return };
         let id = event.sandbox();
-        let Some(sandbox) = state.sandbox(id).filter(|_| self.has(id)) else { return };
+        let Some(sandbox) = state.sandbox(id).filter(|_| self.all.contains_key(&id)) else { return };
+        let Turn { is_wanted, lost_millis, .. } = self.all[&id];
+        let is_over = match event {
+            Killed { .. } | Paused { .. } | Rewound { .. } => true,
+            SleepCaptured { idle: Some(_), .. } => !is_wanted && lost_millis == 0,
+            _ => false,
+        };
         match (event, &sandbox.phase) {
-            (Killed { .. } | Paused { .. } | Rewound { .. }, _) => {
-                _ = Arc::make_mut(&mut self.all).remove(&id)
-            }
+            _ if is_over => _ = Arc::make_mut(&mut self.all).remove(&id),
             (CaptureFailed { .. }, Phase::Sleeping { .. }) | (WakeFailed { .. }, _) => {
                 let turn = self.turn(id);
                 turn.backoff = Some(Retry::COSTLY.back_off(turn.backoff, at));
@@ -132,7 +177,7 @@ impl Turns {
     }
 
     pub(super) fn has_sleepers(&self, state: &State) -> bool {
-        self.all.keys().any(|id| state.sandbox(*id).is_some_and(|it| !it.takes_traffic()))
+        self.all.iter().any(|(id, turn)| state.sandbox(*id).is_some_and(|it| turn.waits(it)))
     }
 }
 
@@ -172,20 +217,18 @@ impl Look<'_> {
         Backoff { wait: time, until: since + time }.is_over(self.now)
     }
 
-    fn phase(&self, id: SandboxId) -> Option<&Phase> {
-        self.state.sandbox(id).map(|it| &it.phase)
-    }
-
     fn count_lost_time(&self, turns: &mut Turns) -> Vec<SandboxEvent> {
         let passed = self.now.0.saturating_sub(std::mem::replace(&mut turns.looked_at, self.now).0);
         let held =
             self.guests.iter().filter(|(_, it)| it.is_held).filter_map(|(id, _)| self.state.sandbox(*id));
-        let resting =
-            turns.all.keys().filter_map(|id| self.state.sandbox(*id)).filter(|it| !it.takes_traffic());
+        let resting = turns.all.iter().filter_map(|(id, turn)| {
+            let is_kept_waiting = |it: &Sandbox| self.room.is_short() && it.phase == Phase::Running;
+            self.state.sandbox(*id).filter(|it| turn.waits(it) && (!turn.is_voluntary || is_kept_waiting(it)))
+        });
         let stopped = Vec::from_iter(
             held.filter(|it| it.takes_traffic()).chain(resting.filter(|it| it.stays_running())),
         );
-        let incident = |of: &crate::Sandbox| {
+        let incident = |of: &Sandbox| {
             let turn = turns.turn(of.id);
             turn.lost_millis += if passed > LONGEST_LOOK { 0 } else { passed };
             let count = turn.lost_millis / 1000;
@@ -202,9 +245,7 @@ impl Look<'_> {
     }
 
     fn choose_sleeps(&self, turns: &mut Turns, mut disk_mib: u64) -> Vec<SandboxId> {
-        let falling =
-            turns.all.iter().filter(|(id, _)| matches!(self.phase(**id), Some(Phase::Sleeping { .. })));
-        let freeing: u64 = falling.map(|(_, turn)| turn.had_mib).sum();
+        let freeing = turns.falling_mib(self.state);
         disk_mib = disk_mib.saturating_sub(freeing);
         let mut free = self.room.free + freeing;
         let is_pressed = free < 2 * self.room.margin;
@@ -230,7 +271,7 @@ impl Look<'_> {
                 (free, disk_mib) = (free + private_mib, disk_mib - private_mib);
                 let turn = turns.turn(id);
                 (turn.since, turn.had_mib, turn.is_wanted) = (self.now, private_mib, false);
-                turn.need_mib = if is_busy { private_mib } else { 0 };
+                (turn.need_mib, turn.is_voluntary) = (if is_busy { private_mib } else { 0 }, false);
                 chosen.push(id);
             }
         }
@@ -240,7 +281,7 @@ impl Look<'_> {
     fn choose_wakes(&self, turns: &mut Turns) -> Vec<SandboxId> {
         let (mut free, mut kept, mut sleepers) = (self.room.free, 0, Vec::new());
         for (&id, turn) in turns.all.iter() {
-            match self.state.sandbox(id).map(|it| (&it.phase, it.asleep)) {
+            match self.state.sandbox(id).map(|it| (&it.phase, turn.waits(it))) {
                 Some((Phase::Running, true)) => sleepers.push((id, turn)),
                 Some((Phase::Waking { .. }, _)) => {
                     (free, kept) = (free.saturating_sub(STARTING_MIB), kept + turn.need_mib);

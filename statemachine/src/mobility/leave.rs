@@ -30,7 +30,7 @@ pub(crate) fn decide(state: &State, sandbox: SandboxId, op: OpId, to: Destinatio
 
 /// Pauses a sandbox that is to move, unless it is paused, and lets nothing change it.
 pub(super) fn hold(state: &State, sandbox: SandboxId, op: OpId) -> Result<Event, Refusal> {
-    Ok(match state.settled(sandbox)?.phase {
+    Ok(match state.settled(sandbox)?.keeping_time()?.phase {
         Phase::Paused => MoveEvent::MoveHeld { sandbox, op }.into(),
         _ => SandboxEvent::PauseRequested {
             sandbox,

@@ -18,7 +18,7 @@ pub(crate) fn succeeded(state: &State, sandbox: SandboxId, op: OpId, vmm: VmmSta
             SandboxEvent::Forked { sandbox, op, children: children.clone(), vmm: Some(vmm) }
         }
         Phase::Saving { .. } => SandboxEvent::Saved { sandbox, op, vmm },
-        Phase::Sleeping { .. } => SandboxEvent::SleepCaptured { sandbox, op, vmm },
+        Phase::Sleeping { .. } => SandboxEvent::SleepCaptured { sandbox, op, vmm, idle: None },
         _ => SandboxEvent::PauseCaptured { sandbox, op, vmm },
     })
 }

@@ -4,9 +4,9 @@ use super::{
     capture, compact, create, expire, fork, incident, kill, network, pause, resume, rewind, snapshot,
 };
 use crate::{
-    Actor, Decided, Decision, Destination, Egress, EndReason, Failure, Idempotency, Image, Incident, LayerId,
-    OpId, Owner, PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId, SnapshotName,
-    Spec, State, Timestamp, VmId, VmmStamp,
+    Actor, Decided, Decision, Destination, Egress, EndReason, Failure, Idempotency, Idle, Image, Incident,
+    LayerId, OpId, Owner, PauseCause, Phase, Refusal, SandboxEvent, SandboxId, Seconds, SnapshotId,
+    SnapshotName, Spec, State, Timestamp, VmId, VmmStamp,
 };
 
 /// What a new sandbox starts from.
@@ -81,6 +81,8 @@ pub enum SandboxCommand {
     LaunchFailed { sandbox: SandboxId, vm: VmId, failure: Failure },
     /// All of the operation's layers are durable.
     Captured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// The same for a sleep, of a guest that was idle when it was stopped.
+    CapturedIdle { sandbox: SandboxId, op: OpId, vmm: VmmStamp, idle: Idle },
     /// The capture failed and the guest runs on. The disk layers in `sealed` were made all the same.
     CaptureFailed { sandbox: SandboxId, op: OpId, failure: Failure, sealed: Vec<LayerId> },
     /// Nothing of the VM remains.
@@ -110,6 +112,7 @@ impl SandboxCommand {
         | Self::Launched { sandbox, .. }
         | Self::LaunchFailed { sandbox, .. }
         | Self::Captured { sandbox, .. }
+        | Self::CapturedIdle { sandbox, .. }
         | Self::CaptureFailed { sandbox, .. }
         | Self::Released { sandbox, .. }
         | Self::Incident { sandbox, .. }
@@ -201,6 +204,16 @@ impl SandboxCommand {
                 })
             }
             Self::Captured { op, vmm, .. } => Decision::report(capture::succeeded(state, id, op, vmm)),
+            Self::CapturedIdle { sandbox, op, vmm, idle } => {
+                let is_its =
+                    state.sandbox(id).is_some_and(|it| it.phase == Phase::Sleeping { op, captured: false });
+                Decision::report(is_its.then_some(SandboxEvent::SleepCaptured {
+                    sandbox,
+                    op,
+                    vmm,
+                    idle: Some(idle),
+                }))
+            }
             Self::CaptureFailed { op, failure, sealed, .. } => {
                 Decision::report(capture::failed(state, id, op, failure, &sealed))
             }

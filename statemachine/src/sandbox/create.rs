@@ -93,6 +93,8 @@ pub(crate) fn without_vm(
         incidents: Default::default(),
         until_restart: false,
         asleep: false,
+        idle: None,
+        last_sleep: None,
     }
 }
 

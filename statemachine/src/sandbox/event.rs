@@ -2,9 +2,9 @@
 
 use super::{capture, create, fork, kill, pause, resume, rewind, save, sleep, snapshot};
 use crate::{
-    Afterwards, Destination, Egress, Failure, Finished, Idempotency, Image, Incident, LayerId, OpId, Owner,
-    Part, Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template, Timestamp,
-    VmmStamp, is_default,
+    Afterwards, Destination, Egress, Failure, Finished, Idempotency, Idle, Image, Incident, LayerId, OpId,
+    Owner, Part, Phase, Sandbox, SandboxId, Seconds, SnapshotId, SnapshotName, Spec, State, Template,
+    Timestamp, VmmStamp, is_default,
 };
 
 #[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,8 +158,14 @@ pub enum SandboxEvent {
     },
     /// The sandbox is to give its memory back.
     SleepRequested { sandbox: SandboxId, op: OpId },
-    /// The guest is saved. From here the sleep cannot fail.
-    SleepCaptured { sandbox: SandboxId, op: OpId, vmm: VmmStamp },
+    /// The guest is saved. From here the sleep cannot fail. Unless it is `idle`, it wakes as soon as there is room.
+    SleepCaptured {
+        sandbox: SandboxId,
+        op: OpId,
+        vmm: VmmStamp,
+        #[serde(skip_serializing_if = "is_default")]
+        idle: Option<Idle>,
+    },
     /// Its VMM is gone.
     Slept { sandbox: SandboxId, op: OpId },
     /// A wake begins.
@@ -318,11 +324,11 @@ impl SandboxEvent {
             Self::SaveRequested { op, .. } => state.enter(id, Phase::Saving { op }),
             Self::Saved { op, ref vmm, .. } => save::saved(state, id, op, vmm),
             Self::SleepRequested { op, .. } => state.enter(id, Phase::Sleeping { op, captured: false }),
-            Self::SleepCaptured { op, ref vmm, .. } => sleep::captured(state, id, op, vmm),
+            Self::SleepCaptured { op, ref vmm, idle, .. } => sleep::captured(state, id, op, vmm, idle),
             Self::Slept { .. } => sleep::slept(state, id),
             Self::WakeRequested { op, .. } => state.enter(id, Phase::Waking { op }),
-            Self::Woke { .. } => sleep::woke(state, id),
-            Self::WakeFailed { .. } => state.enter(id, Phase::Running),
+            Self::Woke { .. } => sleep::woke(state, at, id),
+            Self::WakeFailed { .. } => sleep::wake_failed(state, id),
             Self::Incident { ref incident, .. } => {
                 state.amend(id, |it| _ = it.incidents.insert(incident.cause, incident.count))
             }

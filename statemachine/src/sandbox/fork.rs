@@ -16,7 +16,8 @@ pub(crate) fn decide(
     moves: &[(SandboxId, Destination)],
     allow_paused: bool,
 ) -> Result<Option<SandboxEvent>, Refusal> {
-    let parent = if allow_paused { state.settled(sandbox)? } else { state.running(sandbox)? };
+    let parent =
+        if allow_paused { state.settled(sandbox)? } else { state.running(sandbox)? }.keeping_time()?;
     let mut new = BTreeSet::new();
     let are_new = children.iter().all(|&child| new.insert(child) && state.sandbox(child).is_none());
     if children.is_empty() || !are_new || !moves.iter().all(|(child, _)| new.remove(child)) {

@@ -16,7 +16,7 @@ pub enum IncidentCause {
     DiskFull,
     /// Its reads have waited for a registry or the repository.
     OriginUnreachable,
-    /// It stayed stopped after a capture.
+    /// It stayed stopped after a capture, or asleep past its timer.
     VmmUnresponsive,
     /// It was cut off, or stopped, because its egress policy could not be loaded.
     EgressLost,

@@ -23,9 +23,9 @@ pub(crate) mod snapshot;
 use std::collections::BTreeMap;
 
 use crate::{
-    Afterwards, Backoff, Context, Egress, EndReason, Finished, Image, IncidentCause, Ingress, LayerId, OpId,
-    Owner, Refusal, SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp, VmId,
-    is_default,
+    Afterwards, Backoff, Context, Egress, EndReason, Finished, Idle, Image, IncidentCause, Ingress, LayerId,
+    Millis, OpId, Owner, Refusal, SandboxId, Seconds, SnapshotId, SnapshotName, State, Summary, Timestamp,
+    VmId, is_default,
 };
 
 /// A secret, encrypted with a key that is kept outside the journal. It is never printed.
@@ -202,6 +202,12 @@ pub struct Sandbox {
     /// Whether its guest has not run since its checkpoint, although clients see it running.
     #[serde(skip_serializing_if = "is_default")]
     pub asleep: bool,
+    /// If it is asleep, and has nothing to do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle: Option<Idle>,
+    /// How long it last slept, if it was idle then.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) last_sleep: Option<Millis>,
 }
 
 impl Sandbox {

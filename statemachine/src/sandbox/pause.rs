@@ -17,7 +17,10 @@ pub(crate) fn decide(
     if until_restart && state.sandbox(sandbox).is_some_and(|it| it.vm.is_none()) {
         return Err(Refusal::Paused(sandbox));
     }
-    state.capturable(sandbox, disk_only)?;
+    let of = state.capturable(sandbox, disk_only)?;
+    if cause != PauseCause::Expired {
+        of.keeping_time()?;
+    }
     Ok(Decision::begin(op, [SandboxEvent::PauseRequested { sandbox, op, cause, disk_only, until_restart }]))
 }
 
@@ -44,7 +47,8 @@ pub(crate) fn paused(state: &mut State, at: Timestamp, id: SandboxId, op: OpId) 
 
 impl Sandbox {
     pub(crate) fn lose_vm(&mut self) {
-        (self.phase, self.vm, self.disk_only, self.asleep) = (Phase::Paused, None, false, false);
+        (self.phase, self.vm, self.disk_only) = (Phase::Paused, None, false);
+        (self.asleep, self.idle) = (false, None);
         self.pinned.clear();
     }
 }

@@ -70,7 +70,7 @@ impl Sandbox {
 
     pub(crate) fn begin_resume(&mut self, op: OpId, ttl: Option<Seconds>) {
         self.phase = Phase::Resuming { op, ttl };
-        (self.vm, self.until_restart, self.asleep) = (Some(op.vm()), false, false);
+        (self.vm, self.until_restart, self.asleep, self.idle) = (Some(op.vm()), false, false, None);
         self.incidents.clear();
     }
 

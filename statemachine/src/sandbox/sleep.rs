@@ -2,13 +2,31 @@
 //!
 //! It is saved as for a pause, and its VMM is ended. To clients it stays running. A wake loads the guest
 //! stopped, and lets it run only once that is journalled. So while a sandbox is `asleep`, its checkpoint is
-//! its present: any VMM of it may be removed, and a pause, snapshot or fork needs no guest.
+//! its present: any VMM of it may be removed, and a pause, snapshot or fork needs no guest, but to keep its time.
 
-use crate::{Finished, IncidentCause, OpId, Phase, Sandbox, SandboxId, State, VmmStamp};
+use crate::{
+    Finished, IncidentCause, Millis, OpId, Phase, Refusal, Sandbox, SandboxId, State, Timestamp, VmmStamp,
+};
 
-pub(crate) fn captured(state: &mut State, id: SandboxId, op: OpId, vmm: &VmmStamp) -> Finished {
+/// A guest that was saved with all of its programs waiting. Unless a packet comes, none would run before `until`.
+#[derive(serde::Serialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Idle {
+    /// When it was stopped.
+    pub since: Timestamp,
+    /// Its next timer, if it has one.
+    pub until: Option<Timestamp>,
+}
+
+pub(crate) fn captured(
+    state: &mut State,
+    id: SandboxId,
+    op: OpId,
+    vmm: &VmmStamp,
+    idle: Option<Idle>,
+) -> Finished {
     state.amend(id, |sandbox| {
         sandbox.advance_checkpoint(op, vmm);
+        sandbox.idle = idle;
         (sandbox.phase, sandbox.asleep) = (Phase::Sleeping { op, captured: true }, true);
     })
 }
@@ -20,9 +38,15 @@ pub(crate) fn slept(state: &mut State, id: SandboxId) -> Finished {
     })
 }
 
-pub(crate) fn woke(state: &mut State, id: SandboxId) -> Finished {
+/// The next attempt leaves its clocks as they are, and nothing has to wait for it any more.
+pub(crate) fn wake_failed(state: &mut State, id: SandboxId) -> Finished {
+    state.amend(id, |sandbox| (sandbox.phase, sandbox.idle) = (Phase::Running, None))
+}
+
+pub(crate) fn woke(state: &mut State, at: Timestamp, id: SandboxId) -> Finished {
     state.amend(id, |sandbox| {
         (sandbox.phase, sandbox.asleep) = (Phase::Running, false);
+        sandbox.last_sleep = sandbox.idle.take().map(|it| Millis(at.0.saturating_sub(it.since.0)));
         // The new VMM's console and devices count from nothing.
         let counted_anew =
             sandbox.incidents.iter_mut().filter(|(cause, _)| **cause != IncidentCause::MemoryShort);
@@ -44,6 +68,11 @@ impl Sandbox {
     /// Whether it has a VM that may have its layers open.
     pub(crate) fn has_devices(&self) -> bool {
         self.vm.is_some() && !self.asleep
+    }
+
+    /// Has it woken first if a timer of its is running, since only a wake counts the time that it has slept.
+    pub(crate) fn keeping_time(&self) -> Result<&Self, Refusal> {
+        if self.idle.is_some_and(|it| it.until.is_some()) { Err(Refusal::Busy(self.id)) } else { Ok(self) }
     }
 
     /// What saved it, if it is asleep.

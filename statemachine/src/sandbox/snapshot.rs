@@ -13,7 +13,7 @@ pub(crate) fn decide(
     key: Option<Idempotency>,
     disk_only: bool,
 ) -> Decided {
-    let source = state.capturable(sandbox, disk_only)?;
+    let source = state.capturable(sandbox, disk_only)?.keeping_time()?;
     if source.owner.is_client() {
         name.iter().try_for_each(|name| state.refuse_built_in(name))?;
     }

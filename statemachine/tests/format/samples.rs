@@ -49,13 +49,15 @@ fn new_events() -> Vec<Event> {
     ]
 }
 
+const IDLE: Option<Idle> = Some(Idle { since: Timestamp(0), until: Some(Timestamp(7)) });
+
 /// A sleep, a wake that fails, and one that succeeds.
-fn sleep(sandbox: SandboxId) -> [Event; 7] {
+fn sleep(sandbox: SandboxId, idle: Option<Idle>) -> [Event; 7] {
     let (op, vmm) = (9.into(), VmmStamp { kind: "qemu".into(), version: "7.2".into(), cpu: "any".into() });
     let failure = Failure { kind: FailureKind::DiskFull, message: "why".into() };
     [
         SandboxEvent::SleepRequested { sandbox, op },
-        SandboxEvent::SleepCaptured { sandbox, op, vmm },
+        SandboxEvent::SleepCaptured { sandbox, op, vmm, idle },
         SandboxEvent::Slept { sandbox, op },
         SandboxEvent::WakeRequested { sandbox, op },
         SandboxEvent::WakeFailed { sandbox, op, failure },
@@ -102,8 +104,8 @@ pub(crate) fn records() -> Vec<Record> {
     let mut kinds = BTreeSet::new();
     let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
     let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
-    let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into()));
-    let new = new.chain(attempts()).map(|event| {
+    let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into(), None));
+    let new = new.chain(attempts()).chain(sleep(1.into(), IDLE).into_iter().nth(1)).map(|event| {
         let owner = State::default().owner_of(&event);
         Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
     });
@@ -135,7 +137,7 @@ pub(crate) fn states() -> Vec<State> {
     let runs =
         |state: &State| Some((state.sandboxes().find(|it| it.phase == Phase::Running)?.id, state.clone()));
     let (sandbox, mut sleepy) = states.iter().find_map(runs).unwrap();
-    for (index, event) in sleep(sandbox).into_iter().enumerate().take(4) {
+    for (index, event) in sleep(sandbox, None).into_iter().enumerate().take(4) {
         follow(&mut sleepy, event);
         states.extend((index % 2 == 1).then(|| sleepy.clone()));
     }
@@ -155,5 +157,10 @@ pub(crate) fn states() -> Vec<State> {
         apply(&mut state, &Record { at: Timestamp(0), actor, owner, event: event.into() }).unwrap();
     }
     states.push(state);
+    let (sandbox, mut idle) = states.iter().find_map(runs).unwrap();
+    for (index, event) in sleep(sandbox, IDLE).into_iter().enumerate() {
+        follow(&mut idle, event);
+        states.extend([2, 6].contains(&index).then(|| idle.clone()));
+    }
     states
 }

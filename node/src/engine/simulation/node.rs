@@ -1,11 +1,12 @@
 //! One simulated node: its engine's steps, its mishaps, and its recovery.
 
-use std::mem;
+use std::{collections::BTreeMap, mem};
 
 use aenv_journal::{Checkpointer, Options, Retention, sim::SimDisk};
 use aenv_statemachine::{
-    Actor, BuildPolicy, Effect, Event, HostCommand, Incident, IncidentCause, Lane, Live, Policy, Record,
-    Room, SandboxCommand, SandboxEvent, Seconds, State, Timestamp, Usage, apply,
+    Actor, BuildPolicy, Command, Effect, Event, HostCommand, Idle, Incident, IncidentCause, Lane, Live, Lull,
+    Millis, Phase, Policy, Record, Room, SandboxCommand, SandboxEvent, Seconds, State, Timestamp, Usage,
+    apply,
 };
 use fastrand::Rng;
 
@@ -51,6 +52,7 @@ impl Node {
                 max_sandboxes,
                 max_memory_mib: random.bool().then(|| 128 * random.u32(2..8)),
                 long_stretch: Some(random.usize(2..5)),
+                idle_sleep: Some(Seconds(2)),
                 shares_repository,
                 builds,
             },
@@ -95,7 +97,7 @@ impl Node {
                 || state.due(lane, self.now).is_some_and(|at| at <= self.now)
         };
         is_empty
-            && !state.has_sleepers()
+            && !state.sandboxes().any(|it| it.asleep)
             && engine.scheduler.is_idle()
             && engine.parked.is_empty()
             && engine.waiting.is_empty()
@@ -126,7 +128,9 @@ impl Site {
         for (task, effect) in self.with(|world| world.step(self.n)) {
             let site = self.clone();
             match effect {
-                Effect::Sandbox(it) => self.spawn_as(Some(task), sandboxes::perform(site, it)),
+                Effect::Sandbox(it) => self.spawn_as(Some(task), async move {
+                    sandboxes::perform(site.clone(), it).await.map(|report| site.maybe_idle(report))
+                }),
                 Effect::Unlink(it) => self.spawn_as(Some(task), sandboxes::unlink(site, it)),
                 Effect::Compact(id, it) => self.spawn_as(Some(task), sandboxes::compact(site, id, it)),
                 Effect::Evict(round) => self.spawn_as(Some(task), async move {
@@ -142,6 +146,24 @@ impl Site {
         }
     }
 
+    /// Finds that some of the guests which fall asleep are idle.
+    fn maybe_idle(&self, report: Command) -> Command {
+        self.with(|World { random, nodes, .. }| {
+            let node = &nodes[self.n];
+            let sleeps =
+                |id| node.state().sandbox(id).is_some_and(|it| matches!(it.phase, Phase::Sleeping { .. }));
+            match report {
+                Command::Sandbox(SandboxCommand::Captured { sandbox, op, vmm })
+                    if sleeps(sandbox) && random.bool() =>
+                {
+                    let idle = Idle { since: node.now, until: Some(node.now + Millis(random.u64(..20_000))) };
+                    SandboxCommand::CapturedIdle { sandbox, op, vmm, idle }.into()
+                }
+                report => report,
+            }
+        })
+    }
+
     /// Looks at a host that has room for all of its guests, or at random.
     pub(super) fn rebalance(&self, is_plenty: bool) {
         let command = self.with(|World { random, nodes, .. }| {
@@ -152,8 +174,17 @@ impl Site {
                 is_busy: random.bool(),
                 is_held: !is_plenty && random.bool(),
             };
-            let guests = nodes[self.n].followed.sandboxes().map(|it| (it.id, usage())).collect();
-            HostCommand::Rebalance { room, guests, seed: random.u128(..).into() }
+            let guests: BTreeMap<_, _> =
+                nodes[self.n].followed.sandboxes().map(|it| (it.id, usage())).collect();
+            let (op, until) =
+                (random.u128(..).into(), Some(nodes[self.n].now + Millis(random.u64(..20_000))));
+            match random.choice(&guests).filter(|_| !is_plenty && random.u8(..3) == 0) {
+                Some((&sandbox, &Usage { private_mib, .. })) => {
+                    let quiet = Millis(random.u64(..4000));
+                    HostCommand::Idle { lull: Lull { sandbox, quiet, until, private_mib, room }, op }
+                }
+                None => HostCommand::Rebalance { room, guests, seed: op },
+            }
         });
         self.report(command);
     }
