@@ -53,13 +53,14 @@ class PlainSnapshot:
         image = state["sandboxes"][sandbox_id]["checkpoint"]
         layers = node.home / "layers"
         directory.mkdir()
+        # First, since the node will soon pack it.
+        shutil.copy(layers / image["memory"]["vm_state"], directory / "vmstate")
         chains = {"memory": image["memory"]["layers"], "disk0": image["disks"][0]["layers"]}
         if "-modules" in image["memory"]["vmm"]["kind"]:
             chains["modules"] = [chains["memory"].pop(0)]
         for name, chain in chains.items():
             paths = (str(layers / layer) for layer in chain)
             node.cli("layer", "flatten", "--output", str(directory / name), *paths)
-        shutil.copy(layers / image["memory"]["vm_state"], directory / "vmstate")
         command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
         return cls(directory, unconfined(command))
 

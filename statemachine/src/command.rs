@@ -2,7 +2,7 @@
 
 use crate::{
     Actor, BuildCommand, BuildId, CommitCommand, Decision, HostCommand, Lane, MoveCommand, NoRoom, OpId,
-    SandboxCommand, SandboxId, SnapshotCommand, SnapshotId,
+    PackCommand, SandboxCommand, SandboxId, SnapshotCommand, SnapshotId,
 };
 
 /// A client's request, an executor's report, or the passing of time. New IDs must be random.
@@ -15,6 +15,7 @@ pub enum Command {
     Build(BuildCommand),
     Move(MoveCommand),
     Host(HostCommand),
+    Pack(PackCommand),
     /// The time that [`Live::due`](crate::Live::due) gave has come. New IDs derive from `seed`.
     #[from(skip)]
     Timer {

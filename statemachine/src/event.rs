@@ -1,8 +1,8 @@
 //! What the journal records. The JSON of these types is the audit log's.
 
 use crate::{
-    BuildEvent, CommitEvent, HostEvent, MoveEvent, Owner, PauseCause, SandboxEvent, SandboxId, SnapshotEvent,
-    Timestamp,
+    BuildEvent, CommitEvent, HostEvent, MoveEvent, Owner, PackEvent, PauseCause, SandboxEvent, SandboxId,
+    SnapshotEvent, Timestamp,
 };
 
 /// One entry of the journal.
@@ -40,6 +40,7 @@ pub enum Event {
     Build(BuildEvent),
     Move(MoveEvent),
     Host(HostEvent),
+    Pack(PackEvent),
 }
 
 impl Event {
@@ -52,6 +53,7 @@ impl Event {
             Self::Build(it) => it.into(),
             Self::Move(it) => it.into(),
             Self::Host(it) => it.into(),
+            Self::Pack(it) => it.into(),
         }
     }
 

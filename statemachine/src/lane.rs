@@ -20,6 +20,8 @@ pub enum Lane {
     Layers,
     /// Merging the layers of long chains.
     Compaction,
+    /// Making captured layers small.
+    Packing,
     /// Keeping the cache of images within its capacity.
     Eviction,
     /// Commits to the repository, and withdrawals from it.
@@ -42,8 +44,15 @@ pub enum Lane {
 
 impl Lane {
     /// Looking at these costs less than working out whether they have changed.
-    pub(crate) const CHEAP: [Self; 6] =
-        [Self::Layers, Self::Compaction, Self::Eviction, Self::Repository, Self::Sweep, Self::BuildRetention];
+    pub(crate) const CHEAP: [Self; 7] = [
+        Self::Layers,
+        Self::Compaction,
+        Self::Packing,
+        Self::Eviction,
+        Self::Repository,
+        Self::Sweep,
+        Self::BuildRetention,
+    ];
 }
 
 /// A step for an executor, which answers it with a command. Each must be safe to perform again.
@@ -60,6 +69,9 @@ pub enum Effect {
     /// Merge a run of these layers, by `Compact` and `Unpin`. Report `CompactionEnded`.
     #[from(skip)]
     Compact(SandboxId, Stretch),
+    /// Pack an operation's files in this order, each after its `HoldBases`. Report `Packed` or `Postponed`.
+    #[from(skip)]
+    Pack(OpId, Vec<crate::ToPack>),
     /// Trim the layers that can be fetched again. Report `Evicted`.
     #[from(skip)]
     Evict(Round),
@@ -96,6 +108,7 @@ impl Live {
             }
             _ if volatile.is_stopping => return None,
             Lane::Compaction => return volatile.owed_compaction(state, now),
+            Lane::Packing => return crate::packing::owed(state, volatile, now),
             Lane::Eviction => return Some(volatile.owed_eviction(now)),
             Lane::Repository => commit::owed(state, volatile)?.into(),
             Lane::Sweep => return commit::owed_sweep(volatile, now),
@@ -134,6 +147,7 @@ impl Live {
             Lane::Offer(id) => Some(volatile.moves.offers.get(&id)?.until),
             Lane::Layers
             | Lane::Compaction
+            | Lane::Packing
             | Lane::Eviction
             | Lane::Sweep
             | Lane::BuildRetention

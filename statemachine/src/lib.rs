@@ -38,6 +38,7 @@ mod mobility;
 mod modules;
 mod outcome;
 mod owner;
+mod packing;
 mod receipt;
 mod reducer;
 mod released;
@@ -72,6 +73,7 @@ pub use mobility::{
 pub(crate) use outcome::Decision;
 pub use outcome::{Answer, Child, Failure, FailureKind, Outcome, Summary};
 pub use owner::Owner;
+pub use packing::{PackCommand, PackEvent, ToPack};
 pub use receipt::Idempotency;
 pub(crate) use reducer::Finished;
 pub use reducer::{Impossible, apply};

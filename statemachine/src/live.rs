@@ -21,6 +21,7 @@ pub(crate) struct Volatile {
     pub(crate) host: host::Readings,
     pub(crate) turns: host::Turns,
     pub(crate) upkeep: host::Upkeep,
+    pub(crate) packing: crate::packing::Schedule,
     pub(crate) is_stopping: bool,
     /// While this lasts, no deadline of a sandbox is applied.
     pub(crate) reprieve: Option<Backoff>,
@@ -73,6 +74,7 @@ impl Live {
             Command::Build(it) => it.decide(state, volatile, now, actor),
             Command::Move(it) => it.decide(state, volatile, now),
             Command::Host(it) => it.decide(state, volatile, now),
+            Command::Pack(it) => it.decide(state, volatile, now),
             Command::Timer { lane, seed } => self.decide_timer(now, lane, seed),
         }
         .inspect_err(|refusal| {
@@ -87,6 +89,7 @@ impl Live {
             self.admit(&events)?;
         }
         mobility::fail_interrupted(&self.state, &mut events);
+        crate::packing::request(&self.state, &self.volatile, &mut events);
         if self.volatile.is_stopping != was_stopping {
             self.touch_all();
         }

@@ -33,6 +33,7 @@ impl Event {
                     Self::Build($event) => $rule,
                     Self::Move($event) => $rule,
                     Self::Host($event) => $rule,
+                    Self::Pack($event) => $rule,
                 }
             };
         }

@@ -11,7 +11,7 @@ use std::{
 use crate::{
     Build, BuildId, Child, LayerId, Occupancy, OpId, Owner, Publication, Sandbox, SandboxId, Snapshot,
     SnapshotId, SnapshotName, Timestamp, answers::Answered, commit, is_default, mobility::Mobility,
-    receipt::Receipt,
+    packing::Packing, receipt::Receipt,
 };
 
 /// Everything a node knows: the fold of its journal.
@@ -41,6 +41,8 @@ pub(crate) struct Stored {
     pub(crate) public: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) draining: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) packing: Packing,
     #[serde(skip)]
     pub(crate) answers: BTreeMap<OpId, Answered>,
 }
@@ -48,6 +50,11 @@ pub(crate) struct Stored {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Index {
     pub(crate) references: BTreeMap<LayerId, usize>,
+    /// How many of those are sandboxes' checkpoints.
+    pub(crate) checkpoint_uses: BTreeMap<LayerId, usize>,
+    /// How many are packed layers'.
+    pub(crate) base_uses: BTreeMap<LayerId, usize>,
+    pub(crate) unpacked: BTreeSet<(Timestamp, OpId)>,
     ages: BTreeSet<(Timestamp, SandboxId)>,
     names: BTreeMap<SnapshotName, SnapshotId>,
     pub(crate) occupancy: Occupancy,
@@ -70,6 +77,7 @@ impl Index {
 
     fn add_sandbox(&mut self, sandbox: &Sandbox) {
         self.retain(sandbox.layers());
+        count_up(&mut self.checkpoint_uses, sandbox.checkpoint.layers());
         self.ages.insert((sandbox.created_at, sandbox.id));
         self.occupancy.add(sandbox);
     }
@@ -84,10 +92,26 @@ impl Index {
     }
 
     pub(crate) fn retain(&mut self, layers: impl IntoIterator<Item = LayerId>) {
-        for layer in layers {
-            *self.references.entry(layer).or_default() += 1;
-        }
+        count_up(&mut self.references, layers);
     }
+
+    pub(crate) fn add_bases(&mut self, bases: Vec<LayerId>) {
+        self.retain(bases.iter().copied());
+        count_up(&mut self.base_uses, bases);
+    }
+}
+
+fn count_up(counts: &mut BTreeMap<LayerId, usize>, layers: impl IntoIterator<Item = LayerId>) {
+    for layer in layers {
+        *counts.entry(layer).or_default() += 1;
+    }
+}
+
+/// Returns whether that was the layer's last count.
+fn count_down(counts: &mut BTreeMap<LayerId, usize>, layer: LayerId) -> bool {
+    let Entry::Occupied(mut count) = counts.entry(layer) else { return false };
+    *count.get_mut() -= 1;
+    (*count.get() == 0).then(|| count.remove()).is_some()
 }
 
 impl From<Stored> for State {
@@ -100,6 +124,8 @@ impl From<Stored> for State {
         stored.receipts.iter().for_each(|(op, receipt)| index.add_receipt(*op, receipt));
         index.answer_ages.extend(stored.answers.iter().filter_map(|(op, it)| Some((it.as_ref()?.0, *op))));
         index.retain(stored.mobility.layers());
+        index.add_bases(stored.packing.bases.values().flatten().copied().collect());
+        index.unpacked.extend(stored.packing.waiting.iter().map(|(op, it)| (it.since, *op)));
         Self { stored, index }
     }
 }
@@ -141,7 +167,7 @@ impl State {
         self.stored.snapshots.values()
     }
 
-    /// Whether a snapshot, a sandbox or an unfinished operation needs this file.
+    /// Whether a snapshot, a sandbox, an unfinished operation or a packed layer needs this file.
     pub fn needs(&self, layer: LayerId) -> bool {
         self.index.references.contains_key(&layer)
     }
@@ -159,10 +185,14 @@ impl State {
 
     pub(crate) fn update<T>(&mut self, id: SandboxId, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
         let sandbox = self.stored.sandboxes.get_mut(&id)?;
-        let before = sandbox.layers();
+        let (before, saved_before) = (sandbox.layers(), Vec::from_iter(sandbox.checkpoint.layers()));
         self.index.occupancy.remove(sandbox);
         let result = change(sandbox);
         self.index.occupancy.add(sandbox);
+        if !sandbox.checkpoint.layers().eq(saved_before.iter().copied()) {
+            count_up(&mut self.index.checkpoint_uses, sandbox.checkpoint.layers());
+            saved_before.into_iter().for_each(|it| _ = count_down(&mut self.index.checkpoint_uses, it));
+        }
         let after = sandbox.layers();
         if after != before {
             self.index.retain(after);
@@ -176,6 +206,7 @@ impl State {
         self.stored.mobility.epochs.remove(&id);
         self.index.ages.remove(&(sandbox.created_at, id));
         self.index.occupancy.remove(&sandbox);
+        sandbox.checkpoint.layers().for_each(|it| _ = count_down(&mut self.index.checkpoint_uses, it));
         self.release(sandbox.layers());
         Some(sandbox)
     }
@@ -209,12 +240,14 @@ impl State {
     }
 
     pub(crate) fn release(&mut self, layers: impl IntoIterator<Item = LayerId>) {
-        for layer in layers {
-            let Entry::Occupied(mut count) = self.index.references.entry(layer) else { continue };
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
+        let mut layers = Vec::from_iter(layers);
+        while let Some(layer) = layers.pop() {
+            if count_down(&mut self.index.references, layer) {
                 self.stored.garbage.insert(layer);
+                for base in self.forget_packing(layer) {
+                    count_down(&mut self.index.base_uses, base);
+                    layers.push(base);
+                }
             }
         }
     }

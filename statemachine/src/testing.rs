@@ -182,6 +182,8 @@ impl World {
             (Effect::Compact(sandbox, it), _) => {
                 HostCommand::CompactionEnded { sandbox, part: it.part, has_failed }.into()
             }
+            (Effect::Pack(op, _), None) => PackCommand::Packed { op }.into(),
+            (Effect::Pack(..), Some(_)) => PackCommand::Postponed.into(),
             (Effect::Evict(round), None) => HostCommand::Evicted { round }.into(),
             (_, Some(_)) => return None,
         })

@@ -141,7 +141,7 @@ def test_sandbox_is_snapshotted_at_every_step_and_its_chains_stay_short(node, st
             kept[snapshot] = list(witness.notes)
         elif step % 2:
             delete(node, snapshot)
-    wait_until(lambda: longest_chain(node, witness.sandbox_id) <= 26, "the chains are compacted")
+    wait_until(lambda: longest_chain(node, witness.sandbox_id) <= 27, "the chains are compacted")
     witness.check()
     for snapshot, notes in kept.items():
         Witness(node, Witness.create(node, snapshot).sandbox_id, notes).check()

@@ -31,6 +31,7 @@ impl World {
             Effect::Compact(sandbox, it) => {
                 HostCommand::CompactionEnded { sandbox, part: it.part, has_failed }.into()
             }
+            Effect::Pack(op, _) => aenv_statemachine::PackCommand::Packed { op }.into(),
             Effect::Evict(round) => HostCommand::Evicted { round }.into(),
             Effect::Commit(CommitEffect::Connect) => {
                 CommitCommand::Connected { repository: has_failed.to_string() }.into()

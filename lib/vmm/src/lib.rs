@@ -206,7 +206,10 @@ impl Plan {
                 lent.push(Lent::link(initramfs, &self.dir, INITRAMFS)?);
             }
             Start::Restore { vm_state, .. } if self.installed.kind == Kind::Firecracker => {
-                lent.push(Lent::link(vm_state, &self.dir, firecracker::VM_STATE)?);
+                let copy = self.dir.join(firecracker::VM_STATE);
+                std::fs::write(&copy, aenv_layerstore::packed::read(vm_state)?)?;
+                set_mode(&copy, 0o444)?;
+                lent.push(Lent::to_read(firecracker::VM_STATE));
             }
             Start::Restore { .. } => {}
         }

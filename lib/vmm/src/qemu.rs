@@ -99,7 +99,7 @@ impl Vmm for Qemu {
         let state = match &plan.start {
             Start::Restore { vm_state, .. } => {
                 option("-incoming", "fd:1");
-                let mut state = std::fs::read(vm_state)?;
+                let mut state = aenv_layerstore::packed::read(vm_state)?;
                 if let Some(slept) = plan.slept {
                     crate::clock::move_clock(&mut state, slept, (!kvm).then(|| *TSC_KHZ))?;
                 }

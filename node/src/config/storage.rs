@@ -42,6 +42,8 @@ aenv_config::tables! {
 
     pub(crate) struct Snapshot {
         repository_backend: Kind,
+        pack: bool = true,
+        pack_after_secs: u32 = 10,
     }
 
     pub(crate) struct Backend {
@@ -113,6 +115,11 @@ impl super::Settings {
     /// How much disk the layers that can be fetched again may take.
     pub(crate) fn cache_capacity(&self) -> u64 {
         self.image.cache.capacity_gb.0
+    }
+
+    /// How old a captured layer is when it is packed, unless none is.
+    pub(crate) fn pack_after(&self) -> Option<aenv_statemachine::Seconds> {
+        self.snapshot.pack.then_some(aenv_statemachine::Seconds(self.snapshot.pack_after_secs))
     }
 
     pub(crate) fn block_cache_limit(&self) -> u64 {

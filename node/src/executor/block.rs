@@ -78,6 +78,11 @@ impl Block {
         }
     }
 
+    /// Has devices let go of the files that were at these paths. It fails if the daemon cannot read packed ones.
+    pub(crate) async fn reopen(&self, layers: &[PathBuf]) -> Result<(), ClientError> {
+        self.daemon().client.reopen(layers).await
+    }
+
     pub(crate) async fn shut_down(&self) -> Result<(), ClientError> {
         self.daemon().client.shutdown().await
     }

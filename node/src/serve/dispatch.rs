@@ -39,6 +39,10 @@ impl Executors {
                         storage.compactor.clone().perform(sandbox, stretch).map(Ok::<_, Infallible>);
                     engine.spawn(task, background.track_future(compacting));
                 }
+                Effect::Pack(op, list) => {
+                    let packing = storage.packer.clone().perform(op, list).map(Ok::<_, Infallible>);
+                    engine.spawn(task, background.track_future(packing));
+                }
                 Effect::Evict(it) => {
                     engine.spawn(task, background.track_future(storage.evictor.clone().perform(it)))
                 }

@@ -95,12 +95,16 @@ impl SnapshotStore {
         blocking(move || layers.find_pointers()).await.map_err(StorageError::at("look through layers/"))?;
         let id = self.repository.recover().await?;
         self.expected_id.iter().try_for_each(|file| file.remember(&id))?;
+        if self.is_shared {
+            let layers = self.layers.clone();
+            self.repository.unpack(move || layers.find_packed()).await?;
+        }
         Ok(self.repository_id.get_or_init(|| id).clone())
     }
 
     async fn commit(self: &Arc<Self>, snapshot: Snapshot) -> Result<(), StorageError> {
         failpoint::reached("commit-begun");
-        let (store, id) = (self.clone(), snapshot.id);
+        let (store, id, _no_swap) = (self.clone(), snapshot.id, self.own_turn().await);
         let committed = self.repository.commit(&blocking(move || store.describe(&snapshot)).await?).await;
         if matches!(committed, Err(RepositoryError::Withdrawn { .. })) {
             self.drop_copies(vec![id]).await?;

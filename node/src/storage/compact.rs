@@ -1,4 +1,5 @@
-//! Keeping chains short: the small layers near the top of a long one are merged.
+//! Keeping chains short and lean: the small layers near the top of a long stretch are merged, and
+//! all of a short one that is mostly dead.
 //!
 //! A layer joins a merge only if it is no larger than all that lies above it, so each byte is
 //! rewritten a logarithmic number of times, and large shared layers are left alone.
@@ -21,6 +22,8 @@ use crate::{
 pub(crate) const LONG: usize = 24;
 /// A merge begins with this many, and then takes more or fewer by their sizes.
 const USUAL_RUN: usize = 12;
+/// Fewer dead bytes than this are not worth a merge.
+const LEAST_DEAD: u64 = 16 << 20;
 /// How long a busy sandbox may hold up the compaction of others.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -49,7 +52,16 @@ impl Compactor {
         let failed = StorageError::at("merge layers");
         let sizes = blocking(move || paths.iter().map(|path| measure(path)).collect::<io::Result<Vec<_>>>());
         let sizes = sizes.await.map_err(&failed)?;
-        let first = first_of_run(&sizes);
+        let first = if sizes.len() >= LONG {
+            first_of_run(&sizes)
+        } else {
+            let first = sizes.iter().rposition(|(_, is_remote)| *is_remote).map_or(0, |last| last + 1);
+            let (compactor, paths) = (self.clone(), self.layers.home.chain(&stretch.layers[first..]));
+            if !blocking(move || compactor.is_mostly_dead(&paths)).await.map_err(&failed)? {
+                return Ok(());
+            }
+            first
+        };
         let run = stretch.layers[first..].to_vec();
 
         let command = |merged, shared| SandboxCommand::Compact { sandbox, run: run.clone(), merged, shared };
@@ -74,6 +86,16 @@ impl Compactor {
             self.rebase(sandbox, disk).await;
         }
         Ok(())
+    }
+
+    /// Whether their merge, before it is packed, would take at most half of what they take now.
+    fn is_mostly_dead(&self, paths: &[PathBuf]) -> io::Result<bool> {
+        let held = paths.iter().map(|path| Ok(path.metadata()?.len())).sum::<io::Result<u64>>()?;
+        if paths.len() < 2 || held < LEAST_DEAD {
+            return Ok(false);
+        }
+        let live = self.executor.block.lazy.stack(paths).map_err(io::Error::other)?.data_bytes();
+        Ok(held.saturating_sub(live) >= live.max(LEAST_DEAD))
     }
 
     fn merge(&self, paths: &[PathBuf], bytes: u64, part: Part) -> io::Result<(LayerId, Incoming)> {

@@ -71,8 +71,12 @@ impl Evictor {
             (snapshots.map(|it| (it.id, it.image.clone())).collect(), own.collect())
         };
         self.layers.engine.scan(|it| in_use.extend(it.vm.iter().flat_map(|_| it.layers())));
+        let mut read = Vec::from_iter(in_use.iter().copied());
+        while let Some(layer) = read.pop() {
+            read.extend(self.layers.engine.state().bases_of(layer).filter(|base| in_use.insert(*base)));
+        }
         // All guests of one kernel share the file of its modules with the node, so evicting it frees nothing.
-        in_use.extend(snapshots.iter().filter_map(|(_, image)| image.memory.as_ref()?.modules()));
+        in_use.extend(snapshots.iter().flat_map(|(_, image)| &image.memory).flat_map(|it| it.shared()));
         let used =
             |image: &Image| fs::metadata(self.layers.home.layer(top_layer(image)?)).ok()?.accessed().ok();
         snapshots.sort_by_cached_key(|(_, image)| std::cmp::Reverse(used(image)));

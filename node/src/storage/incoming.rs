@@ -21,28 +21,40 @@ use crate::{
     secrets::new_id,
 };
 
+/// A layer may be packed while it is evicted, or before its merge has cleared up.
+const PACKED: &str = ".packed";
+
 /// Layers on their way in. Every method blocks, but for [`Incoming::submit`].
 pub(crate) struct Incoming {
     home: Home,
     engine: Handle,
     layers: Vec<LayerId>,
+    /// What follows a layer's name in `incoming/`.
+    suffix: &'static str,
 }
 
 impl Incoming {
     pub(super) fn new(home: Home, engine: Handle) -> Self {
-        Self { home, engine, layers: Vec::new() }
+        Self { home, engine, layers: Vec::new(), suffix: "" }
+    }
+
+    pub(super) fn for_packing(&self) -> Self {
+        Self { home: self.home.clone(), engine: self.engine.clone(), layers: Vec::new(), suffix: PACKED }
     }
 
     /// Clears up after the last node.
     pub(super) fn recover(mut self) -> io::Result<()> {
+        let mut packed = self.for_packing();
         for entry in fs::read_dir(self.home.incoming())? {
-            let entry = entry?;
-            match entry.file_name().to_str().and_then(|name| name.parse().ok()) {
-                Some(layer) => self.layers.push(layer),
-                None => fs::remove_file(entry.path())?,
+            let (entry, layer) = (entry?, |name: &str| name.parse().ok());
+            let name = entry.file_name().to_string_lossy().into_owned();
+            match (layer(&name), name.strip_suffix(PACKED).and_then(layer)) {
+                (Some(layer), _) => self.layers.push(layer),
+                (_, Some(layer)) => packed.layers.push(layer),
+                _ => fs::remove_file(entry.path())?,
             }
         }
-        self.clear()
+        self.clear().and(packed.clear())
     }
 
     /// A new layer, which `write` makes at the path that it is given.
@@ -71,9 +83,19 @@ impl Incoming {
         layer: LayerId,
         write: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
+        write(&self.stage(layer)).and_then(|()| self.swap(layer))
+    }
+
+    /// The first half of [`Incoming::replace`]: where to write and sync the new file.
+    pub(super) fn stage(&mut self, layer: LayerId) -> PathBuf {
         self.layers.push(layer);
+        self.path(layer)
+    }
+
+    /// Its second half.
+    pub(super) fn swap(self, layer: LayerId) -> io::Result<()> {
         let (path, spare) = (self.path(layer), self.path(layer).with_added_extension("swap"));
-        write(&path).and_then(|()| sync(&self.home.incoming()))?;
+        sync(&self.home.incoming())?;
         fs::hard_link(path, &spare)?;
         fs::rename(&spare, self.home.layer(layer)).inspect_err(|_| drop(fs::remove_file(&spare)))
     }
@@ -99,7 +121,7 @@ impl Incoming {
     }
 
     fn path(&self, layer: LayerId) -> PathBuf {
-        self.home.incoming().join(layer.to_string())
+        self.home.incoming().join(format!("{layer}{}", self.suffix))
     }
 
     fn clear(&mut self) -> io::Result<()> {

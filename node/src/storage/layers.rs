@@ -3,12 +3,12 @@
 use std::{
     collections::HashMap,
     fs, io,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use aenv_fs::unless_missing;
-use aenv_layerstore::Pointer;
+use aenv_layerstore::{Pointer, packed::unpacked_size};
 use aenv_oci::Digest;
 use aenv_statemachine::{Disk, Image, LayerId, Part, SnapshotId};
 use parking_lot::Mutex;
@@ -67,6 +67,21 @@ impl Layers {
         Ok(())
     }
 
+    /// The packed layers, without VMMs' states. Blocks.
+    pub(super) fn find_packed(&self) -> io::Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        for entry in fs::read_dir(self.home.layers())? {
+            let entry = entry?;
+            let layer = entry.file_name().to_str().and_then(|name| name.parse::<LayerId>().ok());
+            if layer.is_some_and(|it| it.part != Part::VmState) {
+                let size =
+                    unless_missing(fs::File::open(entry.path()).and_then(|file| unpacked_size(&file)))?;
+                found.extend(size.map(|_| entry.path()));
+            }
+        }
+        Ok(found)
+    }
+
     /// The time of a snapshot's last use is the access time of its top layer, which survives restarts.
     pub(super) fn mark_used(&self, id: SnapshotId) {
         let (now, mut last) = (Instant::now(), self.last_used.lock());
@@ -97,11 +112,14 @@ impl Layers {
     }
 }
 
-/// The size of the layer at `path`, and whether its bytes are elsewhere.
+/// The size of the layer at `path`, were it plain, and whether its bytes are elsewhere.
 pub(super) fn measure(path: &Path) -> io::Result<(u64, bool)> {
     Ok(match Pointer::read(path)? {
         Some(pointer) => (pointer.size(), true),
-        None => (fs::metadata(path)?.len(), false),
+        None => {
+            let file = fs::File::open(path)?;
+            (unpacked_size(&file)?.unwrap_or(file.metadata()?.len()), false)
+        }
     })
 }
 

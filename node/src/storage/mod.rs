@@ -5,11 +5,11 @@
 //!                                             v
 //!        a VM's workspace ------seal------> layers/ --commit--> repository
 //!                                           |  ^  ^                 |
-//!                                  compact  +--+  +--adopt, evict---+
+//!                            compact, pack  +--+  +--adopt, evict---+
 //! ```
 //!
-//! A file in `layers/` holds a layer, or a pointer to one that is read on demand. The two read the
-//! same, so the journal does not tell them apart. No operation waits for a compaction or an eviction.
+//! A file in `layers/` holds a layer, plain or packed, or a pointer to one that is read on demand. They all
+//! read the same. No operation waits for a compaction, for packing or for an eviction.
 
 mod adopt;
 mod commit;
@@ -22,6 +22,7 @@ mod images;
 mod imports;
 mod incoming;
 mod layers;
+mod pack;
 mod parcel;
 mod peers;
 mod push;
@@ -32,9 +33,13 @@ mod usage;
 
 use std::{io, sync::Arc};
 
-use aenv_layerstore::repository::{Repository, RepositoryError};
+use aenv_layerstore::{
+    packed::{Packer, Remotes},
+    repository::{Repository, RepositoryError},
+};
 use aenv_oci::{image::PullError, registry::Client};
 use aenv_peers::Peers;
+use aenv_statemachine::PackCommand;
 
 pub(crate) use self::{
     adopt::Wanted,
@@ -43,6 +48,7 @@ pub(crate) use self::{
     images::{Attached, ImageCache, Root, Size, Staged},
     incoming::Incoming,
     layers::Layers,
+    pack::LayerPacker,
     parcel::{Parcel, Unpacked},
     snapshots::SnapshotStore,
     survey::Committed,
@@ -66,6 +72,8 @@ pub(crate) enum StorageError {
     Repository(#[from] RepositoryError),
     #[error(transparent)]
     Engine(#[from] EngineError),
+    #[error(transparent)]
+    Block(#[from] aenv_ublkd::ClientError),
     #[error(transparent)]
     Hidden(#[from] HiddenError),
     #[error(transparent)]
@@ -97,6 +105,7 @@ pub(crate) struct Storage {
     pub(crate) snapshots: Arc<SnapshotStore>,
     pub(crate) peers: Option<Peers>,
     pub(crate) compactor: Arc<Compactor>,
+    pub(crate) packer: Arc<LayerPacker>,
     pub(crate) evictor: Arc<Evictor>,
 }
 
@@ -119,8 +128,25 @@ impl Storage {
     ) -> Result<Arc<Self>, StorageError> {
         let (layers, access) = (Arc::new(Layers::open(home.clone(), engine.clone())?), settings.access(home));
         let is_shared = settings.shares_repository();
-        let snapshots =
-            Arc::new(SnapshotStore::open(layers.clone(), secrets.clone(), &access.repository, is_shared)?);
+        let remotes = Remotes::from((*executor.block.lazy).clone());
+        let snapshots = Arc::new(SnapshotStore::open(
+            layers.clone(),
+            secrets.clone(),
+            &access.repository,
+            is_shared,
+            remotes.clone(),
+        )?);
+        let packer = Arc::new(LayerPacker {
+            layers: layers.clone(),
+            store: snapshots.clone(),
+            executor: executor.clone(),
+            packer: Packer::new(remotes),
+            reserved_bytes: access.reserved_bytes,
+            swapping: Default::default(),
+        });
+        if let Some(after) = settings.pack_after() {
+            engine.report(PackCommand::Enable { after: after.into() });
+        }
         let images = Arc::new(ImageCache::open(layers.clone(), access, secrets)?);
         let evictor = Arc::new(Evictor {
             layers: layers.clone(),
@@ -132,7 +158,7 @@ impl Storage {
         let compactor =
             Arc::new(Compactor { layers: layers.clone(), engine, executor, merged: Default::default() });
         let peers = peers::start(home, settings)?;
-        Ok(Arc::new(Self { layers, images, snapshots, peers, compactor, evictor }))
+        Ok(Arc::new(Self { layers, images, snapshots, peers, compactor, packer, evictor }))
     }
 
     /// Ends what the chores have left running, since a successor has the same name in the repository.
@@ -142,7 +168,7 @@ impl Storage {
         if let Some(peers) = &self.peers {
             peers.stop().await;
         }
-        let evictor = self.evictor.clone();
-        blocking(move || drop(evictor.swapping.lock())).await;
+        let (evictor, packer) = (self.evictor.clone(), self.packer.clone());
+        blocking(move || drop((evictor.swapping.lock(), packer.swapping.lock()))).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
 use aenv_layerstore::{
-    Pointer,
+    Pointer, packed,
     repository::{Outline, StoredSnapshot},
 };
 use aenv_statemachine::{
@@ -111,7 +111,8 @@ impl SnapshotStore {
         let manifest = Manifest { version: VERSION, machine: image.machine, vmm };
         let mut files = BTreeMap::from([(MANIFEST.into(), serde_json::to_vec(&manifest).expect(IS_JSON))]);
         if let Some(memory) = &image.memory {
-            let state = fs::read(self.layers.home.layer(memory.vm_state));
+            let read = if self.is_shared { packed::read } else { packed::read_packed };
+            let state = read(&self.layers.home.layer(memory.vm_state));
             files.insert(VM_STATE.into(), state.map_err(StorageError::at("read a VMM's saved state"))?);
         }
         if snapshot.env.is_some() {

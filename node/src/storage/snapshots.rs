@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use aenv_layerstore::{RepositorySettings, repository::Repository};
+use aenv_layerstore::{RepositorySettings, packed::Remotes, repository::Repository};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -28,6 +28,7 @@ pub(crate) struct SnapshotStore {
     pub(super) adopting: Adopting,
     pub(super) surveys: Surveys,
     pub(super) stopping: CancellationToken,
+    linking: tokio::sync::Mutex<()>,
 }
 
 impl SnapshotStore {
@@ -36,9 +37,11 @@ impl SnapshotStore {
         secrets: Arc<Secrets>,
         place: &RepositorySettings,
         is_shared: bool,
+        remotes: Remotes,
     ) -> Result<Self, StorageError> {
         let node_id = identity::node_id(&layers.home).map_err(StorageError::at("read or write node-id"))?;
         let repository = Repository::new(place, &node_id)?;
+        repository.read_packed_with(remotes, !is_shared);
         let expected_id = is_shared.then(|| RepositoryIdFile::with(&layers.home, place));
         if let Some(id) = expected_id.as_ref().map(RepositoryIdFile::recall).transpose()?.flatten() {
             repository.expect(&id);
@@ -55,7 +58,13 @@ impl SnapshotStore {
             adopting: Adopting::default(),
             surveys: Surveys::default(),
             stopping: CancellationToken::new(),
+            linking: Default::default(),
         })
+    }
+
+    /// Keeps a commit to the home's own repository from linking a plain file that packing has just replaced.
+    pub(super) async fn own_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if self.is_shared { None } else { Some(self.linking.lock().await) }
     }
 
     /// What this node is called in a repository, for as long as its home lasts.

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     mobility::{Mobility, arrive::Taken},
+    packing::{Packing, Waiting},
     receipt::Receipt,
     state::Stored,
     *,
@@ -30,6 +31,7 @@ sections! {
     "public" 1: public,
     "draining" 1: draining,
     "answers" 1: answers,
+    "packing" 1: packing,
 }
 
 events! {
@@ -101,6 +103,11 @@ events! {
         "layers_unlinked" 1: LayersUnlinked { layers },
         "draining_set" 1: DrainingSet { draining },
     }
+    Pack(PackEvent) {
+        "pack_requested" 1: PackRequested { source, op },
+        "bases_held" 1: BasesHeld { layer, bases },
+        "layers_packed" 1: LayersPacked { op },
+    }
 }
 
 newtypes!(SandboxId, OpId, SnapshotId, VmId, BuildId, RecipeId, Timestamp, Seconds, Millis, Sealed);
@@ -120,6 +127,8 @@ structs! {
     Memory { layers, vm_state, vmm }
     Image { machine, disks, memory }
     Context { image, user, workdir, ports, volumes, labels, drives, image_layers }
+    Packing { waiting, bases }
+    Waiting { since, image }
     Drive { id, image, mount_path, sub_path, read_only }
 
     Sandbox {

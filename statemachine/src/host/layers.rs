@@ -1,69 +1,121 @@
 //! The upkeep of layers: which chains are compacted, and when the cache of images is trimmed.
+//!
+//! | Layers of a stretch | Are handed to the executor | Which merges |
+//! |---|---|---|
+//! | Inherited: up to the last that another sandbox, or its template, has | When they are twice as many as is long | Some, and the same for all that share them |
+//! | Its own, above those | When they are long | Some |
+//! | Private: the top ones, which nothing else holds | After each capture | All, if most of their bytes are dead |
 
 use std::{collections::BTreeMap, ops::Bound};
 
 use crate::{
-    Backoff, Effect, Millis, Owed, Owner, Part, Phase, Retry, SandboxId, State, Stretch, Timestamp, Volatile,
-    lane::Chore,
+    Backoff, Effect, LayerId, Millis, Owed, Owner, Part, Phase, Retry, Sandbox, SandboxId, State, Stretch,
+    Timestamp, Volatile, lane::Chore,
 };
 
 const EVICTION_SETTLE: Millis = Millis(1000);
 const EVICT_EVERY: Millis = Millis(300_000);
 
-/// Each turn of a sandbox that sleeps may save all of its memory anew, so few such layers are kept.
-const LONG_FOR_SLEEPERS: usize = 4;
-
 type Chain = (SandboxId, Part);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Upkeep {
-    /// The chains that have a long stretch. Each waits out its own failures, and holds up no other.
-    long: BTreeMap<Chain, Option<Backoff>>,
+    /// The chains that are long, or have grown since they were looked at.
+    chains: BTreeMap<Chain, Due>,
     /// The one that was compacted last. They take turns.
     last: Option<Chain>,
     pub(crate) eviction: Chore,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+struct Due {
+    is_long: bool,
+    /// Each chain waits out its own failures, and holds up no other.
+    backoff: Option<Backoff>,
+}
+
 impl Upkeep {
     pub(super) fn compaction_ended(&mut self, chain: Chain, has_failed: bool, now: Timestamp) {
         self.last = Some(chain);
-        self.long.entry(chain).and_modify(|it| *it = has_failed.then(|| Retry::COSTLY.back_off(*it, now)));
+        let Some(due) = self.chains.get_mut(&chain) else { return };
+        due.backoff = has_failed.then(|| Retry::COSTLY.back_off(due.backoff, now));
+        if !has_failed && !due.is_long {
+            self.chains.remove(&chain);
+        }
+    }
+}
+
+impl State {
+    /// The longest run that is due by its length, and the longest that is private.
+    fn runs(&self, sandbox: &Sandbox, part: Part, long: usize) -> [Option<Vec<LayerId>>; 2] {
+        let template = sandbox.template.as_ref().and_then(|it| self.snapshot(it.id));
+        let is_inherited = |layer: &LayerId| {
+            self.index.checkpoint_uses.get(layer).is_some_and(|uses| *uses > 1)
+                || template.is_some_and(|it| it.image.layers().any(|theirs| theirs == *layer))
+        };
+        let held = sandbox.layers();
+        let is_private = |layer: &&LayerId| {
+            let as_base = self.index.base_uses.get(layer).copied().unwrap_or(0);
+            self.index.references[layer] == as_base + held.iter().filter(|it| it == layer).count()
+        };
+        let (stretches, mut due, mut private) = (sandbox.stretches(), Vec::new(), Vec::new());
+        for Stretch { layers, .. } in stretches.iter().filter(|it| it.part == part) {
+            // The last inherited layer is never merged, so that it goes on marking the place.
+            let (inherited, own) = match layers.iter().rposition(is_inherited) {
+                Some(last) => (&layers[..last], &layers[last + 1..]),
+                None => (&[][..], &layers[..]),
+            };
+            due.extend((inherited.len() / 2 >= long).then_some(inherited));
+            due.extend((own.len() >= long).then_some(own));
+            let count = own.iter().rev().take_while(is_private).count();
+            private.extend((count >= 2).then(|| &own[own.len() - count..]));
+        }
+        [due, private].map(|runs| runs.into_iter().max_by_key(|it| it.len()).map(Vec::from))
     }
 }
 
 impl Volatile {
     /// Looks at a sandbox that may have gained or lost layers.
     pub(crate) fn measure_chains(&mut self, state: &State, id: SandboxId) {
-        let parts = Vec::from_iter(self.long_stretches(state, id).map(|it| it.part));
-        let chains = (id, Part::Disk(0))..=(id, Part::Memory);
-        self.upkeep.long.extract_if(chains, |(_, part), _| !parts.contains(part)).for_each(drop);
-        parts.into_iter().for_each(|part| _ = self.upkeep.long.entry((id, part)).or_default());
-    }
-
-    /// A flush must keep the chains that it gave out.
-    fn long_stretches(&self, state: &State, id: SandboxId) -> impl Iterator<Item = Stretch> {
-        let long = self.policy.long_stretch.unwrap_or(usize::MAX);
-        let long_memory = if self.turns.has(id) { long.min(LONG_FOR_SLEEPERS) } else { long };
+        let Some(long) = self.policy.long_stretch else { return };
+        let chains = &mut self.upkeep.chains;
+        let before =
+            BTreeMap::from_iter(chains.extract_if((id, Part::Disk(0))..=(id, Part::Memory), |_, _| true));
+        // A flush must keep the chains that it gave out.
         let lasting = state
             .sandbox(id)
             .filter(|it| !matches!(it.phase, Phase::Killing { .. }) && it.owner != Owner::Flush);
-        let deep = lasting.filter(|it| it.checkpoint.layers().count() + it.loose.len() > long_memory);
-        deep.into_iter()
-            .flat_map(|it| it.stretches())
-            .filter(move |it| it.layers.len() >= if it.part == Part::Memory { long_memory } else { long })
+        let Some(sandbox) = lasting else { return };
+        let is_growing = sandbox.phase.capture().is_some();
+        if before.is_empty()
+            && !is_growing
+            && sandbox.checkpoint.layers().count() + sandbox.loose.len() <= long
+        {
+            return;
+        }
+        for part in (0..=u8::MAX).take(sandbox.checkpoint.disks.len()).map(Part::Disk).chain([Part::Memory]) {
+            let ([due, private], before) = (state.runs(sandbox, part, long), before.get(&(id, part)));
+            if due.is_some() || is_growing || (before.is_some() && private.is_some()) {
+                chains.insert(
+                    (id, part),
+                    Due { is_long: due.is_some(), backoff: before.and_then(|it| it.backoff) },
+                );
+            }
+        }
     }
 
     pub(crate) fn owed_compaction(&self, state: &State, now: Timestamp) -> Option<Owed> {
-        let Upkeep { long, last, .. } = &self.upkeep;
-        let later = long.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        let Some((&(id, part), _)) =
-            later.chain(long).find(|(_, wait)| wait.is_none_or(|it| it.is_over(now)))
-        else {
-            return long.values().flatten().map(|it| it.until).min().map(Owed::At);
-        };
-        let longest =
-            self.long_stretches(state, id).filter(|it| it.part == part).max_by_key(|it| it.layers.len());
-        Some(Owed::Now(Effect::Compact(id, longest?)))
+        let (Upkeep { chains, last, .. }, long) = (&self.upkeep, self.policy.long_stretch?);
+        let later = chains.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let mut ready = later.chain(chains).filter(|(_, it)| it.backoff.is_none_or(|it| it.is_over(now)));
+        let next = ready.find_map(|(&(id, part), Due { is_long, .. })| {
+            let sandbox = state.sandbox(id).filter(|it| *is_long || it.phase.capture().is_none())?;
+            // Others may have come to share its layers since it was measured.
+            let [due, private] = state.runs(sandbox, part, long);
+            Some(Effect::Compact(id, Stretch { part, layers: due.or(private)? }))
+        });
+        let waits = chains.values().filter_map(|it| it.backoff).filter(|it| !it.is_over(now));
+        next.map(Owed::Now).or_else(|| waits.map(|it| it.until).min().map(Owed::At))
     }
 
     pub(crate) fn owed_eviction(&self, now: Timestamp) -> Owed {

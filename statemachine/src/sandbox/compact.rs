@@ -58,7 +58,7 @@ impl Sandbox {
                 .push(below_top(part, self.loose.iter().filter(|it| it.part == part).copied().collect()));
         }
         let memory = self.checkpoint.memory.as_ref();
-        stretches.extend(memory.map(|memory| below_top(Part::Memory, memory.pages().to_vec())));
+        stretches.extend(memory.map(|memory| below_top(Part::Memory, memory.own_pages().to_vec())));
         stretches
     }
 
@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn long_chains_take_turns_and_each_waits_out_its_own_failures() {
         let mut world = World::new();
-        world.configure(Policy { long_stretch: Some(4), ..Policy::default() });
+        world.configure(Policy { long_stretch: Some(3), ..Policy::default() });
         let [first, second] = [(); 2].map(|()| deep(&mut world));
         let next = |world: &World| {
             if let Effect::Compact(id, it) = world.owed(Lane::Compaction)? {
@@ -157,8 +157,59 @@ mod tests {
             assert_eq!(next(&world), Some((first, part)));
             let compact = world.compact_command(first, part).2;
             world.finish(compact);
+            world.finish(HostCommand::CompactionEnded { sandbox: first, part, has_failed: false });
         }
         assert_eq!(next(&world), None);
+    }
+
+    fn next_run(world: &World) -> Option<(SandboxId, Stretch)> {
+        if let Effect::Compact(id, it) = world.owed(Lane::Compaction)? { Some((id, it)) } else { None }
+    }
+
+    #[test]
+    fn fork_merges_only_what_it_has_written_itself() {
+        let mut world = World::new();
+        let parent = deep(&mut world);
+        let (op, children) = (world.id(), vec![world.id(), world.id()]);
+        let child = children[0];
+        world.finish(SandboxCommand::Fork {
+            sandbox: parent,
+            op,
+            children,
+            moves: Vec::new(),
+            ttl: TTL,
+            allow_paused: false,
+            key: None,
+        });
+        let history = world.sandbox(parent).layers();
+        for _ in 0..7 {
+            world.snapshot(child, None);
+        }
+        world.configure(Policy { long_stretch: Some(6), ..Policy::default() });
+        let (id, stretch) = next_run(&world).unwrap();
+        assert_eq!((id, stretch.layers.len()), (child, 6));
+        assert!(!stretch.layers.iter().any(|it| history.contains(it)));
+    }
+
+    #[test]
+    fn short_chain_is_looked_at_once_after_a_capture_for_the_layers_that_nothing_else_holds() {
+        let mut world = World::new();
+        let sandbox = world.create();
+        world.snapshot(sandbox, None);
+        let kept = world.sandbox(sandbox).layers();
+        let snapshots = (0..2).map(|_| world.snapshot(sandbox, None)).collect();
+        world.finish(SnapshotCommand::Delete { snapshots, names: Vec::new() });
+        world.configure(Policy { long_stretch: Some(24), ..Policy::default() });
+        let op = world.begin_pause(sandbox);
+        assert_eq!(next_run(&world), None);
+        world.finish(SandboxCommand::Captured { sandbox, op, vmm: stamp() });
+        for part in [Part::Disk(0), Part::Memory] {
+            let (_, stretch) = next_run(&world).unwrap();
+            assert_eq!((stretch.part, stretch.layers.len()), (part, 2));
+            assert!(!stretch.layers.iter().any(|it| kept.contains(it)));
+            world.finish(HostCommand::CompactionEnded { sandbox, part, has_failed: false });
+        }
+        assert_eq!(next_run(&world), None);
     }
 
     #[test]

@@ -100,11 +100,24 @@ fn attempts() -> [Event; 5] {
     .map(Event::from)
 }
 
+/// A capture that waits to be packed, and then a layer with a base.
+fn packing(source: SandboxId, layer: LayerId, base: LayerId) -> [Event; 3] {
+    let op = layer.op;
+    [
+        PackEvent::PackRequested { source, op },
+        PackEvent::BasesHeld { layer, bases: vec![base] },
+        PackEvent::LayersPacked { op },
+    ]
+    .map(Event::from)
+}
+
 pub(crate) fn records() -> Vec<Record> {
     let mut kinds = BTreeSet::new();
     let first_of_kind = decode_all(RELEASED[2]).filter(|it| kinds.insert(it.envelope.kind.clone()));
     let old = first_of_kind.chain(decode_all(V3_FIELDS)).filter_map(crate::to_record);
     let new = new_events().into_iter().chain(incidents(1.into())).chain(sleep(1.into(), None));
+    let [layer, base] = [2, 3].map(|op| OpId::from(op).layer(Part::Memory));
+    let new = new.chain(packing(1.into(), layer, base));
     let new = new.chain(attempts()).chain(sleep(1.into(), IDLE).into_iter().nth(1)).map(|event| {
         let owner = State::default().owner_of(&event);
         Record { at: Timestamp(1_800_000_000_000), actor: Actor::Node, owner, event }
@@ -141,6 +154,13 @@ pub(crate) fn states() -> Vec<State> {
         follow(&mut sleepy, event);
         states.extend((index % 2 == 1).then(|| sleepy.clone()));
     }
+    let saved = |state: &State| {
+        let sandbox = state.sandboxes().find(|it| it.checkpoint.memory.is_some())?;
+        Some((sandbox.id, Vec::from_iter(sandbox.checkpoint.layers()), state.clone()))
+    };
+    let (sandbox, layers, mut packed) = states.iter().find_map(saved).unwrap();
+    packing(sandbox, layers[1], layers[0]).into_iter().take(2).for_each(|event| follow(&mut packed, event));
+    states.push(packed);
     let mut tried = State::default();
     attempts().into_iter().for_each(|event| follow(&mut tried, event));
     states.push(tried);

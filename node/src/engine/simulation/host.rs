@@ -20,6 +20,8 @@ type Writes = BTreeSet<u32>;
 struct File {
     writes: Writes,
     synced: bool,
+    /// What it cannot be read without, once it is packed.
+    bases: Vec<LayerId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -130,9 +132,30 @@ impl Host {
             "an open layer goes"
         );
         self.files.retain(|layer, _| !layers.contains(layer));
+        let open = self.vms.values().flat_map(|vm| &vm.open).filter(|it| self.files.contains_key(it));
+        assert!(self.is_whole(open), "the base of an open layer goes");
+    }
+
+    /// Whether these files are there, and their bases too, which a power cut must not take.
+    fn is_whole<'a>(&'a self, layers: impl IntoIterator<Item = &'a LayerId>) -> bool {
+        let (mut unseen, mut seen) = (Vec::from_iter(layers), BTreeSet::new());
+        while let Some(layer) = unseen.pop() {
+            let Some(file) = self.files.get(layer) else { return false };
+            unseen.extend(file.bases.iter().filter(|base| seen.insert(*base)));
+        }
+        seen.into_iter().all(|base| self.files[base].synced)
+    }
+
+    pub(super) fn is_packed(&self, layer: LayerId) -> bool {
+        self.files.get(&layer).is_some_and(|file| !file.bases.is_empty())
+    }
+
+    pub(super) fn pack(&mut self, layer: LayerId, bases: Vec<LayerId>) {
+        self.files.entry(layer).and_modify(|file| file.bases = bases);
     }
 
     fn try_read(&self, layers: &[LayerId]) -> Option<Writes> {
+        self.is_whole(layers).then_some(())?;
         layers.iter().try_fold(Writes::new(), |all, layer| Some(&all | &self.files.get(layer)?.writes))
     }
 
@@ -141,7 +164,7 @@ impl Host {
     }
 
     fn add(&mut self, layer: LayerId, writes: &Writes) -> LayerId {
-        self.files.insert(layer, File { writes: writes.clone(), synced: true });
+        self.files.insert(layer, File { writes: writes.clone(), synced: true, bases: Vec::new() });
         self.incoming.push(layer);
         layer
     }
@@ -251,7 +274,7 @@ impl Host {
             vm.marker = Some((op, Marker::Failed));
             return None;
         }
-        let unsynced = |writes| File { writes, synced: false };
+        let unsynced = |writes| File { writes, synced: false, bases: Vec::new() };
         match (*stage, marker) {
             (0, Some(Marker::Saved)) => *stage = 3,
             (0, _) => {
@@ -315,6 +338,7 @@ impl Host {
         let saved = state.sandboxes().map(|it| &it.checkpoint).chain(state.snapshots().map(|it| &it.image));
         for layer in saved.flat_map(Image::layers) {
             assert!(self.files.get(&layer).is_some_and(|file| file.synced), "a checkpoint is not durable");
+            assert!(self.is_whole([&layer]), "a checkpoint has lost a base");
         }
         let live = state.sandboxes().filter(|it| it.has_guest()).filter_map(|it| Some((it.id, it.vm?)));
         live.filter(|(_, vm)| !self.vms.contains_key(vm))

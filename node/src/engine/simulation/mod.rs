@@ -19,8 +19,9 @@ mod sandboxes;
 use std::collections::BTreeSet;
 
 use aenv_statemachine::{
-    BuildCommand, BuildEvent, Command, CommitCommand, CommitEvent, HostCommand, HostEvent, Live, MoveCommand,
-    MoveEvent, Phase, SandboxCommand, SandboxEvent, SnapshotCommand, SnapshotEvent,
+    BuildCommand, BuildEvent, Command, CommitCommand, CommitEvent, HostCommand, HostEvent, Live, Millis,
+    MoveCommand, MoveEvent, PackCommand, PackEvent, Phase, SandboxCommand, SandboxEvent, SnapshotCommand,
+    SnapshotEvent,
 };
 use fastrand::Rng;
 use node::Node;
@@ -70,6 +71,7 @@ resources! {
     Build: BuildCommand, BuildEvent;
     Move: MoveCommand, MoveEvent;
     Host: HostCommand, HostEvent;
+    Pack: PackCommand, PackEvent;
 }
 
 struct Simulation {
@@ -153,6 +155,9 @@ impl Simulation {
         site.with(|world| self.processes.append(&mut world.spawned));
         self.processes.retain(|process| process.site.n != site.n);
         site.recover();
+        if let Some(after) = self.random.choice([None, Some(0), Some(0), Some(3000)]).flatten() {
+            site.report(PackCommand::Enable { after: Millis(after) });
+        }
     }
 
     /// With the faults over, everything that is owed gets done and every client is answered.

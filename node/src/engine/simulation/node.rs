@@ -133,6 +133,7 @@ impl Site {
                 }),
                 Effect::Unlink(it) => self.spawn_as(Some(task), sandboxes::unlink(site, it)),
                 Effect::Compact(id, it) => self.spawn_as(Some(task), sandboxes::compact(site, id, it)),
+                Effect::Pack(op, it) => self.spawn_as(Some(task), sandboxes::pack(site, op, it)),
                 Effect::Evict(round) => self.spawn_as(Some(task), async move {
                     (!site.fails(8)).then(|| HostCommand::Evicted { round }.into())
                 }),

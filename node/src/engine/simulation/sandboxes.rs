@@ -1,8 +1,8 @@
-//! The sandboxes' executor, and compaction, on a simulated host.
+//! The sandboxes' executor, compaction and packing, on a simulated host.
 
 use aenv_statemachine::{
-    Actor, Command, HostCommand, LayerId, OpId, Part, Phase, SandboxCommand, SandboxEffect, SandboxId,
-    Stretch,
+    Actor, Command, HostCommand, LayerId, OpId, PackCommand, Part, Phase, SandboxCommand, SandboxEffect,
+    SandboxId, Stretch, ToPack,
 };
 
 use super::process::{Site, pause};
@@ -84,4 +84,23 @@ pub(super) async fn compact(
         let _ = site.submit(Actor::Node, SandboxCommand::Unpin { sandbox, vm, disk: 0 }).await;
     }
     ended(matches!(reply, Err(EngineError::Journal(_))))
+}
+
+/// Follows the table in `storage::pack`.
+pub(super) async fn pack(site: Site, op: OpId, list: Vec<ToPack>) -> Option<Command> {
+    for ToPack { layer, below, others } in list {
+        if site.node(|node| node.host.is_packed(layer)) {
+            continue;
+        }
+        let bases =
+            Vec::from_iter(below.into_iter().chain(others).filter(|_| site.with(|it| it.random.bool())));
+        pause().await;
+        let hold = PackCommand::HoldBases { layer, bases: bases.clone() };
+        if site.fails(16) || (!bases.is_empty() && site.submit(Actor::Node, hold).await.is_err()) {
+            return Some(PackCommand::Postponed.into());
+        }
+        pause().await;
+        site.node(|node| node.host.pack(layer, bases));
+    }
+    Some(PackCommand::Packed { op }.into())
 }
