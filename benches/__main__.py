@@ -9,7 +9,20 @@ from pathlib import Path
 
 import harness
 
-from . import density, gateway, lab, lifecycle, running, snapshots, soak, waiting
+from . import (
+    copy_tree,
+    density,
+    features,
+    first_start,
+    gateway,
+    lab,
+    lifecycle,
+    running,
+    snapshots,
+    soak,
+    turns,
+    waiting,
+)
 from .measure import Row
 from .programs import program
 from .targets import target_of
@@ -24,6 +37,8 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "resume": lifecycle.resume,
         "wake": waiting.wake,
         "resume_cold": lifecycle.resume_cold,
+        "resume_packed": turns.resume_packed,
+        "first_start": first_start.first_start,
         "resume_deep": lifecycle.resume_deep,
         "concurrent_resume": lifecycle.concurrent_resume,
         "fork_16": lifecycle.fork_16,
@@ -35,6 +50,9 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "snapshot_64m": snapshots.snapshot_64m,
         "snapshot_1gdisk": snapshots.snapshot_1gdisk,
         "snapshot_1gmem": snapshots.snapshot_1gmem,
+        "turn_bytes": turns.turn_bytes,
+        "turn_time": turns.turn_time,
+        "template_bytes": first_start.template_bytes,
     },
     "density": {
         "idle_memory": density.idle_memory,
@@ -57,6 +75,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "many_devices": program("storage", "many_devices"),
         "many_devices_in_lab": lab.many_devices_in_lab,
     },
+    "features": {"copy_tree": copy_tree.copy_tree} | features.ROWS,
     "cluster": {
         "cluster_schedule": program("cluster", "cluster_schedule"),
         "cluster_lookup": program("cluster", "cluster_lookup"),

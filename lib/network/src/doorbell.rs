@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn only_a_bare_end_of_a_connection_to_the_agent_wakes_nobody() {
-        let closes = |port: u16, flags, data| {
+        let closes = |port: u16, flags, data: u8| {
             let mut packet = [0; 40];
             (packet[0], packet[3], packet[9], packet[32], packet[33]) = (0x45, 40 + data, 6, 0x50, flags);
             packet[22..24].copy_from_slice(&port.to_be_bytes());

@@ -114,11 +114,6 @@ impl Turns {
         }
     }
 
-    /// Whether it takes turns for want of memory.
-    pub(crate) fn has(&self, id: SandboxId) -> bool {
-        self.all.get(&id).is_some_and(|it| !it.is_voluntary)
-    }
-
     fn turn(&mut self, id: SandboxId) -> &mut Turn {
         Arc::make_mut(&mut self.all).entry(id).or_default()
     }
