@@ -15,7 +15,7 @@ from harness.released import released_binary
 AWAKE = {
     *("cluster", "cluster_faults", "cluster_sdk", "confinement", "egress", "errors", "front"),
     *("full_disk", "history", "incidents", "lazy", "membership", "memory", "mobility", "pause"),
-    *("newer_qemu", "pools", "recovery", "recovery_faults", "short_memory", "upgrade"),
+    *("newer_qemu", "pools", "preboot", "recovery", "recovery_faults", "short_memory", "upgrade"),
 }
 SLEEP = "AENV_IDLE_SLEEP_SECS"
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from e2b import Sandbox
 
-from harness import procfs, wait_until
+from harness import S3, procfs, wait_until
 from harness.failpoints import unanswered
 from harness.images import MIB, await_commit, output
 from harness.packing import AT_ONCE, await_packing, captured, is_packed, journal_state
@@ -153,3 +153,54 @@ def test_forks_of_a_long_chain_get_no_copies_of_it(new_node):
 
         wait_until(lambda: len(chain()) < len(history) + 20, "its own layers are merged")  # noqa: B023
         assert chain()[: len(history)] == history
+
+
+@pytest.mark.full
+def test_nothing_is_packed_until_the_releases_block_daemon_is_replaced(new_node, released):
+    with released():
+        node = new_node()
+        sandbox = Sandbox.create(timeout=LIFETIME)
+    node.config = AT_ONCE
+    node.env["AENV_LOG_LEVEL"] = "debug"
+    old, node.process = node.process, node.spawn("--takeover")
+    wait_until(lambda: node.log().count("listening on") == 2, "the new node serves")
+    old.kill()
+    old.wait()
+    digest = output(Sandbox.connect(sandbox.sandbox_id), "seq 100000 | tee file | md5sum; sync")
+    taken = snapshot(node, sandbox.sandbox_id)
+    wait_until(lambda: "packing is put off" in node.log(), "the daemon has refused")
+    assert not is_packed(captured(node, taken, "memory"))
+    node.restart()
+    await_packing(node)
+    assert is_packed(captured(node, taken, "memory"))
+    assert output(Sandbox.create(taken), "md5sum <file") == digest
+
+
+@pytest.mark.full
+def test_packed_layer_is_read_and_committed_after_its_base_is_evicted(new_node, tmp_path):
+    with S3(tmp_path / "s3") as s3:
+        shared = s3.node_config()
+        node = new_node(config=shared.replace("[snapshot]\n", AT_ONCE))
+        sandbox = Sandbox.create(timeout=LIFETIME)
+        digest = output(sandbox, "head -c 2M /dev/urandom | tee first | md5sum; sync")
+        base = captured(node, snapshot(node, sandbox.sandbox_id), "disk0")
+        output(sandbox, "cp first second; sync")
+        sandbox.pause()
+        await_packing(node)
+        assert any(base.name in it for it in journal_state(node)["packing"]["bases"].values())
+        node.config += "\n[image.cache]\ncapacity_gb = 0\n"
+        node.restart()
+
+        def is_evicted():
+            # Eviction looks again only after an event.
+            Sandbox.create().kill()
+            return base.read_bytes().startswith(b"aenv-pointer")
+
+        wait_until(is_evicted, "the base is evicted")
+        sandbox.connect(timeout=LIFETIME)
+        uncached = "echo 3 >/proc/sys/vm/drop_caches; md5sum </home/user/second"
+        assert output(sandbox, uncached, "root") == digest
+        taken = snapshot(node, sandbox.sandbox_id)
+        await_commit(node, taken)
+        new_node(config=shared)
+        assert output(Sandbox.create(taken), uncached, "root") == digest

@@ -21,7 +21,8 @@ SOON = "[orchestrator]\nidle_sleep_secs = 1\nmetrics_interval_secs = 1\n"
 #: Each of these is waiting for something that a sleep would lose, or put off.
 RESTLESS = [
     "while :; do sleep 0.5; done",
-    """python3 -ISc 'import socket as s; s.socket(type=s.SOCK_DGRAM).recv(1)'""",
+    """python3 -ISc 'import socket as s; a = s.socket(type=s.SOCK_DGRAM)
+a.bind(("", 0)); a.recv(1)'""",
     """python3 -ISc 'import socket as s; a, b = s.socketpair()
 a.setsockopt(s.SOL_SOCKET, s.SO_RCVTIMEO, (900).to_bytes(16, "little")); a.recv(1)'""",
 ]
