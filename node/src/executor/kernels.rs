@@ -252,7 +252,6 @@ impl Executor {
             }
             let _ = tokio::time::timeout(COLLECT_EVERY, self.kernels.changed.notified()).await;
         }
-        std::future::pending().await
     }
 }
 

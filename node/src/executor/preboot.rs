@@ -16,7 +16,6 @@ use std::{
     os::unix::fs::DirBuilderExt,
     path::Path,
     sync::Arc,
-    time::Duration,
 };
 
 use aenv_fs::sync;
@@ -39,8 +38,8 @@ use super::{
 };
 use crate::{blocking, failpoint, secrets::new_id};
 
-/// Leaves time for a boot within the minute that the SDKs wait.
-const RESTORE_PATIENCE: Duration = Duration::from_secs(20);
+/// A restore gets one such part of a start's time. By default that leaves time for a boot in the minute that the SDKs wait.
+const PARTS_OF_TIMEOUT: u32 = 6;
 
 type Started = Result<Arc<Vm>, LaunchError>;
 
@@ -183,8 +182,9 @@ impl Executor {
             vm.set_running(true).await?;
             Ok(agent::ask(&vm.network, "/sync").await?)
         };
-        let silent = Err(LaunchError::SilentKernel(RESTORE_PATIENCE));
-        self.attend(&vm, async { timeout(RESTORE_PATIENCE, restoring).await.unwrap_or(silent) }).await?;
+        let patience = self.boot.timeout / PARTS_OF_TIMEOUT;
+        let silent = Err(LaunchError::SilentKernel(patience));
+        self.attend(&vm, async { timeout(patience, restoring).await.unwrap_or(silent) }).await?;
         Ok(Standby { vm, uplink })
     }
 
