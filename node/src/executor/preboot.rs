@@ -7,8 +7,8 @@
 //! |---|---|
 //! | Saving the kernel | A boot |
 //! | A standby | A restore |
-//! | The restore, or the VMM afterwards | A boot. If that succeeds, the kernel is given up |
-//! | The image: its disks do not open, or the agent refuses it or hangs on it | Nothing: a boot would fare no better |
+//! | The restore, or the guest afterwards | A boot. If that succeeds, the kernel is given up, unless the network was at fault |
+//! | The image's disks do not open, or the agent calls the request bad | Nothing: a boot would fare no better |
 
 use std::{
     fs::{self, DirBuilder},
@@ -16,20 +16,18 @@ use std::{
     os::unix::fs::DirBuilderExt,
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use aenv_fs::sync;
-use aenv_statemachine::{Launch, Owner, VmId};
+use aenv_statemachine::{FailureKind, Launch, Owner, VmId};
 use aenv_telemetry::Stages;
 use aenv_vmm::{Lent, SAVED_MEMORY, SAVED_STATE, Save, VmmError};
-use http::StatusCode;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Executor, Unfinished, Vm,
-    agent::{self, AgentError},
-    ending,
+    Executor, Unfinished, Vm, agent, ending,
     kernels::{Name, SavedKernel, Shape},
     launch::{LaunchError, Spawned, open_and_link},
     modules::{BOOTED_WITH, KERNEL_PAGES},
@@ -64,22 +62,29 @@ impl Executor {
         let is_base =
             self.engine.state().sandbox(launch.sandbox).is_some_and(|it| matches!(it.owner, Owner::Base(_)));
         self.settle(reservation, is_base);
-        if let Some(started) = started? {
-            return Ok(started);
-        }
+        let is_suspect = match started? {
+            Ok(vm) => return Ok(Ok(vm)),
+            Err(Blame::Image(error)) => return Ok(Err(error)),
+            Err(Blame::Kernel(error)) => !matches!(error, LaunchError::Network(_) | LaunchError::Egress(_)),
+        };
         metrics::counter!("aenv_preboot_fallbacks_total").increment(1);
-        Ok(plain.await.inspect(|_| self.kernels.give_up(kernel)))
+        let booted = plain.await;
+        if booted.is_ok() && is_suspect {
+            self.kernels.give_up(kernel);
+        }
+        Ok(booted)
     }
 
-    /// If it returns nothing, nothing is left of the VM.
+    /// If it blames the kernel, nothing is left of the VM.
     async fn try_kernel(
         self: &Arc<Self>,
         launch: &Launch,
         kernel: &SavedKernel,
-        standby: Option<Standby>,
-    ) -> Result<Option<Started>, Unfinished> {
+        mut standby: Option<Standby>,
+    ) -> Result<Result<Arc<Vm>, Blame>, Unfinished> {
         metrics::counter!("aenv_pool_hits_total", "pool" => "sandbox").increment(standby.is_some().into());
-        for standby in standby.map(Some).into_iter().chain([None]) {
+        loop {
+            let standby = standby.take();
             let is_fresh = standby.is_none();
             let starting = async {
                 let standby = match standby {
@@ -94,17 +99,24 @@ impl Executor {
                     if is_fresh {
                         self.watch_first_touches(&kernel.image, &vm);
                     }
-                    return Ok(Some(Ok(vm)));
+                    return Ok(Ok(vm));
                 }
-                Err(Blame::Image(error)) => return Ok(Some(Err(error))),
+                Err(blame @ Blame::Image(_)) => return Ok(Err(blame)),
                 Err(Blame::Kernel(error)) => {
                     let said = ending::last_words(&self.home.vm(launch.vm));
                     tracing::warn!(sandbox = %launch.sandbox, is_fresh, "cannot start from a saved kernel: {error}{said}");
                     self.release(launch.vm).await?;
+                    // An image may be what hangs, and is not waited for three times.
+                    if is_fresh || matches!(error, LaunchError::TimedOut(_)) {
+                        return Ok(Err(Blame::Kernel(error)));
+                    }
                 }
             }
         }
-        Ok(None)
+    }
+
+    fn restore_patience(&self) -> Duration {
+        self.boot.timeout / PARTS_OF_TIMEOUT
     }
 
     /// The first start of a shape waits for its kernel, so that it too shares those pages.
@@ -114,7 +126,7 @@ impl Executor {
         }
         let (shape, (recipe, stamp)) = (Shape::of(&launch.image), self.review_kernels()?);
         let turn = self.kernels.turn_to_make(shape);
-        let _turn = turn.lock().await;
+        let _turn = timeout(2 * self.restore_patience(), turn.lock()).await.ok()?;
         let found = self.kernels.find(shape);
         if found.is_some() || self.kernels.is_resting(shape) || self.is_short_of_disk() {
             return found;
@@ -122,7 +134,8 @@ impl Executor {
         let (id, kernel) = (new_id(), self.kernels.describe(Name { recipe, shape, op: new_id() }, &stamp));
         let saved = self.launching.take(self.save_kernel(id, &kernel)).await;
         let said = ending::last_words(&self.home.vm(id));
-        self.remove_unused(id).await;
+        let executor = self.clone();
+        self.starting.spawn(async move { executor.remove_unused(id).await });
         if let Err(error) = saved {
             tracing::warn!(?shape, "cannot save a booted kernel, so guests boot: {error}{said}");
             metrics::counter!("aenv_preboot_fallbacks_total").increment(1);
@@ -182,7 +195,7 @@ impl Executor {
             vm.set_running(true).await?;
             Ok(agent::ask(&vm.network, "/sync").await?)
         };
-        let patience = self.boot.timeout / PARTS_OF_TIMEOUT;
+        let patience = self.restore_patience();
         let silent = Err(LaunchError::SilentKernel(patience));
         self.attend(&vm, async { timeout(patience, restoring).await.unwrap_or(silent) }).await?;
         Ok(Standby { vm, uplink })
@@ -250,19 +263,16 @@ impl Executor {
             vm.set_running(true).await?;
             blocking(replace).await
         };
-        match self.admit(launch, &vm, uplink, running).await {
-            Ok(()) => Ok(vm),
-            Err(
-                error @ LaunchError::Agent(AgentError::Refused {
-                    status: StatusCode::SERVICE_UNAVAILABLE,
-                    ..
-                }),
-            ) => Err(Blame::Kernel(error)),
-            Err(error @ (LaunchError::Agent(AgentError::Refused { .. }) | LaunchError::TimedOut(_))) => {
-                Err(Blame::Image(error))
-            }
-            Err(error) => Err(Blame::Kernel(error)),
-        }
+        let stuck = |_| Err(io::Error::from(io::ErrorKind::TimedOut).into());
+        let running = async { timeout(self.restore_patience(), running).await.unwrap_or_else(stuck) };
+        let Err(error) = self.admit(launch, &vm, uplink, running).await else { return Ok(vm) };
+        // On a full disk a boot's writes would wait as well.
+        let is_held = matches!(error, LaunchError::TimedOut(_)) && self.is_short_of_disk();
+        Err(if is_held || error.kind() == FailureKind::Invalid {
+            Blame::Image(error)
+        } else {
+            Blame::Kernel(error)
+        })
     }
 
     /// Gives a standby's directory and devices to VM `id`. Its process and cgroup keep their names, as a slot's do.
