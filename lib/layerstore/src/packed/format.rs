@@ -21,11 +21,12 @@ use std::{
     path::Path,
 };
 
-use super::{PAGE, damaged};
+use super::{LARGEST, PAGE, damaged};
 
 const MAGIC: &[u8; 12] = b"aenv-packed\n";
 const VERSION: u32 = 1;
 pub(super) const HEADER_LEN: usize = 44;
+const LONGEST_NAMES: usize = 1 << 20;
 const ENTRY_LEN: usize = 15;
 pub(super) const LEVEL: i32 = 6;
 
@@ -136,6 +137,9 @@ impl Index {
             u32::try_from(size.div_ceil(PAGE as u64)).map_err(|_| damaged(path, "its size is absurd"))?;
         let (names, frames) = (word(36) as usize, word(32) as usize);
         let expected = names + frames * 8 + pages as usize * ENTRY_LEN;
+        if size > LARGEST || frames > pages as usize || names > LONGEST_NAMES {
+            return Err(damaged(path, "its index is too large"));
+        }
         let stored = len.checked_sub(at).and_then(|it| usize::try_from(it).ok());
         let stored = stored.filter(|it| *it <= zstd::zstd_safe::compress_bound(expected));
         let mut compressed = vec![0; stored.ok_or_else(|| damaged(path, "its index is not at its end"))?];

@@ -32,6 +32,8 @@ static ZEROS: Page = [0; PAGE];
 const DEEPEST: u8 = 4;
 /// How many stored pages are compressed together.
 const FRAME_PAGES: usize = 16;
+/// A larger file stays plain. This bounds the memory that an index takes, to write or to read.
+const LARGEST: u64 = 16 << 30;
 /// Registers and devices, which are all that is read whole, take far less.
 const LARGEST_WHOLE: u64 = 16 << 20;
 

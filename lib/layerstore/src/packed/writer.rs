@@ -14,7 +14,7 @@ use aenv_overlaybd::{Layer, Source, Stack};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{
-    DEEPEST, FRAME_PAGES, PAGE, Packed, Page, Remotes, ZEROS,
+    DEEPEST, FRAME_PAGES, LARGEST, LARGEST_WHOLE, PAGE, Packed, Page, Remotes, ZEROS,
     format::{Entry, HEADER_LEN, Index, LEVEL, Reference, is_base_name, unpacked_size},
     reader::Base,
     xor,
@@ -74,7 +74,9 @@ impl Packer {
         is_wanted: &dyn Fn() -> bool,
     ) -> io::Result<Option<Vec<String>>> {
         let size = input.file.metadata()?.len();
-        u32::try_from(size.div_ceil(PAGE as u64)).map_err(|_| io::ErrorKind::FileTooLarge)?;
+        if size > LARGEST {
+            return Ok(None);
+        }
         let (mut candidates, mut below) = (Vec::new(), Vec::new());
         for (place, path) in bases.below.iter().chain(&bases.others).enumerate().take(MOST_BASES) {
             let file = LayerFile::open(path).map_err(io::Error::other)?;
@@ -145,10 +147,10 @@ impl Packer {
     }
 }
 
-/// The bytes of a small file, packed on no bases, whether or not it is so already.
+/// The bytes of a small file, packed on no bases, whether or not it is so already. A large one stays plain.
 pub fn read_packed(path: &Path) -> io::Result<Vec<u8>> {
     let mut file = File::open(path)?;
-    if unpacked_size(&file)?.is_none() {
+    if unpacked_size(&file)?.is_none() && file.metadata()?.len() <= LARGEST_WHOLE {
         let output = File::from(memfd_create("packed", MemfdFlags::CLOEXEC)?);
         let mut job = Job::new(&file, &output, Vec::new())?;
         each_page(&file, &|| true, |_, page| job.add(page, None))?;

@@ -236,7 +236,19 @@ fn read_record(dir: &Path) -> Result<Option<EntryInfo>, PullError> {
 fn inspect(path: &Path) -> Result<Option<u64>, PullError> {
     match Pointer::read(path).map_err(PullError::disk("read", path))? {
         Some(_) => Ok(None),
-        None => Ok(Some(Layer::open(path)?.size())),
+        None => {
+            refuse_packed(path)?;
+            Ok(Some(Layer::open(path)?.size()))
+        }
+    }
+}
+
+/// A tar file begins with a name, so one can pose as a packed file, which could refer to any layer.
+fn refuse_packed(path: &Path) -> Result<(), PullError> {
+    let size = File::open(path).and_then(|file| crate::packed::unpacked_size(&file));
+    match size.map_err(PullError::disk("read", path))? {
+        Some(_) => Err(PullError::invalid(path.display(), "it poses as one of a node's packed layers")),
+        None => Ok(()),
     }
 }
 
