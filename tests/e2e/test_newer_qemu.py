@@ -129,7 +129,7 @@ def test_a_template_whose_memory_cannot_run_is_booted_and_a_snapshot_is_refused(
 
 @pytest.mark.full
 def test_a_state_that_the_newer_qemu_cannot_load_costs_no_sandbox_and_no_create(new_node, qemu):
-    node = new_node(env=qemu.env)
+    node = new_node(env=qemu.env, config="[snapshot]\npack = false\n")
     built, witness = build_app(), paused_witness(node)
     qemu.install(newer_qemu())
     assert boot_of_app() == built

@@ -1,7 +1,5 @@
 """Captured layers are packed in the background, and compaction holds no more than it must."""
 
-import os
-
 import pytest
 from e2b import Sandbox
 
@@ -112,13 +110,13 @@ def test_another_node_starts_a_snapshot_that_was_packed_before_it_was_shared(
 
 
 def test_sandbox_that_rewrites_one_file_holds_a_few_copies_of_it(new_node):
-    node = new_node(config="[snapshot]\npack = false\n")
+    node = new_node(config=AT_ONCE)
     sandbox = Sandbox.create(timeout=LIFETIME)
-    sandbox.files.write("seed", os.urandom(MIB))
-    rewrite = "for i in $(seq 20); do cat seed; done | dd of=file bs=1M conv=notrunc,fsync"
-    for _ in range(7):
-        output(sandbox, rewrite)
+    rewrite = "dd if=/dev/urandom of=file bs=1M count=17 conv=notrunc,fsync; md5sum file"
+    for _ in range(9):
+        digest = output(sandbox, rewrite)
         sandbox.pause()
+        await_packing(node)
         sandbox.connect(timeout=LIFETIME)
 
     def held():
@@ -129,8 +127,8 @@ def test_sandbox_that_rewrites_one_file_holds_a_few_copies_of_it(new_node):
             if ".disk0" in it
         )
 
-    wait_until(lambda: held() < 3 * 22 * MIB, "the dead copies are gone")
-    assert output(sandbox, "head -c 1M file | cmp - seed && echo same") == "same"
+    wait_until(lambda: held() < 5 * 18 * MIB, "the dead copies are gone")
+    assert output(sandbox, "md5sum file") == digest
 
 
 @pytest.mark.full

@@ -4,7 +4,13 @@
 //! A layer joins a merge only if it is no larger than all that lies above it, so each byte is
 //! rewritten a logarithmic number of times, and large shared layers are left alone.
 
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use aenv_statemachine::{Actor, HostCommand, LayerId, Part, SandboxCommand, SandboxId, Stretch};
 use parking_lot::Mutex;
@@ -56,8 +62,8 @@ impl Compactor {
             first_of_run(&sizes)
         } else {
             let first = sizes.iter().rposition(|(_, is_remote)| *is_remote).map_or(0, |last| last + 1);
-            let (compactor, paths) = (self.clone(), self.layers.home.chain(&stretch.layers[first..]));
-            if !blocking(move || compactor.is_mostly_dead(&paths)).await.map_err(&failed)? {
+            let (compactor, run) = (self.clone(), stretch.layers[first..].to_vec());
+            if !blocking(move || compactor.is_mostly_dead(sandbox, &run)).await.map_err(&failed)? {
                 return Ok(());
             }
             first
@@ -89,12 +95,20 @@ impl Compactor {
     }
 
     /// Whether their merge, before it is packed, would take at most half of what they take now.
-    fn is_mostly_dead(&self, paths: &[PathBuf]) -> io::Result<bool> {
-        let held = paths.iter().map(|path| Ok(path.metadata()?.len())).sum::<io::Result<u64>>()?;
+    /// That includes their bases which have left the sandbox's chains.
+    fn is_mostly_dead(&self, sandbox: SandboxId, run: &[LayerId]) -> io::Result<bool> {
+        let mut files = {
+            let state = self.engine.state();
+            let own = state.sandbox(sandbox).map(|it| it.layers()).unwrap_or_default();
+            BTreeSet::from_iter(run.iter().flat_map(|it| state.bases_of(*it)).filter(|it| !own.contains(it)))
+        };
+        files.extend(run);
+        let (paths, held) =
+            (self.layers.home.chain(run), files.into_iter().map(|it| self.layers.size_of(it)).sum::<u64>());
         if paths.len() < 2 || held < LEAST_DEAD {
             return Ok(false);
         }
-        let live = self.executor.block.lazy.stack(paths).map_err(io::Error::other)?.data_bytes();
+        let live = self.executor.block.lazy.stack(&paths).map_err(io::Error::other)?.data_bytes();
         Ok(held.saturating_sub(live) >= live.max(LEAST_DEAD))
     }
 

@@ -57,10 +57,11 @@ impl Evictor {
 
     /// Also returns the size of the committed layers that stay.
     fn choose_victims(&self) -> io::Result<(Vec<Victim>, u64)> {
+        // The home's own may have packed files, which no pointer can read.
         let repository = self.store.repository_id.get();
-        let Some(repository) =
-            repository.filter(|_| !self.store.repository.shares_file(&self.layers.home.layers()))
-        else {
+        let Some(repository) = repository.filter(|_| {
+            self.store.is_shared && !self.store.repository.shares_file(&self.layers.home.layers())
+        }) else {
             return Ok((Vec::new(), 0));
         };
         let committed = Publication::Committed(repository.clone());

@@ -39,7 +39,8 @@ impl Upkeep {
         self.last = Some(chain);
         let Some(due) = self.chains.get_mut(&chain) else { return };
         due.backoff = has_failed.then(|| Retry::COSTLY.back_off(due.backoff, now));
-        if !has_failed && !due.is_long {
+        // Others may have come to share its layers, so a long chain gets one more look unless it is measured again.
+        if !has_failed && !std::mem::take(&mut due.is_long) {
             self.chains.remove(&chain);
         }
     }
