@@ -98,6 +98,7 @@ impl Target {
     }
 
     pub(crate) fn unpack(mut self, archive: impl Read) -> Result<()> {
+        const LONGEST_COMMENT: u64 = 16 << 10;
         const UNREADABLE: &str = "cannot read the uploaded files";
         let (mut archive, mut is_empty, mut directories) = (tar::Archive::new(archive), true, Vec::new());
         let mut buffer = vec![0; BUFFER];
@@ -105,6 +106,12 @@ impl Target {
             let mut entry = entry.context(UNREADABLE)?;
             let kind = entry.header().entry_type();
             if kind == EntryType::XGlobalHeader {
+                // Git's comment, which is a commit, comes first.
+                let record = io::read_to_string(entry.take(LONGEST_COMMENT)).unwrap_or_default();
+                let is_closing = !is_empty && !self.keeps_times && record.contains(" comment=");
+                if let Some(failure) = aenv_context::tree_failure(&record).filter(|_| is_closing) {
+                    bail!("the archive stops short: {failure}");
+                }
                 continue;
             }
             let name = relative(&entry.path().context(UNREADABLE)?);

@@ -254,3 +254,12 @@ async fn archives_and_modes_need_the_token_and_a_signature_will_not_do() {
     assert_eq!(server.envd.post("/aenv/archive?path=b", "no tar".repeat(200)).await.status(), 400);
     assert_eq!(server.envd.get("/aenv/archive?path=a").await.status(), 400);
 }
+
+#[tokio::test]
+async fn archive_that_says_it_stops_short_is_refused() {
+    let (server, dir, mut archive) =
+        (Server::start(Codec::Json).await, tempfile::tempdir().unwrap(), Vec::new());
+    std::os::unix::net::UnixListener::bind(dir.path().join("socket")).unwrap();
+    aenv_context::pack_tree(dir.path(), &mut archive).unwrap_err();
+    assert_eq!(server.envd.post("/aenv/archive?path=b", archive).await.status(), 400);
+}
