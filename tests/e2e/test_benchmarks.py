@@ -17,6 +17,12 @@ THE_REST = [
     *("restart", "control_10k", "device", "cluster_schedule", "gateway_exec"),
     *("many_slots", "many_devices"),
 ]
+ON_THE_WORKLOAD = [
+    *("wake", "waiting", "crowd", "resume_packed", "turn_bytes", "turn_time", "first_start"),
+    *("template_bytes", "copy_tree", "files", "output", "proxy", "egress", "pull", "build"),
+    *("lists", "journal"),
+]
+PLOTTED = {*IN_PROCESS, *THE_REST} - {"pause", "soak"}
 
 
 def python(*arguments, **options):
@@ -26,7 +32,9 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "names", [IN_PROCESS, pytest.param(THE_REST, marks=pytest.mark.full)], ids=["quick", "rest"]
+    "names",
+    [IN_PROCESS, *(pytest.param(it, marks=pytest.mark.full) for it in (THE_REST, ON_THE_WORKLOAD))],
+    ids=["quick", "rest", "workload"],
 )
 def test_each_row_gives_a_ratio_and_can_be_plotted(names):
     run = python("benches", *names, "--json")
@@ -37,7 +45,7 @@ def test_each_row_gives_a_ratio_and_can_be_plotted(names):
         assert row["unit"]
         assert row["ratio"] == pytest.approx(row["ours"] / row["baseline"], rel=0.01)
     plot = python("benches.plot", input=run.stdout, check=True).stdout.decode()
-    assert all(f">{name}<" in plot for name in set(names) - {"pause", "soak"})
+    assert all(f">{name}<" in plot for name in set(names) & PLOTTED)
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
