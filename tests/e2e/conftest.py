@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack, contextmanager
-from functools import cache
 
 import pytest
 from e2b import Sandbox
@@ -29,17 +28,18 @@ def idle_sleep(request):
 
 
 @pytest.fixture(scope="session")
-def shared_nodes(tmp_path_factory):
-    with ExitStack() as nodes:
-        yield cache(
-            lambda it: nodes.enter_context(Node(tmp_path_factory.mktemp("shared"), env={SLEEP: it}))
-        )
+def suites_node(tmp_path_factory):
+    """A fresh home costs a cold boot, so tests that leave the node running share one."""
+    with Node(tmp_path_factory.mktemp("shared"), env={SLEEP: os.environ.get(SLEEP, "")}) as node:
+        yield node
 
 
 @pytest.fixture(scope="module")
-def shared_node(shared_nodes, idle_sleep):
-    """A fresh home costs a cold boot, so tests that leave the node running share one."""
-    return shared_nodes(idle_sleep)
+def shared_node(suites_node, idle_sleep):
+    if suites_node.env[SLEEP] != idle_sleep:
+        suites_node.env[SLEEP] = idle_sleep
+        suites_node.restart()
+    return suites_node
 
 
 @pytest.fixture
