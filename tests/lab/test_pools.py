@@ -6,6 +6,7 @@ from e2b import Sandbox
 from harness import wait_until
 from harness.images import output, start_cold, upload
 from harness.pools import demand
+from harness.packing import await_packing
 from harness.registry import build_layout, busybox_layer
 
 POOL = "pool = { low_watermark = 1, high_watermark = 1, idle_secs = 900 }"
@@ -57,6 +58,7 @@ def test_an_image_is_given_to_a_saved_kernel_and_to_its_standby(node, tmp_path):
 
         output(sandbox, "echo in memory >/dev/shm/note; echo on disk >/note; sync")
         sandbox.pause()
+        await_packing(node)
         read = "echo 3 >/proc/sys/vm/drop_caches; cat /dev/shm/note /note"
         assert output(sandbox.connect(), read) == "in memory\non disk"
         assert "cannot start from a saved kernel" not in node.log()
