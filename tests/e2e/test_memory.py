@@ -205,6 +205,8 @@ def test_snapshot_leaves_out_pages_freed_just_before_it_and_keeps_those_between_
     def run(of, script):
         return of.commands.run(f"cd /dev/shm; {script}", user="root").stdout
 
+    # A first capture gives up on a guest that is slow to say where its kernel is.
+    sandbox.create_snapshot()
     # Fragments of this size are never reported.
     sums = run(sandbox, "head -c 48M /dev/urandom | split -b 256K -d -a 3; md5sum x??[05]")
     run(sandbox, "rm x??[!05]")

@@ -213,6 +213,7 @@ def test_a_mass_expiry_saves_a_few_at_a_time_and_holds_up_no_client(node, sandbo
         wait_until(
             lambda: all(events(node, it, "pause_requested") for it in abandoned), "all expire"
         )
+        wait_until(lambda: [*node.home.glob("vms/*/capture-*.begun")], "one is being saved")
         sandbox.pause()
         # A client that comes back for the last in the queue does not wait for the others.
         os.kill(pids.pop(), signal.SIGCONT)

@@ -7,13 +7,15 @@ use aenv_protocol::{
     probe::{Answer, LONGEST, Question},
 };
 use aenv_vmm::Descriptors;
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::Vm;
 use crate::blocking;
 
-/// A capture waits this long for a guest that has yet to say where its kernel's notes are.
+/// A capture waits this long for a guest to say where its kernel's notes are, and again to read them.
 const CAPTURE_PATIENCE: Duration = Duration::from_millis(250);
+/// They may be in a layer whose origin is away, and each such read keeps a thread until it is back.
+static READS: Semaphore = Semaphore::const_new(64);
 
 /// What the agent has said, which holds for as long as its kernel runs. It is nothing if it cannot say.
 pub(super) type Vmcoreinfo = OnceLock<Option<u64>>;
@@ -43,6 +45,8 @@ impl Vm {
         }
         let (vmcoreinfo, pid, dir) =
             ((*self.vmcoreinfo.get()?)?, self.process.identity.pid, self.dir.clone());
-        blocking(move || Descriptors::find(pid, &dir, memory_bytes, vmcoreinfo)).await
+        let turn = READS.try_acquire().ok()?;
+        let find = move || (Descriptors::find(pid, &dir, memory_bytes, vmcoreinfo), turn).0;
+        timeout(CAPTURE_PATIENCE, blocking(find)).await.ok()?
     }
 }
