@@ -5,8 +5,8 @@ from e2b import Sandbox
 
 from harness import wait_until
 from harness.images import output, start_cold, upload
-from harness.pools import demand
 from harness.packing import await_packing
+from harness.pools import demand
 from harness.registry import build_layout, busybox_layer
 
 POOL = "pool = { low_watermark = 1, high_watermark = 1, idle_secs = 900 }"
