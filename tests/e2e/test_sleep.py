@@ -172,15 +172,11 @@ def test_a_crash_at_any_step_of_an_idle_sleep_leaves_no_command_asleep(new_node)
     node, sandbox = new_node(config=SOON), create()
     falling = ["capture-stopped", "capture-synced", "sleep-keeper", "sleep-kept", "release-killed"]
     for step in [*falling, "launch-spawned", "wake-loaded", "wake-journalled"]:
-        await_sleep(node, sandbox)
-        if step in falling:
-            node.kill()
-            node.start(env={"AENV_FAILPOINT": step})
         command = sandbox.commands.run(f"sleep 12; echo {step}", background=True, timeout=45)
         if step not in falling:
             await_sleep(node, sandbox)
-            node.kill()
-            node.start(env={"AENV_FAILPOINT": step}, wait=False)
+        node.kill()
+        node.start(env={"AENV_FAILPOINT": step}, wait=False)
         assert node.process.wait(timeout=300) == -signal.SIGKILL, step
         node.start()
         assert command.wait().stdout == f"{step}\n"
