@@ -1,6 +1,5 @@
 """Snapshots are committed to a repository that nodes share, and what nothing needs is freed."""
 
-import json
 import shutil
 from contextlib import suppress
 from urllib.parse import quote
@@ -11,9 +10,12 @@ from e2b import Sandbox
 from harness import wait_until
 from harness.failpoints import unanswered
 from harness.images import MIB, await_commit, detail, output
+from harness.packing import journal_state
 from harness.s3 import S3
 from harness.witness import LIFETIME, Witness, make_template
 
+#: The 24 layers at which a sandbox's own are merged, its top one, and those of its template.
+LONGEST = 30
 STORED = ("layers", "snapshot-store", "incoming", "images", "block-cache")
 
 
@@ -122,8 +124,7 @@ def test_disk_use_returns_to_where_it_began(node, rounds):
 
 
 def longest_chain(node, sandbox_id):
-    state = json.loads(node.cli("journal", "state", "--output", "json").stdout)
-    image = state["sandboxes"][sandbox_id]["checkpoint"]
+    image = journal_state(node)["sandboxes"][sandbox_id]["checkpoint"]
     return max(len(image["disks"][0]["layers"]), len(image["memory"]["layers"]))
 
 
@@ -141,7 +142,9 @@ def test_sandbox_is_snapshotted_at_every_step_and_its_chains_stay_short(node, st
             kept[snapshot] = list(witness.notes)
         elif step % 2:
             delete(node, snapshot)
-    wait_until(lambda: longest_chain(node, witness.sandbox_id) <= 27, "the chains are compacted")
+    wait_until(
+        lambda: longest_chain(node, witness.sandbox_id) <= LONGEST, "the chains are compacted"
+    )
     witness.check()
     for snapshot, notes in kept.items():
         Witness(node, Witness.create(node, snapshot).sandbox_id, notes).check()
@@ -152,7 +155,20 @@ def test_sandbox_is_snapshotted_at_every_step_and_its_chains_stay_short(node, st
         Sandbox.kill(sandbox_id)
     for snapshot in node.snapshots():
         delete(node, snapshot["snapshotID"])
-    wait_until(lambda: sum(".disk0" in name for name in node.layers()) <= 27, "they are freed")
+
+    def disk_layers():
+        """But for those that its packed layers refer to."""
+        state = journal_state(node)
+        image = state["sandboxes"][witness.sandbox_id]["checkpoint"]
+        bases = state.get("packing", {}).get("bases", {})
+        held, unseen = set(), [*image["disks"][0]["layers"], *image["memory"]["layers"]]
+        while unseen:
+            new = set(bases.get(unseen.pop(), ())) - held
+            held, unseen = held | new, [*unseen, *new]
+        return [name for name in node.layers() - held if name.endswith(".disk0")]
+
+    wait_until(lambda: len(disk_layers()) <= LONGEST, "they are freed")
+    assert len(node.layers()) < 250
     Sandbox.pause(witness.sandbox_id)
     Sandbox.connect(witness.sandbox_id, timeout=LIFETIME)
     witness.check()
