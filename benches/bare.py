@@ -49,6 +49,7 @@ class PlainSnapshot:
     @classmethod
     def export(cls, node: Node, sandbox_id: str, directory: Path) -> Self:
         """Flattens the last checkpoint of a running sandbox that was itself restored."""
+        command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
         state = json.loads(node.cli("journal", "state", "--output", "json").stdout)
         image = state["sandboxes"][sandbox_id]["checkpoint"]
         layers = node.home / "layers"
@@ -61,7 +62,6 @@ class PlainSnapshot:
         for name, chain in chains.items():
             paths = (str(layers / layer) for layer in chain)
             node.cli("layer", "flatten", "--output", str(directory / name), *paths)
-        command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
         return cls(directory, unconfined(command))
 
     @contextmanager

@@ -96,8 +96,10 @@ class Client:
 
 
 @contextmanager
-def unpooled_node(directory: Path, config: str = "") -> Iterator[Node]:
-    """A node with its default settings, but that it restores no sandbox ahead of a request."""
-    with Node(directory / "node", config=config + "\n[pool.sandbox]\nenabled = false\n") as node:
+def unpooled_node(directory: Path, config: str = "", idle_sleep_secs: int = 0) -> Iterator[Node]:
+    """A node that restores no sandbox ahead of a request, and whose guests stay awake."""
+    config += "\n[pool.sandbox]\nenabled = false\n"
+    env = {"AENV_IDLE_SLEEP_SECS": str(idle_sleep_secs)}
+    with Node(directory / "node", config=config, env=env) as node:
         print(node.backends(), file=sys.stderr)
         yield node

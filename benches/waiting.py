@@ -121,7 +121,7 @@ def crowd(directory: Path) -> Iterator[Row]:
 
 
 def wake(directory: Path) -> Iterator[Row]:
-    with unpooled_node(directory, "[orchestrator]\nidle_sleep_secs = 1\n") as node:
+    with unpooled_node(directory, idle_sleep_secs=1) as node:
         bench = Lifecycle(node, directory)
         sandbox = bench.started()
 
