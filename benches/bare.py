@@ -24,6 +24,7 @@ from typing import Any, Self, TextIO
 
 from harness import Node
 from harness.isolation import CLONE_NEWNET
+from harness.packing import journal_state
 
 from .holes import punch_no_holes
 
@@ -50,7 +51,7 @@ class PlainSnapshot:
     def export(cls, node: Node, sandbox_id: str, directory: Path) -> Self:
         """Flattens the last checkpoint of a running sandbox that was itself restored."""
         command = Path(f"/proc/{node.vm_pid(sandbox_id)}/cmdline").read_text().split("\0")[:-1]
-        state = json.loads(node.cli("journal", "state", "--output", "json").stdout)
+        state = journal_state(node)
         image = state["sandboxes"][sandbox_id]["checkpoint"]
         layers = node.home / "layers"
         directory.mkdir()

@@ -1,6 +1,5 @@
 """An image that has never run, from a saved kernel and from a boot."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from harness import Node, standins
 from harness.images import pull, tree
+from harness.packing import journal_state
 from harness.registry import Registry, build_layout
 from harness.waiting import wait_until
 
@@ -76,7 +76,7 @@ def saved_kernels(node: Node) -> list[Path]:
 
 def own_memory(node: Node, template: str) -> list[Path]:
     """The files of a template's memory and VMM state, but for links to those of its node."""
-    state = json.loads(node.cli("journal", "state", "--output", "json").stdout)
+    state = journal_state(node)
     named = [it for it in state["snapshots"].values() if it["name"] == f"{template}:default"]
     memory = named[0]["image"]["memory"]
     files = [node.home / "layers" / name for name in [*memory["layers"], memory["vm_state"]]]

@@ -1,6 +1,5 @@
 """Guests give their free memory back, and captures miss nothing of what they keep."""
 
-import json
 import os
 import re
 import struct
@@ -12,6 +11,7 @@ from e2b import Sandbox
 from harness import procfs, wait_until
 from harness.ballast import Ballast
 from harness.failpoints import interrupted, unanswered
+from harness.packing import journal_state
 from harness.witness import LIFETIME
 
 MIB = 1 << 20
@@ -42,7 +42,7 @@ def pause_and_resume(ballast):
 
 
 def saved_memory(node, sandbox_id):
-    state = json.loads(node.cli("journal", "state", "--output", "json").stdout)
+    state = journal_state(node)
     return state["sandboxes"][sandbox_id]["checkpoint"]["memory"]
 
 

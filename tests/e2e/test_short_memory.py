@@ -1,6 +1,5 @@
 """A host that is short of memory makes guests wait, and kills none."""
 
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import procfs, wait_until
+from harness.failpoints import SLEEP_STEPS, WAKE_STEPS
 from harness.memory import Hog, contained, crowd, events, is_asleep, limit_vmms, outgrow
 from harness.witness import LIFETIME
 
@@ -96,12 +96,11 @@ def test_a_sleeping_sandbox_is_paused_or_killed_whole_and_its_streams_then_end(n
 def test_a_crash_at_any_step_of_a_sleep_or_a_wake_cuts_no_stream(new_node):
     node = new_node()
     hog = filled_hog()
-    falling = ["capture-stopped", "capture-synced", "sleep-keeper", "sleep-kept", "release-killed"]
-    for step in [*falling, "launch-spawned", "wake-loaded", "wake-journalled"]:
+    for step in SLEEP_STEPS + WAKE_STEPS:
         node.kill()
         node.start(env={"AENV_FAILPOINT": step})
         limit_vmms(node, SCANT)
-        if step not in falling:
+        if step in WAKE_STEPS:
             put_to_sleep(node, hog.sandbox)
             limit_vmms(node, PLENTY)
         assert node.process.wait(timeout=300) == -signal.SIGKILL, step
@@ -119,11 +118,7 @@ def test_a_sleeping_sandbox_outlives_every_process_of_its_host(new_node):
     node = new_node()
     sandbox = (hog := filled_hog()).sandbox
     put_to_sleep(node, sandbox)
-    for each in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in node.processes():
-            os.kill(pid, each)
-    node.kill()
-    wait_until(lambda: not node.processes(), "all have ended")
+    node.kill_all()
     limit_vmms(node, PLENTY)
     node.start()
     reader = sandbox.commands.connect(hog.command.pid, timeout=0)

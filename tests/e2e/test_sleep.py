@@ -1,6 +1,5 @@
 """An idle sandbox gives its memory back, and neither its clients nor its programs can tell."""
 
-import os
 import random
 import signal
 import socket
@@ -13,6 +12,7 @@ import pytest
 from e2b import PtySize, Sandbox
 
 from harness import Node, procfs, wait_until
+from harness.failpoints import SLEEP_STEPS, WAKE_STEPS
 from harness.internet import RESOLVER, Internet
 from harness.memory import Hog, await_sleep, check_timers, events, is_asleep
 from harness.witness import LIFETIME
@@ -155,11 +155,7 @@ def test_a_sleeper_is_forked_and_outlives_every_process_of_its_host(new_node):
     forked = node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/fork", {"timeout": LIFETIME})
     child = Sandbox.connect(forked.json()[0]["sandbox"]["sandboxID"], timeout=LIFETIME)
     await_sleep(node, child)
-    for each in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in node.processes():
-            os.kill(pid, each)
-    node.kill()
-    wait_until(lambda: not node.processes(), "all have ended")
+    node.kill_all()
     node.start()
     for it in (sandbox, child):
         assert is_asleep(node, it)
@@ -170,10 +166,9 @@ def test_a_sleeper_is_forked_and_outlives_every_process_of_its_host(new_node):
 @pytest.mark.full
 def test_a_crash_at_any_step_of_an_idle_sleep_leaves_no_command_asleep(new_node):
     node, sandbox = new_node(config=SOON), create()
-    falling = ["capture-stopped", "capture-synced", "sleep-keeper", "sleep-kept", "release-killed"]
-    for step in [*falling, "launch-spawned", "wake-loaded", "wake-journalled"]:
+    for step in SLEEP_STEPS + WAKE_STEPS:
         command = sandbox.commands.run(f"sleep 12; echo {step}", background=True, timeout=45)
-        if step not in falling:
+        if step in WAKE_STEPS:
             await_sleep(node, sandbox)
         node.kill()
         node.start(env={"AENV_FAILPOINT": step}, wait=False)

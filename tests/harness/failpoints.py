@@ -20,6 +20,8 @@ CAPTURE_STEPS = [
     for step in ("begun", "stopped", "memory", "placed", "sealed", "marked", "resumed", "synced")
 ]
 LAUNCH_STEPS = ["launch-devices", "launch-spawned", "launch-initialised"]
+SLEEP_STEPS = ["capture-stopped", "capture-synced", "sleep-keeper", "sleep-kept", "release-killed"]
+WAKE_STEPS = ["launch-spawned", "wake-loaded", "wake-journalled"]
 
 
 T = TypeVar("T")

@@ -112,6 +112,14 @@ class Node(Api):
         self.process.kill()
         self.process.wait()
 
+    def kill_all(self) -> None:
+        """Ends every process on this home at one instant, as a power cut does."""
+        for it in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in self.processes():
+                os.kill(pid, it)
+        self.kill()
+        wait_until(lambda: not self.processes(), "all have ended")
+
     def kill_front(self) -> None:
         """`kill -9` of every process of every front, which a running node then starts again."""
         pids = self.fronts()
