@@ -58,10 +58,10 @@ def run(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def addresses():
-    """Those of the sandboxes, as the host routes them."""
-    routes = json.loads(run("ip", "-json", "route"))
-    return {route["dst"] for route in routes if route["dev"].startswith("aenv")}
+def address_of(node, sandbox):
+    namespace = f"--net=/proc/{node.vm_pid(sandbox.sandbox_id)}/ns/net"
+    (link,) = json.loads(run("nsenter", namespace, "ip", "-json", "-4", "address", "show", "out0"))
+    return link["addr_info"][0]["local"]
 
 
 def reconfigure(node, config):
@@ -78,9 +78,7 @@ def mock_internet(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def connected_node(mock_internet, shared_node, tmp_path_factory):
-    # This empties its pools, whose links are on the same host.
-    shared_node.restart()
+def connected_node(mock_internet, tmp_path_factory):
     with Node(tmp_path_factory.mktemp("egress"), config=CONFIG) as node:
         yield node
 
@@ -104,7 +102,7 @@ def node(connected_node, internet):
     node.delete_everything()
     node.assert_no_leaks()
     wait_until(
-        lambda: run("ip", "link").count(": aenv") == sum(node.ready_in_pools()),
+        lambda: len(node.addresses()) == sum(node.ready_in_pools()),
         "no link is left but the pools'",
         timeout=30,
     )
@@ -112,17 +110,16 @@ def node(connected_node, internet):
 
 @pytest.fixture
 def without_pools(node):
-    """For a test that tells a sandbox's address by the host's routes, where a pool's are too."""
+    """For a test that counts links, of which a pool would hold some."""
     reconfigure(node, NO_POOLS + CONFIG)
 
 
-@pytest.mark.usefixtures("without_pools")
 def test_by_default_a_guest_reaches_the_internet_and_nothing_near(node, internet):
-    Sandbox.create(timeout=900)
-    (neighbour,) = wait_until(lambda: len(found := addresses()) == 1 and found, "it has a link")
+    neighbour = address_of(node, Sandbox.create(timeout=900))
     # Allowing a range that has them changes nothing.
     guest = Guest(network={"allow_out": [ALL_TRAFFIC]})
-    (own,) = addresses() - {neighbour}
+    own = address_of(node, guest.sandbox)
+    assert {neighbour, own} <= node.addresses()
     near = [PRIVATE, LINK_LOCAL, NODE, GATEWAY, neighbour, own]
     guest.expect(
         {
@@ -353,7 +350,7 @@ def test_a_restored_guest_sends_nothing_before_it_is_initialised(node, internet)
     guest.send(f"tell_the_year('{ONE}')")
     wait_until(lambda: b"2001" in internet.datagrams, "the guest is sending")
     guest.sandbox.pause()
-    wait_until(lambda: not addresses(), "its link is gone")
+    wait_until(lambda: not node.addresses(), "its link is gone")
     internet.forget()
     guest.sandbox.connect()
     wait_until(lambda: len(internet.datagrams) > 50, "it is sending again")
@@ -473,17 +470,18 @@ def test_two_nodes_share_a_range_and_an_address_is_reused_without_its_connection
     reconfigure(node, tiny)
     first = Guest()
     other = new_node(config=tiny)
-    wait_until(lambda: len(addresses()) == 1, "only the sandbox has a link")
+    wait_until(lambda: not other.addresses(), "only the sandbox has a link")
     second = Guest()
-    assert addresses() == {"192.0.2.0", "192.0.2.1"}
-    near = {f"tcp('{address}')": REFUSED for address in [*addresses(), NODE]}
+    addresses = node.addresses() | other.addresses()
+    assert addresses == {"192.0.2.0", "192.0.2.1"}
+    near = {f"tcp('{address}')": REFUSED for address in [*addresses, NODE]}
     for guest in (first, second):
         guest.expect({f"hold(1, '{ONE}')": "ok", **near})
     reply = other.request("POST", "/sandboxes", {"templateID": "base"})
     assert reply.status == 500 and b"veth_cidr" in reply.body, reply
 
     second.sandbox.pause()
-    wait_until(lambda: len(addresses()) == 1, "its address is free")
+    wait_until(lambda: not other.addresses(), "its address is free")
     second.sandbox.connect()
     second.expect({"echo(held[1])": RESET, f"tcp('{ONE}')": "ok"})
     first.expect({"echo(held[1])": "ok"})
@@ -501,7 +499,7 @@ def test_a_host_that_cannot_forward_says_so_and_lets_nothing_out(node):
         node.start()
         assert "sandboxes have no way out: cannot turn on forwarding" in node.log()
         Sandbox.create()
-        assert addresses() == set()
+        assert node.addresses() == set()
     finally:
         node.kill()
         run("umount", "--lazy", "/proc/sys/net")

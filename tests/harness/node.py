@@ -9,6 +9,7 @@ import signal
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any, Self
 
@@ -260,6 +261,16 @@ class Node(Api):
         parents = [it / self.cgroup_name for it in procfs.cgroup_places()]
         children = [child for it in parents for child in it.glob("*/")]
         return [it for it in children + (parents if with_parents else []) if it.is_dir()]
+
+    def addresses(self) -> set[str]:
+        """Those that the host routes to this node's sandboxes and pools, one for each link.
+
+        Other nodes' are left out: a killed one's last connections keep its links for minutes.
+        """
+        digest = int.from_bytes(hashlib.sha256(bytes(self.home / "vms")).digest()[:4])
+        group = str(1 << 30 | digest % (1 << 30))
+        links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "group", group]))
+        return {str(IPv4Address(int(it["ifname"].removeprefix("aenv"), 16))) for it in links if it}
 
     def mounts(self) -> list[str]:
         points = (line.split()[1] for line in procfs.read(os.getpid(), "mounts").splitlines())
