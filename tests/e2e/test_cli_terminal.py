@@ -70,7 +70,8 @@ def test_a_shell_outlasts_leaving_it_a_crash_of_the_node_and_its_front_and_a_pau
     tmux.run(f"aenv connect {sandbox.sandbox_id} --reattach", "Back in shell")
     tmux.run("echo count $((++n))", "^count 2")
 
-    tmux.run("while sleep 0.2; do echo tick $((++ticks)); done", "^tick 1")
+    # As one job, since the shell would lose a Ctrl-C that came between two.
+    tmux.run("sh -c 'while sleep 0.2; do echo tick $((ticks += 1)); done'", "^tick 1")
     node.vanish()
     last = max(map(int, re.findall(r"tick (\d+)", tmux.screen())))
     node.start()

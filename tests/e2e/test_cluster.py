@@ -92,7 +92,10 @@ def test_the_first_example_runs_through_a_gateway(site):
     subprocess.run([sys.executable, example, f"--forks={ROOM - 1}"], check=True)
     other = site.gateways[1]
     assert other.sandboxes() == []
-    assert not any("counter" in row["snapshotID"] for row in other.snapshots())
+    wait_until(
+        lambda: not any("counter" in row["snapshotID"] for row in other.snapshots()),
+        "its snapshot is withdrawn",
+    )
     assert len(json.loads(other.cli("node", "ls").stdout)) == 3
     key = {KEY_HEADER: site.cluster.key}
     assert other.request("GET", "/aenv/cluster/status", headers=key).status == 404

@@ -77,17 +77,17 @@ def test_a_fork_bomb_stays_in_its_guest(node, neighbour, sandbox):
 def test_an_agent_that_talks_rubbish_for_ever_harms_only_its_own_sandbox(node, neighbour, sandbox):
     path = f"/sandboxes/{sandbox.sandbox_id}"
     sandbox.files.write("/tmp/garbage.py", Path(__file__).with_name("garbage_guest.py").read_text())
-    sandbox.commands.run("sleep 1; python /tmp/garbage.py", user="root", background=True)
+    sandbox.commands.run("sleep 1; python /tmp/garbage.py", user="root", background=True, timeout=0)
     token = node.request("GET", path).json()["envdAccessToken"]
     route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "49983"}
 
-    def proxied():
+    def proxied(timeout):
         with suppress(TimeoutError):
             headers = {**route, "X-Access-Token": token}
-            return node.request("HEAD", "/health", headers=headers, timeout=2).status
+            return node.request("HEAD", "/health", headers=headers, timeout=timeout).status
 
-    wait_until(lambda: proxied() == 200, "the rubbish has begun")
-    assert {proxied() for _ in range(6)} == {200, 502}
+    wait_until(lambda: proxied(2) == 200, "the rubbish has begun")
+    assert {proxied(60) for _ in range(6)} == {200, 502}
     assert node.request("GET", f"{path}/metrics").status == 200
     # Each of these asks the agent for something, and does without.
     for body in ({}, {"memory": False}, {"memory": False}, {"memory": False}):

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 
-from harness import npm_program
+from harness import npm_program, wait_until
 
 
 def test_e2bs_cli_takes_a_sandbox_through_its_life(node, tmp_path):
@@ -27,7 +27,7 @@ def test_e2bs_cli_takes_a_sandbox_through_its_life(node, tmp_path):
     sandbox_id = re.search("[0-9a-f]{32}", e2b("create", "--detach", "--timeout", "900"))[0]
     assert [row["sandboxId"] for row in json.loads(e2b("list", "--format", "json"))] == [sandbox_id]
     assert e2b("exec", sandbox_id, "cat; exit 3", stdin="piped", status=3) == "piped"
-    assert rows("metrics", sandbox_id)[-1]["memUsed"] > 0
+    assert wait_until(lambda: rows("metrics", sandbox_id), "it has a sample")[-1]["memUsed"] > 0
     e2b("pause", sandbox_id)
     assert node.state(sandbox_id) == "paused"
     e2b("resume", sandbox_id)

@@ -418,7 +418,7 @@ def test_doctor_exercises_the_host_beside_a_running_node_and_leaves_no_process(n
     names = ["boot", "create", "command", "fetch", "fork", "pause", "resume", "crash", "stop"]
     assert steps == dict.fromkeys(names, "ok"), findings
     assert not (node.home / "exercise").exists()
-    assert node.processes() - set(node.vmms()) <= before
+    wait_until(lambda: node.processes() - set(node.vmms()) <= before, "its processes have ended")
     guest.expect({f"tcp('{ONE}')": "ok"})
 
 

@@ -4,6 +4,8 @@ import time
 
 from e2b import Sandbox
 
+from harness import wait_until
+
 DROP_CACHES = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
 
 
@@ -67,7 +69,8 @@ def test_a_grandchild_outlives_its_ancestors_with_what_each_wrote(sandbox):
 
 def test_each_clone_has_its_own_identity_randomness_and_the_hosts_time(node, sandbox):
     sandbox.commands.run("head -c 16 /dev/urandom >/dev/null")
-    snapshot = sandbox.create_snapshot().snapshot_id
+    snapshot, saved = sandbox.create_snapshot().snapshot_id, time.time()
+    wait_until(lambda: time.time() > saved + 4, "the snapshot's clock is well behind")
     clones = [*fork(sandbox, 3), Sandbox.create(snapshot), Sandbox.create(snapshot), sandbox]
 
     draws = set()
@@ -76,7 +79,7 @@ def test_each_clone_has_its_own_identity_randomness_and_the_hosts_time(node, san
         probe = "echo $E2B_SANDBOX_ID $EPOCHREALTIME; head -c 16 /dev/urandom | base64"
         name, clock, draw = clone.commands.run(probe).stdout.split()
         assert name == clone.sandbox_id
-        assert before - 1 < float(clock) < time.time() + 1
+        assert before - 3 < float(clock) < time.time() + 1
         draws.add(draw)
     assert len(draws) == len(clones)
 

@@ -25,7 +25,10 @@ def small_node(request, tmp_path):
         source = ["-o", "loop", image]
     subprocess.run(["mount", *source, small], check=True)
     try:
-        with Node(small, config="orchestrator.start_wait_secs = 0\n") as node:
+        # Packing would free room just as a test has taken it.
+        with Node(
+            small, config="orchestrator.start_wait_secs = 0\nsnapshot.pack = false\n"
+        ) as node:
             node.use()
             yield node
             print(node.log()[-4000:])

@@ -229,7 +229,8 @@ def test_kill_during_a_pull_leaves_nothing_and_unused_layers_stay_within_capacit
     unanswered(node, lambda: node.cli("start", "--cold", "-d", image, check=False))
     assert node.layers() > node.base_layers
     node.start()
-    assert (node.sandboxes(), node.leaks()) == ([], [])
+    assert node.sandboxes() == []
+    node.assert_no_leaks()
     wait_until(lambda: node.disk_use("images") <= 0.01 * 1024 * MIB, "the cache is trimmed")
 
 

@@ -29,7 +29,7 @@ def replaced_files(node):
 def test_checkpoints_shrink_under_a_running_guest_and_outlive_those_that_they_refer_to(
     new_node, tmp_path
 ):
-    node = new_node(config=AT_ONCE)
+    node = new_node(config=AT_ONCE, env={"AENV_IDLE_SLEEP_SECS": "0"})
     sandbox = Sandbox.create(timeout=LIFETIME)
     before, sums = node.disk_use("layers", "snapshot-store"), {}
     for step in range(3):
@@ -119,15 +119,7 @@ def test_sandbox_that_rewrites_one_file_holds_a_few_copies_of_it(new_node):
         await_packing(node)
         sandbox.connect(timeout=LIFETIME)
 
-    def held():
-        layers = node.home / "layers"
-        return sum(
-            (layers / it).stat().st_size
-            for it in node.layers() - node.base_layers
-            if ".disk0" in it
-        )
-
-    wait_until(lambda: held() < 5 * 18 * MIB, "the dead copies are gone")
+    wait_until(lambda: node.own_layer_bytes(".disk0") < 5 * 18 * MIB, "the dead copies are gone")
     assert output(sandbox, "md5sum file") == digest
 
 

@@ -312,9 +312,10 @@ def test_a_bad_certificate_or_domain_stops_a_successor_before_it_takes_over(node
         ("TLS_CERT_PATH", node.directory / "nonesuch", "nonesuch"),
         ("DOMAINS", "*.sandboxes.test", "is not a domain"),
     ]:
+        known = len(node.log())
         successor = node.spawn("--takeover", env={f"AENV_SANDBOX_PROXY_{variable}": str(value)})
         assert successor.wait(timeout=120) != 0
-        assert message in node.log().splitlines()[-1]
+        assert message in node.log()[known:]
     assert node.running()
 
 

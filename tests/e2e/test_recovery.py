@@ -38,7 +38,7 @@ def test_a_deadline_that_passed_while_no_node_ran_is_applied_unless_a_renewal_wa
     pausing, renewed = Sandbox.create(), Sandbox.create()
     killing = Sandbox.create(lifecycle={"on_timeout": "kill"})
     for sandbox in (pausing, renewed, killing):
-        sandbox.set_timeout(3)
+        sandbox.set_timeout(6)
     deadline = killing.get_info().end_at.timestamp()
     node.kill()
     with ThreadPoolExecutor(1) as pool:

@@ -65,9 +65,8 @@ def test_second_node_starts_a_snapshot_lazily_and_keeps_it_alive(new_node, share
 
     # With no capacity, the first node keeps only pointers, unless they would free nothing.
     source.kill()
-    own = [first.home / "layers" / name for name in first.layers() - first.base_layers]
     if "oss" in config:
-        wait_until(lambda: sum(path.stat().st_size for path in own) < MIB, "its layers are evicted")
+        wait_until(lambda: first.own_layer_bytes() < MIB, "its layers are evicted")
     again = Sandbox.create("shared")
     assert output(again, "pgrep -c sleep") == "1"
     again.kill()

@@ -51,7 +51,9 @@ def test_by_default_it_sleeps_and_only_traffic_wakes_it(node, sandbox):
     (hog := Hog(sandbox, 4)).await_filled()
     # Its stream's keep-alive would wake it.
     hog.command.disconnect()
+    wait_until(sandbox.get_metrics, "it has a sample")
     await_sleep(node, sandbox)
+    wakes = events(node, sandbox, "wake_requested")
     assert sandbox.sandbox_id not in node.vms().values()
     sandbox.set_timeout(LIFETIME)
     assert [it.state.value for it in Sandbox.list().next_items()] == ["running"]
@@ -61,7 +63,7 @@ def test_by_default_it_sleeps_and_only_traffic_wakes_it(node, sandbox):
         "it has a sample from its sleep",
     )
     assert sandbox.get_metrics()[-1].mem_used > 0
-    assert not events(node, sandbox, "wake_requested")
+    assert events(node, sandbox, "wake_requested") == wakes
     reader = sandbox.commands.connect(hog.command.pid, timeout=0)
     sandbox.commands.send_stdin(reader.pid, "whole\n")
     assert reader.wait().stdout == "whole 4\n"
@@ -110,12 +112,14 @@ def test_a_guest_that_would_miss_something_stays_awake(sleepy):
     sandboxes = [create() for _ in RESTLESS]
     for sandbox, command in zip(sandboxes, RESTLESS, strict=True):
         sandbox.commands.run(command, background=True, timeout=0)
+    # Each may have slept while it waited for its command.
+    before = [events(sleepy, it, "sleep_requested") for it in sandboxes]
     idle = create()
     for _ in range(3):
         idle.commands.run("python3 -ISc 'import socket'")
         await_sleep(sleepy, idle)
     assert all(len(it.commands.list()) == 1 for it in sandboxes)
-    assert not any(events(sleepy, it, "sleep_requested") for it in sandboxes)
+    assert [events(sleepy, it, "sleep_requested") for it in sandboxes] == before
 
 
 @pytest.mark.full

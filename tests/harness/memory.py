@@ -128,15 +128,15 @@ def await_sleep(node: Api, sandbox: Sandbox) -> None:
 
 def check_timers(node: Api, sandbox: Sandbox, seconds: int, meanwhile: Callable[[], None]) -> None:
     """A timer in the background wakes its guest, whose clocks have run on as the host's has."""
-    clocks = "echo $(date +%s.%N) $(cut -d' ' -f1 /proc/uptime)"
-    script = f"({clocks}; sleep {seconds}; {clocks}) >times 2>&1 &"
+    date, uptime = "date +%s.%N", "cut -d' ' -f1 /proc/uptime"
+    script = f"({date}; {uptime}; sleep {seconds}; {uptime}; {date}) >times 2>&1 &"
     sandbox.commands.run(script, timeout=0)
     await_sleep(node, sandbox)
     wakes = len(events(node, sandbox, "woke"))
     meanwhile()
     wait_until(lambda: len(events(node, sandbox, "woke")) > wakes, "its timer wakes it", 600)
     await_sleep(node, sandbox)
-    began, up_then, ended, up_later = map(float, sandbox.files.read("times").split())
+    began, up_then, up_later, ended = map(float, sandbox.files.read("times").split())
     # Had its clock stood still, it would be late by most of its length.
     assert seconds <= up_later - up_then <= ended - began + 0.1 < 1.4 * seconds
     before, guest = time.time(), float(sandbox.commands.run("date +%s.%N", timeout=0).stdout)

@@ -117,7 +117,8 @@ class Node(Api):
         """Ends every process on this home at one instant, as a power cut does."""
         for it in (signal.SIGSTOP, signal.SIGKILL):
             for pid in self.processes():
-                os.kill(pid, it)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, it)
         self.kill()
         wait_until(lambda: not self.processes(), "all have ended")
 
@@ -193,6 +194,14 @@ class Node(Api):
 
     def layers(self) -> set[str]:
         return set(self._list("layers"))
+
+    def own_layer_bytes(self, part: str = "") -> int:
+        """The length of the layers besides `base_layers` that have `part` in their names."""
+        total = 0
+        for name in self.layers() - (self.base_layers or set()):
+            with suppress(FileNotFoundError):
+                total += (self.home / "layers" / name).stat().st_size if part in name else 0
+        return total
 
     def disk_use(self, *directories: str) -> int:
         """The bytes that these parts of the home take, with each linked file counted once."""
