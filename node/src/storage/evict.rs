@@ -13,7 +13,6 @@ use std::{
 
 use aenv_layerstore::Pointer;
 use aenv_statemachine::{HostCommand, Image, LayerId, Publication, Round, SnapshotId};
-use parking_lot::Mutex;
 
 use super::{ImageCache, Layers, SnapshotStore, StorageError, layers::top_layer, record::chains};
 use crate::blocking;
@@ -27,8 +26,6 @@ pub(crate) struct Evictor {
     pub(super) store: Arc<SnapshotStore>,
     /// How much disk the layers that can be fetched again may take.
     pub(super) capacity: u64,
-    /// Held while layers are swapped for pointers.
-    pub(super) swapping: Mutex<()>,
 }
 
 impl Evictor {
@@ -116,7 +113,7 @@ impl Evictor {
         let evictor = self.clone();
         // `found` pins the layers until the pointers to them have been noted.
         let swap = move || {
-            let (found, _swapping) = (found, evictor.swapping.lock());
+            let (found, _swapping) = (found, evictor.layers.swapping.lock());
             if evictor.store.stopping.is_cancelled() {
                 return Ok(());
             }

@@ -26,6 +26,9 @@ pub(crate) struct Layers {
     pub(super) engine: Handle,
     /// Those that point into the repository, and so pin its layers.
     pub(super) pointers: Mutex<HashMap<LayerId, Digest>>,
+    /// Held while a file gives way to a pointer or a packed one. That must not outlast the node, whose successor
+    /// uses the same names.
+    pub(super) swapping: Mutex<()>,
     /// The snapshot that was last marked as used, and when.
     last_used: Mutex<Option<(SnapshotId, Instant)>>,
 }
@@ -33,7 +36,8 @@ pub(crate) struct Layers {
 impl Layers {
     /// Clears up after the last node.
     pub(super) fn open(home: Home, engine: Handle) -> Result<Self, StorageError> {
-        let layers = Self { home, engine, pointers: Mutex::default(), last_used: Mutex::default() };
+        let (pointers, swapping, last_used) = Default::default();
+        let layers = Self { home, engine, pointers, swapping, last_used };
         layers.incoming().recover().map_err(StorageError::at("clear up incoming/"))?;
         Ok(layers)
     }

@@ -142,7 +142,6 @@ impl Storage {
             executor: executor.clone(),
             packer: Packer::new(remotes),
             reserved_bytes: access.reserved_bytes,
-            swapping: Default::default(),
         });
         if let Some(after) = settings.pack_after() {
             engine.report(PackCommand::Enable { after: after.into() });
@@ -153,7 +152,6 @@ impl Storage {
             cache: images.clone(),
             store: snapshots.clone(),
             capacity: settings.cache_capacity(),
-            swapping: Default::default(),
         });
         let compactor =
             Arc::new(Compactor { layers: layers.clone(), engine, executor, merged: Default::default() });
@@ -168,7 +166,7 @@ impl Storage {
         if let Some(peers) = &self.peers {
             peers.stop().await;
         }
-        let (evictor, packer) = (self.evictor.clone(), self.packer.clone());
-        blocking(move || drop((evictor.swapping.lock(), packer.swapping.lock()))).await;
+        let layers = self.layers.clone();
+        blocking(move || drop(layers.swapping.lock())).await;
     }
 }

@@ -19,7 +19,6 @@ use aenv_layerstore::{
     packed::{Bases, Packer},
 };
 use aenv_statemachine::{Actor, LayerId, OpId, PackCommand, Part, ToPack};
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{Incoming, Layers, SnapshotStore, StorageError};
@@ -35,8 +34,6 @@ pub(crate) struct LayerPacker {
     pub(super) packer: Packer,
     /// The free space that packing leaves alone.
     pub(super) reserved_bytes: u64,
-    /// Held during a swap, which must not outlast the node: its successor uses the same names.
-    pub(super) swapping: Mutex<()>,
 }
 
 enum Prepared {
@@ -101,9 +98,13 @@ impl LayerPacker {
             Some((incoming, plain)) => {
                 let packer = self.clone();
                 let swap = move || {
-                    let _swapping = packer.swapping.lock();
+                    let _swapping = packer.layers.swapping.lock();
                     if packer.store.stopping.is_cancelled() {
                         return Err(io::ErrorKind::Interrupted.into());
+                    }
+                    // It has been evicted meanwhile.
+                    if packer.layers.pointers.lock().contains_key(&layer) {
+                        return Ok(false);
                     }
                     incoming.swap(layer).and_then(|()| Ok(plain.metadata()?.nlink() > 0))
                 };
