@@ -49,6 +49,8 @@ fn capped(told: Metrics, machine: Machine, disk_bytes: u64, second: i64) -> Samp
 
 struct Series {
     samples: VecDeque<Sample>,
+    /// Held while a sample is taken, so that a request waits for the one that is on its way.
+    taking: Arc<tokio::sync::Mutex<()>>,
     asked: Option<Instant>,
     /// When the next sample is due, if no client asks for one.
     due: Instant,
@@ -66,8 +68,8 @@ struct Schedule {
 
 impl Series {
     fn new(schedule: Schedule) -> Self {
-        let interval = schedule.interval;
-        Self { samples: VecDeque::new(), asked: None, due: Instant::now() + interval, interval, schedule }
+        let (interval, (samples, taking, asked)) = (schedule.interval, Default::default());
+        Self { samples, taking, asked, due: Instant::now() + interval, interval, schedule }
     }
 
     /// Whether the caller is the one to take a sample now.
@@ -170,6 +172,7 @@ impl Sampler {
             return self.samples.with(id, |it| it.repeat(machine, disk_bytes, Timestamp::now().as_second()));
         }
         let Some(vm) = self.view.running_vm(&self.executor, id) else { return };
+        let _taking = self.samples.with(id, |it| it.taking.clone()).lock_owned().await;
         if !self.samples.with(id, Series::claim) {
             return;
         }
