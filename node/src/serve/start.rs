@@ -11,7 +11,7 @@ use std::{
 
 use aenv_deps::Deps;
 use aenv_front::{Dir, Front};
-use aenv_fs::write_durably;
+use aenv_fs::{unless_missing, write_durably};
 use aenv_journal::{FsDisk, OpenError, Options, Retention};
 use aenv_statemachine::{HostCommand, Machine, Policy};
 use aenv_vmm::{BOOT_ARGUMENTS, Confinement, Host};
@@ -87,10 +87,14 @@ impl Node {
             recipe: settings.machine.preboot.then_some(saved),
             timeout,
         };
-        let prepare = async |access| -> Result<Block, Cause> {
+        let prepare = async |access: Option<_>| -> Result<Block, Cause> {
             // Writing only a changed one lets a node restart on a full disk, where it is needed to kill.
             if std::fs::read(&boot.initramfs).ok().as_ref() != Some(&initramfs) {
-                write_durably(&boot.initramfs, &initramfs, 0o644).map_err(unwritable(&boot.initramfs))?;
+                let trial = boot.initramfs.with_extension("trial");
+                unless_missing(std::fs::remove_file(&trial)).map_err(unwritable(&trial))?;
+                // During a rehearsal the running node still boots guests from its own.
+                let path = if access.is_some() { &boot.initramfs } else { &trial };
+                write_durably(path, &initramfs, 0o644).map_err(unwritable(path))?;
             }
             if let Some((made, kept)) = made_modules.as_ref().zip(boot.modules.as_ref()) {
                 import_modules(made, kept).map_err(unwritable(kept))?;
