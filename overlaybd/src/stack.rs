@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -55,6 +56,14 @@ impl Stack {
     /// How much data shows through, which is what a merge of its layers would hold.
     pub fn data_bytes(&self) -> u64 {
         self.extents.iter().map(Extent::len).sum()
+    }
+
+    /// The parts of `range` that no data covers, in order. Some may be empty.
+    pub fn gaps(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let data = extent::overlapping(&self.extents, range.clone()).map(|it| it.start..it.end);
+        let last = range.end..range.end;
+        data.chain([last])
+            .scan(range.start, |start, data| Some(std::mem::replace(start, data.end)..data.start))
     }
 
     /// Which layer has all of the 4 KiB at `offset`, and where in its LSMT file.

@@ -12,11 +12,11 @@ pub(crate) fn start(file: &File) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
-/// Waits for the pages that are being written. An error is a failed write-back, of which an fsync
-/// may now never hear.
-pub(crate) fn wait(file: &File) -> io::Result<()> {
+/// Waits for the pages that are being written, among the first `len` bytes or with 0 in all. An error is a failed
+/// write-back anywhere in the file, of which an fsync may now never hear.
+pub(crate) fn wait(file: &File, len: i64) -> io::Result<()> {
     // SAFETY: as above.
-    if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) } == 0 {
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, len, libc::SYNC_FILE_RANGE_WAIT_BEFORE) } == 0 {
         return Ok(());
     }
     let error = io::Error::last_os_error();

@@ -1,6 +1,7 @@
 //! What a device does with a request, whichever frontend it came through.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -17,6 +18,9 @@ use crate::{DeviceSpec, Error, FaultKind, Role, write_back};
 
 /// How long a request waits for an origin. A guest that gets an error for its memory is lost.
 const ORIGIN_PATIENCE: Duration = Duration::from_secs(3600);
+const HUGE_PAGE: u64 = 2 << 20;
+/// Each hole costs a start two round trips and a system call.
+const SMALLEST_HOLE: u64 = 8 << 20;
 
 pub(crate) enum Content {
     ReadOnly(RwLock<Arc<Stack>>),
@@ -142,6 +146,15 @@ impl Device {
         }
     }
 
+    /// The first large range of zeros in a guest's memory from `offset` on, in whole huge pages.
+    pub(crate) fn next_hole(&self, offset: u64) -> Option<Range<u64>> {
+        let Content::ReadOnly(stack) = &self.content else { return None };
+        // Until it is ready, it has no layers.
+        let stack = (self.spec.role == Role::Memory && self.is_ready()).then(|| stack.read().clone())?;
+        let whole = |gap: Range<u64>| gap.start.next_multiple_of(HUGE_PAGE)..gap.end / HUGE_PAGE * HUGE_PAGE;
+        stack.gaps(offset..self.spec.size).map(whole).find(|it| it.start + SMALLEST_HOLE <= it.end)
+    }
+
     /// May answer [`HELD`].
     pub(crate) fn write(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<(), Errno> {
         let disk = self.disk(offset, data.len() as u64)?;
@@ -161,7 +174,6 @@ impl Device {
         self.perform(|| disk.discard(offset, len))
     }
 
-    /// A capture becomes durable as a layer, so flushing it earlier would only hold the guest up.
     pub(crate) fn flush(&self) -> Result<(), Errno> {
         match &self.content {
             Content::Writable(disk) if self.spec.role == Role::Disk => {

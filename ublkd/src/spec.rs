@@ -35,7 +35,7 @@ pub enum Frontend {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// A guest's disk, with discard and flush. Without an upper layer it is read-only.
+    /// A guest's disk, with discard. A flush only reports failures. Without an upper layer it is read-only.
     Disk,
     /// A guest's memory: read-only, to be mapped privately by any number of VMMs.
     Memory,

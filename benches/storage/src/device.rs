@@ -94,7 +94,8 @@ impl Rig<'_> {
             let write = |disk: &File, offsets: &[usize]| {
                 let (writing, written) = (load.write(disk, offsets, false)?, Instant::now());
                 if flush {
-                    disk.sync_data()?;
+                    // The daemon's own flush waits for no disk.
+                    rustix::fs::sync();
                 }
                 Ok(writing + each(written.elapsed(), offsets.len()))
             };

@@ -20,7 +20,6 @@ const FEWEST_SAMPLES: usize = 11;
 pub(crate) trait Target: Sync {
     fn read(&self, buf: &mut [u8], offset: usize) -> Result<()>;
     fn write(&self, data: &[u8], offset: usize) -> Result<()>;
-    fn flush(&self) -> Result<()>;
 }
 
 impl Target for File {
@@ -31,10 +30,6 @@ impl Target for File {
     fn write(&self, data: &[u8], offset: usize) -> Result<()> {
         Ok(self.write_all_at(data, offset as u64)?)
     }
-
-    fn flush(&self) -> Result<()> {
-        Ok(self.sync_data()?)
-    }
 }
 
 impl Target for Disk {
@@ -44,10 +39,6 @@ impl Target for Disk {
 
     fn write(&self, data: &[u8], offset: usize) -> Result<()> {
         Ok(self.write_at(data, offset as u64)?)
-    }
-
-    fn flush(&self) -> Result<()> {
-        Ok(Disk::flush(self)?)
     }
 }
 
@@ -103,7 +94,7 @@ impl Load {
         };
         if again {
             write(1)?;
-            target.flush()?;
+            rustix::fs::sync();
         }
         let time = write(0)?;
         let is_right = |buf: &[u8], offset| has_stamp(buf, offset) && buf[8..] == vec![FILL; buf.len() - 8];

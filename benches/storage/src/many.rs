@@ -80,7 +80,7 @@ impl Host {
         Ok(start.elapsed().as_secs_f64() * 1e3)
     }
 
-    /// Several disks each take a 16th of the image at once, and are flushed.
+    /// Several disks each take a 16th of the image at once.
     fn write(&self, bench: &Bench) -> Result<f64> {
         let names = Vec::from_iter((0..WRITERS).map(|index| format!("busy{index}")));
         let paths =

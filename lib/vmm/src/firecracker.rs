@@ -1,7 +1,9 @@
 //! Upstream Firecracker, through its HTTP API.
 //!
-//! Its diff snapshots go to a device of the block daemon, which records exactly the pages
-//! written. A sparse file would not do: filesystems differ in what they report as data.
+//! The pages of a guest that was restored are read from the process, as QEMU's are. Those of one that was booted
+//! are in anonymous memory, which cannot be told from the VMM's own. Its diff snapshots go to a device of the block
+//! daemon, which records exactly the pages written. A sparse file would not do: filesystems differ in what they
+//! report as data.
 
 use std::{
     fs::File,
@@ -15,12 +17,14 @@ use aenv_network::{Network, TAP};
 use serde_json::{Value, json};
 
 use super::{
-    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, PATIENCE, Plan,
-    SAVED_MEMORY, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, connect, disk, guest_mac,
+    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, PATIENCE, Plan, Process,
+    SAVED_MEMORY, SAVED_STATE, SOCKET, Save, Start, Vmm, VmmError, connect, disk, guest_mac, holes, mapping,
+    pages,
 };
 use crate::confine::{DIRECTORY_MODE, Lent, Program, set_mode, writable};
 
 pub(crate) const VM_STATE: &str = "vmstate";
+const NOWHERE: &str = "nowhere/memory";
 const BINARY: &str = "firecracker";
 /// Firecracker makes its own socket, and may add to its directory until then. It has no guest yet.
 const OPEN_DIRECTORY_MODE: u32 = 0o1733;
@@ -44,11 +48,13 @@ impl Vmm for Firecracker {
         blank(&plan.installed, &plan.dir, &plan.name)
     }
 
-    fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
-        let deadline = Instant::now() + PATIENCE;
+    fn start(&self, plan: &Plan, process: &Process) -> Result<(), VmmError> {
+        let (pid, deadline) = (process.identity.pid, Instant::now() + PATIENCE);
         let mut api = loop {
             match connect(&plan.dir) {
-                Err(_) if !exited() && Instant::now() < deadline => std::thread::sleep(SOCKET_POLL),
+                Err(_) if !process.has_exited() && Instant::now() < deadline => {
+                    std::thread::sleep(SOCKET_POLL)
+                }
                 connected => break Api(connected?),
             }
         };
@@ -56,16 +62,24 @@ impl Vmm for Firecracker {
         match &plan.start {
             Start::Boot { .. } => boot(&mut api, plan),
             Start::Restore { is_stopped, .. } => {
+                let is_readable = mapping::is_readable(pid);
                 let mut load = json!({
+                    "track_dirty_pages": !is_readable,
                     "snapshot_path": VM_STATE,
                     "mem_backend": { "backend_type": "File", "backend_path": MEMORY },
-                    "track_dirty_pages": true,
-                    "resume_vm": !is_stopped,
                 });
                 if plan.slept.is_some() && plan.installed.kind.moves_clocks(&plan.installed.stamp) {
                     load["clock_realtime"] = true.into();
                 }
                 api.call("PUT /snapshot/load", &load)?;
+                if is_readable {
+                    holes::replace(pid, &plan.dir.join(MEMORY), u64::from(plan.machine.memory_mib) << 20)?;
+                } else {
+                    std::fs::remove_file(plan.dir.join(VM_STATE))?;
+                }
+                if !is_stopped {
+                    api.set_running(true)?;
+                }
                 // The saved state has the limit of the node that saved it.
                 (0..plan.disks).map(disk).try_for_each(|name| {
                     let drive = json!({ "drive_id": name, "rate_limiter": rate_limiter(plan) });
@@ -76,7 +90,7 @@ impl Vmm for Firecracker {
     }
 
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {
-        Api(connect(dir)?).call("PATCH /vm", &json!({ "state": if running { "Resumed" } else { "Paused" } }))
+        Api(connect(dir)?).set_running(running)
     }
 
     fn replace_disks(&self, dir: &Path, sizes: &[u64]) -> Result<(), VmmError> {
@@ -87,11 +101,35 @@ impl Vmm for Firecracker {
     }
 
     fn save(&self, save: &Save) -> Result<(), VmmError> {
-        let kind = if save.full { "Full" } else { "Diff" };
-        let create =
-            json!({ "snapshot_type": kind, "snapshot_path": SAVED_STATE, "mem_file_path": SAVED_MEMORY });
-        Api(connect(&save.dir)?).call("PUT /snapshot/create", &create)
+        let create = |kind, memory| {
+            let body =
+                json!({ "snapshot_type": kind, "snapshot_path": SAVED_STATE, "mem_file_path": memory });
+            Api(connect(&save.dir)?).call("PUT /snapshot/create", &body)
+        };
+        if !is_read_from_outside(&save.dir) {
+            return create(if save.full { "Full" } else { "Diff" }, SAVED_MEMORY);
+        }
+        // No request leaves memory out. But the state is saved first, and the guest is as it was after a failure.
+        match create("Full", NOWHERE) {
+            Err(VmmError::Refused { message, .. })
+                if is_routine(&message) && save.dir.join(SAVED_STATE).metadata()?.len() > 0 =>
+            {
+                pages::save_changed(save)
+            }
+            other => other.and(Err(io::Error::other("Firecracker did not stop after its state").into())),
+        }
     }
+}
+
+/// Whether the node reads a guest's pages itself, which is so while the state that it was restored from is there.
+/// The previous release left only a link to that, and had KVM log the writes of every guest.
+pub(crate) fn is_read_from_outside(dir: &Path) -> bool {
+    dir.join(VM_STATE).symlink_metadata().is_ok_and(|it| it.is_file())
+}
+
+/// Whether a VMM says this at every capture, so that it explains no failure.
+pub fn is_routine(said: &str) -> bool {
+    said.contains("Cannot perform open on the memory backing file: No such file")
 }
 
 fn blank(installed: &Installed, dir: &Path, name: &str) -> io::Result<Program> {
@@ -154,6 +192,10 @@ fn boot(api: &mut Api, plan: &Plan) -> Result<(), VmmError> {
 struct Api(UnixStream);
 
 impl Api {
+    fn set_running(&mut self, running: bool) -> Result<(), VmmError> {
+        self.call("PATCH /vm", &json!({ "state": if running { "Resumed" } else { "Paused" } }))
+    }
+
     fn call(&mut self, request: &str, body: &Value) -> Result<(), VmmError> {
         let body = body.to_string();
         let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());

@@ -8,7 +8,7 @@ use std::{collections::HashMap, io, path::Path};
 
 use crate::{
     MEMORY,
-    mapping::{Mapping, PAGE, Run, length},
+    mapping::{Mapping, PAGE, REGION_STARTS, Run, length},
 };
 
 const PAGE_BYTES: u64 = PAGE as u64;
@@ -20,7 +20,7 @@ const DESCRIPTOR: usize = 64;
 const HUGE_PAGE: u64 = 2 << 20;
 const SECTION_BYTES: u64 = HUGE_PAGE / DESCRIPTOR as u64 * PAGE_BYTES;
 /// Memory beyond the first 3 GiB lies above this gap in the guest's addresses.
-const GAP: Run = (3 << 30)..(4 << 30);
+const GAP: Run = REGION_STARTS[1]..(4 << 30);
 const KERNEL_MAP: u64 = 0xffff_ffff_8000_0000;
 const NOTE_NAME: &[u8] = b"VMCOREINFO\0\0";
 const PRESENT: u64 = 1;
@@ -43,6 +43,8 @@ pub struct Descriptors {
 impl Descriptors {
     /// For a guest that still runs, since a page that is read may have to be fetched. Blocks.
     pub fn find(pid: i32, dir: &Path, memory_bytes: u64, vmcoreinfo: u64) -> Option<Self> {
+        // Firecracker has a second gap there, and QEMU has none.
+        (memory_bytes <= REGION_STARTS[2]).then_some(())?;
         Self::in_mapping(&Mapping::find(pid, &dir.join(MEMORY), memory_bytes).ok()?, vmcoreinfo)
     }
 
@@ -183,7 +185,8 @@ mod tests {
         let skip = copy.as_ptr().align_offset(PAGE);
         put(&mut copy, skip, memory);
         let (pid, bytes) = (std::process::id().cast_signed(), memory.len() as u64);
-        let mapping = Mapping { pid, address: (copy.as_ptr().addr() + skip) as u64, bytes };
+        let region = crate::mapping::Region { run: 0..bytes, address: (copy.as_ptr().addr() + skip) as u64 };
+        let mapping = Mapping { pid, bytes, regions: vec![region] };
         let all = [Run { start: 0, end: bytes }];
         let free = Descriptors::in_mapping(&mapping, vmcoreinfo as u64)?.free_near(&mapping, &all).unwrap();
         Some(free.into_iter().map(|it| it.start / PAGE_BYTES..it.end / PAGE_BYTES).collect())

@@ -1,4 +1,4 @@
-//! Making one system call inside another process, with `ptrace`.
+//! Making system calls inside another process, with `ptrace`.
 //!
 //! The process's next call is replaced by ours, and is then made again. If the node dies in between,
 //! the process goes on with the wrong registers. So this is only for a VMM whose launch has not been
@@ -12,28 +12,12 @@ use std::{io, mem, ptr};
 const AT_CALL: i32 = libc::SIGTRAP | 0x80;
 const SYSCALL_INSTRUCTION_LEN: u64 = 2;
 
-/// Has the main thread of `pid` make a call with one argument. Returns its result.
-pub(crate) fn system_call(pid: i32, number: libc::c_long, argument: u64) -> io::Result<u64> {
-    let tracee = Tracee::stop(pid)?;
-    tracee.run_to_call()?;
-    let own = tracee.registers()?;
-    let ours = libc::user_regs_struct { orig_rax: number.cast_unsigned(), rdi: argument, ..own };
-    tracee.set_registers(ours)?;
-    tracee.run_to_call()?;
-    let result = tracee.registers()?.rax;
-    let again = libc::user_regs_struct { rip: own.rip - SYSCALL_INSTRUCTION_LEN, rax: own.orig_rax, ..own };
-    tracee.set_registers(again)?;
-    match i32::try_from(result.cast_signed()) {
-        Ok(errno @ -4095..0) => Err(io::Error::from_raw_os_error(-errno)),
-        _ => Ok(result),
-    }
-}
-
-/// A thread that is stopped between calls of these methods, unless it is dying.
-struct Tracee(i32);
+/// A thread that is held at the entry of a system call, unless it is dying.
+pub(crate) struct Tracee(i32);
 
 impl Tracee {
-    fn stop(pid: i32) -> io::Result<Self> {
+    /// Takes the main thread of `pid`.
+    pub(crate) fn stop(pid: i32) -> io::Result<Self> {
         request(pid, libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD)?;
         let tracee = Self(pid);
         request(pid, libc::PTRACE_INTERRUPT, 0)?;
@@ -42,7 +26,23 @@ impl Tracee {
             request(pid, libc::PTRACE_INTERRUPT, 0)?;
             request(pid, libc::PTRACE_CONT, signal)?;
         }
-        Ok(tracee)
+        tracee.run_to_call().map(|()| tracee)
+    }
+
+    /// Has it make a call. Returns the result.
+    pub(crate) fn call<const N: usize>(&self, number: libc::c_long, arguments: [u64; N]) -> io::Result<u64> {
+        let (own, orig_rax) = (self.registers()?, number.cast_unsigned());
+        let [rdi, rsi, rdx, r10, r8, r9] = std::array::from_fn(|it| arguments.get(it).copied().unwrap_or(0));
+        self.set_registers(libc::user_regs_struct { orig_rax, rdi, rsi, rdx, r10, r8, r9, ..own })?;
+        self.run_to_call()?;
+        let result = self.registers()?.rax;
+        let rip = own.rip - SYSCALL_INSTRUCTION_LEN;
+        self.set_registers(libc::user_regs_struct { rip, rax: own.orig_rax, ..own })?;
+        self.run_to_call()?;
+        match i32::try_from(result.cast_signed()) {
+            Ok(errno @ -4095..0) => Err(io::Error::from_raw_os_error(-errno)),
+            _ => Ok(result),
+        }
     }
 
     fn run_to_call(&self) -> io::Result<()> {
@@ -122,6 +122,11 @@ mod tests {
     };
 
     use super::*;
+
+    fn system_call(pid: i32, number: libc::c_long, argument: u64) -> io::Result<u64> {
+        let tracee = Tracee::stop(pid)?;
+        tracee.call(number, [argument]).and_then(|_| tracee.call(number, [argument]))
+    }
 
     #[test]
     fn call_is_made_by_the_other_process_which_then_goes_on_unharmed() {

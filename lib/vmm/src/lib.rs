@@ -13,6 +13,7 @@ mod firecracker;
 mod found;
 mod free_pages;
 mod gauge;
+mod holes;
 mod host;
 mod inject;
 mod mapping;
@@ -45,6 +46,7 @@ pub use self::{
         Cell, ConfineError, Confinement, DIRECTORY_MODE, Lent, Program, check_capabilities, describe_cgroups,
         find_keeper, set_mode, spawn_keeper, writable,
     },
+    firecracker::is_routine,
     found::{Found, HostError, KvmCpu, cpu_field, has_virtualisation},
     free_pages::Descriptors,
     gauge::{Gauge, Reading},
@@ -53,6 +55,7 @@ pub use self::{
     process::{Identity, Process},
     release::InstallError,
     stamp::{Installed, Stamp},
+    tracking::prepare as prepare_tracking,
 };
 
 /// The link to a guest's memory, in its directory.
@@ -131,10 +134,10 @@ impl Kind {
         }
     }
 
-    /// Whether it writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
+    /// Whether the VMM in `dir` writes pages at their offsets in a raw file. [`SAVED_MEMORY`] must then be a
     /// device that turns those writes into a layer. Otherwise [`Vmm::save`] writes the layer itself.
-    pub fn saves_raw_memory(self) -> bool {
-        self == Self::Firecracker
+    pub fn saves_raw_memory(self, dir: &Path) -> bool {
+        self == Self::Firecracker && !firecracker::is_read_from_outside(dir)
     }
 
     /// Whether its writes to a disk wait in the host's page cache, above the block daemon.
@@ -175,20 +178,15 @@ impl Plan {
         blank: Option<(Process, Cell)>,
     ) -> io::Result<(Process, Cell)> {
         let (vmm, lent) = (self.installed.kind.vmm(), self.lend()?);
-        let (process, cell) = match blank {
-            Some((process, cell)) => {
-                cell.fit(self.machine)?;
-                cell.lend(&process, &self.dir, &lent)?;
-                (process, cell)
-            }
-            None => {
-                let mut program = vmm.command(self, network)?;
-                program.lent.extend(lent);
-                confinement.spawn(program, cgroup, &self.dir, network, Some(self.machine))?
-            }
-        };
-        vmm.spawned(process.identity.pid);
-        Ok((process, cell))
+        if let Some((process, cell)) = blank {
+            cell.fit(self.machine)?;
+            return cell.lend(&process, &self.dir, &lent).map(|()| (process, cell));
+        }
+        let mut program = vmm.command(self, network)?;
+        program.lent.extend(lent);
+        let spawned = confinement.spawn(program, cgroup, &self.dir, network, Some(self.machine))?;
+        prepare_tracking(spawned.0.identity.pid);
+        Ok(spawned)
     }
 
     fn is_stopped(&self) -> bool {
@@ -260,11 +258,8 @@ pub trait Vmm: Sync {
     /// The process to spawn, in the VM's directory and network namespace.
     fn command(&self, plan: &Plan, network: &Network) -> io::Result<Program>;
 
-    /// Gets the guest running, or only loaded, once the process is spawned. Gives up if `exited` becomes true.
-    fn start(&self, plan: &Plan, exited: &dyn Fn() -> bool) -> Result<(), VmmError>;
-
-    /// Readies a process for later captures. It must be new, and its launch not yet journalled.
-    fn spawned(&self, _pid: i32) {}
+    /// Gets the guest running, or only loaded, once the process is spawned. Gives up if that exits.
+    fn start(&self, plan: &Plan, process: &Process) -> Result<(), VmmError>;
 
     /// Stops the guest's processors, or lets them go on. Either may be repeated.
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError>;

@@ -1,4 +1,4 @@
-//! Saving the pages that a QEMU guest has changed, from outside its process.
+//! Saving the pages that a guest has changed, from outside its process.
 //!
 //! | The kernel's record of writes | The pages read | Those left out |
 //! |---|---|---|

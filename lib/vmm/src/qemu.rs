@@ -24,8 +24,8 @@ use aenv_network::Network;
 use serde_json::json;
 
 use super::{
-    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, Plan, SAVED_STATE, SOCKET,
-    Save, Start, Vmm, VmmError, disk, guest_mac, pages, qmp::Qmp, tracking,
+    BOOT_ARGUMENTS, CONSOLE, INITRAMFS, Installed, KERNEL, LOG, MEMORY, MODULES, Plan, Process, SAVED_STATE,
+    SOCKET, Save, Start, Vmm, VmmError, disk, guest_mac, pages, qmp::Qmp,
 };
 use crate::{
     confine::{Descriptor, Filter, Program, writable},
@@ -132,19 +132,13 @@ impl Vmm for Qemu {
         Ok(program)
     }
 
-    fn start(&self, plan: &Plan, _exited: &dyn Fn() -> bool) -> Result<(), VmmError> {
+    fn start(&self, plan: &Plan, _process: &Process) -> Result<(), VmmError> {
         // The guest starts by itself. Once QEMU answers, its tap takes packets.
         let mut qmp = Qmp::connect(&plan.dir)?;
         while plan.is_stopped() && qmp.query("query-status", json!({}))?["status"] == "inmigrate" {
             std::thread::sleep(LOAD_POLL);
         }
         Ok(())
-    }
-
-    fn spawned(&self, pid: i32) {
-        if let Err(error) = tracking::prepare(pid) {
-            tracing::debug!(%error, "cannot give QEMU a userfaultfd, so its captures will compare");
-        }
     }
 
     fn set_running(&self, dir: &Path, running: bool) -> Result<(), VmmError> {

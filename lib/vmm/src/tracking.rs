@@ -1,4 +1,4 @@
-//! The kernel's record of which pages a QEMU guest has written since its last capture.
+//! The kernel's record of which pages a guest has written since its last capture.
 //!
 //! It is userfaultfd's asynchronous write protection, of Linux 6.7: the first write to a protected
 //! page lifts the protection, and nobody is woken. `PAGEMAP_SCAN` lists the unprotected pages and
@@ -11,7 +11,9 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io,
+    ops::Range,
     os::fd::{AsRawFd, OwnedFd},
     path::Path,
 };
@@ -19,8 +21,8 @@ use std::{
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::{
-    inject,
-    mapping::{Mapping, Run},
+    inject::{self, Tracee},
+    mapping::{Mapping, Region, Run},
 };
 
 // From `linux/userfaultfd.h`, which the `libc` crate lacks.
@@ -36,33 +38,55 @@ const RUNS_PER_SCAN: usize = 4096;
 const FLAGS: i32 = libc::O_CLOEXEC | libc::O_NONBLOCK | UFFD_USER_MODE_ONLY;
 
 /// Leaves a userfaultfd in a VMM that has just been spawned. One serves only the process that made it.
-pub(crate) fn prepare(pid: i32) -> io::Result<()> {
-    inject::system_call(pid, libc::SYS_userfaultfd, FLAGS.cast_unsigned().into()).map(drop)
+///
+/// Its launch must not be journalled yet.
+pub fn prepare(pid: i32) {
+    if let Err(error) =
+        Tracee::stop(pid).and_then(|it| it.call(libc::SYS_userfaultfd, [FLAGS.cast_unsigned().into()]))
+    {
+        tracing::debug!(%error, "cannot give a VMM a userfaultfd, so its captures will compare");
+    }
 }
 
-/// Starts a record in which every private page counts as written. A failure changes nothing.
+/// Lets [`take_written`] keep a record. At first every private page counts as written.
 pub(crate) fn start(mapping: &Mapping) -> io::Result<()> {
-    let descriptor = descriptor(mapping.pid)?;
     let mut api = [UFFD_API, UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED, 0];
-    // This fails if it was done before. If it failed for another reason, so does the next call.
     // SAFETY: the array has the layout of `struct uffdio_api`.
-    unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_API, &raw mut api) };
-    let mut register = [mapping.address, mapping.bytes, UFFDIO_REGISTER_MODE_WP, 0];
-    // SAFETY: the array has the layout of `struct uffdio_register`.
-    inject::checked(unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) }.into())
+    inject::checked(
+        unsafe { libc::ioctl(descriptor(mapping.pid)?.as_raw_fd(), UFFDIO_API, &raw mut api) }.into(),
+    )
 }
 
-/// The pages written since the last call. It fails if there is no record.
+/// The pages written since the last call. It fails before a [`start`].
 ///
 /// **This resets the record**, even if it fails. The guest must be stopped.
 pub(crate) fn take_written(mapping: &Mapping) -> io::Result<Vec<Run>> {
-    let pagemap = mapping.pagemap()?;
+    let (descriptor, pagemap, mut runs) = (descriptor(mapping.pid)?, mapping.pagemap()?, Vec::new());
+    for region in &mapping.regions {
+        // Each time, since memory that Firecracker has mapped anew is not registered. All of its pages count as written.
+        let mut register = [region.address, region.run.end - region.run.start, UFFDIO_REGISTER_MODE_WP, 0];
+        // SAFETY: the array has the layout of `struct uffdio_register`.
+        inject::checked(
+            unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) }.into(),
+        )?;
+        runs.extend(scan(&pagemap, region, libc::PM_SCAN_WP_MATCHING | libc::PM_SCAN_CHECK_WPASYNC)?);
+    }
+    Ok(runs)
+}
+
+/// Whether a region that is not tracked is known to have no private page. It looks at no absent one.
+pub(crate) fn is_unwritten(pagemap: &File, region: &Region) -> bool {
+    scan(pagemap, region, 0).is_ok_and(|runs| runs.is_empty())
+}
+
+fn scan(pagemap: &File, region: &Region, flags: u32) -> io::Result<Vec<Run>> {
+    let (Range { start, end }, offset) = (region.addresses(), |it| it - region.address + region.run.start);
     let mut regions = vec![libc::page_region { start: 0, end: 0, categories: 0 }; RUNS_PER_SCAN];
     let mut scan = libc::pm_scan_arg {
         size: size_of::<libc::pm_scan_arg>() as u64,
-        flags: (libc::PM_SCAN_WP_MATCHING | libc::PM_SCAN_CHECK_WPASYNC).into(),
-        start: mapping.address,
-        end: mapping.address + mapping.bytes,
+        flags: flags.into(),
+        start,
+        end,
         walk_end: 0,
         vec: regions.as_mut_ptr().expose_provenance() as u64,
         vec_len: RUNS_PER_SCAN as u64,
@@ -78,7 +102,7 @@ pub(crate) fn take_written(mapping: &Mapping) -> io::Result<Vec<Run>> {
         // SAFETY: the kernel writes to `scan`, and to at most `vec_len` elements of `regions`.
         let found = unsafe { libc::ioctl(pagemap.as_raw_fd(), libc::PAGEMAP_SCAN, &raw mut scan) };
         let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
-        runs.extend(regions[..found].iter().map(|it| it.start - mapping.address..it.end - mapping.address));
+        runs.extend(regions[..found].iter().map(|it| offset(it.start)..offset(it.end)));
         scan.start = scan.walk_end;
     }
     Ok(runs)

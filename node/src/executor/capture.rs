@@ -250,8 +250,7 @@ impl Executor {
         if capture.disk_only {
             vm.draining(disks, agent::flush(vm)).await.map_err(CaptureError::Held)??;
         }
-        let reads_pages = !capture.disk_only && !vm.manifest.vmm.saves_raw_memory();
-        Ok(if reads_pages { vm.page_descriptors(memory_bytes(capture)).await } else { None })
+        Ok(if capture.disk_only { None } else { vm.page_descriptors(memory_bytes(capture)).await })
     }
 
     async fn save(
@@ -336,10 +335,10 @@ impl Executor {
 
     /// Leaves a stopped guest's [`SAVED_MEMORY`], as a layer, and its [`SAVED_STATE`] in its directory.
     pub(super) async fn write_memory(vm: &Arc<Vm>, save: Save) -> Result<(), CaptureError> {
-        let kind = vm.manifest.vmm;
+        let is_raw = vm.saves_raw_memory();
         let (pages, device) = (vm.dir.join(SAVED_MEMORY), capture_device(vm));
         discard_partial(vm).await?;
-        if kind.saves_raw_memory() {
+        if is_raw {
             let spec = DeviceSpec {
                 name: device.clone(),
                 size: save.memory_bytes,
@@ -354,15 +353,15 @@ impl Executor {
         let saving = vm.clone();
         let save = move || {
             writable(&saving.dir, SAVED_STATE)?;
-            if kind.saves_raw_memory() {
+            if is_raw {
                 saving.manifest.cell.lend(&saving.process, &saving.dir, &[Lent::to_write(SAVED_MEMORY)])?;
             }
-            kind.vmm().save(&save)?;
+            saving.manifest.vmm.vmm().save(&save)?;
             Ok(take_back(&saving.dir.join(SAVED_STATE))?)
         };
         blocking(save).await.map_err(CaptureError::SaveMemory)?;
         failpoint::reached("capture-memory");
-        if kind.saves_raw_memory() {
+        if is_raw {
             fs::remove_file(&pages).map_err(CaptureError::Place)?;
             vm.daemon.client.seal(&device, &pages).await.map_err(CaptureError::MemoryDevice)?;
             vm.daemon.let_go(vm.id, &device).await.map_err(CaptureError::MemoryDevice)?;
@@ -389,6 +388,12 @@ impl Executor {
     }
 }
 
+impl Vm {
+    pub(super) fn saves_raw_memory(&self) -> bool {
+        self.manifest.vmm.saves_raw_memory(&self.dir)
+    }
+}
+
 fn memory_bytes(capture: &Capture) -> u64 {
     u64::from(capture.base.machine.memory_mib) << 20
 }
@@ -412,7 +417,7 @@ fn capture_device(vm: &Vm) -> String {
 
 /// Removes what an unfinished save of memory left in the VM's directory.
 async fn discard_partial(vm: &Vm) -> Result<(), CaptureError> {
-    if vm.manifest.vmm.saves_raw_memory() {
+    if vm.saves_raw_memory() {
         vm.daemon.let_go(vm.id, &capture_device(vm)).await.map_err(CaptureError::MemoryDevice)?;
     }
     let remove = |name| unless_missing(fs::remove_file(vm.dir.join(name)));

@@ -44,7 +44,7 @@ pub(super) fn explain(
         return (EndReason::GuestStopped, Some(line));
     }
     let status = format!("the VMM {}", status.as_deref().unwrap_or("is gone"));
-    let said = last_line(&dir.join(LOG), |_| true).map(|line| format!(": {line}"));
+    let said = vmm_said(dir).map(|line| format!(": {line}"));
     (EndReason::VmCrashed, Some(status + &said.unwrap_or_default()))
 }
 
@@ -53,8 +53,12 @@ pub(super) fn explain(
 pub(super) fn last_words(dir: &Path) -> String {
     let console = dir.join(CONSOLE);
     let guest = last_line(&console, is_farewell).or_else(|| last_line(&console, |_| true));
-    let said = [("VMM", last_line(&dir.join(LOG), |_| true)), ("console", guest)];
+    let said = [("VMM", vmm_said(dir)), ("console", guest)];
     said.into_iter().filter_map(|(who, line)| Some(format!("; {who}: {}", line?))).collect()
+}
+
+fn vmm_said(dir: &Path) -> Option<String> {
+    last_line(&dir.join(LOG), |line| !aenv_vmm::is_routine(line))
 }
 
 fn is_farewell(line: &str) -> bool {

@@ -156,8 +156,7 @@ impl Executor {
             vm.load(plan).await?;
             agent::ask(&vm.network, "/sync").await?;
             let memory_bytes = u64::from(image.machine.memory_mib) << 20;
-            let reads_pages = !vm.manifest.vmm.saves_raw_memory();
-            let descriptors = if reads_pages { vm.page_descriptors(memory_bytes).await } else { None };
+            let descriptors = vm.page_descriptors(memory_bytes).await;
             vm.set_running(false).await?;
             failpoint::reached("kernel-booted");
             let save = Save {

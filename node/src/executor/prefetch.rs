@@ -25,6 +25,8 @@ use crate::blocking;
 
 /// What one fault reads.
 const BLOCK: u64 = 64 << 10;
+/// The kernel reads no more for one piece of advice, however much that names.
+const BLOCKS_AT_ONCE: usize = 2;
 const MOST_BLOCKS: usize = 1024;
 const WATCHED_STARTS: u32 = 4;
 const WATCH_FOR: Duration = Duration::from_secs(1);
@@ -78,10 +80,12 @@ impl Executor {
         let (blocks, device) = (lineage.usual.clone(), dir.join(MEMORY));
         tokio::task::spawn_blocking(move || {
             let device = File::open(device)?;
-            blocks.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
-                let length = NonZero::new(run.len() as u64 * BLOCK);
-                io::Result::Ok(rustix::fs::fadvise(&device, run[0] * BLOCK, length, Advice::WillNeed)?)
-            })
+            blocks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(BLOCKS_AT_ONCE)).try_for_each(
+                |run| {
+                    let length = NonZero::new(run.len() as u64 * BLOCK);
+                    io::Result::Ok(rustix::fs::fadvise(&device, run[0] * BLOCK, length, Advice::WillNeed)?)
+                },
+            )
         });
     }
 

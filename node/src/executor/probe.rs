@@ -40,6 +40,9 @@ impl Vm {
 
     /// Without them, a capture saves the guest's free pages too.
     pub(super) async fn page_descriptors(&self, memory_bytes: u64) -> Option<Descriptors> {
+        if self.saves_raw_memory() {
+            return None;
+        }
         if self.vmcoreinfo.get().is_none() && !self.is_held() {
             self.probe(Question::default(), CAPTURE_PATIENCE).await;
         }

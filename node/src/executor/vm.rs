@@ -177,7 +177,7 @@ impl Vm {
     /// Gets its guest running.
     pub(super) async fn load(self: &Arc<Self>, plan: Plan) -> Result<(), VmmError> {
         let vm = self.clone();
-        blocking(move || vm.manifest.vmm.vmm().start(&plan, &|| vm.process.has_exited())).await
+        blocking(move || vm.manifest.vmm.vmm().start(&plan, &vm.process)).await
     }
 
     /// Moves a disk on to its compacted chain. The layers that `chain` lacks may then be removed.

@@ -61,18 +61,14 @@ impl Durability {
 }
 
 impl Disk {
-    /// Waits until what was written is on the host's disk, and reports it if that ever failed.
+    /// Reports a write-back that has failed, and starts none. An upper layer does not outlive the host, and what is
+    /// sealed becomes durable as a layer, so an fsync would only hold the guest up.
     pub fn flush(&self) -> Result<(), Error> {
+        let _no_seal = self.durability.waiting.lock();
         let files = self.state.lock().files.clone();
-        self.durability.forget_writes();
-        for (file, path) in [(&*files.data, &self.paths.data), (&files.log.file, &self.paths.log)] {
-            if let Err(cause) = file.sync_data() {
-                self.note_failure();
-                return Err(Error::Flush { path: path.clone(), cause });
-            }
+        if write_back::wait(&files.data, 1).is_err() {
+            self.note_failure();
         }
-        // A wait that has taken the error from under these syncs has noted it by its end.
-        drop(self.durability.waiting.lock());
         self.check_flushes()
     }
 
@@ -140,7 +136,7 @@ impl Disk {
             self.durability.forget_writes();
             files.data.sync_data()
         } else {
-            let waited = write_back::wait(&files.data);
+            let waited = write_back::wait(&files.data, 0);
             self.write_back();
             waited
         };

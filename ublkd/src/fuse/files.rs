@@ -43,6 +43,7 @@ pub(super) fn answer(
             device()?.flush().map(|()| done)?
         }
         opcode::FALLOCATE => fallocate(&*device()?, body).map(|()| done)?,
+        opcode::LSEEK => done.u64(seek(&*device()?, body)?),
         opcode::LOOKUP => {
             let name = CStr::from_bytes_until_nul(body.rest(0)?).map_err(|_| Errno::INVAL)?;
             let device = name.to_str().ok().and_then(|name| devices.file_named(name));
@@ -105,6 +106,17 @@ fn read(
         device.read(buf, offset)?;
     }
     Ok(buf.len())
+}
+
+/// The kernel asks only for `SEEK_HOLE` and `SEEK_DATA`. Zeros may count as data.
+fn seek(device: &Device, body: Fields) -> Result<u64, Errno> {
+    let (offset, size) = (body.u64(8)?, device.spec.size);
+    let within = |place| Some(place).filter(|it| *it < size).ok_or(Errno::NXIO);
+    let hole = device.next_hole(within(offset)?).unwrap_or(size..size);
+    match body.u32(16)?.cast_signed() {
+        libc::SEEK_HOLE => Ok(hole.start),
+        _ => within(if hole.start == offset { hole.end } else { offset }),
+    }
 }
 
 fn fallocate(device: &Device, body: Fields) -> Result<(), Errno> {

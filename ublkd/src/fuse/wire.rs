@@ -25,6 +25,7 @@ pub(super) mod opcode {
     pub(crate) const CREATE: u32 = 35;
     pub(crate) const BATCH_FORGET: u32 = 42;
     pub(crate) const FALLOCATE: u32 = 43;
+    pub(crate) const LSEEK: u32 = 46;
 }
 
 pub(super) mod init {

@@ -78,6 +78,27 @@ fn memory_is_private_to_each_mapping_and_ignores_hole_punching() {
 }
 
 #[test]
+fn only_large_ranges_of_zeros_in_memory_are_holes() {
+    use rustix::fs::SeekFrom::{Data, Hole};
+    const MIB: u64 = 1 << 20;
+
+    let host = Host::start();
+    let path = host.path("sparse");
+    let mut layer = aenv_overlaybd::LayerWriter::create(&path, 64 * MIB).unwrap();
+    [0, 4, 21].into_iter().for_each(|at| layer.write(at * MIB, &[1; PAGE]).unwrap());
+    layer.finish().unwrap();
+    let open = |name, role| {
+        let mut spec = host.spec(name, role, slice::from_ref(&path));
+        spec.size = 64 * MIB;
+        host.open(&spec)
+    };
+    let seeks = [Hole(0), Data(6 * MIB), Data(20 * MIB), Hole(20 * MIB), Data(22 * MIB)];
+    let found = |file: File| seeks.map(|it| rustix::fs::seek(&file, it).ok().map(|at| at / MIB));
+    assert_eq!(found(open("memory", Role::Memory)), [Some(6), Some(20), Some(20), Some(22), None]);
+    assert_eq!(found(open("disk", Role::Disk)), [64, 6, 20, 64, 22].map(Some));
+}
+
+#[test]
 fn opening_memory_again_keeps_its_cached_pages() {
     let host = Host::start();
     let base = host.layer("base", &[(0, 7)]);

@@ -10,7 +10,9 @@ use std::{
 };
 
 use aenv_layerstore::lazy::Lazy;
-use rustix::mm::{Advice, MapFlags, ProtFlags, UserfaultfdFlags, madvise, mmap, munmap, userfaultfd};
+use rustix::mm::{
+    Advice, MapFlags, ProtFlags, UserfaultfdFlags, madvise, mmap, mmap_anonymous, munmap, userfaultfd,
+};
 
 use super::*;
 
@@ -56,6 +58,14 @@ impl Guest {
     fn give_back(&mut self, page: usize) {
         // SAFETY: the page stays mapped, and nothing borrows it.
         unsafe { madvise(self.page(page).as_mut_ptr().cast(), PAGE, Advice::LinuxDontNeed) }.unwrap();
+        self.free[page] = true;
+    }
+
+    /// As Firecracker gives pages back.
+    fn replace(&mut self, page: usize) {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the page stays mapped, and nothing borrows it.
+        unsafe { mmap_anonymous(self.page(page).as_mut_ptr().cast(), PAGE, access, flags) }.unwrap();
         self.free[page] = true;
     }
 
@@ -105,15 +115,20 @@ fn exercise(guest: &mut Guest) {
     (1000..2000).for_each(|page| guest.give_back(page));
     assert!(guest.capture(false) < 8, "zeros and free pages take no room");
 
+    (0..100).for_each(|page| guest.replace(page));
+    (0..50).for_each(|page| guest.write(page, 4));
+    assert!((50..58).contains(&guest.capture(false)), "the mapping is found without its start");
+
     let mut full = false;
     for _ in 0..8 {
         for _ in 0..300 {
             let first = random.usize(..PAGES - 16);
-            let (action, byte) = (random.u8(..4), random.choice([0, 1, 2, BASE]).unwrap());
+            let (action, byte) = (random.u8(..5), random.choice([0, 1, 2, BASE]).unwrap());
             for page in first..first + random.usize(1..16) {
                 match action {
                     0 => guest.give_back(page),
                     1 => drop(std::hint::black_box(guest.page(page)[0])),
+                    2 => guest.replace(page),
                     _ => guest.write(page, byte),
                 }
             }
@@ -135,4 +150,26 @@ fn chain_holds_every_page_in_use_whether_writes_are_tracked_or_compared() {
     // SAFETY: it is only ever used for asynchronous write protection, which blocks nobody.
     let _descriptor: OwnedFd = unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC) }.unwrap();
     exercise(&mut Guest::new());
+}
+
+#[test]
+fn memory_that_is_mapped_in_two_regions_is_read_across_their_border() {
+    use crate::mapping::REGION_STARTS;
+
+    let (file, border) = (tempfile::NamedTempFile::new().unwrap(), REGION_STARTS[1]);
+    let (bytes, page) = (border + 4 * PAGE as u64, PAGE as u64);
+    file.as_file().set_len(bytes).unwrap();
+    for (run, written, byte) in [(0..border, border - page, 1), (border..bytes, border, 2)] {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses the address, and the page that is written is in the new mapping.
+        unsafe {
+            let address = mmap(ptr::null_mut(), length(&run), access, flags, &file, run.start).unwrap();
+            address.cast::<u8>().add(length(&(run.start..written))).write_bytes(byte, PAGE);
+        }
+    }
+    let mapping = Mapping::find(std::process::id().cast_signed(), file.path(), bytes).unwrap();
+    let (runs, mut read) = (mapping.private_runs().unwrap(), vec![0; 2 * PAGE]);
+    assert_eq!(runs, [Run { start: border - page, end: border + page }]);
+    mapping.read(&runs, &mut read).unwrap();
+    assert!(read == [[1; PAGE], [2; PAGE]].concat());
 }

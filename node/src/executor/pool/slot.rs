@@ -144,6 +144,7 @@ impl Executor {
                 fs::create_dir(&dir)?;
                 let program = command(&installed, &dir, &process_name(id))?;
                 let process = confinement.spawn(program, &id.to_string(), &dir, &network, None)?;
+                aenv_vmm::prepare_tracking(process.0.identity.pid);
                 Manifest::new(twin(id), &process, &installed, &daemon, id).write(&dir).map(|()| process)
             };
             Ok(Slot { blank: blank.map(start).transpose()?, network, uplink })
