@@ -17,7 +17,7 @@ pub(crate) const REREADS: usize = 3;
 
 /// Whether a read may wait for a disk or a network. If it may not, it fails instead.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wait {
+pub enum Wait {
     Yes,
     No,
 }
@@ -96,10 +96,14 @@ impl Source for Blob {
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         self.read_at(buf, offset).map_err(io::Error::other)
     }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.read(buf, offset, Wait::No).is_ok()
+    }
 }
 
 impl Wait {
-    pub(crate) fn read(self, source: &dyn Source, buf: &mut [u8], offset: u64) -> io::Result<()> {
+    pub fn read(self, source: &dyn Source, buf: &mut [u8], offset: u64) -> io::Result<()> {
         match self {
             Self::Yes => source.read_into(buf, offset),
             Self::No if source.try_read_into(buf, offset) => Ok(()),

@@ -31,7 +31,7 @@ mod write_back;
 mod writer;
 mod zfile;
 
-pub use blob::{Source, open_file};
+pub use blob::{Source, Wait, open_file};
 pub use config::{Download, ImageConfig, Lower, Upper, UpperMode};
 pub use describe::{Compression, Description};
 pub use disk::Disk;

@@ -61,7 +61,7 @@ pub use commit::{CommitCommand, CommitEffect, CommitEvent, Publication};
 pub use context::{Context, Drive};
 pub use event::{Actor, Event, Record};
 pub use format::{DecodeError, Decoded, Envelope};
-pub use host::{HostCommand, HostEvent, Lull, NoRoom, Policy, Room, Usage, occupancy::Occupancy};
+pub use host::{HostCommand, HostEvent, LARGE_MIB, Lull, NoRoom, Policy, Room, Usage, occupancy::Occupancy};
 pub use ids::{BadId, BuildId, Millis, OpId, RecipeId, SandboxId, Seconds, SnapshotId, Timestamp, VmId};
 pub use image::{Disk, Image, LayerId, Machine, Memory, Part, VmmStamp};
 pub use lane::{Effect, Lane, Owed, Round};

@@ -13,7 +13,9 @@ use std::{
 };
 
 use aenv_protocol::probe::{Activity, Question};
-use aenv_statemachine::{HostCommand, Idle, IncidentCause, Lull, Millis, Room, SandboxId, Timestamp};
+use aenv_statemachine::{
+    HostCommand, Idle, IncidentCause, LARGE_MIB, Lull, Millis, Room, SandboxId, Timestamp,
+};
 use parking_lot::Mutex;
 
 use super::{Executor, Vm};
@@ -25,7 +27,6 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 const ASK_AGAIN: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(16)];
 /// A guest that stays awake gives back its cache this often, while it has no traffic.
 const TRIM_EVERY: Duration = Duration::from_secs(20);
-const LEAST_TO_TRIM_MIB: u64 = 96;
 /// The packets of one request of the node's to the agent.
 const PACKETS_OF_A_CALL: u64 = 8;
 /// A timer that is further off than this many milliseconds is one that is never meant to go off.
@@ -86,7 +87,7 @@ impl Executor {
             }
 
             let private_mib = vm.process.private_kib().unwrap_or(0) >> 10;
-            let trim = private_mib >= LEAST_TO_TRIM_MIB && quiet_since.max(trimmed).elapsed() >= TRIM_EVERY;
+            let trim = private_mib >= LARGE_MIB && quiet_since.max(trimmed).elapsed() >= TRIM_EVERY;
             trimmed = if trim { Instant::now() } else { trimmed };
             let began = now();
             let answer = vm.probe(Question { idle: true, trim }, PROBE_PATIENCE).await;

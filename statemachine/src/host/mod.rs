@@ -12,6 +12,7 @@ pub use admission::NoRoom;
 pub(crate) use admission::Readings;
 pub use idle::Lull;
 pub(crate) use layers::Upkeep;
+pub use turns::LARGE_MIB;
 pub(crate) use turns::Turns;
 pub use turns::{Room, Usage};
 

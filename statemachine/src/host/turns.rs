@@ -27,7 +27,7 @@ const SHORTEST_TURN: Millis = Millis(5000);
 /// For this long after a wake, room is kept for the guest to grow back.
 const REGROWTH: Millis = Millis(10_000);
 /// A VMM that has less gives little back by sleeping.
-pub(super) const LARGE_MIB: u64 = 96;
+pub const LARGE_MIB: u64 = 96;
 /// Starts wait while the sleepers need this many times the memory that there is.
 const MOST_OVERCOMMIT: u64 = 4;
 /// A guest that has lost this much time has an incident.

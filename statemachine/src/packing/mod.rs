@@ -13,8 +13,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Backoff, Decided, Decision, Effect, Event, Finished, Image, LayerId, Memory, Millis, OpId, Owed, Refusal,
-    Retry, SandboxEvent, SandboxId, State, Timestamp, Volatile,
+    Backoff, Decided, Decision, Effect, Event, Finished, Image, LayerId, Memory, Millis, OpId, Owed, Owner,
+    Refusal, Retry, Sandbox, SandboxEffect, SandboxEvent, SandboxId, State, Timestamp, Volatile,
 };
 
 /// A report about packing.
@@ -136,12 +136,16 @@ impl PackEvent {
 }
 
 /// Follows each event that gives a client's sandbox new layers, all durable, with a request to pack them.
-/// Templates' layers are read too often to be worth it.
+/// A build has only its last capture packed, which has memory. Its steps are read too often to be worth it.
 pub(crate) fn request(state: &State, volatile: &Volatile, events: &mut Vec<Event>) {
     use SandboxEvent::*;
     let request = |event: &Event| {
         let Event::Sandbox(event) = event else { return None };
-        let sandbox = state.sandbox(event.sandbox()).filter(|it| it.owner.is_client())?;
+        let ends_build = |it: &Sandbox| {
+            matches!((it.owner, event), (Owner::Build(_), SnapshotTaken { .. }))
+                && matches!(it.owed(), Some(SandboxEffect::Capture(capture)) if !capture.disk_only)
+        };
+        let sandbox = state.sandbox(event.sandbox()).filter(|it| it.owner.is_client() || ends_build(it))?;
         let op = match event {
             PauseCaptured { .. }
             | SnapshotTaken { .. }

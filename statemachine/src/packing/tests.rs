@@ -47,6 +47,17 @@ fn layers_wait_a_while_and_those_that_go_meanwhile_are_never_packed() {
 }
 
 #[test]
+fn memory_of_a_built_template_is_packed_and_that_of_base_is_not() {
+    let mut world = packing_world();
+    for (owner, waiting) in [(Owner::Base(1.into()), 0), (Owner::Build(world.start_build("app")), 1)] {
+        world.owner = owner;
+        let guest = world.create();
+        world.snapshot(guest, None);
+        assert_eq!(world.state.unpacked(), waiting);
+    }
+}
+
+#[test]
 fn base_outlives_its_compaction_but_only_as_long_as_the_layers_of_its_time() {
     let mut world = packing_world();
     let sandbox = world.create();

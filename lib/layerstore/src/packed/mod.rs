@@ -14,6 +14,7 @@ pub(crate) mod fuzz;
 mod reader;
 #[cfg(test)]
 mod tests;
+mod uncached;
 mod writer;
 
 use std::{fs::File, io, path::Path};

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     fs::File,
     io::{self, Read},
-    os::unix::fs::{FileExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
         Arc, LazyLock, OnceLock, Weak,
@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use aenv_overlaybd::Source;
+use aenv_overlaybd::{Source, Wait};
 use parking_lot::Mutex;
 
 use super::{
@@ -100,10 +100,10 @@ impl Base {
     }
 
     /// Reads a page through at most `depth` further bases.
-    pub(super) fn page(&self, number: u32, page: &mut Page, depth: u8) -> io::Result<()> {
+    pub(super) fn page(&self, number: u32, page: &mut Page, depth: u8, wait: Wait) -> io::Result<()> {
         match self {
-            Self::Plain(source) => source.read_into(page, u64::from(number) * PAGE as u64),
-            Self::Packed(contents) => contents.page(number, page, depth),
+            Self::Plain(source) => wait.read(&**source, page, u64::from(number) * PAGE as u64),
+            Self::Packed(contents) => contents.page(number, page, depth, wait),
         }
     }
 
@@ -123,7 +123,14 @@ impl Source for Base {
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         match self {
             Self::Plain(source) => source.read_into(buf, offset),
-            Self::Packed(contents) => contents.read(buf, offset),
+            Self::Packed(contents) => contents.read(buf, offset, Wait::Yes),
+        }
+    }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        match self {
+            Self::Plain(source) => source.try_read_into(buf, offset),
+            Self::Packed(contents) => contents.read(buf, offset, Wait::No).is_ok(),
         }
     }
 }
@@ -136,14 +143,14 @@ impl Contents {
         Ok(Self { path: path.into(), file, serial, index, bases, remotes })
     }
 
-    fn read(&self, mut buf: &mut [u8], mut offset: u64) -> io::Result<()> {
+    fn read(&self, mut buf: &mut [u8], mut offset: u64, wait: Wait) -> io::Result<()> {
         if offset.checked_add(buf.len() as u64).is_none_or(|end| end > self.index.size) {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut page = [0; PAGE];
         while !buf.is_empty() {
             let number = u32::try_from(offset / PAGE as u64).map_err(io::Error::other)?;
-            self.page(number, &mut page, DEEPEST)?;
+            self.page(number, &mut page, DEEPEST, wait)?;
             let wanted = &page[usize::try_from(offset % PAGE as u64).map_err(io::Error::other)?..];
             let (now, rest) = buf.split_at_mut(wanted.len().min(buf.len()));
             now.copy_from_slice(&wanted[..now.len()]);
@@ -152,19 +159,19 @@ impl Contents {
         Ok(())
     }
 
-    fn page(&self, number: u32, page: &mut Page, depth: u8) -> io::Result<()> {
+    fn page(&self, number: u32, page: &mut Page, depth: u8, wait: Wait) -> io::Result<()> {
         let damaged = |problem| damaged(&self.path, format_args!("page {number} {problem}"));
         let entry = self.index.entry(number).ok_or_else(|| damaged("is past its end"))?;
         match entry.base {
             Some((base, theirs)) => {
                 let depth = depth.checked_sub(1).ok_or_else(|| damaged("goes through too many bases"))?;
-                self.base(base.into())?.page(theirs, page, depth)?;
+                self.base(base.into(), wait)?.page(theirs, page, depth, wait)?;
             }
             None if entry.stored.is_none() => page.fill(0),
             None => {}
         }
         if let Some(stored) = entry.stored {
-            let frame = self.frame(stored as usize / FRAME_PAGES)?;
+            let frame = self.frame(stored as usize / FRAME_PAGES, wait)?;
             let stored = frame.as_chunks().0.get(stored as usize % FRAME_PAGES);
             let stored = stored.ok_or_else(|| damaged("is past the end of its frame"))?;
             if entry.base.is_some() { xor(page, stored) } else { *page = *stored }
@@ -175,17 +182,19 @@ impl Contents {
         Ok(())
     }
 
-    fn base(&self, place: usize) -> io::Result<&Base> {
+    fn base(&self, place: usize, wait: Wait) -> io::Result<&Base> {
         let slot = self.bases.get(place).ok_or_else(|| damaged(&self.path, "a page has an unknown base"))?;
         if let Some(base) = slot.get() {
             return Ok(base);
+        } else if wait == Wait::No {
+            return Err(io::ErrorKind::WouldBlock.into());
         }
         let file = LayerFile::open(&self.path.with_file_name(&self.index.bases[place]));
         let base = Base::open(file.map_err(io::Error::other)?, &self.remotes)?;
         Ok(slot.get_or_init(|| base))
     }
 
-    fn frame(&self, number: usize) -> io::Result<Arc<Vec<u8>>> {
+    fn frame(&self, number: usize, wait: Wait) -> io::Result<Arc<Vec<u8>>> {
         thread_local! {
             static ZSTD: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
         }
@@ -199,7 +208,7 @@ impl Contents {
         let len = usize::try_from(end - start).ok().filter(|len| *len <= 2 * FRAME);
         let (mut stored, mut frame) =
             (vec![0; len.ok_or_else(|| damaged("is too long"))?], Vec::with_capacity(FRAME));
-        self.file.read_exact_at(&mut stored, start)?;
+        wait.read(&self.file, &mut stored, start)?;
         ZSTD.with_borrow_mut(|it| it.decompress_to_buffer(&stored, &mut frame))
             .map_err(|_| damaged("does not decompress"))?;
         let frame = Arc::new(frame);
@@ -247,6 +256,10 @@ impl Source for Packed {
 
     fn read_into(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         self.0.read_into(buf, offset)
+    }
+
+    fn try_read_into(&self, buf: &mut [u8], offset: u64) -> bool {
+        self.0.try_read_into(buf, offset)
     }
 }
 

@@ -87,6 +87,10 @@ fn every_version_reads_as_it_was_and_costs_about_what_it_changed() {
         let (stack, mut read) = (Lazy::reading(Default::default()).stack(&paths).unwrap(), vec![0; 9000]);
         stack.read_at(&mut read, 777).unwrap();
         assert!(read == memory.concat()[777..][..9000]);
+        read.fill(0);
+        // Some filesystems never say that a page is at hand.
+        let is_at_hand = aenv_overlaybd::Source::try_read_into(&File::open(&paths[0]).unwrap(), &mut [0], 0);
+        assert!(!is_at_hand || (stack.try_read_at(&mut read, 777) && read == memory.concat()[777..][..9000]));
     }
 }
 

@@ -10,13 +10,14 @@ use std::{
     time::SystemTime,
 };
 
-use aenv_overlaybd::{Layer, Source, Stack};
+use aenv_overlaybd::{Layer, Source, Stack, Wait};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{
     DEEPEST, FRAME_PAGES, LARGEST, LARGEST_WHOLE, PAGE, Packed, Page, Remotes, ZEROS,
     format::{Entry, HEADER_LEN, Index, LEVEL, Reference, is_base_name, unpacked_size},
     reader::Base,
+    uncached::leaving_cache_as_it_is,
     xor,
 };
 use crate::{lazy::LayerFile, memo::Memo};
@@ -81,10 +82,9 @@ impl Packer {
         for (place, path) in bases.below.iter().chain(&bases.others).enumerate().take(MOST_BASES) {
             let file = LayerFile::open(path).map_err(io::Error::other)?;
             if !file.is_pointer() {
-                let stat = file.file.metadata()?;
-                let stamp = (stat.dev(), stat.ino(), stat.len(), stat.modified()?);
+                let own = file.file.try_clone()?;
                 let (name, base) = (name_of(path)?, Base::open(file, &self.remotes)?);
-                let catalog = self.catalog(stamp, &base, size, is_wanted)?;
+                let catalog = self.catalog(&own, &base, size, is_wanted)?;
                 if place < bases.below.len() {
                     below.push(Arc::new(Layer::from_source(path, base.clone()).map_err(io::Error::other)?));
                 }
@@ -117,21 +117,25 @@ impl Packer {
     /// Leaves out copies, since their originals are found, and pages that are too deep to refer to.
     fn catalog(
         &self,
-        stamp: Stamp,
+        file: &File,
         base: &Base,
         size: u64,
         is_wanted: &dyn Fn() -> bool,
     ) -> io::Result<Catalog> {
+        let stat = file.metadata()?;
+        let stamp = (stat.dev(), stat.ino(), stat.len(), stat.modified()?);
         if let Some(known) = self.catalogs.get(&stamp) {
             return Ok(known);
         }
         let (mut pages, len) = (Vec::new(), base.size()?);
         match base {
             Base::Plain(_) if len / MOST_READ_PER_BYTE > size => return Ok(Catalog::default()),
-            Base::Plain(_) => each_page(base, is_wanted, |number, page| {
-                let is_whole = (u64::from(number) + 1) * PAGE as u64 <= len;
-                pages.extend(is_whole.then(|| (crc32c::crc32c(page), number)));
-                Ok(())
+            Base::Plain(_) => leaving_cache_as_it_is(file, || {
+                each_page(base, is_wanted, |number, page| {
+                    let is_whole = (u64::from(number) + 1) * PAGE as u64 <= len;
+                    pages.extend(is_whole.then(|| (crc32c::crc32c(page), number)));
+                    Ok(())
+                })
             })?,
             Base::Packed(_) => {
                 let entries = (0..).map_while(|number| Some((base.entry(number)?, number)));
@@ -248,7 +252,7 @@ impl<'a> Job<'a> {
         }
         for (place, Candidate { base, catalog, .. }) in (0..).zip(&self.candidates) {
             let Ok(found) = catalog.binary_search_by_key(&crc, |(crc, _)| *crc) else { continue };
-            base.page(catalog[found].1, &mut other, DEEPEST)?;
+            base.page(catalog[found].1, &mut other, DEEPEST, Wait::Yes)?;
             if other == *page {
                 return Ok(Some(self.referring(crc, (place, catalog[found].1))));
             }
@@ -282,7 +286,7 @@ impl<'a> Job<'a> {
     fn store(&mut self, page: &Page, crc: u32, last_version: Option<Reference>) -> io::Result<Entry> {
         let (mut entry, mut difference) = (Entry { crc, ..Entry::default() }, [0; PAGE]);
         if let Some(version @ (place, number)) = last_version.and_then(|it| self.shallow(it)) {
-            self.candidates[usize::from(place)].base.page(number, &mut difference, DEEPEST)?;
+            self.candidates[usize::from(place)].base.page(number, &mut difference, DEEPEST, Wait::Yes)?;
             xor(&mut difference, page);
             if difference == ZEROS {
                 return Ok(self.referring(crc, version));
