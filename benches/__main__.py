@@ -44,6 +44,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "fork_16": lifecycle.fork_16,
         "fork_stall": running.fork_stall,
         "exec": running.exec_true,
+        "fresh_memory": lifecycle.fresh_memory,
     },
     "capture": {
         "pause": lifecycle.pause,
@@ -61,6 +62,7 @@ GROUPS: dict[str, dict[str, Benchmark]] = {
         "crowd": waiting.crowd,
         "soak": soak.soak,
     },
+    "firecracker": {f"firecracker/{row}": lab.on_firecracker(row) for row in lab.ON_FIRECRACKER},
     "control": {
         row: program("control", row)
         for row in ("overhead", "journal_append", "restart", "control_10k")

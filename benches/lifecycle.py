@@ -17,6 +17,8 @@ from .measure import QUICK, Row, compare, timed
 CHILDREN = 2 if QUICK else 16
 CROWD = 2 if QUICK else 50
 DEPTH = 3 if QUICK else 200
+#: The kernel clears each page of a buffer for `dd`, and no program of the guest's does any work.
+TOUCH = ["/bin/dd", "if=/dev/zero", "of=/dev/null", f"bs={16 if QUICK else 512}M", "count=1"]
 
 
 class Lifecycle(Client):
@@ -186,6 +188,24 @@ def fork_16(directory: Path) -> Iterator[Row]:
         yield compare(
             "fork_16", bench.time_fork, lambda: bench.time_bare_restore(CHILDREN), samples=9
         )
+
+
+def fresh_memory(directory: Path) -> Iterator[Row]:
+    """Each guest is the only one from its snapshot, so no sibling has read a page for it."""
+    with unpooled(directory) as bench:
+
+        def ours() -> float:
+            sandbox = bench.started()
+            elapsed, _ = timed(lambda: bench.run(sandbox, *TOUCH))
+            bench.kill(sandbox)
+            return elapsed
+
+        def bare() -> float:
+            with bench.plain.vms(1) as (vm,), vm.restore(ENVD_PORT) as connection:
+                run_over(connection, bench.source)
+                return timed(lambda: run_over(connection, bench.source, *TOUCH))[0]
+
+        yield compare("fresh_memory", ours, bare, samples=5)
 
 
 def summary(directory: Path) -> Iterator[Row]:

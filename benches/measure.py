@@ -3,16 +3,25 @@
 import json
 import math
 import os
-import statistics
+import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from statistics import median
 from typing import Self, TypeVar
+
+from .counts import Counters
 
 T = TypeVar("T")
 
 #: A sliver of the work, which shows only that the rows run.
 QUICK = os.environ.get("AENV_BENCH_QUICK") == "1"
+MOST_SAMPLES = int(os.environ.get("AENV_BENCH_SAMPLES") or sys.maxsize)
+#: Only a host that does nothing else gives counts that mean something.
+COUNTERS = Counters() if os.environ.get("AENV_BENCH_COUNTS") == "1" else None
+#: What they have counted within `timed`.
+_counted: Counter[str] = Counter()
 #: With fewer samples, a 99th percentile is little more than the maximum.
 ENOUGH_FOR_P99 = 200
 
@@ -44,7 +53,7 @@ class Row:
         unit: str = "ms",
         note: str | None = None,
     ) -> Self:
-        mine, floor = statistics.median(ours), statistics.median(baseline)
+        mine, floor = median(ours), median(baseline)
         return cls(name, mine, floor, mine / floor, unit, p99(ours), p99(baseline), note)
 
     @classmethod
@@ -65,16 +74,29 @@ def p99(samples: Sequence[float]) -> float | None:
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
     """The milliseconds that `work` took, and its result."""
-    start = time.perf_counter()
+    before, start = COUNTERS.read() if COUNTERS else {}, time.perf_counter()
     result = work()
-    return (time.perf_counter() - start) * 1000, result
+    elapsed = (time.perf_counter() - start) * 1000
+    if COUNTERS:
+        _counted.update(COUNTERS.read())
+        _counted.subtract(before)
+    return elapsed, result
 
 
 def compare(
     name: str, ours: Callable[[], float], baseline: Callable[[], float], *, samples: int
 ) -> Row:
     """Medians of samples taken in turn, so that a busy host slows both. One pair warms up."""
+
+    def sample(side: Callable[[], float]) -> dict[str, float]:
+        _counted.clear()
+        return {"ms": side(), **_counted}
+
+    samples = min(samples, MOST_SAMPLES)
     count = 1 if QUICK else samples + 1
-    pairs = [(ours(), baseline()) for _ in range(count)][-samples:]
-    mine, floor = zip(*pairs, strict=True)
-    return Row.of_samples(name, mine, floor)
+    sides = [
+        *zip(*[(sample(ours), sample(baseline)) for _ in range(count)][-samples:], strict=True)
+    ]
+    mine, floor = ({key: [it[key] for it in side] for key in side[0]} for side in sides)
+    counts = (f"{key} {median(mine[key]):g} and {median(floor[key]):g}" for key in _counted)
+    return Row.of_samples(name, mine["ms"], floor["ms"], note=", ".join(counts) or None)

@@ -19,6 +19,9 @@ class Target:
 
 #: The first pattern that matches counts.
 TARGETS: dict[str, Target | None] = {
+    "firecracker/snapshot_64m": Target(0.3),
+    "firecracker/*": Target(1.2),
+    "fresh_memory": Target(1.2),
     "create_warm": Target(0.5),
     "create_unpooled": Target(1.2),
     "wake": Target(1.2),

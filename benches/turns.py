@@ -130,7 +130,7 @@ class WorkloadLifecycle(Lifecycle):
 
 
 def resume_packed(directory: Path) -> Iterator[Row]:
-    """Every layer above the template's is packed, and each resume follows a pause of its own."""
+    """Every captured layer is packed, and each resume follows a pause of its own."""
     with unpooled_node(directory) as node:
         workload.make_template(node)
         bench, task = WorkloadLifecycle(node, directory), workload.TASKS[0]

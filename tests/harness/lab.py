@@ -85,8 +85,8 @@ class Lab:
     def boot(self) -> None:
         assert not self._processes, "the lab is already on"
         self._install_kernel()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        self._line, theirs = socket.socketpair()
+        with self._line as ours, theirs:
             self._share_root()
             self._spawn(self._qemu(theirs.fileno()), theirs.fileno())
             ours.settimeout(PATIENCE)
@@ -104,9 +104,12 @@ class Lab:
             self._serial.close()
             self._serial = None
 
-    def run(self, script: str, *, check: bool = True) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, script: str, *, check: bool = True, patience: float = PATIENCE
+    ) -> subprocess.CompletedProcess[str]:
         """Runs `script` with `bash -e` as root in the lab. `stdout` has both output streams."""
         assert self._serial is not None, "the lab is off"
+        self._line.settimeout(patience)
         self._serial.write(base64.b64encode(script.encode()) + b"\n")
         self._serial.flush()
         status, _, encoded = self._read_line().partition(" ")
@@ -237,7 +240,14 @@ class LabNode(Api):
     """
 
     def __init__(
-        self, lab: Lab, vmm: str, *, name: str = "node", config: str = "", vcpus: int | None = 1
+        self,
+        lab: Lab,
+        vmm: str,
+        *,
+        name: str = "node",
+        config: str = "",
+        vcpus: int | None = 1,
+        memory_mib: int = 256,
     ) -> None:
         super().__init__(lab.port)
         self.lab = lab
@@ -250,7 +260,7 @@ class LabNode(Api):
             kind = "{vmm}"
             [machine]
             {f"vcpu_count = {vcpus}" if vcpus else ""}
-            mem_size_mib = 256
+            mem_size_mib = {memory_mib}
             [envd]
             init_timeout_secs = {PATIENCE}
         """

@@ -3,7 +3,7 @@
 import pytest
 from e2b import Sandbox
 
-from harness import wait_until
+from harness import Lab, LabNode, wait_until
 from harness.memory import Hog, check_timers, events
 from harness.witness import LIFETIME
 
@@ -13,6 +13,19 @@ ANONYMOUS = "grep ^AnonPages /proc/meminfo"
 
 @pytest.mark.full
 def test_freed_memory_returns_and_its_next_content_is_captured(node):
+    reuse_freed_memory(node)
+
+
+@pytest.mark.full
+def test_memory_above_3_gib_is_captured_and_given_back_as_the_rest_is(vmm, tmp_path):
+    with Lab(tmp_path, 5120) as lab:
+        node = LabNode(lab, vmm, config="pool.enabled = false", memory_mib=3072 + 256)
+        node.start()
+        node.use()
+        reuse_freed_memory(node)
+
+
+def reuse_freed_memory(node):
     sandbox = Sandbox.create(timeout=LIFETIME)
 
     def run(command, on=sandbox):
