@@ -28,11 +28,13 @@ def stored_bytes(node: Node) -> int:
     return 512 * sum({it.st_ino: it.st_blocks for it in files}.values())
 
 
-def changed_bytes(node: Node, snapshots: list[str]) -> int:
-    """The pages and blocks that these captures saved, without indexes or VMM states."""
+def changed_bytes(node: Node, snapshots: list[str]) -> tuple[int, int]:
+    """The pages and blocks that these captures saved, and their changed pages that were free."""
     paths = (captured(node, it, part) for it in snapshots for part in ("memory", "disk0"))
-    reports = node.cli("layer", "inspect", "--output", "json", *map(str, paths)).stdout
-    return sum(it["data_bytes"] for it in map(json.loads, reports.splitlines()))
+    lines = node.cli("layer", "inspect", "--output", "json", *map(str, paths)).stdout.splitlines()
+    reports = [json.loads(line) for line in lines]
+    free = (it["zeroed_bytes"] for it in reports if it["path"].endswith(".memory"))
+    return sum(it["data_bytes"] for it in reports), sum(free)
 
 
 def settle(node: Node, snapshots: list[str]) -> None:
@@ -88,10 +90,11 @@ def bytes_of(node: Node, case: str, tasks: list[str]) -> Row:
         checkpoints = list(pool.map(bench.rollout, starts, scripts))
         snapshots = [*checkouts.values(), *(it for rollout in checkpoints for it in rollout)]
         settle(node, snapshots)
-        ours, raw = stored_bytes(node) - before, changed_bytes(node, snapshots)
+        ours, (saved, free) = stored_bytes(node) - before, changed_bytes(node, snapshots)
         list(pool.map(bench.check, starts, scripts, checkpoints))
     note = f"{ours / len(snapshots) / 1024:.0f} KiB for each of {len(snapshots)} checkpoints"
-    return Row.of(f"turn_bytes/{case}", ours / MIB, raw / MIB, "MiB", note)
+    note += f"; 1/{saved / ours:.3g} of what is not free"
+    return Row.of(f"turn_bytes/{case}", ours / MIB, (saved + free) / MIB, "MiB", note)
 
 
 def turn_bytes(directory: Path) -> Iterator[Row]:
