@@ -66,9 +66,8 @@ pub(crate) fn take_written(mapping: &Mapping) -> io::Result<Vec<Run>> {
         // Each time, since memory that Firecracker has mapped anew is not registered. All of its pages count as written.
         let mut register = [region.address, region.run.end - region.run.start, UFFDIO_REGISTER_MODE_WP, 0];
         // SAFETY: the array has the layout of `struct uffdio_register`.
-        inject::checked(
-            unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) }.into(),
-        )?;
+        let registered = unsafe { libc::ioctl(descriptor.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) };
+        inject::checked(registered.into())?;
         runs.extend(scan(&pagemap, region, libc::PM_SCAN_WP_MATCHING | libc::PM_SCAN_CHECK_WPASYNC)?);
     }
     Ok(runs)
