@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from benches.lab import rows_in_lab
 
 
