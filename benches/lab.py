@@ -15,7 +15,7 @@ from .programs import built
 #: The lab is too slow for the whole image.
 IMAGE_MIB = 16
 #: The rows that are measured on Firecracker, and how many pairs the lab has time for.
-ON_FIRECRACKER = {"create_unpooled": 15, "resume": 15, "snapshot_64m": 3, "fresh_memory": 1}
+ON_FIRECRACKER = {"create_unpooled": 9, "resume": 9, "snapshot_64m": 3, "fresh_memory": 1}
 
 
 def rows_in_lab(directory: Path, name: str, *, firecracker: bool, quick: bool = QUICK) -> str:
